@@ -1,0 +1,137 @@
+//! The seam between the engine and whatever runs a network.
+
+mod sampling;
+
+use std::ops::Range;
+
+pub use sampling::{Adjustment, Sampling};
+
+use crate::Result;
+use crate::network::{Buffer, Network};
+
+/// The most rows in a decode step or in one pass of the head.
+pub const MAX_DECODE_ROWS: usize = 8;
+
+/// Tokens in a page of the KV cache.
+pub const PAGE_TOKENS: usize = 256;
+
+/// How keys and values are stored. The reference keeps f32 whatever this says.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum KvType {
+    #[default]
+    F16,
+    /// One f16 scale for every 32 values.
+    Int8,
+}
+
+/// The sizes that a back end allocates for, once, at load.
+#[derive(Clone, Copy, Debug)]
+pub struct Limits {
+    /// The most tokens in one sequence.
+    pub context: usize,
+    /// The most tokens in one prompt chunk.
+    pub chunk: usize,
+    /// Sequences that can run. They are also state slots `0..sequences`.
+    pub sequences: usize,
+    /// Further state slots, which only [`Backend::copy_state`] touches.
+    pub checkpoints: usize,
+    /// KV pages, shared by all sequences.
+    pub pages: usize,
+    pub kv: KvType,
+}
+
+/// Bytes of a device's memory that a loaded network takes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Footprint {
+    pub weights: usize,
+    pub kv: usize,
+    /// Recurrent state and its checkpoints.
+    pub state: usize,
+    pub scratch: usize,
+}
+
+impl Footprint {
+    pub fn total(&self) -> usize {
+        self.weights + self.kv + self.state + self.scratch
+    }
+}
+
+/// A device, as the log and `/props` name it.
+#[derive(Clone, Debug)]
+pub struct Description {
+    /// `reference`, `cpu`, `cuda` or `hip`.
+    pub backend: &'static str,
+    /// The card or processor, with its architecture or thread count.
+    pub name: String,
+    /// The instruction set or the GPU tier, such as `avx2` or `matrix`.
+    pub kernels: String,
+    /// The run-time kernel compiler and its version.
+    pub compiler: Option<String>,
+    /// VRAM that was free when the device was opened; `None` where the network lives in RAM.
+    pub free_vram: Option<usize>,
+}
+
+/// Choices of a prompt that change its rounding.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Route {
+    /// Every product but the router's writes f16, saturating at the largest finite value. Sums stay f32.
+    pub f16_products: bool,
+    /// Experts go through the fused kernels.
+    pub fused_experts: bool,
+}
+
+/// Consecutive tokens of one sequence's prompt.
+#[derive(Clone, Copy, Debug)]
+pub struct Chunk<'a> {
+    pub sequence: usize,
+    /// The position of the first token.
+    pub start: usize,
+    pub tokens: &'a [u32],
+    pub route: Route,
+}
+
+/// One token of a decode step. Rows of one sequence are adjacent and have consecutive positions.
+#[derive(Clone, Copy, Debug)]
+pub struct Row {
+    pub sequence: usize,
+    pub position: usize,
+    pub token: u32,
+}
+
+/// Hardware that can load a network.
+pub trait Device: Send {
+    fn description(&self) -> &Description;
+
+    /// What [`Device::load`] would take. Allocates nothing large and reads no matrix.
+    fn footprint(&self, network: &Network, limits: &Limits) -> Result<Footprint>;
+
+    fn load(&self, network: Network, limits: Limits) -> Result<Box<dyn Backend>>;
+}
+
+/// A loaded network with its caches.
+///
+/// A sequence continues at its next position, or starts over at 0. It may also continue from an earlier position if the
+/// network has no recurrent state, or after [`Backend::copy_state`] has brought back the state of that position.
+pub trait Backend: Send {
+    /// Position `p` of `sequence` now lives in KV page `pages[p / PAGE_TOKENS]`.
+    fn map_pages(&mut self, sequence: usize, pages: &[u32]) -> Result<()>;
+
+    /// Fills the first rows of a buffer for the next step, as with n-gram rows that were looked up on the host.
+    fn write(&mut self, buffer: Buffer, values: &[f32]) -> Result<()>;
+
+    /// Rows of the logits, or of a buffer that the last operation to touch it wrote.
+    fn read(&mut self, buffer: Buffer, rows: Range<usize>) -> Result<Vec<f32>>;
+
+    /// Runs the body on a chunk, and returns when it is done.
+    fn prompt(&mut self, chunk: &Chunk) -> Result<()>;
+
+    /// Runs the head on `samplings.len()` rows of the last chunk, from `first_row` on, and picks a token for each.
+    /// Their logits are then the first rows of the logits buffer, without the samplings' adjustments.
+    fn head(&mut self, first_row: usize, samplings: &[Sampling]) -> Result<Vec<u32>>;
+
+    /// Runs the body and the head on up to [`MAX_DECODE_ROWS`] rows, and picks a token for each.
+    fn decode(&mut self, rows: &[Row], samplings: &[Sampling]) -> Result<Vec<u32>>;
+
+    /// Copies all that is not in KV pages (delta nets, convolutions, the indexer's open block) between state slots.
+    fn copy_state(&mut self, from: usize, to: usize) -> Result<()>;
+}

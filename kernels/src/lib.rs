@@ -1,0 +1,11 @@
+//! Arithmetic of the Strata engine. Internal to Strata: nothing here is a stable interface.
+//!
+//! The engine describes a model as a [`network::Network`], and a [`backend::Device`] loads it and runs it.
+#![doc(hidden)]
+
+pub mod backend;
+mod error;
+pub mod network;
+pub mod quant;
+
+pub use error::{Error, Result};

@@ -1,0 +1,5 @@
+//! Block formats of weights.
+
+mod format;
+
+pub use format::Format;
