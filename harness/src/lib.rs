@@ -1,0 +1,6 @@
+//! The code of `strata-bench`. Internal to Strata: the stable interfaces are the command and its result folders.
+//!
+//! A run is a pipeline whose stages only look forward: plan, launch, drive, record, analyse, report.
+#![doc(hidden)]
+
+pub mod record;

@@ -1,0 +1,172 @@
+//! `requests.jsonl`: one line per event.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::{Cell, KernelTiming, Link, Needle, Probe, Product, Request};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Entry {
+    pub format: u32,
+    /// Seconds of running since the experiment began. The pause before a `resume` is not counted.
+    pub at_s: f64,
+    /// An index into [`super::Plan::schedule`]; `None` for what belongs to no measured boot.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub boot: Option<usize>,
+    #[serde(flatten)]
+    pub event: Event,
+}
+
+/// Each `arm` is an index into [`super::Plan::arms`].
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "event", rename_all = "snake_case")]
+pub enum Event {
+    /// An unmeasured start before the first boot, which fills the page cache and the kernel cache.
+    Primed {
+        arm: usize,
+        load_s: Option<f64>,
+        error: Option<String>,
+    },
+    /// The arm cannot load. Its remaining boots do not run.
+    ArmDropped {
+        arm: usize,
+        reason: String,
+    },
+    /// No boot runs this cell, or this probe (`parity`, `needle 12K`).
+    Skipped {
+        cell: String,
+        reason: String,
+    },
+    /// An arm's answer to `POST /plan`; inside a boot, its answer in that boot.
+    Layout {
+        arm: usize,
+        tokens: u32,
+        chunks: Vec<u32>,
+    },
+    /// The cell that `--control layout` settled on. Every boot runs it after the plan's cells.
+    ControlChosen {
+        cell: Cell,
+        chunks: Vec<u32>,
+    },
+    /// The raw matrix products that `strata doctor` timed.
+    Products {
+        device: String,
+        rows: Vec<Product>,
+    },
+    /// Opens a boot. A second one for the same boot voids the first attempt, which was interrupted.
+    BootStarted,
+    Ready {
+        load_s: Option<f64>,
+        server: Box<Server>,
+    },
+    Sample(Sample),
+    Request(Box<Request>),
+    /// One round of the `clients` cell, from the first request's start to the last one's end.
+    Burst {
+        repeat: u32,
+        wall_s: f64,
+    },
+    Probe(Probe),
+    Needle(Needle),
+    Kernel(KernelTiming),
+    BootEnded {
+        outcome: Outcome,
+        error: Option<String>,
+        log_tail: Option<String>,
+    },
+    /// Something outside a request went wrong; `place` is a cell or a step.
+    Failure {
+        place: String,
+        error: String,
+    },
+    /// `--until-decided` looked after this many planned boots.
+    Looked {
+        boots: usize,
+        decided: bool,
+    },
+    Resumed {
+        time: String,
+    },
+    /// The last line of a complete experiment.
+    Finished,
+    /// An event of a later release.
+    #[serde(other)]
+    Unknown,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Outcome {
+    /// Every cell was tried, though requests may have failed.
+    Completed,
+    /// The server died after it was ready. What it answered before that stands.
+    Crashed,
+    /// The server died while loading, or was not ready in time.
+    FailedToLoad,
+}
+
+/// What a server says about itself.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Server {
+    /// `strata`, `llama.cpp`, or what else it calls itself.
+    pub software: Option<String>,
+    pub version: Option<String>,
+    pub commit: Option<String>,
+    /// `cpu`, `cuda` or `hip`.
+    pub backend: Option<String>,
+    pub device: Option<String>,
+    pub kernel_compiler: Option<String>,
+    pub model: Model,
+    /// The most tokens in one conversation.
+    pub context: Option<u32>,
+    /// Conversations served at once.
+    pub slots: Option<u32>,
+    /// The resolved settings, with dotted keys for nested ones. Empty if the server shows none.
+    pub settings: BTreeMap<String, Value>,
+    /// Bytes by use, as the server accounts for them.
+    pub memory: BTreeMap<String, Value>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Model {
+    pub name: Option<String>,
+    pub architecture: Option<String>,
+    pub quant: Option<String>,
+    pub file_bytes: Option<u64>,
+    /// SHA-256 of the file's first and last 16 MiB: enough to tell files apart without reading 50 GB.
+    pub fingerprint: Option<String>,
+    /// Random weights, whose text and routing mean nothing.
+    pub synthetic: bool,
+}
+
+/// The machine's state, every few seconds of a boot from its start.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Sample {
+    /// Resident in the server and its children.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ram_mib: Option<u64>,
+    /// Promised to all processes by the system.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub commit_mib: Option<u64>,
+    /// In use on the whole card.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub vram_mib: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub gpu_clock_mhz: Option<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub vram_clock_mhz: Option<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub gpu_temperature_c: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub gpu_power_w: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub link: Option<Link>,
+    /// Cores kept busy by anything but the server and the harness, since the last sample.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub other_load_cores: Option<f64>,
+}

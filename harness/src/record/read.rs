@@ -1,0 +1,171 @@
+//! Reading a folder's raw records, and seeing them boot by boot.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use anyhow::{Context, Result, bail, ensure};
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+
+use super::{
+    Cell, Clock, Control, EXPERIMENT_FILE, Entry, Event, Experiment, FORMAT, Outcome, REQUESTS_FILE, Request, Server,
+};
+
+pub const MAX_EXPERIMENT_BYTES: u64 = 4 << 20;
+pub const MAX_REQUESTS_BYTES: u64 = 256 << 20;
+
+/// Every arm and boot index in it is valid.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Records {
+    pub experiment: Experiment,
+    pub entries: Vec<Entry>,
+    /// The last line of `requests.jsonl` was cut off, and is not among the entries.
+    pub cut_off: bool,
+}
+
+/// The last attempt at a planned boot.
+#[derive(Clone, Debug)]
+pub struct Boot<'a> {
+    /// Its index in the schedule.
+    pub number: usize,
+    pub arm: usize,
+    pub round: u32,
+    /// Earlier attempts, which were interrupted.
+    pub voided: usize,
+    /// From [`Event::BootStarted`] on.
+    pub entries: Vec<&'a Entry>,
+}
+
+impl Records {
+    /// Follows no link, and refuses a newer format and files beyond the limits.
+    pub fn read(folder: &Path) -> Result<Self> {
+        let experiment = read_bounded(&folder.join(EXPERIMENT_FILE), MAX_EXPERIMENT_BYTES)?;
+        let requests = read_bounded(&folder.join(REQUESTS_FILE), MAX_REQUESTS_BYTES)?;
+        Self::parse(&experiment, &requests).with_context(|| folder.display().to_string())
+    }
+
+    pub fn parse(experiment: &str, requests: &str) -> Result<Self> {
+        let experiment: Experiment = versioned(experiment.trim_start_matches('\u{feff}')).context(EXPERIMENT_FILE)?;
+        let plan = &experiment.plan;
+        ensure!(!plan.arms.is_empty(), "{EXPERIMENT_FILE}: the plan has no arms");
+        let known = |arm: usize| arm < plan.arms.len();
+        ensure!(plan.schedule.iter().all(|slot| known(slot.arm)), "{EXPERIMENT_FILE}: a boot of an unknown arm");
+
+        let (mut entries, mut cut_off) = (Vec::new(), false);
+        let mut lines = requests.trim_start_matches('\u{feff}').trim_end().lines().zip(1..).peekable();
+        while let Some((line, number)) = lines.next() {
+            if line.trim().is_empty() {
+                continue;
+            }
+            let place = || format!("{REQUESTS_FILE}, line {number}");
+            let entry: Entry = match versioned(line) {
+                Ok(entry) => entry,
+                Err(_) if lines.peek().is_none() && serde_json::from_str::<serde::de::IgnoredAny>(line).is_err() => {
+                    cut_off = true;
+                    break;
+                }
+                Err(error) => return Err(error.context(place())),
+            };
+            ensure!(entry.boot.is_none_or(|boot| boot < plan.schedule.len()), "{}: an unplanned boot", place());
+            if let Event::Primed { arm, .. } | Event::ArmDropped { arm, .. } | Event::Layout { arm, .. } = entry.event {
+                ensure!(known(arm), "{}: an unknown arm", place());
+            }
+            entries.push(entry);
+        }
+        Ok(Self { experiment, entries, cut_off })
+    }
+
+    pub fn events(&self) -> impl Iterator<Item = &Event> {
+        self.entries.iter().map(|entry| &entry.event)
+    }
+
+    /// The boots that started, in order.
+    pub fn boots(&self) -> Vec<Boot<'_>> {
+        let mut boots = BTreeMap::new();
+        for entry in &self.entries {
+            let Some(number) = entry.boot else { continue };
+            let slot = self.experiment.plan.schedule[number];
+            let fresh = || Boot { number, arm: slot.arm, round: slot.round, voided: 0, entries: Vec::new() };
+            let boot = boots.entry(number).or_insert_with(fresh);
+            if entry.event == Event::BootStarted && !boot.entries.is_empty() {
+                boot.voided += 1;
+                boot.entries.clear();
+            }
+            boot.entries.push(entry);
+        }
+        boots.into_values().collect()
+    }
+
+    /// The plan's cells, skipped or not, and then the layout control.
+    pub fn cells(&self) -> Vec<&Cell> {
+        self.experiment.plan.cells.iter().chain(self.layout_control()).collect()
+    }
+
+    /// The name of the cell that is the null control.
+    pub fn control(&self) -> Option<&str> {
+        match self.experiment.plan.control.as_ref()? {
+            Control::Cell { cell } => Some(cell),
+            Control::Layout => self.layout_control().map(|cell| cell.name.as_str()),
+        }
+    }
+
+    fn layout_control(&self) -> Option<&Cell> {
+        self.events().find_map(|event| if let Event::ControlChosen { cell, .. } = event { Some(cell) } else { None })
+    }
+
+    /// The servers' timings if every request that counts has them, else the harness's clock for all arms.
+    pub fn clock(&self) -> Clock {
+        let boots = self.boots();
+        let mut counted = boots.iter().flat_map(Boot::requests).filter(|request| request.counts());
+        if counted.all(|request| request.timings.is_some()) { Clock::Server } else { Clock::Harness }
+    }
+
+    pub fn is_finished(&self) -> bool {
+        self.events().any(|event| *event == Event::Finished)
+    }
+
+    pub fn elapsed_s(&self) -> f64 {
+        self.entries.last().map_or(0.0, |entry| entry.at_s)
+    }
+}
+
+impl<'a> Boot<'a> {
+    pub fn events(&self) -> impl Iterator<Item = &'a Event> {
+        self.entries.iter().map(|entry| &entry.event)
+    }
+
+    /// Warm-ups and failures included.
+    pub fn requests(&self) -> impl Iterator<Item = &'a Request> {
+        self.events().filter_map(|event| if let Event::Request(request) = event { Some(&**request) } else { None })
+    }
+
+    pub fn server(&self) -> Option<&'a Server> {
+        self.events().find_map(|event| if let Event::Ready { server, .. } = event { Some(&**server) } else { None })
+    }
+
+    /// `None` if the boot was interrupted.
+    pub fn outcome(&self) -> Option<Outcome> {
+        self.events().find_map(|event| if let Event::BootEnded { outcome, .. } = event { Some(*outcome) } else { None })
+    }
+}
+
+/// A newer format is named as such, whether or not it happens to parse.
+fn versioned<T: DeserializeOwned>(text: &str) -> Result<T> {
+    #[derive(Deserialize)]
+    struct Version {
+        format: u32,
+    }
+    let Version { format } = serde_json::from_str(text)?;
+    if format > FORMAT {
+        bail!("format {format} is newer than format {FORMAT}, which this release reads: update strata-bench");
+    }
+    Ok(serde_json::from_str(text)?)
+}
+
+fn read_bounded(path: &Path, limit: u64) -> Result<String> {
+    let name = || path.display().to_string();
+    let metadata = path.symlink_metadata().with_context(name)?;
+    ensure!(metadata.is_file(), "{}: not a plain file", name());
+    ensure!(metadata.len() <= limit, "{}: larger than the limit of {} MiB", name(), limit >> 20);
+    Ok(String::from_utf8_lossy(&std::fs::read(path).with_context(name)?).into_owned())
+}

@@ -1,0 +1,130 @@
+//! Writing raw records as things happen. Nothing reaches the folder unscrubbed.
+
+use std::fs::{File, OpenOptions};
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Instant;
+
+use anyhow::{Context, Result};
+use serde::Serialize;
+use serde_json::Value;
+
+use super::{EXPERIMENT_FILE, Entry, Event, Experiment, FORMAT, REQUESTS_FILE, Records, log_file};
+
+/// Takes what is private out of a text.
+pub type Scrub = Arc<dyn Fn(&str) -> String + Send + Sync>;
+
+/// Keys whose values are the format's own words, which must survive a user or a host called `chat`.
+const VOCABULARY: [&str; 10] =
+    ["event", "kind", "job", "order", "primary", "fail_on", "phase", "excluded", "outcome", "cell"];
+
+/// Appends to a folder's records, from any thread.
+pub struct Recorder {
+    folder: PathBuf,
+    scrub: Scrub,
+    opened: Instant,
+    /// Seconds that earlier sittings took.
+    earlier_s: f64,
+    state: Mutex<(File, Records)>,
+}
+
+impl Recorder {
+    /// Starts the records in an empty folder.
+    pub fn create(folder: &Path, experiment: &Experiment, scrub: Scrub) -> Result<Self> {
+        let mut scrubbed = scrubbed(experiment, &scrub)?;
+        for (cell, value) in
+            experiment.plan.cells.iter().zip(scrubbed["plan"]["cells"].as_array_mut().into_iter().flatten())
+        {
+            value["name"] = cell.name.as_str().into();
+        }
+        for (name, text) in [(REQUESTS_FILE, String::new()), (EXPERIMENT_FILE, format!("{scrubbed:#}\n"))] {
+            let path = folder.join(name);
+            let write = |mut file: File| file.write_all(text.as_bytes()).and_then(|()| file.sync_all());
+            File::create_new(&path).and_then(write).with_context(|| path.display().to_string())?;
+        }
+        Self::open(folder, scrub)
+    }
+
+    /// Continues a folder's records, without a last line that was cut off.
+    pub fn open(folder: &Path, scrub: Scrub) -> Result<Self> {
+        let mut records = Records::read(folder)?;
+        let path = folder.join(REQUESTS_FILE);
+        let file = reopen(&path, records.cut_off).with_context(|| path.display().to_string())?;
+        records.cut_off = false;
+        let earlier_s = records.elapsed_s();
+        Ok(Self { folder: folder.into(), scrub, opened: Instant::now(), earlier_s, state: Mutex::new((file, records)) })
+    }
+
+    pub fn folder(&self) -> &Path {
+        &self.folder
+    }
+
+    /// What the files hold so far.
+    pub fn records(&self) -> Records {
+        self.state().1.clone()
+    }
+
+    pub fn record(&self, boot: Option<usize>, event: Event) -> Result<()> {
+        // Waiting for the disk is kept out of the timed part of a boot, which is redone anyway if it is cut short.
+        let durable = boot.is_none() || matches!(event, Event::BootEnded { .. });
+        let mut state = self.state();
+        let at_s = ((self.earlier_s + self.opened.elapsed().as_secs_f64()) * 1e3).round() / 1e3;
+        let value = scrubbed(&Entry { format: FORMAT, at_s, boot, event }, &self.scrub)?;
+        let line = format!("{value}\n");
+        let entry = serde_json::from_value(value)?;
+        let (file, records) = &mut *state;
+        file.write_all(line.as_bytes())
+            .and_then(|()| if durable { file.sync_data() } else { Ok(()) })
+            .with_context(|| self.folder.join(REQUESTS_FILE).display().to_string())?;
+        records.entries.push(entry);
+        Ok(())
+    }
+
+    /// Appends a line to an arm's log.
+    pub fn log(&self, arm: usize, line: &str) -> Result<()> {
+        let path = self.folder.join(log_file(&self.state().1.experiment.plan.arms[arm].name));
+        let line = (self.scrub)(line) + "\n";
+        let file = OpenOptions::new().create(true).append(true).open(&path);
+        file.and_then(|mut file| file.write_all(line.as_bytes())).with_context(|| path.display().to_string())
+    }
+
+    fn state(&self) -> MutexGuard<'_, (File, Records)> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// Opens the file for appending, at the start of a line.
+fn reopen(path: &Path, cut_off: bool) -> std::io::Result<File> {
+    let bytes = std::fs::read(path)?;
+    let mut whole = bytes.as_slice();
+    if cut_off {
+        let end = bytes.trim_ascii_end().iter().rposition(|&byte| byte == b'\n').map_or(0, |newline| newline + 1);
+        OpenOptions::new().write(true).open(path)?.set_len(end as u64)?;
+        whole = &bytes[..end];
+    }
+    let mut file = OpenOptions::new().append(true).open(path)?;
+    if whole.last().is_some_and(|&byte| byte != b'\n') {
+        file.write_all(b"\n")?;
+    }
+    Ok(file)
+}
+
+fn scrubbed(record: &impl Serialize, scrub: &Scrub) -> Result<Value> {
+    fn visit(value: &mut Value, scrub: &Scrub) {
+        match value {
+            Value::String(text) => *text = scrub(text),
+            Value::Array(items) => items.iter_mut().for_each(|item| visit(item, scrub)),
+            Value::Object(fields) => {
+                fields
+                    .iter_mut()
+                    .filter(|(key, _)| !VOCABULARY.contains(&key.as_str()))
+                    .for_each(|(_, field)| visit(field, scrub));
+            }
+            _ => {}
+        }
+    }
+    let mut value = serde_json::to_value(record)?;
+    visit(&mut value, scrub);
+    Ok(value)
+}
