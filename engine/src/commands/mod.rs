@@ -1,0 +1,40 @@
+//! The `strata` command line: one file for each subcommand.
+
+mod serve;
+
+use std::ffi::OsString;
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+/// Runs mixture-of-experts language models on one GPU or on the CPU.
+#[derive(Parser)]
+#[command(name = "strata", bin_name = "strata", version, args_override_self = true)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Serve a model over an OpenAI-compatible API
+    Serve(serve::Arguments),
+}
+
+/// Internal: runs the `strata` command. The first argument is the program's name.
+///
+/// It starts its own async runtime and logger, so call it from a plain `main`.
+pub fn main(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
+    let cli = Cli::parse_from(arguments);
+    tracing_subscriber::fmt().with_writer(std::io::stderr).with_ansi(false).with_target(false).without_time().init();
+    let outcome = match cli.command {
+        Command::Serve(arguments) => serve::run(arguments),
+    };
+    match outcome {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}

@@ -1,0 +1,5 @@
+//! Runs requests on a model. Internal.
+
+mod planner;
+
+pub use planner::Planner;

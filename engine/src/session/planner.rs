@@ -1,0 +1,68 @@
+//! Cuts a prompt into chunks.
+
+use crate::settings::Settings;
+
+/// A chunk of this many tokens or more streams the absent experts, so its cost is nearly fixed.
+const STREAMING_TOKENS: usize = 1024;
+
+/// Equal chunks are rounded up to a multiple of this.
+const GRAIN_TOKENS: usize = 256;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Planner {
+    /// The most tokens in a chunk.
+    pub largest: usize,
+    pub equal: bool,
+}
+
+impl Planner {
+    pub fn new(settings: &Settings, largest: usize) -> Self {
+        Self { largest, equal: settings.equal_chunks() }
+    }
+
+    /// The size of each chunk, in order.
+    pub fn chunks(&self, tokens: usize) -> Vec<usize> {
+        // A short tail moves only the experts that it routes to: evening it out would add a streamed chunk.
+        let size = if self.equal && tokens % self.largest >= STREAMING_TOKENS {
+            let count = tokens.div_ceil(self.largest);
+            tokens.div_ceil(count).next_multiple_of(GRAIN_TOKENS).min(self.largest)
+        } else {
+            self.largest
+        };
+        (0..tokens).step_by(size).map(|start| size.min(tokens - start)).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn known_layouts() {
+        let equal = |largest, tokens| Planner { largest, equal: true }.chunks(tokens);
+        assert_eq!(equal(20_224, 22_588), [11_520, 11_068]);
+        assert_eq!(equal(20_224, 26_637), [13_568, 13_069]);
+        assert_eq!(equal(20_224, 40_587), [20_224, 20_224, 139]);
+        assert_eq!(equal(8_192, 16_402), [8_192, 8_192, 18]);
+        assert_eq!(equal(8_192, 4_096), [4_096]);
+        assert_eq!(equal(8_192, 0), [0; 0]);
+        assert_eq!(Planner { largest: 20_224, equal: false }.chunks(22_588), [20_224, 2_364]);
+    }
+
+    #[test]
+    fn layouts_cover_the_prompt_within_the_limit_and_stream_no_more_than_the_plain_one() {
+        let mut random = fastrand::Rng::with_seed(1);
+        let streamed = |chunks: &[usize]| chunks.iter().filter(|&&size| size >= STREAMING_TOKENS).count();
+        for _ in 0..20_000 {
+            let largest = if random.bool() { 256 * random.usize(1..128) } else { random.usize(100..33_000) };
+            let tokens = random.usize(1..=262_144);
+            let [plain, equal] = [false, true].map(|equal| Planner { largest, equal }.chunks(tokens));
+            for layout in [&plain, &equal] {
+                assert_eq!(layout.iter().sum::<usize>(), tokens);
+                assert!(layout.iter().all(|size| (1..=largest).contains(size)), "{layout:?} within {largest}");
+            }
+            assert_eq!(equal.len(), plain.len());
+            assert!(streamed(&equal) <= streamed(&plain), "{equal:?} against {plain:?}");
+        }
+    }
+}

@@ -1,0 +1,137 @@
+//! What a user can choose about how a model runs, parsed once from flags and the environment. Internal.
+
+mod values;
+
+use clap::builder::RangedU64ValueParser;
+use strata_kernels::backend::{KvType, MAX_DECODE_ROWS, Route};
+
+pub use values::{BackendChoice, Prefill, PromptGemm};
+
+pub const DEFAULT_MODEL: &str = "ibm-granite/granite-3.1-1b-a400m-instruct";
+
+/// The most tokens in one sequence.
+pub const MAX_CONTEXT: usize = 262_144;
+
+/// The flags shared by every command that runs a model.
+#[derive(clap::Args, Clone, Debug)]
+#[command(about = None, long_about = None, next_help_heading = "Engine")]
+pub struct Settings {
+    /// GGUF file, model folder or Hugging Face id
+    #[arg(long, short, env = "STRATA_MODEL", default_value = DEFAULT_MODEL)]
+    pub model: String,
+
+    /// Where the model runs; auto takes a GPU if one works
+    #[arg(long, value_enum, default_value_t)]
+    pub backend: BackendChoice,
+
+    /// Which card, counted from 0
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    pub gpu: usize,
+
+    /// CPU threads [default: one for each core]
+    #[arg(long, value_name = "N", value_parser = within(1, 1024))]
+    pub threads: Option<usize>,
+
+    /// The most tokens in a conversation [default: the model's, up to 32768]
+    #[arg(long, value_name = "N", value_parser = within(1, MAX_CONTEXT))]
+    pub max_context: Option<usize>,
+
+    /// Tokens in a prompt chunk
+    #[arg(long, value_name = "N|auto|auto:N", default_value = "auto")]
+    pub prefill: Prefill,
+
+    /// Cut a long prompt into equal chunks [default: on, but off with a pinned --prefill]
+    #[arg(long, value_name = "on|off", env = "STRATA_PREFILL_EQUAL", value_parser = values::switch)]
+    pub prefill_equal: Option<bool>,
+
+    /// The type that a prompt's products write
+    #[arg(long, value_enum, env = "STRATA_HIP_PROMPT_F16", default_value_t)]
+    pub prompt_gemm: PromptGemm,
+
+    /// Fused expert kernels for prompts
+    #[arg(long, value_name = "on|off", env = "STRATA_PF_FUSED", default_value = "on")]
+    #[arg(value_parser = values::switch, action = clap::ArgAction::Set)]
+    pub fused_experts: bool,
+
+    /// Shorter prompts take neither the fused experts nor the f16 route
+    #[arg(long, value_name = "N", env = "STRATA_PF_SWITCH_MIN_T", default_value_t = 0)]
+    pub switch_min_tokens: usize,
+
+    /// How keys and values are stored
+    #[arg(long, value_name = "f16|int8", default_value = "f16", value_parser = values::kv_type)]
+    pub kv: KvType,
+
+    /// VRAM to leave free
+    #[arg(long, value_name = "N", default_value_t = 512, value_parser = within(0, MAX_MIB))]
+    pub vram_reserve_mib: usize,
+
+    /// The most VRAM to use [default: all that is free]
+    #[arg(long, value_name = "N", value_parser = within(1, MAX_MIB))]
+    pub vram_budget_mib: Option<usize>,
+
+    /// Conversations served at once
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = within(1, MAX_DECODE_ROWS))]
+    pub batch: usize,
+
+    /// The most rows of a conversation in a decode pass; 1 turns drafts off
+    #[arg(long, value_name = "N", default_value_t = MAX_DECODE_ROWS, value_parser = within(1, MAX_DECODE_ROWS))]
+    pub spec: usize,
+
+    /// Memory for idle conversations, beyond what the running ones need
+    #[arg(long, value_name = "N", default_value_t = 1024, value_parser = within(0, MAX_MIB))]
+    pub cache_mib: usize,
+}
+
+/// 16 TiB, so that a size in bytes cannot overflow.
+const MAX_MIB: usize = 1 << 24;
+
+fn within(least: usize, most: usize) -> RangedU64ValueParser<usize> {
+    RangedU64ValueParser::new().range(least as u64..=most as u64)
+}
+
+impl Settings {
+    /// Parses engine flags alone, as tests give them.
+    pub fn parse(flags: &[&str]) -> Result<Self, clap::Error> {
+        let command = <Self as clap::Args>::augment_args(clap::Command::new("strata").no_binary_name(true));
+        clap::FromArgMatches::from_arg_matches(&command.args_override_self(true).try_get_matches_from(flags)?)
+    }
+
+    pub fn equal_chunks(&self) -> bool {
+        self.prefill_equal.unwrap_or(matches!(self.prefill, Prefill::Auto { .. }))
+    }
+
+    /// The route of every chunk of a prompt. The whole prompt's length decides, never a chunk's or what a cache left.
+    pub fn route(&self, prompt_tokens: usize) -> Route {
+        let fast = prompt_tokens >= self.switch_min_tokens;
+        Route { f16_products: fast && self.prompt_gemm == PromptGemm::F16, fused_experts: fast && self.fused_experts }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_threshold_itself_takes_the_fast_routes() {
+        let settings = Settings::parse(&["--switch-min-tokens", "4096", "--prompt-gemm", "f16"]).unwrap();
+        let fast = Route { f16_products: true, fused_experts: true };
+        assert_eq!([4095, 4096, 4097].map(|tokens| settings.route(tokens)), [Route::default(), fast, fast]);
+    }
+
+    #[test]
+    fn equal_chunks_follow_the_prefill_unless_chosen() {
+        let equal = |flags: &[&str]| Settings::parse(flags).unwrap().equal_chunks();
+        assert!(equal(&["--prefill", "auto:4096"]));
+        assert!(!equal(&["--prefill", "4096"]));
+        assert!(equal(&["--prefill", "4096", "--prefill-equal", "1"]));
+        assert!(!equal(&["--prefill-equal", "off"]));
+    }
+
+    #[test]
+    fn impossible_values_are_refused() {
+        let flags = ["--prefill=0", "--prefill=auto:", "--max-context=262145", "--batch=9", "--kv=q4", "--threads=0"];
+        for flag in flags {
+            assert!(Settings::parse(&[flag]).is_err(), "{flag}");
+        }
+    }
+}

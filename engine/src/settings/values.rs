@@ -1,0 +1,84 @@
+//! The values of flags, and their spellings.
+
+use std::fmt;
+use std::str::FromStr;
+
+use serde::Serialize;
+use strata_kernels::backend::KvType;
+
+use super::MAX_CONTEXT;
+
+#[derive(clap::ValueEnum, Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum BackendChoice {
+    #[default]
+    Auto,
+    Cpu,
+    Cuda,
+    Hip,
+    // The slow all-f32 oracle, for tests.
+    #[value(hide = true)]
+    Reference,
+}
+
+/// The aliases are the values of `STRATA_HIP_PROMPT_F16`.
+#[derive(clap::ValueEnum, Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum PromptGemm {
+    #[default]
+    #[value(alias = "0", alias = "")]
+    F32,
+    #[value(alias = "1")]
+    F16,
+}
+
+/// The size of the largest prompt chunk, in tokens.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Prefill {
+    /// The memory plan chooses, up to `cap` if there is one.
+    Auto {
+        cap: Option<usize>,
+    },
+    Pinned(usize),
+}
+
+impl FromStr for Prefill {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let tokens = |digits: &str| {
+            let count = digits.parse().ok().filter(|count| (1..=MAX_CONTEXT).contains(count));
+            count.ok_or_else(|| format!("expected auto, auto:N or N, with N from 1 to {MAX_CONTEXT}"))
+        };
+        match text.strip_prefix("auto:") {
+            Some(cap) => Ok(Self::Auto { cap: Some(tokens(cap)?) }),
+            None if text == "auto" => Ok(Self::Auto { cap: None }),
+            None => tokens(text).map(Self::Pinned),
+        }
+    }
+}
+
+impl fmt::Display for Prefill {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Auto { cap: None } => write!(out, "auto"),
+            Self::Auto { cap: Some(cap) } => write!(out, "auto:{cap}"),
+            Self::Pinned(tokens) => write!(out, "{tokens}"),
+        }
+    }
+}
+
+pub(super) fn switch(text: &str) -> Result<bool, &'static str> {
+    match text.to_ascii_lowercase().as_str() {
+        "on" | "1" | "true" => Ok(true),
+        "off" | "0" | "false" => Ok(false),
+        _ => Err("expected on or off, from the flag or its environment variable"),
+    }
+}
+
+pub(super) fn kv_type(text: &str) -> Result<KvType, &'static str> {
+    match text {
+        "f16" => Ok(KvType::F16),
+        "int8" => Ok(KvType::Int8),
+        _ => Err("expected f16 or int8"),
+    }
+}
