@@ -4,3 +4,4 @@
 #![doc(hidden)]
 
 pub mod record;
+pub mod scrub;
