@@ -7,5 +7,6 @@ pub mod backend;
 mod error;
 pub mod network;
 pub mod quant;
+pub mod reference;
 
 pub use error::{Error, Result};

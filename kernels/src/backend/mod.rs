@@ -1,9 +1,11 @@
 //! The seam between the engine and whatever runs a network.
 
+mod ledger;
 mod sampling;
 
 use std::ops::Range;
 
+pub use ledger::Ledger;
 pub use sampling::{Adjustment, Sampling};
 
 use crate::Result;

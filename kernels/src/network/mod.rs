@@ -4,6 +4,8 @@
 //! are used, and fuse inside and between operations.
 
 mod ops;
+mod uses;
+mod validate;
 mod weights;
 
 pub use ops::*;

@@ -1,0 +1,202 @@
+//! The checks of a call's arguments, and the bookkeeping that they need, for every back end.
+
+use std::ops::Range;
+
+use super::{Adjustment, Chunk, Limits, MAX_DECODE_ROWS, PAGE_TOKENS, Row, Sampling};
+use crate::network::{Buffer, Network, Op};
+use crate::{Error, Result};
+
+macro_rules! require {
+    ($condition:expr, $($complaint:tt)*) => {
+        let holds: bool = $condition;
+        if !holds {
+            return Err(Error::Shape(format!($($complaint)*)));
+        }
+    };
+}
+
+impl Limits {
+    /// Rows in every buffer but the logits.
+    pub fn buffer_rows(&self) -> usize {
+        self.chunk.max(MAX_DECODE_ROWS)
+    }
+
+    pub fn state_slots(&self) -> usize {
+        self.sequences + self.checkpoints
+    }
+
+    pub(crate) fn validate(&self) -> Result<()> {
+        for (name, limit) in [("context", self.context), ("chunk", self.chunk), ("count of sequences", self.sequences)]
+        {
+            require!(limit > 0, "the {name} is 0, where it must be at least 1");
+        }
+        Ok(())
+    }
+}
+
+/// A back end begins each method of [`super::Backend`] with the method of the same name here. A call that passes is in
+/// range everywhere and counts as made; one that fails changes nothing.
+#[derive(Clone, Debug)]
+pub struct Ledger {
+    limits: Limits,
+    widths: Vec<usize>,
+    logits: Buffer,
+    /// Rows of the smallest embedding table.
+    vocabulary: usize,
+    attends: bool,
+    recurrent: bool,
+    /// Each sequence's page table.
+    pages: Vec<Vec<u32>>,
+    /// The position that each state slot has reached.
+    reached: Vec<usize>,
+    /// Tokens of the last step if it was a chunk, or else 0.
+    last_chunk: usize,
+}
+
+impl Ledger {
+    /// Validates the network too.
+    pub fn new(network: &Network, limits: Limits) -> Result<Ledger> {
+        network.validate(&limits)?;
+        let tables =
+            network.ops().filter_map(|op| if let Op::Embed(embed) = op { Some(embed.table.rows) } else { None });
+        Ok(Ledger {
+            limits,
+            widths: network.widths.clone(),
+            logits: network.logits,
+            vocabulary: tables.min().unwrap_or(usize::MAX),
+            attends: network.ops().any(|op| matches!(op, Op::Attention(_))),
+            recurrent: network.has_recurrent_state(),
+            pages: vec![Vec::new(); limits.sequences],
+            reached: vec![0; limits.state_slots()],
+            last_chunk: 0,
+        })
+    }
+
+    pub fn limits(&self) -> &Limits {
+        &self.limits
+    }
+
+    /// The table that the sequence was last given: at most `context.div_ceil(PAGE_TOKENS)` pages.
+    pub fn pages(&self, sequence: usize) -> &[u32] {
+        &self.pages[sequence]
+    }
+
+    pub fn map_pages(&mut self, sequence: usize, pages: &[u32]) -> Result<()> {
+        self.check_sequence(sequence)?;
+        let Limits { context, pages: count, .. } = self.limits;
+        let given = pages.len();
+        require!(given <= context.div_ceil(PAGE_TOKENS), "{given} pages are more than a context of {context} fills");
+        for &page in pages {
+            require!((page as usize) < count, "there is no page {page} among the KV cache's {count}");
+        }
+        pages.clone_into(&mut self.pages[sequence]);
+        Ok(())
+    }
+
+    /// The count of rows that `values` fills.
+    pub fn write(&self, buffer: Buffer, values: &[f32]) -> Result<usize> {
+        let (width, length) = (self.read(buffer, &(0..0))?, values.len());
+        require!(length.is_multiple_of(width), "{length} values are not whole rows of {width}");
+        self.read(buffer, &(0..length / width))?;
+        Ok(length / width)
+    }
+
+    /// The buffer's width.
+    pub fn read(&self, buffer: Buffer, rows: &Range<usize>) -> Result<usize> {
+        let Buffer(index) = buffer;
+        require!(index < self.widths.len(), "there is no buffer {index} among the network's {}", self.widths.len());
+        let height = if buffer == self.logits { MAX_DECODE_ROWS } else { self.limits.buffer_rows() };
+        require!(rows.start <= rows.end && rows.end <= height, "buffer {index} has {height} rows, so not {rows:?}");
+        Ok(self.widths[index])
+    }
+
+    pub fn prompt(&mut self, &Chunk { sequence, start, tokens, .. }: &Chunk) -> Result<()> {
+        let (count, most) = (tokens.len(), self.limits.chunk);
+        require!((1..=most).contains(&count), "a chunk has {count} tokens, where it may have 1 to {most}");
+        self.check_run(sequence, start, count)?;
+        tokens.iter().try_for_each(|&token| self.check_token(token))?;
+        self.reached[sequence] = start + count;
+        self.last_chunk = count;
+        Ok(())
+    }
+
+    pub fn head(&self, first_row: usize, samplings: &[Sampling]) -> Result<()> {
+        self.check_samplings(samplings)?;
+        let (rows, tokens) = (first_row..first_row.saturating_add(samplings.len()), self.last_chunk);
+        require!(rows.end <= tokens, "the head cannot run on rows {rows:?} after a chunk of {tokens} tokens");
+        Ok(())
+    }
+
+    pub fn decode(&mut self, rows: &[Row], samplings: &[Sampling]) -> Result<()> {
+        require!(rows.len() == samplings.len(), "{} rows come with {} samplings", rows.len(), samplings.len());
+        self.check_samplings(samplings)?;
+        let mut first = 0;
+        for run in rows.chunk_by(|row, next| row.sequence == next.sequence) {
+            let Row { sequence, position: start, .. } = run[0];
+            self.check_run(sequence, start, run.len())?;
+            require!(rows[..first].iter().all(|row| row.sequence != sequence), "rows of sequence {sequence} are apart");
+            for (row, position) in run.iter().zip(start..) {
+                require!(row.position == position, "position {} follows {} in a step", row.position, position - 1);
+                self.check_token(row.token)?;
+            }
+            first += run.len();
+        }
+        for row in rows {
+            self.reached[row.sequence] = row.position + 1;
+        }
+        self.last_chunk = 0;
+        Ok(())
+    }
+
+    pub fn copy_state(&mut self, from: usize, to: usize) -> Result<()> {
+        let (slot, count) = (from.max(to), self.reached.len());
+        require!(slot < count, "there is no state slot {slot} among {count}");
+        self.reached[to] = self.reached[from];
+        Ok(())
+    }
+
+    fn check_sequence(&self, sequence: usize) -> Result<()> {
+        require!(sequence < self.limits.sequences, "there is no sequence {sequence} among {}", self.limits.sequences);
+        Ok(())
+    }
+
+    fn check_token(&self, token: u32) -> Result<()> {
+        require!((token as usize) < self.vocabulary, "token {token} is beyond the vocabulary of {}", self.vocabulary);
+        Ok(())
+    }
+
+    /// Consecutive positions of one sequence.
+    fn check_run(&self, sequence: usize, start: usize, count: usize) -> Result<()> {
+        self.check_sequence(sequence)?;
+        let (last, context) = (start.saturating_add(count - 1), self.limits.context);
+        require!(last < context, "position {last} is beyond the context of {context}");
+        let mapped = !self.attends || last / PAGE_TOKENS < self.pages[sequence].len();
+        require!(mapped, "position {last} of sequence {sequence} has no KV page");
+        // Without recurrent state, a sequence may take over pages that another has filled, so any start can be right.
+        let reached = self.reached[sequence];
+        let continues = !self.recurrent || start == 0 || start == reached;
+        require!(continues, "sequence {sequence} cannot go on at position {start}: its state is that of {reached}");
+        Ok(())
+    }
+
+    fn check_samplings(&self, samplings: &[Sampling]) -> Result<()> {
+        let (count, logits) = (samplings.len(), self.widths[self.logits.0]);
+        require!((1..=MAX_DECODE_ROWS).contains(&count), "{count} rows are sampled, not 1 to {MAX_DECODE_ROWS}");
+        for &Sampling { ref adjustments, temperature, top_p, min_p, .. } in samplings {
+            require!(temperature.is_finite() && temperature >= 0.0, "the temperature cannot be {temperature}");
+            require!((0.0..=1.0).contains(&top_p), "top-p is {top_p}, not between 0 and 1");
+            require!((0.0..=1.0).contains(&min_p), "min-p is {min_p}, not between 0 and 1");
+            for &Adjustment { token, repeat_penalty, offset } in adjustments {
+                require!((token as usize) < logits, "token {token} is adjusted, but there are {logits} logits");
+                require!(repeat_penalty.is_finite() && repeat_penalty > 0.0, "a penalty cannot be {repeat_penalty}");
+                require!(offset < f32::INFINITY, "a logit's offset cannot be {offset}");
+            }
+            let mut tokens: Vec<u32> = adjustments.iter().map(|adjustment| adjustment.token).collect();
+            tokens.sort_unstable();
+            for pair in tokens.windows(2) {
+                require!(pair[0] != pair[1], "token {} is adjusted twice", pair[0]);
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,96 @@
+//! The operations without state.
+
+use std::ops::Range;
+
+use super::math::{Math, add_scaled, best, multiply, sigmoid, silu, softmax};
+use super::rows::{Buffers, Rows};
+use crate::backend::Row;
+use crate::network::{Embed, Experts, Gated, Matrix, Mix, Op, SharedExpert};
+
+pub fn embed(op: &Embed, buffers: &mut Buffers, rows: Range<usize>, tokens: &[Row]) {
+    let mut output = Rows::zeros(rows.len(), buffers.width(op.output));
+    for (output, row) in output.iter_mut().zip(tokens) {
+        for copy in output.chunks_exact_mut(op.table.columns) {
+            op.table.format.decode(op.table.row(row.token as usize), copy);
+        }
+        multiply(output, op.scale);
+    }
+    buffers.set(op.output, rows.start, &output);
+}
+
+/// Any operation that may stand in the head.
+pub fn run(op: &Op, buffers: &mut Buffers, rows: Range<usize>, math: Math) {
+    match op {
+        Op::Project(op) => {
+            let input = buffers.input(&op.input, rows.clone());
+            for (matrix, output) in &op.products {
+                buffers.output(output, rows.clone(), math.product(matrix, &input));
+            }
+        }
+        Op::FeedForward(op) => {
+            let input = buffers.input(&op.input, rows.clone());
+            buffers.output(&op.output, rows, gated(&op.weights, &input, math));
+        }
+        Op::Experts(op) => {
+            let input = buffers.input(&op.input, rows.clone());
+            buffers.output(&op.output, rows, experts(op, &input, math));
+        }
+        Op::Mix(op) => mix(op, buffers, rows, math),
+        Op::Embed(_) | Op::Attention(_) | Op::DeltaNet(_) | Op::Ngram(_) => unreachable!("it needs a sequence"),
+    }
+}
+
+fn gated(weights: &Gated<Matrix>, input: &Rows, math: Math) -> Rows {
+    let (gate, up) = (math.product(&weights.gate, input), math.product(&weights.up, input));
+    math.product(&weights.down, &gate.zip(&up, |gate, up| silu(gate) * up))
+}
+
+fn experts(op: &Experts, input: &Rows, math: Math) -> Rows {
+    // For each expert, the tokens that chose it and their weights.
+    let mut routes = vec![Vec::new(); op.router.rows];
+    for (token, logits) in (Math { f16_products: false, ..math }).product(&op.router, input).iter().enumerate() {
+        let chosen = best(logits, op.chosen);
+        let weights = softmax(chosen.iter().map(|&expert| logits[expert]).collect());
+        for (expert, weight) in chosen.into_iter().zip(weights) {
+            routes[expert].push((token, weight));
+        }
+    }
+    let routes: Vec<_> = routes.into_iter().enumerate().filter(|(_, tokens)| !tokens.is_empty()).collect();
+
+    let Gated { gate, up, down } = &op.routed;
+    let results = math.in_parallel(routes.len(), 3 * op.chosen * gate.rows * input.values.len(), |index| {
+        let (expert, ref tokens) = routes[index];
+        let weights = Gated { gate: gate.expert(expert), up: up.expert(expert), down: down.expert(expert) };
+        let values = tokens.iter().flat_map(|&(token, _)| input.row(token)).copied().collect();
+        gated(&weights, &Rows { width: input.width, values }, Math { threads: 1, ..math })
+    });
+    let mut sum = Rows::zeros(input.count(), down.rows);
+    for ((_, tokens), results) in routes.iter().zip(&results) {
+        for (&(token, weight), result) in tokens.iter().zip(results.iter()) {
+            add_scaled(sum.row_mut(token), weight, result);
+        }
+    }
+
+    if let Some(SharedExpert { weights, gate }) = &op.shared {
+        let gates = gate.as_ref().map(|gate| math.product(gate, input).map(sigmoid));
+        for (token, result) in gated(weights, input, math).iter().enumerate() {
+            add_scaled(sum.row_mut(token), gates.as_ref().map_or(1.0, |gates| gates.values[token]), result);
+        }
+    }
+    sum
+}
+
+fn mix(op: &Mix, buffers: &mut Buffers, rows: Range<usize>, math: Math) {
+    let count = op.count as f32;
+    let normed = buffers.get(op.streams, rows.clone()).normed(&op.norm, op.count);
+    let low_rank = math.product(&op.down, &normed).map(|x| silu(x / count));
+    let weighted = math.product(&op.up, &low_rank).zip(&normed, |x, normed| sigmoid(x) * normed);
+    let mut output = Rows::zeros(rows.len(), normed.width / op.count);
+    for (mean, streams) in output.iter_mut().zip(weighted.iter()) {
+        streams.chunks_exact(mean.len()).for_each(|stream| add_scaled(mean, 1.0 / count, stream));
+    }
+    buffers.set(op.output, rows.start, &output);
+    if let Some((matrix, weights)) = &op.inject {
+        buffers.set(*weights, rows.start, &math.product(matrix, &normed).map(|x| 2.0 * sigmoid(x / count)));
+    }
+}

@@ -1,0 +1,111 @@
+//! Products, and the functions of a few values that the operations are written in.
+
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use half::f16;
+
+use super::rows::Rows;
+use crate::network::Matrix;
+
+/// Weight rows that are decoded together and stay in the cache while every token meets them.
+const TILE_ROWS: usize = 16;
+
+/// Multiplications that make it worth starting a thread.
+const WORK_PER_THREAD: usize = 1 << 20;
+
+#[derive(Clone, Copy)]
+pub struct Math {
+    pub threads: usize,
+    pub f16_products: bool,
+}
+
+impl Math {
+    /// `task(0)` to `task(count - 1)`, which take about `work` multiplications in all.
+    pub fn in_parallel<T: Send>(self, count: usize, work: usize, task: impl Fn(usize) -> T + Sync) -> Vec<T> {
+        let next = AtomicUsize::new(0);
+        let take_tasks = || -> Vec<(usize, T)> {
+            let indices = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed));
+            indices.take_while(|&index| index < count).map(|index| (index, task(index))).collect()
+        };
+        let mut results = std::thread::scope(|scope| {
+            let threads = self.threads.min(count).min(work / WORK_PER_THREAD);
+            let others: Vec<_> = (1..threads).map(|_| scope.spawn(take_tasks)).collect();
+            let mut results = take_tasks();
+            results.extend(others.into_iter().flat_map(|thread| thread.join().expect("a task panicked")));
+            results
+        });
+        results.sort_unstable_by_key(|&(index, _)| index);
+        results.into_iter().map(|(_, result)| result).collect()
+    }
+
+    /// `matrix . x` for each row `x` of the input.
+    pub fn product(self, matrix: &Matrix, input: &Rows) -> Rows {
+        let work = matrix.rows * input.values.len();
+        let tiles = self.in_parallel(matrix.rows.div_ceil(TILE_ROWS), work, |tile| {
+            let tile = matrix.slice_rows(tile * TILE_ROWS..matrix.rows.min((tile + 1) * TILE_ROWS));
+            let mut weights = Rows::zeros(tile.rows, tile.columns);
+            tile.format.decode(&tile.bytes, &mut weights.values);
+            let sums = input.iter().flat_map(|x| weights.iter().map(move |row| dot(row, x)));
+            Rows { width: tile.rows, values: sums.collect() }
+        });
+        let result = Rows::join(&tiles);
+        if self.f16_products { result.map(round_to_f16) } else { result }
+    }
+}
+
+fn round_to_f16(value: f32) -> f32 {
+    f16::from_f32(value.clamp(f16::MIN.to_f32(), f16::MAX.to_f32())).to_f32()
+}
+
+/// Keeps 16 sums apart, which the compiler turns into vector code.
+pub fn dot(a: &[f32], b: &[f32]) -> f32 {
+    let ((a, a_rest), (b, b_rest)) = (a.as_chunks::<16>(), b.as_chunks::<16>());
+    let mut sums = [0.0; 16];
+    for (a, b) in a.iter().zip(b) {
+        sums = std::array::from_fn(|lane| sums[lane] + a[lane] * b[lane]);
+    }
+    sums.into_iter().chain(a_rest.iter().zip(b_rest).map(|(a, b)| a * b)).sum()
+}
+
+pub fn add_scaled(sums: &mut [f32], scale: f32, values: &[f32]) {
+    sums.iter_mut().zip(values).for_each(|(sum, value)| *sum += scale * value);
+}
+
+pub fn multiply(values: &mut [f32], factor: f32) {
+    values.iter_mut().for_each(|value| *value *= factor);
+}
+
+pub fn normalise(values: &mut [f32], weight: &[f32], epsilon: f32) {
+    let scale = 1.0 / (dot(values, values) / values.len() as f32 + epsilon).sqrt();
+    values.iter_mut().zip(weight).for_each(|(value, weight)| *value = *value * scale * weight);
+}
+
+pub fn sigmoid(x: f32) -> f32 {
+    1.0 / (1.0 + (-x).exp())
+}
+
+pub fn silu(x: f32) -> f32 {
+    x * sigmoid(x)
+}
+
+pub fn softplus(x: f32) -> f32 {
+    x.max(0.0) + (-x.abs()).exp().ln_1p()
+}
+
+pub fn softmax(mut scores: Vec<f32>) -> Vec<f32> {
+    let largest = scores.iter().copied().fold(f32::NEG_INFINITY, f32::max);
+    scores.iter_mut().for_each(|score| *score = (*score - largest).exp());
+    let total: f64 = scores.iter().copied().map(f64::from).sum();
+    multiply(&mut scores, (1.0 / total) as f32);
+    scores
+}
+
+/// The indices of the `count` largest scores, in rising order of index. The lower index wins a tie.
+pub fn best(scores: &[f32], count: usize) -> Vec<usize> {
+    let mut indices: Vec<usize> = (0..scores.len()).collect();
+    // Adding 0 makes the two zeros equal.
+    indices.sort_by(|&a, &b| (scores[b] + 0.0).total_cmp(&(scores[a] + 0.0)));
+    indices.truncate(count);
+    indices.sort_unstable();
+    indices
+}
