@@ -20,6 +20,9 @@ pub enum Error {
     /// The driver or the kernel compiler failed.
     #[error("{0}")]
     Device(String),
+    /// A back end's result is not the reference's.
+    #[error("{0}")]
+    Mismatch(String),
 }
 
 pub type Result<T> = std::result::Result<T, Error>;

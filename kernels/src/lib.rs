@@ -4,6 +4,7 @@
 #![doc(hidden)]
 
 pub mod backend;
+pub mod conformance;
 mod error;
 pub mod network;
 pub mod quant;

@@ -80,7 +80,7 @@ pub fn attend(op: &Attention, buffers: &mut Buffers, mut run: Run, cache: &mut C
     buffers.set(op.output, run.rows.start, &Rows { width: op.heads * width, values: outputs.concat() });
 }
 
-fn norm_and_turn(head: &mut [f32], norm: Option<&Norm>, rope: &Rope, position: usize) {
+pub fn norm_and_turn(head: &mut [f32], norm: Option<&Norm>, rope: &Rope, position: usize) {
     if let Some(norm) = norm {
         normalise(head, &norm.weight, norm.epsilon);
     }

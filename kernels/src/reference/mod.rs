@@ -14,6 +14,8 @@ use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::LazyLock;
 
+pub(crate) use attention::norm_and_turn;
+pub(crate) use math::{dot, normalise};
 pub use sample::sample;
 
 use crate::Result;

@@ -1,0 +1,161 @@
+//! `experts/`.
+
+use std::ops::Range;
+
+use super::{Cases, F16_ROUTE, KINDS};
+use crate::backend::Route;
+use crate::conformance::builder::{Builder, Sink, fill_normal};
+use crate::conformance::script::Script;
+use crate::conformance::tolerance;
+use crate::conformance::trial::{Rerun, Trial};
+use crate::network::{Experts, Input, Matrix, Op, Output, SharedExpert};
+use crate::quant::Format;
+use crate::reference::{dot, normalise};
+
+#[derive(Clone)]
+struct Layer {
+    /// Of gate, up and down.
+    formats: [Format; 3],
+    router: Format,
+    /// The count of experts, the width, and an expert's hidden width.
+    shape: [usize; 3],
+    chosen: usize,
+    /// Router rows repeat after this many, so that their experts tie exactly.
+    distinct_rows: usize,
+    /// How far the last chosen logit is from the nearest that differs from it.
+    margin: Range<f32>,
+    interleaved: bool,
+    /// The shared expert's format and hidden width, and whether it has a gate.
+    shared: Option<(Format, usize, bool)>,
+    normed: bool,
+    /// `None` adds to the input.
+    sink: Option<Sink>,
+    chunks: &'static [usize],
+}
+
+impl Layer {
+    fn of(format: Format) -> Layer {
+        Layer {
+            formats: [format; 3],
+            router: Format::F32,
+            shape: match format.block_values() {
+                256 => [5, 256, 256],
+                64 => [5, 192, 64],
+                _ => [7, 96, 160],
+            },
+            chosen: 2,
+            distinct_rows: usize::MAX,
+            margin: 0.01..f32::INFINITY,
+            interleaved: false,
+            shared: None,
+            normed: true,
+            sink: Some(Sink::Store),
+            chunks: &[3, 41],
+        }
+    }
+}
+
+pub fn add(cases: &mut Cases) {
+    let mut add = |name: String, layer: Layer| {
+        let plain = Route::default();
+        let fused = Route { fused_experts: true, ..plain };
+        let prompts = |route| Script::new().route(route).prompt(0, layer.chunks);
+        for (way, script) in [("plain", prompts(plain)), ("fused", prompts(fused)), ("decode", Script::new().decodes())]
+        {
+            let layer = layer.clone();
+            cases.add(format!("{name}/{way}"), move |builder| experts(builder, &layer, script.clone()));
+        }
+    };
+    for &format in Format::ALL {
+        add(format!("experts/{format}"), Layer::of(format));
+    }
+    for format in KINDS {
+        let layer = || Layer::of(format);
+        let mut add = |name: &str, layer| add(format!("experts/{name}/{format}"), layer);
+        add("interleaved", Layer { interleaved: true, normed: false, sink: Some(Sink::Add), ..layer() });
+        add("in_place", Layer { sink: None, chosen: 3, router: Format::F16, ..layer() });
+        add("shared", Layer { shared: Some((format, 64, false)), chosen: 1, sink: None, ..layer() });
+        let gated = Some((format, 160, true));
+        add("shared_gated", Layer { shared: gated, router: Format::BF16, sink: Some(Sink::Inject), ..layer() });
+        add("tiles", Layer { shape: [3, 64, 96], chunks: &[1, 130, 300], ..layer() });
+        add("many", Layer { shape: [512, 64, 32], chosen: 10, router: Format::BF16, chunks: &[130], ..layer() });
+        add("all_chosen", Layer { shape: [4, 64, 64], chosen: 4, ..layer() });
+    }
+    let small = || Layer { shape: [40, 64, 32], chosen: 8, ..Layer::of(Format::F16) };
+    add("experts/routing/ties".into(), Layer { distinct_rows: 7, ..small() });
+    add("experts/routing/all_tied".into(), Layer { distinct_rows: 1, chunks: &[130], ..small() });
+    // Closer than 16-bit or int8 activations could tell apart.
+    for router in [Format::F32, Format::BF16, Format::Q8_0] {
+        add(
+            format!("experts/routing/close_calls/{router}"),
+            Layer { router, margin: 5e-5..3e-4, chosen: 2, ..small() },
+        );
+    }
+    let (formats, shared) = ([Format::IQ2_S, Format::IQ3_XXS, Format::IQ4_NL], Some((Format::Q5_0, 96, true)));
+    add("experts/mixed_formats".into(), Layer { formats, shared, shape: [6, 256, 160], ..Layer::of(Format::IQ2_S) });
+    for (name, formats) in [("Q2_0", [Format::Q2_0; 3]), ("IQ3_S", [Format::IQ3_S, Format::IQ3_S, Format::IQ4_NL])] {
+        let (shared, sink) = (Some((Format::Q4_0, 640, true)), Some(Sink::Inject));
+        let (shape, router) = ([16, 2560, 640], Format::BF16);
+        let layer = Layer { formats, router, shape, chosen: 10, shared, sink, chunks: &[70], ..Layer::of(formats[0]) };
+        add(format!("large/experts/{name}"), layer);
+    }
+    add_f16_route(cases);
+}
+
+fn add_f16_route(cases: &mut Cases) {
+    for format in KINDS {
+        for (way, fused_experts) in [("plain", false), ("fused", true)] {
+            let script = move || Script::new().route(Route { fused_experts, ..F16_ROUTE }).prompt(0, &[3, 41]);
+            cases.add(format!("experts/f16_route/{format}/{way}"), move |builder| {
+                let layer = Layer { margin: 5e-5..3e-4, ..Layer::of(format) };
+                experts(builder, &layer, script()).with_rerun(Rerun::DefaultRouteDiffers)
+            });
+            cases.add(format!("experts/huge/{format}/{way}"), move |builder| {
+                let layer = Layer { normed: false, shared: Some((format, 64, true)), ..Layer::of(format) };
+                let mut trial = experts(builder, &layer, script().decode(&[0]));
+                let input = trial.network.body[0].reads()[0];
+                trial.edit(input, |_, _, row| row.iter_mut().for_each(|value| *value *= 1e6));
+                Trial { tolerance: f32::INFINITY, ..trial }.with_rerun(Rerun::DefaultRouteDiffers)
+            });
+        }
+    }
+}
+
+fn experts(mut builder: Builder, layer: &Layer, script: Script) -> Trial {
+    let [count, width, _] = layer.shape;
+    let buffer = if layer.sink.is_some() { builder.fed(width) } else { builder.result(width) };
+    let rows = builder.matrix(layer.router, layer.distinct_rows.min(count), width);
+    let bytes: Vec<u8> = rows.bytes.iter().copied().cycle().take(count * rows.row_bytes()).collect();
+    let op = Experts {
+        input: Input { buffer, norm: layer.normed.then(|| builder.norm(width)) },
+        router: Matrix { bytes: bytes.into(), rows: count, ..rows },
+        chosen: layer.chosen,
+        routed: builder.stacks(layer.formats, layer.shape, layer.interleaved),
+        shared: layer.shared.map(|(format, hidden, gated)| SharedExpert {
+            weights: builder.gated([format; 3], width, hidden),
+            gate: gated.then(|| builder.matrix(layer.router, 1, width)),
+        }),
+        output: layer.sink.map_or(Output::Add { buffer, scale: 1.5 }, |sink| builder.output(sink, width)),
+    };
+
+    // Inputs are drawn again until their routing has the wanted margin.
+    let mut router = vec![0.0; count * width];
+    op.router.format.decode(&op.router.bytes, &mut router);
+    let mut rng = builder.rng.fork();
+    let mut trial = builder.trial(vec![Op::Experts(op.clone())], script, tolerance::gated(layer.formats[0]));
+    trial.edit(buffer, |_, _, row| {
+        while !layer.margin.contains(&margin(&op, &router, row.to_vec())) {
+            fill_normal(&mut rng, row, 1.0);
+        }
+    });
+    trial
+}
+
+fn margin(op: &Experts, router: &[f32], mut input: Vec<f32>) -> f32 {
+    if let Some(norm) = &op.input.norm {
+        normalise(&mut input, &norm.weight, norm.epsilon);
+    }
+    let mut logits: Vec<f32> = router.chunks(input.len()).map(|row| dot(row, &input)).collect();
+    let cut = *logits.select_nth_unstable_by(op.chosen - 1, |a, b| b.total_cmp(a)).1;
+    logits.into_iter().filter(|&logit| logit != cut).map(|logit| (logit - cut).abs()).fold(f32::MAX, f32::min)
+}

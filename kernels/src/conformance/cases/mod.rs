@@ -1,0 +1,37 @@
+//! The cases, a family in each file.
+
+mod attention;
+mod experts;
+mod models;
+mod products;
+mod sampling;
+mod streams;
+
+use super::Case;
+use super::builder::Builder;
+use super::trial::Trial;
+use crate::backend::Route;
+use crate::quant::Format;
+
+const F16_ROUTE: Route = Route { f16_products: true, fused_experts: false };
+
+/// Formats that take different kernels on every back end: one of int8 products and one of float products.
+const KINDS: [Format; 2] = [Format::Q8_0, Format::F16];
+
+#[derive(Default)]
+struct Cases(Vec<Case>);
+
+impl Cases {
+    fn add(&mut self, name: impl Into<String>, build: impl Fn(Builder) -> Trial + Send + Sync + 'static) {
+        self.0.push(Case { name: name.into(), build: Box::new(build) });
+    }
+}
+
+pub fn all() -> Vec<Case> {
+    let mut cases = Cases::default();
+    for family in [products::add, attention::add, experts::add, streams::add, sampling::add, models::add] {
+        family(&mut cases);
+    }
+    cases.0.sort_by_key(|case| case.name.starts_with("large/"));
+    cases.0
+}

@@ -1,0 +1,186 @@
+//! `model/`: whole layers, for what a back end does between operations, and for the head and refused calls.
+//! Every token chooses all experts and all blocks, since nothing keeps rounding from flipping a choice here.
+
+use super::attention::Layer;
+use super::{Cases, F16_ROUTE, KINDS, streams};
+use crate::backend::{Adjustment, Route, Sampling};
+use crate::conformance::builder::{Builder, VOCABULARY};
+use crate::conformance::script::{self, Call, Script};
+use crate::conformance::tolerance;
+use crate::conformance::trial::{Rerun, Trial};
+use crate::network::{Activation, Buffer, Embed, Experts, FeedForward, Input, Op, Output, Project, SharedExpert};
+use crate::quant::Format;
+
+const WIDTH: usize = 64;
+const STREAMS: usize = 4;
+
+/// Branches add less than the residual holds, so that the errors of all layers together stay within one block's.
+const BRANCH_GAIN: f32 = 0.3;
+
+type Architecture = fn(Model, Script) -> Trial;
+
+pub fn add(cases: &mut Cases) {
+    let greedy = |rows| vec![Sampling::GREEDY; rows];
+    let turn = |route| {
+        let script = Script::new().route(route).prompt(0, &[3, 67]).head(66, greedy(1)).head(0, greedy(8));
+        script.head(5, greedy(3)).decodes().prompt(0, &[1]).head(0, greedy(1))
+    };
+    let fused = Route { fused_experts: true, ..Route::default() };
+    for (architecture, build) in [("granite", granite as Architecture), ("flash_next", flash_next)] {
+        for format in KINDS {
+            let scripts = [
+                ("turn", turn(Route::default()), None),
+                ("batches", script::batches(), None),
+                ("checkpoints", script::checkpoints(), None),
+                ("repeats", turn(fused), Some(Rerun::Equal)),
+                ("f16_route", turn(F16_ROUTE), Some(Rerun::DefaultRouteDiffers)),
+            ];
+            for (name, script, rerun) in scripts {
+                cases.add(format!("model/{architecture}/{format}/{name}"), move |builder| Trial {
+                    rerun,
+                    ..build(Model::new(builder, format), script.clone())
+                });
+            }
+        }
+    }
+    cases.add("model/granite/refusals", |builder| granite(Model::new(builder, Format::F16), refusals(Script::new())));
+    cases.add("model/flash_next/refusals", |builder| {
+        let rewind = Call::Prompt { sequence: 1, start: 2, count: 1, route: Route::default() };
+        flash_next(Model::new(builder, Format::F16), refusals(Script::new().prompt(1, &[3]).refuse(rewind)))
+    });
+}
+
+fn refusals(script: Script) -> Script {
+    let prompt = |sequence, start, count| Call::Prompt { sequence, start, count, route: Route::default() };
+    let head = |first_row, sampling| Call::Head { first_row, samplings: vec![sampling] };
+    let decode = |rows: &[_]| Call::Decode { rows: rows.to_vec(), samplings: vec![Sampling::GREEDY; rows.len()] };
+    let beyond = Adjustment { token: 1000, repeat_penalty: 1.0, offset: 0.0 };
+    let calls = [
+        prompt(99, 0, 1),
+        prompt(0, 9, 0),
+        prompt(0, 0, 10),
+        prompt(0, 1 << 20, 1),
+        prompt(5, 0, 1),
+        head(9, Sampling::GREEDY),
+        head(0, Sampling { temperature: f32::NAN, ..Sampling::GREEDY }),
+        head(0, Sampling { adjustments: vec![beyond], ..Sampling::GREEDY }),
+        decode(&[]),
+        decode(&[(0, 9), (0, 11)]),
+        decode(&(9..18).map(|position| (0, position)).collect::<Vec<_>>()),
+        Call::MapPages { sequence: 0, pages: vec![99] },
+        Call::CopyState { from: 99, to: 0 },
+    ];
+    calls.into_iter().fold(script.prompt(0, &[9]), Script::refuse).head(8, vec![Sampling::GREEDY]).decodes()
+}
+
+struct Model {
+    builder: Builder,
+    format: Format,
+    ops: Vec<Op>,
+}
+
+impl Model {
+    fn new(builder: Builder, format: Format) -> Model {
+        Model { builder, format, ops: Vec::new() }
+    }
+
+    fn embed(&mut self, copies: usize) -> Buffer {
+        let output = self.builder.buffer(copies * WIDTH);
+        let table = self.builder.matrix(self.format, VOCABULARY, WIDTH);
+        self.ops.push(Op::Embed(Embed { table, scale: (WIDTH as f32).sqrt(), output }));
+        output
+    }
+
+    fn normed(&mut self, buffer: Buffer) -> Input {
+        Input { buffer, norm: Some(self.builder.norm(WIDTH)) }
+    }
+
+    fn project(&mut self, input: Input, buffers: &[Buffer]) {
+        let product = |&buffer| {
+            let matrix = self.builder.matrix(self.format, self.builder.width(buffer), WIDTH);
+            (matrix, Output::Store { buffer, scale: 1.0 })
+        };
+        let products = buffers.iter().map(product).collect();
+        self.ops.push(Op::Project(Project { input, products }));
+    }
+
+    /// Projects `input` to all that `op` reads, and its result to `output`.
+    fn around(&mut self, input: Input, op: Op, output: Output) {
+        self.project(input, &op.reads());
+        let buffer = op.writes()[0];
+        let matrix = self.builder.matrix_with_gain(self.format, WIDTH, self.builder.width(buffer), BRANCH_GAIN);
+        let products = vec![(matrix, output)];
+        self.ops.extend([op, Op::Project(Project { input: Input { buffer, norm: None }, products })]);
+    }
+
+    fn experts(&mut self, input: Input, shared: bool, output: Output) {
+        let (builder, formats) = (&mut self.builder, [self.format; 3]);
+        let shared = shared.then(|| SharedExpert {
+            weights: builder.gated(formats, WIDTH, 32),
+            gate: Some(builder.matrix(Format::BF16, 1, WIDTH)),
+        });
+        let (router, routed) = (builder.matrix(Format::BF16, 3, WIDTH), builder.stacks(formats, [3, WIDTH, 32], false));
+        self.ops.push(Op::Experts(Experts { input, router, chosen: 3, routed, shared, output }));
+    }
+
+    /// Ends the network with the product that gives the logits; the operations from `head_start` on are the head.
+    fn finish(mut self, head_start: usize, input: Input, residual: Buffer, script: Script) -> Trial {
+        let logits = self.builder.buffer(101);
+        self.project(input, &[logits]);
+        let head = self.ops.split_off(head_start);
+        let mut trial =
+            self.builder.trial_with_head(self.ops, head, [residual, logits], script, tolerance::gated(self.format));
+        trial.observed.push(residual);
+        trial
+    }
+}
+
+/// Two layers that share their buffers: one with a feed-forward block, and one with experts.
+fn granite(mut model: Model, script: Script) -> Trial {
+    let residual = model.embed(1);
+    let output = Output::Add { buffer: residual, scale: BRANCH_GAIN };
+    let attended = model.builder.buffer(128);
+    let attention = Op::Attention(Layer::llama([4, 2, 32]).op(&mut model.builder, Builder::buffer, attended));
+    for layer in 0..2 {
+        let input = model.normed(residual);
+        model.around(input, attention.clone(), Output::Add { buffer: residual, scale: 1.0 });
+        let input = model.normed(residual);
+        if layer == 0 {
+            let weights = model.builder.gated([model.format; 3], WIDTH, 96);
+            model.ops.push(Op::FeedForward(FeedForward { input, weights, output }));
+        } else {
+            model.experts(input, false, output);
+        }
+    }
+    let (head_start, input) = (model.ops.len(), model.normed(residual));
+    model.finish(head_start, input, residual, script)
+}
+
+/// Two delta nets with an n-gram embedding between them, then sparse attention and experts.
+fn flash_next(mut model: Model, script: Script) -> Trial {
+    let streams = model.embed(STREAMS);
+    let [mixed, weights, attended] = [WIDTH, STREAMS, 64].map(|width| model.builder.buffer(width));
+    let (input, output) = (Input { buffer: mixed, norm: None }, Output::Inject { streams, weights });
+    let mix = |model: &mut Model, weights| {
+        let op = streams::mix(&mut model.builder, [model.format; 3], [STREAMS, WIDTH, 32], [streams, mixed], weights);
+        model.ops.push(Op::Mix(op));
+    };
+    let delta_net = streams::delta_net(&mut model.builder, Builder::buffer, attended, [1, 2, 32], Activation::Sigmoid);
+    let attention = Layer::sparse([2, 1, 32], [2, 32, 4, 64]).op(&mut model.builder, Builder::buffer, attended);
+    let blocks = [Op::DeltaNet(delta_net.clone()), Op::DeltaNet(delta_net), Op::Attention(attention)];
+    for (layer, block) in blocks.into_iter().enumerate() {
+        if layer == 1 {
+            // Its value is small, because the root in its gate magnifies errors near 0.
+            let mut ngram = streams::ngram(&mut model.builder, Builder::fed, streams, [STREAMS, WIDTH]);
+            ngram.value = model.builder.fed_with(WIDTH, 0.0, BRANCH_GAIN);
+            model.ops.push(Op::Ngram(ngram));
+        }
+        mix(&mut model, Some(weights));
+        model.around(input.clone(), block, output);
+    }
+    mix(&mut model, Some(weights));
+    model.experts(input.clone(), true, output);
+    let head_start = model.ops.len();
+    mix(&mut model, None);
+    model.finish(head_start, input, streams, script)
+}

@@ -1,0 +1,155 @@
+//! `embed/`, `project/` and `feed_forward/`.
+
+use super::{Cases, F16_ROUTE, KINDS};
+use crate::backend::Route;
+use crate::conformance::builder::{Builder, Sink, VOCABULARY};
+use crate::conformance::script::Script;
+use crate::conformance::tolerance;
+use crate::conformance::trial::{Rerun, Trial};
+use crate::network::{Embed, FeedForward, Input, Op, Output, Project};
+use crate::quant::Format;
+
+pub fn add(cases: &mut Cases) {
+    for &format in Format::ALL {
+        cases.add(format!("embed/{format}"), move |builder| embed(builder, format));
+    }
+    for &format in Format::ALL {
+        let mut add = |name: &str, shapes: Vec<[usize; 2]>, script: Script| {
+            cases.add(name.replace('*', format.name()), move |builder| {
+                project(builder, format, &shapes, script.clone())
+            });
+        };
+        let awkward = awkward_shapes(format);
+        add("project/*/decode", [&awkward[..], &[[37, 2560], [4, 10240]]].concat(), Script::new().decodes());
+        add("project/*/awkward", awkward, Script::new().prompt(0, &[1, 3, 67]));
+        add("project/*/tiles", vec![[200, 256]], Script::new().prompt(0, &[130, 300]));
+        add("large/project/*", vec![[1100, 2560]], Script::new().prompt(0, &[150]).decodes());
+    }
+    for format in KINDS {
+        for (name, normed) in [("plain", false), ("normed", true)] {
+            cases.add(format!("project/outputs/{format}/{name}"), move |builder| merged(builder, format, normed));
+        }
+        cases.add(format!("project/f16_route/{format}"), move |builder| {
+            let script = Script::new().route(F16_ROUTE).prompt(0, &[1, 3, 67]);
+            project(builder, format, &awkward_shapes(format), script).with_rerun(Rerun::DefaultRouteDiffers)
+        });
+    }
+    cases.add("project/mixed_formats", mixed_formats);
+    add_feed_forward(cases);
+    for format in [Format::Q8_0, Format::Q4_K, Format::F16, Format::BF16] {
+        for (name, route) in [("default", Route::default()), ("f16_route", F16_ROUTE)] {
+            cases.add(format!("project/huge/{format}/{name}"), move |builder| huge(builder, format, route));
+            cases.add(format!("feed_forward/huge/{format}/{name}"), move |builder| beyond_f16(builder, format, route));
+        }
+    }
+}
+
+/// Rows and columns that fill no tile and no vector.
+fn awkward_shapes(format: Format) -> Vec<[usize; 2]> {
+    match format.block_values() {
+        256 => vec![[1, 768], [37, 256], [49, 1280], [324, 256]],
+        64 => vec![[1, 640], [37, 576], [49, 64], [324, 320]],
+        _ => vec![[1, 640], [37, 96], [49, 160], [324, 32], [37, 576], [324, 320]],
+    }
+}
+
+fn embed(mut builder: Builder, format: Format) -> Trial {
+    let ops = [(1, 1.0), (4, 12.0)].map(|(copies, scale)| {
+        let table = builder.matrix(format, VOCABULARY, 3 * format.block_values().max(32));
+        Op::Embed(Embed { output: builder.result(copies * table.columns), table, scale })
+    });
+    builder.trial(ops.into(), Script::new().prompt(0, &[1, 67]).decodes(), tolerance::EXACT)
+}
+
+/// A product of each shape; every second one has a norm.
+fn project(mut builder: Builder, format: Format, shapes: &[[usize; 2]], script: Script) -> Trial {
+    let ops = shapes.iter().enumerate().map(|(index, &[rows, columns])| {
+        let product = (builder.matrix(format, rows, columns), builder.output(Sink::Store, rows));
+        Op::Project(Project { input: builder.input(columns, index % 2 == 1), products: vec![product] })
+    });
+    let ops = ops.collect();
+    builder.trial(ops, script, tolerance::product(format))
+}
+
+/// Slices of one tensor share an input, and go to every kind of output.
+fn merged(mut builder: Builder, format: Format, normed: bool) -> Trial {
+    let tensor = builder.matrix(format, 214, 160);
+    let parts = [(0..37, Sink::Store), (37..86, Sink::Add), (86..150, Sink::Inject), (150..214, Sink::Store)];
+    let products = parts.map(|(rows, sink)| (tensor.slice_rows(rows.clone()), builder.output(sink, rows.len())));
+    let op = Op::Project(Project { input: builder.input(160, normed), products: products.into() });
+    builder.trial(vec![op], Script::new().prompt(0, &[3, 67, 130]).decodes(), tolerance::product(format))
+}
+
+fn mixed_formats(mut builder: Builder) -> Trial {
+    let formats = [Format::Q4_K, Format::BF16, Format::Q8_0, Format::IQ4_XS, Format::F32, Format::Q2_0];
+    let products = formats.map(|format| (builder.matrix(format, 48, 512), builder.output(Sink::Store, 48)));
+    let op = Op::Project(Project { input: builder.input(512, true), products: products.into() });
+    builder.trial(vec![op], Script::new().prompt(0, &[3, 67]).decodes(), tolerance::product(Format::Q4_K))
+}
+
+/// Inputs that f16 just holds, and outputs that it does not.
+fn huge(mut builder: Builder, format: Format, route: Route) -> Trial {
+    let input = Input { buffer: builder.fed_with(256, 0.0, 1e4), norm: None };
+    let product = (builder.matrix_with_gain(format, 64, 256, 3.0), builder.output(Sink::Store, 64));
+    let op = Op::Project(Project { input, products: vec![product] });
+    // Saturation shrinks the rows by up to a fifth, but not their errors.
+    let script = Script::new().route(route).prompt(0, &[3, 67]).decode(&[0]);
+    builder.trial(vec![op], script, 1.25 * tolerance::product(format))
+}
+
+/// Inputs and hidden values far beyond f16. A back end may saturate them, but all that it gives must be finite.
+fn beyond_f16(mut builder: Builder, format: Format, route: Route) -> Trial {
+    let input = Input { buffer: builder.fed_with(256, 0.0, 1e6), norm: None };
+    let (weights, output) = (builder.gated([format; 3], 256, 256), builder.output(Sink::Store, 256));
+    let script = Script::new().route(route).prompt(0, &[3, 67]).decode(&[0]);
+    let mut trial = builder.trial(vec![Op::FeedForward(FeedForward { input, weights, output })], script, f32::INFINITY);
+    trial.rerun = route.f16_products.then_some(Rerun::DefaultRouteDiffers);
+    trial
+}
+
+fn add_feed_forward(cases: &mut Cases) {
+    for &format in Format::ALL {
+        cases.add(format!("feed_forward/{format}"), move |builder| {
+            let shape = match format.block_values() {
+                256 => [256, 256],
+                64 => [192, 320],
+                _ => [96, 160],
+            };
+            feed_forward(builder, [format; 3], shape, Sink::Store, Script::new().prompt(0, &[3, 67]).decodes())
+        });
+    }
+    for format in KINDS {
+        let script = || Script::new().prompt(0, &[1, 130]).decodes();
+        for (name, sink) in [("add", Sink::Add), ("inject", Sink::Inject)] {
+            cases.add(format!("feed_forward/outputs/{format}/{name}"), move |builder| {
+                feed_forward(builder, [format; 3], [160, 96], sink, script())
+            });
+        }
+        cases.add(format!("feed_forward/outputs/{format}/in_place"), move |mut builder| {
+            let buffer = builder.result(96);
+            let (input, output) = (Input { buffer, norm: None }, Output::Add { buffer, scale: 0.5 });
+            let op = FeedForward { input, weights: builder.gated([format; 3], 96, 320), output };
+            builder.trial(vec![Op::FeedForward(op)], script(), tolerance::gated(format))
+        });
+        cases.add(format!("feed_forward/f16_route/{format}"), move |builder| {
+            let script = Script::new().route(F16_ROUTE).prompt(0, &[3, 300]);
+            feed_forward(builder, [format; 3], [96, 160], Sink::Store, script).with_rerun(Rerun::DefaultRouteDiffers)
+        });
+    }
+    cases.add("feed_forward/mixed_formats", |builder| {
+        let script = Script::new().prompt(0, &[67]).decodes();
+        feed_forward(builder, [Format::Q4_K, Format::IQ4_XS, Format::Q5_0], [256, 160], Sink::Add, script)
+    });
+}
+
+fn feed_forward(
+    mut builder: Builder,
+    formats: [Format; 3],
+    [width, hidden]: [usize; 2],
+    sink: Sink,
+    script: Script,
+) -> Trial {
+    let (input, output) = (builder.input(width, true), builder.output(sink, width));
+    let op = FeedForward { input, weights: builder.gated(formats, width, hidden), output };
+    builder.trial(vec![Op::FeedForward(op)], script, tolerance::gated(formats[0]))
+}

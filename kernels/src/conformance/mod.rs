@@ -1,0 +1,70 @@
+//! One test body for every back end: tiny random networks, whose results must be the reference's but for rounding.
+//!
+//! A case's name is a path, such as `project/Q8_0/awkward`, so a prefix selects a family. Cases take at most about
+//! 50 MFLOP, except those under `large/`, which have real models' sizes.
+
+mod builder;
+mod cases;
+mod compare;
+mod script;
+#[cfg(test)]
+mod tests;
+mod tolerance;
+mod trial;
+
+use crate::backend::Device;
+use crate::{Error, Result};
+use builder::Builder;
+use trial::Trial;
+
+pub struct Case {
+    pub name: String,
+    build: Box<dyn Fn(Builder) -> Trial + Send + Sync>,
+}
+
+/// A passed case's errors, each relative to the root mean square of its row.
+#[derive(Clone, Copy, Debug)]
+pub struct Measured {
+    /// Their root mean square.
+    pub error: f32,
+    pub largest: f32,
+    /// The bound on `error`. Infinite where a case asks only for finite results.
+    pub tolerance: f32,
+}
+
+impl Case {
+    /// A wrong result is an [`Error::Mismatch`] that names the call, the buffer and the value.
+    pub fn check(&self, device: &dyn Device) -> Result<Measured> {
+        compare::check(&self.trial(), device)
+    }
+
+    fn trial(&self) -> Trial {
+        // The seed comes from the name, so that adding a case changes no other.
+        let seed = self.name.bytes().fold(0_u64, |seed, byte| seed.wrapping_mul(131).wrapping_add(byte.into()));
+        (self.build)(Builder::new(seed))
+    }
+}
+
+pub fn cases() -> Vec<Case> {
+    cases::all()
+}
+
+/// Checks every case whose name begins with `prefix`, and gives the names and errors. For tests: if any fail, or none
+/// match, it panics with a line for each.
+pub fn assert_conforms(device: &dyn Device, prefix: &str) -> Vec<(String, Measured)> {
+    let (mut passed, mut failed): (_, Vec<(String, Error)>) = (Vec::new(), Vec::new());
+    for case in cases().into_iter().filter(|case| case.name.starts_with(prefix)) {
+        match case.check(device) {
+            Ok(measured) => {
+                let Measured { error, largest, tolerance } = measured;
+                println!("{}: {error:.2e} of {tolerance:.2e} allowed, largest {largest:.2e}", case.name);
+                passed.push((case.name, measured));
+            }
+            Err(error) => failed.push((case.name, error)),
+        }
+    }
+    let lines: String = failed.iter().map(|(name, error)| format!("\n{name}: {error}")).collect();
+    assert!(failed.is_empty(), "{} of {} cases failed:{lines}", failed.len(), failed.len() + passed.len());
+    assert!(!passed.is_empty(), "no case's name begins with `{prefix}`");
+    passed
+}

@@ -1,0 +1,182 @@
+//! The calls that a case makes.
+
+use crate::backend::{KvType, Limits, PAGE_TOKENS, Route, Sampling};
+
+const SEQUENCES: usize = 8;
+
+/// The state slots after those of the sequences.
+pub const CHECKPOINTS: [usize; 2] = [SEQUENCES, SEQUENCES + 1];
+
+#[derive(Clone, Debug)]
+pub enum Call {
+    MapPages {
+        sequence: usize,
+        pages: Vec<u32>,
+    },
+    Prompt {
+        sequence: usize,
+        start: usize,
+        count: usize,
+        route: Route,
+    },
+    Head {
+        first_row: usize,
+        samplings: Vec<Sampling>,
+    },
+    /// Each row is a sequence and a position.
+    Decode {
+        rows: Vec<(usize, usize)>,
+        samplings: Vec<Sampling>,
+    },
+    CopyState {
+        from: usize,
+        to: usize,
+    },
+    /// It must fail and change nothing.
+    Refused(Box<Call>),
+}
+
+impl Call {
+    /// The sequence and position of each row that the body runs on.
+    pub fn rows(&self) -> Vec<(usize, usize)> {
+        match self {
+            &Call::Prompt { sequence, start, count, .. } => (start..start + count).map(|at| (sequence, at)).collect(),
+            Call::Decode { rows, .. } => rows.clone(),
+            Call::Refused(call) => call.rows(),
+            _ => Vec::new(),
+        }
+    }
+}
+
+/// Writes calls as an engine would make them: it counts positions, and maps pages as they are needed.
+#[derive(Clone, Default)]
+pub struct Script {
+    calls: Vec<Call>,
+    route: Route,
+    kv: KvType,
+    /// The next position of each state slot.
+    positions: [usize; SEQUENCES + CHECKPOINTS.len()],
+    tables: [Vec<u32>; SEQUENCES],
+    pages: u32,
+}
+
+impl Script {
+    pub fn new() -> Script {
+        Script::default()
+    }
+
+    /// For the prompts from here on.
+    pub fn route(self, route: Route) -> Script {
+        Script { route, ..self }
+    }
+
+    pub fn kv(self, kv: KvType) -> Script {
+        Script { kv, ..self }
+    }
+
+    pub fn prompt(mut self, sequence: usize, chunks: &[usize]) -> Script {
+        for &count in chunks {
+            let start = self.advance(sequence, count);
+            self.calls.push(Call::Prompt { sequence, start, count, route: self.route });
+        }
+        self
+    }
+
+    pub fn head(self, first_row: usize, samplings: Vec<Sampling>) -> Script {
+        self.call(Call::Head { first_row, samplings })
+    }
+
+    /// One step, with a row for each mention of a sequence.
+    pub fn decode(self, sequences: &[usize]) -> Script {
+        self.sample(sequences, vec![Sampling::GREEDY; sequences.len()])
+    }
+
+    pub fn sample(mut self, sequences: &[usize], samplings: Vec<Sampling>) -> Script {
+        let rows = sequences.iter().map(|&sequence| (sequence, self.advance(sequence, 1))).collect();
+        self.call(Call::Decode { rows, samplings })
+    }
+
+    /// Steps of 1, 2, 3 and 8 rows of sequence 0, then 1 again, which replays what a back end may have captured.
+    pub fn decodes(self) -> Script {
+        [1, 2, 3, 8, 1].into_iter().fold(self, |script, rows| script.decode(&vec![0; rows]))
+    }
+
+    pub fn copy_state(mut self, from: usize, to: usize) -> Script {
+        self.positions[to] = self.positions[from];
+        self.call(Call::CopyState { from, to })
+    }
+
+    pub fn rewind(mut self, sequence: usize, position: usize) -> Script {
+        self.positions[sequence] = position;
+        self
+    }
+
+    /// `to` goes on from where `from` is, which is the end of a page, and shares its pages.
+    pub fn fork(mut self, from: usize, to: usize) -> Script {
+        let pages = self.tables[from].clone();
+        self.tables[to].clone_from(&pages);
+        self.copy_state(from, to).call(Call::MapPages { sequence: to, pages })
+    }
+
+    pub fn refuse(self, call: Call) -> Script {
+        self.call(Call::Refused(Box::new(call)))
+    }
+
+    /// The calls, with their pages shuffled, and the least limits that allow them.
+    pub fn finish(mut self, rng: &mut fastrand::Rng) -> (Vec<Call>, Limits) {
+        let mut shuffled: Vec<u32> = (0..self.pages + 2).collect();
+        rng.shuffle(&mut shuffled);
+        let (mut context, mut chunk) = (1, 1);
+        for call in &mut self.calls {
+            match call {
+                Call::MapPages { pages, .. } => pages.iter_mut().for_each(|page| *page = shuffled[*page as usize]),
+                Call::Prompt { count, .. } => chunk = chunk.max(*count),
+                Call::Refused(_) => continue,
+                _ => {}
+            }
+            context = call.rows().into_iter().fold(context, |context, (_, position)| context.max(position + 1));
+        }
+        let (checkpoints, pages) = (CHECKPOINTS.len(), shuffled.len());
+        (self.calls, Limits { context, chunk, sequences: SEQUENCES, checkpoints, pages, kv: self.kv })
+    }
+
+    fn call(mut self, call: Call) -> Script {
+        self.calls.push(call);
+        self
+    }
+
+    /// The position of the first of `count` more tokens.
+    fn advance(&mut self, sequence: usize, count: usize) -> usize {
+        let (start, table) = (self.positions[sequence], &mut self.tables[sequence]);
+        self.positions[sequence] += count;
+        let missing = (start + count).div_ceil(PAGE_TOKENS).saturating_sub(table.len()) as u32;
+        if missing > 0 {
+            table.extend(self.pages..self.pages + missing);
+            self.pages += missing;
+            self.calls.push(Call::MapPages { sequence, pages: table.clone() });
+        }
+        start
+    }
+}
+
+/// Several sequences of different lengths in the same steps; four of them begin there.
+pub fn batches() -> Script {
+    let prompts = Script::new().prompt(0, &[37]).prompt(2, &[5]).prompt(1, &[66]).prompt(0, &[6]).prompt(7, &[1]);
+    let steps: [&[usize]; 6] =
+        [&[2, 0], &[1, 1, 7], &[7, 6, 5, 4, 3, 2, 1, 0], &[2, 2, 2, 2, 2, 0, 1, 1], &[1], &[0, 3, 3, 2, 5]];
+    steps.into_iter().fold(prompts, Script::decode)
+}
+
+/// Goes back to checkpoints that were taken after a prompt and after a step, then starts over.
+pub fn checkpoints() -> Script {
+    let [first, second] = CHECKPOINTS;
+    let script = Script::new().prompt(0, &[41]).copy_state(0, first).prompt(0, &[9]).decode(&[0]).copy_state(0, second);
+    let script = script.decode(&[0, 0, 0]).copy_state(second, 0).decode(&[0, 0]).prompt(0, &[30]);
+    let script = script.copy_state(first, 0).prompt(0, &[14]).copy_state(first, 0).decode(&[0]).prompt(0, &[7]);
+    script.rewind(0, 0).prompt(0, &[2, 35]).rewind(0, 0).decode(&[0, 0]).decode(&[0])
+}
+
+/// A second sequence takes over the first page and the state of the first, and both go on.
+pub fn forked() -> Script {
+    Script::new().prompt(0, &[PAGE_TOKENS]).fork(0, 3).prompt(0, &[5]).prompt(3, &[9]).decode(&[3, 0, 0])
+}

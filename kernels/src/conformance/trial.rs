@@ -1,0 +1,117 @@
+//! A case with all its numbers drawn, and how it is played on a device.
+
+use super::script::Call;
+use crate::backend::{Backend, Chunk, Device, Limits, Row, Sampling};
+use crate::network::{Buffer, Network};
+use crate::{Error, Result, reference};
+
+#[derive(Clone)]
+pub struct Trial {
+    pub network: Network,
+    pub limits: Limits,
+    pub steps: Vec<Step>,
+    /// Read after each prompt and decode step.
+    pub observed: Vec<Buffer>,
+    pub compares_logits: bool,
+    pub tolerance: f32,
+    pub rerun: Option<Rerun>,
+}
+
+/// A second run on the same device, which is compared with the first bit for bit.
+#[derive(Clone, Copy)]
+pub enum Rerun {
+    Equal,
+    /// Without `f16_products`, the results must differ.
+    DefaultRouteDiffers,
+}
+
+#[derive(Clone)]
+pub struct Step {
+    pub call: Call,
+    pub tokens: Vec<u32>,
+    /// Written before the call.
+    pub inputs: Vec<(Buffer, Vec<f32>)>,
+}
+
+/// What a buffer held after a step.
+pub struct Observation {
+    pub step: usize,
+    pub buffer: Buffer,
+    pub values: Vec<f32>,
+}
+
+impl Trial {
+    pub fn with_rerun(self, rerun: Rerun) -> Trial {
+        Trial { rerun: Some(rerun), ..self }
+    }
+
+    /// Visits, in order, every row that `buffer` is fed, with its sequence and position.
+    pub fn edit(&mut self, buffer: Buffer, mut edit: impl FnMut(usize, usize, &mut [f32])) {
+        for Step { call, inputs, .. } in &mut self.steps {
+            let fed = inputs.iter_mut().filter(|(fed, _)| *fed == buffer);
+            let rows = fed.flat_map(|(_, values)| values.chunks_exact_mut(self.network.width(buffer)));
+            call.rows().into_iter().zip(rows).for_each(|((sequence, position), row)| edit(sequence, position, row));
+        }
+    }
+
+    pub fn play(&self, device: &dyn Device) -> Result<Vec<Observation>> {
+        let mut backend = device.load(self.network.clone(), self.limits)?;
+        let mut observations = Vec::new();
+        for (step, Step { call, tokens, inputs }) in self.steps.iter().enumerate() {
+            inputs.iter().try_for_each(|(buffer, values)| backend.write(*buffer, values))?;
+            let picks = make(&mut *backend, call, tokens)?;
+            if let Call::Prompt { .. } | Call::Decode { .. } = call {
+                for &buffer in &self.observed {
+                    observations.push(Observation { step, buffer, values: backend.read(buffer, 0..tokens.len())? });
+                }
+            }
+            if let Call::Head { samplings, .. } | Call::Decode { samplings, .. } = call {
+                let buffer = self.network.logits;
+                let values = backend.read(buffer, 0..samplings.len())?;
+                check_picks(&picks, samplings, &values, self.network.width(buffer))?;
+                observations.extend(self.compares_logits.then_some(Observation { step, buffer, values }));
+            }
+        }
+        Ok(observations)
+    }
+}
+
+/// The tokens that the call picks.
+fn make(backend: &mut dyn Backend, call: &Call, tokens: &[u32]) -> Result<Vec<u32>> {
+    match *call {
+        Call::MapPages { sequence, ref pages } => backend.map_pages(sequence, pages)?,
+        Call::Prompt { sequence, start, route, .. } => backend.prompt(&Chunk { sequence, start, tokens, route })?,
+        Call::Head { first_row, ref samplings } => return backend.head(first_row, samplings),
+        Call::Decode { ref rows, ref samplings } => {
+            let row = |(&(sequence, position), &token)| Row { sequence, position, token };
+            return backend.decode(&rows.iter().zip(tokens).map(row).collect::<Vec<_>>(), samplings);
+        }
+        Call::CopyState { from, to } => backend.copy_state(from, to)?,
+        Call::Refused(ref call) => match make(backend, call, tokens) {
+            Err(Error::Shape(_)) => {}
+            Err(other) => return Err(other),
+            Ok(_) => return Err(Error::Mismatch(format!("it did not refuse {call:?}"))),
+        },
+    }
+    Ok(Vec::new())
+}
+
+/// Each pick must be the reference's from the device's own logits, for settings within rounding of the given ones.
+fn check_picks(picks: &[u32], samplings: &[Sampling], logits: &[f32], vocabulary: usize) -> Result<()> {
+    if picks.len() != samplings.len() || logits.len() != samplings.len() * vocabulary {
+        let (rows, picks, logits) = (samplings.len(), picks.len(), logits.len());
+        return Err(Error::Mismatch(format!("{rows} rows gave {picks} tokens and {logits} logits")));
+    }
+    for (row, ((&pick, sampling), logits)) in picks.iter().zip(samplings).zip(logits.chunks(vocabulary)).enumerate() {
+        let &Sampling { temperature, top_k, top_p, min_p, .. } = sampling;
+        let nudged = |factor: f32| {
+            let top_p = if top_p < 1.0 { top_p * factor } else { top_p };
+            reference::sample(logits, &Sampling { temperature: temperature * factor, top_p, ..sampling.clone() })
+        };
+        if ![1.0, 0.9999, 1.0001].into_iter().any(|factor| nudged(factor) == pick) {
+            let settings = format!("temperature {temperature}, top-k {top_k}, top-p {top_p} and min-p {min_p}");
+            return Err(Error::Mismatch(format!("row {row} picked {pick}, not {}, with {settings}", nudged(1.0))));
+        }
+    }
+    Ok(())
+}
