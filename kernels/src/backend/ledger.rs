@@ -200,3 +200,45 @@ impl Ledger {
         Ok(())
     }
 }
+
+/// The `model/*/refusals` conformance cases hold the other refusals, for every back end.
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::conformance::example;
+
+    fn ledger(name: &str) -> Ledger {
+        let (network, limits) = example(name);
+        let mut ledger = Ledger::new(&network, limits).unwrap();
+        (0..2).for_each(|sequence| ledger.map_pages(sequence, &[sequence as u32]).unwrap());
+        ledger
+    }
+
+    fn prompt(ledger: &mut Ledger, start: usize, tokens: &[u32]) -> Result<()> {
+        ledger.prompt(&Chunk { sequence: 0, start, tokens, route: Default::default() })
+    }
+
+    #[test]
+    fn only_recurrent_state_pins_a_sequence_to_its_position() {
+        assert!(prompt(&mut ledger("model/granite/F16/turn"), 20, &[1]).is_ok());
+        let ledger = &mut ledger("model/flash_next/F16/turn");
+        prompt(ledger, 0, &[1, 2]).unwrap();
+        ledger.copy_state(0, 8).unwrap();
+        prompt(ledger, 2, &[3]).unwrap();
+        assert!(prompt(ledger, 2, &[3]).unwrap_err().to_string().contains("its state is that of 3"));
+        ledger.copy_state(8, 0).unwrap();
+        assert!(prompt(ledger, 2, &[3]).is_ok());
+    }
+
+    #[test]
+    fn tokens_rows_and_buffers_must_be_in_range() {
+        let ledger = &mut ledger("model/granite/F16/turn");
+        assert!(prompt(ledger, 0, &[32]).unwrap_err().to_string().contains("token 32 is beyond the vocabulary of 32"));
+        let rows = [(0, 0), (1, 0), (0, 1)].map(|(sequence, position)| Row { sequence, position, token: 0 });
+        assert!(ledger.decode(&rows, &[Sampling::GREEDY; 3]).unwrap_err().to_string().contains("are apart"));
+        assert_eq!(ledger.write(Buffer(0), &[0.0; 128]).unwrap(), 2);
+        assert!(ledger.write(Buffer(0), &[0.0; 65]).is_err());
+        assert!(ledger.read(ledger.logits, &(0..9)).is_err());
+        assert!(ledger.read(Buffer(99), &(0..1)).is_err());
+    }
+}

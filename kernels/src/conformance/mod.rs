@@ -68,3 +68,10 @@ pub fn assert_conforms(device: &dyn Device, prefix: &str) -> Vec<(String, Measur
     assert!(!passed.is_empty(), "no case's name begins with `{prefix}`");
     passed
 }
+
+/// A case's network, for other modules' tests.
+#[cfg(test)]
+pub(crate) fn example(name: &str) -> (crate::network::Network, crate::backend::Limits) {
+    let trial = cases().iter().find(|case| case.name == name).expect(name).trial();
+    (trial.network, trial.limits)
+}

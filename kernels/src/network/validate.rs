@@ -214,7 +214,7 @@ impl Network {
 
 fn length(name: &str, length: usize, shape: &[usize]) -> Check {
     let wanted = shape.iter().try_fold(1_usize, |product, &size| product.checked_mul(size));
-    require!(wanted == Some(length), "{name} has {length} values, not {shape:?}");
+    require!(wanted == Some(length), "{length} values in {name} are not {shape:?}");
     Ok(())
 }
 
@@ -277,3 +277,6 @@ fn gated(owner: &str, Gated { gate, up, down }: &Gated<Matrix>, width: usize, ou
     matrix(&format!("{owner}up"), up, gate.rows, width)?;
     matrix(&format!("{owner}down"), down, outputs, gate.rows)
 }
+
+#[cfg(test)]
+mod tests;

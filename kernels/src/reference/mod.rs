@@ -9,6 +9,8 @@ mod math;
 mod recurrent;
 mod rows;
 mod sample;
+#[cfg(test)]
+mod tests;
 
 use std::collections::HashMap;
 use std::ops::Range;
