@@ -3,5 +3,6 @@
 //! A run is a pipeline whose stages only look forward: plan, launch, drive, record, analyse, report.
 #![doc(hidden)]
 
+pub mod analyse;
 pub mod record;
 pub mod scrub;

@@ -1,0 +1,140 @@
+//! Reasons to trust a result less than its tables suggest. Each names its remedy.
+
+use std::fmt;
+
+use super::health::Health;
+use super::run::metric_name;
+use super::summary::highest;
+use super::verdict::holm;
+use super::{Analysis, settings};
+use crate::record::{Boot, Clock, Exclusion, Outcome, Phase};
+
+/// Cores of other work that count as a busy machine.
+const BUSY_CORES: f64 = 0.5;
+/// A lone ABBA cannot test its drift, so one is reported from this size per boot on.
+const UNTESTED_DRIFT: f64 = 0.01;
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Caution {
+    Unfinished { missing: usize, planned: usize },
+    Synthetic,
+    OneBoot,
+    SameSettings { arm: String, baseline: String },
+    Crashes { arm: String, boots: usize, of: usize },
+    FailedRequests { arm: String, requests: usize },
+    LeftOut { arm: String, requests: usize, why: Exclusion },
+    NoControl,
+    ControlMoved { arm: String, cell: String, ratio: f64 },
+    Drift { cell: String, metric: &'static str, per_boot: f64 },
+    OtherLoad { cores: f64 },
+    HarnessClock,
+}
+
+impl fmt::Display for Caution {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        let percent = |ratio: &f64| format!("{:+.1}%", 100.0 * (ratio - 1.0));
+        let text = match self {
+            Self::Unfinished { missing, planned } => {
+                format!(
+                    "The run is unfinished: {missing} of {planned} boots are missing. Finish it with strata-bench resume."
+                )
+            }
+            Self::Synthetic => {
+                "The model is synthetic: its weights are random, so its text and its routing are not a real model's."
+                    .into()
+            }
+            Self::OneBoot => {
+                "One boot of an arm cannot tell a change from the spread between boots. Use --boots 3 or more.".into()
+            }
+            Self::SameSettings { arm, baseline } => format!(
+                "{arm} does not differ from {baseline}: both report the same settings and the same build. If it should, its switch did not engage."
+            ),
+            Self::Crashes { arm, boots, of } => {
+                format!(
+                    "{arm} crashed or failed to load in {boots} of {of} boots. Its speeds are those of the requests that it survived."
+                )
+            }
+            Self::FailedRequests { arm, requests } => {
+                format!("Failed requests of {arm}: {requests}. They are listed, and are in no speed.")
+            }
+            Self::LeftOut { arm, requests, why: Exclusion::Cached } => format!(
+                "Requests of {arm} left out because the server had cached a prompt that should be cold: {requests}. Use another --seed, or turn that cache off."
+            ),
+            Self::LeftOut { arm, requests, why: Exclusion::WrongLength } => format!(
+                "Requests of {arm} left out because the server counted another length, as when it truncates a prompt: {requests}. Raise its context."
+            ),
+            Self::NoControl => "A control was declared, but none could run, so no ratio is corrected.".into(),
+            Self::ControlMoved { arm, cell, ratio } => format!(
+                "The control {cell} itself moved by {} in {arm}. Either the arms differ in more than the change, or the change reaches the control.",
+                percent(ratio)
+            ),
+            Self::Drift { cell, metric, per_boot } => format!(
+                "The machine drifted by {} per boot ({metric} at {cell}). A steady drift is taken out of the ratios, but not out of the medians.",
+                percent(per_boot)
+            ),
+            Self::OtherLoad { cores } => format!(
+                "Other programs kept up to {cores:.1} cores busy during a boot. Close them for steadier figures."
+            ),
+            Self::HarnessClock => {
+                "A server gave no timings, so all rates come from the harness's clock and include HTTP and tokenizing."
+                    .into()
+            }
+        };
+        out.write_str(&text)
+    }
+}
+
+pub fn find(analysis: &Analysis) -> Vec<Caution> {
+    let run = &analysis.run;
+    let mut cautions = Vec::new();
+    let missing = run.missing_boots().len();
+    cautions.extend((missing > 0).then_some(Caution::Unfinished { missing, planned: run.plan.schedule.len() }));
+    cautions.extend(run.is_synthetic().then_some(Caution::Synthetic));
+    let compares_speed = !analysis.rows.is_empty() || analysis.kernel.iter().any(|row| row.change.is_some());
+    cautions.extend((compares_speed && run.arms().any(|arm| run.loaded_count(arm) == 1)).then_some(Caution::OneBoot));
+    for arm in run.arms() {
+        about_arm(analysis, arm, &mut cautions);
+    }
+    let has_control = run.cells.iter().any(|cell| Some(cell.name.as_str()) == run.control);
+    cautions.extend((run.plan.control.is_some() && !has_control).then_some(Caution::NoControl));
+    for row in analysis.rows_of(run.plan.primary).filter(|row| row.is_control && row.raw.moved()) {
+        let (arm, cell) = (run.name(row.arm).to_owned(), row.cell.name.clone());
+        cautions.extend(row.raw.ratio().map(|ratio| Caution::ControlMoved { arm, cell, ratio }));
+    }
+    cautions.extend(drift(analysis));
+    let cores = highest(run.boots.iter().filter_map(|boot| Health::of(boot).other_load_cores));
+    cautions.extend(cores.filter(|&cores| cores >= BUSY_CORES).map(|cores| Caution::OtherLoad { cores }));
+    cautions.extend((run.clock == Clock::Harness).then_some(Caution::HarnessClock));
+    cautions
+}
+
+fn about_arm(analysis: &Analysis, index: usize, cautions: &mut Vec<Caution>) {
+    let run = &analysis.run;
+    let arm = || run.name(index).to_owned();
+    if index > 0 && run.loaded_count(index) > 0 && run.loaded_count(0) > 0 && settings::same_as_baseline(run, index) {
+        cautions.push(Caution::SameSettings { arm: arm(), baseline: run.name(0).to_owned() });
+    }
+    let boots = run.boots_of(index).filter(|boot| boot.outcome() != Some(Outcome::Completed)).count();
+    cautions.extend((boots > 0).then(|| Caution::Crashes { arm: arm(), boots, of: run.boots_of(index).count() }));
+    let measured = || run.boots_of(index).flat_map(Boot::requests).filter(|request| request.phase == Phase::Measured);
+    let requests = measured().filter(|request| request.error.is_some()).count();
+    cautions.extend((requests > 0).then(|| Caution::FailedRequests { arm: arm(), requests }));
+    for why in [Exclusion::Cached, Exclusion::WrongLength] {
+        let requests = measured().filter(|request| request.excluded == Some(why)).count();
+        cautions.extend((requests > 0).then(|| Caution::LeftOut { arm: arm(), requests, why }));
+    }
+}
+
+/// The largest drift in the primary metric among those that are more than noise.
+fn drift(analysis: &Analysis) -> Option<Caution> {
+    let primary = analysis.run.plan.primary;
+    let drifts: Vec<_> =
+        analysis.rows_of(primary).filter(|row| row.arm == 1).filter_map(|row| Some((row.cell, row.drift?))).collect();
+    let adjusted = holm(&drifts.iter().map(|(_, drift)| drift.p_value()).collect::<Vec<_>>());
+    let real = drifts.iter().zip(adjusted).filter(|((_, drift), p)| match p {
+        Some(p) => *p <= super::stopping::ALPHA && drift.log.abs() >= 0.0005,
+        None => drift.log.abs() >= UNTESTED_DRIFT,
+    });
+    let ((cell, drift), _) = real.max_by(|a, b| a.0.1.log.abs().total_cmp(&b.0.1.log.abs()))?;
+    Some(Caution::Drift { cell: cell.name.clone(), metric: metric_name(primary), per_boot: drift.ratio() })
+}

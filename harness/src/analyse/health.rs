@@ -1,0 +1,115 @@
+//! How each boot fared: load time, memory, the card's state, other load, and whatever failed.
+
+use super::run::Run;
+use super::summary::{Summary, highest, mean, slope};
+use crate::record::{Boot, Event, Outcome, Phase, Sample};
+
+/// One kind of memory over a boot, in MiB.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Usage {
+    pub peak: f64,
+    /// Per minute, once the server is warm.
+    pub trend: Option<f64>,
+}
+
+pub type Gauge = fn(&Sample) -> Option<u64>;
+
+pub const MEMORIES: [(&str, Gauge); 3] =
+    [("RAM", |sample| sample.ram_mib), ("Commit", |sample| sample.commit_mib), ("VRAM", |sample| sample.vram_mib)];
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Health {
+    pub load_s: Option<f64>,
+    /// In the order of [`MEMORIES`].
+    pub memory: [Option<Usage>; 3],
+    pub gpu_clock_mhz: Option<Summary>,
+    pub vram_clock_mhz: Option<Summary>,
+    pub hottest_c: Option<f64>,
+    pub other_load_cores: Option<f64>,
+}
+
+/// Each with its time in the experiment, in seconds.
+pub fn samples<'a>(boot: &Boot<'a>) -> impl Iterator<Item = (f64, &'a Sample)> {
+    boot.entries
+        .iter()
+        .filter_map(|entry| if let Event::Sample(sample) = &entry.event { Some((entry.at_s, sample)) } else { None })
+}
+
+impl Health {
+    pub fn of(boot: &Boot) -> Self {
+        let is_preparation = |event: &Event| match event {
+            Event::Request(request) => request.phase == Phase::WarmUp,
+            other => matches!(other, Event::Ready { .. }),
+        };
+        let warm_at = boot.entries.iter().rfind(|entry| is_preparation(&entry.event)).map_or(0.0, |entry| entry.at_s);
+        let warm = || samples(boot).filter(move |(at_s, _)| *at_s >= warm_at);
+        let usage = |(_, gauge): (&str, Gauge)| {
+            let points: Vec<_> =
+                warm().filter_map(|(at_s, sample)| Some((at_s / 60.0, gauge(sample)? as f64))).collect();
+            Some(Usage {
+                peak: samples(boot).filter_map(|(_, sample)| gauge(sample)).max()? as f64,
+                trend: slope(&points),
+            })
+        };
+        Self {
+            load_s: boot
+                .events()
+                .find_map(|event| if let Event::Ready { load_s, .. } = event { *load_s } else { None }),
+            memory: MEMORIES.map(usage),
+            gpu_clock_mhz: Summary::of(warm().filter_map(|(_, sample)| sample.gpu_clock_mhz.map(f64::from))),
+            vram_clock_mhz: Summary::of(warm().filter_map(|(_, sample)| sample.vram_clock_mhz.map(f64::from))),
+            hottest_c: highest(samples(boot).filter_map(|(_, sample)| sample.gpu_temperature_c)),
+            other_load_cores: mean(warm().filter_map(|(_, sample)| sample.other_load_cores)),
+        }
+    }
+}
+
+/// Something that went wrong.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Failure<'a> {
+    /// `None` for what belongs to the whole run.
+    pub arm: Option<usize>,
+    pub place: String,
+    pub error: &'a str,
+    pub log_tail: Option<&'a str>,
+}
+
+pub fn failures<'a>(run: &Run<'a>) -> Vec<Failure<'a>> {
+    let outside = run.records.entries.iter().filter(|entry| entry.boot.is_none()).map(|entry| (None, &entry.event));
+    let inside = run.boots.iter().flat_map(|boot| boot.events().map(move |event| (Some(boot), event)));
+    outside.chain(inside).filter_map(|(boot, event)| failure(boot, event)).collect()
+}
+
+fn failure<'a>(boot: Option<&Boot>, event: &'a Event) -> Option<Failure<'a>> {
+    let (mut arm, mut tail) = (boot.map(|boot| boot.arm), None);
+    let (place, error) = match event {
+        Event::Primed { arm: primed, error, .. } => {
+            arm = Some(*primed);
+            ("priming".to_owned(), error.as_deref()?)
+        }
+        Event::ArmDropped { arm: dropped, reason } => {
+            arm = Some(*dropped);
+            ("dropped".to_owned(), reason.as_str())
+        }
+        Event::Request(request) if request.phase == Phase::WarmUp => ("warm-up".to_owned(), request.error.as_deref()?),
+        Event::Request(request) => (request.cell.clone(), request.error.as_deref()?),
+        Event::Needle(needle) => ("needle".to_owned(), needle.error.as_deref()?),
+        Event::Kernel(timing) => (format!("{} at {} tokens", timing.formats, timing.tokens), timing.error.as_deref()?),
+        Event::Failure { place, error } => (place.clone(), error.as_str()),
+        Event::BootEnded { outcome, error, log_tail } if *outcome != Outcome::Completed => {
+            tail = log_tail.as_deref();
+            (outcome_name(*outcome).to_owned(), error.as_deref().unwrap_or("the server ended"))
+        }
+        _ => return None,
+    };
+    let place = boot.map_or(place.clone(), |boot| format!("boot {}, {place}", boot.number + 1));
+    Some(Failure { arm, place, error, log_tail: tail })
+}
+
+pub fn outcome_name(outcome: Outcome) -> &'static str {
+    match outcome {
+        Outcome::Completed => "completed",
+        Outcome::Crashed => "crashed",
+        Outcome::FailedToLoad => "failed to load",
+    }
+}

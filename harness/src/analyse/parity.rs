@@ -1,0 +1,226 @@
+//! Whether each arm's answers stayed the baseline's.
+
+use std::collections::BTreeMap;
+
+use serde::Serialize;
+
+use super::run::Run;
+use super::summary::{distinct, highest, mean, median, quantile};
+use crate::record::{Coverage, Event, Parity, Probe};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Likeness {
+    Identical,
+    Close,
+    Differs,
+    NotMeasurable,
+}
+
+impl Likeness {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Identical => "identical",
+            Self::Close => "close",
+            Self::Differs => "differs",
+            Self::NotMeasurable => "not-measurable",
+        }
+    }
+}
+
+/// KLs in nats over a set of prompts. A mean gives each prompt the same weight, however often it was probed.
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+pub struct Divergence {
+    pub prompts: usize,
+    pub first_token_kl: Option<f64>,
+    pub first_token_kl_max: Option<f64>,
+    pub forced_kl: Option<f64>,
+    pub forced_kl_median: Option<f64>,
+    pub forced_kl_p99: Option<f64>,
+    pub forced_positions: usize,
+    /// The share of forced positions with the same most likely token.
+    pub top1_agreement: Option<f64>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct NeedleCount {
+    pub tokens: u32,
+    pub depth_pct: u32,
+    pub found: usize,
+    pub asked: usize,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct ParityRow {
+    pub arm: String,
+    pub verdict: Likeness,
+    pub reason: String,
+    /// Over the prompts that the arm reads by another route or in other chunks, if there are any; else over all.
+    #[serde(flatten)]
+    pub divergence: Divergence,
+    /// The remaining prompts, which would dilute those.
+    pub same_path: Option<Divergence>,
+    /// Set where a server gives only its top tokens, which makes each KL a lower bound.
+    pub mass_covered: Option<f64>,
+    pub left_out: usize,
+    pub greedy_texts: usize,
+    pub greedy_equal: usize,
+    /// The earliest token at which any greedy text differs, from 0.
+    pub first_difference: Option<u32>,
+    pub needles: Vec<NeedleCount>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+pub struct ParityResult {
+    pub rows: Vec<ParityRow>,
+    /// The baseline against itself in another boot.
+    pub floor: Option<Divergence>,
+    pub baseline_needles: Vec<NeedleCount>,
+    pub first_token_limit: Option<f64>,
+    pub forced_limit: Option<f64>,
+}
+
+pub fn probes<'a>(run: &Run<'a>, arm: usize) -> Vec<&'a Probe> {
+    let events = run.boots_of(arm).flat_map(|boot| boot.events());
+    events.filter_map(|event| if let Event::Probe(probe) = event { Some(probe) } else { None }).collect()
+}
+
+pub fn judge(run: &Run) -> ParityResult {
+    let Some(limits) = &run.plan.parity else { return ParityResult::default() };
+    let mut result = ParityResult {
+        rows: Vec::new(),
+        floor: Some(Divergence::of(&probes(run, 0))).filter(|floor| floor.prompts > 0),
+        baseline_needles: needles(run, 0),
+        first_token_limit: Some(limits.first_token_limit),
+        forced_limit: Some(limits.forced_limit),
+    };
+    result.rows = run.arms().skip(1).map(|arm| row(run, arm, limits, &result)).collect();
+    result
+}
+
+fn has_kl(probe: &Probe) -> bool {
+    probe.first_token_kl.is_some() || probe.forced.as_ref().is_some_and(|forced| !forced.kl.is_empty())
+}
+
+impl Divergence {
+    pub fn of(probes: &[&Probe]) -> Self {
+        let mut prompts: BTreeMap<u32, Vec<&Probe>> = BTreeMap::new();
+        for probe in probes.iter().filter(|probe| has_kl(probe)) {
+            prompts.entry(probe.prompt).or_default().push(probe);
+        }
+        let each = |value: fn(&Probe) -> Option<f64>| {
+            prompts.values().filter_map(move |repeats| mean(repeats.iter().filter_map(|probe| value(probe))))
+        };
+        let positions =
+            || probes.iter().filter_map(|probe| probe.forced.as_ref()).flat_map(|forced| forced.kl.iter().copied());
+        Self {
+            prompts: prompts.len(),
+            first_token_kl: mean(each(|probe| probe.first_token_kl)),
+            first_token_kl_max: highest(each(|probe| probe.first_token_kl)),
+            forced_kl: mean(each(|probe| mean(probe.forced.as_ref()?.kl.iter().copied()))),
+            forced_kl_median: median(positions()),
+            forced_kl_p99: quantile(positions(), 0.99),
+            forced_positions: each(|probe| Some(probe.forced.as_ref()?.kl.len() as f64)).sum::<f64>().round() as usize,
+            top1_agreement: mean(each(|probe| {
+                let forced = probe.forced.as_ref().filter(|forced| !forced.kl.is_empty())?;
+                Some(f64::from(forced.same_top) / forced.kl.len() as f64)
+            })),
+        }
+    }
+
+    fn means(&self) -> [Option<f64>; 2] {
+        [self.first_token_kl, self.forced_kl]
+    }
+}
+
+fn needles(run: &Run, arm: usize) -> Vec<NeedleCount> {
+    let mut counts: BTreeMap<(u32, u32), (usize, usize)> = BTreeMap::new();
+    for event in run.boots_of(arm).flat_map(|boot| boot.events()) {
+        if let Event::Needle(needle) = event
+            && let Some(found) = needle.found
+        {
+            let count = counts.entry((needle.tokens, needle.depth_pct)).or_default();
+            *count = (count.0 + usize::from(found), count.1 + 1);
+        }
+    }
+    counts
+        .into_iter()
+        .map(|((tokens, depth_pct), (found, asked))| NeedleCount { tokens, depth_pct, found, asked })
+        .collect()
+}
+
+fn row(run: &Run, arm: usize, limits: &Parity, baseline: &ParityResult) -> ParityRow {
+    let probes = probes(run, arm);
+    let (changed, same): (Vec<&Probe>, Vec<&Probe>) = probes.iter().partition(|probe| probe.path_differs == Some(true));
+    let (divergence, same_path) = match (Divergence::of(&changed), Divergence::of(&same)) {
+        (changed, same) if changed.prompts == 0 => (same, None),
+        (changed, same) => (changed, Some(same).filter(|same| same.prompts > 0)),
+    };
+    let prompts =
+        |test: fn(&Probe) -> bool| distinct(probes.iter().filter(|probe| test(probe)).map(|probe| probe.prompt)).len();
+    let greedy_texts = prompts(|probe| probe.greedy.is_some());
+    let mut row = ParityRow {
+        arm: run.name(arm).to_owned(),
+        verdict: Likeness::NotMeasurable,
+        reason: String::new(),
+        divergence,
+        same_path,
+        mass_covered: mean(probes.iter().filter_map(|probe| match probe.coverage? {
+            Coverage::TopK { mass, .. } => Some(mass),
+            Coverage::Vocabulary => None,
+        })),
+        left_out: prompts(|probe| probe.left_out.is_some()),
+        greedy_texts,
+        greedy_equal: greedy_texts
+            - prompts(|probe| probe.greedy.as_ref().is_some_and(|text| text.hash != text.reference_hash)),
+        first_difference: probes.iter().filter_map(|probe| probe.greedy.as_ref()?.first_difference).min(),
+        needles: needles(run, arm),
+    };
+    let skipped = run.skipped().into_iter().find(|(name, _)| *name == "parity").map(|(_, reason)| reason);
+    let why_none = probes.iter().find_map(|probe| probe.left_out.as_deref()).or(skipped).unwrap_or("no probe ran");
+    (row.verdict, row.reason) = verdict(&row, limits, baseline, why_none);
+    if let Some(mass) = row.mass_covered {
+        row.reason +=
+            &format!("; each KL is a lower bound, from top tokens that cover {:.1}% of the mass", 100.0 * mass);
+    }
+    row
+}
+
+fn verdict(row: &ParityRow, limits: &Parity, baseline: &ParityResult, why_none: &str) -> (Likeness, String) {
+    let always_found = |lost: &NeedleCount| {
+        let same = |needle: &&NeedleCount| (needle.tokens, needle.depth_pct) == (lost.tokens, lost.depth_pct);
+        baseline.baseline_needles.iter().find(same).is_some_and(|needle| needle.found == needle.asked)
+    };
+    if let Some(lost) = row.needles.iter().find(|needle| needle.found == 0 && always_found(needle)) {
+        let NeedleCount { tokens, depth_pct, .. } = lost;
+        return (
+            Likeness::Differs,
+            format!("it misses the needle at {depth_pct}% of {tokens} tokens, which the baseline finds"),
+        );
+    }
+    if row.divergence.prompts == 0 {
+        return (Likeness::NotMeasurable, format!("no KL could be measured: {why_none}"));
+    }
+    let groups = || std::iter::once(&row.divergence).chain(&row.same_path);
+    let floors = baseline.floor.as_ref().map_or([None; 2], Divergence::means);
+    let kinds = [("first-token", limits.first_token_limit), ("teacher-forced", limits.forced_limit)];
+    let (mut drowned, mut worst) = (None, 0.0_f64);
+    for (index, (kind, limit)) in kinds.into_iter().enumerate() {
+        let Some(kl) = highest(groups().filter_map(|group| group.means()[index])) else { continue };
+        worst = worst.max(kl);
+        if kl > limit && floors[index].is_some_and(|floor| floor > limit && kl <= 2.0 * floor) {
+            drowned = Some(format!("the {kind} KL is over its limit, but so is the baseline's against itself"));
+        } else if kl > limit {
+            return (Likeness::Differs, format!("the mean {kind} KL is over its limit of {limit}"));
+        }
+    }
+    match drowned {
+        Some(reason) => (Likeness::NotMeasurable, reason),
+        None if worst == 0.0 && row.greedy_equal == row.greedy_texts => {
+            let reason =
+                "every KL is exactly 0; if this arm should round differently, its switch probably did not engage";
+            (Likeness::Identical, reason.to_owned())
+        }
+        None => (Likeness::Close, "each mean KL is within its limit".to_owned()),
+    }
+}

@@ -1,0 +1,203 @@
+//! Every arm against the baseline, cell by cell and metric by metric.
+
+use std::collections::BTreeMap;
+
+use super::fit::{Estimate, Fit, Observation};
+use super::run::{Run, counted};
+use super::summary::{distinct, mean, median};
+use super::verdict::{Evidence, Judgement, judge_family};
+use crate::record::{Cell, Control, Event, Exclusion, Metric};
+
+/// Replies shorter than this share of the other arm's did different work, so their decode rates do not compare.
+const EARLY_END: f64 = 0.5;
+
+#[derive(Clone, Debug)]
+pub struct Row<'a> {
+    pub arm: usize,
+    pub cell: &'a Cell,
+    pub metric: Metric,
+    pub is_control: bool,
+    pub raw: Judgement,
+    /// After the declared control. The control's own row has none.
+    pub corrected: Option<Judgement>,
+    /// The ratio within each round in which both arms have a value.
+    pub rounds: Vec<f64>,
+    /// The change from one boot to the next, over all arms.
+    pub drift: Option<Estimate>,
+    /// Boots with a value: the arm's, then the baseline's.
+    pub boots: (usize, usize),
+}
+
+impl Row<'_> {
+    /// The judgement that decisions use: the corrected one wherever a control was declared.
+    pub fn deciding(&self) -> &Judgement {
+        self.corrected.as_ref().unwrap_or(&self.raw)
+    }
+}
+
+/// One value for each boot that has any: the mean of the logs of its requests.
+///
+/// Questions and turns differ in speed, so only those that every such boot answered are used; otherwise one failed
+/// request would shift its boot.
+pub fn observations<'a>(run: &Run<'a>, cell: &'a Cell, metric: Metric) -> Vec<Observation> {
+    let mut boots = Vec::new();
+    for (position, boot) in run.loaded() {
+        let mut items: BTreeMap<u32, Vec<f64>> = BTreeMap::new();
+        for request in counted(boot, cell) {
+            if let Some(value) = request.value(metric, run.clock) {
+                items.entry(request.item).or_default().push(value.ln());
+            }
+        }
+        if !items.is_empty() {
+            boots.push((boot.arm, position, items));
+        }
+    }
+    let is_shared = |item: &u32| boots.iter().all(|(_, _, items)| items.contains_key(item));
+    let any_shared = boots.first().is_some_and(|(_, _, items)| items.keys().any(is_shared));
+    let observe = |(arm, position, items): &(usize, usize, BTreeMap<u32, Vec<f64>>)| {
+        let used = items.iter().filter(|(item, _)| !any_shared || is_shared(item));
+        Some(Observation {
+            arm: *arm,
+            position: *position,
+            log: mean(used.filter_map(|(_, logs)| mean(logs.iter().copied())))?,
+        })
+    };
+    boots.iter().filter_map(observe).collect()
+}
+
+/// The rows of one metric, which are one family, by arm and then by cell.
+pub fn compare<'a>(run: &Run<'a>, metric: Metric, baseline: usize) -> Vec<Row<'a>> {
+    let control = run.cells.iter().find(|cell| Some(cell.name.as_str()) == run.control);
+    let control = control.map(|&cell| (cell, observations(run, cell, metric)));
+    let layout_fault = control.as_ref().and_then(|(cell, _)| layout_fault(run, cell));
+    let measured: Vec<_> = run.cells.iter().map(|&cell| (cell, observations(run, cell, metric))).collect();
+
+    let (mut places, mut raw, mut corrected) = (Vec::new(), Vec::new(), Vec::new());
+    for arm in run.arms().filter(|&arm| arm != baseline) {
+        for (cell, boots) in &measured {
+            if boots.is_empty() && metric == Metric::DecodeTps && cell.max_tokens <= 1 {
+                continue;
+            }
+            let pair = Pair { run, metric, arms: [arm, baseline] };
+            let fit = Fit::new(boots);
+            let fault = pair.fault(cell, &fit);
+            let is_control = Some(cell.name.as_str()) == run.control;
+            let control = control.as_ref().filter(|_| !is_control);
+            if let Some((control_cell, control_boots)) = control {
+                let control_fault = layout_fault.clone().or_else(|| pair.fault(control_cell, &Fit::new(control_boots)));
+                let fault = fault.clone().or(control_fault.map(|fault| format!("in the control, {fault}")));
+                corrected.push(pair.evidence(&Fit::new(&less(boots, control_boots)), fault));
+            }
+            raw.push(pair.evidence(&fit, fault));
+            places.push((arm, *cell, is_control, control.is_some(), fit, pair.rounds(boots)));
+        }
+    }
+
+    let judge = |family: &[Evidence]| judge_family(family, metric != Metric::TtftS, run.standard);
+    let mut corrected = judge(&corrected).into_iter();
+    let rows = places.into_iter().zip(judge(&raw)).map(|((arm, cell, is_control, is_corrected, fit, rounds), raw)| {
+        let corrected = if is_corrected { corrected.next() } else { None };
+        let boots = (fit.boots(arm), fit.boots(baseline));
+        Row { arm, cell, metric, is_control, raw, corrected, rounds, drift: fit.drift(), boots }
+    });
+    rows.collect()
+}
+
+/// The target's log less the control's, within each boot that has both.
+fn less(target: &[Observation], control: &[Observation]) -> Vec<Observation> {
+    let subtract = |boot: &Observation| {
+        let control = control.iter().find(|control| control.position == boot.position)?;
+        Some(Observation { log: boot.log - control.log, ..*boot })
+    };
+    target.iter().filter_map(subtract).collect()
+}
+
+/// A layout control holds only while every boot cuts it into the same chunks.
+fn layout_fault<'a>(run: &Run<'a>, cell: &'a Cell) -> Option<String> {
+    if run.plan.control != Some(Control::Layout) {
+        return None;
+    }
+    let mut layouts = Vec::new();
+    for (_, boot) in run.loaded() {
+        let mut requests = counted(boot, cell).peekable();
+        let Some(&first) = requests.peek() else { continue };
+        let planned = boot.events().filter_map(|event| match event {
+            Event::Layout { tokens, chunks, .. } if Some(*tokens) == first.target_tokens => Some(chunks),
+            _ => None,
+        });
+        let taken: Vec<_> = requests.filter_map(|request| request.layout.as_ref()).collect();
+        let known = if taken.is_empty() { planned.collect() } else { taken };
+        if known.is_empty() {
+            return Some(format!("boot {} did not say which chunks it used", boot.number + 1));
+        }
+        layouts.extend(known);
+    }
+    (distinct(layouts).len() > 1).then(|| "the chunks were not the same in every boot".to_owned())
+}
+
+struct Pair<'r, 'a> {
+    run: &'r Run<'a>,
+    metric: Metric,
+    /// The arm, then the baseline.
+    arms: [usize; 2],
+}
+
+impl<'a> Pair<'_, 'a> {
+    fn evidence(&self, fit: &Fit, fault: Option<String>) -> Evidence {
+        match (fit.contrast(self.arms[0], self.arms[1]), fault) {
+            (Some(estimate), None) => Evidence::Measured(estimate),
+            (estimate, fault) => {
+                let reason = fault.unwrap_or_else(|| "no boot of an arm has both this cell and the control".to_owned());
+                Evidence::Invalid { estimate, reason }
+            }
+        }
+    }
+
+    /// Why the two arms' values in this cell cannot be compared.
+    fn fault(&self, cell: &'a Cell, fit: &Fit) -> Option<String> {
+        match self.arms.into_iter().find(|&arm| fit.boots(arm) == 0) {
+            Some(arm) => Some(format!("{} {}", self.run.name(arm), self.why_no_value(arm, cell))),
+            None if self.metric == Metric::DecodeTps => self.early_end(cell),
+            None => None,
+        }
+    }
+
+    fn why_no_value(&self, arm: usize, cell: &'a Cell) -> &'static str {
+        let requests =
+            || self.run.boots_of(arm).flat_map(|boot| boot.requests()).filter(|request| request.cell == cell.name);
+        let any_excluded = |exclusion| requests().any(|request| request.excluded == Some(exclusion));
+        if self.run.counted(arm, cell).next().is_some() {
+            "has no such rate: its replies came in one piece or without token counts"
+        } else if any_excluded(Exclusion::WrongLength) {
+            "counted another length than the prompt has"
+        } else if any_excluded(Exclusion::Cached) {
+            "answered from its cache where the prompt should have been cold"
+        } else if requests().any(|request| request.error.is_some()) {
+            "failed in every request"
+        } else {
+            "did not run this cell"
+        }
+    }
+
+    fn early_end(&self, cell: &'a Cell) -> Option<String> {
+        let written = |arm: usize, item: u32| {
+            let requests = self.run.counted(arm, cell).filter(|request| request.item == item);
+            median(requests.filter_map(|request| request.generated_tokens.map(f64::from)))
+        };
+        distinct(self.run.counted(self.arms[0], cell).map(|request| request.item)).into_iter().find_map(|item| {
+            let (ours, theirs) = (written(self.arms[0], item)?, written(self.arms[1], item)?);
+            let [arm, baseline] = self.arms.map(|arm| self.run.name(arm));
+            let reason = || format!("a reply ended early: {arm} wrote {ours} tokens where {baseline} wrote {theirs}");
+            (ours.min(theirs) < EARLY_END * ours.max(theirs)).then(reason)
+        })
+    }
+
+    fn rounds(&self, boots: &[Observation]) -> Vec<f64> {
+        let round_at: Vec<u32> = self.run.loaded().map(|(_, boot)| boot.round).collect();
+        let by_round = |arm: usize| -> BTreeMap<u32, f64> {
+            boots.iter().filter(|boot| boot.arm == arm).map(|boot| (round_at[boot.position], boot.log)).collect()
+        };
+        let baseline = by_round(self.arms[1]);
+        by_round(self.arms[0]).iter().filter_map(|(round, log)| Some((log - baseline.get(round)?).exp())).collect()
+    }
+}
