@@ -5,6 +5,7 @@
 
 pub mod backend;
 pub mod conformance;
+pub mod cpu;
 mod error;
 pub mod network;
 pub mod quant;

@@ -1,0 +1,115 @@
+//! One layer's KV pages: `[pages, kv_heads, (keys, values), PAGE_TOKENS]` rows of a head's width.
+
+use half::f16;
+
+use crate::Result;
+use crate::backend::{KvType, Limits, PAGE_TOKENS};
+use crate::cpu::layouts::GROUP;
+use crate::cpu::math::F16_LIMIT;
+use crate::cpu::memory::{Aligned, Disjoint};
+use crate::cpu::simd::Floats;
+use crate::network::Attention;
+
+/// The bytes of 32 values: f16s, or an f16 scale and int8s.
+pub(super) const fn group_bytes(int8: bool) -> usize {
+    if int8 { 2 + GROUP } else { 2 * GROUP }
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Shape {
+    pub int8: bool,
+    pub row_bytes: usize,
+    kv_heads: usize,
+}
+
+impl Shape {
+    fn of(op: &Attention, limits: &Limits) -> Shape {
+        let int8 = limits.kv == KvType::Int8;
+        Shape { int8, row_bytes: op.head_width / GROUP * group_bytes(int8), kv_heads: op.kv_heads }
+    }
+
+    /// Where a position's key starts.
+    #[inline(always)]
+    pub fn key_offset(&self, pages: &[u32], head: usize, position: usize) -> usize {
+        let run = pages[position / PAGE_TOKENS] as usize * self.kv_heads + head;
+        (2 * run * PAGE_TOKENS + position % PAGE_TOKENS) * self.row_bytes
+    }
+
+    /// From a key to its value.
+    #[inline(always)]
+    pub fn value_distance(&self) -> usize {
+        PAGE_TOKENS * self.row_bytes
+    }
+}
+
+pub(in crate::cpu) struct Cache {
+    pub(super) shape: Shape,
+    pub(super) bytes: Aligned<u8>,
+}
+
+impl Cache {
+    pub fn bytes(op: &Attention, limits: &Limits) -> usize {
+        (2 * op.kv_heads * PAGE_TOKENS * Shape::of(op, limits).row_bytes).saturating_mul(limits.pages)
+    }
+
+    pub fn new(op: &Attention, limits: &Limits) -> Result<Cache> {
+        let bytes = Aligned::try_zeroed(Cache::bytes(op, limits), "one layer's KV cache")?;
+        Ok(Cache { shape: Shape::of(op, limits), bytes })
+    }
+
+    pub(super) fn writer(&mut self) -> Writer<'_> {
+        Writer { shape: self.shape, bytes: Disjoint::new(&mut self.bytes) }
+    }
+}
+
+/// Vector `index` of the group that `group` starts with.
+#[inline(always)]
+pub(super) fn load<F: Floats, const INT8: bool>(group: &[u8], index: usize) -> F {
+    let group = &group[..group_bytes(INT8)];
+    if INT8 {
+        // SAFETY: the slice has just been checked to hold a vector.
+        let codes = unsafe { F::read_i8(group[2 + index * F::LANES..][..F::LANES].as_ptr()) };
+        codes * F::splat_f16(u16::from_ne_bytes([group[0], group[1]]))
+    } else {
+        // SAFETY: likewise.
+        unsafe { F::read_f16(group[2 * index * F::LANES..][..2 * F::LANES].as_ptr()) }
+    }
+}
+
+pub(super) struct Writer<'a> {
+    shape: Shape,
+    bytes: Disjoint<'a, u8>,
+}
+
+impl Writer<'_> {
+    /// Values beyond what the cache can hold saturate.
+    ///
+    /// # Safety
+    /// No other thread may put the same head at the same place of a page.
+    #[inline(always)]
+    pub unsafe fn put<F: Floats>(&self, pages: &[u32], head: usize, position: usize, key: &[f32], value: &[f32]) {
+        let start = self.shape.key_offset(pages, head, position);
+        for (start, values) in [(start, key), (start + self.shape.value_distance(), value)] {
+            // SAFETY: the caller has this row alone.
+            let row = unsafe { self.bytes.part(start, self.shape.row_bytes) };
+            if self.shape.int8 {
+                row.as_chunks_mut().0.iter_mut().zip(values.as_chunks().0).for_each(|(to, from)| quantize(from, to));
+            } else {
+                for (to, from) in row.chunks_exact_mut(2 * F::LANES).zip(values.chunks_exact(F::LANES)) {
+                    F::load(from).clamp(-F16_LIMIT, F16_LIMIT).store_f16(to);
+                }
+            }
+        }
+    }
+}
+
+#[inline(always)]
+fn quantize(values: &[f32; GROUP], group: &mut [u8; group_bytes(true)]) {
+    let largest = values.iter().fold(0.0, |largest: f32, value| largest.max(value.abs()));
+    let scale = f16::from_f32((largest / 127.0).min(F16_LIMIT));
+    let inverse = if scale == f16::ZERO { 0.0 } else { 1.0 / scale.to_f32() };
+    group[..2].copy_from_slice(&scale.to_ne_bytes());
+    for (code, value) in group[2..].iter_mut().zip(values) {
+        *code = (value * inverse).round_ties_even() as i8 as u8;
+    }
+}

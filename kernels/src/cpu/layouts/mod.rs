@@ -1,0 +1,165 @@
+//! Every quantized format in one form: a weight is `scale * code + offset`, with a byte for its code.
+//!
+//! A *group* is 32 weights of a row, which fill one vector. A *span* is eight groups, whose scales fill one vector.
+//! The last span of a row may be short where the format's blocks are.
+
+mod blocks;
+mod grids;
+mod k_blocks;
+
+pub(super) use blocks::*;
+pub(super) use grids::*;
+pub(super) use k_blocks::*;
+
+use super::simd::{Codes, Floats};
+use crate::quant::Format;
+
+pub(super) const GROUP: usize = 32;
+pub(super) const SPAN_GROUPS: usize = 8;
+pub(super) const SPAN: usize = SPAN_GROUPS * GROUP;
+
+/// What the kernels must know of a format's codes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Coding {
+    /// The largest code, at most 127; `None` where codes are signed bytes, which have no offset.
+    pub largest: Option<u8>,
+    /// Each half of a group has its own scale and offset.
+    pub halves: bool,
+    /// Byte `8 * p + i` of a group is its weight `4 * i + p`.
+    pub planar: bool,
+}
+
+impl Coding {
+    const SIGNED: Coding = Coding { largest: None, halves: false, planar: false };
+
+    const fn up_to(largest: u8) -> Coding {
+        Coding { largest: Some(largest), ..Coding::SIGNED }
+    }
+
+    const fn in_halves(self) -> Coding {
+        Coding { halves: true, ..self }
+    }
+
+    /// Panics if the format is not quantized.
+    pub fn of(format: Format) -> Coding {
+        with_layout!(format, L => L::CODING)
+    }
+}
+
+/// A lane for each group of a span, for first halves and for second halves. A missing group's scale and offset are 0.
+#[derive(Clone, Copy)]
+pub(super) struct Scales<F> {
+    pub scales: [F; 2],
+    pub offsets: [F; 2],
+}
+
+impl<F: Floats> Scales<F> {
+    #[inline(always)]
+    fn with_offsets(scales: F, offsets: F) -> Self {
+        Scales { scales: [scales; 2], offsets: [offsets; 2] }
+    }
+
+    /// The code `zero` stands for 0.
+    #[inline(always)]
+    fn centred(scales: F, zero: u8) -> Self {
+        Scales::centred_halves([scales; 2], zero)
+    }
+
+    #[inline(always)]
+    fn centred_halves(scales: [F; 2], zero: u8) -> Self {
+        let shift = F::splat(-f32::from(zero));
+        Scales { scales, offsets: [scales[0] * shift, scales[1] * shift] }
+    }
+}
+
+/// How a format's span is unpacked. A span of a constant length costs no bounds checks.
+pub(super) trait Layout {
+    const SPAN_BYTES: usize;
+    /// Whether blocks are shorter than a span.
+    const SHORT_SPANS: bool = false;
+    const CODING: Coding;
+
+    fn scales<C: Codes>(span: &[u8]) -> Scales<C::Floats>;
+    fn codes<C: Codes>(span: &[u8], group: usize) -> C;
+}
+
+/// Evaluates `body` with the type `name` set to the layout of a quantized format.
+macro_rules! with_layout {
+    ($format:expr, $name:ident => $body:expr) => {
+        $crate::cpu::layouts::with_layout!(@arms $format, $name => $body;
+            Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_0 Q2_K Q3_K Q4_K Q5_K Q6_K
+            IQ1_S IQ1_M IQ2_XXS IQ2_XS IQ2_S IQ3_XXS IQ3_S IQ4_NL IQ4_XS MXFP4)
+    };
+    (@arms $format:expr, $name:ident => $body:expr; $($layout:ident)*) => {
+        match $format {
+            $(Format::$layout => {
+                type $name = $crate::cpu::layouts::$layout;
+                $body
+            })*
+            Format::F32 | Format::F16 | Format::BF16 => unreachable!("floats have no codes"),
+        }
+    };
+}
+pub(super) use with_layout;
+
+/// Declares the layout of the format of the same name.
+macro_rules! layout {
+    ($name:ident, $coding:expr; $($method:item)*) => {
+        #[allow(non_camel_case_types, clippy::upper_case_acronyms)]
+        pub(in crate::cpu) struct $name;
+
+        impl super::Layout for $name {
+            const SPAN_BYTES: usize = crate::quant::Format::$name.row_bytes(super::SPAN);
+            const SHORT_SPANS: bool = crate::quant::Format::$name.block_values() < super::SPAN;
+            const CODING: super::Coding = $coding;
+            $(#[inline(always)] $method)*
+        }
+    };
+}
+use layout;
+
+#[inline(always)]
+fn bytes_at<const LENGTH: usize>(span: &[u8], at: usize) -> [u8; LENGTH] {
+    *span[at..].first_chunk().expect("a field lies inside its block")
+}
+
+#[inline(always)]
+fn u16_at(span: &[u8], at: usize) -> u16 {
+    u16::from_le_bytes(bytes_at(span, at))
+}
+
+#[inline(always)]
+fn u32_at(span: &[u8], at: usize) -> u32 {
+    u32::from_le_bytes(bytes_at(span, at))
+}
+
+/// The f16 at `at`, in every lane.
+#[inline(always)]
+fn factor_at<C: Codes>(span: &[u8], at: usize) -> C::Floats {
+    C::Floats::splat_f16(u16_at(span, at))
+}
+
+/// `width` bits of each lane, from bit `first` on.
+#[inline(always)]
+fn lane_field<C: Codes>(lanes: C, first: usize, width: usize) -> C {
+    lanes.shift_right(first) & C::splat((1 << width) - 1)
+}
+
+/// The low halves of the 16 bytes at `at`, then their high halves.
+#[inline(always)]
+fn nibbles<C: Codes>(span: &[u8], at: usize) -> C {
+    C::from_side(&bytes_at(span, at)).shift_lanes_right([0, 0, 0, 0, 4, 4, 4, 4]) & C::splat_byte(15)
+}
+
+/// 255 in each byte whose bit is set.
+#[inline(always)]
+fn bit_mask<C: Codes>(bits: u32) -> C {
+    const ONES: u64 = u64::from_ne_bytes([1; 8]);
+    let own_bit = C::from_quarters([0x8040_2010_0804_0201; 4]);
+    (C::splat(bits).lookup(C::from_quarters([0, ONES, 2 * ONES, 3 * ONES])) & own_bit).equal_bytes(own_bit)
+}
+
+#[inline(always)]
+fn levels<C: Codes>(levels: [i8; 16], codes: C) -> C {
+    C::from_side(&bytemuck::cast(levels)).lookup(codes)
+}

@@ -1,0 +1,108 @@
+//! The CPU back end: int8 vector code, chosen at run time, on a pool of threads. docs/cpu.md explains it.
+
+mod attention;
+mod dense;
+mod experts;
+mod layouts;
+mod loaded;
+mod math;
+mod memory;
+mod pool;
+mod products;
+mod routing;
+mod sample;
+mod simd;
+mod step;
+#[cfg(test)]
+mod tests;
+
+pub use simd::Isa;
+
+use crate::Result;
+use crate::backend::{Backend, Description, Device, Footprint, Limits};
+use crate::network::{Network, Op};
+use attention::Cache;
+use loaded::Loaded;
+use pool::Pool;
+use products::Activations;
+use step::{Buffers, Scratch};
+
+/// The processor as a device. Its threads start when a network is loaded.
+#[derive(Clone, Debug)]
+pub struct Cpu {
+    isa: Isa,
+    threads: usize,
+    description: Description,
+}
+
+impl Cpu {
+    /// With the fastest instruction set. The default is a thread for each physical core that the process may use.
+    pub fn new(threads: Option<usize>) -> Cpu {
+        Cpu::with_isa(Isa::available()[0], threads)
+    }
+
+    pub fn with_isa(isa: Isa, threads: Option<usize>) -> Cpu {
+        let threads = threads.unwrap_or_else(|| num_cpus::get_physical().min(num_cpus::get())).max(1);
+        let name = format!("{}, {threads} thread{}", processor_name(), if threads == 1 { "" } else { "s" });
+        let description =
+            Description { backend: "cpu", name, kernels: isa.to_string(), compiler: None, free_vram: None };
+        Cpu { isa, threads, description }
+    }
+
+    /// The bytes that an operation needs for each token of a chunk, beside the buffers.
+    fn workspace_bytes(&self, op: &Op) -> usize {
+        let input = |columns, format| Activations::row_bytes(self.isa, columns, format);
+        match op {
+            Op::Project(op) => {
+                op.products.iter().map(|(matrix, _)| input(matrix.columns, matrix.format)).max().unwrap_or(0)
+            }
+            Op::FeedForward(op) => {
+                [&op.weights.gate, &op.weights.down].map(|m| input(m.columns, m.format)).iter().sum()
+            }
+            Op::Experts(op) => {
+                let (gate, down) = (&op.routed.gate, &op.routed.down);
+                // The plain route keeps the gate's and the up matrix's products too.
+                let slot = input(down.columns, down.format) + 2 * gate.rows * size_of::<f32>();
+                input(gate.columns, gate.format)
+                    + (gate.columns + gate.count) * size_of::<f32>()
+                    + (op.chosen + 1) * slot
+            }
+            _ => 0,
+        }
+    }
+}
+
+impl Device for Cpu {
+    fn description(&self) -> &Description {
+        &self.description
+    }
+
+    fn footprint(&self, network: &Network, limits: &Limits) -> Result<Footprint> {
+        network.validate(limits)?;
+        let kv = |op: &Op| if let Op::Attention(op) = op { Cache::bytes(op, limits) } else { 0 };
+        let workspace = network.body.iter().map(|op| self.workspace_bytes(op)).max().unwrap_or(0);
+        Ok(Footprint {
+            weights: network.matrix_bytes(),
+            kv: network.body.iter().map(kv).sum(),
+            state: 0,
+            scratch: Buffers::lengths(network, limits).sum::<usize>() * size_of::<f32>()
+                + workspace * limits.buffer_rows(),
+        })
+    }
+
+    fn load(&self, network: Network, limits: Limits) -> Result<Box<dyn Backend>> {
+        Ok(Box::new(Loaded::new(network, limits, Pool::new(self.isa, self.threads)?)?))
+    }
+}
+
+#[cfg(target_arch = "x86_64")]
+fn processor_name() -> String {
+    let words = (0x8000_0002..=0x8000_0004).map(std::arch::x86_64::__cpuid).flat_map(|r| [r.eax, r.ebx, r.ecx, r.edx]);
+    let bytes: Vec<u8> = words.flat_map(u32::to_le_bytes).take_while(|&byte| byte != 0).collect();
+    String::from_utf8_lossy(&bytes).trim().to_owned()
+}
+
+#[cfg(not(target_arch = "x86_64"))]
+fn processor_name() -> String {
+    std::env::consts::ARCH.to_owned()
+}

@@ -1,0 +1,266 @@
+//! A product's input, in the forms that its matrices' formats need.
+
+use std::array::from_fn;
+use std::mem::offset_of;
+
+use bytemuck::{Pod, Zeroable, bytes_of, cast, cast_slice_mut};
+
+use crate::backend::MAX_DECODE_ROWS;
+use crate::cpu::Isa;
+use crate::cpu::layouts::{Coding, GROUP, SPAN, SPAN_GROUPS};
+use crate::cpu::math::normalise;
+use crate::cpu::memory::{Aligned, Disjoint};
+use crate::cpu::pool::Pool;
+use crate::cpu::simd::{Codes, Floats, Ints, Simd, dispatch};
+use crate::network::Norm;
+use crate::quant::Format;
+
+/// 256 activations as int8, with a scale for each group. Missing groups have scales and sums of 0.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct ByteSpan {
+    pub codes: [[u8; GROUP]; SPAN_GROUPS],
+    pub scales: [f32; SPAN_GROUPS],
+    /// Of the rounded values, which is what the weights' offsets multiply.
+    pub sums: [f32; SPAN_GROUPS],
+    pub half_sums: [[f32; SPAN_GROUPS]; 2],
+}
+
+/// 256 activations as int16. Of every four, the middle two have changed places, as in [`Codes::split_signed_bytes`].
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct WordSpan {
+    pub codes: [[i16; GROUP]; SPAN_GROUPS],
+    pub scales: [f32; SPAN_GROUPS],
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Form {
+    Floats,
+    Bytes,
+    /// Bytes in the order of [`Coding::planar`].
+    Planar,
+    /// For tiles of 8-bit weights on AVX2, whose products with bytes would overflow its 16-bit sums.
+    Words,
+}
+
+impl Form {
+    const ALL: [Form; 4] = [Form::Floats, Form::Bytes, Form::Planar, Form::Words];
+
+    pub fn of(isa: Isa, format: Format, tiled: bool) -> Form {
+        #[inline(always)]
+        fn has_wide_sums<S: Simd>(_: S) -> bool {
+            S::Ints::WIDE_SUMS
+        }
+        match format.is_quantized().then(|| Coding::of(format)) {
+            None => Form::Floats,
+            Some(Coding { planar: true, .. }) => Form::Planar,
+            Some(Coding { largest: None, .. }) if tiled && !dispatch!(isa, has_wide_sums()) => Form::Words,
+            Some(_) => Form::Bytes,
+        }
+    }
+
+    fn row_bytes(self, columns: usize) -> usize {
+        match self {
+            Form::Floats => columns * size_of::<f32>(),
+            Form::Bytes | Form::Planar => columns.div_ceil(SPAN) * size_of::<ByteSpan>(),
+            Form::Words => columns.div_ceil(SPAN) * size_of::<WordSpan>(),
+        }
+    }
+}
+
+/// `[rows, columns]`. Its memory is kept from one use to the next.
+#[derive(Default)]
+pub(in crate::cpu) struct Activations {
+    rows: usize,
+    columns: usize,
+    tiled: bool,
+    /// By [`Form`]; those that are not needed are empty.
+    forms: [Aligned<u8>; 4],
+    counting: Vec<u32>,
+}
+
+impl Activations {
+    /// Takes rows of `columns` values, normed if there is a norm, as the input of matrices in these formats.
+    pub fn fill(&mut self, pool: &mut Pool, values: &[f32], columns: usize, norm: Option<&Norm>, formats: &[Format]) {
+        const TASK_ROWS: usize = 4;
+        let (isa, rows) = (pool.isa, values.len() / columns);
+        let writer = self.reshape(isa, rows, columns, rows, formats);
+        pool.run(rows.div_ceil(TASK_ROWS), |task, scratch| {
+            for (row, mut values) in values.chunks_exact(columns).enumerate().skip(task * TASK_ROWS).take(TASK_ROWS) {
+                if let Some(norm) = norm {
+                    let normed = scratch.floats.reuse(columns);
+                    normed.copy_from_slice(values);
+                    dispatch!(isa, normalise_row(normed, norm));
+                    values = normed;
+                }
+                // SAFETY: each row belongs to one task.
+                unsafe { writer.put(row, 0, values, columns) };
+            }
+        });
+    }
+
+    /// Makes room for rows that tasks then write. `step_rows` picks the kernels, so that they are the same for all of a
+    /// step's products, however few tokens an expert gets.
+    pub fn reshape(
+        &mut self,
+        isa: Isa,
+        rows: usize,
+        columns: usize,
+        step_rows: usize,
+        formats: &[Format],
+    ) -> Writer<'_> {
+        assert!(columns.is_multiple_of(GROUP));
+        let tiled = step_rows > MAX_DECODE_ROWS;
+        (self.rows, self.columns, self.tiled) = (rows, columns, tiled);
+        self.counting.extend(self.counting.len() as u32..rows as u32);
+        let mut needed = [false; 4];
+        formats.iter().for_each(|&format| needed[Form::of(isa, format, tiled) as usize] = true);
+        for (form, bytes) in Form::ALL.into_iter().zip(&mut self.forms) {
+            bytes.reuse(if needed[form as usize] { rows * form.row_bytes(columns) } else { 0 });
+        }
+        let forms = self.forms.each_mut().map(|bytes| (!bytes.is_empty()).then(|| Disjoint::new(bytes)));
+        Writer { isa, columns, forms }
+    }
+
+    /// The bytes that a row takes in a prompt.
+    pub fn row_bytes(isa: Isa, columns: usize, format: Format) -> usize {
+        Form::of(isa, format, true).row_bytes(columns)
+    }
+
+    pub fn columns(&self) -> usize {
+        self.columns
+    }
+
+    pub fn is_tiled(&self) -> bool {
+        self.tiled
+    }
+
+    /// `0..rows`, as a list of tokens.
+    pub fn every_row(&self) -> &[u32] {
+        &self.counting[..self.rows]
+    }
+
+    /// All rows in a form, as f32s or as spans.
+    pub(super) fn in_form<T: Pod>(&self, form: Form) -> &[T] {
+        bytemuck::cast_slice(&self.forms[form as usize])
+    }
+}
+
+#[inline(always)]
+fn normalise_row<S: Simd>(_: S, values: &mut [f32], norm: &Norm) {
+    normalise::<S::Floats>(values, &norm.weight, norm.epsilon);
+}
+
+pub(in crate::cpu) struct Writer<'a> {
+    isa: Isa,
+    columns: usize,
+    forms: [Option<Disjoint<'a, u8>>; 4],
+}
+
+impl Writer<'_> {
+    /// Writes `values`, `width` to a row, from a row and a column on. The column and the width are multiples of 32.
+    ///
+    /// # Safety
+    /// No other thread may put any of the same values at the same time.
+    pub unsafe fn put(&self, first_row: usize, first_column: usize, values: &[f32], width: usize) {
+        assert!(first_column + width <= self.columns);
+        dispatch!(self.isa, put(self, first_row, first_column, values, width));
+    }
+}
+
+#[inline(always)]
+fn put<S: Simd>(_: S, writer: &Writer, first_row: usize, first_column: usize, values: &[f32], width: usize) {
+    for (form, bytes) in Form::ALL.into_iter().zip(&writer.forms) {
+        let Some(bytes) = bytes else { continue };
+        for (row, values) in (first_row..).zip(values.chunks_exact(width)) {
+            let row_start = row * form.row_bytes(writer.columns);
+            for (group, values) in (first_column / GROUP..).zip(values.as_chunks().0) {
+                let ends_row = (group + 1) * GROUP == writer.columns;
+                let start = row_start + form.row_bytes(group / SPAN_GROUPS * SPAN);
+                let place = Place { bytes, start, group: group % SPAN_GROUPS, ends_row };
+                match form {
+                    Form::Floats => place.write_values(bytes_of(values)),
+                    Form::Bytes | Form::Planar => put_bytes::<S::Codes>(&place, values, form == Form::Planar),
+                    Form::Words => put_words::<S::Codes>(&place, values),
+                }
+            }
+        }
+    }
+}
+
+/// A group in the span that begins at `start`. Other threads may be writing the span's other groups.
+struct Place<'a> {
+    bytes: &'a Disjoint<'a, u8>,
+    start: usize,
+    group: usize,
+    ends_row: bool,
+}
+
+impl Place<'_> {
+    #[inline(always)]
+    fn write_values(&self, values: &[u8]) {
+        // SAFETY: the caller of `Writer::put` has this group alone.
+        unsafe { self.bytes.part(self.start + self.group * values.len(), values.len()) }.copy_from_slice(values);
+    }
+
+    /// Sets the group's lane of a field. A row's last group clears the lanes after it.
+    #[inline(always)]
+    fn write_lane(&self, field: usize, value: f32) {
+        let lanes = if self.ends_row { SPAN_GROUPS - self.group } else { 1 };
+        // SAFETY: the caller of `Writer::put` has this group alone, and no group follows a row's last.
+        let lanes: &mut [[u8; 4]] =
+            cast_slice_mut(unsafe { self.bytes.part(self.start + field + 4 * self.group, 4 * lanes) });
+        if lanes.len() > 1 {
+            lanes.fill([0; 4]);
+        }
+        lanes[0] = value.to_ne_bytes();
+    }
+}
+
+/// A scale, and the whole numbers up to `most` whose multiples of it are nearest to the values.
+#[inline(always)]
+fn quantize<C: Codes>(values: &[f32; GROUP], most: f32) -> (f32, [C; 4]) {
+    let mut codes = [C::splat(0); 4];
+    let mut largest = C::Floats::zero();
+    for quarter in values.chunks_exact(8) {
+        largest = largest.max((C::bits_of(C::Floats::load(quarter)) & C::splat(u32::MAX >> 1)).floats_from_bits());
+    }
+    // The least bound keeps the inverse finite.
+    let largest = largest.largest().max(1e-20);
+    let inverse = C::Floats::splat(most / largest);
+    for (codes, quarter) in codes.iter_mut().zip(values.chunks_exact(8)) {
+        *codes = C::round(C::Floats::load(quarter) * inverse);
+    }
+    (largest * (1.0 / most), codes)
+}
+
+#[inline(always)]
+fn put_bytes<C: Codes>(place: &Place, values: &[f32; GROUP], planar: bool) {
+    let (scale, [a, b, c, d]) = quantize::<C>(values, 127.0);
+    let mut codes = [0; GROUP];
+    C::narrow_to_bytes([a, b, c, d]).store(&mut codes);
+    if planar {
+        place.write_values(&from_fn::<_, GROUP, _>(|byte| codes[byte % 8 * 4 + byte / 8]));
+    } else {
+        place.write_values(&codes);
+    }
+    let zero = C::Floats::zero();
+    let [first, second, ..] = C::Floats::sums([a.add(b).to_floats(), c.add(d).to_floats(), zero, zero]);
+    place.write_lane(offset_of!(ByteSpan, scales), scale);
+    place.write_lane(offset_of!(ByteSpan, sums), scale * (first + second));
+    place.write_lane(offset_of!(ByteSpan, half_sums), scale * first);
+    place.write_lane(offset_of!(ByteSpan, half_sums) + size_of::<[f32; SPAN_GROUPS]>(), scale * second);
+}
+
+#[inline(always)]
+fn put_words<C: Codes>(place: &Place, values: &[f32; GROUP]) {
+    let (scale, vectors) = quantize::<C>(values, 32767.0);
+    let mut lanes = [[0; 32]; 4];
+    for (vector, lanes) in vectors.into_iter().zip(&mut lanes) {
+        vector.store(lanes);
+    }
+    let codes = cast::<_, [[i32; 4]; 8]>(lanes).map(|[a, b, c, d]| [a as i16, c as i16, b as i16, d as i16]);
+    place.write_values(bytes_of(&codes));
+    place.write_lane(offset_of!(WordSpan, scales), scale);
+}

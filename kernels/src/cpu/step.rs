@@ -1,0 +1,101 @@
+//! What every operation works with during one step.
+
+use std::ops::Range;
+
+use super::memory::Aligned;
+use super::pool::Pool;
+use super::products::{Activations, Multiplier, TileRow};
+use crate::Result;
+use crate::backend::{Ledger, Limits, MAX_DECODE_ROWS, Route, Row};
+use crate::network::{Buffer, Input, Network};
+use crate::quant::Format;
+
+pub(super) struct Step<'a> {
+    pub pool: &'a mut Pool,
+    /// The token in each row of the buffers. Empty in the head, which has no operation with state.
+    pub rows: &'a [Row],
+    pub route: Route,
+    pub buffers: &'a mut Buffers,
+    /// Has the page tables.
+    pub ledger: &'a Ledger,
+    /// The input of the present operation's products.
+    pub input: &'a mut Activations,
+}
+
+impl Step<'_> {
+    /// Makes `input` the input of matrices in these formats.
+    pub fn read_input(&mut self, input: &Input, formats: &[Format]) {
+        let (values, width) = (self.buffers.get(input.buffer), self.buffers.width(input.buffer));
+        self.input.fill(self.pool, values, width, input.norm.as_ref(), formats);
+    }
+}
+
+/// One thread's memory, which holds nothing from one task to the next.
+#[derive(Default)]
+pub(super) struct Scratch {
+    pub multiplier: Multiplier,
+    pub tiles: [Aligned<TileRow>; 3],
+    pub floats: Aligned<f32>,
+    pub offsets: Vec<usize>,
+}
+
+/// The network's buffers, of which operations see the step's rows.
+pub(super) struct Buffers {
+    widths: Vec<usize>,
+    values: Vec<Aligned<f32>>,
+    residual: Buffer,
+    /// The step's rows of the residual. Those of other buffers begin at 0.
+    rows: Range<usize>,
+}
+
+impl Buffers {
+    /// The values in each buffer.
+    pub fn lengths(network: &Network, limits: &Limits) -> impl Iterator<Item = usize> {
+        let rows = |index| if Buffer(index) == network.logits { MAX_DECODE_ROWS } else { limits.buffer_rows() };
+        network.widths.iter().enumerate().map(move |(index, width)| width.saturating_mul(rows(index)))
+    }
+
+    pub fn new(network: &Network, limits: &Limits) -> Result<Buffers> {
+        let values = Buffers::lengths(network, limits).map(|length| Aligned::try_zeroed(length, "a prompt chunk"));
+        let values = values.collect::<Result<_>>()?;
+        Ok(Buffers { widths: network.widths.clone(), values, residual: network.residual, rows: 0..0 })
+    }
+
+    pub fn select_rows(&mut self, rows: Range<usize>) {
+        self.rows = rows;
+    }
+
+    pub fn rows(&self) -> usize {
+        self.rows.len()
+    }
+
+    pub fn width(&self, buffer: Buffer) -> usize {
+        self.widths[buffer.0]
+    }
+
+    /// All rows, not only the step's.
+    pub fn whole_mut(&mut self, buffer: Buffer) -> &mut [f32] {
+        &mut self.values[buffer.0]
+    }
+
+    pub fn get(&self, buffer: Buffer) -> &[f32] {
+        &self.values[buffer.0][self.range(buffer)]
+    }
+
+    /// Panics if a buffer is named twice, as [`Buffers::list_mut`] does.
+    pub fn get_mut<const COUNT: usize>(&mut self, buffers: [Buffer; COUNT]) -> [&mut [f32]; COUNT] {
+        self.list_mut(buffers).try_into().expect("there is a slice for each buffer")
+    }
+
+    pub fn list_mut(&mut self, buffers: impl IntoIterator<Item = Buffer>) -> Vec<&mut [f32]> {
+        let wanted: Vec<_> = buffers.into_iter().map(|buffer| (buffer.0, self.range(buffer))).collect();
+        let mut all: Vec<_> = self.values.iter_mut().map(Some).collect();
+        let take = |(index, range): (usize, Range<usize>)| &mut all[index].take().expect("buffers are distinct")[range];
+        wanted.into_iter().map(take).collect()
+    }
+
+    fn range(&self, buffer: Buffer) -> Range<usize> {
+        let first = if buffer == self.residual { self.rows.start } else { 0 };
+        first * self.width(buffer)..(first + self.rows()) * self.width(buffer)
+    }
+}

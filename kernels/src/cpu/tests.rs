@@ -1,0 +1,187 @@
+//! The conformance cases on every instruction set, and what this back end promises beyond them.
+
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use fastrand::Rng;
+
+use super::memory::Aligned;
+use super::pool::Pool;
+use super::products::{Activations, Target, Weights, multiply};
+use super::simd::{Floats, Simd, dispatch};
+use super::{Cpu, Isa, sample};
+use crate::backend::{Adjustment, Sampling};
+use crate::conformance::assert_conforms;
+use crate::network::Matrix;
+use crate::quant::Format;
+use crate::reference;
+
+macro_rules! conforms {
+    ($($name:ident: $prefix:literal,)*) => {$(
+        #[test]
+        fn $name() {
+            for isa in Isa::available() {
+                println!("{isa}");
+                assert_conforms(&Cpu::with_isa(isa, Some(2)), $prefix);
+            }
+        }
+    )*};
+}
+
+conforms! {
+    embeddings_conform: "embed/",
+    projections_conform: "project/",
+    feed_forward_blocks_conform: "feed_forward/",
+    attention_conforms: "attention/",
+    experts_conform: "experts/",
+    sampling_conforms: "sampling/",
+    granite_conforms: "model/granite/",
+}
+
+fn random_matrix(format: Format, rows: usize, columns: usize) -> Matrix {
+    let mut bytes = vec![0; rows * format.row_bytes(columns)];
+    format.fill_random(&mut bytes, 0.05, 7);
+    Matrix { bytes: bytes.into(), format, rows, columns }
+}
+
+fn product(pool: &mut Pool, matrix: &Matrix, values: &[f32]) -> Vec<f32> {
+    let (mut input, mut results) = (Activations::default(), vec![0.0; values.len() / matrix.columns * matrix.rows]);
+    input.fill(pool, values, matrix.columns, None, &[matrix.format]);
+    multiply(pool, &input, &[(Weights::of(matrix), Target::store(&mut results, matrix.rows))], false);
+    results
+}
+
+#[test]
+fn a_tokens_product_depends_on_neither_threads_nor_other_tokens() {
+    let mut rng = Rng::with_seed(1);
+    for isa in Isa::available() {
+        let (mut alone, mut five) = (Pool::new(isa, 1).unwrap(), Pool::new(isa, 5).unwrap());
+        for &format in Format::ALL {
+            let matrix = random_matrix(format, 45, 256 + format.block_values().max(32));
+            let values: Vec<f32> = (0..61 * matrix.columns).map(|_| rng.f32() - 0.5).collect();
+            for (few, many) in [(1, 8), (9, 61)] {
+                let among_few = product(&mut alone, &matrix, &values[..few * matrix.columns]);
+                let among_many = product(&mut five, &matrix, &values[..many * matrix.columns]);
+                assert_eq!(among_few, among_many[..among_few.len()], "{isa}, {format}, {few} of {many} tokens");
+            }
+        }
+    }
+}
+
+/// Inputs of plus or minus one are rounded exactly, and with the largest codes they make the largest integer sums.
+#[test]
+fn the_largest_codes_overflow_no_sum() {
+    for isa in Isa::available() {
+        let mut pool = Pool::new(isa, 1).unwrap();
+        for &format in Format::ALL.iter().filter(|format| format.is_quantized()) {
+            // A row for each byte, repeated. Those that make a scale huge or not finite are left out.
+            let blocks = (0..=255).map(|byte| vec![byte; format.row_bytes(256)]);
+            let (bytes, sums): (Vec<Vec<u8>>, Vec<(f32, f32)>) = blocks
+                .filter_map(|mut block| {
+                    let mut weights = [0.0; 256];
+                    if block[0] == 255 && format != Format::MXFP4 {
+                        clear_infinite_scales(format, &mut block);
+                    }
+                    format.decode(&block, &mut weights);
+                    let size: f32 = weights.iter().map(|weight| weight.abs()).sum();
+                    (1e-20..1e20).contains(&size).then(|| (block, (weights.iter().sum::<f32>(), size)))
+                })
+                .unzip();
+            let matrix = Matrix { rows: bytes.len(), bytes: bytes.concat().into(), format, columns: 256 };
+            for (tokens, sign) in [(1, 1.0), (2, -1.0), (9, 1.0), (9, -1.0)] {
+                let results = product(&mut pool, &matrix, &vec![sign; tokens * 256]);
+                for (got, (sum, size)) in results.iter().zip(&sums) {
+                    assert!(
+                        (got - sign * sum).abs() <= 1e-4 * size,
+                        "{isa}, {format}, {tokens} tokens: {got}, not {sum}"
+                    );
+                }
+            }
+        }
+    }
+}
+
+/// Clears single bits of a block of ones, keeping each change that makes more weights finite.
+fn clear_infinite_scales(format: Format, block: &mut [u8]) {
+    let count_finite = |block: &[u8]| {
+        let mut weights = [0.0; 256];
+        format.decode(block, &mut weights);
+        weights.iter().filter(|weight| weight.is_finite()).count()
+    };
+    for at in 0..block.len() {
+        let before = count_finite(block);
+        block[at] ^= 0x40;
+        if count_finite(block) <= before {
+            block[at] ^= 0x40;
+        }
+    }
+}
+
+#[test]
+fn exp_is_accurate_and_ends_in_zero_and_infinity() {
+    #[inline(always)]
+    fn exp<S: Simd>(_: S, x: f32) -> f32 {
+        S::Floats::splat(x).exp().largest()
+    }
+    for isa in Isa::available() {
+        for x in (-8600..8800).map(|hundredths| hundredths as f32 / 100.0) {
+            let error = f64::from(dispatch!(isa, exp(x))) / f64::from(x).exp() - 1.0;
+            assert!(error.abs() < 3e-7, "{isa}: exp({x}) is off by {error:e}");
+        }
+        for (x, wanted) in [(f32::NEG_INFINITY, 0.0), (-88.0, 0.0), (0.0, 1.0), (1e30, f32::INFINITY)] {
+            assert_eq!(dispatch!(isa, exp(x)), wanted, "{isa}: exp({x})");
+        }
+    }
+}
+
+#[test]
+fn picks_are_the_references() {
+    let (mut rng, mut memory) = (Rng::with_seed(2), Aligned::default());
+    for seed in 0..1500 {
+        // Whole numbers make ties at the cuts.
+        let (spread, whole) = ([1.0, 8.0, 40.0][rng.usize(..3)], rng.bool());
+        let logit = |x: f32| if whole { (spread * x).round() } else { spread * x };
+        let mut logits: Vec<f32> = (0..rng.usize(2..400)).map(|_| logit(rng.f32() - rng.f32())).collect();
+        logits[0] = [logits[0], f32::NAN, f32::NEG_INFINITY][rng.usize(..3)];
+        let sampling = Sampling {
+            adjustments: vec![Adjustment {
+                token: 1,
+                repeat_penalty: 1.5,
+                offset: [0.5, f32::NEG_INFINITY][rng.usize(..2)],
+            }],
+            temperature: [0.0, 1e-30, 0.7, 1.0, 1e4][rng.usize(..5)],
+            top_k: [0, 0, 1, 20, 300][rng.usize(..5)],
+            top_p: [0.0, 0.31, 0.93, 1.0][rng.usize(..4)],
+            min_p: [0.0, 0.0, 0.05, 1.0][rng.usize(..4)],
+            seed,
+        };
+        for isa in Isa::available() {
+            let got = sample::sample(isa, &logits, &sampling, &mut memory);
+            assert_eq!(got, reference::sample(&logits, &sampling), "{isa}, {sampling:?}");
+        }
+    }
+}
+
+#[test]
+fn more_threads_than_cores_do_every_task_once() {
+    let mut pool = Pool::new(Isa::available()[0], 4 * num_cpus::get()).unwrap();
+    for job in 0..2000 {
+        let counts: Vec<_> = (0..job % 37).map(|_| AtomicUsize::new(0)).collect();
+        pool.run(counts.len(), |task, _| {
+            counts[task].fetch_add(1, Ordering::Relaxed);
+            if job % 100 == 0 {
+                std::thread::yield_now();
+            }
+        });
+        assert!(counts.into_iter().all(|count| count.into_inner() == 1), "job {job}");
+    }
+}
+
+#[test]
+fn a_tasks_panic_reaches_the_caller_and_the_pool_lives_on() {
+    let mut pool = Pool::new(Isa::available()[0], 3).unwrap();
+    let failing = std::panic::AssertUnwindSafe(|| pool.run(9, |task, _| assert_ne!(task, 8)));
+    assert!(std::panic::catch_unwind(failing).is_err());
+    let mut values = [0; 9];
+    pool.for_chunks(&mut values, 2, |task, values, _| values.fill(task));
+    assert_eq!(values, [0, 0, 1, 1, 2, 2, 3, 3, 4]);
+}
