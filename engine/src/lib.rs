@@ -2,9 +2,15 @@
 
 mod commands;
 #[doc(hidden)]
+pub mod memory;
+#[doc(hidden)]
+pub mod model;
+#[doc(hidden)]
 pub mod session;
 #[doc(hidden)]
 pub mod settings;
+#[doc(hidden)]
+pub mod weights;
 
 #[doc(hidden)]
 pub use commands::main;

@@ -1,6 +1,10 @@
 //! The `strata` command line: one file for each subcommand.
 
+mod bench;
+mod convert;
+mod score;
 mod serve;
+mod synth;
 
 use std::ffi::OsString;
 use std::process::ExitCode;
@@ -19,6 +23,15 @@ struct Cli {
 enum Command {
     /// Serve a model over an OpenAI-compatible API
     Serve(serve::Arguments),
+    /// Measure raw prompt and decode speed on random tokens
+    Bench(bench::Arguments),
+    /// Write a model as one GGUF file, in another type or with fewer layers
+    Convert(convert::Arguments),
+    /// Write a GGUF file with random weights in a real model's shape
+    Synth(synth::Arguments),
+    /// Internal: teacher-forced perplexity, and KL divergence from an oracle
+    #[command(hide = true)]
+    Score(score::Arguments),
 }
 
 /// Internal: runs the `strata` command. The first argument is the program's name.
@@ -29,6 +42,10 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
     tracing_subscriber::fmt().with_writer(std::io::stderr).with_ansi(false).with_target(false).without_time().init();
     let outcome = match cli.command {
         Command::Serve(arguments) => serve::run(arguments),
+        Command::Bench(arguments) => bench::run(arguments),
+        Command::Convert(arguments) => convert::run(arguments),
+        Command::Synth(arguments) => synth::run(arguments),
+        Command::Score(arguments) => score::run(arguments),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,

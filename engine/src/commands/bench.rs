@@ -1,0 +1,180 @@
+//! `strata bench`: raw speed, without a server or a tokenizer.
+//!
+//! Prompts are random tokens, and decode is fed random tokens too, so that no model can loop on a few experts. Each
+//! decode step waits for its token. One run warms up, and the median of the others counts.
+
+use std::time::Instant;
+
+use anyhow::{Result, ensure};
+use serde::Serialize;
+use strata_kernels::backend::{Chunk, Row, Sampling};
+
+use crate::model::Model;
+use crate::session::Planner;
+use crate::settings::{MAX_CONTEXT, Settings};
+use crate::{memory, weights};
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// Prompt lengths in tokens; K is 1,024
+    #[arg(long, value_name = "LIST", value_delimiter = ',', default_value = "1K", value_parser = token_count)]
+    prompts: Vec<usize>,
+
+    /// Tokens to decode after each prompt
+    #[arg(long, value_name = "N", default_value_t = 128, value_parser = clap::value_parser!(u16))]
+    decode: u16,
+
+    /// Timed runs of each length, after one that warms up
+    #[arg(long, value_name = "N", default_value_t = 3, value_parser = clap::value_parser!(u16).range(1..))]
+    runs: u16,
+
+    /// Print one JSON object instead of a table
+    #[arg(long)]
+    json: bool,
+
+    #[command(flatten)]
+    settings: Settings,
+}
+
+pub(super) fn token_count(text: &str) -> Result<usize, String> {
+    let (digits, unit) = text.trim().strip_suffix(['K', 'k']).map_or((text.trim(), 1), |digits| (digits, 1024));
+    let count = digits.parse::<usize>().ok().and_then(|count| count.checked_mul(unit));
+    count
+        .filter(|count| (1..=MAX_CONTEXT).contains(count))
+        .ok_or_else(|| format!("expected 1 to {MAX_CONTEXT} tokens, such as 500 or 4K"))
+}
+
+#[derive(Serialize)]
+struct Measurement {
+    prompt_tokens: usize,
+    decode_tokens: usize,
+    chunks: Vec<usize>,
+    f16_products: bool,
+    fused_experts: bool,
+    prompt_tps: Option<f64>,
+    decode_tps: Option<f64>,
+    /// Of weights alone.
+    decode_gb_per_s: Option<f64>,
+    warm_up: Rates,
+    runs: Vec<Rates>,
+}
+
+#[derive(Clone, Copy, Serialize)]
+struct Rates {
+    prompt_tps: f64,
+    decode_tps: Option<f64>,
+}
+
+pub fn run(arguments: Arguments) -> Result<()> {
+    let Arguments { prompts, decode, runs, json, settings } = arguments;
+    let needed = prompts.iter().max().unwrap_or(&0) + usize::from(decode);
+    let settings =
+        Settings { max_context: settings.max_context.or(Some(needed.min(MAX_CONTEXT))), cache_mib: 0, ..settings };
+    let weights = weights::open(&settings.model)?;
+    let context = weights.config().trained_context.min(settings.max_context.unwrap_or(needed));
+    ensure!(needed <= context, "the longest prompt and its decode take {needed} tokens, but the context is {context}");
+
+    let start = Instant::now();
+    let mut model = Model::load(&weights, &*memory::open_device(&settings)?, &settings, 0)?;
+    let load_seconds = start.elapsed().as_secs_f64();
+    model.map_all_pages()?;
+    let (device, synthetic) = (model.device().clone(), if weights.is_synthetic() { ", random weights" } else { "" });
+    tracing::info!("model: {} ({}, {}{synthetic})", weights.name(), weights.architecture(), weights.quantization());
+    tracing::info!("device: {} ({}, {})", device.name, device.backend, device.kernels);
+    model.memory_lines().iter().for_each(|line| tracing::info!("{line}"));
+
+    if !json {
+        println!("{:>8} {:>14} {:>8} {:>14} {:>13}", "prompt", "prompt tok/s", "decode", "decode tok/s", "weight GB/s");
+    }
+    let mut rows = Vec::new();
+    for prompt in prompts {
+        let row = measure(&mut model, &settings, prompt, decode.into(), runs)?;
+        if !json {
+            let [prompt_tps, decode_tps, bandwidth] = [row.prompt_tps, row.decode_tps, row.decode_gb_per_s]
+                .map(|rate| rate.map_or("-".into(), |rate| format!("{rate:.1}")));
+            println!("{prompt:>8} {prompt_tps:>14} {decode:>8} {decode_tps:>14} {bandwidth:>13}");
+        }
+        rows.push(row);
+    }
+
+    let (peak, footprint) = (peak_ram_bytes(), model.footprint());
+    if !json {
+        let (peak, file) =
+            (peak.map_or("unknown".into(), |bytes| format!("{} MiB", bytes >> 20)), weights.file_bytes() >> 20);
+        println!(
+            "peak RAM {peak}; file {file} MiB; KV cache {} MiB; loaded in {load_seconds:.1} s",
+            footprint.kv >> 20
+        );
+        return Ok(());
+    }
+    let report = serde_json::json!({
+        "schema": 1,
+        "model": weights.name(),
+        "architecture": weights.architecture(),
+        "quantization": weights.quantization(),
+        "synthetic": weights.is_synthetic(),
+        "backend": device.backend,
+        "device": device.name,
+        "kernels": device.kernels,
+        "load_s": load_seconds,
+        "file_bytes": weights.file_bytes(),
+        "kv_bytes": footprint.kv,
+        "vram_bytes": device.free_vram.map(|_| footprint.total()),
+        "peak_ram_bytes": peak,
+        "bytes_per_token": model.facts().bytes_per_token,
+        "rows": rows,
+    });
+    println!("{report}");
+    Ok(())
+}
+
+fn measure(model: &mut Model, settings: &Settings, prompt: usize, decode: usize, runs: u16) -> Result<Measurement> {
+    let (chunks, route) = (Planner::new(settings, model.limits().chunk).chunks(prompt), settings.route(prompt));
+    let (vocabulary, greedy) = (model.facts().vocabulary as u32, [Sampling::GREEDY]);
+    let mut rng = fastrand::Rng::with_seed(prompt as u64);
+    let mut run = || {
+        let tokens: Vec<u32> = (0..prompt + decode).map(|_| rng.u32(..vocabulary)).collect();
+        let begun = Instant::now();
+        let mut start = 0;
+        for length in &chunks {
+            model.prompt(&Chunk { sequence: 0, start, tokens: &tokens[start..start + length], route })?;
+            start += length;
+        }
+        model.head(chunks[chunks.len() - 1] - 1, &greedy)?;
+        let read = Instant::now();
+        for (position, &token) in tokens.iter().enumerate().skip(prompt) {
+            model.decode(&[Row { sequence: 0, position, token }], &greedy)?;
+        }
+        let decode_tps = (decode > 0).then(|| decode as f64 / read.elapsed().as_secs_f64());
+        ensure!(model.logits(0..1)?.iter().all(|logit| logit.is_finite()), "the logits are not finite");
+        Ok(Rates { prompt_tps: prompt as f64 / (read - begun).as_secs_f64(), decode_tps })
+    };
+    let warm_up = run()?;
+    let runs = (0..runs).map(|_| run()).collect::<Result<Vec<_>>>()?;
+    let decode_tps = median(runs.iter().filter_map(|run| run.decode_tps).collect());
+    Ok(Measurement {
+        prompt_tokens: prompt,
+        decode_tokens: decode,
+        chunks,
+        f16_products: route.f16_products,
+        fused_experts: route.fused_experts && model.facts().has_experts,
+        prompt_tps: median(runs.iter().map(|run| run.prompt_tps).collect()),
+        decode_tps,
+        decode_gb_per_s: decode_tps.map(|rate| rate * model.facts().bytes_per_token as f64 / 1e9),
+        warm_up,
+        runs,
+    })
+}
+
+fn median(mut values: Vec<f64>) -> Option<f64> {
+    values.sort_by(f64::total_cmp);
+    Some((values.get(values.len() / 2)? + values[(values.len() - 1) / 2]) / 2.0)
+}
+
+/// The most that was ever resident, mapped weights included. Only Linux says.
+fn peak_ram_bytes() -> Option<u64> {
+    let status = std::fs::read_to_string("/proc/self/status").ok()?;
+    let kibibytes =
+        status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.trim().strip_suffix(" kB")?.parse::<u64>().ok())?;
+    Some(kibibytes << 10)
+}

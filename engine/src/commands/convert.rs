@@ -1,0 +1,49 @@
+//! `strata convert`.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use indicatif::DecimalBytes;
+use strata_kernels::quant::Format;
+
+use crate::settings::DEFAULT_MODEL;
+use crate::weights::{self, convert::Conversion};
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// GGUF file, model folder or Hugging Face id
+    #[arg(long, short, env = "STRATA_MODEL", default_value = DEFAULT_MODEL)]
+    model: String,
+
+    /// The GGUF file to write [default: MODEL-TYPE.gguf]
+    #[arg(long, short, visible_alias = "out", value_name = "FILE")]
+    output: Option<PathBuf>,
+
+    /// F32, F16, BF16, Q8_0 or Q4_0 [default: Q8_0 from safetensors; a GGUF keeps its types]
+    #[arg(long = "type", value_name = "TYPE", value_parser = encodable)]
+    format: Option<Format>,
+
+    /// Keep only the first N layers
+    #[arg(long, value_name = "N")]
+    layers: Option<usize>,
+}
+
+fn encodable(name: &str) -> Result<Format, String> {
+    Format::from_name(name).filter(|format| Format::ENCODABLE.contains(format)).ok_or_else(|| {
+        let names: Vec<_> = Format::ENCODABLE.iter().map(|format| format.name()).collect();
+        format!("convert writes {}; llama-quantize makes the other types", names.join(", "))
+    })
+}
+
+pub fn run(arguments: Arguments) -> Result<()> {
+    let weights = weights::open_original(&arguments.model)?;
+    let format = arguments.format.or(weights.path().is_dir().then_some(Format::Q8_0));
+    let output = arguments.output.unwrap_or_else(|| {
+        let name = weights.name().rsplit('/').next().unwrap_or_default().replace(':', "-");
+        let layers = arguments.layers.map_or(String::new(), |layers| format!("-{layers}-layers"));
+        format!("{name}{layers}{}.gguf", format.map_or(String::new(), |format| format!("-{format}"))).into()
+    });
+    let bytes = Conversion { format, layers: arguments.layers }.write(&weights, &output)?;
+    println!("wrote {} ({})", output.display(), DecimalBytes(bytes));
+    Ok(())
+}

@@ -1,0 +1,24 @@
+//! `strata synth`.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use indicatif::DecimalBytes;
+
+use crate::weights::synth::Synthesis;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// The GGUF file to write
+    #[arg(long, short, visible_alias = "out", value_name = "FILE")]
+    output: PathBuf,
+
+    #[command(flatten)]
+    synthesis: Synthesis,
+}
+
+pub fn run(arguments: Arguments) -> Result<()> {
+    let bytes = arguments.synthesis.write(&arguments.output)?;
+    println!("wrote {} ({}, random weights)", arguments.output.display(), DecimalBytes(bytes));
+    Ok(())
+}

@@ -1,0 +1,8 @@
+//! Which device a model runs on, and how its memory is spent. Internal.
+
+mod device;
+mod plan;
+mod report;
+
+pub use device::open_device;
+pub use plan::{Plan, Room, plan};

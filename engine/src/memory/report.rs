@@ -1,0 +1,50 @@
+//! The lines that say where the memory went.
+
+use strata_kernels::backend::{Footprint, KvType, PAGE_TOKENS};
+
+use super::plan::{Plan, Room};
+use crate::model::Facts;
+
+pub(super) fn mib(bytes: usize) -> String {
+    format!("{} MiB", bytes.div_ceil(1 << 20))
+}
+
+pub(super) fn parts(footprint: &Footprint) -> String {
+    let Footprint { weights, kv, state, scratch } = *footprint;
+    let parts = [("weights", weights), ("KV cache", kv), ("recurrent state", state), ("scratch", scratch)];
+    let present = parts.into_iter().filter(|(_, bytes)| *bytes > 0);
+    present.map(|(what, bytes)| format!("{what} {}", mib(bytes))).collect::<Vec<_>>().join(", ")
+}
+
+impl Plan {
+    pub fn lines(&self, facts: &Facts) -> Vec<String> {
+        let Plan { limits, footprint, .. } = self;
+        let of = match self.room {
+            Some(Room::Ram(available)) => format!(" of RAM, with {} available", mib(available)),
+            Some(room @ Room::Vram { free, .. }) => {
+                format!(" of VRAM, with {} free and {} usable", mib(free), mib(room.bytes()))
+            }
+            None => String::new(),
+        };
+        let kv = if limits.kv == KvType::F16 { "f16" } else { "int8" };
+        let mut sizes = format!(
+            "limits: context {}, chunk {}, batch {}, {kv} KV cache of {} tokens",
+            limits.context,
+            limits.chunk,
+            limits.sequences,
+            limits.pages * PAGE_TOKENS
+        );
+        if facts.recurrent {
+            sizes += &format!(", {} checkpoints", limits.checkpoints);
+        }
+        let mut lines = vec![format!("memory: {}{of}: {}", mib(footprint.total()), parts(footprint)), sizes];
+        if facts.ngram_table_bytes > 0 {
+            lines.push(format!(
+                "memory: the n-gram table of {} stays in its file",
+                mib(facts.ngram_table_bytes as usize)
+            ));
+        }
+        lines.extend(self.notes.iter().map(|note| format!("note: {note}")));
+        lines
+    }
+}

@@ -1,0 +1,64 @@
+//! Attention, with or without an output gate, norms on the heads, and an indexer.
+
+use anyhow::Result;
+use strata_kernels::network::{Attention, Indexer, Input, Matrix, Op, Output, Project, Rope};
+
+use crate::model::builder::Builder;
+use crate::weights::config::{AttentionConfig, IndexerConfig};
+
+impl Builder<'_> {
+    pub fn attention(
+        &mut self,
+        input: Input,
+        output: Output,
+        rope: &Rope,
+        indexer: Option<IndexerConfig>,
+    ) -> Result<()> {
+        let config = self.config;
+        let AttentionConfig { heads, kv_heads, head_width, scale, .. } = config.attention;
+        let gated = config.architecture.is_hybrid();
+        let (query_rows, kv_rows) = (heads * head_width * (1 + usize::from(gated)), kv_heads * head_width);
+        let parts = [("attn_q", query_rows), ("attn_k", kv_rows), ("attn_v", kv_rows)];
+        let [query, key, value] = self.matrices("attn_qkv", parts, config.width)?;
+
+        let mut products = Vec::new();
+        let normed = config.architecture.is_qwen();
+        let attended = self.buffer("heads", heads * head_width);
+        let attention = Attention {
+            query: self.product("query", query, &mut products),
+            key: self.product("key", key, &mut products),
+            value: self.product("value", value, &mut products),
+            output: attended,
+            heads,
+            kv_heads,
+            head_width,
+            scale,
+            gated,
+            query_norm: normed.then(|| self.norm("attn_q_norm", head_width)).transpose()?,
+            key_norm: normed.then(|| self.norm("attn_k_norm", head_width)).transpose()?,
+            rope: rope.clone(),
+            indexer: indexer.map(|indexer| self.indexer(indexer, &mut products)).transpose()?,
+        };
+        self.push(Op::Project(Project { input, products }));
+        self.push(Op::Attention(attention));
+        let matrix = self.matrix("attn_output", config.width, heads * head_width)?;
+        self.project_out(attended, matrix, output);
+        Ok(())
+    }
+
+    fn indexer(&mut self, config: IndexerConfig, products: &mut Vec<(Matrix, Output)>) -> Result<Indexer> {
+        let IndexerConfig { heads, width, block_tokens, budget_tokens } = config;
+        let query = self.matrix("indexer.q_proj", heads * width, self.config.width)?;
+        let key = self.matrix("indexer.k_proj", width, self.config.width)?;
+        Ok(Indexer {
+            query: self.product("indexer query", query, products),
+            key: self.product("indexer key", key, products),
+            heads,
+            width,
+            block_tokens,
+            budget_blocks: budget_tokens / block_tokens,
+            query_norm: self.norm("indexer.q_norm", width)?,
+            key_norm: self.norm("indexer.k_norm", width)?,
+        })
+    }
+}

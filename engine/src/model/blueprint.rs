@@ -1,0 +1,59 @@
+//! Every architecture, as a sequence of blocks.
+
+use anyhow::Result;
+use strata_kernels::network::{Embed, Network, Op, Output, Project};
+
+use super::builder::Builder;
+use super::facts::Facts;
+use super::ngram_table::NgramTable;
+use crate::weights::Weights;
+use crate::weights::config::Layer;
+
+/// A model that is checked and ready to load. Making one reads no matrix.
+pub struct Blueprint {
+    pub network: Network,
+    pub(super) ngram_table: Option<NgramTable>,
+    pub facts: Facts,
+}
+
+impl Blueprint {
+    pub fn new(weights: &Weights) -> Result<Blueprint> {
+        let config = weights.config();
+        let mut builder = Builder::new(weights);
+        let residual = builder.residual();
+        let vocabulary = weights.tensor("token_embd.weight").map_or(1, |table| table.rows());
+        let table = builder.matrix("token_embd", vocabulary, config.width)?;
+        builder.push(Op::Embed(Embed { table: table.clone(), scale: config.embedding_scale, output: residual }));
+
+        let rope = builder.rope()?;
+        let mut ngram_table = None;
+        for (index, layer) in config.layers.iter().enumerate() {
+            builder.enter_layer(Some(index));
+            if let Some(ngram) = config.ngram.as_ref().filter(|ngram| ngram.layer == index) {
+                ngram_table = Some(builder.ngram(ngram)?);
+            }
+            let (input, output) = builder.branch("attn_norm", "hc_attn")?;
+            match layer {
+                Layer::Attention(indexer) => builder.attention(input, output, &rope, *indexer)?,
+                Layer::DeltaNet(net) => builder.delta_net(input, output, *net)?,
+            }
+            let (input, output) = builder.branch(config.architecture.feed_forward_norm(), "hc_ffn")?;
+            match config.experts {
+                Some(experts) => builder.experts(input, output, experts)?,
+                None => builder.feed_forward(input, output)?,
+            }
+        }
+        let body = builder.take_ops();
+
+        builder.enter_layer(None);
+        let input = builder.final_input()?;
+        let matrix = if builder.has("output") { builder.matrix("output", vocabulary, config.width)? } else { table };
+        let logits = builder.buffer("logits", vocabulary);
+        let output = Output::Store { buffer: logits, scale: config.logit_scale.recip() };
+        builder.push(Op::Project(Project { input, products: vec![(matrix, output)] }));
+        let head = builder.take_ops();
+
+        let network = Network { widths: builder.finish()?, body, head, residual, logits };
+        Ok(Blueprint { network, ngram_table, facts: Facts::of(weights, vocabulary) })
+    }
+}

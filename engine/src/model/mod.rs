@@ -1,0 +1,140 @@
+//! A model: its weights arranged as a network, and loaded on a device. Internal.
+
+mod blocks;
+mod blueprint;
+mod builder;
+mod facts;
+pub mod forced;
+mod ngram_table;
+
+use std::ops::Range;
+
+use anyhow::{Context, Result, ensure};
+use strata_kernels::backend::{Backend, Chunk, Description, Device, Footprint, Limits, Row, Sampling};
+use strata_kernels::network::Buffer;
+
+use crate::memory::{self, Plan};
+use crate::settings::Settings;
+use crate::weights::Weights;
+pub use blueprint::Blueprint;
+pub use facts::Facts;
+use ngram_table::{History, NgramTable};
+
+/// A [`Backend`] together with what stays on the host. Its methods mean what the back end's do.
+pub struct Model {
+    backend: Box<dyn Backend>,
+    logits: Buffer,
+    ngram_table: Option<NgramTable>,
+    /// The last tokens of each state slot, which the n-gram table needs.
+    histories: Vec<History>,
+    facts: Facts,
+    device: Description,
+    plan: Plan,
+}
+
+impl Model {
+    /// Loads with the largest limits that `settings` ask for and that fit. `checkpoints` is a wish.
+    pub fn load(weights: &Weights, device: &dyn Device, settings: &Settings, checkpoints: usize) -> Result<Model> {
+        let blueprint = Blueprint::new(weights)?;
+        let room = memory::Room::of(device.description(), settings)?;
+        let footprint = |limits: &Limits| Ok(device.footprint(&blueprint.network, limits)?);
+        let plan = memory::plan(settings, checkpoints, &blueprint.facts, room, footprint);
+        let loaded = plan.and_then(|plan| Model::place(blueprint, device, plan));
+        loaded.with_context(|| weights.path().display().to_string())
+    }
+
+    /// Loads with exactly these limits.
+    pub fn with_limits(weights: &Weights, device: &dyn Device, limits: Limits) -> Result<Model> {
+        let blueprint = Blueprint::new(weights)?;
+        let footprint = device.footprint(&blueprint.network, &limits)?;
+        Model::place(blueprint, device, Plan { limits, footprint, room: None, notes: Vec::new() })
+    }
+
+    fn place(blueprint: Blueprint, device: &dyn Device, plan: Plan) -> Result<Model> {
+        let Blueprint { network, ngram_table, facts } = blueprint;
+        Ok(Model {
+            logits: network.logits,
+            backend: device.load(network, plan.limits)?,
+            ngram_table,
+            histories: vec![History::default(); plan.limits.sequences + plan.limits.checkpoints],
+            facts,
+            device: device.description().clone(),
+            plan,
+        })
+    }
+
+    pub fn facts(&self) -> &Facts {
+        &self.facts
+    }
+
+    pub fn limits(&self) -> &Limits {
+        &self.plan.limits
+    }
+
+    pub fn device(&self) -> &Description {
+        &self.device
+    }
+
+    pub fn footprint(&self) -> Footprint {
+        self.plan.footprint
+    }
+
+    /// Where the memory went, and what was cut to fit, for the log.
+    pub fn memory_lines(&self) -> Vec<String> {
+        self.plan.lines(&self.facts)
+    }
+
+    pub fn map_pages(&mut self, sequence: usize, pages: &[u32]) -> Result<()> {
+        Ok(self.backend.map_pages(sequence, pages)?)
+    }
+
+    /// Gives sequence 0 every page, for a caller that runs no other.
+    pub fn map_all_pages(&mut self) -> Result<()> {
+        let pages = self.limits().context.div_ceil(strata_kernels::backend::PAGE_TOKENS);
+        self.map_pages(0, &(0..pages as u32).collect::<Vec<_>>())
+    }
+
+    pub fn prompt(&mut self, chunk: &Chunk) -> Result<()> {
+        let row = |(position, &token)| Row { sequence: chunk.sequence, position, token };
+        let histories = self.look_up_ngrams((chunk.start..).zip(chunk.tokens).map(row))?;
+        self.backend.prompt(chunk)?;
+        self.histories = histories;
+        Ok(())
+    }
+
+    pub fn head(&mut self, first_row: usize, samplings: &[Sampling]) -> Result<Vec<u32>> {
+        Ok(self.backend.head(first_row, samplings)?)
+    }
+
+    pub fn decode(&mut self, rows: &[Row], samplings: &[Sampling]) -> Result<Vec<u32>> {
+        let histories = self.look_up_ngrams(rows.iter().copied())?;
+        let tokens = self.backend.decode(rows, samplings)?;
+        self.histories = histories;
+        Ok(tokens)
+    }
+
+    /// Rows of the last [`Model::head`] or [`Model::decode`], one after another.
+    pub fn logits(&mut self, rows: Range<usize>) -> Result<Vec<f32>> {
+        Ok(self.backend.read(self.logits, rows)?)
+    }
+
+    pub fn copy_state(&mut self, from: usize, to: usize) -> Result<()> {
+        self.backend.copy_state(from, to)?;
+        self.histories[to] = self.histories[from];
+        Ok(())
+    }
+
+    /// Feeds the back end the rows' n-gram embeddings. Returns the histories that hold once the step has run.
+    fn look_up_ngrams(&mut self, rows: impl Iterator<Item = Row>) -> Result<Vec<History>> {
+        let mut histories = self.histories.clone();
+        let Some(table) = &mut self.ngram_table else { return Ok(histories) };
+        let mut windows = Vec::new();
+        for row in rows {
+            ensure!(row.sequence < self.plan.limits.sequences, "there is no sequence {}", row.sequence);
+            histories[row.sequence].push(row.position, row.token);
+            windows.push(histories[row.sequence]);
+        }
+        self.backend.write(table.buffer, table.look_up(&windows))?;
+        Ok(histories)
+    }
+}

@@ -1,0 +1,144 @@
+//! The n-gram table. It stays in its file, and each token reads a few scattered rows of it.
+
+use std::num::NonZero;
+use std::sync::Arc;
+use std::thread;
+
+use strata_kernels::network::Buffer;
+
+use crate::weights::config::{MAX_NGRAM, NgramConfig};
+use crate::weights::mapping::{Hint, Mapping};
+use crate::weights::{Tensor, Weights};
+
+/// Tokens whose rows a thread asks the system for before it waits for the first. Fewer do not earn a thread.
+const TOKENS_IN_FLIGHT: usize = 32;
+
+/// The latest tokens of a sequence, newest first.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct History([Option<u32>; MAX_NGRAM]);
+
+impl History {
+    pub fn push(&mut self, position: usize, token: u32) {
+        if position == 0 {
+            *self = History::default();
+        }
+        self.0.rotate_right(1);
+        self.0[0] = Some(token);
+    }
+
+    /// The table's row for each head.
+    fn rows(self, config: &NgramConfig) -> impl Iterator<Item = usize> {
+        let mut hashes = [0u64; MAX_NGRAM];
+        let (mut hash, mut hidden) = (0, false);
+        for (back, multiplier) in config.multipliers.iter().enumerate() {
+            let token = self.0[back].filter(|_| !hidden).unwrap_or(config.separator);
+            hidden = back > 0 && token == config.separator;
+            hash ^= u64::from(token).wrapping_mul(*multiplier);
+            hashes[back] = hash;
+        }
+        let heads_per_size = config.heads.len() / (config.multipliers.len() - 1);
+        let row = move |(head, (first, count)): (usize, &(u64, u64))| first + hashes[1 + head / heads_per_size] % count;
+        config.heads.iter().enumerate().map(row).map(|row| row as usize)
+    }
+}
+
+pub struct NgramTable {
+    /// Where the network expects a step's embeddings.
+    pub buffer: Buffer,
+    reader: Reader,
+    threads: usize,
+    embeddings: Vec<f32>,
+}
+
+struct Reader {
+    table: Tensor,
+    config: NgramConfig,
+    /// The files that the table lies in.
+    files: Vec<Arc<Mapping>>,
+}
+
+impl NgramTable {
+    pub fn new(weights: &Weights, table: Tensor, config: NgramConfig, buffer: Buffer) -> NgramTable {
+        let files = weights.files().iter().map(|(_, file)| file.clone());
+        let files = files.filter(|file| table.pieces().any(|piece| file.holds(piece))).collect();
+        let reader = Reader { table, config, files };
+        reader.table.pieces().for_each(|piece| reader.advise(piece, Hint::Scattered));
+        let threads = thread::available_parallelism().map_or(1, NonZero::get);
+        NgramTable { buffer, reader, threads, embeddings: Vec::new() }
+    }
+
+    /// One embedding for the newest token of each history.
+    pub fn look_up(&mut self, histories: &[History]) -> &[f32] {
+        let (reader, width) = (&self.reader, self.reader.config.embedding_width());
+        if self.embeddings.len() < histories.len() * width {
+            // Fresh zeroes cost nothing until the threads write them.
+            self.embeddings = vec![0.0; histories.len() * width];
+        }
+        let embeddings = &mut self.embeddings[..histories.len() * width];
+        let share = histories.len().div_ceil(self.threads).max(TOKENS_IN_FLIGHT);
+        let mut shares = histories.chunks(share).zip(embeddings.chunks_mut(share * width));
+        let own = shares.next();
+        thread::scope(|scope| {
+            for (histories, embeddings) in shares {
+                scope.spawn(move || reader.read(histories, embeddings));
+            }
+            if let Some((histories, embeddings)) = own {
+                reader.read(histories, embeddings);
+            }
+        });
+        embeddings
+    }
+}
+
+impl Reader {
+    fn advise(&self, bytes: &[u8], hint: Hint) {
+        if let Some(file) = self.files.iter().find(|file| file.holds(bytes)) {
+            file.advise(bytes, hint);
+        }
+    }
+
+    fn read(&self, histories: &[History], embeddings: &mut [f32]) {
+        let mut outputs = embeddings.chunks_exact_mut(self.config.row_width);
+        for batch in histories.chunks(TOKENS_IN_FLIGHT) {
+            let numbers = batch.iter().flat_map(|history| history.rows(&self.config));
+            let rows: Vec<&[u8]> = numbers.map(|number| self.table.row(number)).collect();
+            rows.iter().for_each(|row| self.advise(row, Hint::Soon));
+            rows.iter().zip(&mut outputs).for_each(|(row, output)| self.table.format.decode(row, output));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const SEPARATOR: u32 = 248_044;
+
+    /// Heads 0, 7, 8 and 15 of Flash-Next, for the last of `tokens`.
+    fn rows(tokens: &[u32]) -> [usize; 4] {
+        let mut first = 0;
+        let heads = [3, 23, 33, 47, 59, 63, 69, 77, 81, 93, 107, 147, 153, 159, 161, 171].map(|extra| {
+            first += 20_000_000 + extra;
+            (first - 20_000_000 - extra, 20_000_000 + extra)
+        });
+        let multipliers = vec![23_703_573_157_769, 20_109_073_645_365, 8_052_911_324_071];
+        let config =
+            NgramConfig { layer: 1, multipliers, heads: heads.into(), row_width: 160, taps: 4, separator: SEPARATOR };
+        let mut history = History([Some(5); MAX_NGRAM]);
+        tokens.iter().enumerate().for_each(|(position, token)| history.push(position, *token));
+        let rows: Vec<_> = history.rows(&config).collect();
+        [0, 7, 8, 15].map(|head| rows[head])
+    }
+
+    #[test]
+    fn rows_are_those_of_the_published_model() {
+        assert_eq!(rows(&[9707]), [16_410_909, 152_932_897, 169_641_436, 300_984_276]);
+        assert_eq!(rows(&[9707, 11, 1879]), [6_380_558, 148_942_556, 164_226_950, 312_121_804]);
+    }
+
+    #[test]
+    fn the_separator_hides_its_predecessors_only_from_later_tokens() {
+        assert_eq!(rows(&[11, SEPARATOR, 9707]), rows(&[9707]));
+        assert_ne!(rows(&[11, SEPARATOR]), rows(&[SEPARATOR]));
+    }
+}

@@ -1,0 +1,105 @@
+//! The safetensors files of a folder, mapped.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use safetensors::{Dtype, SafeTensorError, SafeTensors};
+use strata_kernels::network::Bytes;
+use strata_kernels::quant::Format;
+
+use super::read_json;
+use crate::weights::source::{has_extension, list};
+use crate::weights::{Architecture, Metadata, Store, Tensor};
+
+pub const INDEX: &str = "model.safetensors.index.json";
+
+/// The language model's tensors under the checkpoint's names, less the prefixes `model.` and `language_model.`.
+#[derive(Default)]
+pub struct Checkpoint {
+    pub tensors: BTreeMap<String, Tensor>,
+    integers: BTreeMap<String, Vec<u64>>,
+}
+
+/// The files that hold the weights: those that the index in `folder` names, or else the one that needs no index.
+pub fn weight_files(folder: &Path) -> Result<BTreeSet<String>> {
+    #[derive(serde::Deserialize)]
+    struct Index {
+        weight_map: BTreeMap<String, String>,
+    }
+    let path = folder.join(INDEX);
+    if !path.exists() {
+        return Ok(["model.safetensors".into()].into());
+    }
+    Ok(read_json::<Index>(&path)?.weight_map.into_values().collect())
+}
+
+pub fn read(folder: &Path, store: &mut Store) -> Result<Checkpoint> {
+    let mut paths: Vec<_> = weight_files(folder)?.iter().map(|name| folder.join(name)).collect();
+    if !folder.join(INDEX).exists() && !paths[0].exists() {
+        paths = list(folder)?.into_iter().filter(|path| has_extension(path, "safetensors")).collect();
+    }
+    let mut checkpoint = Checkpoint::default();
+    for path in paths {
+        ensure!(path.exists(), "{}: this part of the checkpoint is missing", path.display());
+        let added = store.map(&path).and_then(|mapping| checkpoint.add(&Bytes::new(mapping)));
+        added.with_context(|| path.display().to_string())?;
+    }
+    Ok(checkpoint)
+}
+
+impl Checkpoint {
+    fn add(&mut self, file: &Bytes) -> Result<()> {
+        ensure!(!file.starts_with(b"version https://git-lfs"), "this is a Git LFS pointer; run `git lfs pull`");
+        let (header_bytes, header) = SafeTensors::read_metadata(file).map_err(|error| match error {
+            SafeTensorError::MetadataIncompleteBuffer | SafeTensorError::InvalidHeaderLength => {
+                anyhow!("the file is cut off or damaged: its size disagrees with its header; download it again")
+            }
+            other => anyhow!("not a safetensors file: {other}"),
+        })?;
+        let data = file.slice(size_of::<u64>() + header_bytes..file.len());
+        for (full_name, info) in header.tensors() {
+            let name = full_name.trim_start_matches("model.").trim_start_matches("language_model.");
+            if name.starts_with("visual.") || name.starts_with("mtp.") || name.ends_with("rotary_emb.inv_freq") {
+                continue;
+            }
+            let bytes = data.slice(info.data_offsets.0..info.data_offsets.1);
+            ensure!(!bytes.is_empty() && !info.shape.is_empty(), "tensor {full_name:?} has the shape {:?}", info.shape);
+            let format = match info.dtype {
+                Dtype::F32 => Format::F32,
+                Dtype::F16 => Format::F16,
+                Dtype::BF16 => Format::BF16,
+                Dtype::I64 => {
+                    self.integers
+                        .insert(name.into(), bytes.as_chunks().0.iter().copied().map(u64::from_le_bytes).collect());
+                    continue;
+                }
+                other => {
+                    bail!("tensor {full_name:?} has the unknown tensor type {other}; Strata reads F32, F16 and BF16")
+                }
+            };
+            let dims = info.shape.iter().rev().copied().collect();
+            let earlier = self.tensors.insert(name.into(), Tensor::new(dims, format, bytes));
+            ensure!(earlier.is_none(), "tensor {full_name:?} is also in another file of the folder");
+        }
+        Ok(())
+    }
+
+    /// A checkpoint keeps the n-gram hash's constants in tensors, where GGUF has keys.
+    pub fn describe_ngram_table(&self, architecture: Architecture, metadata: &mut Metadata) -> Result<()> {
+        let Some((_, table)) = self.tensors.iter().find(|(name, _)| name.contains(".ngram_embedding.")) else {
+            return Ok(());
+        };
+        metadata.set(architecture.key("embedding_length_per_layer_input"), u32::try_from(table.columns())?);
+        for (suffix, key) in [
+            ("layer_multipliers", "ple.layer_multipliers"),
+            ("ngram_heads_offsets", "ple.head_offsets"),
+            ("ngram_heads_vocab_sizes", "ple.head_vocab_sizes"),
+        ] {
+            let found = self.integers.iter().find(|(name, _)| name.ends_with(suffix));
+            let (_, values) = found.ok_or_else(|| anyhow!("tensor ple_embedding.{suffix} is missing"))?;
+            metadata.set(architecture.key(key), values.clone());
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,133 @@
+//! Writes opened weights as one GGUF file, in another format or with fewer layers.
+
+use std::path::Path;
+
+use anyhow::{Result, ensure};
+use strata_kernels::quant::Format;
+
+use super::{MIX_KEY, Metadata, NGRAM_TABLE, Recipe, Tensor, Value, Weights, gguf, layer_of};
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Conversion {
+    /// One of [`Format::ENCODABLE`]. Without it, matrices keep their formats.
+    pub format: Option<Format>,
+    /// Keep only the first layers.
+    pub layers: Option<usize>,
+}
+
+impl Conversion {
+    /// Returns the file's size.
+    pub fn write(&self, weights: &Weights, path: &Path) -> Result<u64> {
+        let is_source =
+            |source: &Path| matches!((source.canonicalize(), path.canonicalize()), (Ok(a), Ok(b)) if a == b);
+        let overwrites = weights.files().iter().any(|(source, _)| is_source(source));
+        ensure!(!overwrites, "{}: this is a file of the model itself; choose another output", path.display());
+        let available = weights.config().layers.len();
+        ensure!(
+            self.layers.is_none_or(|layers| (1..=available).contains(&layers)),
+            "{}: --layers must be from 1 to the model's {available}",
+            weights.path().display()
+        );
+        gguf::write(path, &self.metadata(weights), &self.tensors(weights))
+    }
+
+    fn drops_ngram_table(&self, weights: &Weights) -> bool {
+        weights.config().ngram.as_ref().zip(self.layers).is_some_and(|(ngram, layers)| ngram.layer >= layers)
+    }
+
+    fn metadata(&self, weights: &Weights) -> Metadata {
+        let architecture = weights.config().architecture;
+        let mut metadata = weights.metadata().clone();
+        metadata.retain(|key, _| !key.starts_with("split.") && key != "general.alignment");
+        metadata.set(
+            "general.name",
+            metadata.get("general.name").ok().flatten().unwrap_or(weights.name()).to_owned().as_str(),
+        );
+        if let Some(format) = self.format {
+            metadata.set("general.file_type", file_type(format));
+            metadata.set("general.quantization_version", 2u32);
+            metadata.set(MIX_KEY, format.name());
+        }
+        if let Some(layers) = self.layers {
+            metadata.set(architecture.key("block_count"), layers as u32);
+            metadata.retain(|key, value| match (key.strip_prefix(&architecture.key("")).unwrap_or(""), value) {
+                ("attention.compress_ratios" | "attention.recurrent_layers", Value::Numbers(scalar, bytes)) => {
+                    bytes.truncate(layers * scalar.bytes());
+                    true
+                }
+                ("nextn_predict_layers", _) => false,
+                (key, _) if key.starts_with("ple.") || key == "embedding_length_per_layer_input" => {
+                    !self.drops_ngram_table(weights)
+                }
+                _ => true,
+            });
+        }
+        metadata
+    }
+
+    fn tensors(&self, weights: &Weights) -> Vec<Recipe> {
+        let kept = |name: &str| match layer_of(name) {
+            Some(layer) => self.layers.is_none_or(|layers| layer < layers),
+            None => name != NGRAM_TABLE || !self.drops_ngram_table(weights),
+        };
+        let mut tensors: Vec<_> = weights.tensors().filter(|(name, _)| kept(name)).flat_map(split_gate_up).collect();
+        tensors.sort_by_key(|(name, _)| layer_of(name));
+        let head = if weights.tensor("output.weight").is_some() { "output.weight" } else { "token_embd.weight" };
+        let recode = |(name, tensor): (String, Tensor)| {
+            let format = match self.format {
+                _ if stays_f32(&name, &tensor.dims) => Format::F32,
+                None => tensor.format,
+                Some(wanted) if wanted.is_quantized() && stays_unquantized(&name) => tensor.format,
+                Some(Format::Q4_0) if name == head => fitting(Format::Q8_0, tensor.columns()),
+                Some(wanted) => fitting(wanted, tensor.columns()),
+            };
+            Recipe::recode(name, tensor, format)
+        };
+        tensors.into_iter().map(recode).collect()
+    }
+}
+
+/// Vectors, convolutions and routers are small, and llama.cpp keeps them in F32 too.
+pub(super) fn stays_f32(name: &str, dims: &[usize]) -> bool {
+    dims.len() == 1 || name.contains("conv1d") || name.contains("ffn_gate_inp")
+}
+
+/// Matrices that choose or gate, where rounding matters most and saves least.
+pub(super) fn stays_unquantized(name: &str) -> bool {
+    ["indexer.", "_inject", "ssm_alpha", "ssm_beta"].iter().any(|part| name.contains(part))
+}
+
+/// `wanted`, unless a row is not whole blocks of it.
+pub(super) fn fitting(wanted: Format, columns: usize) -> Format {
+    [wanted, Format::Q8_0]
+        .into_iter()
+        .find(|format| columns.is_multiple_of(format.block_values()))
+        .unwrap_or(Format::F16)
+}
+
+/// ggml's label for a file that is mostly of one format.
+fn file_type(format: Format) -> u32 {
+    match format {
+        Format::F16 => 1,
+        Format::Q4_0 => 2,
+        Format::Q8_0 => 7,
+        Format::BF16 => 32,
+        _ => 0,
+    }
+}
+
+/// llama.cpp reads the experts' merged gate and up for some architectures only, so files get them apart.
+fn split_gate_up((name, tensor): (&str, &Tensor)) -> Vec<(String, Tensor)> {
+    match tensor.dims[..] {
+        [columns, both, experts] if name.ends_with("ffn_gate_up_exps.weight") && both % 2 == 0 => {
+            let half = |part: &str, first: usize| {
+                let starts = (0..experts).map(|expert| expert * both + first);
+                let mut half = tensor.gather_rows(starts.map(|start| start..start + both / 2));
+                half.dims = vec![columns, both / 2, experts];
+                (name.replace("gate_up", part), half)
+            };
+            vec![half("gate", 0), half("up", both / 2)]
+        }
+        _ => vec![(name.into(), tensor.clone())],
+    }
+}

@@ -1,0 +1,142 @@
+//! Models from the Hugging Face hub, and the cache that keeps them.
+//!
+//! An entry is a folder under `models/`. It is made under `downloads/` by the one process that holds its lock, and
+//! renamed into place when whole, so an entry that exists needs neither a check nor the network.
+
+mod client;
+mod id;
+
+use std::env;
+use std::fs::{self, File, TryLockError};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use strata_kernels::quant::Format;
+
+use super::convert::Conversion;
+use super::source::open_path;
+use super::{Weights, checkpoint};
+use client::{Client, RemoteFile};
+pub use id::HubId;
+
+#[derive(Clone, Debug)]
+pub struct Hub {
+    pub endpoint: String,
+    pub token: Option<String>,
+    pub cache: PathBuf,
+    /// Seconds without a byte, after which a request has failed.
+    pub timeout: u64,
+}
+
+/// What becomes of a repository of safetensors.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Keep {
+    Converted,
+    Original,
+}
+
+impl Hub {
+    pub fn from_environment() -> Result<Hub> {
+        let variable =
+            |name| env::var(name).ok().map(|value| value.trim().to_owned()).filter(|value| !value.is_empty());
+        let cache = variable("STRATA_CACHE").map(PathBuf::from).or_else(|| Some(dirs::cache_dir()?.join("strata")));
+        Ok(Hub {
+            endpoint: variable("HF_ENDPOINT").unwrap_or("https://huggingface.co".into()).trim_end_matches('/').into(),
+            token: variable("HF_TOKEN"),
+            cache: cache.ok_or_else(|| anyhow!("this user has no cache folder; set STRATA_CACHE"))?,
+            timeout: variable("HF_HUB_DOWNLOAD_TIMEOUT").and_then(|seconds| seconds.parse().ok()).unwrap_or(60),
+        })
+    }
+
+    /// Safetensors are converted to Q8_0 on the first call.
+    pub fn open(&self, id: &HubId) -> Result<Weights> {
+        self.open_entry(id, Keep::Converted)
+    }
+
+    pub fn open_original(&self, id: &HubId) -> Result<Weights> {
+        self.open_entry(id, Keep::Original)
+    }
+
+    fn open_entry(&self, id: &HubId, keep: Keep) -> Result<Weights> {
+        let entry = self.cache.join("models").join(entry_name(id, keep));
+        if !entry.exists() {
+            self.make_entry(id, keep, &entry).with_context(|| id.to_string())?;
+        }
+        let damaged = |error| anyhow!("{error:#}; delete {} to fetch the model again", entry.display());
+        Ok(Weights { name: id.to_string(), ..open_path(&entry).map_err(damaged)? })
+    }
+
+    fn make_entry(&self, id: &HubId, keep: Keep, entry: &Path) -> Result<()> {
+        let name = entry_name(id, keep);
+        let _lock = lock(&self.cache.join("locks"), &name)?;
+        if entry.exists() {
+            return Ok(());
+        }
+        let stage = self.cache.join("downloads").join(name);
+        let mut finished = self.fetch(id, &stage)?;
+        // Only what opens enters the cache.
+        let mut weights = open_path(&finished)?;
+        if weights.path().is_dir() && keep == Keep::Converted {
+            finished = create_folder(stage.join("converted"))?;
+            weights.metadata.set("general.name", id.repository.as_str());
+            let file = finished.join(format!("{}-Q8_0.gguf", id.repository));
+            Conversion { format: Some(Format::Q8_0), layers: None }.write(&weights, &file)?;
+        }
+        drop(weights);
+        create_folder(self.cache.join("models"))?;
+        fs::rename(&finished, entry).with_context(|| format!("cannot create {}", entry.display()))?;
+        let _ = fs::remove_dir_all(&stage);
+        Ok(())
+    }
+
+    /// Returns the folder that holds the model's files.
+    fn fetch(&self, id: &HubId, stage: &Path) -> Result<PathBuf> {
+        let client = Client::new(self, id)?;
+        let listed = client.list()?;
+        let folder = stage.join("files");
+        let download = |file: &RemoteFile| client.download(file, stage, &folder);
+        let named = |name: &str| listed.iter().find(|file| file.path == name);
+        if id.quantization.is_some() || !listed.iter().any(|file| file.path.ends_with(".safetensors")) {
+            id.choose_ggufs(&listed, |file| &file.path)?.into_iter().try_for_each(download)?;
+            return Ok(folder);
+        }
+        ensure!(named("config.json").is_some(), "the repository has no config.json, so it is no language model");
+        checkpoint::SMALL_FILES.into_iter().filter_map(named).try_for_each(download)?;
+        if let Err(refusal) = checkpoint::check_config(&folder) {
+            let _ = fs::remove_dir_all(stage);
+            return Err(anyhow!("config.json: {}", refusal.root_cause()));
+        }
+        for name in checkpoint::weight_files(&folder)? {
+            download(named(&name).ok_or_else(|| anyhow!("the repository has no {name:?}"))?)?;
+        }
+        Ok(folder)
+    }
+}
+
+fn entry_name(id: &HubId, keep: Keep) -> String {
+    let variant = match (&id.quantization, keep) {
+        (Some(quantization), _) => format!("@{}", quantization.to_ascii_uppercase()),
+        (None, Keep::Converted) => String::new(),
+        (None, Keep::Original) => "@original".into(),
+    };
+    format!("{}--{}{variant}", id.owner, id.repository)
+}
+
+fn create_folder(path: PathBuf) -> Result<PathBuf> {
+    fs::create_dir_all(&path).with_context(|| format!("cannot create {}", path.display()))?;
+    Ok(path)
+}
+
+/// The system frees the lock when its holder ends, however it ends.
+fn lock(folder: &Path, name: &str) -> Result<File> {
+    let path = create_folder(folder.into())?.join(name);
+    let take = || {
+        let file = File::options().create(true).append(true).read(true).open(&path)?;
+        if let Err(TryLockError::WouldBlock) = file.try_lock() {
+            tracing::info!("waiting for another process that is fetching the same model");
+            file.lock()?;
+        }
+        std::io::Result::Ok(file)
+    };
+    take().with_context(|| format!("cannot lock {}", path.display()))
+}

@@ -1,0 +1,108 @@
+//! Models with random weights in the shapes of real ones. They cost an engine the same work, and answer nonsense.
+
+mod mixes;
+mod shapes;
+mod tensors;
+mod vocabulary;
+
+use std::path::Path;
+
+use anyhow::{Result, ensure};
+
+use super::{Config, MIX_KEY, Metadata, Recipe, SYNTHETIC_KEY, Store, Weights, gguf};
+use mixes::Mix;
+use shapes::Shape;
+
+#[derive(clap::ValueEnum, Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Routing {
+    /// A few experts take most tokens, as on real text
+    #[default]
+    Skewed,
+    /// Every expert is as likely as any other
+    Uniform,
+}
+
+#[derive(clap::Args, Clone, Debug)]
+pub struct Synthesis {
+    /// The shape: granite, smollm2, flash-next, qwen3.6-35b-a3b, qwen3.5-9b, qwen3-30b-a3b, qwen3-8b, or tiny- and an
+    /// architecture, such as tiny-qwen4exp
+    #[arg(long, short, value_name = "SHAPE", default_value = "granite")]
+    pub model: String,
+
+    /// One of the shape's published mixes, such as IQ3_S for flash-next, or any tensor type [default: the shape's usual]
+    #[arg(long = "type", visible_alias = "mix", value_name = "TYPE")]
+    pub mix: Option<String>,
+
+    /// Layers to write [default: as many as the real model has]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=1024))]
+    pub layers: Option<u32>,
+
+    /// How tokens spread over the experts
+    #[arg(long, value_enum, default_value_t)]
+    pub routing: Routing,
+
+    /// The n-gram table gets 1/N of its real size
+    #[arg(long, value_name = "N", default_value_t = Synthesis::TABLE_DIVISOR)]
+    #[arg(value_parser = clap::value_parser!(u64).range(1..))]
+    pub table_divisor: u64,
+
+    /// Stack matrices that share an input into one tensor, as llama.cpp's newest converter does
+    #[arg(long)]
+    pub merged: bool,
+
+    /// The same seed gives the same file
+    #[arg(long, value_name = "N", default_value_t = 1)]
+    pub seed: u64,
+}
+
+impl Synthesis {
+    const TABLE_DIVISOR: u64 = 16;
+
+    pub fn new(shape: &str) -> Synthesis {
+        let table_divisor = Synthesis::TABLE_DIVISOR;
+        Synthesis {
+            model: shape.into(),
+            mix: None,
+            layers: None,
+            routing: Routing::Skewed,
+            table_divisor,
+            merged: false,
+            seed: 1,
+        }
+    }
+
+    /// Returns the file's size.
+    pub fn write(&self, path: &Path) -> Result<u64> {
+        let (metadata, tensors) = self.recipes()?;
+        gguf::write(path, &metadata, &tensors)
+    }
+
+    /// The same model in memory.
+    pub fn make(&self) -> Result<Weights> {
+        let (metadata, tensors) = self.recipes()?;
+        let tensors = tensors.iter().map(|recipe| (recipe.name.clone(), recipe.make())).collect();
+        Weights::new(&self.model, Path::new(&self.model), metadata, Store { tensors, files: Vec::new() })
+    }
+
+    /// The model before any matrix is drawn.
+    pub fn recipes(&self) -> Result<(Metadata, Vec<Recipe>)> {
+        let shape = Shape::find(&self.model)?;
+        let mix = Mix::find(&shape, self.mix.as_deref())?;
+        ensure!(
+            shape.table_head_rows.is_none_or(|rows| rows >= self.table_divisor),
+            "--table-divisor leaves the table no rows"
+        );
+        let mut metadata = shape.metadata(self.layers, self.table_divisor);
+        vocabulary::describe(&shape, &mut metadata);
+        metadata.set("general.name", format!("{}, random weights", shape.name).as_str());
+        metadata.set(SYNTHETIC_KEY, true);
+        metadata.set(MIX_KEY, mix.name);
+        let tensors = tensors::list(self, &shape, &mix, &Config::read(&metadata)?);
+        Ok((metadata, tensors))
+    }
+}
+
+/// A tiny model of an architecture, in memory, for tests.
+pub fn tiny(architecture: &str) -> Result<Weights> {
+    Synthesis::new(&format!("tiny-{architecture}")).make()
+}
