@@ -1,16 +1,45 @@
 //! Opens the device that `--backend` asks for.
 
-use anyhow::{Result, bail};
+use anyhow::Result;
+use strata_kernels::Error;
 use strata_kernels::backend::Device;
+use strata_kernels::cpu::Cpu;
 use strata_kernels::reference::Reference;
 use sysinfo::{MemoryRefreshKind, RefreshKind, System};
 
 use crate::settings::{BackendChoice, Settings};
 
+type Opened = strata_kernels::Result<Box<dyn Device>>;
+
 pub fn open_device(settings: &Settings) -> Result<Box<dyn Device>> {
+    Ok(choose(settings, open_gpu)?)
+}
+
+/// `vendor` is `Cuda` or `Hip`.
+fn open_gpu(vendor: BackendChoice, index: usize) -> Opened {
+    Err(Error::NoDevice(format!("this build cannot open {vendor:?} card {index}")))
+}
+
+/// A named back end works or fails. `auto` takes the first card that works, and says why it passed over any other.
+fn choose(settings: &Settings, open_gpu: impl Fn(BackendChoice, usize) -> Opened) -> Opened {
+    let cpu = || -> Opened { Ok(Box::new(Cpu::new(settings.threads))) };
     match settings.backend {
-        BackendChoice::Reference | BackendChoice::Auto | BackendChoice::Cpu => Ok(Box::new(Reference)),
-        BackendChoice::Cuda | BackendChoice::Hip => bail!("this build has no GPU back end"),
+        BackendChoice::Reference => Ok(Box::new(Reference)),
+        BackendChoice::Cpu => cpu(),
+        BackendChoice::Cuda | BackendChoice::Hip => open_gpu(settings.backend, settings.gpu),
+        BackendChoice::Auto => {
+            for vendor in [BackendChoice::Cuda, BackendChoice::Hip] {
+                match open_gpu(vendor, settings.gpu) {
+                    Ok(gpu) => return Ok(gpu),
+                    Err(Error::NoDevice(_)) => {}
+                    Err(unusable) => tracing::warn!("{unusable}; going on without this card"),
+                }
+            }
+            match settings.gpu {
+                0 => cpu(),
+                index => Err(Error::NoDevice(format!("--gpu {index} names no card that works; cards count from 0"))),
+            }
+        }
     }
 }
 
@@ -21,4 +50,21 @@ pub(super) fn available_ram() -> Result<usize> {
     // A container's cached file pages can be reclaimed, so only its resident memory counts as taken.
     let in_container = system.cgroup_limits().map_or(u64::MAX, |limits| limits.total_memory.saturating_sub(limits.rss));
     Ok(system.available_memory().min(in_container) as usize)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_card_without_its_compiler_stops_cuda_but_not_auto() {
+        let open = |flags: &[&str]| {
+            let device =
+                choose(&Settings::parse(flags).unwrap(), |_, _| Err(Error::MissingLibrary("install NVRTC".into())));
+            device.map(|device| device.description().backend).map_err(|error| error.to_string())
+        };
+        assert_eq!(open(&[]), Ok("cpu"));
+        assert_eq!(open(&["--backend", "cuda"]), Err("install NVRTC".into()));
+        assert!(open(&["--gpu", "3"]).unwrap_err().contains("--gpu 3"));
+    }
 }
