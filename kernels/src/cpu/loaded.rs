@@ -2,41 +2,27 @@
 
 use std::ops::Range;
 
-use super::attention::{self, Cache};
 use super::memory::Aligned;
 use super::pool::Pool;
 use super::products::Activations;
 use super::sample::sample;
+use super::state::State;
 use super::step::{Buffers, Step};
-use super::{dense, experts};
+use super::{attention, delta_net, dense, experts, indexer, mix, ngram};
+use crate::Result;
 use crate::backend::{Backend, Chunk, Ledger, Limits, Route, Row, Sampling};
 use crate::network::{Buffer, Network, Op};
-use crate::{Error, Result};
 
 /// The route of decode steps and of the head.
 const DECODE: Route = Route { f16_products: false, fused_experts: true };
-
-/// What an operation keeps from step to step.
-enum State {
-    None,
-    Attention(Cache),
-}
-
-impl State {
-    fn new(op: &Op, limits: &Limits) -> Result<State> {
-        match op {
-            Op::Attention(op) if op.indexer.is_none() => Ok(State::Attention(Cache::new(op, limits)?)),
-            Op::Embed(_) | Op::Project(_) | Op::FeedForward(_) | Op::Experts(_) => Ok(State::None),
-            _ => Err(Error::Unsupported(format!("the CPU back end cannot run {} of this kind", op.name()))),
-        }
-    }
-}
 
 /// Memory that operations use in turn. It grows to what the largest needs.
 #[derive(Default)]
 struct Workspace {
     attention: attention::Workspace,
     experts: experts::Workspace,
+    indexer: indexer::Workspace,
+    mix: mix::Workspace,
 }
 
 pub(super) struct Loaded {
@@ -98,9 +84,17 @@ fn run(op: &Op, state: &mut State, step: &mut Step, workspace: &mut Workspace) {
         (Op::Project(op), _) => dense::project(op, step),
         (Op::FeedForward(op), _) => experts::feed_forward(op, step, &mut workspace.experts),
         (Op::Experts(op), _) => experts::experts(op, step, &mut workspace.experts),
-        (Op::Attention(op), State::Attention(cache)) => {
-            attention::attend(op, step, cache, None, &mut workspace.attention)
+        (Op::Mix(op), _) => mix::mix(op, step, &mut workspace.mix),
+        (Op::Attention(op), State::Attention(cache, keys)) => {
+            let Workspace { attention, indexer: memory, .. } = workspace;
+            let sparse = op.indexer.as_ref().zip(keys.as_mut());
+            let selection = sparse.and_then(|(indexer, keys)| {
+                indexer::select(indexer, &op.rope, step, keys, &mut attention.turns, memory)
+            });
+            attention::attend(op, step, cache, selection.as_ref(), attention)
         }
+        (Op::DeltaNet(op), State::Recurrent(taps, slots)) => delta_net::delta_net(op, step, taps, slots),
+        (Op::Ngram(op), State::Recurrent(taps, slots)) => ngram::ngram(op, step, taps, slots),
         _ => unreachable!("an operation has its own kind of state"),
     }
 }
@@ -141,6 +135,8 @@ impl Backend for Loaded {
     }
 
     fn copy_state(&mut self, from: usize, to: usize) -> Result<()> {
-        self.ledger.copy_state(from, to)
+        self.ledger.copy_state(from, to)?;
+        self.states.iter_mut().for_each(|state| state.copy_slot(from, to));
+        Ok(())
     }
 }

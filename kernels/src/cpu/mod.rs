@@ -1,30 +1,39 @@
 //! The CPU back end: int8 vector code, chosen at run time, on a pool of threads. docs/cpu.md explains it.
 
 mod attention;
+mod delta_net;
 mod dense;
 mod experts;
+mod indexer;
 mod layouts;
 mod loaded;
 mod math;
 mod memory;
+mod mix;
+mod ngram;
 mod pool;
 mod products;
+mod recurrent;
 mod routing;
 mod sample;
 mod simd;
+mod state;
 mod step;
 #[cfg(test)]
 mod tests;
+
+use std::collections::HashMap;
+use std::mem::discriminant;
 
 pub use simd::Isa;
 
 use crate::Result;
 use crate::backend::{Backend, Description, Device, Footprint, Limits};
-use crate::network::{Network, Op};
-use attention::Cache;
+use crate::network::{Attention, Network, Op};
 use loaded::Loaded;
 use pool::Pool;
 use products::Activations;
+use state::State;
 use step::{Buffers, Scratch};
 
 /// The processor as a device. Its threads start when a network is loaded.
@@ -67,6 +76,7 @@ impl Cpu {
                     + (gate.columns + gate.count) * size_of::<f32>()
                     + (op.chosen + 1) * slot
             }
+            Op::Mix(op) => mix::workspace_bytes(self.isa, op),
             _ => 0,
         }
     }
@@ -79,14 +89,22 @@ impl Device for Cpu {
 
     fn footprint(&self, network: &Network, limits: &Limits) -> Result<Footprint> {
         network.validate(limits)?;
-        let kv = |op: &Op| if let Op::Attention(op) = op { Cache::bytes(op, limits) } else { 0 };
-        let workspace = network.body.iter().map(|op| self.workspace_bytes(op)).max().unwrap_or(0);
+        // Operations of one kind share a workspace.
+        let mut workspaces = HashMap::new();
+        for op in &network.body {
+            let bytes = match op {
+                Op::Attention(Attention { indexer: Some(op), .. }) => indexer::workspace_bytes(op, limits),
+                _ => self.workspace_bytes(op) * limits.buffer_rows(),
+            };
+            let most = workspaces.entry(discriminant(op)).or_insert(0);
+            *most = bytes.max(*most);
+        }
         Ok(Footprint {
             weights: network.matrix_bytes(),
-            kv: network.body.iter().map(kv).sum(),
-            state: 0,
+            kv: network.body.iter().map(|op| State::kv_bytes(op, limits)).sum(),
+            state: network.body.iter().map(|op| State::slot_bytes(op, limits)).sum(),
             scratch: Buffers::lengths(network, limits).sum::<usize>() * size_of::<f32>()
-                + workspace * limits.buffer_rows(),
+                + workspaces.values().sum::<usize>(),
         })
     }
 

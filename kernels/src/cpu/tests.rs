@@ -34,7 +34,15 @@ conforms! {
     attention_conforms: "attention/",
     experts_conform: "experts/",
     sampling_conforms: "sampling/",
-    granite_conforms: "model/granite/",
+    mixers_conform: "mix/",
+    delta_nets_conform: "delta_net/",
+    ngram_embeddings_conform: "ngram/",
+    whole_layers_conform: "model/",
+}
+
+#[test]
+fn real_sizes_conform() {
+    assert_conforms(&Cpu::new(Some(3)), "large/");
 }
 
 fn random_matrix(format: Format, rows: usize, columns: usize) -> Matrix {

@@ -175,6 +175,7 @@ impl Network {
     fn mix(&self, op: &Mix) -> Check {
         let (wide, rank) = (self.width(op.streams), op.down.rows);
         self.buffer("the streams", op.streams, &[op.count, self.width(op.output)])?;
+        stream_width(self.width(op.output))?;
         norm("the norm", &op.norm, wide)?;
         matrix("down", &op.down, rank, wide)?;
         matrix("up", &op.up, wide, rank)?;
@@ -204,6 +205,7 @@ impl Network {
     fn ngram(&self, op: &Ngram) -> Check {
         let (wide, shape) = (self.width(op.streams), [op.count, self.width(op.value)]);
         self.buffer("the streams", op.streams, &shape)?;
+        stream_width(shape[1])?;
         self.buffer("the key", op.key, &shape)?;
         norm("the key's norm", &op.key_norm, wide)?;
         norm("the query's norm", &op.query_norm, wide)?;
@@ -228,6 +230,11 @@ fn distinct(buffers: &[Buffer]) -> Check {
 fn head_width(width: usize, most: usize) -> Check {
     let fits = (32..=most).contains(&width) && width.is_multiple_of(32);
     require!(fits, "heads are {width} wide, where they must be a multiple of 32 up to {most}");
+    Ok(())
+}
+
+fn stream_width(width: usize) -> Check {
+    require!(width.is_multiple_of(32), "streams are {width} wide, where they must be a multiple of 32");
     Ok(())
 }
 
