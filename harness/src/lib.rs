@@ -5,4 +5,5 @@
 
 pub mod analyse;
 pub mod record;
+pub mod report;
 pub mod scrub;

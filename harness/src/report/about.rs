@@ -1,0 +1,54 @@
+//! Short names for a run, its device and its model.
+
+use super::text::{list, parts};
+use crate::analyse::run::Run;
+use crate::analyse::summary::distinct;
+use crate::record::{Gpu, Job, Machine};
+
+pub fn date<'a>(run: &Run<'a>) -> &'a str {
+    let started = &run.records.experiment.started;
+    started.get(..10).unwrap_or(started)
+}
+
+/// The card that was sampled.
+pub fn gpu(machine: &Machine) -> Option<&Gpu> {
+    machine.gpus.get(machine.gpu_index.unwrap_or(0))
+}
+
+pub fn backends<'a>(run: &Run<'a>) -> Vec<&'a str> {
+    distinct(run.arms().filter_map(|arm| run.server(arm)?.backend.as_deref()))
+}
+
+/// The card, or the processor if every server said that it ran there.
+pub fn device(run: &Run) -> String {
+    let machine = &run.records.experiment.machine;
+    let card = || gpu(machine).map(|gpu| gpu.name.clone()).or_else(|| run.server(0)?.device.clone());
+    let card = if backends(run) == ["cpu"] { None } else { card() };
+    card.or(machine.cpu.clone()).unwrap_or_else(|| "an unknown machine".into())
+}
+
+/// Each model that ran, with its format; a synthetic one says so.
+pub fn models(run: &Run) -> Vec<String> {
+    let named = distinct(run.arms().filter_map(|arm| {
+        let model = &run.server(arm)?.model;
+        let name = model.name.as_ref().or(run.plan.model.as_ref())?;
+        let quant = model.quant.as_ref().filter(|quant| !name.to_lowercase().contains(&quant.to_lowercase()));
+        Some(format!(
+            "{name}{}{}",
+            quant.map_or(String::new(), |quant| format!(" {quant}")),
+            if model.synthetic { " (synthetic)" } else { "" }
+        ))
+    }));
+    if named.is_empty() { run.plan.model.iter().cloned().collect() } else { named }
+}
+
+pub fn title(run: &Run) -> String {
+    let others = || list(run.arms().skip(1).map(|arm| run.name(arm)));
+    let subject = match (&run.plan.swept_flag, run.plan.arms.len()) {
+        (Some(flag), _) => Some(format!("a sweep of --{flag}")),
+        (None, 1) => None,
+        (None, _) => Some(format!("{} against {}", others(), run.name(0))),
+    };
+    let model = if run.plan.job == Job::Kernel { "expert kernels".into() } else { list(models(run)) };
+    parts([Some(device(run)), Some(model), subject])
+}

@@ -1,0 +1,129 @@
+//! The one sentence that opens a report. It is made of verdicts, and gives a figure only to a decided change.
+
+use super::text::{self, count, list};
+use crate::analyse::Analysis;
+use crate::analyse::parity::Likeness;
+use crate::analyse::summary::{Summary, median};
+use crate::analyse::verdict::{Judgement, Verdict};
+use crate::record::{CellKind, Metric, Outcome};
+
+const VERDICTS: [Verdict; 5] =
+    [Verdict::Faster, Verdict::Slower, Verdict::Equivalent, Verdict::Undecided, Verdict::Invalid];
+/// More places than this are counted instead of named.
+const MOST_NAMED: usize = 5;
+
+pub fn sentence(analysis: &Analysis) -> String {
+    let run = &analysis.run;
+    let mut clauses: Vec<String> = run.arms().skip(1).filter_map(|arm| compared(analysis, arm)).collect();
+    let mut opening = Vec::new();
+    if !run.missing_boots().is_empty() {
+        opening.push("in an unfinished run".to_owned());
+    }
+    if run.is_synthetic() {
+        opening.push("with a synthetic model".into());
+    }
+    if clauses.is_empty() {
+        clauses.push(alone(analysis));
+    } else {
+        let is_corrected = analysis.rows.iter().any(|row| row.corrected.is_some());
+        opening.push(format!("against {}{}", run.name(0), if is_corrected { " and after the control" } else { "" }));
+    }
+    let broken = run.boots.iter().filter(|boot| boot.outcome() != Some(Outcome::Completed)).count();
+    if broken > 0 {
+        clauses.push(format!("{broken} of {} crashed or failed to load", count(run.boots.len(), "boot")));
+    }
+    opening.push(clauses.join("; "));
+    text::capitalised(&opening.join(", ")) + "."
+}
+
+fn compared(analysis: &Analysis, arm: usize) -> Option<String> {
+    let run = &analysis.run;
+    let targets = |metric| -> Vec<(String, &Judgement)> {
+        let rows = analysis.rows_of(metric).filter(|row| row.arm == arm && !row.is_control);
+        rows.map(|row| (row.cell.name.clone(), row.deciding())).collect()
+    };
+    let mut claims = Vec::new();
+    for metric in crate::analyse::metrics(run.plan.primary) {
+        let rows = targets(metric);
+        // A loss in another metric belongs beside a gain, unless it only restates the prompt's speed as a time.
+        let restated =
+            metric == Metric::TtftS && targets(Metric::PromptTps).iter().any(|row| row.1.verdict == Verdict::Slower);
+        let shown: &[Verdict] = if metric == run.plan.primary {
+            &VERDICTS
+        } else if restated {
+            &[]
+        } else {
+            &[Verdict::Slower]
+        };
+        claims
+            .extend(verdicts(&rows, shown, "cell").map(|verdicts| format!("{} is {verdicts}", text::metric(metric).0)));
+    }
+    let kernel: Vec<_> = analysis.kernel.iter().filter(|row| row.arm == arm).collect();
+    let changes: Vec<_> = kernel
+        .iter()
+        .filter_map(|row| Some((format!("{} × {}", row.formats, row.tokens), row.change.as_ref()?)))
+        .collect();
+    claims.extend(verdicts(&changes, &VERDICTS, "shape").map(|verdicts| format!("kernel time is {verdicts}")));
+    match kernel.iter().filter(|row| row.same_bits == Some(false)).count() {
+        0 if !kernel.is_empty() && kernel.iter().all(|row| row.same_bits == Some(true)) => {
+            claims.push("output has the same bits".into())
+        }
+        0 => {}
+        shapes => claims.push(format!("output differs in {}", count(shapes, "shape"))),
+    }
+    claims.extend(analysis.parity.rows.get(arm - 1).map(|row| match row.verdict {
+        Likeness::Identical => "answers are identical".into(),
+        Likeness::Close => "answers are close".into(),
+        Likeness::Differs => "answers differ".into(),
+        Likeness::NotMeasurable => "parity is not measurable".into(),
+    }));
+    (!claims.is_empty()).then(|| format!("{}'s {}", run.name(arm), claims.join(", and its ")))
+}
+
+/// "faster at 4K and 16K (+5.0% to +7.1%) and undecided at chat".
+fn verdicts(rows: &[(String, &Judgement)], shown: &[Verdict], noun: &str) -> Option<String> {
+    let group = |&verdict: &Verdict| {
+        let group: Vec<_> = rows.iter().filter(|(_, row)| row.verdict == verdict).collect();
+        let places = match group.len() {
+            0 => return None,
+            all if all == rows.len() && all > 2 => format!("in all {}", count(all, noun)),
+            1..=MOST_NAMED => format!("at {}", list(group.iter().map(|(place, _)| place))),
+            many => format!("in {many} of {}", count(rows.len(), noun)),
+        };
+        let ratios = Summary::of(group.iter().filter_map(|(_, row)| row.ratio()));
+        let ratios = ratios.filter(|_| matches!(verdict, Verdict::Faster | Verdict::Slower));
+        let size = text::maybe(ratios, |ratios| format!(" ({})", text::span((ratios.min, ratios.max), text::change)));
+        Some(format!("{} {places}{size}", verdict.name()))
+    };
+    Some(list(shown.iter().filter_map(group))).filter(|text| !text.is_empty())
+}
+
+/// A lone arm has no verdicts, only medians.
+fn alone(analysis: &Analysis) -> String {
+    let run = &analysis.run;
+    let speed = |cell, metric| Some(format!("{} tokens/s", text::figure(median(run.values(0, cell, metric))?)));
+    let lengths = run.cells.iter().filter(|cell| matches!(cell.kind, CellKind::Prompt { .. }));
+    let reads = list(lengths.filter_map(|&cell| Some(format!("{} at {}", speed(cell, Metric::PromptTps)?, cell.name))));
+    let writes = run
+        .cells
+        .iter()
+        .find_map(|&cell| Some(format!("decode speed is {} at {}", speed(cell, Metric::DecodeTps)?, cell.name)));
+    let times = Summary::of(analysis.kernel.iter().filter_map(|row| Some(row.ms?.median)));
+    let claims = [
+        (!reads.is_empty()).then(|| format!("prompt speed is {reads}")),
+        writes,
+        times.map(|times| {
+            format!("time of one expert layer is {} ms", text::span((times.min, times.max), text::figure))
+        }),
+        analysis
+            .parity
+            .floor
+            .as_ref()
+            .and_then(|floor| floor.first_token_kl)
+            .map(|kl| format!("first-token KL between boots is {}", text::figure(kl))),
+    ];
+    match claims.into_iter().flatten().collect::<Vec<_>>().join(", and the ") {
+        nothing if nothing.is_empty() => "no speed was measured".into(),
+        claims => format!("over {}, the {claims}", count(run.loaded_count(0), "boot")),
+    }
+}

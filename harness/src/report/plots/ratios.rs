@@ -1,0 +1,121 @@
+//! Every ratio with its interval, one under the other, against the band of equivalence.
+
+use anyhow::Result;
+use plotters::prelude::*;
+use plotters::style::text_anchor::{HPos, Pos, VPos};
+
+use super::canvas::{self, BLUE, GREEN, INK, ORANGE, WIDTH, font, label};
+use super::{Plot, RATIOS};
+use crate::analyse::Analysis;
+use crate::analyse::verdict::{Judgement, Verdict, plain_percent};
+use crate::record::Metric;
+use crate::report::text;
+
+const ROW_PIXELS: u32 = 24;
+const MOST_ROWS: usize = 80;
+
+/// The primary metric and decode; time to first token only restates the prompt's speed.
+fn rows<'a>(analysis: &'a Analysis) -> Vec<(String, &'a Judgement)> {
+    let run = &analysis.run;
+    let arm = |arm| (run.plan.arms.len() > 2).then(|| label(run.name(arm), 16));
+    let mut rows = Vec::new();
+    for row in analysis.rows.iter().filter(|row| [run.plan.primary, Metric::DecodeTps].contains(&row.metric)) {
+        let metric = if row.metric == Metric::TtftS {
+            "first token"
+        } else {
+            text::metric(row.metric).0.trim_end_matches(" speed")
+        };
+        let name = text::parts([Some(metric.into()), arm(row.arm), Some(row.cell.name.clone())]);
+        rows.push((if row.is_control { format!("{name} (control)") } else { name.clone() }, &row.raw));
+        rows.extend(row.corrected.as_ref().map(|corrected| (format!("{name}, corrected"), corrected)));
+    }
+    for row in &analysis.kernel {
+        rows.extend(row.change.as_ref().map(|change| (format!("time, {}, {}", row.formats, row.tokens), change)));
+    }
+    rows.retain(|(_, row)| row.estimate.is_some() && row.verdict != Verdict::Invalid);
+    rows.truncate(MOST_ROWS);
+    rows
+}
+
+pub fn plot(analysis: &Analysis) -> Result<Option<Plot>> {
+    let (run, rows) = (&analysis.run, rows(analysis));
+    if rows.is_empty() {
+        return Ok(None);
+    }
+    let percent = |ratio: f64| 100.0 * (ratio - 1.0);
+    let margin = [1.0 / (1.0 + run.standard.margin), 1.0 + run.standard.margin].map(percent);
+    // A wild interval runs off the edge instead of squeezing all the others.
+    let ends = |row: &Judgement| {
+        let ratio = row.ratio().unwrap_or(1.0);
+        let (low, high) = row.interval.unwrap_or((ratio, ratio));
+        [low, ratio, high.min(2.0 * ratio.max(1.0))].map(percent)
+    };
+    let across = canvas::around(rows.iter().flat_map(|(_, row)| ends(row)).chain(margin));
+    let subject = if run.plan.arms.len() == 2 { label(run.name(1), 20) } else { "Each arm".into() };
+    let confidence = plain_percent(1.0 - run.standard.alpha);
+    let intervals = if rows.iter().any(|(_, row)| row.interval.is_some()) {
+        format!("with {confidence} intervals")
+    } else {
+        "without intervals".into()
+    };
+    let title = format!("{subject} against {}, {intervals}", label(run.name(0), 20));
+
+    let (left, right, count) = (
+        24 + 7 * rows.iter().map(|(name, _)| name.chars().count().min(42)).max().unwrap_or(0) as u32,
+        160,
+        rows.len() as f64,
+    );
+    let svg = canvas::draw(&title, &[], ROW_PIXELS * rows.len() as u32 + 56, |area| {
+        let mut chart = ChartBuilder::on(area)
+            .margin(4)
+            .margin_left(left)
+            .margin_right(right)
+            .x_label_area_size(44)
+            .build_cartesian_2d(across.clone(), 0.0..count)?;
+        chart
+            .configure_mesh()
+            .disable_y_mesh()
+            .max_light_lines(0)
+            .bold_line_style(INK.mix(0.25))
+            .axis_style(INK)
+            .label_style(font(15))
+            .axis_desc_style(font(16))
+            .x_labels(8)
+            .x_label_formatter(&|x| canvas::percent_tick(*x))
+            .x_desc(format!("Change; the band is the margin of {}", plain_percent(run.standard.margin)))
+            .draw()?;
+        chart.draw_series([Rectangle::new([(margin[0], 0.0), (margin[1], count)], INK.mix(0.18).filled())])?;
+        canvas::line(&mut chart, [(0.0, 0.0), (0.0, count)], INK)?;
+        for (index, (name, row)) in rows.iter().enumerate() {
+            let (y, ratio) = (count - index as f64 - 0.5, row.ratio().unwrap_or(1.0));
+            let colour = match row.verdict {
+                Verdict::Faster => GREEN,
+                Verdict::Slower => ORANGE,
+                Verdict::Equivalent => BLUE,
+                Verdict::Undecided | Verdict::Invalid => INK,
+            };
+            if let Some((low, high)) = row.interval {
+                canvas::line(
+                    &mut chart,
+                    [(percent(low), y), (percent(high).min(across.end), y)],
+                    colour.stroke_width(2),
+                )?;
+            }
+            canvas::dot(&mut chart, (percent(ratio), y), colour)?;
+            let height = chart.backend_coord(&(0.0, y)).1 - area.get_base_pixel().1;
+            area.draw_text(
+                &label(name, 42),
+                &font(16).pos(Pos::new(HPos::Right, VPos::Center)),
+                (left as i32 - 10, height),
+            )?;
+            let verdict = format!("{} {}", text::change(ratio), row.verdict.name());
+            area.draw_text(
+                &verdict,
+                &font(16).color(&colour).pos(Pos::new(HPos::Left, VPos::Center)),
+                ((WIDTH - right) as i32 + 10, height),
+            )?;
+        }
+        Ok(())
+    })?;
+    Ok(Some(Plot { file: RATIOS, title, svg }))
+}

@@ -1,0 +1,67 @@
+//! Memory, the card's state and failures, boot by boot.
+
+use crate::analyse::Analysis;
+use crate::analyse::health::{Health, MEMORIES, Usage, outcome_name};
+use crate::analyse::summary::Summary;
+use crate::record::Outcome;
+use crate::report::page::{Page, Table};
+use crate::report::text::{self, count, maybe};
+
+/// Further failures are only in the records.
+const MOST_FAILURES: usize = 30;
+
+pub fn section(page: &mut Page, analysis: &Analysis) {
+    let run = &analysis.run;
+    page.heading(2, "Memory and crashes");
+    let crashes = run.arms().map(|arm| {
+        let crashed = run.boots_of(arm).filter(|boot| boot.outcome() != Some(Outcome::Completed)).count();
+        format!("{crashed} of {} of {}", count(run.boots_of(arm).count(), "boot"), run.name(arm))
+    });
+    page.text(&format!(
+        "Crashed or failed to load: {}. Memory is the peak in MiB, with its trend per minute after the warm-up. RAM is \
+         the server's, commit the system's, and VRAM the whole card's.",
+        text::list(crashes)
+    ));
+    let memories = MEMORIES.map(|(name, _)| name);
+    let rest = ["GPU clock (MHz)", "VRAM clock (MHz)", "Hottest (°C)", "Other load (cores)", "Outcome"];
+    let mut table = Table::new(["Boot", "Arm", "Load (s)"].into_iter().chain(memories).chain(rest));
+    for boot in &run.boots {
+        let health = Health::of(boot);
+        let usage = |usage: Usage| {
+            format!("{:.0}{}", usage.peak, maybe(usage.trend, |trend| format!(" ({:+})", trend.round() as i64)))
+        };
+        let range = |clock: Summary| text::span((clock.min, clock.max), text::whole);
+        let place = [(boot.number + 1).to_string(), run.name(boot.arm).into(), maybe(health.load_s, text::figure)];
+        table.row(place.into_iter().chain(health.memory.map(|memory| maybe(memory, usage))).chain([
+            maybe(health.gpu_clock_mhz, range),
+            maybe(health.vram_clock_mhz, range),
+            maybe(health.hottest_c, text::whole),
+            maybe(health.other_load_cores, |cores| format!("{cores:.1}")),
+            maybe(boot.outcome(), |outcome| outcome_name(outcome).into()),
+        ]));
+    }
+    page.table(&table);
+    failures(page, analysis);
+}
+
+fn failures(page: &mut Page, analysis: &Analysis) {
+    let shown = || analysis.failures.iter().take(MOST_FAILURES);
+    let mut table = Table::new(["Arm", "Where", "Failure"]);
+    for failure in shown() {
+        table.row([
+            maybe(failure.arm, |arm| analysis.run.name(arm).into()),
+            failure.place.clone(),
+            text::shortened(failure.error, 400),
+        ]);
+    }
+    page.table(&table);
+    if analysis.failures.len() > MOST_FAILURES {
+        page.text(&format!("The results files list all {} failures.", analysis.failures.len()));
+    }
+    for failure in shown() {
+        if let Some(tail) = failure.log_tail.filter(|tail| !tail.trim().is_empty()) {
+            page.text(&format!("The end of the log of {}:", failure.place));
+            page.code(tail);
+        }
+    }
+}

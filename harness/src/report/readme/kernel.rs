@@ -1,0 +1,74 @@
+//! The expert-layer microbenchmark, and the raw matrix products.
+
+use super::speed::{TO_SETTLE, interval_heading, judged, needs_explaining, to_settle};
+use crate::analyse::Analysis;
+use crate::record::Event;
+use crate::report::page::{Page, Table};
+use crate::report::text::{self, maybe};
+
+pub fn table(analysis: &Analysis) -> Table {
+    let run = &analysis.run;
+    let interval = interval_heading(run);
+    let mut table = Table::new([
+        "Formats",
+        "Tokens",
+        "Arm",
+        "Time (ms)",
+        "Ratio",
+        &interval,
+        "Verdict",
+        TO_SETTLE,
+        "Output hash",
+        "Same bits",
+        "Error",
+    ]);
+    for row in &analysis.kernel {
+        let place = [row.formats.into(), row.tokens.to_string(), run.name(row.arm).into(), maybe(row.ms, text::spread)];
+        let rest = [
+            maybe(row.change.as_ref(), to_settle),
+            row.hashes.join(" or "),
+            maybe(row.same_bits, |same| if same { "yes" } else { "no" }.into()),
+            text::parts([row.relative_error.map(text::figure), row.error.map(|error| text::shortened(error, 200))]),
+        ];
+        table.row(place.into_iter().chain(row.change.as_ref().map(judged).unwrap_or_default()).chain(rest));
+    }
+    table
+}
+
+pub fn sections(page: &mut Page, analysis: &Analysis) {
+    if !analysis.kernel.is_empty() {
+        page.heading(2, "One expert layer");
+        page.text("Each time is the median of all repeats, with their range. The error is the relative RMS against the reference.");
+        page.table(&table(analysis));
+        page.bullets(analysis.kernel.iter().filter_map(|row| {
+            let change = row.change.as_ref().filter(|change| needs_explaining(change))?;
+            Some(format!("{} at {} tokens is {}: {}.", row.formats, row.tokens, change.verdict.name(), change.reason))
+        }));
+    }
+    for event in analysis.run.records.events() {
+        let Event::Products { device, rows } = event else { continue };
+        let mut table = Table::new([
+            "Product",
+            "Tokens × inputs × outputs",
+            "Weights",
+            "Output",
+            "Time (ms)",
+            "TFLOP/s",
+            "Error against the CPU",
+        ]);
+        for row in rows {
+            let operations = 2.0 * f64::from(row.tokens) * f64::from(row.inputs) * f64::from(row.outputs);
+            table.row([
+                row.name.clone(),
+                format!("{} × {} × {}", row.tokens, row.inputs, row.outputs),
+                row.input_type.clone(),
+                row.output_type.clone(),
+                maybe(row.ms, text::figure),
+                maybe(row.ms.filter(|&ms| ms > 0.0), |ms| text::figure(operations / ms / 1e9)),
+                text::parts([row.relative_error.map(text::figure), row.error.clone()]),
+            ]);
+        }
+        page.heading(2, &format!("Raw matrix products on {device}"));
+        page.table(&table);
+    }
+}

@@ -1,0 +1,63 @@
+//! The chunks and routes by which each arm read each length.
+
+use crate::analyse::Analysis;
+use crate::analyse::run::Run;
+use crate::analyse::summary::distinct;
+use crate::record::{Cell, CellKind};
+use crate::report::page::{Page, Table};
+use crate::report::text::{self, maybe};
+
+fn layouts<'a>(run: &Run<'a>, arm: usize, cell: &'a Cell) -> String {
+    if !matches!(cell.kind, CellKind::Prompt { .. }) {
+        return String::new();
+    }
+    distinct(run.counted(arm, cell).filter_map(|request| request.layout.as_deref().map(text::layout))).join(" or ")
+}
+
+pub fn section(page: &mut Page, analysis: &Analysis) {
+    let run = &analysis.run;
+    let mut table = Table::new(["Cell", "Arm", "Chunks (tokens)", "Routes"]);
+    for &cell in &run.cells {
+        for arm in run.arms() {
+            let routes =
+                distinct(run.counted(arm, cell).filter_map(|request| Some(request.routes.as_ref()?.join(", "))));
+            let taken = [layouts(run, arm, cell), routes.join(" or ")];
+            if taken.iter().any(|text| !text.is_empty()) {
+                table.row([cell.name.clone(), run.name(arm).into()].into_iter().chain(taken));
+            }
+        }
+    }
+    if !table.is_empty() {
+        page.heading(2, "Layouts and routes");
+        page.table(&table);
+    }
+    let control = control(analysis);
+    if !control.is_empty() {
+        page.heading(2, "Control");
+        page.text(&format!(
+            "The change should not reach the control, so what moves there is noise between builds and boots. This is the {}, \
+             raw and with the control's change taken out.",
+            text::metric(run.plan.primary).0
+        ));
+        page.table(&control);
+    }
+}
+
+/// Layouts, raw and corrected changes of the primary metric, side by side. Empty without a control.
+pub fn control(analysis: &Analysis) -> Table {
+    let run = &analysis.run;
+    let baseline = format!("Chunks of {}", run.name(0));
+    let mut table = Table::new(["Cell", "Arm", &baseline, "Chunks of the arm", "Raw", "Corrected", "Verdict"]);
+    for row in analysis.rows_of(run.plan.primary).filter(|row| row.is_control || row.corrected.is_some()) {
+        table.row([
+            row.cell.name.clone(),
+            run.name(row.arm).into(),
+            layouts(run, 0, row.cell),
+            layouts(run, row.arm, row.cell),
+            maybe(row.raw.ratio(), text::change),
+            maybe(row.corrected.as_ref().and_then(|row| row.ratio()), text::change),
+            row.corrected.as_ref().map_or("the control", |row| row.verdict.name()).into(),
+        ]);
+    }
+    table
+}

@@ -1,0 +1,144 @@
+use serde_json::json;
+
+use super::*;
+use crate::report::write_folder;
+
+#[test]
+fn the_readme_opens_with_the_verdicts_and_has_every_section() {
+    let readme = Folder::of(&full_run()).read("README.md");
+    let finding = readme.lines().nth(2).unwrap();
+    assert!(finding.starts_with("Against default, f16's prompt speed is faster in all 5 cells (+"), "{finding}");
+    assert!(finding.ends_with("%), and its answers are close."), "{finding}");
+    for part in [
+        "| prompt_gemm | f32 | f16 |",
+        "| 16K | f16 | 4 × 4096 |",
+        "## Agent session",
+        "found 3 of 3",
+        "more than 16384 tokens",
+    ] {
+        assert!(readme.contains(part), "{part} is not in {readme}");
+    }
+}
+
+#[test]
+fn one_boot_per_arm_claims_nothing() {
+    let folder = Folder::of(&MadeUp::new("AB", &["4K"]).run(|boot, _, _| [100.0, 200.0][boot]));
+    assert_eq!(folder.json("comparison.json")["finding"], "Against a, b's prompt speed is undecided at 4K.");
+    let row = &folder.json("comparison.json")["rows"][0];
+    let fields = ["arm", "cell", "metric", "ratio", "low", "high", "verdict", "corrected"].map(|key| row[key].clone());
+    assert_eq!(json!(fields), json!(["b", "4K", "prompt_tps", 2.0, null, null, "undecided", null]));
+    assert!(folder.read("README.md").contains("no parity probe ran"));
+}
+
+#[test]
+fn a_loss_in_another_metric_is_in_the_finding() {
+    let mut made = MadeUp::new("ABBA", &["4K"]).run(|_, arm, _| [100.0, 200.0][arm]);
+    made.edit_requests(|boot, request| {
+        request.timings.as_mut().unwrap().predicted_per_second = Some([10.0, 9.0, 9.0, 10.0][boot])
+    });
+    let folder = Folder::of(&made);
+    let expected =
+        "Against a, b's prompt speed is faster at 4K (+100.0%), and its decode speed is slower at 4K (-10.0%).";
+    assert_eq!(folder.json("comparison.json")["finding"], expected);
+    assert!(write_folder(&folder.path).unwrap().slower);
+}
+
+#[test]
+fn failed_requests_stay_in_the_results_and_leave_the_summaries() {
+    let mut made = MadeUp::new("AA", &["4K", "agent"]).run(|boot, _, _| [100.0, 200.0][boot]);
+    made.edit_requests(|boot, request| {
+        request.error = (boot == 0 && request.cell == "4K").then(|| "out of memory".into())
+    });
+    let folder = Folder::of(&made);
+    let results = &folder.json("results-a.json")["results"];
+    assert_eq!(results["prompts"]["4K"]["prompt_tps"], json!({"median": 200.0, "min": 200.0, "max": 200.0, "n": 1}));
+    assert_eq!(results["prompts"]["4K"]["requests"][0]["ok"], false);
+    assert_eq!(results["failures"], json!([{"where": "boot 1, 4K", "error": "out of memory"}]));
+    assert_eq!((&results["chat"], &results["clients"]), (&json!({}), &json!({})));
+    // Each of five turns adds 2,800 tokens, 64 of them written, and reuses all of the conversation but 4.
+    let agent =
+        ["reread_tokens", "new_tokens", "last_turn_prompt_tokens"].map(|key| results["agent"][key]["median"].clone());
+    assert_eq!(json!(agent), json!([20, 13680, 14600]));
+    assert!((results["agent"]["hit_pct"]["median"].as_f64().unwrap() - 100.0 * 31300.0 / 45000.0).abs() < 1e-6);
+    assert!(write_folder(&folder.path).unwrap().failed);
+}
+
+#[test]
+fn reporting_again_changes_no_byte_and_keeps_what_is_the_contributors() {
+    let folder = Folder::of(&full_run());
+    folder.add_note("My *own* words.\n\n## With a heading");
+    folder.write("scripts/run.sh", "true\n");
+    let before = folder.files();
+    folder.replace("README.md", "faster", "much faster");
+    std::fs::remove_file(folder.path.join("boots.svg")).unwrap();
+    write_folder(&folder.path).unwrap();
+    assert_eq!(folder.files(), before);
+    assert_eq!(folder.read("scripts/run.sh"), "true\n");
+}
+
+#[test]
+fn notes_with_a_lost_marker_are_not_overwritten() {
+    let folder = Folder::of(&full_run());
+    folder.replace("README.md", crate::report::notes::END, "An hour's work.");
+    assert!(format!("{:#}", write_folder(&folder.path).err().unwrap()).contains("markers"));
+    assert!(folder.read("README.md").contains("An hour's work."));
+}
+
+#[test]
+fn text_from_users_and_servers_stays_text() {
+    let mut made = full_run();
+    made.plan().arms[1].name = "../a|b\n# [x](y)".into();
+    made.edit(|_, event| match event {
+        Event::Ready { server, .. } => server.model.name = Some("<script>\u{1b}".into()),
+        Event::BootEnded { outcome, log_tail, .. } => {
+            (*outcome, *log_tail) = (Outcome::Crashed, Some(format!("```\n{}", crate::report::notes::START)))
+        }
+        _ => {}
+    });
+    made.plan().arms[0].name = "<b>&".into();
+    let folder = Folder::of(&made);
+    folder.add_note("mine");
+    let before = folder.files();
+    assert!(!write_folder(&folder.path).unwrap().closing_table.contains('\u{1b}'));
+    assert_eq!(folder.files(), before);
+    assert_eq!(std::fs::read_dir(folder.path.parent().unwrap()).unwrap().count(), 1);
+    for (name, text) in before.iter().filter(|(name, _)| name.ends_with(".md") || name.ends_with(".svg")) {
+        assert!(!text.contains("<script") && !text.contains("<b>") && !text.contains("\n# ["), "{name}");
+    }
+    assert!(folder.read("README.md").contains(r"| Setting | &lt;b&gt;&amp; | ../a\|b # \[x\](y) |"));
+}
+
+#[test]
+fn a_run_cut_short_at_any_line_is_reported() {
+    let mut made = full_run();
+    while !made.records.entries.is_empty() {
+        let kept = made.records.entries.len().saturating_sub(13);
+        made.records.entries.truncate(kept);
+        assert!(Folder::of(&made).read("README.md").contains("In an unfinished run"), "{kept} lines");
+    }
+}
+
+/// For looking at the plots: `REPORT_SAMPLES=DIR cargo test -p strata-bench --lib sample_folders -- --ignored`.
+#[test]
+#[ignore = "writes folders to look at"]
+fn sample_folders() {
+    let mut random = fastrand::Rng::with_seed(3);
+    let mut sweep = MadeUp::new("ABCDEEDCBA", &["4K", "16K", "32K"]);
+    sweep.plan().swept_flag = Some("prefill".into());
+    for (arm, value) in sweep.plan().arms.iter_mut().zip(["8192", "4096", "7168", "10240", "12288"]) {
+        (arm.name, arm.swept_value) = (value.into(), Some(value.into()));
+    }
+    let sweep = sweep
+        .run(|_, arm, cell| 900.0 + [0.0, -80.0, -15.0, 10.0, 25.0][arm] * cell as f64 + 8.0 * gaussian(&mut random));
+    let mut control = MadeUp::new(&abba(6), &["22588", "26637", "40587"]);
+    control.plan().control = Some(Control::Cell { cell: "40587".into() });
+    let control = control.run(|boot, arm, cell| {
+        [3300.0, 3450.0, 3250.0, 3500.0, 3380.0, 3200.0][boot] * [1.0, [1.04, 1.02, 1.0][cell]][arm]
+            + 8.0 * gaussian(&mut random)
+    });
+    for (name, made) in [("full", full_run()), ("sweep", sweep), ("control", control)] {
+        let folder = Path::new(&std::env::var("REPORT_SAMPLES").unwrap()).join(name);
+        save(&made.records, &folder);
+        println!("{}", write_folder(&folder).unwrap().closing_table);
+    }
+}
