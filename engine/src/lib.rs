@@ -1,10 +1,13 @@
 //! The Strata engine. Its stable interfaces are the `strata` command and its HTTP routes.
 
+#[doc(hidden)]
+pub mod chat;
 mod commands;
 #[doc(hidden)]
 pub mod memory;
 #[doc(hidden)]
 pub mod model;
+mod server;
 #[doc(hidden)]
 pub mod session;
 #[doc(hidden)]
@@ -14,3 +17,8 @@ pub mod weights;
 
 #[doc(hidden)]
 pub use commands::main;
+
+/// Internal: what `strata --version` prints after its name.
+#[doc(hidden)]
+pub const VERSION: &str =
+    concat!(env!("CARGO_PKG_VERSION"), " (commit ", env!("STRATA_COMMIT"), ", ", env!("STRATA_RUSTC"), ")");

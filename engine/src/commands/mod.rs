@@ -2,6 +2,7 @@
 
 mod bench;
 mod convert;
+mod run;
 mod score;
 mod serve;
 mod synth;
@@ -13,7 +14,7 @@ use clap::{Parser, Subcommand};
 
 /// Runs mixture-of-experts language models on one GPU or on the CPU.
 #[derive(Parser)]
-#[command(name = "strata", bin_name = "strata", version, args_override_self = true)]
+#[command(name = "strata", bin_name = "strata", version = crate::VERSION, args_override_self = true)]
 struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -32,6 +33,8 @@ enum Command {
     /// Internal: teacher-forced perplexity, and KL divergence from an oracle
     #[command(hide = true)]
     Score(score::Arguments),
+    /// Answer one prompt, or chat, in the terminal
+    Run(run::Arguments),
 }
 
 /// Internal: runs the `strata` command. The first argument is the program's name.
@@ -46,6 +49,7 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
         Command::Convert(arguments) => convert::run(arguments),
         Command::Synth(arguments) => synth::run(arguments),
         Command::Score(arguments) => score::run(arguments),
+        Command::Run(arguments) => run::run(arguments),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,

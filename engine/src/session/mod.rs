@@ -1,5 +1,160 @@
-//! Runs requests on a model. Internal.
+//! Runs requests on a model: one thread owns it, and takes jobs from a queue. Internal.
 
+mod cache;
+mod drafts;
+mod job;
 mod planner;
+mod sampler;
+mod scheduler;
+mod sequence;
 
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex, mpsc};
+
+use anyhow::{Context, Result};
+use strata_kernels::backend::{Description, Footprint, Limits};
+use tokio::sync::Semaphore;
+use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
+
+pub use job::{Event, Finish, Generation, Job, Logprobs, Summary, Task, Token, Totals, log_softmax};
 pub use planner::Planner;
+pub use sampler::SamplingOptions;
+pub use scheduler::Scheduler;
+
+use crate::chat::Chat;
+use crate::memory;
+use crate::model::{Facts, Model};
+use crate::settings::Settings;
+use crate::weights::{self, Weights};
+use job::Ticket;
+
+/// The handle by which other threads use a loaded model. When it is dropped, the scheduler ends.
+pub struct Engine {
+    pub settings: Settings,
+    pub chat: Chat,
+    pub planner: Planner,
+    /// The model file's advice on sampling.
+    pub sampling: SamplingOptions,
+    pub file: ModelFile,
+    pub facts: Facts,
+    pub device: Description,
+    pub limits: Limits,
+    pub footprint: Footprint,
+    queue: mpsc::Sender<Ticket>,
+    /// One for each job that may run or wait.
+    places: Arc<Semaphore>,
+    place_count: usize,
+    activity: Arc<Activity>,
+}
+
+pub struct ModelFile {
+    pub name: String,
+    pub quantization: String,
+    pub synthetic: bool,
+    pub bytes: u64,
+}
+
+/// What the scheduler is doing and has done.
+#[derive(Default)]
+struct Activity {
+    running: AtomicUsize,
+    totals: Mutex<Totals>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Refusal {
+    QueueFull,
+    Stopped,
+}
+
+impl Engine {
+    /// Loads the model of `settings`. The caller's thread should go on to [`Scheduler::run`].
+    /// At most `queue` jobs wait while the batch is full.
+    pub fn load(settings: Settings, queue: usize) -> Result<(Engine, Scheduler)> {
+        let weights = weights::open(&settings.model)?;
+        Self::with_weights(&weights, settings, queue)
+    }
+
+    pub fn with_weights(weights: &Weights, settings: Settings, queue: usize) -> Result<(Engine, Scheduler)> {
+        // A file that cannot chat is refused before anything large is allocated.
+        let chat = Chat::new(weights)?;
+        let sampling =
+            SamplingOptions::advised(weights.metadata()).with_context(|| weights.path().display().to_string())?;
+        // Two checkpoints for each running conversation, and for one more.
+        let checkpoints = 2 * (settings.batch + 1);
+        let model = Model::load(weights, &*memory::open_device(&settings)?, &settings, checkpoints)?;
+
+        let (sender, receiver) = mpsc::channel();
+        let engine = Engine {
+            chat,
+            planner: Planner::new(&settings, model.limits().chunk),
+            sampling,
+            file: ModelFile {
+                name: weights.name().into(),
+                quantization: weights.quantization(),
+                synthetic: weights.is_synthetic(),
+                bytes: weights.file_bytes(),
+            },
+            facts: model.facts().clone(),
+            device: model.device().clone(),
+            limits: *model.limits(),
+            footprint: model.footprint(),
+            queue: sender,
+            places: Arc::new(Semaphore::new(settings.batch + queue)),
+            place_count: settings.batch + queue,
+            activity: Arc::default(),
+            settings,
+        };
+        engine.log(&model);
+        let scheduler = Scheduler::new(model, receiver, &engine);
+        Ok((engine, scheduler))
+    }
+
+    fn log(&self, model: &Model) {
+        let Description { backend, name, kernels, compiler, .. } = &self.device;
+        let compiler = compiler.as_ref().map(|compiler| format!(", {compiler}")).unwrap_or_default();
+        tracing::info!("device: {backend}, {name}, {kernels} kernels{compiler}");
+        let ModelFile { name, quantization, synthetic, .. } = &self.file;
+        let origin = if *synthetic { ", synthetic weights" } else { "" };
+        tracing::info!("model: {name}, {}, {quantization}{origin}", self.facts.architecture);
+        let routes = job::describe(self.route(usize::MAX));
+        match self.settings.switch_min_tokens {
+            0 => tracing::info!("routes: {routes}"),
+            least => tracing::info!("routes: {routes} for prompts of {least} tokens or more"),
+        }
+        model.memory_lines().iter().for_each(|line| tracing::info!("{line}"));
+        tracing::info!("settings: {}", self.resolved_settings());
+    }
+
+    /// The settings in force, after the memory plan.
+    pub fn resolved_settings(&self) -> serde_json::Value {
+        self.settings.resolved(&self.device, &self.limits)
+    }
+
+    /// The route of a prompt of this length on this model.
+    pub fn route(&self, prompt_tokens: usize) -> strata_kernels::backend::Route {
+        job::route(&self.settings, &self.facts, prompt_tokens)
+    }
+
+    /// How many jobs run, and how many wait.
+    pub fn occupancy(&self) -> (usize, usize) {
+        let running = self.activity.running.load(Ordering::Relaxed);
+        (running, (self.place_count - self.places.available_permits()).saturating_sub(running))
+    }
+
+    pub fn totals(&self) -> Totals {
+        *self.activity.totals.lock().expect("no holder panics")
+    }
+
+    /// Queues a job, whose prompt must be within the context and the vocabulary. Dropping the receiver cancels it.
+    /// Its events are never waited for, so a slow reader holds up nobody.
+    pub fn submit(&self, job: Job) -> Result<UnboundedReceiver<Event>, Refusal> {
+        let place = self.places.clone().try_acquire_owned().map_err(|_| Refusal::QueueFull)?;
+        let (events, receiver) = unbounded_channel();
+        self.queue.send(Ticket { job, events, place }).map_err(|_| Refusal::Stopped)?;
+        Ok(receiver)
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -3,7 +3,7 @@
 mod values;
 
 use clap::builder::RangedU64ValueParser;
-use strata_kernels::backend::{KvType, MAX_DECODE_ROWS, Route};
+use strata_kernels::backend::{Description, KvType, Limits, MAX_DECODE_ROWS, Route};
 
 pub use values::{BackendChoice, Prefill, PromptGemm};
 
@@ -104,6 +104,28 @@ impl Settings {
     pub fn route(&self, prompt_tokens: usize) -> Route {
         let fast = prompt_tokens >= self.switch_min_tokens;
         Route { f16_products: fast && self.prompt_gemm == PromptGemm::F16, fused_experts: fast && self.fused_experts }
+    }
+
+    /// What is in force on a loaded model, as the log and `/props` show it.
+    pub fn resolved(&self, device: &Description, limits: &Limits) -> serde_json::Value {
+        serde_json::json!({
+            "backend": device.backend,
+            "gpu": self.gpu,
+            "threads": self.threads,
+            "max_context": limits.context,
+            "prefill": self.prefill.to_string(),
+            "chunk_tokens": limits.chunk,
+            "prefill_equal": self.equal_chunks(),
+            "prompt_gemm": self.prompt_gemm.name(),
+            "fused_experts": self.fused_experts,
+            "switch_min_tokens": self.switch_min_tokens,
+            "kv": if limits.kv == KvType::Int8 { "int8" } else { "f16" },
+            "vram_reserve_mib": self.vram_reserve_mib,
+            "vram_budget_mib": self.vram_budget_mib,
+            "batch": limits.sequences,
+            "spec": self.spec,
+            "cache_mib": self.cache_mib,
+        })
     }
 }
 

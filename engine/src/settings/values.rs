@@ -3,8 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
-use serde::Serialize;
-use strata_kernels::backend::KvType;
+use strata_kernels::backend::{KvType, Route};
 
 use super::MAX_CONTEXT;
 
@@ -21,14 +20,26 @@ pub enum BackendChoice {
 }
 
 /// The aliases are the values of `STRATA_HIP_PROMPT_F16`.
-#[derive(clap::ValueEnum, Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "lowercase")]
+#[derive(clap::ValueEnum, Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum PromptGemm {
     #[default]
     #[value(alias = "0", alias = "")]
     F32,
     #[value(alias = "1")]
     F16,
+}
+
+impl PromptGemm {
+    pub fn of(route: Route) -> Self {
+        if route.f16_products { Self::F16 } else { Self::F32 }
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::F32 => "f32",
+            Self::F16 => "f16",
+        }
+    }
 }
 
 /// The size of the largest prompt chunk, in tokens.

@@ -1,0 +1,125 @@
+//! Parses the text after a call's opening marker, in any of the forms, and types its arguments by the tool's schema.
+
+use serde_json::{Map, Value};
+
+use super::conversation::{Call, Tool};
+
+/// Why text is not a call. More text can only change `Incomplete`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Miss {
+    Incomplete,
+    Invalid,
+}
+
+const PARAMETER: &str = "<parameter=";
+const PARAMETER_CLOSE: &str = "</parameter>";
+const FUNCTION_CLOSE: &str = "</function>";
+
+/// The calls at the start of `text`, and the text after them.
+pub fn parse<'a>(text: &'a str, tools: &[Tool]) -> Result<(Vec<Call>, &'a str), Miss> {
+    let text = text.trim_start();
+    let (mut calls, rest) = if text.starts_with(['{', '[']) { json_calls(text)? } else { xml_call(text)? };
+    for call in &mut calls {
+        let tool = tools.iter().find(|tool| tool.name == call.name).ok_or(Miss::Invalid)?;
+        let parameters = &tool.definition["function"]["parameters"];
+        for (key, value) in &mut call.arguments {
+            retype(value, &allowed_types(&parameters["properties"][key], parameters, 0));
+        }
+    }
+    Ok((calls, rest))
+}
+
+fn json_calls(text: &str) -> Result<(Vec<Call>, &str), Miss> {
+    let mut values = serde_json::Deserializer::from_str(text).into_iter();
+    let objects = match values.next().ok_or(Miss::Incomplete)? {
+        Ok(Value::Array(objects)) => objects,
+        Ok(object) => vec![object],
+        Err(error) if error.is_eof() => return Err(Miss::Incomplete),
+        Err(_) => return Err(Miss::Invalid),
+    };
+    let call = |object: &Value| {
+        let arguments = match object.get("arguments").or(object.get("parameters")) {
+            None | Some(Value::Null) => Map::new(),
+            Some(Value::String(quoted)) => serde_json::from_str(quoted).ok()?,
+            Some(arguments) => arguments.as_object()?.clone(),
+        };
+        Some(Call { name: object["name"].as_str()?.into(), arguments })
+    };
+    let calls = objects.iter().map(call).collect::<Option<Vec<_>>>().filter(|calls| !calls.is_empty());
+    Ok((calls.ok_or(Miss::Invalid)?, &text[values.byte_offset()..]))
+}
+
+fn xml_call(text: &str) -> Result<(Vec<Call>, &str), Miss> {
+    let (name, mut rest) = after(text, "<function=")?.split_once('>').ok_or(Miss::Incomplete)?;
+    let mut arguments = Map::new();
+    loop {
+        match after(rest, FUNCTION_CLOSE) {
+            Ok(rest) => return Ok((vec![Call { name: name.trim().into(), arguments }], rest)),
+            Err(Miss::Incomplete) => return Err(Miss::Incomplete),
+            Err(Miss::Invalid) => {}
+        }
+        let (key, body) = after(rest, PARAMETER)?.split_once('>').ok_or(Miss::Incomplete)?;
+        // A value may hold the closing tag itself; the real one is followed by another tag.
+        let (value, next) = body
+            .match_indices(PARAMETER_CLOSE)
+            .map(|(end, _)| (&body[..end], &body[end + PARAMETER_CLOSE.len()..]))
+            .find(|(_, next)| after(next, PARAMETER).or(after(next, FUNCTION_CLOSE)).is_ok())
+            .ok_or(Miss::Incomplete)?;
+        let value = value.strip_prefix('\n').unwrap_or(value);
+        arguments.insert(key.trim().into(), value.strip_suffix('\n').unwrap_or(value).into());
+        rest = next;
+    }
+}
+
+/// The text after white space and `tag`.
+pub fn after<'a>(text: &'a str, tag: &str) -> Result<&'a str, Miss> {
+    let text = text.trim_start();
+    text.strip_prefix(tag).ok_or(if tag.starts_with(text) { Miss::Incomplete } else { Miss::Invalid })
+}
+
+/// The JSON Schema types that `schema` allows; none if it does not say.
+fn allowed_types<'a>(schema: &'a Value, root: &'a Value, depth: usize) -> Vec<&'a str> {
+    let list = |key| schema[key].as_array().into_iter().flatten();
+    let mut types: Vec<&str> = list("type").chain([&schema["type"]]).filter_map(Value::as_str).collect();
+    types.extend(list("enum").chain(schema.get("const")).map(type_of));
+    // References may form cycles, so only the first steps follow them.
+    let target = schema["$ref"].as_str().filter(|_| depth < 2).and_then(|path| root.pointer(path.strip_prefix('#')?));
+    for branch in list("anyOf").chain(list("oneOf")).chain(list("allOf")).chain(target) {
+        types.extend(allowed_types(branch, root, depth + 1));
+    }
+    types
+}
+
+fn type_of(value: &Value) -> &str {
+    match value {
+        Value::Null => "null",
+        Value::Bool(_) => "boolean",
+        Value::Number(number) if number.is_f64() => "number",
+        Value::Number(_) => "integer",
+        Value::String(_) => "string",
+        Value::Array(_) => "array",
+        Value::Object(_) => "object",
+    }
+}
+
+/// Changes a value to an allowed type where its text permits, and otherwise leaves it as the model wrote it.
+fn retype(value: &mut Value, allowed: &[&str]) {
+    let fits = |value: &Value| allowed.contains(&type_of(value)) || value.is_number() && allowed.contains(&"number");
+    if fits(value) {
+        return;
+    }
+    let other = match &*value {
+        Value::String(text) => match text.trim() {
+            // Templates write earlier calls' values in Python's spelling, and models copy it.
+            "True" => Some(true.into()),
+            "False" => Some(false.into()),
+            "None" => Some(Value::Null),
+            text => serde_json::from_str(text).ok(),
+        },
+        Value::Number(_) | Value::Bool(_) => Some(value.to_string().into()),
+        _ => None,
+    };
+    if let Some(other) = other.filter(fits) {
+        *value = other;
+    }
+}

@@ -1,0 +1,115 @@
+use serde_json::{Value, json};
+
+use super::*;
+
+fn parser(place: Place, single_call: bool) -> ReplyParser {
+    let parameters = json!({
+        "properties": {
+            "city": {"type": "string"},
+            "days": {"type": "integer"},
+            "metric": {"anyOf": [{"type": "boolean"}, {"type": "null"}]},
+            "hours": {"$ref": "#/$defs/hours"},
+        },
+        "$defs": {"hours": {"type": "array"}},
+    });
+    let tool = Tool { name: "weather".into(), definition: json!({"function": {"parameters": parameters}}) };
+    ReplyParser::new(place, String::new(), vec![tool], single_call)
+}
+
+fn parse<'a>(mut parser: ReplyParser, pieces: impl IntoIterator<Item = &'a str>) -> Parts {
+    let mut parts = Parts::default();
+    pieces.into_iter().for_each(|piece| parts.append(parser.push(piece)));
+    parts.append(parser.finish());
+    parts
+}
+
+fn random_pieces<'a>(mut text: &'a str, random: &mut fastrand::Rng) -> Vec<&'a str> {
+    let longest = random.usize(1..12);
+    let mut pieces = Vec::new();
+    while !text.is_empty() {
+        let piece;
+        (piece, text) = text.split_at(text.ceil_char_boundary(random.usize(0..=longest)));
+        pieces.push(piece);
+    }
+    pieces
+}
+
+fn check(parser: &ReplyParser, text: &str, reasoning: &str, content: &str, arguments: &[Value]) {
+    let call = |arguments: &Value| Call { name: "weather".into(), arguments: arguments.as_object().unwrap().clone() };
+    let calls = arguments.iter().map(call).collect();
+    let expected = Parts { reasoning: reasoning.into(), content: content.into(), calls };
+    assert_eq!(parse(parser.clone(), [text]), expected);
+    let mut random = fastrand::Rng::with_seed(1);
+    for _ in 0..50 {
+        assert_eq!(parse(parser.clone(), random_pieces(text, &mut random)), expected);
+    }
+}
+
+#[test]
+fn reasoning_is_split_from_content() {
+    let (start, open) = (parser(Place::Start, false), parser(Place::BeforeReasoning, false));
+    check(&start, "<think>\nHm, 語.\n</think>\n\nYes.\n", "Hm, 語.", "Yes.\n", &[]);
+    check(&open, "Hm.\n</think>\n\nYes.", "Hm.", "Yes.", &[]);
+    check(&open, "Cut off </thi", "Cut off </thi", "", &[]);
+    check(&start, " A <think> tag", "", " A <think> tag", &[]);
+}
+
+#[test]
+fn granite_writes_a_list_and_never_closes_it() {
+    let list = r#"[{"arguments": {"city": "Oslo", "days": "3"}, "name": "weather"}, {"name": "weather"}]"#;
+    let calls = [json!({"city": "Oslo", "days": 3}), json!({})];
+    for opener in CALL_OPENERS {
+        check(&parser(Place::Content, false), &format!("{opener}{list}"), "", "", &calls);
+        check(&parser(Place::Content, true), &format!("{opener}{list}"), "", "", &calls[..1]);
+    }
+}
+
+#[test]
+fn qwen3_writes_one_object_for_each_call() {
+    let call =
+        |city| format!("<tool_call>\n{{\"name\": \"weather\", \"arguments\": {{\"city\": {city}}}}}\n</tool_call>");
+    let text = format!("<think>\nTwo.\n</think>\n\nLooking.\n{}\n{}", call("\"</tool_call>\""), call("10115"));
+    let calls = [json!({"city": "</tool_call>"}), json!({"city": "10115"})];
+    check(&parser(Place::Start, false), &text, "Two.", "Looking.", &calls);
+}
+
+#[test]
+fn xml_parameters_are_typed_by_the_schema() {
+    let text = "<tool_call>\n<function=weather>\n<parameter=city>\n 12\n</parameter> x\n\n</parameter>\n\
+        <parameter=days>\n3\n</parameter>\n<parameter=metric>\nTrue\n</parameter>\n\
+        <parameter=hours>\n[6, 18]\n</parameter>\n</function>\n</tool_call>";
+    let arguments = json!({"city": " 12\n</parameter> x\n", "days": 3, "metric": true, "hours": [6, 18]});
+    check(&parser(Place::Content, false), text, "", "", &[arguments]);
+}
+
+#[test]
+fn a_call_that_cannot_be_parsed_stays_text() {
+    for text in [
+        "See \n<tool_call>{\"name\": \"weather\", \"arguments\": {\"city\": }}</tool_call> ",
+        "<tool_call>{\"name\": \"no_such_tool\"}</tool_call>",
+        "<tool_call>{\"name\": \"weather\", \"argum",
+        "<tool_call>\n<function=weather>\n<parameter=city>\nOslo",
+        "The <tool_call> tag, and <tool_ca",
+        "<tool_call>[]",
+    ] {
+        check(&parser(Place::Content, false), text, "", text, &[]);
+    }
+}
+
+#[test]
+fn any_text_parses_the_same_wherever_it_is_cut() {
+    let fragments = "<think>|</think>|<tool_call>|</tool_call>|<tool_call>{\"name\": \"weather\"}|{\"name\": \"weather\"|}|\
+        [|]|,|\"|, \"arguments\": {\"days\": 1.5e1}|<tool_call><function=weather>|</function>|<parameter=days>|\
+        </parameter>|\n| |\u{3000}|語|7|<|\\u00";
+    let fragments: Vec<&str> = fragments.split('|').collect();
+    let mut random = fastrand::Rng::with_seed(2);
+    let mut calls = 0;
+    for round in 0..5000 {
+        let text: String = (0..random.usize(..14)).map(|_| fragments[random.usize(..fragments.len())]).collect();
+        let parser = parser([Place::Start, Place::BeforeReasoning, Place::Content][round % 3], round % 5 == 0);
+        let whole = parse(parser.clone(), [text.as_str()]);
+        assert_eq!(parse(parser, random_pieces(&text, &mut random)), whole, "{text:?}");
+        calls += whole.calls.len();
+    }
+    assert!(calls > 500, "only {calls} calls were exercised");
+}

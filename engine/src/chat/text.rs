@@ -1,0 +1,96 @@
+//! Turns a reply's bytes into text as they come, and cuts it at a stop string.
+
+/// Holds back the start of a character, and text that may become a stop string.
+pub struct TextStream {
+    stops: Vec<String>,
+    partial_character: Vec<u8>,
+    held: String,
+    stopped: bool,
+}
+
+impl TextStream {
+    pub fn new(stops: Vec<String>) -> Self {
+        Self { stops, partial_character: Vec::new(), held: String::new(), stopped: false }
+    }
+
+    /// Returns the text that is now certain. Bytes that are not UTF-8 become U+FFFD.
+    pub fn push(&mut self, bytes: &[u8]) -> String {
+        self.partial_character.extend_from_slice(bytes);
+        let tail = self.partial_character.utf8_chunks().last().map_or(&[][..], |chunk| chunk.invalid());
+        let may_continue = std::str::from_utf8(tail).is_err_and(|error| error.error_len().is_none());
+        let complete = self.partial_character.len() - if may_continue { tail.len() } else { 0 };
+        self.held += &String::from_utf8_lossy(&self.partial_character[..complete]);
+        self.partial_character.drain(..complete);
+
+        // The stop that is complete first wins, so that the result does not depend on where tokens end.
+        let found = |stop: &String| self.held.find(stop).map(|start| (start + stop.len(), start));
+        if let Some((_, start)) = self.stops.iter().filter_map(found).min() {
+            self.stopped = true;
+            self.partial_character.clear();
+            self.held.truncate(start);
+            return std::mem::take(&mut self.held);
+        }
+        let certain = certain_length(&self.held, &self.stops);
+        self.held.drain(..certain).collect()
+    }
+
+    pub fn stopped(&self) -> bool {
+        self.stopped
+    }
+
+    /// What was held back, at the end of the reply.
+    pub fn finish(&mut self) -> String {
+        std::mem::take(&mut self.held) + &String::from_utf8_lossy(&std::mem::take(&mut self.partial_character))
+    }
+}
+
+/// The length of `text` without its longest ending that starts one of `markers`.
+pub(super) fn certain_length(text: &str, markers: &[impl AsRef<str>]) -> usize {
+    let longest = markers.iter().map(|marker| marker.as_ref().len()).max().unwrap_or(0);
+    let starts_marker = |ending: &str| markers.iter().any(|marker| marker.as_ref().starts_with(ending));
+    let mut starts = text.len().saturating_sub(longest)..text.len();
+    starts.find(|&start| text.get(start..).is_some_and(starts_marker)).unwrap_or(text.len())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn stream_in_random_pieces(mut bytes: &[u8], stops: &[&str], random: &mut fastrand::Rng) -> String {
+        let mut stream = TextStream::new(stops.iter().map(|&stop| stop.into()).collect());
+        let mut text = String::new();
+        while !bytes.is_empty() && !stream.stopped() {
+            let piece;
+            (piece, bytes) = bytes.split_at(random.usize(0..=bytes.len().min(6)));
+            text += &stream.push(piece);
+        }
+        text + &stream.finish()
+    }
+
+    #[test]
+    fn any_cut_of_any_bytes_gives_the_same_text() {
+        let mut random = fastrand::Rng::with_seed(1);
+        let alphabet = "a é語🦀".as_bytes();
+        for _ in 0..2000 {
+            let bytes: Vec<u8> = (0..20).map(|_| alphabet[random.usize(..alphabet.len())]).collect();
+            let bytes = [&bytes, alphabet, &bytes].concat();
+            assert_eq!(stream_in_random_pieces(&bytes, &[], &mut random), String::from_utf8_lossy(&bytes));
+        }
+    }
+
+    #[test]
+    fn a_stop_string_never_leaks_and_a_false_start_is_kept() {
+        let mut random = fastrand::Rng::with_seed(2);
+        let cases: [(&str, &[&str], &str); 4] = [
+            ("one EN two END three", &["END"], "one EN two "),
+            ("語a語語🦀b", &["語🦀"], "語a語"),
+            ("xabcd", &["abcd", "bc"], "xa"),
+            ("ends in EN", &["END"], "ends in EN"),
+        ];
+        for (text, stops, expected) in cases {
+            for _ in 0..200 {
+                assert_eq!(stream_in_random_pieces(text.as_bytes(), stops, &mut random), expected);
+            }
+        }
+    }
+}

@@ -1,0 +1,186 @@
+//! The parameters of a chat: messages, tools and reasoning.
+
+use std::collections::HashSet;
+
+use serde_json::{Map, Value};
+
+use super::error::ApiError;
+use super::fields::{Fields, Result};
+use crate::chat::{Call, Chat, Conversation, Message, Prompt, Role, Tool, ToolChoice};
+
+/// Some templates take time that grows with the square of the count.
+const MOST_MESSAGES: usize = 16_384;
+const MOST_TOOLS: usize = 512;
+const EFFORTS: [&str; 7] = ["none", "minimal", "low", "medium", "high", "xhigh", "max"];
+const SCHEMA_TYPES: [&str; 7] = ["object", "array", "string", "number", "integer", "boolean", "null"];
+
+pub fn prompt(fields: &mut Fields, chat: &Chat) -> Result<Prompt> {
+    let tools = tools(fields)?;
+    let conversation = Conversation {
+        messages: messages(fields)?,
+        tool_choice: tool_choice(fields, &tools)?,
+        tools,
+        single_call: fields.take("parallel_tool_calls")? == Some(false),
+        variables: variables(fields, chat)?,
+    };
+    let prompt = chat.prompt(&conversation, &jiff::ZonedDateTime::now());
+    prompt.map_err(|error| fields.invalid("messages", format_args!("cannot be rendered: {error:#}")))
+}
+
+fn messages(fields: &mut Fields) -> Result<Vec<Message>> {
+    let entries = fields.objects("messages")?;
+    if !(1..=MOST_MESSAGES).contains(&entries.len()) {
+        return Err(fields.invalid("messages", format_args!("must be a list of 1 to {MOST_MESSAGES} messages")));
+    }
+    let (mut messages, mut open_calls) = (Vec::new(), HashSet::new());
+    for mut entry in entries {
+        let role = match entry.require::<String>("role")?.as_str() {
+            "system" | "developer" => Role::System,
+            "user" => Role::User,
+            "assistant" => Role::Assistant,
+            "tool" => Role::Tool,
+            _ => return Err(entry.invalid("role", "must be system, developer, user, assistant or tool")),
+        };
+        if role != Role::Assistant && !entry.has("content") {
+            return Err(entry.invalid("content", "is missing"));
+        }
+        let mut message = Message::new(role, content(&mut entry)?);
+        if role == Role::Assistant {
+            message.reasoning = entry.take("reasoning_content")?;
+            for mut call in entry.objects("tool_calls")? {
+                open_calls.insert(call.take::<String>("id")?);
+                message.calls.push(earlier_call(call.object("function")?)?);
+            }
+        } else if role == Role::Tool && !open_calls.contains(&entry.take("tool_call_id")?) {
+            return Err(entry.invalid("tool_call_id", "matches no earlier tool call"));
+        }
+        match messages.as_mut_slice() {
+            // A system message and a developer message open many requests, and templates take only one.
+            [first @ Message { role: Role::System, .. }] if role == Role::System => {
+                first.content.extend(["\n\n", &message.content]);
+            }
+            _ => messages.push(message),
+        }
+    }
+    Ok(messages)
+}
+
+fn content(message: &mut Fields) -> Result<String> {
+    let parts = match message.value("content") {
+        None => return Ok(String::new()),
+        Some(Value::String(text)) => return Ok(text),
+        Some(Value::Array(parts)) => parts,
+        Some(_) => return Err(message.invalid("content", "must be a string or a list of parts")),
+    };
+    let text = |(index, part)| {
+        let mut part = Fields::of(part, &format!("{}[{index}]", message.path("content")))?;
+        match part.require::<String>("type")?.as_str() {
+            "text" => part.require::<String>("text"),
+            other => Err(part.invalid("type", format_args!("is `{other}`, but this server reads only text"))),
+        }
+    };
+    Ok(parts.into_iter().enumerate().map(text).collect::<Result<Vec<_>>>()?.join("\n"))
+}
+
+fn earlier_call(mut function: Fields) -> Result<Call> {
+    let arguments = match function.value("arguments") {
+        None => Ok(Map::new()),
+        Some(Value::String(text)) if text.trim().is_empty() => Ok(Map::new()),
+        Some(Value::String(text)) => serde_json::from_str(&text),
+        Some(object) => serde_json::from_value(object),
+    };
+    let arguments = arguments.map_err(|_| function.invalid("arguments", "must hold a JSON object"))?;
+    Ok(Call { name: function.require("name")?, arguments })
+}
+
+fn tools(fields: &mut Fields) -> Result<Vec<Tool>> {
+    let definitions = fields.list("tools")?;
+    if definitions.len() > MOST_TOOLS {
+        return Err(fields.invalid("tools", format_args!("may have at most {MOST_TOOLS} tools")));
+    }
+    let mut tools: Vec<Tool> = Vec::new();
+    for (index, definition) in definitions.into_iter().enumerate() {
+        let mut tool = Fields::of(definition.clone(), &format!("tools[{index}]"))?;
+        if tool.require::<String>("type")? != "function" {
+            return Err(tool.invalid("type", "must be `function`"));
+        }
+        let mut function = tool.object("function")?;
+        let name: String = function.require("name")?;
+        if name.is_empty() || !name.chars().all(|letter| letter.is_alphanumeric() || "_-.:/".contains(letter)) {
+            return Err(function.invalid("name", "must be made of letters, digits and _-.:/"));
+        }
+        if tools.iter().any(|tool| tool.name == name) {
+            return Err(function.invalid("name", format_args!("repeats `{name}`")));
+        }
+        function.take::<String>("description")?;
+        if let Some(schema) = function.value("parameters") {
+            if !schema.is_object() || schema.get("type").is_some_and(|kind| kind != "object") {
+                return Err(function.invalid("parameters", "must be the JSON Schema of an object"));
+            }
+            check_schema(schema, &function.path("parameters"))?;
+        }
+        tools.push(Tool { name, definition });
+    }
+    Ok(tools)
+}
+
+/// Checks the keywords by which arguments are typed.
+fn check_schema(schema: Value, path: &str) -> Result<()> {
+    if schema.is_boolean() {
+        return Ok(());
+    }
+    let mut schema = Fields::of(schema, path)?;
+    let known = |kind: &Value| kind.as_str().is_some_and(|kind| SCHEMA_TYPES.contains(&kind));
+    if schema.value("type").is_some_and(|kind| !kind.as_array().map_or(known(&kind), |kinds| kinds.iter().all(known))) {
+        return Err(schema.invalid("type", format_args!("must be among {}", SCHEMA_TYPES.join(", "))));
+    }
+    schema.take::<Vec<String>>("required")?;
+    schema.list("enum")?;
+    for (name, property) in schema.take::<Map<String, Value>>("properties")?.unwrap_or_default() {
+        check_schema(property, &format!("{path}.properties.{}", &name[..name.floor_char_boundary(64)]))?;
+    }
+    for keyword in ["anyOf", "oneOf", "allOf"] {
+        for (index, branch) in schema.list(keyword)?.into_iter().enumerate() {
+            check_schema(branch, &format!("{path}.{keyword}[{index}]"))?;
+        }
+    }
+    let items = schema.value("items").filter(|items| !items.is_array());
+    items.map_or(Ok(()), |items| check_schema(items, &schema.path("items")))
+}
+
+fn tool_choice(fields: &mut Fields, tools: &[Tool]) -> Result<ToolChoice> {
+    let Some(choice) = fields.value("tool_choice") else { return Ok(ToolChoice::Auto) };
+    let complaint = match (choice.as_str(), choice["function"]["name"].as_str()) {
+        (Some("auto"), _) => return Ok(ToolChoice::Auto),
+        (Some("none"), _) => return Ok(ToolChoice::None),
+        (Some("required"), _) if tools.is_empty() => "is `required`, but there are no tools",
+        (Some("required"), _) => return Ok(ToolChoice::Required),
+        (_, Some(name)) if tools.iter().any(|tool| tool.name == name) => return Ok(ToolChoice::Named(name.into())),
+        (_, Some(_)) => "names a function that is not among the tools",
+        _ => "must be auto, none, required or a function",
+    };
+    Err(ApiError::invalid("tool_choice", complaint))
+}
+
+fn variables(fields: &mut Fields, chat: &Chat) -> Result<Map<String, Value>> {
+    let mut variables: Map<String, Value> = fields.take("chat_template_kwargs")?.unwrap_or_default();
+    if let Some(name) = ["messages", "tools"].into_iter().find(|&name| variables.contains_key(name)) {
+        return Err(fields.invalid("chat_template_kwargs", format_args!("may not set `{name}`")));
+    }
+    if variables.get("enable_thinking").is_some_and(|value| !value.is_boolean()) {
+        return Err(fields.invalid("chat_template_kwargs.enable_thinking", "must be true or false"));
+    }
+    let Some(effort) = fields.take::<String>("reasoning_effort")? else { return Ok(variables) };
+    if !EFFORTS.contains(&effort.as_str()) {
+        return Err(fields.invalid("reasoning_effort", format_args!("must be one of {}", EFFORTS.join(", "))));
+    }
+    let thinks = effort != "none";
+    if thinks && !chat.reasons() {
+        return Err(fields.invalid("reasoning_effort", "can only be `none`, since this model does not reason"));
+    }
+    variables.entry("enable_thinking").or_insert(thinks.into());
+    if thinks {
+        variables.entry("reasoning_effort").or_insert(effort.into());
+    }
+    Ok(variables)
+}

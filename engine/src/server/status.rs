@@ -1,0 +1,76 @@
+//! The routes that describe the server: `/health`, `/v1/models`, `/props` and `/metrics`.
+
+use axum::Json;
+use axum::extract::State;
+use axum::http::{StatusCode, header};
+use axum::response::IntoResponse;
+use serde_json::{Value, json};
+
+use super::{EngineCell, Loaded};
+use crate::session::Engine;
+
+pub async fn health(State(cell): State<EngineCell>) -> (StatusCode, Json<Value>) {
+    let loaded = cell.get().is_some();
+    let (code, status) = if loaded { (StatusCode::OK, "ok") } else { (StatusCode::SERVICE_UNAVAILABLE, "loading") };
+    (code, Json(json!({"status": status, "service": "strata", "loaded": loaded})))
+}
+
+pub async fn models(Loaded(engine): Loaded) -> Json<Value> {
+    let (name, context) = (&engine.file.name, engine.limits.context);
+    let model = json!({"id": name, "object": "model", "created": 0, "owned_by": "strata", "max_model_len": context});
+    Json(json!({"object": "list", "data": [model]}))
+}
+
+pub async fn props(Loaded(engine): Loaded) -> Json<Value> {
+    let Engine { device, file, facts, footprint, .. } = &*engine;
+    Json(json!({
+        "service": "strata",
+        "build": {
+            "version": env!("CARGO_PKG_VERSION"),
+            "commit": Some(env!("STRATA_COMMIT")).filter(|&commit| commit != "unknown"),
+            "rustc": env!("STRATA_RUSTC"),
+            "profile": env!("STRATA_PROFILE"),
+        },
+        "device": {"backend": device.backend, "name": device.name, "kernels": device.kernels, "compiler": device.compiler},
+        "model": {
+            "name": file.name,
+            "architecture": facts.architecture,
+            "quantization": file.quantization,
+            "synthetic": file.synthetic,
+            "file_bytes": file.bytes,
+            "parameters": facts.parameters,
+            "layers": facts.layers,
+            "vocabulary": facts.vocabulary,
+            "trained_context": facts.trained_context,
+        },
+        "settings": engine.resolved_settings(),
+        "memory": {
+            "weights_bytes": footprint.weights,
+            "kv_bytes": footprint.kv,
+            "state_bytes": footprint.state,
+            "scratch_bytes": footprint.scratch,
+        },
+    }))
+}
+
+pub async fn metrics(Loaded(engine): Loaded) -> impl IntoResponse {
+    let (totals, (running, waiting)) = (engine.totals(), engine.occupancy());
+    let metrics = [
+        ("requests_running", "Requests in the batch.", running as f64),
+        ("requests_waiting", "Requests in the queue.", waiting as f64),
+        ("requests_total", "Requests that ran and have ended.", totals.requests as f64),
+        ("requests_cancelled_total", "Those of them whose client hung up.", totals.cancelled as f64),
+        ("prompt_tokens_total", "Prompt tokens that were read.", totals.read_tokens as f64),
+        ("prompt_tokens_cached_total", "Prompt tokens that the conversation cache held.", totals.cached_tokens as f64),
+        ("prompt_seconds_total", "Time from leaving the queue to the first token.", totals.prompt_time.as_secs_f64()),
+        ("generated_tokens_total", "Tokens of replies.", totals.generated as f64),
+        ("generation_seconds_total", "Time from the first token to the last.", totals.decode_time.as_secs_f64()),
+        ("draft_tokens_total", "Tokens that were drafted.", totals.drafted as f64),
+        ("draft_tokens_accepted_total", "Those of them that were right.", totals.drafts_accepted as f64),
+    ];
+    let lines = metrics.map(|(name, help, value)| {
+        let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
+        format!("# HELP strata_{name} {help}\n# TYPE strata_{name} {kind}\nstrata_{name} {value}\n")
+    });
+    ([(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], lines.concat())
+}

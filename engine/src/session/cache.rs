@@ -1,0 +1,200 @@
+//! The conversation cache: which KV pages and checkpoints of recurrent state hold whose tokens. It touches no device.
+//!
+//! Conversations share the whole pages of a common start. A page is written only by its sole holder.
+
+use strata_kernels::backend::{Limits, PAGE_TOKENS};
+
+/// Bounds the time of a search.
+const MOST_IDLE: usize = 32;
+
+/// What a conversation has on the device.
+#[derive(Debug, Default)]
+pub(super) struct Holding {
+    pub pages: Vec<u32>,
+    /// By ascending position.
+    checkpoints: Vec<Checkpoint>,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Checkpoint {
+    position: usize,
+    slot: usize,
+}
+
+/// Where a prompt starts, and the copies to make first.
+#[derive(Debug, Default)]
+pub(super) struct Resume {
+    pub position: usize,
+    pub holding: Holding,
+    /// From and to.
+    pub copy_page: Option<(u32, u32)>,
+    /// The slot that has the recurrent state of `position`.
+    pub state_slot: Option<usize>,
+}
+
+struct Idle {
+    tokens: Vec<u32>,
+    /// A prompt that shares this many tokens is the conversation's next turn, and replaces it.
+    stable: usize,
+    holding: Holding,
+    /// The least goes first. It is the length plus the worth of the last one evicted before it came (GreedyDual), so a
+    /// long conversation outlives many short ones, but not for ever.
+    worth: usize,
+}
+
+pub(super) struct Cache {
+    recurrent: bool,
+    idle: Vec<Idle>,
+    /// How many conversations hold each page.
+    holders: Vec<u32>,
+    /// The last freed is used first, so that untouched RAM stays so.
+    free_pages: Vec<u32>,
+    free_slots: Vec<usize>,
+    evicted_worth: usize,
+}
+
+impl Cache {
+    /// There must be pages enough for every sequence to fill the context.
+    pub fn new(limits: &Limits, recurrent: bool) -> Self {
+        Self {
+            recurrent,
+            idle: Vec::new(),
+            holders: vec![0; limits.pages],
+            free_pages: (0..limits.pages as u32).rev().collect(),
+            free_slots: (limits.sequences..limits.sequences + limits.checkpoints).rev().collect(),
+            evicted_worth: 0,
+        }
+    }
+
+    /// Finds the longest start of `prompt` that need not be read. Its last token always is, for the logits.
+    pub fn resume(&mut self, prompt: &[u32]) -> Resume {
+        let offers = self.idle.iter().enumerate().map(|(index, idle)| {
+            let common = idle.tokens.iter().zip(prompt).take_while(|(a, b)| a == b).count();
+            (self.last_restart(&idle.holding, common.min(prompt.len() - 1)), common >= idle.stable, index)
+        });
+        let Some((position @ 1.., continues, index)) = offers.max() else { return Resume::default() };
+
+        let source = &self.idle[index].holding;
+        let checkpoint = source.checkpoints.iter().find(|checkpoint| checkpoint.position == position);
+        let state_slot = checkpoint.map(|checkpoint| checkpoint.slot);
+        let mut holding = if continues {
+            let mut holding = self.idle.remove(index).holding;
+            self.truncate(&mut holding, position);
+            let older = holding.checkpoints.len().saturating_sub(1);
+            self.free_slots.extend(holding.checkpoints.drain(..older).map(|checkpoint| checkpoint.slot));
+            holding
+        } else {
+            let pages = source.pages[..position.div_ceil(PAGE_TOKENS)].to_vec();
+            pages.iter().for_each(|&page| self.holders[page as usize] += 1);
+            Holding { pages, checkpoints: Vec::new() }
+        };
+        let copy_page = holding.pages.get_mut(position / PAGE_TOKENS).and_then(|open| self.make_sole(open));
+        Resume { position, holding, copy_page, state_slot }
+    }
+
+    /// The last position up to `limit` from which a sequence can go on.
+    fn last_restart(&self, holding: &Holding, limit: usize) -> usize {
+        if !self.recurrent {
+            return limit;
+        }
+        holding.checkpoints.iter().map(|checkpoint| checkpoint.position).rfind(|&at| at <= limit).unwrap_or(0)
+    }
+
+    /// Swaps a shared page for a new one, which must become its copy.
+    fn make_sole(&mut self, page: &mut u32) -> Option<(u32, u32)> {
+        while self.holders[*page as usize] > 1 {
+            if let Some(copy) = self.free_pages.pop() {
+                self.holders[*page as usize] -= 1;
+                self.holders[copy as usize] = 1;
+                return Some((std::mem::replace(page, copy), copy));
+            }
+            self.evict_page();
+        }
+        None
+    }
+
+    /// Makes room for `tokens`, and says whether the pages changed.
+    pub fn grow(&mut self, holding: &mut Holding, tokens: usize) -> bool {
+        let before = holding.pages.len();
+        while holding.pages.len() * PAGE_TOKENS < tokens {
+            match self.free_pages.pop() {
+                Some(page) => {
+                    self.holders[page as usize] = 1;
+                    holding.pages.push(page);
+                }
+                None => self.evict_page(),
+            }
+        }
+        holding.pages.len() > before
+    }
+
+    /// The slot to which the state of `position` should be copied, if one is needed and can be had.
+    pub fn checkpoint(&mut self, holding: &mut Holding, position: usize) -> Option<usize> {
+        if !self.recurrent || position <= holding.checkpoints.last().map_or(0, |last| last.position) {
+            return None;
+        }
+        // The third-latest checkpoint of a conversation is a luxury, which goes before anyone's latest two.
+        if self.free_slots.is_empty() {
+            let idle = self.idle.iter_mut().map(|idle| &mut idle.holding).find(|other| other.checkpoints.len() > 2);
+            match idle.or(Some(&mut *holding).filter(|own| own.checkpoints.len() >= 2)) {
+                Some(rich) => self.free_slots.push(rich.checkpoints.remove(0).slot),
+                None => self.shorten(self.least_worth()?, |tokens| tokens - 1),
+            }
+        }
+        let slot = self.free_slots.pop()?;
+        holding.checkpoints.push(Checkpoint { position, slot });
+        Some(slot)
+    }
+
+    /// Keeps a finished conversation, of which `tokens` have been read. See [`Idle::stable`].
+    pub fn store(&mut self, mut tokens: Vec<u32>, stable: usize, mut holding: Holding) {
+        tokens.truncate(self.last_restart(&holding, tokens.len()));
+        self.truncate(&mut holding, tokens.len());
+        if tokens.is_empty() {
+            return;
+        }
+        if self.idle.len() == MOST_IDLE
+            && let Some(index) = self.least_worth()
+        {
+            self.shorten(index, |_| 0);
+        }
+        tokens.shrink_to_fit();
+        let worth = self.evicted_worth + tokens.len();
+        self.idle.push(Idle { stable: stable.min(tokens.len()), tokens, holding, worth });
+    }
+
+    fn least_worth(&self) -> Option<usize> {
+        (0..self.idle.len()).min_by_key(|&index| self.idle[index].worth)
+    }
+
+    /// Takes a page from a conversation's end, since its start is what the next turn needs.
+    fn evict_page(&mut self) {
+        let index = self.least_worth().expect("running sequences alone cannot fill the pages");
+        self.shorten(index, |tokens| (tokens - 1) / PAGE_TOKENS * PAGE_TOKENS);
+    }
+
+    fn shorten(&mut self, index: usize, new_length: fn(usize) -> usize) {
+        let mut idle = self.idle.remove(index);
+        self.evicted_worth = idle.worth;
+        let length = self.last_restart(&idle.holding, new_length(idle.tokens.len()));
+        self.truncate(&mut idle.holding, length);
+        if length > 0 {
+            idle.tokens.truncate(length);
+            self.idle.insert(index, Idle { stable: idle.stable.min(length), ..idle });
+        }
+    }
+
+    fn truncate(&mut self, holding: &mut Holding, tokens: usize) {
+        for page in holding.pages.drain(tokens.div_ceil(PAGE_TOKENS)..).rev() {
+            self.holders[page as usize] -= 1;
+            if self.holders[page as usize] == 0 {
+                self.free_pages.push(page);
+            }
+        }
+        let beyond = holding.checkpoints.extract_if(.., |checkpoint| checkpoint.position > tokens);
+        self.free_slots.extend(beyond.map(|checkpoint| checkpoint.slot));
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,127 @@
+use strata_kernels::backend::KvType;
+
+use super::*;
+
+/// A cache with a stand-in device, whose pages hold tokens and whose states hold whole histories.
+struct Rig {
+    cache: Cache,
+    pages: Vec<[u32; PAGE_TOKENS]>,
+    states: Vec<Vec<u32>>,
+}
+
+struct Running {
+    tokens: Vec<u32>,
+    prompt: usize,
+    reused: usize,
+    holding: Holding,
+}
+
+impl Rig {
+    fn new(context: usize, sequences: usize, recurrent: bool) -> Self {
+        let (pages, checkpoints) = (sequences * context.div_ceil(PAGE_TOKENS), 2 * sequences + 2);
+        let limits = Limits { context, chunk: 1, sequences, checkpoints, pages, kv: KvType::F16 };
+        let states = vec![Vec::new(); sequences + checkpoints];
+        Self { cache: Cache::new(&limits, recurrent), pages: vec![[0; PAGE_TOKENS]; pages], states }
+    }
+
+    fn start(&mut self, prompt: &[u32]) -> Running {
+        let Resume { position, holding, copy_page, state_slot } = self.cache.resume(prompt);
+        if let Some((from, to)) = copy_page {
+            self.pages[to as usize] = self.pages[from as usize];
+        }
+        if self.cache.recurrent {
+            assert_eq!(state_slot.map_or(&[][..], |slot| &self.states[slot]), &prompt[..position]);
+        }
+        let mut running =
+            Running { tokens: prompt[..position].into(), prompt: prompt.len(), reused: position, holding };
+        self.read(&mut running, &prompt[position..]);
+        running
+    }
+
+    fn read(&mut self, running: &mut Running, tokens: &[u32]) {
+        self.cache.grow(&mut running.holding, running.tokens.len() + tokens.len());
+        let page = |position: usize| running.holding.pages[position / PAGE_TOKENS] as usize;
+        for (position, &token) in (running.tokens.len()..).zip(tokens) {
+            assert_eq!(self.cache.holders[page(position)], 1, "a shared page is written");
+            self.pages[page(position)][position % PAGE_TOKENS] = token;
+        }
+        running.tokens.extend(tokens);
+        assert!((0..).zip(&running.tokens).all(|(at, &token)| self.pages[page(at)][at % PAGE_TOKENS] == token));
+        if let Some(slot) = self.cache.checkpoint(&mut running.holding, running.tokens.len()) {
+            self.states[slot] = running.tokens.clone();
+        }
+    }
+
+    fn end(&mut self, mut running: Running, reply: &[u32]) {
+        self.read(&mut running, reply);
+        self.cache.store(running.tokens, running.prompt, running.holding);
+    }
+
+    /// Runs a request with a reply of ten 9s, and returns the tokens reused.
+    fn request(&mut self, runs: &[(u32, usize)]) -> usize {
+        let running = self.start(&runs.iter().flat_map(|&(token, count)| vec![token; count]).collect::<Vec<_>>());
+        let reused = running.reused;
+        self.end(running, &[9; 10]);
+        reused
+    }
+}
+
+#[test]
+fn side_requests_do_not_cost_an_agent_its_prefix() {
+    for recurrent in [false, true] {
+        let mut rig = Rig::new(131_072, 1, recurrent);
+        rig.request(&[(1, 100_000)]);
+        for side in 10..60 {
+            assert_eq!(rig.request(&[(1, 300), (side, 1000)]), if recurrent { 0 } else { 300 });
+        }
+        assert_eq!(rig.request(&[(1, 100_000), (9, 10), (2, 500)]), 100_010);
+    }
+}
+
+#[test]
+fn a_rewritten_reply_is_all_that_is_read_again() {
+    for recurrent in [false, true] {
+        let mut rig = Rig::new(4096, 1, recurrent);
+        rig.request(&[(1, 1000)]);
+        assert_eq!(rig.request(&[(1, 1000), (8, 10), (2, 500)]), 1000);
+        assert_eq!(rig.request(&[(1, 1000), (8, 10), (2, 500), (8, 10), (3, 500)]), 1510);
+    }
+}
+
+#[test]
+fn a_stale_long_conversation_gives_way_in_the_end() {
+    let mut rig = Rig::new(4096, 1, false);
+    rig.request(&[(1, 4000)]);
+    let reused: Vec<usize> = (0..40).map(|turn| rig.request(&[(2 + turn % 2, 1000)])).collect();
+    assert_eq!(reused[36..], [999; 4]);
+}
+
+#[test]
+fn no_conversation_ever_sees_another_and_nothing_leaks() {
+    for recurrent in [false, true] {
+        let mut random = fastrand::Rng::with_seed(1);
+        let mut rig = Rig::new(1500, 3, recurrent);
+        let (mut running, mut seen, mut reused) = (Vec::new(), vec![Vec::new()], 0);
+        for _ in 0..1500 {
+            if running.len() == 3 || !running.is_empty() && random.bool() {
+                let ended: Running = running.swap_remove(random.usize(..running.len()));
+                let reply: Vec<u32> =
+                    (0..random.usize(..=1500 - ended.tokens.len()) / 3).map(|_| random.u32(..)).collect();
+                seen.extend([ended.tokens.clone(), [&ended.tokens[..], &reply].concat()]);
+                rig.end(ended, &reply);
+            } else {
+                let mut prompt = seen[random.usize(seen.len().saturating_sub(8)..seen.len())].clone();
+                prompt.truncate(random.usize(..1400));
+                prompt.extend((0..random.usize(1..=100)).map(|_| random.u32(..)));
+                running.push(rig.start(&prompt));
+                reused += usize::from(running[running.len() - 1].reused > 0);
+            }
+        }
+        assert!(reused > 100, "only {reused} prompts were reused");
+        running.into_iter().for_each(|ended| rig.end(ended, &[]));
+        while !rig.cache.idle.is_empty() {
+            rig.cache.evict_page();
+        }
+        assert_eq!((rig.cache.free_pages.len(), rig.cache.free_slots.len()), (18, 8));
+    }
+}

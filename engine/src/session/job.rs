@@ -1,0 +1,216 @@
+//! What goes to the scheduler, and what comes back.
+
+use std::fmt;
+use std::time::Duration;
+
+use strata_kernels::backend::Route;
+use tokio::sync::OwnedSemaphorePermit;
+use tokio::sync::mpsc::UnboundedSender;
+
+use super::SamplingOptions;
+use crate::model::Facts;
+use crate::settings::{PromptGemm, Settings};
+
+pub struct Job {
+    /// Not empty.
+    pub prompt: Vec<u32>,
+    pub task: Task,
+}
+
+pub enum Task {
+    /// The prompt must leave room for one token.
+    Generate(Generation),
+    /// The logits at these ascending positions, from a cold cache.
+    Logits(Vec<usize>),
+}
+
+#[derive(Clone, Debug)]
+pub struct Generation {
+    /// At least 1. The context may end the reply sooner.
+    pub max_tokens: usize,
+    pub sampling: SamplingOptions,
+    pub stops: Vec<String>,
+    /// Report each token's log-probability, with this many alternatives.
+    pub logprobs: Option<usize>,
+    pub reuse_cache: bool,
+    /// See [`crate::chat::Prompt::rewritten_tail`].
+    pub rewritten_tail: usize,
+}
+
+impl Generation {
+    pub fn new(sampling: SamplingOptions) -> Self {
+        Self {
+            max_tokens: usize::MAX,
+            sampling,
+            stops: Vec::new(),
+            logprobs: None,
+            reuse_cache: true,
+            rewritten_tail: 0,
+        }
+    }
+}
+
+pub(super) struct Ticket {
+    pub job: Job,
+    pub events: UnboundedSender<Event>,
+    /// Held while the job waits or runs.
+    pub place: OwnedSemaphorePermit,
+}
+
+#[derive(Debug)]
+pub enum Event {
+    Token(Token),
+    /// Whole rows, in the order of their positions.
+    Logits(Vec<f32>),
+    Done(Summary),
+    Failed(String),
+}
+
+#[derive(Debug)]
+pub struct Token {
+    pub id: u32,
+    /// The text that became certain with this token; often its own.
+    pub text: String,
+    pub logprobs: Option<Logprobs>,
+}
+
+#[derive(Debug)]
+pub struct Logprobs {
+    pub chosen: f32,
+    /// The likeliest first.
+    pub top: Vec<(u32, f32)>,
+}
+
+impl Logprobs {
+    pub(super) fn new(logits: &[f32], chosen: u32, count: usize) -> Self {
+        let mut top: Vec<(u32, f32)> = Vec::with_capacity(count + 1);
+        for (token, &logit) in (0..).zip(logits) {
+            if top.len() < count || top.last().is_some_and(|&(_, least)| logit > least) {
+                top.insert(top.partition_point(|&(_, other)| other >= logit), (token, logit));
+                top.truncate(count);
+            }
+        }
+        let total = log_sum_exp(logits);
+        let logprob = |logit: f32| (f64::from(logit) - total) as f32;
+        let top = top.into_iter().map(|(token, logit)| (token, logprob(logit))).collect();
+        Self { chosen: logprob(logits[chosen as usize]), top }
+    }
+}
+
+fn log_sum_exp(logits: &[f32]) -> f64 {
+    let largest = logits.iter().copied().fold(f32::NEG_INFINITY, f32::max);
+    f64::from(largest) + logits.iter().map(|&logit| f64::from((logit - largest).exp())).sum::<f64>().ln()
+}
+
+pub fn log_softmax(logits: &[f32]) -> impl Iterator<Item = f32> {
+    let total = log_sum_exp(logits);
+    logits.iter().map(move |&logit| (f64::from(logit) - total) as f32)
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Finish {
+    /// An end token or a stop string.
+    Stop,
+    Length,
+    /// The client went away.
+    #[default]
+    Cancelled,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Summary {
+    pub finish: Finish,
+    pub prompt_tokens: usize,
+    pub cached_tokens: usize,
+    /// The sizes of the chunks that were read.
+    pub chunks: Vec<usize>,
+    pub route: Route,
+    /// Tokens of the prompt that ran as a decode pass, after a checkpoint.
+    pub checkpoint_tail: usize,
+    /// From leaving the queue to the first token.
+    pub prompt_time: Duration,
+    pub generated: usize,
+    /// From the first token to the last.
+    pub decode_time: Duration,
+    pub drafted: usize,
+    pub drafts_accepted: usize,
+}
+
+impl Summary {
+    pub fn read_tokens(&self) -> usize {
+        self.chunks.iter().sum()
+    }
+
+    pub fn prompt_rate(&self) -> Option<f64> {
+        rate(self.read_tokens(), self.prompt_time)
+    }
+
+    /// The first token is the prompt's work, so it is left out.
+    pub fn decode_rate(&self) -> Option<f64> {
+        rate(self.generated.saturating_sub(1), self.decode_time)
+    }
+}
+
+fn rate(tokens: usize, time: Duration) -> Option<f64> {
+    (tokens > 0 && !time.is_zero()).then(|| tokens as f64 / time.as_secs_f64())
+}
+
+impl fmt::Display for Summary {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        let at = |rate: Option<f64>| rate.map(|rate| format!(" at {rate:.1} tok/s")).unwrap_or_default();
+        let runs = self.chunks.chunk_by(|a, b| a == b).map(|run| match run.len() {
+            1 => run[0].to_string(),
+            count => format!("{count} x {}", run[0]),
+        });
+        let (chunks, routes) = (runs.collect::<Vec<_>>().join(" + "), describe(self.route));
+        write!(out, "prompt of {} tokens, {} cached", self.prompt_tokens, self.cached_tokens)?;
+        write!(out, "; read [{chunks}]{} ({routes})", at(self.prompt_rate()))?;
+        write!(out, "; wrote {}{}", self.generated, at(self.decode_rate()))?;
+        if self.drafted > 0 {
+            write!(out, ", {} of {} drafts accepted", self.drafts_accepted, self.drafted)?;
+        }
+        if self.finish == Finish::Cancelled {
+            write!(out, "; cancelled")?;
+        }
+        Ok(())
+    }
+}
+
+/// A dense model has no experts to fuse, and its replies do not claim any.
+pub(super) fn route(settings: &Settings, facts: &Facts, prompt_tokens: usize) -> Route {
+    let route = settings.route(prompt_tokens);
+    Route { fused_experts: route.fused_experts && facts.has_experts, ..route }
+}
+
+pub(super) fn describe(route: Route) -> String {
+    let gemm = PromptGemm::of(route).name();
+    format!("prompt-gemm {gemm}, fused-experts {}", if route.fused_experts { "on" } else { "off" })
+}
+
+/// Sums over all jobs that have ended.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Totals {
+    pub requests: usize,
+    pub cancelled: usize,
+    pub cached_tokens: usize,
+    pub read_tokens: usize,
+    pub prompt_time: Duration,
+    pub generated: usize,
+    pub decode_time: Duration,
+    pub drafted: usize,
+    pub drafts_accepted: usize,
+}
+
+impl Totals {
+    pub(super) fn add(&mut self, summary: &Summary) {
+        self.requests += 1;
+        self.cancelled += usize::from(summary.finish == Finish::Cancelled);
+        self.cached_tokens += summary.cached_tokens;
+        self.read_tokens += summary.read_tokens();
+        self.prompt_time += summary.prompt_time;
+        self.generated += summary.generated;
+        self.decode_time += summary.decode_time;
+        self.drafted += summary.drafted;
+        self.drafts_accepted += summary.drafts_accepted;
+    }
+}

@@ -1,0 +1,285 @@
+//! Continuous batching: each turn reads one chunk of one prompt, then decodes all replies in one pass.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::sync::atomic::Ordering;
+use std::sync::{Arc, mpsc};
+use std::time::Instant;
+
+use anyhow::Result;
+use strata_kernels::backend::{Chunk, MAX_DECODE_ROWS, PAGE_TOKENS, Row, Sampling};
+
+use super::cache::{Cache, Resume};
+use super::drafts::Drafter;
+use super::job::{self, Ticket};
+use super::sampler::Sampler;
+use super::sequence::{Output, Reply, Sequence};
+use super::{Activity, Engine, Event, Finish, Generation, Job, Planner, Summary, Task};
+use crate::chat::{TextStream, Tokenizer};
+use crate::model::Model;
+use crate::settings::Settings;
+
+pub struct Scheduler {
+    queue: mpsc::Receiver<Ticket>,
+    waiting: VecDeque<Ticket>,
+    running: Vec<Sequence>,
+    activity: Arc<Activity>,
+    runner: Runner,
+}
+
+/// Takes sequences through the model.
+struct Runner {
+    model: Model,
+    cache: Cache,
+    tokenizer: Arc<Tokenizer>,
+    planner: Planner,
+    settings: Settings,
+}
+
+impl Scheduler {
+    pub(super) fn new(model: Model, queue: mpsc::Receiver<Ticket>, engine: &Engine) -> Self {
+        let runner = Runner {
+            cache: Cache::new(model.limits(), model.facts().recurrent),
+            model,
+            tokenizer: engine.chat.tokenizer().clone(),
+            planner: engine.planner,
+            settings: engine.settings.clone(),
+        };
+        Self { queue, waiting: VecDeque::new(), running: Vec::new(), activity: engine.activity.clone(), runner }
+    }
+
+    /// Serves until the engine is dropped. A device that has failed once cannot be trusted, so an error ends all jobs.
+    pub fn run(mut self) -> Result<()> {
+        loop {
+            if self.running.is_empty() && self.waiting.is_empty() {
+                let Ok(ticket) = self.queue.recv() else { return Ok(()) };
+                self.waiting.push_back(ticket);
+            }
+            if let Err(error) = self.turn() {
+                self.running.iter().for_each(|sequence| sequence.send(Event::Failed(format!("{error:#}"))));
+                return Err(error);
+            }
+        }
+    }
+
+    /// Admits what has come, and runs one chunk and one decode pass.
+    pub fn turn(&mut self) -> Result<()> {
+        self.admit()?;
+        // The shortest prompt goes first, so that a short question does not wait for a long document.
+        let reading = self.running.iter_mut().filter(|sequence| sequence.is_reading());
+        if let Some(sequence) = reading.min_by_key(|sequence| sequence.tokens.len() - sequence.read) {
+            self.runner.read_chunk(sequence)?;
+            self.retire()?;
+        }
+        self.runner.decode(&mut self.running)?;
+        self.retire()
+    }
+
+    fn admit(&mut self) -> Result<()> {
+        self.waiting.extend(self.queue.try_iter());
+        self.waiting.retain(|ticket| !ticket.events.is_closed());
+        while let Some(slot) = (0..self.runner.settings.batch).find(|&slot| self.running.iter().all(|s| s.slot != slot))
+            && let Some(ticket) = self.waiting.pop_front()
+        {
+            self.running.push(self.runner.start(slot, ticket)?);
+            self.activity.running.fetch_add(1, Ordering::Relaxed);
+        }
+        Ok(())
+    }
+
+    fn retire(&mut self) -> Result<()> {
+        while let Some(index) = self.running.iter().position(Sequence::is_over) {
+            self.runner.checkpoint(&mut self.running[index])?;
+            let Sequence { mut tokens, read, stable, holding, output, summary, events, place, .. } =
+                self.running.remove(index);
+            tokens.truncate(if matches!(output, Output::Reply(_)) { read } else { 0 });
+            self.runner.cache.store(tokens, stable, holding);
+
+            // All is settled before the client hears, so its next request finds its place free and the counters true.
+            self.activity.running.fetch_sub(1, Ordering::Relaxed);
+            self.activity.totals.lock().expect("no holder panics").add(&summary);
+            drop(place);
+            tracing::info!("{summary}");
+            let _ = events.send(Event::Done(summary));
+        }
+        Ok(())
+    }
+}
+
+impl Runner {
+    fn start(&mut self, slot: usize, ticket: Ticket) -> Result<Sequence> {
+        let started = Instant::now();
+        let Ticket { job: Job { prompt: mut tokens, task }, events, place } = ticket;
+        let prompt_tokens = tokens.len();
+        let (resume, rewritten_tail, output) = match task {
+            Task::Logits(positions) => (Resume::default(), 0, Output::Logits(positions)),
+            Task::Generate(generation) => {
+                let resume = if generation.reuse_cache { self.cache.resume(&tokens) } else { Resume::default() };
+                let rewritten_tail = generation.rewritten_tail;
+                let reply = self.reply(generation, prompt_tokens);
+                tokens.reserve_exact(reply.max_tokens);
+                (resume, rewritten_tail, Output::Reply(Box::new(reply)))
+            }
+        };
+        let Resume { mut position, mut holding, copy_page, mut state_slot } = resume;
+        // A back end cannot copy a page, so its tokens are read again. Recurrent state cannot go back for them.
+        if copy_page.is_some() {
+            position -= position % PAGE_TOKENS;
+            if state_slot.take().is_some() {
+                self.cache.store(Vec::new(), 0, std::mem::take(&mut holding));
+                position = 0;
+            }
+        }
+        if let Some(from) = state_slot {
+            self.model.copy_state(from, slot)?;
+        }
+        self.model.map_pages(slot, &holding.pages)?;
+
+        let chunks = self.planner.chunks(prompt_tokens - position);
+        // Recurrent state cannot be rewound, so the next turn needs a checkpoint from before what it will rewrite.
+        let checkpoint_tail =
+            if self.model.facts().recurrent { rewritten_tail.min(prompt_tokens - position) } else { 0 };
+        let route = job::route(&self.settings, self.model.facts(), prompt_tokens);
+        let summary = Summary { prompt_tokens, cached_tokens: position, route, checkpoint_tail, ..Summary::default() };
+        let stable = prompt_tokens.saturating_sub(rewritten_tail);
+        Ok(Sequence {
+            slot,
+            tokens,
+            read: position,
+            chunks: chunks.into(),
+            stable,
+            holding,
+            output,
+            summary,
+            started,
+            events,
+            place,
+        })
+    }
+
+    fn reply(&self, generation: Generation, prompt_tokens: usize) -> Reply {
+        let (facts, context) = (self.model.facts(), self.model.limits().context);
+        let max_tokens = generation.max_tokens.min(context - prompt_tokens);
+        let end_tokens =
+            self.tokenizer.end_tokens().iter().copied().filter(|&token| (token as usize) < facts.vocabulary);
+        // A further row brings its own experts, and a CPU has little arithmetic to spare.
+        let row_cost = match (self.model.device().free_vram, facts.has_experts) {
+            (None, true) => 0.45,
+            (None, false) => 0.3,
+            (Some(_), _) => 0.2,
+        };
+        let drafts = self.settings.spec > 1 && !facts.recurrent;
+        Reply {
+            sampler: Sampler::new(generation.sampling, end_tokens.collect(), prompt_tokens),
+            drafter: drafts.then(|| Drafter::new(row_cost, prompt_tokens + max_tokens)),
+            text: TextStream::new(generation.stops),
+            max_tokens,
+            logprobs: generation.logprobs,
+        }
+    }
+
+    fn make_room(&mut self, sequence: &mut Sequence, tokens: usize) -> Result<()> {
+        if self.cache.grow(&mut sequence.holding, tokens) {
+            self.model.map_pages(sequence.slot, &sequence.holding.pages)?;
+        }
+        Ok(())
+    }
+
+    fn checkpoint(&mut self, sequence: &mut Sequence) -> Result<()> {
+        if matches!(sequence.output, Output::Reply(_))
+            && let Some(slot) = self.cache.checkpoint(&mut sequence.holding, sequence.read)
+        {
+            self.model.copy_state(sequence.slot, slot)?;
+        }
+        Ok(())
+    }
+
+    fn read_chunk(&mut self, sequence: &mut Sequence) -> Result<()> {
+        let Some(size) = sequence.chunks.pop_front() else { return Ok(()) };
+        let Summary { prompt_tokens, checkpoint_tail, route, .. } = sequence.summary;
+        let (start, last) = (sequence.read, sequence.chunks.is_empty());
+        let end = (start + size).min(prompt_tokens - checkpoint_tail);
+        self.make_room(sequence, if last { prompt_tokens } else { end })?;
+        if start < end {
+            self.model.prompt(&Chunk {
+                sequence: sequence.slot,
+                start,
+                tokens: &sequence.tokens[start..end],
+                route,
+            })?;
+        }
+        sequence.read = end;
+        sequence.summary.chunks.push(size);
+        sequence.summary.prompt_time = sequence.started.elapsed();
+        match &sequence.output {
+            Output::Logits(positions) => {
+                self.send_logits(sequence, positions, start..end)?;
+                if last {
+                    sequence.summary.finish = Finish::Stop;
+                }
+            }
+            Output::Reply(reply) if last => {
+                let sampling = reply.sampler.sampling(&sequence.tokens);
+                self.pick_first_token(sequence, end - start, sampling)?;
+            }
+            Output::Reply(_) => {}
+        }
+        Ok(())
+    }
+
+    fn send_logits(&mut self, sequence: &Sequence, positions: &[usize], chunk: Range<usize>) -> Result<()> {
+        let [first, end] = [chunk.start, chunk.end].map(|edge| positions.partition_point(|&position| position < edge));
+        for rows in positions[first..end].chunk_by(|a, b| a + 1 == *b).flat_map(|run| run.chunks(MAX_DECODE_ROWS)) {
+            self.model.head(rows[0] - chunk.start, &vec![Sampling::GREEDY; rows.len()])?;
+            sequence.send(Event::Logits(self.model.logits(0..rows.len())?));
+        }
+        Ok(())
+    }
+
+    /// A tail after the checkpoint runs as one decode pass, which costs far less than one more chunk.
+    fn pick_first_token(&mut self, sequence: &mut Sequence, chunk_rows: usize, sampling: Sampling) -> Result<()> {
+        let tail: Vec<Row> = unread_rows(sequence).collect();
+        let picks = if tail.is_empty() {
+            self.model.head(chunk_rows - 1, &[sampling])?
+        } else {
+            self.checkpoint(sequence)?;
+            let mut samplings = vec![Sampling::GREEDY; tail.len() - 1];
+            samplings.push(sampling);
+            self.model.decode(&tail, &samplings)?
+        };
+        let row = picks.len() - 1;
+        let logits = sequence.wants_logprobs().then(|| self.model.logits(row..row + 1)).transpose()?;
+        sequence.read = sequence.tokens.len();
+        sequence.emit(picks[row], logits.as_deref(), &self.tokenizer);
+        if tail.is_empty() { self.checkpoint(sequence) } else { Ok(()) }
+    }
+
+    fn decode(&mut self, running: &mut [Sequence]) -> Result<()> {
+        let mut decoding: Vec<&mut Sequence> = running.iter_mut().filter(|sequence| sequence.is_decoding()).collect();
+        let Some(rows_each) = MAX_DECODE_ROWS.checked_div(decoding.len()) else { return Ok(()) };
+        let (mut rows, mut samplings) = (Vec::with_capacity(MAX_DECODE_ROWS), Vec::with_capacity(MAX_DECODE_ROWS));
+        for sequence in &mut decoding {
+            sequence.draft(rows_each.min(self.settings.spec) - 1);
+            self.make_room(sequence, sequence.tokens.len())?;
+            let Output::Reply(reply) = &sequence.output else { unreachable!("logits end with their prompt") };
+            for row in unread_rows(sequence) {
+                samplings.push(reply.sampler.sampling(&sequence.tokens[..=row.position]));
+                rows.push(row);
+            }
+        }
+        let picks = self.model.decode(&rows, &samplings)?;
+        let mut first = 0;
+        for sequence in decoding {
+            let own = first..first + sequence.tokens.len() - sequence.read;
+            first = own.end;
+            let logits = sequence.wants_logprobs().then(|| self.model.logits(own.clone())).transpose()?;
+            sequence.verify(&picks[own], logits.as_deref(), &self.tokenizer);
+        }
+        Ok(())
+    }
+}
+
+fn unread_rows(sequence: &Sequence) -> impl Iterator<Item = Row> {
+    let row = |position| Row { sequence: sequence.slot, position, token: sequence.tokens[position] };
+    (sequence.read..sequence.tokens.len()).map(row)
+}

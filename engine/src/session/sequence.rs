@@ -1,0 +1,127 @@
+//! A running job: its tokens, and what it tells its client.
+
+use std::collections::VecDeque;
+use std::time::Instant;
+
+use tokio::sync::OwnedSemaphorePermit;
+use tokio::sync::mpsc::UnboundedSender;
+
+use super::cache::Holding;
+use super::drafts::Drafter;
+use super::sampler::Sampler;
+use super::{Event, Finish, Logprobs, Summary, Token};
+use crate::chat::{TextStream, Tokenizer};
+
+pub(super) struct Sequence {
+    /// The back end's sequence.
+    pub slot: usize,
+    /// The prompt, then the reply.
+    pub tokens: Vec<u32>,
+    /// How many of them the model has read.
+    pub read: usize,
+    /// The sizes of the prompt's unread chunks.
+    pub chunks: VecDeque<usize>,
+    /// The prompt's length, less what the next turn will rewrite.
+    pub stable: usize,
+    pub holding: Holding,
+    pub output: Output,
+    pub summary: Summary,
+    pub started: Instant,
+    pub events: UnboundedSender<Event>,
+    pub place: OwnedSemaphorePermit,
+}
+
+pub(super) enum Output {
+    Reply(Box<Reply>),
+    /// The positions whose logits are still to be sent.
+    Logits(Vec<usize>),
+}
+
+pub(super) struct Reply {
+    pub sampler: Sampler,
+    pub drafter: Option<Drafter>,
+    pub text: TextStream,
+    pub max_tokens: usize,
+    pub logprobs: Option<usize>,
+}
+
+impl Sequence {
+    /// Whether it has its answer, or nobody to give it to.
+    pub fn is_over(&self) -> bool {
+        self.is_answered() || self.events.is_closed()
+    }
+
+    pub fn is_answered(&self) -> bool {
+        self.summary.finish != Finish::Cancelled
+    }
+
+    pub fn is_reading(&self) -> bool {
+        !self.chunks.is_empty() && !self.is_over()
+    }
+
+    pub fn is_decoding(&self) -> bool {
+        self.chunks.is_empty() && !self.is_over()
+    }
+
+    pub fn wants_logprobs(&self) -> bool {
+        matches!(&self.output, Output::Reply(reply) if reply.logprobs.is_some())
+    }
+
+    pub fn send(&self, event: Event) {
+        // A client that has gone is noticed before the next pass.
+        let _ = self.events.send(event);
+    }
+
+    /// Appends the drafts that should pay, up to `most`, and returns their count.
+    pub fn draft(&mut self, most: usize) -> usize {
+        let Output::Reply(reply) = &mut self.output else { return 0 };
+        let room = reply.max_tokens - self.summary.generated - 1;
+        reply.drafter.as_mut().map_or(0, |drafter| drafter.draft(&mut self.tokens, most.min(room)))
+    }
+
+    /// Adds a token to the reply and sends it. `logits` are its row's, if log-probabilities are wanted.
+    pub fn emit(&mut self, id: u32, logits: Option<&[f32]>, tokenizer: &Tokenizer) {
+        let (Output::Reply(reply), summary) = (&mut self.output, &mut self.summary) else { return };
+        let elapsed = self.started.elapsed();
+        if summary.generated == 0 {
+            summary.prompt_time = elapsed;
+        }
+        summary.decode_time = elapsed - summary.prompt_time;
+        summary.generated += 1;
+        self.tokens.push(id);
+        reply.sampler.accept(id);
+
+        let ends = tokenizer.end_tokens().contains(&id);
+        let mut text = reply.text.push(if ends { &[] } else { tokenizer.reply_bytes(id) });
+        let stops = ends || reply.text.stopped();
+        if stops || summary.generated == reply.max_tokens {
+            summary.finish = if stops { Finish::Stop } else { Finish::Length };
+            text += &reply.text.finish();
+        }
+        let logprobs = logits.zip(reply.logprobs).map(|(logits, count)| Logprobs::new(logits, id, count));
+        self.send(Event::Token(Token { id, text, logprobs }));
+    }
+
+    /// Takes the picks of a pass whose rows were the last token and its drafts. A draft stands only if it is the very
+    /// token that was picked, so the reply is what it would be without drafts.
+    pub fn verify(&mut self, picks: &[u32], logits: Option<&[f32]>, tokenizer: &Tokenizer) {
+        let drafts = &self.tokens[self.read + 1..];
+        let matching = drafts.iter().zip(picks).take_while(|(draft, pick)| draft == pick).count();
+        self.summary.drafted += drafts.len();
+        self.tokens.truncate(self.read + 1);
+        let mut rows = logits.map(|logits| logits.chunks(logits.len() / picks.len()));
+        for (index, &pick) in picks[..=matching].iter().enumerate() {
+            self.read += 1;
+            self.summary.drafts_accepted += usize::from(index < matching);
+            self.emit(pick, rows.as_mut().and_then(Iterator::next), tokenizer);
+            if self.is_answered() {
+                return;
+            }
+        }
+        if let Output::Reply(reply) = &mut self.output
+            && let Some(drafter) = &mut reply.drafter
+        {
+            drafter.review(&self.tokens);
+        }
+    }
+}

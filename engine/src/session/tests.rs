@@ -1,0 +1,217 @@
+//! The scheduler on tiny models and the reference back end, whose results depend neither on chunks nor on batches.
+//! So whatever the cache, a batch or a draft does, replies must be equal.
+
+use super::*;
+use crate::weights::synth;
+
+struct Rig {
+    engine: Engine,
+    scheduler: Scheduler,
+}
+
+#[derive(Debug, Default)]
+struct Reply {
+    tokens: Vec<u32>,
+    logprobs: Vec<f32>,
+    text: String,
+    summary: Option<Summary>,
+}
+
+impl Reply {
+    fn collect(&mut self, events: &mut UnboundedReceiver<Event>) {
+        while let Ok(event) = events.try_recv() {
+            match event {
+                Event::Token(token) => {
+                    self.tokens.push(token.id);
+                    self.logprobs.extend(token.logprobs.map(|logprobs| logprobs.chosen));
+                    self.text += &token.text;
+                }
+                Event::Logits(rows) => self.logprobs.extend(rows),
+                Event::Done(summary) => self.summary = Some(summary),
+                Event::Failed(cause) => panic!("{cause}"),
+            }
+        }
+    }
+
+    fn summary(&self) -> &Summary {
+        self.summary.as_ref().unwrap()
+    }
+
+    #[track_caller]
+    fn assert_equals(&self, other: &Reply) {
+        assert_eq!((&self.tokens, &self.logprobs), (&other.tokens, &other.logprobs));
+    }
+}
+
+impl Rig {
+    fn new(architecture: &str, flags: &[&str]) -> Self {
+        let usual = ["--backend=reference", "--max-context=1024", "--prefill=128", "--cache-mib=0", "--spec=1"];
+        let settings = Settings::parse(&[&usual, flags].concat()).unwrap();
+        let (engine, scheduler) = Engine::with_weights(&synth::tiny(architecture).unwrap(), settings, 2).unwrap();
+        Self { engine, scheduler }
+    }
+
+    fn submit(&self, prompt: &[u32], generation: Generation) -> UnboundedReceiver<Event> {
+        self.engine.submit(Job { prompt: prompt.into(), task: Task::Generate(generation) }).unwrap()
+    }
+
+    fn finish(&mut self, mut events: UnboundedReceiver<Event>) -> Reply {
+        let mut reply = Reply::default();
+        reply.collect(&mut events);
+        while reply.summary.is_none() {
+            self.scheduler.turn().unwrap();
+            reply.collect(&mut events);
+        }
+        reply
+    }
+
+    fn ask(&mut self, prompt: &[u32], generation: Generation) -> Reply {
+        self.finish(self.submit(prompt, generation))
+    }
+}
+
+fn prompt(seed: u64, length: usize) -> Vec<u32> {
+    let mut random = fastrand::Rng::with_seed(seed);
+    (0..length).map(|_| random.u32(..256)).collect()
+}
+
+fn generation(max_tokens: usize) -> Generation {
+    let sampling = SamplingOptions { min_tokens: usize::MAX, seed: 1, ..Default::default() };
+    Generation { max_tokens, logprobs: Some(0), ..Generation::new(sampling) }
+}
+
+fn cold(generation: Generation) -> Generation {
+    Generation { reuse_cache: false, ..generation }
+}
+
+#[test]
+fn a_turn_reads_only_what_it_adds_even_after_a_side_request() {
+    for architecture in ["granitemoe", "qwen4exp"] {
+        let mut rig = Rig::new(architecture, &[]);
+        let first = rig.ask(&prompt(1, 300), generation(6));
+        assert_eq!(first.summary().chunks, [128, 128, 44]);
+        rig.ask(&[prompt(1, 40), prompt(2, 30)].concat(), generation(3));
+        let next = [prompt(1, 300), first.tokens, prompt(3, 20)].concat();
+        let second = rig.ask(&next, generation(6));
+        assert_eq!((second.summary().cached_tokens, &second.summary().chunks[..]), (305, &[21][..]));
+        second.assert_equals(&rig.ask(&next, cold(generation(6))));
+    }
+}
+
+#[test]
+fn a_branch_leaves_the_conversation_that_it_came_from_intact() {
+    let mut rig = Rig::new("llama", &[]);
+    let trunk = rig.ask(&prompt(1, 400), generation(4));
+    let branch = [prompt(1, 300), vec![256; 50]].concat();
+    let reused = rig.ask(&branch, generation(4));
+    let again = rig.ask(&prompt(1, 400), generation(4));
+    assert_eq!([reused.summary().cached_tokens, again.summary().cached_tokens], [256, 399]);
+    again.assert_equals(&trunk);
+    reused.assert_equals(&rig.ask(&branch, cold(generation(4))));
+}
+
+#[test]
+fn a_recurrent_model_goes_on_from_before_a_rewritten_reply() {
+    let mut rig = Rig::new("qwen4exp", &[]);
+    let rewriting = || Generation { rewritten_tail: 4, ..generation(6) };
+    // The tail starts in the chunk before the last.
+    let first = rig.ask(&prompt(1, 130), rewriting());
+    assert_eq!((first.summary().checkpoint_tail, &first.summary().chunks[..]), (4, &[128, 2][..]));
+    let again = rig.ask(&prompt(1, 130), rewriting());
+    let next = [prompt(1, 126), vec![256; 30]].concat();
+    let second = rig.ask(&next, rewriting());
+    assert_eq!([again.summary().cached_tokens, second.summary().cached_tokens], [126, 126]);
+    again.assert_equals(&first);
+    first.assert_equals(&rig.ask(&prompt(1, 130), cold(generation(6))));
+    second.assert_equals(&rig.ask(&next, cold(generation(6))));
+}
+
+#[test]
+fn a_batched_request_gives_what_it_gives_alone() {
+    for architecture in ["granitemoe", "qwen4exp"] {
+        let (mut alone, mut batched) =
+            (Rig::new(architecture, &[]), Rig::new(architecture, &["--batch=3", "--spec=8"]));
+        let prompts = [prompt(1, 140), prompt(2, 5), prompt(3, 40), prompt(2, 60), prompt(4, 1)];
+        let pending: Vec<_> = prompts.iter().map(|prompt| batched.submit(prompt, generation(12))).collect();
+        let one_more = Job { prompt: vec![1], task: Task::Generate(generation(1)) };
+        assert_eq!(batched.engine.submit(one_more).err(), Some(Refusal::QueueFull));
+        for (prompt, events) in prompts.iter().zip(pending) {
+            batched.finish(events).assert_equals(&alone.ask(prompt, cold(generation(12))));
+        }
+    }
+}
+
+#[test]
+fn a_long_prompt_stalls_a_reply_for_one_chunk_and_a_hang_up_ends_it() {
+    let mut rig = Rig::new("llama", &["--batch=2", "--prefill=16"]);
+    let (mut short, mut reply) = (rig.submit(&prompt(1, 5), generation(100)), Reply::default());
+    rig.scheduler.turn().unwrap();
+    let long = rig.submit(&prompt(2, 900), generation(1));
+    (0..5).for_each(|_| rig.scheduler.turn().unwrap());
+    reply.collect(&mut short);
+    assert_eq!((reply.tokens.len(), rig.engine.occupancy()), (7, (2, 0)));
+    drop(long);
+    rig.scheduler.turn().unwrap();
+    assert_eq!((rig.engine.occupancy(), rig.engine.totals().cancelled), ((1, 0), 1));
+    // What it had read serves its retry.
+    assert_eq!(rig.ask(&prompt(2, 100), generation(1)).summary().cached_tokens, 80);
+}
+
+/// Equal replies for every seed are equal distributions.
+#[test]
+fn drafts_change_no_pick_for_any_seed() {
+    let (mut plain, mut drafting) = (Rig::new("granitemoe", &[]), Rig::new("granitemoe", &["--spec=8"]));
+    let (mut drafted, mut accepted) = (0, 0);
+    for seed in 0..20 {
+        // Nearly always 7 and sometimes 8, so that many drafts are right and some are wrong.
+        let mut generation = generation(30);
+        generation.sampling = SamplingOptions {
+            seed,
+            frequency_penalty: 0.05,
+            logit_bias: vec![(7, 54.5), (8, 50.0)],
+            ..generation.sampling
+        };
+        let reply = drafting.ask(&[7; 250], generation.clone());
+        reply.assert_equals(&plain.ask(&[7; 250], generation));
+        drafted += reply.summary().drafted;
+        accepted += reply.summary().drafts_accepted;
+    }
+    assert!(accepted > 100 && drafted > accepted + 20, "{accepted} of {drafted}");
+}
+
+#[test]
+fn a_reply_ends_at_an_end_token_a_stop_string_or_the_context() {
+    let mut rig = Rig::new("llama", &["--max-context=40"]);
+    let full = rig.ask(&prompt(1, 10), generation(usize::MAX));
+    assert_eq!((full.tokens.len(), full.summary().finish), (30, Finish::Length));
+
+    let stop: String = full.text.chars().skip(8).take(3).collect();
+    let stopped = rig.ask(&prompt(1, 10), Generation { stops: vec![stop.clone()], ..generation(30) });
+    assert_eq!((&stopped.text[..], stopped.summary().finish), (full.text.split(&stop).next().unwrap(), Finish::Stop));
+
+    let end = rig.engine.chat.tokenizer().end_tokens()[0];
+    let eager = SamplingOptions { min_tokens: 2, logit_bias: vec![(end, 100.0)], ..Default::default() };
+    let ended = rig.ask(&prompt(1, 10), Generation::new(eager));
+    assert_eq!((&ended.tokens[2..], ended.summary().finish), (&[end][..], Finish::Stop));
+}
+
+#[test]
+fn logits_at_chosen_positions_are_those_that_generation_saw() {
+    let mut rig = Rig::new("qwen4exp", &["--prefill=16"]);
+    let reply = rig.ask(&prompt(1, 10), generation(25));
+    let positions: Vec<usize> = [9].into_iter().chain(12..34).collect();
+    let job = Job { prompt: [&prompt(1, 10)[..], &reply.tokens].concat(), task: Task::Logits(positions.clone()) };
+    let logits = rig.finish(rig.engine.submit(job).unwrap()).logprobs;
+    assert_eq!(logits.len(), positions.len() * rig.engine.facts.vocabulary);
+    for (row, position) in logits.chunks(rig.engine.facts.vocabulary).zip(positions) {
+        assert_eq!(log_softmax(row).nth(reply.tokens[position - 9] as usize), Some(reply.logprobs[position - 9]));
+    }
+}
+
+#[test]
+fn the_route_follows_the_whole_prompt_even_when_little_of_it_is_read() {
+    let mut rig = Rig::new("granitemoe", &["--switch-min-tokens=200", "--prompt-gemm=f16"]);
+    let [short, long] = [199, 200].map(|length| rig.ask(&prompt(1, length), generation(1)).summary.unwrap());
+    assert!(!short.route.f16_products && !short.route.fused_experts);
+    assert!(long.route.f16_products && long.route.fused_experts && long.chunks == [1]);
+}

@@ -1,0 +1,105 @@
+use reqwest::Method;
+use serde_json::{Value, json};
+
+use super::rig::{CHAT, Server, TEXT, question, with};
+
+#[test]
+fn an_impossible_request_gets_a_400_that_names_the_field() {
+    let server = Server::start(&[]);
+    let tool = |function: Value| json!({"tools": [{"type": "function", "function": function}]});
+    let message = |message: Value| json!({"messages": [message]});
+    let broken_call = json!([{"id": "1", "function": {"name": "f", "arguments": "{"}}]);
+    let chats = [
+        ("temperature", json!({"temperature": -1})),
+        ("temperature", json!({"temperature": 1e300})),
+        ("top_p", json!({"top_p": "high"})),
+        ("max_tokens", json!({"max_tokens": 0})),
+        ("max_completion_tokens", json!({"max_completion_tokens": 1.5})),
+        ("seed", json!({"seed": "one"})),
+        ("stop", json!({"stop": ["a".repeat(1025)]})),
+        ("logit_bias", json!({"logit_bias": {"99999999": 1}})),
+        ("top_logprobs", json!({"logprobs": true, "top_logprobs": 21})),
+        ("n", json!({"n": 2})),
+        ("response_format", json!({"response_format": {"type": "json_object"}})),
+        ("temprature", json!({"temprature": 1})),
+        ("reasoning_effort", json!({"reasoning_effort": "great"})),
+        ("tool_choice", json!({"tool_choice": "required"})),
+        ("tools[0].function.name", tool(json!({}))),
+        ("tools[0].function.parameters", tool(json!({"name": "f", "parameters": "none"}))),
+        (
+            "tools[0].function.parameters.properties.a.type",
+            tool(json!({"name": "f", "parameters": {"properties": {"a": {"type": "str"}}}})),
+        ),
+        ("messages", json!({"messages": []})),
+        ("messages", message(json!({"role": "user", "content": "\u{1}".repeat(600)}))),
+        ("messages[0].role", message(json!({"role": "narrator", "content": ""}))),
+        ("messages[0].content[0].type", message(json!({"role": "user", "content": [{"type": "image_url"}]}))),
+        ("messages[0].tool_call_id", message(json!({"role": "tool", "tool_call_id": "1", "content": ""}))),
+        (
+            "messages[0].tool_calls[0].function.arguments",
+            message(json!({"role": "assistant", "tool_calls": broken_call})),
+        ),
+    ];
+    let others = [
+        (TEXT, "prompt", json!({"prompt": ""})),
+        (TEXT, "prompt", json!({"prompt": ["one", "two"]})),
+        (TEXT, "prompt", json!({"prompt": [4_000_000]})),
+        (TEXT, "prompt", json!({"prompt": vec![1; 512]})),
+        ("/tokenize", "content", json!({})),
+        ("/plan", "tokens", json!({"tokens": 513})),
+        ("/logprobs", "positions", json!({"prompt": [1, 2], "positions": [2]})),
+        ("/logprobs", "positions", json!({"prompt": [1, 2], "positions": [1, 0]})),
+    ];
+    let chats = chats.map(|(field, change)| (CHAT, field, with(&question("Hi"), change)));
+    for (route, field, request) in chats.into_iter().chain(others) {
+        let response = server.post(route, &request);
+        assert_eq!(response.status(), 400, "{request}");
+        let error = &response.json::<Value>().unwrap()["error"];
+        assert_eq!((&error["param"], &error["type"]), (&json!(field), &json!("invalid_request_error")), "{error}");
+    }
+    let harmless = json!({"model": "any", "n": 1, "user": "me", "top_k": 40.0, "tools": [], "stop": null});
+    server.ask(CHAT, &with(&question("Hi"), harmless));
+    assert_eq!(server.ask(TEXT, &json!({"prompt": vec![1; 511]}))["usage"]["total_tokens"], 512);
+}
+
+#[test]
+fn broken_deep_or_huge_bodies_are_refused_and_the_server_lives() {
+    let server = Server::start(&[]);
+    let bodies =
+        [(400, "{\"prompt\": ".into()), (400, "[]".into()), (400, "[".repeat(100_000)), (413, " ".repeat(17 << 20))];
+    for (status, body) in bodies {
+        let response = server.request(Method::POST, TEXT).body::<String>(body).send().unwrap();
+        assert_eq!(response.status(), status);
+        assert!(response.json::<Value>().unwrap()["error"]["message"].is_string());
+    }
+    assert_eq!([server.get("/nowhere").status(), server.get(CHAT).status()], [404, 405]);
+    let saved_on_windows = "\u{FEFF}{\r\n\"prompt\": \"a\",\r\n\"max_tokens\": 1\r\n}\r\n";
+    assert_eq!(server.request(Method::POST, TEXT).body(saved_on_windows).send().unwrap().status(), 200);
+}
+
+#[test]
+fn the_key_guards_every_route_but_health() {
+    let server = Server::start(&["--api-key=secret"]);
+    assert_eq!(server.get("/health").status(), 200);
+    for route in ["/v1/models", "/props", "/metrics", "/tokenize", "/plan", "/logprobs", CHAT, TEXT] {
+        assert_eq!(server.get(route).status(), 401, "{route}");
+    }
+    let status = |key| server.request(Method::GET, "/props").bearer_auth(key).send().unwrap().status();
+    assert_eq!([status("secret"), status("secre"), status("secrets")], [200, 401, 401]);
+    assert!(!server.log.contains("secret"));
+}
+
+#[test]
+fn only_web_pages_of_allowed_origins_are_served() {
+    let server = Server::start(&["--allow-origin=http://localhost:3000"]);
+    let from = |method, origin| server.request(method, "/props").header("Origin", origin).send().unwrap();
+    assert_eq!(
+        [from(Method::GET, "http://localhost:30001").status(), from(Method::OPTIONS, "null").status()],
+        [403, 403]
+    );
+    for (method, status) in [(Method::OPTIONS, 204), (Method::GET, 200)] {
+        let response = from(method, "http://localhost:3000");
+        assert_eq!(response.status(), status);
+        assert_eq!(response.headers()["access-control-allow-origin"], "http://localhost:3000");
+    }
+}

@@ -1,0 +1,8 @@
+//! `strata serve` and `strata run`, as clients meet them: the real binary, on a tiny random model unless said otherwise.
+
+mod bad_input;
+mod lifecycle;
+mod real_model;
+mod rig;
+mod routes;
+mod soak;

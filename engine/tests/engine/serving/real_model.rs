@@ -1,0 +1,53 @@
+//! These download their model once.
+
+use serde_json::{Value, json};
+
+use super::rig::{CHAT, Server, joined, with};
+
+fn serve(model: &str) -> Server {
+    Server::start(&["--backend=cpu", "--max-context=2048", "--model", model])
+}
+
+fn assert_token_ids_equal_transformers(server: &Server, name: &str) {
+    let path = format!("{}/tests/fixtures/chat/vocabulary-{name}.json", env!("CARGO_MANIFEST_DIR"));
+    let fixture: Value = serde_json::from_slice(&std::fs::read(path).unwrap()).unwrap();
+    let tokenize = |text| server.ask("/tokenize", &json!({"content": text}))["tokens"].take();
+    assert_eq!(fixture["texts"].as_array().unwrap().iter().map(tokenize).collect::<Value>(), fixture["expected"]);
+}
+
+#[test]
+fn smollm2_answers_and_its_next_turn_reads_only_what_is_new() {
+    let server = serve("HuggingFaceTB/SmolLM2-135M-Instruct");
+    assert_token_ids_equal_transformers(&server, "smollm2");
+    let question = json!({"role": "user", "content": "What is the capital of France?"});
+    let first = server.ask(CHAT, &json!({"messages": [question], "temperature": 0, "max_tokens": 200}));
+    let answer = &first["choices"][0]["message"];
+    assert!(answer["content"].as_str().unwrap().contains("Paris"), "{answer}");
+    assert_eq!(first["choices"][0]["finish_reason"], "stop");
+    let second = server.ask(CHAT, &json!({"messages": [question, answer, question], "max_tokens": 1}));
+    assert_eq!(second["timings"]["cache_n"], first["usage"]["total_tokens"].as_u64().unwrap() - 1);
+}
+
+#[test]
+#[ignore = "downloads 2.7 GB"]
+fn granite_completes_a_tool_round_trip() {
+    let server = serve("ibm-granite/granite-3.1-1b-a400m-instruct");
+    assert_token_ids_equal_transformers(&server, "granite");
+    let parameters = json!({"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]});
+    let function =
+        json!({"name": "get_weather", "description": "Get the current weather in a city", "parameters": parameters});
+    let question = json!({"role": "user", "content": "What is the weather in Oslo?"});
+    let tools = json!([{"type": "function", "function": function}]);
+    let request = json!({"messages": [question], "tools": tools, "temperature": 0, "max_tokens": 100});
+
+    let asking = &server.ask(CHAT, &request)["choices"][0];
+    let call = &asking["message"]["tool_calls"][0];
+    assert_eq!(asking["finish_reason"], "tool_calls");
+    assert_eq!(call["function"], json!({"name": "get_weather", "arguments": r#"{"city":"Oslo"}"#}));
+    let chunks = server.stream(CHAT, &request);
+    assert_eq!(joined(&chunks, "/choices/0/delta/tool_calls/0/function/arguments"), call["function"]["arguments"]);
+
+    let result = json!({"role": "tool", "tool_call_id": call["id"], "content": r#"{"celsius": 17}"#});
+    let answer = server.ask(CHAT, &with(&request, json!({"messages": [question, asking["message"], result]})));
+    assert!(answer["choices"][0]["message"]["content"].as_str().unwrap().contains("17"), "{answer}");
+}
