@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::finding;
+use super::{about, finding, text};
 use crate::analyse::Analysis;
 use crate::analyse::run::metric_name;
 use crate::analyse::verdict::Judgement;
@@ -12,7 +12,7 @@ pub const COMPARISON_FILE: &str = "comparison.json";
 pub const PARITY_FILE: &str = "parity.json";
 
 /// Keys that hold sentences, which a later release may word differently.
-pub const PROSE_KEYS: [&str; 7] = ["reason", "finding", "warnings", "err", "where", "command", "launch"];
+pub const PROSE_KEYS: [&str; 8] = ["reason", "finding", "about", "warnings", "err", "where", "command", "launch"];
 
 fn judgement(row: &Judgement) -> Value {
     json!({
@@ -63,6 +63,8 @@ pub fn comparison(analysis: &Analysis) -> Value {
     json!({
         "format": FORMAT,
         "finding": finding::sentence(analysis),
+        "about": {"device": about::device(run), "model": text::list(about::models(run))},
+        "synthetic": run.is_synthetic(),
         "baseline": run.name(0),
         "primary": metric_name(run.plan.primary),
         "confidence": 1.0 - run.standard.alpha,

@@ -1,16 +1,21 @@
 //! Everything in a result folder that is a function of its raw records, and the commands that read folders.
 
 mod about;
+mod check;
 mod closing;
+pub mod commands;
+mod compare;
 mod comparison;
 mod files;
 mod finding;
+mod index;
 mod manifest;
 mod methods;
 mod notes;
 mod page;
 mod plots;
 mod readme;
+mod result_file;
 mod results;
 mod schema;
 mod text;
@@ -27,6 +32,9 @@ use serde_json::Value;
 use crate::analyse::Analysis;
 use crate::record::{EXPERIMENT_FILE, FORMAT, Job, REQUESTS_FILE, Records, log_file};
 use manifest::{MANIFEST_FILE, Manifest, digest};
+
+pub use compare::compare_paths;
+pub use index::rebuild_indexes;
 
 const README_FILE: &str = "README.md";
 

@@ -6,15 +6,27 @@ use super::text::one_line;
 pub struct Table {
     header: Vec<String>,
     rows: Vec<Vec<String>>,
+    /// By row: the relative path that its first cell leads to.
+    links: Vec<(usize, String)>,
 }
 
 impl Table {
     pub fn new<T: Into<String>>(header: impl IntoIterator<Item = T>) -> Self {
-        Self { header: header.into_iter().map(Into::into).collect(), rows: Vec::new() }
+        Self { header: header.into_iter().map(Into::into).collect(), rows: Vec::new(), links: Vec::new() }
     }
 
     pub fn row(&mut self, cells: impl IntoIterator<Item = String>) {
         self.rows.push(cells.into_iter().collect());
+    }
+
+    pub fn linked_row(&mut self, path: &str, cells: impl IntoIterator<Item = String>) {
+        self.links.push((self.rows.len(), link_target(path)));
+        self.row(cells);
+    }
+
+    /// Makes a column show even if no row fills it, with a dash for each empty cell.
+    pub fn or_dash(cell: Option<String>) -> String {
+        cell.unwrap_or_else(|| "–".into())
     }
 
     pub fn is_empty(&self) -> bool {
@@ -33,7 +45,10 @@ impl Table {
     }
 
     pub fn markdown(&self) -> String {
-        let lines = self.lines(escape);
+        let mut lines = self.lines(escape);
+        for (row, target) in &self.links {
+            lines[row + 1][0] = format!("[{}]({target})", lines[row + 1][0]);
+        }
         let mut text: Vec<String> = lines.iter().map(|cells| format!("| {} |\n", cells.join(" | "))).collect();
         text.insert(1, format!("|{}\n", "---|".repeat(lines[0].len())));
         text.concat()
@@ -75,6 +90,10 @@ impl Page {
         self.blocks.push(format!("{marks}{}\n", self.clean(text)));
     }
 
+    pub fn linked_heading(&mut self, text: &str, path: &str) {
+        self.blocks.push(format!("## [{}]({})\n", escape(text), link_target(path)));
+    }
+
     pub fn text(&mut self, text: &str) {
         self.blocks.push(self.clean(text) + "\n");
     }
@@ -107,6 +126,14 @@ impl Page {
     pub fn finish(self) -> String {
         self.blocks.join("\n")
     }
+}
+
+pub fn link_target(path: &str) -> String {
+    let encode = |byte: u8| match byte.is_ascii_alphanumeric() || b"-_./".contains(&byte) {
+        true => char::from(byte).to_string(),
+        false => format!("%{byte:02X}"),
+    };
+    path.bytes().map(encode).collect()
 }
 
 /// Text within a line of Markdown.

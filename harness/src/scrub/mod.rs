@@ -76,6 +76,11 @@ impl Scrubber {
         text
     }
 
+    /// Whether `text` has one of the user and host names that this scrubber was given.
+    pub fn knows_a_name_in(&self, text: &str) -> bool {
+        self.names.iter().any(|(name, _)| name.captures_iter(text).any(|found| found.name("name").is_some()))
+    }
+
     fn without_shapes(&self, text: &str) -> String {
         let mut text = self.secrets.iter().fold(text.to_owned(), |text, secret| text.replace(secret, "<key>"));
         if let Some(home) = &self.home {
@@ -127,6 +132,11 @@ enum Place {
 fn walk(value: &mut Value, visit: &mut impl FnMut(Place, &str) -> String) {
     fn labelled(label: &str, value: &mut Value, visit: &mut impl FnMut(Place, &str) -> String) {
         let Value::String(text) = value else { return walk(value, visit) };
+        // Only its key tells a version such as 31.0.21.5 from an address.
+        let names_version = ["version", "driver", "cuda", "compiler"].iter().any(|word| label.contains(word));
+        if names_version && text.chars().all(|c| c.is_ascii_digit() || c == '.') {
+            return;
+        }
         let place = match rules::marked_by(label) {
             Some(private) if rules::is_a_value(text) => Place::Marked(private),
             _ if TAG_KEYS.contains(&label) => Place::Fixed,

@@ -106,4 +106,5 @@ fn json_values_are_private_by_their_place() {
         json!({"argv": ["--api-key", "<key>", "--port", "1"], "env": {"HF_TOKEN": "<key>"}, "api_key": null});
     assert_eq!(value, expected);
     assert_eq!(leaks_in_json(value), []);
+    assert_eq!(leaks_in_json(json!({"gpu_driver": "31.0.21.5", "peer": "31.0.21.5"})), [Private::Address]);
 }

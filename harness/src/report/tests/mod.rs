@@ -1,8 +1,13 @@
 //! Whole folders, written from made-up records.
 
+mod checking;
+mod comparing;
+mod indexing;
 mod writing;
 
 use std::path::{Path, PathBuf};
+
+use serde_json::json;
 
 use crate::analyse::made_up::{MadeUp, abba, gaussian};
 use crate::record::*;
@@ -100,6 +105,35 @@ fn save(records: &Records, folder: &Path) {
     for arm in &records.experiment.plan.arms {
         std::fs::write(folder.join(log_file(&arm.name)), "loaded <path>/example.gguf\n").unwrap();
     }
+}
+
+/// A file as the original script writes it, with one 4K cell whose requests are read at these rates.
+fn original_file(rates: [f64; 3]) -> String {
+    let row = |rate: f64| {
+        let ms = (4e7 / rate).round() / 10.0;
+        json!({"ok": true, "read_tokens": 4000, "prompt_tps": rate, "prompt_tps_source": "engine", "prompt_ms": ms})
+    };
+    let summary = json!({"median": rates[1], "min": rates[0], "max": rates[2], "n": 3.0});
+    let cell = json!({"target_tokens": 4096, "requests": rates.map(row), "prompt_tps": summary, "ttft_s": null});
+    let machine =
+        json!({"gpu": ["Card A", "Card B"], "engine_version": null, "model": "m", "config": {"env": {"X": "1"}}});
+    let results =
+        json!({"chat": {}, "prompts": {"4K": cell}, "agent": {}, "clients": {}, "skipped": {}, "failures": []});
+    format!(
+        "{:#}",
+        json!({"schema": 1, "tool": "tools/strata_bench.py", "date": "2025-06-07", "machine": machine, "results": results})
+    )
+}
+
+fn save_original(folder: &Path) {
+    std::fs::create_dir_all(folder).unwrap();
+    std::fs::write(folder.join("results-default.json"), original_file([190.0, 200.0, 201.0])).unwrap();
+    std::fs::write(folder.join("results-f16.json"), original_file([349.0, 350.0, 360.0])).unwrap();
+}
+
+/// As a Windows editor saves it.
+fn with_mark_and_crlf(text: &str) -> String {
+    format!("\u{feff}{}", text.replace('\n', "\r\n"))
 }
 
 /// A reported folder in a place of its own, which goes when this does.

@@ -1,0 +1,94 @@
+//! Whether the raw records are whole, and how much they can prove.
+
+use std::collections::BTreeSet;
+
+use super::{Findings, Level};
+use crate::analyse::Analysis;
+use crate::analyse::caution::Caution;
+use crate::analyse::parity::Likeness;
+use crate::analyse::run::Run;
+use crate::record::{Boot, CellKind, Event, Job, Outcome, Phase, REQUESTS_FILE, Records};
+use crate::report::text::list;
+
+pub fn check(analysis: &Analysis, findings: &mut Findings) {
+    let run = &analysis.run;
+    let missing = run.missing_boots();
+    if !missing.is_empty() {
+        let numbers = list(missing.iter().map(|number| (number + 1).to_string()));
+        findings.fault(format!(
+            "{REQUESTS_FILE}: missing boots: {numbers} of {}; strata-bench resume runs them",
+            run.plan.schedule.len()
+        ));
+    }
+    if run.records.cut_off {
+        findings.warn(format!("{REQUESTS_FILE}: its last line is cut off, and is left out"));
+    }
+    let mut gaps: Vec<String> = run.boots.iter().flat_map(|boot| gaps(run, boot)).collect();
+    gaps.extend(repeated_boots(run.records));
+    gaps.extend(unearned_stop(run));
+    findings.some_of(Level::Fault, REQUESTS_FILE, gaps);
+
+    for caution in analysis.cautions.iter().filter(|caution| !matches!(caution, Caution::Unfinished { .. })) {
+        findings.warn(caution.to_string());
+    }
+    if run.plan.arms.len() > 1 && run.plan.parity.is_none() && run.plan.job != Job::Kernel {
+        findings.warn("No parity probe ran, so nothing shows that the arms give the same answers. Use --parity.");
+    }
+    for row in
+        analysis.parity.rows.iter().filter(|row| matches!(row.verdict, Likeness::Differs | Likeness::NotMeasurable))
+    {
+        findings.warn(format!("Parity of {} ({}): {}.", row.arm, row.verdict.name(), row.reason));
+    }
+}
+
+/// A completed boot has each planned request exactly once, unless a failure explains why not.
+fn gaps(run: &Run, boot: &Boot) -> Vec<String> {
+    let has_failure = boot.events().any(|event| matches!(event, Event::Failure { .. }));
+    if boot.outcome() != Some(Outcome::Completed) || has_failure {
+        return Vec::new();
+    }
+    let mut gaps = Vec::new();
+    for cell in &run.cells {
+        let requests: Vec<_> =
+            boot.requests().filter(|request| request.cell == cell.name && request.phase == Phase::Measured).collect();
+        let per_run = match cell.kind {
+            CellKind::Chat { questions: items } | CellKind::Burst { clients: items } => u64::from(items),
+            CellKind::Agent { turns, .. } => u64::from(turns) + 1,
+            CellKind::Prompt { .. } => 1,
+        };
+        let planned = per_run * u64::from(run.plan.runs);
+        let different = requests.iter().map(|request| (request.repeat, request.item)).collect::<BTreeSet<_>>().len();
+        let is_whole = different as u64 == planned && different == requests.len();
+        if !is_whole && requests.iter().all(|request| request.error.is_none()) {
+            gaps.push(format!(
+                "boot {} has {} requests of {} where {planned} different ones were planned",
+                boot.number + 1,
+                requests.len(),
+                cell.name
+            ));
+        }
+    }
+    gaps
+}
+
+/// Only an interrupted boot may be done again; otherwise a slow one could be replaced.
+fn repeated_boots(records: &Records) -> Vec<String> {
+    let mut ended = BTreeSet::new();
+    let repeats = records.entries.iter().filter_map(|entry| match (entry.boot?, &entry.event) {
+        (boot, Event::BootStarted) if ended.contains(&boot) => {
+            Some(format!("boot {} was run again after it had ended", boot + 1))
+        }
+        (boot, Event::BootEnded { .. }) => {
+            ended.insert(boot);
+            None
+        }
+        _ => None,
+    });
+    repeats.collect()
+}
+
+fn unearned_stop(run: &Run) -> Option<String> {
+    let boots = run.stopped_after().filter(|&boots| boots < run.plan.schedule.len())?;
+    let is_earned = run.plan.looks.contains(&boots) && crate::analyse::is_decided(run.records);
+    (!is_earned).then(|| format!("the run stopped after {boots} boots, but no planned look there is decided"))
+}

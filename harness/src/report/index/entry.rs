@@ -1,0 +1,192 @@
+//! What the indexes need from one folder. It reads the derived files, which `check` vouches for, and not the records.
+
+use std::path::Path;
+use std::sync::LazyLock;
+
+use anyhow::{Context, Result, ensure};
+use regex::Regex;
+use serde::Deserialize;
+use serde_json::Value;
+
+use crate::analyse::run::{METRICS, metric_name};
+use crate::analyse::summary::{Summary, distinct};
+use crate::analyse::verdict::Verdict;
+use crate::record::{EXPERIMENT_FILE, Job, MAX_EXPERIMENT_BYTES, REQUESTS_FILE, Records};
+use crate::report::comparison::{COMPARISON_FILE, PARITY_FILE};
+use crate::report::result_file::{ResultFile, refuse_newer_format};
+use crate::report::text::{parts, shortened};
+use crate::report::{README_FILE, files, notes};
+
+#[derive(Debug, Default)]
+pub struct Entry {
+    pub folder: String,
+    pub date: String,
+    pub device: String,
+    pub model: String,
+    pub synthetic: bool,
+    /// The original script's folders have none.
+    pub finding: Option<String>,
+    pub pull_request: Option<String>,
+    /// The first line of the contributor's notes.
+    pub note: Option<String>,
+    /// The baseline first.
+    pub arms: Vec<Arm>,
+}
+
+#[derive(Debug)]
+pub struct Arm {
+    pub name: String,
+    pub tool: Option<String>,
+    pub cpu: Option<String>,
+    pub os: Option<String>,
+    pub engine_version: Option<String>,
+    pub boots: u32,
+    pub parity: Option<String>,
+    pub rows: Vec<Row>,
+}
+
+#[derive(Debug)]
+pub struct Row {
+    pub cell: String,
+    pub metric: &'static str,
+    pub summary: Summary,
+    pub raw: Option<Judged>,
+    pub corrected: Option<Judged>,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize)]
+pub struct Judged {
+    pub ratio: Option<f64>,
+    pub low: Option<f64>,
+    pub high: Option<f64>,
+    pub verdict: Verdict,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Comparison {
+    format: Value,
+    finding: Option<String>,
+    about: Value,
+    synthetic: bool,
+    rows: Vec<Compared>,
+}
+
+#[derive(Deserialize)]
+struct Compared {
+    arm: String,
+    cell: String,
+    metric: String,
+    #[serde(flatten)]
+    raw: Judged,
+    corrected: Option<Judged>,
+}
+
+fn text(value: &Value) -> Option<String> {
+    value.as_str().map(str::to_owned)
+}
+
+/// A link to a pull request if the text has one, else a number such as `#12`.
+pub fn pull_request(text: &str) -> Option<String> {
+    static FORMS: LazyLock<[Regex; 2]> = LazyLock::new(|| {
+        [r"https://[A-Za-z0-9./_-]+/pull/[0-9]+", "#[0-9]+"].map(|form| Regex::new(form).expect("a valid pattern"))
+    });
+    FORMS.iter().find_map(|form| form.find(text)).map(|found| found.as_str().to_owned())
+}
+
+impl Entry {
+    pub fn read(path: &Path, folder: &str) -> Result<Self> {
+        ensure!(!path.is_symlink(), "a link, and links are not followed");
+        let is_ours = [EXPERIMENT_FILE, REQUESTS_FILE].iter().any(|name| files::exists(&path.join(name)));
+        let mut entry = if is_ours { Self::ours(path)? } else { Self::original(path)? };
+        entry.folder = folder.to_owned();
+        let readme = files::read_text(&path.join(README_FILE), files::MAX_PAGE_BYTES).unwrap_or_default();
+        let notes =
+            notes::split(&readme).map_or("", |(_, notes)| notes).lines().map(str::trim).filter(|line| !line.is_empty());
+        let (references, others): (Vec<&str>, Vec<&str>) =
+            notes.partition(|line| line.to_lowercase().starts_with("pull request:"));
+        entry.pull_request = references.into_iter().find_map(pull_request);
+        entry.note = others.first().map(|line| shortened(line, 120));
+        Ok(entry)
+    }
+
+    fn ours(path: &Path) -> Result<Self> {
+        let experiment =
+            Records::parse(&files::read_text(&path.join(EXPERIMENT_FILE), MAX_EXPERIMENT_BYTES)?, "")?.experiment;
+        ensure!(files::exists(&path.join(REQUESTS_FILE)), "{REQUESTS_FILE} is missing");
+        ensure!(files::exists(&path.join(COMPARISON_FILE)), "it has no report: run strata-bench report, or resume");
+        let comparison: Comparison = files::read_json(&path.join(COMPARISON_FILE))?;
+        refuse_newer_format(&comparison.format).context(COMPARISON_FILE)?;
+        let parity: Value = files::read_json(&path.join(PARITY_FILE))?;
+        let mut arms = Vec::new();
+        for planned in experiment.plan.arms.iter().filter(|_| experiment.plan.job != Job::Kernel) {
+            let file = ResultFile::read(&path.join(crate::report::results::file_name(&planned.name)))?;
+            let verdict =
+                parity["rows"].as_array().and_then(|rows| rows.iter().find(|row| row["arm"] == planned.name.as_str()));
+            arms.push(Arm {
+                parity: verdict.and_then(|row| text(&row["verdict"])),
+                ..Arm::of(&file, &comparison.rows)
+            });
+        }
+        Ok(Self {
+            date: experiment.started.chars().take(10).collect(),
+            device: text(&comparison.about["device"]).unwrap_or_default(),
+            model: text(&comparison.about["model"]).unwrap_or_default(),
+            synthetic: comparison.synthetic,
+            finding: comparison.finding,
+            arms,
+            ..Self::default()
+        })
+    }
+
+    fn original(path: &Path) -> Result<Self> {
+        let files = ResultFile::all_in(path)?;
+        let first = files.first().context("it has neither experiment.json nor a results*.json")?;
+        let cards = parts(first.machine["gpu"].as_array().into_iter().flatten().map(text));
+        let models =
+            distinct(files.iter().map(|file| parts([text(&file.machine["model"]), text(&file.machine["quant"])])));
+        let synthetic = files.iter().any(|file| file.strata_bench["synthetic"] == true);
+        Ok(Self {
+            date: first.date.clone().unwrap_or_default(),
+            device: if cards.is_empty() { text(&first.machine["cpu"]).unwrap_or_default() } else { cards },
+            model: models.join("; ") + if synthetic { " (synthetic)" } else { "" },
+            synthetic,
+            arms: files.iter().map(|file| Arm::of(file, &[])).collect(),
+            ..Self::default()
+        })
+    }
+}
+
+impl Arm {
+    fn of(file: &ResultFile, compared: &[Compared]) -> Self {
+        let (name, mut rows) = (file.arm(), Vec::new());
+        for (cell, section) in file.cells() {
+            for (metric, summary) in
+                METRICS.iter().filter_map(|&metric| Some((metric_name(metric), section.summary(metric)?)))
+            {
+                let compared = compared.iter().find(|row| row.arm == name && row.cell == cell && row.metric == metric);
+                rows.push(Row {
+                    cell: cell.clone(),
+                    metric,
+                    summary,
+                    raw: compared.map(|row| row.raw),
+                    corrected: compared.and_then(|row| row.corrected),
+                });
+            }
+        }
+        Self {
+            name,
+            tool: file.tool.clone(),
+            cpu: text(&file.machine["cpu"]),
+            os: text(&file.machine["os"]),
+            engine_version: text(&file.machine["engine_version"]),
+            boots: file.strata_bench["boots"].as_u64().map_or(1, |boots| boots as u32),
+            parity: None,
+            rows,
+        }
+    }
+
+    pub fn median(&self, cell: &str, metric: &str) -> Option<f64> {
+        self.rows.iter().find(|row| row.cell == cell && row.metric == metric).map(|row| row.summary.median)
+    }
+}

@@ -1,0 +1,143 @@
+//! Reading the summaries of a result file in schema 1, ours or the original script's.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use serde::Deserialize;
+use serde_json::Value;
+
+use super::files;
+use crate::analyse::summary::Summary;
+use crate::record::{FORMAT, Metric};
+
+#[derive(Debug, Deserialize)]
+pub struct ResultFile {
+    #[serde(skip)]
+    pub path: PathBuf,
+    schema: f64,
+    pub date: Option<String>,
+    pub tool: Option<String>,
+    #[serde(default)]
+    pub params: Value,
+    #[serde(default)]
+    pub machine: Value,
+    results: Sections,
+    /// Null in the original's files.
+    #[serde(default)]
+    pub strata_bench: Value,
+}
+
+#[derive(Debug, Deserialize)]
+struct Sections {
+    chat: Option<Section>,
+    prompts: Option<BTreeMap<String, Option<Section>>>,
+    agent: Option<Section>,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct Section {
+    #[serde(alias = "turn_prompt_tps")]
+    prompt_tps: Option<Summary>,
+    #[serde(alias = "turn_decode_tps")]
+    decode_tps: Option<Summary>,
+    #[serde(alias = "turn_ttft_s")]
+    ttft_s: Option<Summary>,
+    #[serde(alias = "last_turn_prompt_tokens")]
+    pub prompt_tokens: Option<Summary>,
+}
+
+impl Section {
+    pub fn summary(&self, metric: Metric) -> Option<Summary> {
+        match metric {
+            Metric::PromptTps => self.prompt_tps,
+            Metric::DecodeTps => self.decode_tps,
+            Metric::TtftS => self.ttft_s,
+        }
+    }
+}
+
+/// Tokens in a prompt cell, from `4K`, `4k` or `4096`.
+pub fn cell_tokens(name: &str) -> Option<u64> {
+    let name = name.trim();
+    name.strip_suffix(['K', 'k']).map_or_else(|| name.parse().ok(), |k| k.trim().parse::<u64>().ok()?.checked_mul(1024))
+}
+
+fn cell_name(name: &str) -> String {
+    match cell_tokens(name) {
+        Some(tokens) if tokens % 1024 == 0 => format!("{}K", tokens / 1024),
+        _ => name.trim().to_owned(),
+    }
+}
+
+pub fn refuse_newer_format(format: &Value) -> Result<()> {
+    let is_newer = format.as_f64().is_some_and(|format| format > f64::from(FORMAT));
+    ensure!(!is_newer, "format {format} is newer than format {FORMAT}, which this release reads: update strata-bench");
+    Ok(())
+}
+
+impl ResultFile {
+    pub fn read(path: &Path) -> Result<Self> {
+        let text = files::read_text(path, files::MAX_PAGE_BYTES)?;
+        let file = Self::parse(&text).with_context(|| path.display().to_string())?;
+        Ok(Self { path: path.into(), ..file })
+    }
+
+    fn parse(text: &str) -> Result<Self> {
+        let file = serde_json::from_str::<Self>(text);
+        let schema = match &file {
+            Ok(file) => Some(file.schema),
+            Err(_) => serde_json::from_str::<Value>(text).context("not JSON")?["schema"].as_f64(),
+        };
+        match schema {
+            Some(1.0) => {}
+            Some(other) => bail!("schema {other} is not schema 1, which this release reads: update strata-bench"),
+            None => bail!("not a result file: it has no \"schema\""),
+        }
+        let file = file?;
+        refuse_newer_format(&file.strata_bench["format"])?;
+        Ok(file)
+    }
+
+    /// The result files of a folder, the baseline first. The original's may have any name that ends in `.json`.
+    pub fn all_in(folder: &Path) -> Result<Vec<Self>> {
+        let names: Vec<String> = files::names(folder)?.into_iter().filter(|name| name.ends_with(".json")).collect();
+        let is_ours = names.iter().any(|name| name == crate::record::EXPERIMENT_FILE);
+        let mut found = Vec::new();
+        for name in names {
+            if name.starts_with("results") {
+                found.push(Self::read(&folder.join(name))?);
+            } else if !is_ours {
+                found.extend(Self::read(&folder.join(name)).ok());
+            }
+        }
+        found.sort_by_key(|file| file.arm() != file.strata_bench["baseline"].as_str().unwrap_or("default"));
+        Ok(found)
+    }
+
+    /// The original's files do not say which arm they are, so there it is the file's name.
+    pub fn arm(&self) -> String {
+        let stem = self.path.file_stem().unwrap_or_default().to_string_lossy();
+        let by_name = if stem == "results" { "default" } else { stem.strip_prefix("results-").unwrap_or(&stem) };
+        self.strata_bench["arm"].as_str().unwrap_or(by_name).to_owned()
+    }
+
+    /// Chat, the prompts from short to long, and the agent.
+    pub fn cells(&self) -> Vec<(String, &Section)> {
+        let prompts = self
+            .results
+            .prompts
+            .iter()
+            .flatten()
+            .filter_map(|(name, section)| Some((cell_name(name), section.as_ref()?)));
+        let mut prompts: Vec<_> = prompts.collect();
+        prompts.sort_by_key(|(name, _)| cell_tokens(name));
+        let [chat, agent] = [("chat", &self.results.chat), ("agent", &self.results.agent)]
+            .map(|(name, section)| Some((name.to_owned(), section.as_ref()?)));
+        chat.into_iter().chain(prompts).chain(agent).collect()
+    }
+
+    pub fn section(&self, cell: &str) -> Option<&Section> {
+        self.cells().into_iter().find(|(name, _)| name == cell).map(|(_, section)| section)
+    }
+}
