@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use reqwest::blocking::Response;
 use reqwest::{StatusCode, Url, header};
-use sha2::{Digest, Sha256};
+use ring::digest;
 
 use super::id::base_name;
 use super::{Hub, HubId, create_folder};
@@ -195,12 +195,13 @@ fn is_intact(file: &RemoteFile, path: &Path) -> io::Result<bool> {
     let whole = size_of_file(path) == file.size;
     let Some(lfs) = file.lfs.as_ref().filter(|_| whole) else { return Ok(whole) };
     let progress = Progress::new("checking", Path::new(&file.path), file.size);
-    let (mut input, mut hash, mut buffer) = (File::open(path)?, Sha256::new(), vec![0; 1 << 20]);
+    let (mut input, mut hash, mut buffer) =
+        (File::open(path)?, digest::Context::new(&digest::SHA256), vec![0; 1 << 20]);
     while let count @ 1.. = input.read(&mut buffer)? {
         hash.update(&buffer[..count]);
         progress.advance(count as u64);
     }
-    let digest: String = hash.finalize().iter().map(|byte| format!("{byte:02x}")).collect();
+    let digest: String = hash.finish().as_ref().iter().map(|byte| format!("{byte:02x}")).collect();
     // The hub hides the checksums of a gated model behind asterisks.
     Ok(digest == lfs.oid || lfs.oid.starts_with('*'))
 }

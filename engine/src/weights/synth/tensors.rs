@@ -141,8 +141,9 @@ impl List<'_> {
     fn attention(&mut self, indexer: Option<IndexerConfig>) {
         let Config { architecture, width, ref attention, .. } = *self.config;
         let (heads, kv) = (attention.heads * attention.head_width, attention.kv_heads * attention.head_width);
-        // Gives the scores a spread of 1, whatever the architecture scales them by.
-        let sharpness = (attention.scale * (attention.head_width as f32).sqrt()).recip();
+        // Without delta nets, only attention that singles out a few tokens lets the past break a loop.
+        let score_spread = if architecture.is_hybrid() { 1.0 } else { 3.0 };
+        let sharpness = score_spread / (attention.scale * (attention.head_width as f32).sqrt());
         let query = heads * (1 + usize::from(architecture.is_hybrid()));
         for (stem, rows, gain) in [("attn_q", query, sharpness), ("attn_k", kv, 1.0), ("attn_v", kv, 1.0)] {
             let format = self.dense();
@@ -151,7 +152,7 @@ impl List<'_> {
         let format = self.dense();
         self.matrix("attn_output", format, &[heads, width], 0.7 * self.branch_gain * self.input_gain);
         if architecture.is_qwen() {
-            self.norm("attn_q_norm", attention.head_width);
+            self.vector("attn_q_norm.weight", attention.head_width, |uniform| sharpness * (0.9 + 0.2 * uniform));
             self.norm("attn_k_norm", attention.head_width);
         }
         let Some(indexer) = indexer else { return };

@@ -1,0 +1,175 @@
+//! Downloads and the cache, against a stand-in for the hub.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::io::{BufRead, BufReader, Write};
+use std::net::{TcpListener, TcpStream};
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use serde_json::json;
+use strata_engine::weights::hub::{Hub, HubId};
+use strata_engine::weights::{Weights, synth};
+
+use super::convert::write_shards;
+use super::{Checkpoint, assert_refused};
+
+/// The one repository, `org/model`.
+#[derive(Default)]
+struct Repository {
+    files: BTreeMap<String, Vec<u8>>,
+    /// No file is sent beyond this byte.
+    cut_at: Option<usize>,
+    ignores_ranges: bool,
+    corrupts: bool,
+    offline: bool,
+    /// Each request's file, first byte and authorization.
+    requests: Vec<(String, usize, String)>,
+}
+
+impl Repository {
+    fn answer(&mut self, mut stream: TcpStream) {
+        let lines: Vec<_> =
+            BufReader::new(&stream).lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
+        let header = |name| lines.iter().find_map(|line| line.strip_prefix(name));
+        let path = lines[0].split(' ').nth(1).unwrap();
+        let name = path.strip_prefix("/org/model/resolve/main/").unwrap_or(path);
+        let range = header("range: bytes=").filter(|_| !self.ignores_ranges);
+        let start = range.map_or(0, |range| range.trim_end_matches('-').parse().unwrap());
+        self.requests.push((name.into(), start, header("authorization: ").unwrap_or_default().into()));
+        let (status, body, sent) = match self.files.get(name) {
+            _ if self.offline => return,
+            Some(file) => {
+                let mut body = file[start..].to_vec();
+                *body.last_mut().unwrap() ^= u8::from(self.corrupts && name.ends_with(".safetensors"));
+                (if start > 0 { 206 } else { 200 }, body, self.cut_at.map(|end| end - start))
+            }
+            None if path.starts_with("/api/models/org/model/tree/main") => (200, self.listing(), None),
+            None => (404, Vec::new(), None),
+        };
+        let head = format!("HTTP/1.1 {status} -\r\ncontent-length: {}\r\nconnection: close\r\n\r\n", body.len());
+        stream.write_all(&[head.as_bytes(), &body[..sent.unwrap_or(usize::MAX).min(body.len())]].concat()).unwrap();
+    }
+
+    fn listing(&self) -> Vec<u8> {
+        let entry = |(path, bytes): (&String, &Vec<u8>)| {
+            let hash = ring::digest::digest(&ring::digest::SHA256, bytes);
+            let oid: String = hash.as_ref().iter().map(|byte| format!("{byte:02x}")).collect();
+            json!({"type": "file", "path": path, "size": bytes.len(), "oid": oid, "lfs": {"oid": oid}})
+        };
+        serde_json::to_vec(&self.files.iter().map(entry).collect::<Vec<_>>()).unwrap()
+    }
+}
+
+struct Mock {
+    hub: Hub,
+    repository: Arc<Mutex<Repository>>,
+    cache: tempfile::TempDir,
+}
+
+impl Mock {
+    fn start() -> Mock {
+        let checkpoint = Checkpoint::of("granitemoe");
+        let files =
+            [("config.json", checkpoint.config.to_string().into()), ("model.safetensors", checkpoint.safetensors())];
+        let files = files.map(|(name, bytes)| (name.to_owned(), bytes)).into();
+        let repository = Arc::new(Mutex::new(Repository { files, ..Repository::default() }));
+        let (listener, cache) = (TcpListener::bind("127.0.0.1:0").unwrap(), tempfile::tempdir().unwrap());
+        let endpoint = format!("http://{}", listener.local_addr().unwrap());
+        let served = repository.clone();
+        std::thread::spawn(move || {
+            listener.incoming().for_each(|stream| served.lock().unwrap().answer(stream.unwrap()))
+        });
+        Mock {
+            hub: Hub { endpoint, token: Some("secret".into()), cache: cache.path().into(), timeout: 60 },
+            repository,
+            cache,
+        }
+    }
+
+    fn repository(&self) -> MutexGuard<'_, Repository> {
+        self.repository.lock().unwrap()
+    }
+
+    fn open(&self, id: &str) -> anyhow::Result<Weights> {
+        self.hub.open(&HubId::parse(id).unwrap())
+    }
+
+    fn entries(&self, folder: &str) -> usize {
+        fs::read_dir(self.cache.path().join(folder)).map_or(0, Iterator::count)
+    }
+
+    /// The first byte of each request for the weights.
+    fn weight_requests(&self) -> Vec<usize> {
+        self.repository()
+            .requests
+            .iter()
+            .filter(|request| request.0 == "model.safetensors")
+            .map(|request| request.1)
+            .collect()
+    }
+}
+
+#[test]
+fn a_model_is_fetched_and_converted_once_however_many_ask() {
+    let mock = Mock::start();
+    std::thread::scope(|scope| {
+        for _ in 0..4 {
+            scope.spawn(|| assert_eq!(mock.open("org/model").unwrap().quantization(), "Q8_0"));
+        }
+    });
+    assert_eq!((mock.weight_requests(), mock.entries("models"), mock.entries("downloads")), (vec![0], 1, 0));
+    let requests = std::mem::take(&mut mock.repository().requests);
+    assert!(requests.iter().all(|request| request.2 == "Bearer secret"));
+    assert_eq!(mock.open("org/model").unwrap().name(), "org/model");
+    assert!(mock.repository().requests.is_empty());
+}
+
+#[test]
+fn a_cut_off_download_leaves_no_entry_and_resumes() {
+    for ignores_ranges in [false, true] {
+        let mock = Mock::start();
+        mock.repository().cut_at = Some(100_000);
+        assert_refused(mock.open("org/model"), "model.safetensors", "cut off at 100000 of");
+        assert_eq!(mock.entries("models"), 0);
+        mock.repository().cut_at = None;
+        mock.repository().ignores_ranges = ignores_ranges;
+        mock.open("org/model").unwrap();
+        assert_eq!(mock.weight_requests().pop(), Some(if ignores_ranges { 0 } else { 100_000 }));
+    }
+}
+
+#[test]
+fn a_corrupt_download_is_thrown_away() {
+    let mock = Mock::start();
+    mock.repository().corrupts = true;
+    assert_refused(mock.open("org/model"), "model.safetensors", "checksum");
+    mock.repository().corrupts = false;
+    mock.open("org/model").unwrap();
+    assert_eq!(mock.weight_requests(), [0, 0]);
+}
+
+#[test]
+fn what_cannot_be_had_is_refused_before_the_weights_are_asked_for() {
+    let mock = Mock::start();
+    assert_refused(mock.open("org/unknown"), "org/unknown", "no such model");
+    assert_refused(mock.open("org/model:Q4_K_M"), "org/model:Q4_K_M", "no GGUF model");
+    mock.repository().files.insert("config.json".into(), br#"{"model_type": "bert"}"#.into());
+    assert_refused(mock.open("org/model"), "org/model", "unknown architecture \"bert\"");
+    mock.repository().offline = true;
+    assert_refused(mock.open("org/model"), "org/model", "cannot reach");
+    assert_eq!((mock.weight_requests().len(), mock.entries("models"), mock.entries("downloads")), (0, 0, 0));
+}
+
+#[test]
+fn a_quantization_fetches_its_shards_and_nothing_else() {
+    let (mock, scratch) = (Mock::start(), tempfile::tempdir().unwrap());
+    for shard in write_shards(&synth::tiny("qwen3").unwrap(), scratch.path(), "Model-UD-Q4_K_XL") {
+        let path = format!("UD-Q4_K_XL/{}", shard.file_name().unwrap().display());
+        mock.repository().files.insert(path, fs::read(shard).unwrap());
+    }
+    mock.repository().files.insert("Model-Q8_0.gguf".into(), b"<html>".into());
+    assert_eq!(mock.open("org/model:ud-q4_k_xl").unwrap().files().len(), 3);
+    assert_eq!(mock.repository().requests.len(), 1 + 3);
+    assert_refused(mock.open("org/model:Q8_0"), "Model-Q8_0.gguf", "web page");
+    assert_eq!(mock.entries("models"), 1);
+}
