@@ -108,7 +108,7 @@ pub fn plot(analysis: &Analysis) -> Result<Option<Plot>> {
                 &font(16).pos(Pos::new(HPos::Right, VPos::Center)),
                 (left as i32 - 10, height),
             )?;
-            let verdict = format!("{} {}", text::change(ratio), row.verdict.name());
+            let verdict = format!("{}, {}", row.verdict.name(), text::change(ratio));
             area.draw_text(
                 &verdict,
                 &font(16).color(&colour).pos(Pos::new(HPos::Left, VPos::Center)),
