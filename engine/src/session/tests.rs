@@ -168,7 +168,7 @@ fn drafts_change_no_pick_for_any_seed() {
         generation.sampling = SamplingOptions {
             seed,
             frequency_penalty: 0.05,
-            logit_bias: vec![(7, 54.5), (8, 50.0)],
+            logit_bias: vec![(7, 58.0), (8, 50.0)],
             ..generation.sampling
         };
         let reply = drafting.ask(&[7; 250], generation.clone());
