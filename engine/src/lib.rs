@@ -12,6 +12,7 @@ mod server;
 pub mod session;
 #[doc(hidden)]
 pub mod settings;
+mod timing;
 #[doc(hidden)]
 pub mod weights;
 

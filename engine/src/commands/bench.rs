@@ -33,6 +33,9 @@ pub struct Arguments {
     json: bool,
 
     #[command(flatten)]
+    kernel: super::kernel::Arguments,
+
+    #[command(flatten)]
     settings: Settings,
 }
 
@@ -66,7 +69,10 @@ struct Rates {
 }
 
 pub fn run(arguments: Arguments) -> Result<()> {
-    let Arguments { prompts, decode, runs, json, settings } = arguments;
+    let Arguments { prompts, decode, runs, json, kernel, settings } = arguments;
+    if kernel.kernel {
+        return super::kernel::run(&kernel, json, &settings);
+    }
     let needed = prompts.iter().max().unwrap_or(&0) + usize::from(decode);
     let settings =
         Settings { max_context: settings.max_context.or(Some(needed.min(MAX_CONTEXT))), cache_mib: 0, ..settings };

@@ -2,6 +2,9 @@
 
 mod bench;
 mod convert;
+mod doctor;
+mod fetch;
+mod kernel;
 mod run;
 mod score;
 mod serve;
@@ -26,10 +29,14 @@ enum Command {
     Serve(serve::Arguments),
     /// Measure raw prompt and decode speed on random tokens
     Bench(bench::Arguments),
+    /// Download and convert a model ahead of its first use, and print where it lies
+    Fetch(fetch::Arguments),
     /// Write a model as one GGUF file, in another type or with fewer layers
     Convert(convert::Arguments),
     /// Write a GGUF file with random weights in a real model's shape
     Synth(synth::Arguments),
+    /// Check the device's kernels against the reference, and time its raw products
+    Doctor(doctor::Arguments),
     /// Internal: teacher-forced perplexity, and KL divergence from an oracle
     #[command(hide = true)]
     Score(score::Arguments),
@@ -46,8 +53,10 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
     let outcome = match cli.command {
         Command::Serve(arguments) => serve::run(arguments),
         Command::Bench(arguments) => bench::run(arguments),
+        Command::Fetch(arguments) => fetch::run(arguments),
         Command::Convert(arguments) => convert::run(arguments),
         Command::Synth(arguments) => synth::run(arguments),
+        Command::Doctor(arguments) => doctor::run(arguments),
         Command::Score(arguments) => score::run(arguments),
         Command::Run(arguments) => run::run(arguments),
     };

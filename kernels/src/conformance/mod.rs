@@ -9,7 +9,7 @@ mod compare;
 mod script;
 #[cfg(test)]
 mod tests;
-mod tolerance;
+pub mod tolerance;
 mod trial;
 
 use crate::backend::Device;

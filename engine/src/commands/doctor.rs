@@ -1,0 +1,90 @@
+//! `strata doctor`: the device, its kernels against the reference, and the speed of its raw products.
+
+use std::io::Write;
+
+use anyhow::{Result, ensure};
+use serde_json::json;
+use strata_kernels::conformance;
+use strata_kernels::quant::Format;
+
+use crate::settings::{DEFAULT_MODEL, Settings};
+use crate::timing::{self, ProductTiming};
+use crate::{memory, weights};
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// Time the products, and leave out the checks of the other kernels
+    #[arg(long)]
+    products_only: bool,
+
+    /// Print one JSON object instead of text, with any failures inside it
+    #[arg(long)]
+    json: bool,
+
+    #[command(flatten)]
+    settings: Settings,
+}
+
+pub fn run(arguments: Arguments) -> Result<()> {
+    let Arguments { products_only, json, settings } = arguments;
+    // The default model's shapes are known, so that a first check downloads nothing.
+    let model = (settings.model != DEFAULT_MODEL).then(|| weights::open(&settings.model)).transpose()?;
+    let device = memory::open_device(&settings)?;
+    let about = device.description();
+
+    let cases = conformance::cases().into_iter().filter(|case| !products_only && !case.name.starts_with("large/"));
+    let checks: Vec<_> =
+        cases.map(|case| case.check(&*device).err().map(|error| format!("{}: {error}", case.name))).collect();
+    let failures: Vec<&String> = checks.iter().flatten().collect();
+
+    let tokens = if about.free_vram.is_some() { 4096 } else { 128 };
+    let mut products = Vec::new();
+    for shape in timing::prompt_shapes(model.as_ref().map(|model| model.config())) {
+        for format in [Format::F16, Format::BF16, Format::Q8_0] {
+            products.extend(timing::time_product(&*device, shape, format, tokens));
+        }
+    }
+
+    let mut out = std::io::stdout().lock();
+    if json {
+        let report = json!({
+            "schema": 1,
+            "version": crate::VERSION,
+            "backend": about.backend,
+            "device": about.name,
+            "kernels": about.kernels,
+            "compiler": about.compiler,
+            "free_vram_bytes": about.free_vram,
+            "checks": checks.len(),
+            "failures": failures,
+            "products": products,
+        });
+        return Ok(writeln!(out, "{report}")?);
+    }
+    writeln!(out, "strata {}\ndevice: {} ({}, {})", crate::VERSION, about.name, about.backend, about.kernels)?;
+    about.compiler.iter().try_for_each(|compiler| writeln!(out, "kernel compiler: {compiler}"))?;
+    about.free_vram.iter().try_for_each(|bytes| writeln!(out, "free VRAM: {} MiB", bytes >> 20))?;
+    if !products_only {
+        writeln!(out, "kernels: {} of {} cases agree with the reference", checks.len() - failures.len(), checks.len())?;
+        failures.iter().try_for_each(|failure| writeln!(out, "  {failure}"))?;
+    }
+    let title = format!("product of {tokens} tokens");
+    writeln!(out, "\n{title:<36} {:>7} {:>6} {:>9} {:>8} {:>8}", "weights", "output", "ms", "TFLOP/s", "error")?;
+    products.iter().try_for_each(|product| writeln!(out, "{}", row(product)))?;
+    let wrong = failures.len() + products.iter().filter(|product| product.error.is_some()).count();
+    ensure!(wrong == 0, "{wrong} checks failed: report them with the text above");
+    Ok(())
+}
+
+fn row(product: &ProductTiming) -> String {
+    let ProductTiming { shape, tokens, input_type, output_type, .. } = product;
+    let name = format!("{} {} x {}", shape.name, shape.inputs, shape.outputs);
+    let figures = match (&product.error, product.ms, product.relative_error) {
+        (None, Some(ms), Some(error)) => {
+            let teraflops = 2.0 * (tokens * shape.inputs * shape.outputs) as f64 / ms / 1e9;
+            format!("{ms:>9.3} {teraflops:>8.2} {error:>8.1e}")
+        }
+        (error, ..) => format!("failed: {}", error.as_deref().unwrap_or_default()),
+    };
+    format!("{name:<36} {input_type:>7} {output_type:>6} {figures}")
+}

@@ -1,0 +1,125 @@
+//! A network of one operation, from one buffer to another.
+
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use strata_kernels::backend::{Backend, Chunk, Device, KvType, Limits, PAGE_TOKENS, Route};
+use strata_kernels::network::{Buffer, Input, Matrix, Network, Op, Output, Project};
+use strata_kernels::quant::Format;
+use strata_kernels::reference::Reference;
+
+const SOURCE: Buffer = Buffer(0);
+const RESULT: Buffer = Buffer(1);
+pub const INPUT: Input = Input { buffer: SOURCE, norm: None };
+pub const OUTPUT: Output = Output::Store { buffer: RESULT, scale: 1.0 };
+
+/// Rows do not depend on each other, so the slow reference computes only this many, from all over the chunk.
+const CHECKED_ROWS: usize = 16;
+
+/// Random weights whose outputs are as large as their inputs.
+pub fn random_matrix(format: Format, rows: usize, columns: usize, seed: u64) -> Matrix {
+    let mut bytes = vec![0; rows * format.row_bytes(columns)];
+    format.fill_random(&mut bytes, (columns as f32).sqrt().recip(), seed);
+    Matrix { bytes: bytes.into(), format, rows, columns }
+}
+
+pub struct Operation {
+    network: Network,
+}
+
+pub struct Timed {
+    /// Each run after the first, in order.
+    pub ms: Vec<f64>,
+    pub output: Vec<f32>,
+    /// The root mean square of the difference from the reference, over that of the reference.
+    pub relative_error: f64,
+}
+
+impl Operation {
+    /// `op` reads [`INPUT`] and writes [`OUTPUT`].
+    pub fn new(op: Op, inputs: usize, outputs: usize) -> Self {
+        // A network must have a head, though this one never runs.
+        let logits = Buffer(2);
+        let product = (random_matrix(Format::F32, 32, inputs, 0), Output::Store { buffer: logits, scale: 1.0 });
+        let head = vec![Op::Project(Project { input: INPUT, products: vec![product] })];
+        Self { network: Network { widths: vec![inputs, outputs, 32], body: vec![op], head, residual: SOURCE, logits } }
+    }
+
+    pub fn load(&self, device: &dyn Device, most_tokens: usize) -> Result<Box<dyn Backend>> {
+        let pages = most_tokens.div_ceil(PAGE_TOKENS);
+        let limits =
+            Limits { context: most_tokens, chunk: most_tokens, sequences: 1, checkpoints: 0, pages, kv: KvType::F16 };
+        let mut backend = device.load(self.network.clone(), limits)?;
+        backend.map_pages(0, &(0..pages as u32).collect::<Vec<_>>())?;
+        Ok(backend)
+    }
+
+    /// Runs a chunk once to warm up, then 3 to 25 times, stopping early once `budget` is spent.
+    pub fn time(&self, backend: &mut dyn Backend, tokens: usize, route: Route, budget: Duration) -> Result<Timed> {
+        let (inputs, outputs) = (self.network.width(SOURCE), self.network.width(RESULT));
+        let mut source = vec![0.0; tokens * inputs];
+        Format::F32.decode(&random_matrix(Format::F32, tokens, inputs, 1).bytes, &mut source);
+        source.iter_mut().for_each(|value| *value *= (inputs as f32).sqrt());
+
+        backend.write(SOURCE, &source)?;
+        let chunk = Chunk { sequence: 0, start: 0, tokens: &vec![0; tokens], route };
+        backend.prompt(&chunk)?;
+        let (mut ms, began) = (Vec::new(), Instant::now());
+        while ms.len() < 3 || (ms.len() < 25 && began.elapsed() < budget) {
+            let start = Instant::now();
+            backend.prompt(&chunk)?;
+            ms.push(start.elapsed().as_nanos() as f64 / 1e6);
+        }
+        let output = backend.read(RESULT, 0..tokens)?;
+
+        let rows = CHECKED_ROWS.min(tokens);
+        let checked = |values: &[f32], width: usize| -> Vec<f32> {
+            let row = |index: usize| &values[index * (tokens - 1) / (rows - 1).max(1) * width..][..width];
+            (0..rows).flat_map(row).copied().collect()
+        };
+        let mut reference = self.load(&Reference, rows)?;
+        reference.write(SOURCE, &checked(&source, inputs))?;
+        reference.prompt(&Chunk { tokens: &vec![0; rows], route: Route::default(), ..chunk })?;
+        let pairs = reference.read(RESULT, 0..rows)?.into_iter().zip(checked(&output, outputs));
+        let squares = pairs.map(|(wanted, got)| (f64::from(got - wanted).powi(2), f64::from(wanted).powi(2)));
+        let (difference, size) = squares.fold((0.0, 0.0), |sums, square| (sums.0 + square.0, sums.1 + square.1));
+        let finite = output.iter().all(|value| value.is_finite());
+        Ok(Timed { ms, output, relative_error: if finite { (difference / size).sqrt() } else { f64::NAN } })
+    }
+}
+
+impl Timed {
+    /// Why the output is wrong, if rounding cannot explain its error.
+    pub fn fault(&self, tolerance: f32) -> Option<String> {
+        match self.relative_error {
+            error if error.is_nan() => Some("the output is not finite".into()),
+            error => (error > tolerance.into())
+                .then(|| format!("the error is {error:.2e}, and rounding explains {tolerance:.2e}")),
+        }
+    }
+
+    pub fn median_ms(&self) -> f64 {
+        let mut ms = self.ms.clone();
+        ms.sort_by(f64::total_cmp);
+        ms[ms.len() / 2].midpoint(ms[(ms.len() - 1) / 2])
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_back_end_that_computes_something_else_is_caught() {
+        let product = |seed| {
+            let products = vec![(random_matrix(Format::Q8_0, 40, 64, seed), OUTPUT)];
+            Operation::new(Op::Project(Project { input: INPUT, products }), 64, 40)
+        };
+        let fault = |loaded: u64| {
+            let mut backend = product(loaded).load(&Reference, 33).unwrap();
+            product(7).time(&mut *backend, 33, Route::default(), Duration::ZERO).unwrap().fault(1e-6)
+        };
+        assert_eq!(fault(7), None);
+        assert!(fault(8).unwrap().starts_with("the error is 1."));
+    }
+}

@@ -1,0 +1,69 @@
+//! The plain matrix products of a prompt.
+
+use std::time::Duration;
+
+use serde::Serialize;
+use strata_kernels::backend::{Device, Route};
+use strata_kernels::conformance::tolerance;
+use strata_kernels::network::{Op, Project};
+use strata_kernels::quant::Format;
+
+use super::operation::{INPUT, OUTPUT, Operation, random_matrix};
+use crate::weights::Config;
+
+#[derive(Clone, Copy, Debug, Serialize)]
+pub struct Shape {
+    pub name: &'static str,
+    pub inputs: usize,
+    pub outputs: usize,
+}
+
+#[derive(Debug, Serialize)]
+pub struct ProductTiming {
+    #[serde(flatten)]
+    pub shape: Shape,
+    pub tokens: usize,
+    pub input_type: &'static str,
+    pub output_type: &'static str,
+    /// The median.
+    pub ms: Option<f64>,
+    pub relative_error: Option<f64>,
+    pub error: Option<String>,
+}
+
+/// A model's, or the default model's.
+pub fn prompt_shapes(config: Option<&Config>) -> [Shape; 3] {
+    let (width, attention, hidden) = config.map_or((1024, 2048, 512), |config| {
+        let heads = config.attention.heads + 2 * config.attention.kv_heads;
+        (config.width, heads * config.attention.head_width, config.feed_forward_width.max(32))
+    });
+    [
+        Shape { name: "query, key and value", inputs: width, outputs: attention },
+        Shape { name: "gate and up", inputs: width, outputs: 2 * hidden },
+        Shape { name: "down", inputs: hidden, outputs: width },
+    ]
+}
+
+/// With f32 outputs, and then with f16 ones.
+pub fn time_product(device: &dyn Device, shape: Shape, format: Format, tokens: usize) -> [ProductTiming; 2] {
+    let products = vec![(random_matrix(format, shape.outputs, shape.inputs, 2), OUTPUT)];
+    let operation = Operation::new(Op::Project(Project { input: INPUT, products }), shape.inputs, shape.outputs);
+    let mut backend = operation.load(device, tokens).map_err(|error| format!("{error:#}"));
+    [("f32", false), ("f16", true)].map(|(output_type, f16_products)| {
+        let route = Route { f16_products, ..Route::default() };
+        let timed = backend.as_mut().map_err(|error| error.clone()).and_then(|backend| {
+            operation
+                .time(&mut **backend, tokens, route, Duration::from_millis(100))
+                .map_err(|error| format!("{error:#}"))
+        });
+        ProductTiming {
+            shape,
+            tokens,
+            input_type: format.name(),
+            output_type,
+            ms: timed.as_ref().ok().map(|timed| timed.median_ms()),
+            relative_error: timed.as_ref().ok().map(|timed| timed.relative_error),
+            error: timed.map_or_else(Some, |timed| timed.fault(tolerance::product(format))),
+        }
+    })
+}
