@@ -4,6 +4,11 @@
 #![doc(hidden)]
 
 pub mod analyse;
+pub mod cli;
+mod drive;
+mod launch;
+mod plan;
 pub mod record;
 pub mod report;
+mod run;
 pub mod scrub;

@@ -20,7 +20,7 @@ pub use machine::{Disk, Gpu, Link, Machine};
 pub use probe::{Coverage, Forced, Greedy, KernelTiming, Needle, Probe, Product};
 pub use read::{Boot, MAX_EXPERIMENT_BYTES, MAX_REQUESTS_BYTES, Records};
 pub use request::{Clock, Exclusion, Phase, Request, Timings};
-pub use write::{Recorder, Scrub};
+pub use write::Recorder;
 
 /// The newest format that this release reads, and the one that it writes.
 pub const FORMAT: u32 = 1;
@@ -37,4 +37,13 @@ pub fn file_stem(arm: &str) -> String {
 /// The name of the file that holds the logs of all boots of an arm.
 pub fn log_file(arm: &str) -> String {
     format!("engine-log-{}.txt", file_stem(arm))
+}
+
+pub fn hex(bytes: &[u8]) -> String {
+    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+/// How the records name a text: the first 16 hex digits of its SHA-256.
+pub fn short_hash(text: &str) -> String {
+    hex(&<sha2::Sha256 as sha2::Digest>::digest(text)[..8])
 }

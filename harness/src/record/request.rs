@@ -71,6 +71,10 @@ pub struct Timings {
     pub predicted_n: Option<f64>,
     pub predicted_ms: Option<f64>,
     pub predicted_per_second: Option<f64>,
+    /// Set when Strata is compared with llama.cpp. Both time from the first token to the last, but some releases of
+    /// llama.cpp count the first token in their rate, so both rates are worked out from the tokens after it.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub rate_after_first: bool,
 }
 
 /// Whose times the rates come from. One experiment uses one: see [`super::Records::clock`].
@@ -117,6 +121,9 @@ impl Request {
         match clock {
             Clock::Server => {
                 let timings = self.timings?;
+                if timings.rate_after_first {
+                    return Some(1e3 * (timings.predicted_n? - 1.0) / timings.predicted_ms?);
+                }
                 timings.predicted_per_second.or_else(|| Some(1e3 * timings.predicted_n? / timings.predicted_ms?))
             }
             Clock::Harness if self.pieces < 2 => None,

@@ -3,7 +3,7 @@
 use std::fs::{File, OpenOptions};
 use std::io::Write;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Instant;
 
 use anyhow::{Context, Result};
@@ -11,18 +11,12 @@ use serde::Serialize;
 use serde_json::Value;
 
 use super::{EXPERIMENT_FILE, Entry, Event, Experiment, FORMAT, REQUESTS_FILE, Records, log_file};
-
-/// Takes what is private out of a text.
-pub type Scrub = Arc<dyn Fn(&str) -> String + Send + Sync>;
-
-/// Keys whose values are the format's own words, which must survive a user or a host called `chat`.
-const VOCABULARY: [&str; 10] =
-    ["event", "kind", "job", "order", "primary", "fail_on", "phase", "excluded", "outcome", "cell"];
+use crate::scrub::Scrubber;
 
 /// Appends to a folder's records, from any thread.
 pub struct Recorder {
     folder: PathBuf,
-    scrub: Scrub,
+    scrubber: Scrubber,
     opened: Instant,
     /// Seconds that earlier sittings took.
     earlier_s: f64,
@@ -31,29 +25,30 @@ pub struct Recorder {
 
 impl Recorder {
     /// Starts the records in an empty folder.
-    pub fn create(folder: &Path, experiment: &Experiment, scrub: Scrub) -> Result<Self> {
-        let mut scrubbed = scrubbed(experiment, &scrub)?;
-        for (cell, value) in
-            experiment.plan.cells.iter().zip(scrubbed["plan"]["cells"].as_array_mut().into_iter().flatten())
-        {
-            value["name"] = cell.name.as_str().into();
-        }
+    pub fn create(folder: &Path, experiment: &Experiment, scrubber: Scrubber, began: Instant) -> Result<Self> {
+        let scrubbed = scrubbed(experiment, &scrubber)?;
         for (name, text) in [(REQUESTS_FILE, String::new()), (EXPERIMENT_FILE, format!("{scrubbed:#}\n"))] {
             let path = folder.join(name);
             let write = |mut file: File| file.write_all(text.as_bytes()).and_then(|()| file.sync_all());
             File::create_new(&path).and_then(write).with_context(|| path.display().to_string())?;
         }
-        Self::open(folder, scrub)
+        Ok(Self { opened: began, ..Self::open(folder, scrubber)? })
     }
 
     /// Continues a folder's records, without a last line that was cut off.
-    pub fn open(folder: &Path, scrub: Scrub) -> Result<Self> {
+    pub fn open(folder: &Path, scrubber: Scrubber) -> Result<Self> {
         let mut records = Records::read(folder)?;
         let path = folder.join(REQUESTS_FILE);
         let file = reopen(&path, records.cut_off).with_context(|| path.display().to_string())?;
         records.cut_off = false;
         let earlier_s = records.elapsed_s();
-        Ok(Self { folder: folder.into(), scrub, opened: Instant::now(), earlier_s, state: Mutex::new((file, records)) })
+        Ok(Self {
+            folder: folder.into(),
+            scrubber,
+            opened: Instant::now(),
+            earlier_s,
+            state: Mutex::new((file, records)),
+        })
     }
 
     pub fn folder(&self) -> &Path {
@@ -70,7 +65,7 @@ impl Recorder {
         let durable = boot.is_none() || matches!(event, Event::BootEnded { .. });
         let mut state = self.state();
         let at_s = ((self.earlier_s + self.opened.elapsed().as_secs_f64()) * 1e3).round() / 1e3;
-        let value = scrubbed(&Entry { format: FORMAT, at_s, boot, event }, &self.scrub)?;
+        let value = scrubbed(&Entry { format: FORMAT, at_s, boot, event }, &self.scrubber)?;
         let line = format!("{value}\n");
         let entry = serde_json::from_value(value)?;
         let (file, records) = &mut *state;
@@ -84,7 +79,7 @@ impl Recorder {
     /// Appends a line to an arm's log.
     pub fn log(&self, arm: usize, line: &str) -> Result<()> {
         let path = self.folder.join(log_file(&self.state().1.experiment.plan.arms[arm].name));
-        let line = (self.scrub)(line) + "\n";
+        let line = self.scrubber.text(line) + "\n";
         let file = OpenOptions::new().create(true).append(true).open(&path);
         file.and_then(|mut file| file.write_all(line.as_bytes())).with_context(|| path.display().to_string())
     }
@@ -110,21 +105,8 @@ fn reopen(path: &Path, cut_off: bool) -> std::io::Result<File> {
     Ok(file)
 }
 
-fn scrubbed(record: &impl Serialize, scrub: &Scrub) -> Result<Value> {
-    fn visit(value: &mut Value, scrub: &Scrub) {
-        match value {
-            Value::String(text) => *text = scrub(text),
-            Value::Array(items) => items.iter_mut().for_each(|item| visit(item, scrub)),
-            Value::Object(fields) => {
-                fields
-                    .iter_mut()
-                    .filter(|(key, _)| !VOCABULARY.contains(&key.as_str()))
-                    .for_each(|(_, field)| visit(field, scrub));
-            }
-            _ => {}
-        }
-    }
+fn scrubbed(record: &impl Serialize, scrubber: &Scrubber) -> Result<Value> {
     let mut value = serde_json::to_value(record)?;
-    visit(&mut value, scrub);
+    scrubber.json(&mut value);
     Ok(value)
 }

@@ -1,0 +1,47 @@
+//! Talks to a running server: learns what it is, builds prompts of exact lengths, and times cells and probes.
+
+mod cells;
+mod client;
+mod divergence;
+mod facts;
+mod fit;
+mod layout;
+mod needles;
+mod odds;
+mod probes;
+mod prompts;
+mod ruler;
+mod stream;
+
+use anyhow::Result;
+
+pub use cells::{Work, warm_ups, work_of};
+pub use client::{Client, Fault, FaultKind, Readiness};
+pub use facts::Profile;
+pub use layout::{Layouts, Path, ask_layouts, ask_path, choose_control};
+pub use probes::{Answers, ProbePrompt, Reference, probe_prompts};
+pub use prompts::{Gauge, Prompts};
+
+use crate::record::Event;
+
+/// Hears of all that happens in a boot. An error from it ends the boot.
+pub trait Observer {
+    /// A step begins, which takes about this much work.
+    fn step(&mut self, label: &str, work: Work);
+
+    fn event(&mut self, event: Event) -> Result<()>;
+
+    /// How a request ended, once its event is out.
+    fn outcome(&mut self, fault: Option<&Fault>) -> Result<()>;
+}
+
+/// One boot's conversation with its server.
+pub struct Session<'a> {
+    pub client: &'a Client,
+    pub profile: &'a Profile,
+    pub prompts: &'a Prompts,
+    /// Keys the prompts.
+    pub round: u32,
+    pub think: bool,
+    pub observer: &'a mut dyn Observer,
+}

@@ -1,0 +1,219 @@
+//! Parity probes: the same prompts in every arm, against the baseline's stored answers.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+use strata_suites::running_text;
+
+use super::fit::{Cut, MAX_BYTES_PER_TOKEN, fit};
+use super::odds::Continuation;
+use super::prompts::Key;
+use super::ruler::{ids_of, tokenize};
+use super::{Client, Fault, Path, Profile, Session, Work, ask_path, divergence};
+use crate::plan::PROBE_REPLY_TOKENS;
+use crate::record::{Coverage, Event, Forced, Greedy, Parity, Probe, short_hash};
+
+/// Greedy text reads its prompt once more, so only the shortest prompts have it.
+const GREEDY_PROMPTS: u32 = 3;
+
+/// Running text, with no template.
+#[derive(Clone, Debug)]
+pub struct ProbePrompt {
+    pub number: u32,
+    pub tokens: u32,
+    /// Set when it has a cell's own length.
+    pub cell: Option<String>,
+    /// Teacher-forced positions before the last.
+    forced: usize,
+    text: String,
+    /// Present when the server that built it is our engine.
+    ids: Option<Vec<Value>>,
+}
+
+impl ProbePrompt {
+    /// `whole` is whether all arms give the whole vocabulary.
+    pub fn work(&self, whole: bool) -> Work {
+        let greedy = self.number < GREEDY_PROMPTS;
+        Work::new(self.tokens * if whole && greedy { 2 } else { 1 }, if greedy { PROBE_REPLY_TOKENS } else { 1 })
+    }
+}
+
+/// Builds the plan's prompts, shortened to the context, and some at each cell's length.
+pub async fn probe_prompts(
+    client: &Client,
+    profile: &Profile,
+    seed: u64,
+    parity: &Parity,
+    cells: &[(String, u32)],
+) -> Result<Vec<ProbePrompt>, Fault> {
+    let longest = profile.server.context.map_or(u32::MAX, |context| context.saturating_sub(PROBE_REPLY_TOKENS).max(2));
+    let forced = parity.forced_positions as usize / parity.prompt_tokens.len().max(1);
+    let general = parity.prompt_tokens.iter().map(|&tokens| (None, tokens.min(longest)));
+    let of_cells = cells.iter().flat_map(|(name, tokens)| {
+        std::iter::repeat_n((Some(name.clone()), *tokens), if *tokens <= 8192 { 3 } else { 1 })
+    });
+    let mut prompts = Vec::new();
+    for (number, (cell, tokens)) in (0..).zip(general.chain(of_cells)) {
+        let key = Key::new(seed, &format!("probe {number}"));
+        let ending = (seed % 1000) as usize + number as usize;
+        // The text is kept from its end, so that it stops where it was meant to.
+        let source = running_text(key.0, ending, tokens as usize * MAX_BYTES_PER_TOKEN);
+        let tail = |cut: &Cut| {
+            let start = source.ceil_char_boundary(source.len().saturating_sub(cut.bytes));
+            key.opening(&(cut.filler.clone() + &source[start..]))
+        };
+        let request = |cut: &Cut| json!({"content": tail(cut), "add_special": true});
+        let cut = match tokenize(client, "a").await {
+            Ok(ids) if !ids.is_empty() => {
+                fit(tokens, 64, async |cut| Ok(ids_of(client, &request(cut)).await?.len() as u32)).await?.0
+            }
+            _ => Cut::at(profile.bytes_for(tokens) * 9 / 10),
+        };
+        let ids = if profile.native { Some(ids_of(client, &request(&cut)).await?) } else { None };
+        let forced = forced.min(ids.as_ref().map_or(0, |ids| ids.len() / 2));
+        prompts.push(ProbePrompt { number, tokens, cell, forced, text: tail(&cut), ids });
+    }
+    Ok(prompts)
+}
+
+/// One boot's answer to one prompt.
+#[derive(Debug, Default, Serialize, Deserialize)]
+struct Answer {
+    prompt_hash: String,
+    path: Option<Path>,
+    failure: Option<String>,
+    continuation: Option<Continuation>,
+    /// Whole rows of log-probabilities, kept in a file of their own.
+    #[serde(skip)]
+    rows: Vec<u8>,
+}
+
+/// The baseline's answers, which are too large for a result folder.
+#[derive(Clone, Debug)]
+pub struct Reference {
+    pub folder: PathBuf,
+    pub boot: usize,
+}
+
+/// What a boot does with its answers.
+#[derive(Clone, Debug)]
+pub enum Answers {
+    Store(Reference),
+    Compare(Reference),
+}
+
+impl Reference {
+    fn file(&self, prompt: &ProbePrompt, extension: &str) -> PathBuf {
+        self.folder.join(format!("probe-{}-{}.{extension}", self.boot, prompt.number))
+    }
+
+    fn store(&self, prompt: &ProbePrompt, answer: &Answer) -> Result<()> {
+        for (extension, bytes) in [("f32", &answer.rows), ("json", &serde_json::to_vec(answer)?)] {
+            let path = self.file(prompt, extension);
+            let write =
+                |mut file: std::fs::File| std::io::Write::write_all(&mut file, bytes).and_then(|()| file.sync_data());
+            std::fs::File::create(&path).and_then(write).with_context(|| path.display().to_string())?;
+        }
+        Ok(())
+    }
+
+    fn load(&self, prompt: &ProbePrompt) -> Option<Answer> {
+        let answer = serde_json::from_slice(&std::fs::read(self.file(prompt, "json")).ok()?).ok()?;
+        Some(Answer { rows: std::fs::read(self.file(prompt, "f32")).ok()?, ..answer })
+    }
+}
+
+impl Session<'_> {
+    pub async fn probe(&mut self, prompt: &ProbePrompt, whole: bool, answers: &Answers) -> Result<()> {
+        self.observer.step(&format!("parity probe of {} tokens", prompt.tokens), prompt.work(whole));
+        let path = ask_path(self.client, prompt.tokens).await;
+        let mut answer = Answer { prompt_hash: short_hash(&prompt.text), path, ..Answer::default() };
+        let fault = self.fill(&mut answer, prompt, whole).await.err();
+        answer.failure = fault.as_ref().map(|fault| fault.message.clone());
+        match answers {
+            Answers::Store(reference) => reference.store(prompt, &answer)?,
+            Answers::Compare(reference) => {
+                let probe = compare(prompt, reference.load(prompt).as_ref(), &answer);
+                self.observer.event(Event::Probe(Probe { reference_boot: reference.boot, ..probe }))?;
+            }
+        }
+        self.observer.outcome(fault.as_ref())
+    }
+
+    async fn fill(&self, answer: &mut Answer, prompt: &ProbePrompt, whole: bool) -> Result<(), Fault> {
+        let work = prompt.work(whole);
+        let Some(ids) = prompt.ids.as_ref().filter(|_| whole) else {
+            answer.continuation = Some(self.continuation(&prompt.text.as_str().into(), work).await?);
+            return Ok(());
+        };
+        answer.rows = self.whole_rows(ids, prompt.forced + 1).await?;
+        if prompt.number < GREEDY_PROMPTS {
+            answer.continuation = Some(self.continuation(&ids.clone().into(), work).await?);
+        }
+        Ok(())
+    }
+}
+
+fn compare(prompt: &ProbePrompt, reference: Option<&Answer>, answer: &Answer) -> Probe {
+    let counted = answer.continuation.as_ref().and_then(|continuation| continuation.prompt_tokens);
+    let mut probe = Probe {
+        prompt: prompt.number,
+        prompt_tokens: counted.or(prompt.ids.as_ref().map(|ids| ids.len() as u32)),
+        cell: prompt.cell.clone(),
+        ..Probe::default()
+    };
+    let Some(reference) = reference.filter(|reference| reference.prompt_hash == answer.prompt_hash) else {
+        return Probe { left_out: Some("the baseline was not given this prompt".into()), ..probe };
+    };
+    probe.path_differs = reference.path.as_ref().zip(answer.path.as_ref()).map(|(theirs, ours)| theirs != ours);
+    let continuations = reference.continuation.as_ref().zip(answer.continuation.as_ref());
+    probe.greedy = continuations.filter(|_| prompt.number < GREEDY_PROMPTS).map(|(theirs, ours)| greedy(theirs, ours));
+    let compared = match (answer.failure.as_ref().or(reference.failure.as_ref()), continuations) {
+        (Some(failure), _) => Err(failure.as_str()),
+        (None, Some((theirs, ours))) if answer.rows.is_empty() => compare_tops(theirs, ours, &mut probe),
+        (None, _) => compare_rows(&reference.rows, &answer.rows, prompt.forced + 1, &mut probe),
+    };
+    Probe { left_out: compared.err().map(String::from), ..probe }
+}
+
+fn compare_rows(theirs: &[u8], ours: &[u8], rows: usize, probe: &mut Probe) -> Result<(), &'static str> {
+    if theirs.len() != ours.len() || ours.is_empty() || !ours.len().is_multiple_of(4 * rows) {
+        return Err("the vocabularies differ");
+    }
+    let floats = |row: &[u8]| row.as_chunks().0.iter().map(|&bytes| f32::from_le_bytes(bytes)).collect::<Vec<_>>();
+    let row = |(theirs, ours)| {
+        let (p, q) = (floats(theirs), floats(ours));
+        Some((divergence::whole(&p, &q)?, divergence::most_likely(&p) == divergence::most_likely(&q)))
+    };
+    let width = ours.len() / rows;
+    let rows: Option<Vec<_>> = theirs.chunks(width).zip(ours.chunks(width)).map(row).collect();
+    let (&(kl, same), forced) = rows.as_deref().and_then(<[_]>::split_last).ok_or("the logprobs hold a NaN")?;
+    (probe.coverage, probe.first_token_kl, probe.same_first_token) = (Some(Coverage::Vocabulary), Some(kl), Some(same));
+    let same_top = forced.iter().filter(|(_, same)| *same).count() as u32;
+    probe.forced = Some(Forced { kl: forced.iter().map(|(kl, _)| *kl).collect(), same_top });
+    Ok(())
+}
+
+fn compare_tops(theirs: &Continuation, ours: &Continuation, probe: &mut Probe) -> Result<(), &'static str> {
+    if let Some(defect) = ours.defect().or(theirs.defect()) {
+        return Err(defect);
+    }
+    probe.same_first_token = Some(theirs.top[0].0 == ours.top[0].0);
+    let bound = divergence::top(&theirs.top, &ours.top).ok_or("the two top lists share no token")?;
+    probe.coverage = Some(Coverage::TopK { tokens: bound.shared_tokens, mass: bound.mass });
+    probe.first_token_kl = Some(bound.kl);
+    Ok(())
+}
+
+fn greedy(theirs: &Continuation, ours: &Continuation) -> Greedy {
+    let tokens = theirs.tokens.as_ref().zip(ours.tokens.as_ref()).filter(|_| theirs.text != ours.text);
+    Greedy {
+        tokens: ours.tokens.as_ref().map(|tokens| tokens.len() as u32),
+        hash: short_hash(&ours.text),
+        reference_hash: short_hash(&theirs.text),
+        first_difference: tokens
+            .map(|(theirs, ours)| theirs.iter().zip(ours).take_while(|(a, b)| a == b).count() as u32),
+    }
+}

@@ -1,0 +1,224 @@
+//! How each arm's server is started.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::arms::{Variant, environment_and_words};
+use super::{Options, Usage, read_users_file, refuse};
+use crate::record::Arm;
+
+/// Inherited variables that change an engine's speed are recorded, and a resumed run gets the same ones.
+const TUNING_PREFIXES: [&str; 8] =
+    ["STRATA_", "GGML_", "LLAMA_ARG_", "HSA_", "OMP_", "CUDA_VISIBLE_", "HIP_VISIBLE_", "ROCR_VISIBLE_"];
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Kind {
+    /// This program, as the engine.
+    OwnEngine,
+    /// Another `strata` build.
+    Build,
+    Command,
+    /// A command that needs a shell, whose first word is the script.
+    Shell,
+    /// A server that runs already, at this address.
+    Url(String),
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Launcher {
+    pub kind: Kind,
+    /// The file that runs, where it is known.
+    pub program: Option<PathBuf>,
+    /// Its arguments, with `{port}`.
+    pub words: Vec<String>,
+    pub env: BTreeMap<String, String>,
+    /// The working directory.
+    pub folder: PathBuf,
+    /// Of the model file that it is given.
+    pub fingerprint: Option<String>,
+}
+
+impl Kind {
+    pub fn is_engine(&self) -> bool {
+        matches!(self, Kind::OwnEngine | Kind::Build)
+    }
+}
+
+impl Launcher {
+    pub fn takes_model(&self) -> bool {
+        self.words.iter().any(|word| word.contains("{model}"))
+    }
+
+    /// The same engine with another subcommand in place of `serve` and its port.
+    pub fn with_subcommand(&self, subcommand: &[&str]) -> Self {
+        let flags = self.words.iter().skip(SERVE.len()).cloned();
+        Self { words: subcommand.iter().map(|word| word.to_string()).chain(flags).collect(), ..self.clone() }
+    }
+
+    /// The inherited variables that a launcher's own `env` stands in for.
+    pub fn inherited() -> impl Iterator<Item = (String, String)> {
+        let variables = std::env::vars_os();
+        let variables =
+            variables.filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?)));
+        variables.filter(|(name, _)| TUNING_PREFIXES.iter().any(|prefix| name.starts_with(prefix)))
+    }
+}
+
+const SERVE: [&str; 3] = ["serve", "--port", "{port}"];
+
+/// A server before an arm has set anything.
+#[derive(Clone, Debug)]
+pub struct Server {
+    launcher: Launcher,
+    /// What the records call the program.
+    name: String,
+    config: Option<Value>,
+}
+
+impl Server {
+    fn new(kind: Kind, name: &str, program: Option<PathBuf>) -> Result<Self> {
+        let folder = std::env::current_dir().context("the working directory")?;
+        let launcher = Launcher { kind, program, words: Vec::new(), env: BTreeMap::new(), folder, fingerprint: None };
+        Ok(Self { launcher, name: name.into(), config: None })
+    }
+
+    /// A `strata` build, or this program's own engine.
+    pub fn engine(binary: Option<&str>) -> Result<Self> {
+        match binary {
+            None => Self::new(Kind::OwnEngine, "strata", Some(std::env::current_exe()?)),
+            Some(binary) => {
+                // A build is a file, so `main` means `./main` before it means anything on the PATH.
+                let program = find_program(&format!("./{binary}")).or_else(|_| find_program(binary))?;
+                Self::new(Kind::Build, binary, Some(program))
+            }
+        }
+    }
+
+    pub fn command(text: &str) -> Result<Self> {
+        let (env, words) = environment_and_words(text)?;
+        let Some((name, words)) = words.split_first() else { refuse!("the server's command is empty") };
+        let is_syntax = |word: &String| word.contains(['$', '`']) || word.starts_with(['~', '&', '|', '<', '>']);
+        let is_syntax = |word: &String| is_syntax(word) || word.starts_with("2>") || word.ends_with(';');
+        if cfg!(unix) && (is_syntax(name) || words.iter().chain(env.values()).any(is_syntax)) {
+            let mut server = Self::new(Kind::Shell, "sh", find_program(name).ok())?;
+            server.launcher.words = vec![text.into()];
+            return Ok(server);
+        }
+        let mut server = Self::new(Kind::Command, name, Some(find_program(name)?))?;
+        (server.launcher.env, server.launcher.words) = (env, words.to_vec());
+        Ok(server)
+    }
+
+    /// The original Strata's server.
+    pub fn original(file: &Path) -> Result<Self> {
+        let place = || Usage(file.display().to_string());
+        let config: Value = serde_json::from_str(&read_users_file(file)?).with_context(place)?;
+        let path = std::path::absolute(file)?;
+        let (Some(folder), Some(name), true) = (path.parent(), path.file_name(), config.is_object()) else {
+            refuse!("{}: not a JSON object", file.display());
+        };
+        if !folder.join("serve/server.py").is_file() {
+            refuse!("{}: there is no serve/server.py beside it", file.display());
+        }
+        let python = find_program("python").or_else(|_| find_program("python3"))?;
+        let mut server = Self::new(Kind::Command, "python", Some(python))?;
+        let words = ["serve/server.py", "--engine", "strata", "--config", &name.to_string_lossy(), "--port", "{port}"];
+        server.launcher.words = words.map(String::from).into();
+        server.launcher.folder = folder.into();
+        for (name, value) in config["env"].as_object().into_iter().flatten() {
+            server.launcher.env.insert(name.clone(), value.as_str().map_or_else(|| value.to_string(), String::from));
+        }
+        server.config = Some(config);
+        Ok(server)
+    }
+
+    pub fn url(text: &str) -> Result<Self> {
+        let full = if text.contains("://") { text.into() } else { format!("http://{text}") };
+        match reqwest::Url::parse(&full) {
+            Ok(url) if matches!(url.scheme(), "http" | "https") => {
+                let root = url.as_str().trim_end_matches('/').trim_end_matches("/chat/completions");
+                Self::new(Kind::Url(root.trim_end_matches("/v1").into()), "", None)
+            }
+            _ => refuse!("--url `{text}` is not an address such as http://127.0.0.1:8080"),
+        }
+    }
+
+    pub fn config(&self) -> Option<&Value> {
+        self.config.as_ref()
+    }
+
+    /// The arm's record and its launcher, with `{model}` and `{context}` still in them.
+    pub fn serving(&self, variant: &Variant, options: &Options) -> Result<(Arm, Launcher)> {
+        let flags = [&options.engine_flags[..], &variant.flags].concat();
+        let mut launcher = self.launcher.clone();
+        let gpu = options.gpu.iter().flat_map(|gpu| ["--gpu".into(), gpu.to_string()]);
+        match &launcher.kind {
+            Kind::Url(url) => {
+                if !flags.is_empty() || !variant.env.is_empty() {
+                    refuse!(
+                        "--url starts nothing, so it cannot set flags or variables; to name the arm, use --arm NAME="
+                    );
+                }
+                return Ok((Arm { name: variant.name.clone(), url: Some(url.clone()), ..Arm::default() }, launcher));
+            }
+            Kind::OwnEngine | Kind::Build => {
+                if flag_value(&flags, "--port").is_some() {
+                    refuse!("the engine's --port is the harness's to set: put --port before the --");
+                }
+                launcher.words = SERVE.map(String::from).into();
+                for (flag, value) in [("--model", "{model}"), ("--max-context", "{context}")] {
+                    if flag_value(&flags, flag).is_none() {
+                        launcher.words.extend([flag.into(), value.into()]);
+                    }
+                }
+                launcher.words.extend(gpu);
+            }
+            Kind::Command | Kind::Shell => {
+                let mut texts = launcher.words.iter().chain(launcher.env.values()).chain(&flags);
+                if options.port.is_none() && !texts.any(|text| text.contains("{port}")) {
+                    refuse!("the server's command has no {{port}}: add it, or name the server's port with --port");
+                }
+                launcher.words.extend(gpu.filter(|_| self.config.is_some()));
+                launcher.env.extend(options.model.clone().map(|model| ("STRATA_MODEL".into(), model)));
+            }
+        }
+        launcher.words.extend(flags.iter().cloned());
+        Ok(self.arm(Variant { flags, ..variant.clone() }, launcher))
+    }
+
+    pub fn timing_kernels(&self, name: &str, flags: &[String]) -> (Arm, Launcher) {
+        let words = ["bench", "--kernel", "--json"].map(String::from).into_iter().chain(flags.to_vec()).collect();
+        let variant = Variant { flags: flags.to_vec(), ..Variant::plain(name) };
+        self.arm(variant, Launcher { words, ..self.launcher.clone() })
+    }
+
+    fn arm(&self, variant: Variant, mut launcher: Launcher) -> (Arm, Launcher) {
+        let Variant { name, swept_value, env, flags } = variant;
+        launcher.env = Launcher::inherited().chain(launcher.env).chain(env).collect();
+        let mut env = launcher.env.clone();
+        env.remove("STRATA_MODEL");
+        let program = [self.name.clone()].into_iter().chain((launcher.kind == Kind::Shell).then(|| "-c".into()));
+        let command = program.chain(launcher.words.iter().cloned()).collect();
+        (Arm { name, swept_value, env, flags, command, url: None, config: self.config.clone(), build: None }, launcher)
+    }
+}
+
+/// The last value that `words` give to a flag, as `--flag value` or `--flag=value`.
+pub fn flag_value<'a>(words: &'a [String], flag: &str) -> Option<&'a str> {
+    words.iter().enumerate().rev().find_map(|(index, word)| match word.strip_prefix(flag)? {
+        "" => words.get(index + 1).map(String::as_str),
+        rest => rest.strip_prefix('='),
+    })
+}
+
+fn find_program(name: &str) -> Result<PathBuf> {
+    match which::which(name) {
+        Ok(path) => Ok(std::path::absolute(path)?),
+        Err(_) if Path::new(name).is_file() => refuse!("{name}: not an executable file"),
+        Err(_) => refuse!("{name}: no such program"),
+    }
+}

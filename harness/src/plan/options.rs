@@ -1,0 +1,234 @@
+//! What a user can ask of a run.
+
+use std::path::PathBuf;
+
+use clap::{ArgGroup, Args, value_parser};
+use strata_suites::Length;
+
+use crate::record::{Finding, Metric, Needles, Order};
+
+#[derive(Args, Clone, Debug)]
+#[command(about = None, long_about = None)]
+pub struct Options {
+    /// The default suite (chat, 4K, 16K, agent) and 32K
+    #[arg(long, conflicts_with_all = ["quick", "suite"], help_heading = "What to measure")]
+    pub long: bool,
+    /// A few minutes on a laptop's CPU: a short chat, 256 and 1,024 tokens, two short agent turns
+    #[arg(long, conflicts_with = "suite", help_heading = "What to measure")]
+    pub quick: bool,
+    /// A suite of your own, in TOML
+    #[arg(long, value_name = "FILE", help_heading = "What to measure")]
+    pub suite: Option<PathBuf>,
+    /// These cells instead: chat, agent, 4K (K = 1,024) or a number of tokens
+    #[arg(long, value_name = "LIST", value_delimiter = ',', help_heading = "What to measure")]
+    pub cells: Vec<String>,
+    /// Add a cell of N requests at once
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(..=256), help_heading = "What to measure")]
+    pub clients: Option<u32>,
+    /// Leave thinking on
+    #[arg(long, help_heading = "What to measure")]
+    pub think: bool,
+    /// GGUF file, model folder or Hugging Face id [default: ibm-granite/granite-3.1-1b-a400m-instruct]
+    #[arg(long, value_name = "M", env = "STRATA_MODEL", help_heading = "What to measure")]
+    pub model: Option<String>,
+
+    /// Named arms (default, f16, equal, unequal, fused, unfused); the first is the baseline
+    #[arg(long, value_name = "LIST", value_delimiter = ',', help_heading = "Arms and servers")]
+    pub arms: Vec<String>,
+    /// An arm of your own: leading VAR=value words are its environment, the rest its engine flags
+    #[arg(long, value_name = "NAME=WORDS", help_heading = "Arms and servers")]
+    pub arm: Vec<String>,
+    /// Measure a running OpenAI-compatible server, and start nothing
+    #[arg(long, conflicts_with_all = ["server_command", "config", "port"], help_heading = "Arms and servers")]
+    pub url: Option<String>,
+    /// Start this as the server; {port}, {model} and {context} in it are replaced
+    #[arg(long = "command", value_name = "CMD", conflicts_with = "config", help_heading = "Arms and servers")]
+    pub server_command: Option<String>,
+    /// Start the original Strata's server with this configuration, from the file's folder
+    #[arg(long, value_name = "FILE", help_heading = "Arms and servers")]
+    pub config: Option<PathBuf>,
+    /// The key that the server asks for
+    #[arg(long, value_name = "K", help_heading = "Arms and servers")]
+    pub api_key: Option<String>,
+    /// The port of the servers that are started [default: a free one]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..), help_heading = "Arms and servers")]
+    pub port: Option<u16>,
+    /// The card to use and to watch, counted from 0
+    #[arg(long, value_name = "N", help_heading = "Arms and servers")]
+    pub gpu: Option<usize>,
+    /// Seconds that a server may take to load; a download is not counted
+    #[arg(long, value_name = "S", default_value_t = 900.0, value_parser = seconds, help_heading = "Arms and servers")]
+    pub ready_timeout: f64,
+    /// Seconds that a request may take [default: 60, and 1 for each 5 tokens read or 1 written]
+    #[arg(long, value_name = "S", value_parser = seconds, help_heading = "Arms and servers")]
+    pub request_timeout: Option<f64>,
+
+    /// Fresh servers per arm [default: 1 for a lone arm, 2 with --quick or sweep, 12 with --until-decided, else 3]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=500), help_heading = "Method")]
+    pub boots: Option<u32>,
+    /// The order of boots
+    #[arg(long, value_enum, default_value_t, help_heading = "Method")]
+    pub order: Order,
+    /// Repeats per boot [default: 3 in a lone boot, else 1]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=1000), help_heading = "Method")]
+    pub runs: Option<u32>,
+    /// A cell that the change cannot affect, or `layout` for a length that all arms cut into the same chunks
+    #[arg(long, value_name = "CELL|layout", help_heading = "Method")]
+    pub control: Option<String>,
+    /// The metric of the headline
+    #[arg(long, value_name = "METRIC", value_enum, default_value_t, help_heading = "Method")]
+    pub primary: Metric,
+    /// Changes within this percentage are `equivalent`
+    #[arg(long, value_name = "PCT", default_value_t = 2.0, value_parser = percentage, help_heading = "Method")]
+    pub margin: f64,
+    /// Look at the result after a third and two thirds of the boots, and stop if it is decided
+    #[arg(long, help_heading = "Method")]
+    pub until_decided: bool,
+    /// Repeat an earlier run's prompts [default: a new seed]
+    #[arg(long, value_name = "N", help_heading = "Method")]
+    pub seed: Option<u64>,
+    /// Exit with 3 on these findings
+    #[arg(long, value_name = "LIST", value_enum, value_delimiter = ',', help_heading = "Method")]
+    pub fail_on: Vec<Finding>,
+
+    /// Run the KL and needle probes [default: wherever arms are compared, except with --quick]
+    #[arg(long, help_heading = "Parity")]
+    pub parity: bool,
+    /// Run no probes
+    #[arg(long, conflicts_with_all = ["parity", "parity_full", "needles"], help_heading = "Parity")]
+    pub no_parity: bool,
+    /// Probe with prompts of up to 24K, and with more needles
+    #[arg(long, help_heading = "Parity")]
+    pub parity_full: bool,
+    /// Bury codes in prompts of this length at these depths in percent, or `none` [default: 12K:60]
+    #[arg(long, value_name = "12K:10,60,90", value_parser = needles, help_heading = "Parity")]
+    pub needles: Vec<Option<Needles>>,
+    /// The largest mean first-token KL that is `close`
+    #[arg(long, value_name = "NATS", default_value_t = 0.01, value_parser = nats, help_heading = "Parity")]
+    pub first_token_limit: f64,
+    /// The largest mean teacher-forced KL that is `close`
+    #[arg(long, value_name = "NATS", default_value_t = 0.03, value_parser = nats, help_heading = "Parity")]
+    pub forced_limit: f64,
+
+    /// Where the new folder goes
+    #[arg(long, value_name = "DIR", default_value = "bench/results", help_heading = "Output")]
+    pub out: PathBuf,
+    /// Print no progress
+    #[arg(long, help_heading = "Output")]
+    pub quiet: bool,
+    /// Afterwards, compare the run with this folder or result file
+    #[arg(long, value_name = "OLD", help_heading = "Output")]
+    pub compare: Option<PathBuf>,
+    /// Run nothing, and compare this folder or result file with that of --compare
+    #[arg(long, value_name = "NEW", requires = "compare", help_heading = "Output")]
+    pub compare_only: Option<PathBuf>,
+
+    /// Flags for every arm's engine
+    #[arg(last = true, value_name = "ENGINE FLAGS")]
+    pub engine_flags: Vec<String>,
+}
+
+#[derive(Args, Clone, Debug)]
+#[command(group(ArgGroup::new("a").required(true).args(["binary_a", "command_a"])))]
+#[command(group(ArgGroup::new("b").required(true).args(["binary_b", "command_b"])))]
+pub struct AbbaOptions {
+    /// The baseline: a `strata` build
+    #[arg(long, value_name = "A")]
+    pub binary_a: Option<String>,
+    /// The build to compare with it
+    #[arg(long, value_name = "B")]
+    pub binary_b: Option<String>,
+    /// The baseline: any server, as with --command
+    #[arg(long, value_name = "CMD")]
+    pub command_a: Option<String>,
+    /// The server to compare with it
+    #[arg(long, value_name = "CMD")]
+    pub command_b: Option<String>,
+    #[command(flatten)]
+    pub options: Options,
+}
+
+#[derive(Args, Clone, Debug)]
+pub struct SweepOptions {
+    /// An engine flag, or a variable in capitals, and its values
+    #[arg(long, value_name = "FLAG=V1,V2", allow_hyphen_values = true)]
+    pub set: String,
+    /// The value that the others are compared with [default: the first]
+    #[arg(long, value_name = "V")]
+    pub baseline: Option<String>,
+    #[command(flatten)]
+    pub options: Options,
+}
+
+#[derive(Args, Clone, Debug)]
+pub struct KernelOptions {
+    /// The baseline: a `strata` build [default: this program's own engine]
+    #[arg(long, value_name = "A")]
+    pub binary_a: Option<String>,
+    /// The build to compare with it
+    #[arg(long, value_name = "B")]
+    pub binary_b: Option<String>,
+    /// Tokens in a chunk
+    #[arg(long, value_name = "LIST", value_delimiter = ',', default_value = "2048,3584,8192")]
+    pub chunks: Vec<Length>,
+    /// These formats of gate and up over down [default: six published pairs]
+    #[arg(long, value_name = "IQ3_S/IQ4_NL", value_delimiter = ',')]
+    pub only: Vec<String>,
+    /// Runs of each build [default: 3 for two builds, else 1]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=500))]
+    pub boots: Option<u32>,
+    /// The order of runs
+    #[arg(long, value_enum, default_value_t)]
+    pub order: Order,
+    /// Changes within this percentage are `equivalent`
+    #[arg(long, value_name = "PCT", default_value_t = 2.0, value_parser = percentage)]
+    pub margin: f64,
+    /// Exit with 3 on these findings
+    #[arg(long, value_name = "LIST", value_enum, value_delimiter = ',')]
+    pub fail_on: Vec<Finding>,
+    /// The card to use and to watch, counted from 0
+    #[arg(long, value_name = "N")]
+    pub gpu: Option<usize>,
+    /// Seconds that a build may take over one timing
+    #[arg(long, value_name = "S", default_value_t = 900.0, value_parser = seconds)]
+    pub ready_timeout: f64,
+    /// Where the new folder goes
+    #[arg(long, value_name = "DIR", default_value = "bench/results")]
+    pub out: PathBuf,
+    /// Print no progress
+    #[arg(long)]
+    pub quiet: bool,
+    /// Flags for every build
+    #[arg(last = true, value_name = "ENGINE FLAGS")]
+    pub engine_flags: Vec<String>,
+}
+
+fn positive(text: &str, below: f64) -> Result<f64, String> {
+    let number = text.trim().parse().ok().filter(|number| *number > 0.0 && *number < below);
+    number.ok_or_else(|| format!("expected a number above 0 and below {below}"))
+}
+
+fn seconds(text: &str) -> Result<f64, String> {
+    positive(text, 1e7)
+}
+
+fn percentage(text: &str) -> Result<f64, String> {
+    positive(text.trim_end_matches('%'), 100.0)
+}
+
+fn nats(text: &str) -> Result<f64, String> {
+    positive(text, 100.0)
+}
+
+fn needles(text: &str) -> Result<Option<Needles>, String> {
+    if text == "none" {
+        return Ok(None);
+    }
+    let (length, depths) = text.split_once(':').unwrap_or((text, "60"));
+    let depth = |depth: &str| {
+        let percent = depth.trim().trim_end_matches('%').parse().ok().filter(|percent| *percent <= 100);
+        percent.ok_or_else(|| format!("`{depth}` is not a depth from 0 to 100 percent"))
+    };
+    let depths_pct = depths.split(',').map(depth).collect::<Result<_, _>>()?;
+    Ok(Some(Needles { tokens: length.parse::<Length>()?.0, depths_pct }))
+}

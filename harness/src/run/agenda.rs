@@ -1,0 +1,219 @@
+//! What the boots will run, now that the servers have shown what they can do.
+
+use std::collections::BTreeSet;
+
+use anyhow::Result;
+use strata_suites::Length;
+
+use super::Run;
+use super::folder::Private;
+use super::prime::{Primed, Survey};
+use crate::drive::{self, Answers, ProbePrompt, Prompts, Reference};
+use crate::plan::{PROBE_REPLY_TOKENS, context_needed, prompt_cell, refuse};
+use crate::record::{Boot, Cell, CellKind, Control, Event, Outcome, Records};
+
+pub struct Agenda {
+    /// `None` for a dropped arm.
+    pub arms: Vec<Option<Primed>>,
+    pub prompts: Prompts,
+    pub cells: Vec<Cell>,
+    pub probes: Vec<ProbePrompt>,
+    /// Every arm gives the whole vocabulary.
+    pub whole_vocabulary: bool,
+    /// Lengths and depths.
+    pub needles: Vec<(u32, u32)>,
+}
+
+/// A boot that has yet to run.
+pub struct Pending {
+    pub number: usize,
+    pub arm: usize,
+    /// Keys the prompts.
+    pub round: u32,
+    pub warm_ups: Vec<Cell>,
+    pub answers: Option<Answers>,
+    pub needles: bool,
+    /// A guess; `None` where nothing shows the pace.
+    pub seconds: Option<f64>,
+}
+
+pub fn dropped_arms(records: &Records) -> Vec<usize> {
+    records
+        .events()
+        .filter_map(|event| if let Event::ArmDropped { arm, .. } = event { Some(*arm) } else { None })
+        .collect()
+}
+
+impl Agenda {
+    /// Also returns the decisions, for the records. Refuses what the user named and cannot run.
+    pub fn decide(run: &Run, survey: &Survey) -> Result<(Self, Vec<Event>)> {
+        let (plan, arms) = (&run.setup.plan, survey.loaded());
+        let context = context_of(survey);
+        let beyond = |needed: u32| {
+            (needed > context).then(|| format!("it needs {needed} tokens with its reply, and the context is {context}"))
+        };
+        let shortest = arms.clone().map(|arm| arm.shortest_prompt).max().unwrap_or(0);
+        let opening = arms.clone().map(|arm| arm.agent_opening).max().unwrap_or(0);
+        let obstacles = plan.cells.iter().map(|cell| match cell.kind {
+            CellKind::Prompt { tokens } if tokens < shortest => {
+                (cell.name.clone(), Some(format!("the template and the question alone take {shortest} tokens")))
+            }
+            _ => (cell.name.clone(), beyond(context_needed(cell, opening))),
+        });
+        let needles = plan.parity.iter().flat_map(|parity| &parity.needles);
+        let needles = needles.map(|needles| (needle_name(needles.tokens), beyond(needles.tokens + PROBE_REPLY_TOKENS)));
+
+        let mut decisions = Vec::new();
+        let mut skip = |cell: String, reason: String| {
+            run.progress.warn(&format!("warning: {cell} is skipped: {reason}"));
+            decisions.push(Event::Skipped { cell, reason });
+        };
+        let mut cells = plan.cells.clone();
+        for (name, reason) in obstacles.chain(needles).filter_map(|(name, reason)| Some((name, reason?))) {
+            if run.setup.required.contains(&name) {
+                refuse!("{name} cannot run: {reason}");
+            }
+            cells.retain(|cell| cell.name != name);
+            skip(name, reason);
+        }
+        if cells.is_empty() && !plan.cells.is_empty() {
+            refuse!("no cell of the suite can run: choose others with --cells");
+        }
+        if plan.parity.is_some() && (plan.schedule.len() == 1 || survey.arms[0].is_none() || survey.probes.is_empty()) {
+            skip("parity".into(), "there are no answers of an earlier boot of the baseline to compare with".into());
+        }
+        if plan.control == Some(Control::Layout) {
+            match layout_control(survey, &cells) {
+                Some((cell, chunks)) => {
+                    run.progress.say(&format!("The control is {}, which every arm reads as {chunks:?}.", cell.name));
+                    decisions.push(Event::ControlChosen { cell, chunks });
+                }
+                None => skip(
+                    "control".into(),
+                    "no length within the context has the same several chunks in every arm".into(),
+                ),
+            }
+        }
+        let settings: Vec<_> = arms.map(|arm| (&arm.profile.server.settings, &arm.profile.server.model)).collect();
+        let same_program = plan.arms.iter().all(|arm| arm.build == plan.arms[0].build);
+        if let [first, _, ..] = settings[..]
+            && same_program
+            && !first.0.is_empty()
+            && settings.iter().all(|arm| *arm == first)
+        {
+            run.progress.warn("warning: the arms report the same settings, so their switch may not have engaged");
+        }
+        Ok((Self::new(run, survey, decisions.iter()), decisions))
+    }
+
+    /// Keeps to the decisions of the first sitting.
+    pub fn recall(run: &Run, survey: &Survey, records: &Records) -> Self {
+        Self::new(run, survey, records.events())
+    }
+
+    fn new<'a>(run: &Run, survey: &Survey, decisions: impl Iterator<Item = &'a Event>) -> Self {
+        let plan = &run.setup.plan;
+        let (mut cells, mut skipped) = (plan.cells.clone(), BTreeSet::new());
+        for decision in decisions {
+            match decision {
+                Event::Skipped { cell, .. } => _ = skipped.insert(cell.as_str()),
+                Event::ControlChosen { cell, .. } => cells.push(cell.clone()),
+                _ => {}
+            }
+        }
+        cells.retain(|cell| !skipped.contains(cell.name.as_str()));
+        let needles = plan.parity.iter().flat_map(|parity| &parity.needles);
+        let needles = needles.filter(|needles| !skipped.contains(needle_name(needles.tokens).as_str()));
+
+        let paths_differ = |tokens: u32| {
+            let paths: Vec<_> = survey.loaded().filter_map(|arm| arm.paths.get(&tokens)).collect();
+            paths.iter().any(|path| *path != paths[0])
+        };
+        let probes = survey.probes.iter().filter(|prompt| {
+            let fits = prompt.tokens < context_of(survey) && !skipped.contains("parity");
+            fits && (prompt.cell.is_none() || paths_differ(prompt.tokens))
+        });
+        let any = |test: fn(&drive::Profile) -> bool| survey.loaded().any(|arm| test(&arm.profile));
+        let mixed = any(|arm| arm.native) && any(|arm| arm.server.software.as_deref() == Some("llama.cpp"));
+        let mut arms = survey.arms.clone();
+        arms.iter_mut().flatten().for_each(|arm| arm.profile.rate_after_first = mixed);
+        let mut prompts = survey.prompts.clone();
+        prompts.shared_text = any(|arm| !arm.ruler.is_free());
+        Self {
+            arms,
+            prompts,
+            cells,
+            probes: probes.cloned().collect(),
+            whole_vocabulary: !any(|arm| !arm.native),
+            needles: needles.flat_map(|n| n.depths_pct.iter().map(|&depth| (n.tokens, depth))).collect(),
+        }
+    }
+
+    /// The boots that have not ended, supposing that each will complete.
+    ///
+    /// Probes run once for each arm, and once more for the baseline, whose first answers are the reference. A boot
+    /// that does not complete passes that duty on to its arm's next one.
+    pub fn remaining(&self, records: &Records, private: &Private) -> Vec<Pending> {
+        let (plan, boots) = (&records.experiment.plan, records.boots());
+        let completed = || boots.iter().filter(|boot| boot.outcome() == Some(Outcome::Completed));
+        let arms_with = |test: fn(&Event) -> bool| -> BTreeSet<usize> {
+            completed().filter(|boot| boot.events().any(test)).map(|boot| boot.arm).collect()
+        };
+        let mut probed = arms_with(|event| matches!(event, Event::Probe(_)));
+        let mut needled = arms_with(|event| matches!(event, Event::Needle(_)));
+        let mut reference = completed().find(|boot| boot.arm == 0).map(|boot| boot.number);
+
+        let mut pending = Vec::new();
+        for (number, slot) in plan.schedule.iter().enumerate() {
+            let attempt: Option<&Boot> = boots.iter().find(|boot| boot.number == number);
+            let (Some(primed), None) = (&self.arms[slot.arm], attempt.and_then(Boot::outcome)) else { continue };
+            let stored = |boot| Reference { folder: private.path().into(), boot };
+            let answers = match reference {
+                _ if self.probes.is_empty() => None,
+                Some(boot) => probed.insert(slot.arm).then(|| Answers::Compare(stored(boot))),
+                None => (slot.arm == 0).then(|| Answers::Store(stored(*reference.insert(number)))),
+            };
+            // A lone arm has no other to share prompts with, and its server may remember the interrupted ones.
+            let earlier = attempt.filter(|_| plan.arms.len() == 1).map_or(0, |boot| boot.voided as u32 + 1);
+            let chunk = primed.paths.values().flat_map(|path| &path.chunks).copied().max();
+            let mut boot = Pending {
+                number,
+                arm: slot.arm,
+                round: slot.round + 1000 * earlier,
+                warm_ups: drive::warm_ups(&self.cells, chunk),
+                answers,
+                needles: needled.insert(slot.arm),
+                seconds: None,
+            };
+            boot.seconds = primed.pace.of_boot(self.work(&boot, plan.runs));
+            pending.push(boot);
+        }
+        pending
+    }
+
+    fn work<'a>(&'a self, boot: &'a Pending, runs: u32) -> impl Iterator<Item = drive::Work> {
+        let cells = boot.warm_ups.iter().chain((0..runs).flat_map(|_| &self.cells)).flat_map(drive::work_of);
+        let probes =
+            self.probes.iter().filter(|_| boot.answers.is_some()).map(|probe| probe.work(self.whole_vocabulary));
+        let needles = self.needles.iter().filter(|_| boot.needles);
+        cells.chain(probes).chain(needles.map(|&(tokens, _)| drive::Work::new(tokens, PROBE_REPLY_TOKENS)))
+    }
+}
+
+fn needle_name(tokens: u32) -> String {
+    format!("needle {}", Length(tokens))
+}
+
+/// What every arm can hold.
+fn context_of(survey: &Survey) -> u32 {
+    survey.loaded().filter_map(|arm| arm.profile.server.context).min().unwrap_or(u32::MAX)
+}
+
+fn layout_control(survey: &Survey, cells: &[Cell]) -> Option<(Cell, Vec<u32>)> {
+    let target =
+        |cell: &Cell| if let CellKind::Prompt { tokens } = cell.kind { Some((tokens, cell.max_tokens)) } else { None };
+    let (targets, replies): (Vec<u32>, Vec<u32>) = cells.iter().filter_map(target).unzip();
+    let layouts: Vec<_> = survey.loaded().map(|arm| &arm.layouts).collect();
+    let (tokens, chunks) = drive::choose_control(&layouts, &targets)?;
+    Some((prompt_cell(tokens, *replies.first()?), chunks))
+}

@@ -1,0 +1,139 @@
+//! One boot: a fresh server, its warm-up, the cells, and then the probes.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+
+use super::Run;
+use super::agenda::{Agenda, Pending};
+use super::progress::Pace;
+use super::server::{Down, Running, with_tail, wrong_key};
+use crate::drive::{self, Client, Fault, FaultKind, Observer, Profile, Session, Work};
+use crate::launch::{Lines, Members, Sampler};
+use crate::record::{CellKind, Control, Event, Outcome, Phase, Recorder};
+
+pub async fn run(run: &Run, recorder: &Arc<Recorder>, agenda: &Agenda, boot: &Pending) -> Result<()> {
+    let mut running = Running::start(run, boot.arm, open(run, recorder, boot)?)?;
+    let sampler = sampler(run, recorder, boot, running.process.as_ref().map(|process| process.members().clone()));
+    let down = |error: anyhow::Error| error.downcast::<Down>().map(|Down(reason)| Some(reason));
+    let (outcome, error) = match running.ready(run.setup.ready_timeout_s).await {
+        Err(error) => (Outcome::FailedToLoad, down(error)?),
+        Ok(load_s) => {
+            let mut watcher = Watcher { run, recorder, boot, pace: Pace::default(), timeouts: 0, last_failed: false };
+            let gave_up = measure(&mut watcher, agenda, &running.client, load_s).await.map(|()| None).or_else(down)?;
+            // A server's connections close a moment before it can be seen to have ended.
+            let status = running.exit_status(Duration::from_secs(watcher.last_failed.into())).await;
+            let error = status.map(|status| format!("the server ended ({status})")).or(gave_up);
+            (if error.is_some() { Outcome::Crashed } else { Outcome::Completed }, error)
+        }
+    };
+    drop(sampler);
+    close(run, recorder, boot, outcome, error, running.stop())
+}
+
+/// Records the start of a boot, and returns what takes its log.
+pub fn open(run: &Run, recorder: &Arc<Recorder>, boot: &Pending) -> Result<Lines> {
+    let (recorder, arm) = (Arc::clone(recorder), boot.arm);
+    recorder.record(Some(boot.number), Event::BootStarted)?;
+    recorder.log(arm, &format!("=== boot {} of {} ===", boot.number + 1, run.setup.plan.schedule.len()))?;
+    // A full disk stops the run at its next record.
+    Ok(Box::new(move |line| _ = recorder.log(arm, line)))
+}
+
+pub fn sampler(run: &Run, recorder: &Arc<Recorder>, boot: &Pending, members: Option<Members>) -> Sampler {
+    let (recorder, number) = (Arc::clone(recorder), boot.number);
+    Sampler::start(Arc::clone(&run.cards), members, move |sample| {
+        _ = recorder.record(Some(number), Event::Sample(sample))
+    })
+}
+
+pub fn close(
+    run: &Run,
+    recorder: &Recorder,
+    boot: &Pending,
+    outcome: Outcome,
+    error: Option<String>,
+    tail: Option<String>,
+) -> Result<()> {
+    if let Some(reason) = &error {
+        let reason = with_tail(reason, tail.as_deref());
+        run.progress.warn(&format!("warning: boot {} of arm {}: {reason}", boot.number + 1, run.arm_name(boot.arm)));
+    }
+    recorder.record(Some(boot.number), Event::BootEnded { outcome, log_tail: tail.filter(|_| error.is_some()), error })
+}
+
+async fn measure(watcher: &mut Watcher<'_>, agenda: &Agenda, client: &Client, load_s: Option<f64>) -> Result<()> {
+    let Watcher { run, boot, .. } = *watcher;
+    let plan = &run.setup.plan;
+    let primed = agenda.arms[boot.arm].as_ref().context("a boot of a dropped arm")?;
+    watcher.pace = primed.pace;
+
+    // Asked in every boot, since automatic sizes follow the memory that is free.
+    let mut server = Profile::ask(client).await.map_err(|fault| wrong_key(&fault))?.server;
+    server.model.fingerprint = run.setup.launchers[boot.arm].fingerprint.clone();
+    watcher.event(Event::Ready { load_s, server: Box::new(server) })?;
+    for cell in agenda.cells.iter().filter(|_| plan.control == Some(Control::Layout)) {
+        if let CellKind::Prompt { tokens } = cell.kind
+            && let Some(path) = drive::ask_path(client, tokens).await
+        {
+            watcher.event(Event::Layout { arm: boot.arm, tokens, chunks: path.chunks })?;
+        }
+    }
+
+    let (profile, prompts) = (&primed.profile, &agenda.prompts);
+    let mut session = Session { client, profile, prompts, round: boot.round, think: plan.think, observer: watcher };
+    for cell in &boot.warm_ups {
+        session.run(cell, Phase::WarmUp, 0).await?;
+    }
+    for cell in &agenda.cells {
+        for repeat in 0..plan.runs {
+            session.run(cell, Phase::Measured, repeat).await?;
+        }
+    }
+    if let Some(answers) = &boot.answers {
+        for prompt in &agenda.probes {
+            session.probe(prompt, agenda.whole_vocabulary, answers).await?;
+        }
+    }
+    for &(tokens, depth) in agenda.needles.iter().filter(|_| boot.needles) {
+        session.needle(tokens, depth).await?;
+    }
+    Ok(())
+}
+
+/// Passes a boot's events to the records and the terminal, and gives up on a server that is gone.
+struct Watcher<'a> {
+    run: &'a Run,
+    recorder: &'a Recorder,
+    boot: &'a Pending,
+    pace: Pace,
+    /// Deadlines missed in a row.
+    timeouts: u32,
+    last_failed: bool,
+}
+
+impl Observer for Watcher<'_> {
+    fn step(&mut self, label: &str, work: Work) {
+        self.run.progress.step(label, self.pace.of(work));
+    }
+
+    fn event(&mut self, event: Event) -> Result<()> {
+        self.run.progress.show(&event);
+        self.recorder.record(Some(self.boot.number), event)
+    }
+
+    fn outcome(&mut self, fault: Option<&Fault>) -> Result<()> {
+        self.last_failed = fault.is_some();
+        self.timeouts =
+            if fault.is_some_and(|fault| fault.kind == FaultKind::Deadline) { self.timeouts + 1 } else { 0 };
+        match fault {
+            Some(fault) if fault.kind == FaultKind::Key => Err(wrong_key(fault)),
+            Some(fault) if fault.kind == FaultKind::Unreachable => {
+                Err(Down("the server stopped listening".into()).into())
+            }
+            _ if self.timeouts == 2 => Err(Down("the server missed two deadlines in a row".into()).into()),
+            _ => Ok(()),
+        }
+    }
+}
