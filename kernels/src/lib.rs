@@ -7,6 +7,7 @@ pub mod backend;
 pub mod conformance;
 pub mod cpu;
 mod error;
+pub mod gpu;
 pub mod network;
 pub mod quant;
 pub mod reference;

@@ -4,6 +4,7 @@ use anyhow::Result;
 use strata_kernels::Error;
 use strata_kernels::backend::Device;
 use strata_kernels::cpu::Cpu;
+use strata_kernels::gpu::{Gpu, Vendor};
 use strata_kernels::reference::Reference;
 use sysinfo::{MemoryRefreshKind, RefreshKind, System};
 
@@ -17,7 +18,7 @@ pub fn open_device(settings: &Settings) -> Result<Box<dyn Device>> {
 
 /// `vendor` is `Cuda` or `Hip`.
 fn open_gpu(vendor: BackendChoice, index: usize) -> Opened {
-    Err(Error::NoDevice(format!("this build cannot open {vendor:?} card {index}")))
+    Ok(Box::new(Gpu::open(if vendor == BackendChoice::Hip { Vendor::Hip } else { Vendor::Cuda }, index)?))
 }
 
 /// A named back end works or fails. `auto` takes the first card that works, and says why it passed over any other.

@@ -1,0 +1,212 @@
+// Flash attention. A "query" is a token and one of the heads that share a KV head: `token * group + head`.
+//
+// Without SINGLE a block's warps take consecutive queries of one sequence and share each tile of keys. If MASKED, a
+// bit for each block of tokens says which keys a token sees. Grid: KV heads; runs of queries, the latest first.
+// With SINGLE a block is one warp with one token, whose keys may be a list of blocks and may be split among several
+// warps. Grid: splits; KV heads times runs of 16 queries; tokens.
+// Constants: WIDTH, KV_INT8, SINGLE, MASKED, WARPS, TILES, KEYS (32 or 64).
+
+constexpr int THREADS = 32 * WARPS;
+constexpr int QUERIES = 16 * TILES * WARPS;
+constexpr int PIECES = WIDTH / 8;  // of 16 bytes, in a row of f16
+constexpr float NO_SCORE = -1e30f;
+
+DEVICE int keys_per_split(int keys, int splits) { return divide_up(divide_up(keys, splits), KEYS) * KEYS; }
+
+// The cache rows of a tile of keys. With SINGLE each lane holds those of its own keys; else they are consecutive.
+struct Slots {
+    u32 own[KEYS / 32];
+    int count;
+};
+
+DEVICE Slots find_slots(const AttentionArgs& args, int row, int sequence, int kv_head, int first_key, int end_key) {
+    Slots slots = {{}, end_key - first_key};
+    if (slots.count <= 0) return slots;
+    UNROLL for (int turn = 0; turn < (SINGLE ? KEYS / 32 : 1); turn++) {
+        int position = SINGLE ? min(first_key + 32 * turn + lane_id(), end_key - 1) : first_key;
+        const Selection& selection = args.selection;
+        if (SINGLE && selection.blocks) {
+            int block = selection.blocks[row * (selection.budget + 1) + position / selection.block_tokens];
+            position = block * selection.block_tokens + position % selection.block_tokens;
+        }
+        slots.own[turn] = slot_of(args.cache, sequence, kv_head, position);
+    }
+    return slots;
+}
+
+// Rows beyond the count become zeros, since a stale value could be NaN.
+DEVICE void stage_tile(u16* to, const Cache& cache, int side, const Slots& slots) {
+    if (slots.count > 0) {
+        _Pragma("unroll 8") for (int turn = 0; turn < KEYS * PIECES / THREADS; turn++) {
+            int item = turn * THREADS + thread_id(), key = item / PIECES, column = item % PIECES * 8;
+            u32 slot = SINGLE ? shuffle(turn < PIECES ? slots.own[0] : slots.own[KEYS / 32 - 1], key % 32) : slots.own[0] + key;
+            u64 at = (u64)slot * WIDTH + column;
+            if (!KV_INT8) {
+                copy16(to + key * PITCH + column, (const u16*)cache.data[side] + at, key < slots.count);
+                continue;
+            }
+            uint2 codes = *(const uint2*)(cache.data[side] + at);
+            u32 scale = key < slots.count ? cache.scales[side][at / 32] * 0x10001u : 0, pairs[4];
+            UNROLL for (int i = 0; i < 4; i++) {
+                u32 biased = pick_bytes((i < 2 ? codes.x : codes.y) ^ 0x80808080u, 0x64, i % 2 ? 0x4342 : 0x4140);
+                pairs[i] = halves_fma(halves_subtract(biased, 0x64806480u), scale, 0);
+            }
+            *(uint4*)(to + key * PITCH + column) = make_uint4(pairs[0], pairs[1], pairs[2], pairs[3]);
+        }
+    }
+    commit_copies();
+}
+
+DEVICE float gate_of(const AttentionArgs& args, int row, int head, int column) {
+    return args.gates.data ? sigmoid(load(args.gates, row, (2 * head + 1) * WIDTH + column)) : 1.0f;
+}
+
+KERNEL(THREADS, SINGLE ? 4 : 2) attention(ARGUMENTS(AttentionArgs)) {
+    u16* queries = (u16*)shared_memory();
+    u16* keys = queries + QUERIES * PITCH;
+    u16* values = keys + KEYS * PITCH;
+    if (SINGLE) start_next_kernel();
+
+    int group = args.heads / args.cache.kv_heads, runs = divide_up(group, QUERIES);
+    int kv_head = SINGLE ? blockIdx.y / runs : blockIdx.x, token = args.first_row + blockIdx.z;
+    int first_query = SINGLE ? token * group + blockIdx.y % runs * QUERIES : args.first_row * group + (gridDim.y - 1 - blockIdx.y) * QUERIES;
+    int end_query = min(first_query + QUERIES, (SINGLE ? token + 1 : args.end_row) * group);
+    int last_row = (end_query - 1) / group;
+    StepRow last = args.steps[last_row];
+    int first_key = 0, end_key = SINGLE ? visible_keys(args.selection, last.position) : last.position + 1;
+    if (SINGLE) {
+        int share = keys_per_split(end_key, gridDim.x);
+        first_key = blockIdx.x * share, end_key = min(end_key, first_key + share);
+    }
+    await_inputs();
+    if (first_key >= end_key) return;
+
+    for (int item = thread_id(); item < QUERIES * PIECES; item += THREADS) {
+        int query = min(first_query + item / PIECES, end_query - 1), column = item % PIECES * 8;
+        u64 head = (u64)(query / group) * args.heads + kv_head * group + query % group;
+        copy16(queries + item / PIECES * PITCH + column, args.queries + head * WIDTH + column);
+    }
+    Slots slots = find_slots(args, token, last.sequence, kv_head, first_key, end_key);
+    stage_tile(keys, args.cache, 0, slots);
+    stage_tile(values, args.cache, 1, slots);
+
+    // This lane's query i is row `8 * i + lane / 4` of the warp's.
+    int warp_first = first_query + 16 * TILES * warp_id();
+    auto row_of = [&](int i) { return min(warp_first + 8 * i + lane_id() / 4, end_query - 1) / group; };
+    int all_see = SINGLE ? end_key : last.position + 1 - (last_row - min(warp_first / group, last_row));
+    int limits[2 * TILES];
+    float largest[2 * TILES], totals[2 * TILES];
+    UNROLL for (int i = 0; i < 2 * TILES; i++) {
+        limits[i] = SINGLE ? end_key : last.position + 1 - (last_row - row_of(i));
+        largest[i] = NO_SCORE, totals[i] = 0.0f;
+    }
+    Outputs outputs = {};
+    float scale = args.scale * LOG2_E;
+
+    _Pragma("unroll 1") for (int key = first_key; key < end_key; key += KEYS) {
+        slots = find_slots(args, token, last.sequence, kv_head, key + KEYS, end_key);
+        u32 masks[2 * TILES];
+        if (MASKED) {
+            int block = key >> args.selection.block_bits;
+            UNROLL for (int i = 0; i < 2 * TILES; i++) {
+                masks[i] = args.selection.mask[row_of(i) * args.selection.mask_words + block / 32] >> block % 32;
+            }
+        }
+        await_copies<1>();
+        __syncthreads();
+        Scores scores = {};
+        score_keys(scores, queries + 16 * TILES * warp_id() * PITCH, keys);
+        __syncthreads();
+        stage_tile(keys, args.cache, 0, slots);
+
+        if (MASKED || key + KEYS > all_see) {
+            UNROLL for (int i = 0; i < 2 * TILES; i++) {
+                UNROLL for (int entry = 0; entry < KEYS / 4; entry++) {
+                    int offset = entry / 2 * 8 + lane_id() % 4 * 2 + entry % 2;
+                    bool hidden = key + offset >= limits[i] || (MASKED && !(masks[i] >> (offset >> args.selection.block_bits) & 1));
+                    if (hidden) scores[i / 2][entry / 2][i % 2 * 2 + entry % 2] = MINUS_INFINITY;
+                }
+            }
+        }
+        UNROLL for (int i = 0; i < 2 * TILES; i++) {
+            auto score = [&](int entry) -> float& { return scores[i / 2][entry / 2][i % 2 * 2 + entry % 2]; };
+            float top = MINUS_INFINITY;
+            UNROLL for (int entry = 0; entry < KEYS / 4; entry++) top = fmaxf(top, score(entry));
+            top = fmaxf(largest[i], warp_max(top, 4) * scale);
+            float fade = fast_exp2(largest[i] - top);
+            largest[i] = top, totals[i] *= fade;
+            UNROLL for (int entry = 0; entry < KEYS / 4; entry++) totals[i] += score(entry) = fast_exp2(fminf(fmaf(score(entry), scale, -top), 1.0f));
+            UNROLL for (int entry = 0; entry < WIDTH / 4; entry++) outputs[i / 2][entry / 2][i % 2 * 2 + entry % 2] *= fade;
+        }
+
+        await_copies<1>();
+        __syncthreads();
+        add_values(outputs, scores, values);
+        __syncthreads();
+        stage_tile(values, args.cache, 1, slots);
+    }
+    if (!SINGLE) start_next_kernel();
+
+    UNROLL for (int i = 0; i < 2 * TILES; i++) {
+        int query = warp_first + 8 * i + lane_id() / 4, row = query / group, head = kv_head * group + query % group;
+        float total = warp_sum(totals[i], 4), inverse = 1.0f / total;
+        if (query >= end_query) continue;
+        u64 part = ((u64)row * args.heads + head) * gridDim.x + blockIdx.x;
+        if (SINGLE && args.partials && lane_id() % 4 == 0) ((float2*)args.partial_totals)[part] = make_float2(largest[i], total);
+        UNROLL for (int eight = 0; eight < WIDTH / 8; eight++) {
+            int column = 8 * eight + lane_id() % 4 * 2;
+            float first = outputs[i / 2][eight][i % 2 * 2], second = outputs[i / 2][eight][i % 2 * 2 + 1];
+            if (SINGLE && args.partials) {
+                *(float2*)(args.partials + part * WIDTH + column) = make_float2(first, second);
+            } else {
+                store2(args.output, row, head * WIDTH + column, first * inverse * gate_of(args, row, head, column),
+                       second * inverse * gate_of(args, row, head, column + 1));
+            }
+        }
+    }
+}
+
+// Joins the splits of one head, of which there are at most 256. Grid: runs of 32 values; heads; tokens.
+KERNEL(256, 4) join_splits(ARGUMENTS(AttentionArgs)) {
+    __shared__ float4 sums[8][8];
+    __shared__ float tops[8], totals[8];
+    start_next_kernel();
+    int head = blockIdx.y, row = blockIdx.z, keys = visible_keys(args.selection, args.steps[row].position);
+    int used = divide_up(keys, keys_per_split(keys, args.splits)), column = 32 * blockIdx.x + lane_id() % 8 * 4;
+    u64 first = ((u64)row * args.heads + head) * args.splits;
+    await_inputs();
+
+    // Every load is issued before the first is used: eight lanes take a split, and a thread up to eight of them.
+    float2 headers[8];
+    float4 parts[8];
+    float top = NO_SCORE;
+    UNROLL for (int turn = 0; turn < 8; turn++) {
+        int split = 32 * turn + thread_id() / 8;
+        headers[turn] = split < used ? ((const float2*)args.partial_totals)[first + split] : make_float2(NO_SCORE, 0.0f);
+        parts[turn] = split < used ? load4(args.partials + (first + split) * WIDTH, column) : splat(0.0f);
+    }
+    UNROLL for (int turn = 0; turn < 8; turn++) top = fmaxf(top, headers[turn].x);
+    top = warp_max(top);
+    float total = 0.0f;
+    float4 sum = splat(0.0f);
+    UNROLL for (int turn = 0; turn < 8; turn++) {
+        float weight = fast_exp2(headers[turn].x - top);
+        total = fmaf(headers[turn].y, weight, total), sum = add_scaled(sum, parts[turn], weight);
+    }
+    auto across_splits = [](float x) { return x += shuffle_xor(x, 8), x + shuffle_xor(x, 16); };
+    total = across_splits(total);
+    sum.x = across_splits(sum.x), sum.y = across_splits(sum.y), sum.z = across_splits(sum.z), sum.w = across_splits(sum.w);
+    if (lane_id() < 8) sums[warp_id()][lane_id()] = sum;
+    if (lane_id() == 0) tops[warp_id()] = top, totals[warp_id()] = total;
+    __syncthreads();
+
+    if (thread_id() >= 32) return;
+    UNROLL for (int warp = 1; warp < 8; warp++) top = fmaxf(top, tops[warp]);
+    float value = total = 0.0f;
+    UNROLL for (int warp = 0; warp < 8; warp++) {
+        float weight = fast_exp2(tops[warp] - top);
+        total = fmaf(totals[warp], weight, total), value = fmaf(((const float*)sums[warp])[lane_id()], weight, value);
+    }
+    column = 32 * blockIdx.x + lane_id();
+    store(args.output, row, head * WIDTH + column, value / total * gate_of(args, row, head, column));
+}

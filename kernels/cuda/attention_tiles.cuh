@@ -1,0 +1,84 @@
+// The two products of flash attention for one warp, in both tiers. A warp has TILES tiles of 16 queries, and KEYS keys
+// at a time. Results lie as `multiply_tiles` leaves them: with g = lane / 4 and t = lane % 4, entries 0 and 1 are query
+// g at columns 2t and 2t + 1 of eight, and entries 2 and 3 are query g + 8.
+
+constexpr int PITCH = WIDTH + 8;  // f16 values between rows in shared memory; the padding spreads them over the banks
+
+typedef float Scores[TILES][KEYS / 8][4];
+typedef float Outputs[TILES][WIDTH / 8][4];
+
+// Sixteen keys' weights, from key `16 * index` on, as the left operand.
+DEVICE void pack_weights(u32 (&pairs)[4], const float (&scores)[KEYS / 8][4], int index) {
+    UNROLL for (int i = 0; i < 4; i++) pairs[i] = to_halves(scores[2 * index + i / 2][i % 2 * 2], scores[2 * index + i / 2][i % 2 * 2 + 1]);
+}
+
+#if MATRIX_TIER
+
+DEVICE void score_keys(Scores& scores, const u16* queries, const u16* keys) {
+    int lane = lane_id();
+    UNROLL for (int column = 0; column < WIDTH; column += 16) {
+        u32 a[TILES][4];
+        UNROLL for (int tile = 0; tile < TILES; tile++) load_tiles<false>(a[tile], queries + (16 * tile + lane % 16) * PITCH + column + lane / 16 * 8);
+        UNROLL for (int index = 0; index < KEYS / 16; index++) {
+            u32 b[4];
+            load_tiles<false>(b, keys + (16 * index + lane / 16 * 8 + lane % 8) * PITCH + column + lane / 8 % 2 * 8);
+            UNROLL for (int tile = 0; tile < TILES; tile++) {
+                multiply_tiles(scores[tile][2 * index], a[tile], b[0], b[1]);
+                multiply_tiles(scores[tile][2 * index + 1], a[tile], b[2], b[3]);
+            }
+        }
+    }
+}
+
+DEVICE void add_values(Outputs& outputs, const Scores& weights, const u16* values) {
+    int lane = lane_id();
+    UNROLL for (int index = 0; index < KEYS / 16; index++) {
+        u32 a[TILES][4];
+        UNROLL for (int tile = 0; tile < TILES; tile++) pack_weights(a[tile], weights[tile], index);
+        UNROLL for (int eight = 0; eight < WIDTH / 8; eight += 2) {
+            u32 b[4];
+            load_tiles<true>(b, values + (16 * index + lane % 16) * PITCH + 8 * eight + lane / 16 * 8);
+            UNROLL for (int tile = 0; tile < TILES; tile++) {
+                multiply_tiles(outputs[tile][eight], a[tile], b[0], b[1]);
+                multiply_tiles(outputs[tile][eight + 1], a[tile], b[2], b[3]);
+            }
+        }
+    }
+}
+
+#else
+
+DEVICE void score_keys(Scores& scores, const u16* queries, const u16* keys) {
+    _Pragma("unroll 1") for (int column = 0; column < WIDTH; column += 8) {
+        uint4 q[2 * TILES];
+        UNROLL for (int i = 0; i < 2 * TILES; i++) q[i] = *(const uint4*)(queries + (8 * i + lane_id() / 4) * PITCH + column);
+        UNROLL for (int key = 0; key < KEYS / 4; key++) {
+            uint4 k = *(const uint4*)(keys + (key / 2 * 8 + lane_id() % 4 * 2 + key % 2) * PITCH + column);
+            UNROLL for (int i = 0; i < 2 * TILES; i++) {
+                float& sum = scores[i / 2][key / 2][i % 2 * 2 + key % 2];
+                sum = dot2(q[i].w, k.w, dot2(q[i].z, k.z, dot2(q[i].y, k.y, dot2(q[i].x, k.x, sum))));
+            }
+        }
+    }
+}
+
+DEVICE void add_values(Outputs& outputs, const Scores& weights, const u16* values) {
+    UNROLL for (int index = 0; index < KEYS / 16; index++) {
+        u32 a[TILES][4];
+        UNROLL for (int tile = 0; tile < TILES; tile++) pack_weights(a[tile], weights[tile], index);
+        _Pragma("unroll 1") for (int pair = 0; pair < 8; pair++) {
+            u32 p[2 * TILES];
+            UNROLL for (int i = 0; i < 2 * TILES; i++) {
+                p[i] = shuffle(pair < 4 ? a[i / 2][i % 2] : a[i / 2][2 + i % 2], lane_id() / 4 * 4 + pair % 4);
+            }
+            const u32* first = (const u32*)(values + (16 * index + 2 * pair) * PITCH) + lane_id() % 4;
+            UNROLL for (int eight = 0; eight < WIDTH / 8; eight++) {
+                u32 one = first[4 * eight], other = first[4 * eight + PITCH / 2];
+                u32 v[2] = {pick_bytes(one, other, 0x5410), pick_bytes(one, other, 0x7632)};
+                UNROLL for (int i = 0; i < 4 * TILES; i++) outputs[i / 4][eight][i % 4] = dot2(p[i / 2], v[i % 2], outputs[i / 4][eight][i % 4]);
+            }
+        }
+    }
+}
+
+#endif

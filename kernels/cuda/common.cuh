@@ -1,0 +1,144 @@
+// Arithmetic, reductions and activation rows that every family uses.
+
+#define UNROLL _Pragma("unroll")
+#define MINUS_INFINITY __uint_as_float(0xFF800000u)
+
+constexpr float LOG2_E = 1.44269504f;
+
+DEVICE int thread_id() { return threadIdx.x; }
+DEVICE int lane_id() { return threadIdx.x % 32; }
+DEVICE int warp_id() { return threadIdx.x / 32; }
+DEVICE constexpr int divide_up(int value, int divisor) { return (value + divisor - 1) / divisor; }
+
+// For kernels with nothing to fetch ahead.
+DEVICE void begin_kernel() {
+    start_next_kernel();
+    await_inputs();
+}
+
+DEVICE float fast_exp(float x) { return fast_exp2(x * LOG2_E); }
+DEVICE float sigmoid(float x) { return __fdividef(1.0f, 1.0f + fast_exp(-fmaxf(x, -80.0f))); }
+DEVICE float silu(float x) { return x < -80.0f ? 0.0f : x * sigmoid(x); }
+
+DEVICE u16 to_finite_half(float value) { return to_finite_halves(value, 0.0f); }
+DEVICE float round_to_half(float value) { return from_half(to_finite_half(value)); }
+
+// Unsigned order of the result is the order of the floats, with both zeros equal. No float maps to 0.
+DEVICE u32 ordered_bits(float value) {
+    u32 bits = __float_as_uint(value + 0.0f);
+    return bits >> 31 ? ~bits : bits | 0x80000000u;
+}
+
+DEVICE float from_ordered_bits(u32 bits) { return __uint_as_float(bits >> 31 ? bits & 0x7FFFFFFFu : ~bits); }
+
+DEVICE float4 splat(float x) { return make_float4(x, x, x, x); }
+DEVICE float4 times(float4 a, float4 b) { return make_float4(a.x * b.x, a.y * b.y, a.z * b.z, a.w * b.w); }
+DEVICE float4 times(float4 a, float b) { return times(a, splat(b)); }
+DEVICE float dot(float4 a, float4 b, float sum) { return fmaf(a.w, b.w, fmaf(a.z, b.z, fmaf(a.y, b.y, fmaf(a.x, b.x, sum)))); }
+DEVICE float largest_magnitude(float4 a) { return fmaxf(fmaxf(fabsf(a.x), fabsf(a.y)), fmaxf(fabsf(a.z), fabsf(a.w))); }
+template <class F> DEVICE float4 each(float4 a, F f) { return make_float4(f(a.x), f(a.y), f(a.z), f(a.w)); }
+
+DEVICE float4 add_scaled(float4 sum, float4 a, float b) {
+    return make_float4(fmaf(a.x, b, sum.x), fmaf(a.y, b, sum.y), fmaf(a.z, b, sum.z), fmaf(a.w, b, sum.w));
+}
+
+DEVICE float4 from_halves(uint2 bits) {
+    return make_float4(from_half(bits.x), from_half(bits.x >> 16), from_half(bits.y), from_half(bits.y >> 16));
+}
+
+DEVICE uint2 to_finite_halves(float4 a) { return make_uint2(to_finite_halves(a.x, a.y), to_finite_halves(a.z, a.w)); }
+
+// ---- Reductions, in a fixed order. `lanes` is a power of two: each aligned run of that many lanes is reduced alone.
+
+template <class T> DEVICE T warp_sum(T value, int lanes = 32) {
+    UNROLL for (int mask = 16; mask; mask >>= 1) {
+        if (mask < lanes) value += shuffle_xor(value, mask);
+    }
+    return value;
+}
+
+DEVICE float warp_max(float value, int lanes = 32) {
+    UNROLL for (int mask = 16; mask; mask >>= 1) {
+        if (mask < lanes) value = fmaxf(value, shuffle_xor(value, mask));
+    }
+    return value;
+}
+
+// The sum over this lane and those below it.
+template <class T> DEVICE T warp_prefix_sum(T value) {
+    UNROLL for (int distance = 1; distance < 32; distance *= 2) {
+        T below = shuffle(value, max(lane_id() - distance, 0));
+        if (lane_id() >= distance) value += below;
+    }
+    return value;
+}
+
+template <class T, class Reduce> DEVICE T block_reduce(T value, T neutral, Reduce reduce) {
+    __shared__ T partial[32];
+    value = reduce(value);
+    __syncthreads();
+    if (lane_id() == 0) partial[warp_id()] = value;
+    __syncthreads();
+    return reduce(lane_id() < (int)blockDim.x / 32 ? partial[lane_id()] : neutral);
+}
+
+DEVICE float block_sum(float value) { return block_reduce(value, 0.0f, [](float x) { return warp_sum(x); }); }
+DEVICE u32 block_max_bits(u32 value) { return block_reduce(value, 0u, [](u32 x) { return warp_max_bits(x); }); }
+DEVICE float block_max(float value) { return from_ordered_bits(block_max_bits(ordered_bits(value))); }
+
+// The sum over the threads below this one; `total` gets that of all.
+DEVICE int block_sum_below(int value, int& total) {
+    __shared__ int partial[32];
+    int through = warp_prefix_sum(value);
+    __syncthreads();
+    if (lane_id() == 31) partial[warp_id()] = through;
+    __syncthreads();
+    int of_warp = lane_id() < (int)blockDim.x / 32 ? partial[lane_id()] : 0, warps_through = warp_prefix_sum(of_warp);
+    total = shuffle(warps_through, 31);
+    return shuffle(warps_through - of_warp, warp_id()) + through - value;
+}
+
+DEVICE float inverse_rms(float sum_of_squares, int count, float epsilon) { return rsqrtf(sum_of_squares / count + epsilon); }
+
+// ---- Rows of activations, in f32 or f16. Loads and stores of four need a width and a column that 4 divides.
+
+DEVICE u64 index_of(const Rows& rows, int row, int column) { return (u64)row * rows.width + column; }
+
+DEVICE float load(const Rows& rows, int row, int column) {
+    u64 at = index_of(rows, row, column);
+    return rows.half ? from_half(((const u16*)rows.data)[at]) : ((const float*)rows.data)[at];
+}
+
+DEVICE float4 load4(const Rows& rows, int row, int column) {
+    u64 at = index_of(rows, row, column);
+    return rows.half ? from_halves(*(const uint2*)((const u16*)rows.data + at)) : *(const float4*)((const float*)rows.data + at);
+}
+
+DEVICE float4 load4(const float* values, int column) { return *(const float4*)(values + column); }
+
+DEVICE void store(const Rows& rows, int row, int column, float value) {
+    u64 at = index_of(rows, row, column);
+    if (rows.half) ((u16*)rows.data)[at] = to_finite_half(value);
+    else ((float*)rows.data)[at] = value;
+}
+
+DEVICE void store2(const Rows& rows, int row, int column, float first, float second) {
+    u64 at = index_of(rows, row, column);
+    if (rows.half) *(u32*)((u16*)rows.data + at) = to_finite_halves(first, second);
+    else *(float2*)((float*)rows.data + at) = make_float2(first, second);
+}
+
+DEVICE void store4(const Rows& rows, int row, int column, float4 value) {
+    u64 at = index_of(rows, row, column);
+    if (rows.half) *(uint2*)((u16*)rows.data + at) = to_finite_halves(value);
+    else *(float4*)((float*)rows.data + at) = value;
+}
+
+// Hands one value of a result to its `Output`.
+DEVICE void deliver(const Sink& sink, int row, int column, float value) {
+    for (int stream = 0; stream < sink.streams; stream++) {
+        int at = stream * sink.width + column;
+        float scale = sink.weights ? sink.weights[row * sink.streams + stream] : sink.scale;
+        store(sink.rows, row, at, fmaf(value, scale, sink.adds ? load(sink.rows, row, at) : 0.0f));
+    }
+}

@@ -1,0 +1,272 @@
+// Stands in for platform.cuh so that the host's C++ compiler can run the kernels in tests, with no card.
+//
+// Each thread of a block is a fiber. A warp runs ahead of the others until it meets a barrier, copies land only when
+// they are awaited, and shared memory starts as NaN, so a missing barrier or wait gives a wrong result.
+
+#include <math.h>
+#include <setjmp.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <ucontext.h>
+
+#define DEVICE inline
+#define KERNEL(threads, blocks) static void
+#define ARGUMENTS(Type) const Type& args
+#define __device__
+#define __shared__ static
+
+typedef unsigned char u8;
+typedef signed char i8;
+typedef unsigned short u16;
+typedef unsigned int u32;
+typedef unsigned long long u64;
+
+struct alignas(8) uint2 { u32 x, y; };
+struct alignas(16) uint4 { u32 x, y, z, w; };
+struct alignas(8) float2 { float x, y; };
+struct alignas(16) float4 { float x, y, z, w; };
+struct Index { u32 x, y, z; };
+inline uint2 make_uint2(u32 x, u32 y) { return {x, y}; }
+inline uint4 make_uint4(u32 x, u32 y, u32 z, u32 w) { return {x, y, z, w}; }
+inline float2 make_float2(float x, float y) { return {x, y}; }
+inline float4 make_float4(float x, float y, float z, float w) { return {x, y, z, w}; }
+
+static Index threadIdx, blockIdx, blockDim, gridDim;
+
+namespace emulator {
+enum Status { RUNNING, AT_WARP_BARRIER, AT_BLOCK_BARRIER, DONE };
+struct Copy { void* to; uint4 value; int commit; };
+struct Fiber {
+    jmp_buf resume;
+    Status status;
+    int exchanges, commits, copy_count;
+    Copy copies[512];
+    char stack[1 << 16];
+};
+
+static Fiber* fibers[1024];
+static jmp_buf scheduler;
+static ucontext_t birthplace;
+static void (*kernel)(const void*);
+static const void* arguments;
+static u8* shared;
+static u64 posted[2][32][8];
+
+inline Fiber& self() { return *fibers[threadIdx.x]; }
+
+[[noreturn]] inline void fail(const char* why) {
+    fprintf(stderr, "emulated thread %u of block (%u, %u, %u): %s\n", threadIdx.x, blockIdx.x, blockIdx.y, blockIdx.z, why);
+    abort();
+}
+
+__attribute__((noinline)) static void pause(Status status) {
+    self().status = status;
+    if (!_setjmp(self().resume)) _longjmp(scheduler, 1);
+}
+
+static void fiber_main() {
+    if (!_setjmp(self().resume)) setcontext(&birthplace);
+    for (;;) {
+        kernel(arguments);
+        pause(DONE);
+    }
+}
+
+__attribute__((noinline)) static void create(u32 thread) {
+    threadIdx.x = thread;
+    fibers[thread] = (Fiber*)malloc(sizeof(Fiber));
+    ucontext_t context;
+    getcontext(&context);
+    context.uc_stack.ss_sp = self().stack;
+    context.uc_stack.ss_size = sizeof(self().stack);
+    makecontext(&context, fiber_main, 0);
+    swapcontext(&birthplace, &context);
+}
+
+__attribute__((noinline)) static void resume(u32 thread) {
+    threadIdx.x = thread;
+    if (!_setjmp(scheduler)) _longjmp(self().resume, 1);
+}
+
+// Runs a warp up to the next block barrier. Returns whether any lane is still alive.
+static bool run_warp(u32 first) {
+    for (;;) {
+        int counts[4] = {};
+        for (u32 thread = first; thread < first + 32; thread++) {
+            if (fibers[thread]->status != DONE) resume(thread);
+            counts[fibers[thread]->status]++;
+        }
+        if (counts[AT_WARP_BARRIER] == 0) return counts[DONE] < 32;
+        if (counts[AT_WARP_BARRIER] < 32) fail("only part of a warp reached a warp-wide operation");
+    }
+}
+
+static void run_block(u32 shared_bytes) {
+    memset(shared, 0xFF, shared_bytes + 256);
+    for (u32 thread = 0; thread < blockDim.x; thread++) {
+        Fiber& fiber = *fibers[thread];
+        fiber.status = RUNNING;
+        fiber.exchanges = fiber.commits = fiber.copy_count = 0;
+    }
+    for (bool alive = true; alive;) {
+        alive = false;
+        for (u32 first = 0; first < blockDim.x; first += 32) alive |= run_warp(first);
+    }
+    for (u32 at = shared_bytes; at < shared_bytes + 256; at++) {
+        if (shared[at] != 0xFF) fail("wrote beyond its shared memory");
+    }
+}
+
+static void launch(void (*entry)(const void*), const u32* grid, u32 threads, u32 shared_bytes, const void* args) {
+    kernel = entry;
+    arguments = args;
+    gridDim = {grid[0], grid[1], grid[2]};
+    blockDim = {threads, 1, 1};
+    shared = (u8*)aligned_alloc(128, (shared_bytes + 383) / 128 * 128);
+    for (u32 thread = 0; thread < threads; thread++) create(thread);
+    for (blockIdx.z = 0; blockIdx.z < gridDim.z; blockIdx.z++)
+        for (blockIdx.y = 0; blockIdx.y < gridDim.y; blockIdx.y++)
+            for (blockIdx.x = 0; blockIdx.x < gridDim.x; blockIdx.x++) run_block(shared_bytes);
+    for (u32 thread = 0; thread < threads; thread++) free(fibers[thread]);
+    free(shared);
+}
+
+// Every lane posts a value, and can then look up any lane's.
+template <class T> inline auto exchange(const T& value) {
+    auto board = posted[self().exchanges++ & 1];
+    memcpy(board[threadIdx.x % 32], &value, sizeof(T));
+    pause(AT_WARP_BARRIER);
+    return [board](int lane) -> const T& { return *(const T*)board[lane]; };
+}
+}  // namespace emulator
+
+#define EMULATE(entry, Type)                                                                                     \
+    extern "C" void emulate_##entry(const u32* grid, u32 threads, u32 shared_bytes, const void* args) {          \
+        emulator::launch([](const void* args) { entry(*(const Type*)args); }, grid, threads, shared_bytes, args); \
+    }
+
+// ---- What CUDA and HIP both build in.
+
+template <class T> inline T min(T a, T b) { return b < a ? b : a; }
+template <class T> inline T max(T a, T b) { return a < b ? b : a; }
+template <class T> inline T atomicAdd(T* at, T value) { return (*at += value) - value; }
+inline float rsqrtf(float x) { return 1.0f / sqrtf(x); }
+inline float __fdividef(float a, float b) { return a / b; }
+inline float __fmul_rn(float a, float b) { return a * b; }
+inline u32 __float_as_uint(float value) { return __builtin_bit_cast(u32, value); }
+inline float __uint_as_float(u32 bits) { return __builtin_bit_cast(float, bits); }
+inline int __float2int_rn(float value) { return (int)lrintf(value); }
+inline int __popc(u32 bits) { return __builtin_popcount(bits); }
+inline int __ffs(u32 bits) { return __builtin_ffs(bits); }
+inline u32 __funnelshift_r(u32 low, u32 high, u32 shift) { return ((u64)high << 32 | low) >> (shift & 31); }
+inline void __syncthreads() { emulator::pause(emulator::AT_BLOCK_BARRIER); }
+#define __sinf sinf
+#define __cosf cosf
+
+// ---- platform.cuh.
+
+inline u8* shared_memory() { return emulator::shared; }
+inline float from_half(u16 bits) { return (float)__builtin_bit_cast(_Float16, bits); }
+
+inline u32 to_halves(float first, float second) {
+    return __builtin_bit_cast(u16, (_Float16)first) | (u32) __builtin_bit_cast(u16, (_Float16)second) << 16;
+}
+
+inline u32 to_finite_halves(float first, float second) {
+    return to_halves(min(max(first, -65504.0f), 65504.0f), min(max(second, -65504.0f), 65504.0f));
+}
+
+inline u32 halves_fma(u32 a, u32 b, u32 c) {
+    auto half = [&](int shift) { return fmaf(from_half(a >> shift), from_half(b >> shift), from_half(c >> shift)); };
+    return to_halves(half(0), half(16));
+}
+
+inline u32 halves_subtract(u32 a, u32 b) { return halves_fma(b, to_halves(-1, -1), a); }
+
+inline int dot4(u32 a, u32 b, int sum) {
+    for (int shift = 0; shift < 32; shift += 8) sum += (i8)(a >> shift) * (i8)(b >> shift);
+    return sum;
+}
+
+inline float dot2(u32 a, u32 b, float sum) {
+    return sum + from_half(a) * from_half(b) + from_half(a >> 16) * from_half(b >> 16);
+}
+
+inline u32 pick_bytes(u32 low, u32 high, u32 selector) {
+    if (selector & 0x8888) emulator::fail("a byte selector is above 7");
+    u32 picked = 0;
+    for (int i = 0; i < 4; i++) picked |= (u32)(u8)(((u64)high << 32 | low) >> 8 * (selector >> 4 * i & 7)) << 8 * i;
+    return picked;
+}
+
+inline float fast_exp2(float x) { return exp2f(x); }
+inline void sync_warp() { emulator::exchange(0); }
+template <class T> inline T shuffle(T value, int lane) { return emulator::exchange(value)(lane % 32); }
+template <class T> inline T shuffle_xor(T value, int mask) { return shuffle(value, threadIdx.x % 32 ^ mask); }
+
+inline u32 ballot(bool vote) {
+    auto votes = emulator::exchange(vote);
+    u32 bits = 0;
+    for (int lane = 0; lane < 32; lane++) bits |= (u32)votes(lane) << lane;
+    return bits;
+}
+
+inline u32 warp_max_bits(u32 value) {
+    auto values = emulator::exchange(value);
+    for (int lane = 0; lane < 32; lane++) value = max(value, values(lane));
+    return value;
+}
+
+inline void await_inputs() {}
+inline void start_next_kernel() {}
+inline void prefetch(const void*) {}
+
+inline void copy16(void* shared, const void* global, bool valid = true) {
+    uint4 value = valid ? *(const uint4*)global : uint4{};
+    *(uint4*)shared = MATRIX_TIER ? uint4{~0u, ~0u, ~0u, ~0u} : value;
+    emulator::Fiber& fiber = emulator::self();
+    if (fiber.copy_count == 512) emulator::fail("too many copies in flight");
+    if (MATRIX_TIER) fiber.copies[fiber.copy_count++] = {shared, value, fiber.commits};
+}
+
+inline void commit_copies() { emulator::self().commits++; }
+
+template <int PENDING> inline void await_copies() {
+    emulator::Fiber& fiber = emulator::self();
+    int kept = 0;
+    for (int i = 0; i < fiber.copy_count; i++) {
+        emulator::Copy copy = fiber.copies[i];
+        if (copy.commit < fiber.commits - PENDING) *(uint4*)copy.to = copy.value;
+        else fiber.copies[kept++] = copy;
+    }
+    fiber.copy_count = kept;
+}
+
+#if MATRIX_TIER
+inline void multiply_tiles(float (&sums)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+    struct Operands { float a[4][2], b[2][2]; } mine;
+    for (int half = 0; half < 2; half++) {
+        for (int i = 0; i < 4; i++) mine.a[i][half] = from_half(a[i] >> 16 * half);
+        mine.b[0][half] = from_half(b0 >> 16 * half);
+        mine.b[1][half] = from_half(b1 >> 16 * half);
+    }
+    auto lanes = emulator::exchange(mine);
+    int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+    for (int i = 0; i < 4; i++) {
+        for (int holder = 0; holder < 4; holder++) {
+            const Operands &row = lanes(4 * g + holder), &column = lanes(4 * (2 * t + i % 2) + holder);
+            for (int k = 0; k < 4; k++) sums[i] += row.a[i / 2 + k / 2 * 2][k % 2] * column.b[k / 2][k % 2];
+        }
+    }
+}
+
+template <bool TRANSPOSED> inline void load_tiles(u32 (&tiles)[4], const void* row) {
+    auto rows = emulator::exchange(*(const uint4*)row);
+    int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+    for (int i = 0; i < 4; i++) {
+        auto at = [&](int r, int c) -> u32 { return ((const u16*)&rows(8 * i + r))[c]; };
+        tiles[i] = TRANSPOSED ? at(2 * t, g) | at(2 * t + 1, g) << 16 : at(g, 2 * t) | at(g, 2 * t + 1) << 16;
+    }
+}
+#endif

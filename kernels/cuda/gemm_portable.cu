@@ -1,0 +1,70 @@
+// A product with many tokens on packed dot products, or if EXACT in f32 throughout, as routers need.
+// A lane has one quad of rows and a warp an eighth of the tile's tokens.
+
+constexpr int THREADS = 256;
+constexpr int WORDS = 32;                     // of a row in a step: a word is two f16 values, or one f32
+constexpr int STEP = EXACT ? WORDS : 2 * WORDS;  // columns
+constexpr int MINE = TOKENS / 8;
+
+DEVICE float multiply_words(u32 a, u32 b, float sum) {
+    return EXACT ? fmaf(__uint_as_float(a), __uint_as_float(b), sum) : dot2(a, b, sum);
+}
+
+// Unpacks a group to every `4 * QUADS`-th word from `to`.
+template <int KIND> DEVICE void stage_group(u32* to, const u8* row, int group, bool inside) {
+    if constexpr (EXACT) {
+        float4 values[8];
+        decode<KIND>(values, row, group);
+        UNROLL for (int i = 0; i < 32; i++) to[i * 4 * QUADS] = __float_as_uint(((const float*)values)[i]);
+    } else {
+        HalfGroup<KIND> halves;
+        if (inside) halves.read(row, group);
+        else halves.clear();
+        UNROLL for (int i = 0; i < 16; i++) to[i * 4 * QUADS] = halves.pair(i);
+    }
+}
+
+KERNEL(THREADS, 2) gemm_portable(ARGUMENTS(GemmArgs)) {
+    __shared__ TileTokens list;
+    __shared__ uint4 weights[WORDS][QUADS];
+    __shared__ uint4 inputs[TOKENS][WORDS / 4];
+    await_inputs();
+    Tile tile = find_tile(args, list);
+    if (tile.tokens <= 0) return;
+
+    int columns = args.columns, slot = thread_id() % (4 * QUADS), part = thread_id() / (4 * QUADS);
+    const u8* row = tile.row(slot / 4, slot % 4, columns);
+    float sums[MINE][4] = {};
+    for (int column = 0; column < columns; column += STEP) {
+        __syncthreads();
+        if (32 * part < STEP) {
+            u32* to = (u32*)weights[16 * part] + slot;
+            int group = column / 32 + part;
+            if (FORMAT == SECOND_FORMAT || slot % 4 < 2) stage_group<FORMAT>(to, row, group, 32 * group < columns);
+            else stage_group<SECOND_FORMAT>(to, row, group, 32 * group < columns);
+        }
+        for (int item = thread_id(); item < tile.tokens * WORDS / 4; item += THREADS) {
+            int token = item / (WORDS / 4), piece = item % (WORDS / 4), at = column + piece * STEP / (WORDS / 4);
+            const u8* from = args.input.data + index_of(args.input, list.input_rows[token], at) * (EXACT ? 4 : 2);
+            inputs[token][piece] = at < columns ? *(const uint4*)from : make_uint4(0, 0, 0, 0);
+        }
+        __syncthreads();
+        if (warp_id() * MINE >= tile.tokens) continue;
+        _Pragma("unroll 2") for (int piece = 0; piece < WORDS / 4; piece++) {
+            uint4 w[4];
+            UNROLL for (int i = 0; i < 4; i++) w[i] = weights[4 * piece + i][lane_id()];
+            UNROLL for (int token = 0; token < MINE; token++) {
+                uint4 x = inputs[warp_id() * MINE + token][piece];
+                UNROLL for (int i = 0; i < 16; i++) {
+                    sums[token][i % 4] = multiply_words(((const u32*)w)[i], ((const u32*)&x)[i / 4], sums[token][i % 4]);
+                }
+            }
+        }
+    }
+    start_next_kernel();
+
+    UNROLL for (int i = 0; i < MINE; i++) {
+        int token = warp_id() * MINE + i;
+        if (token < tile.tokens) store_quad(args, tile, list, token, lane_id(), make_float4(sums[i][0], sums[i][1], sums[i][2], sums[i][3]));
+    }
+}

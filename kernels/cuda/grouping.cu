@@ -1,0 +1,29 @@
+// Groups a prompt's tokens by expert. An assignment is `token * CHOSEN + rank`. Their order within an expert varies
+// between runs, but no result depends on a token's place in a tile.
+
+// Grid: tokens in eights, a warp each.
+KERNEL(256, 4) route(ARGUMENTS(RouteArgs)) {
+    begin_kernel();
+    int token = blockIdx.x * 8 + warp_id();
+    if (token >= args.tokens) return;
+    Choice choice = choose_experts(args.logits + (u64)token * args.experts, args.experts);
+    if (lane_id() >= CHOSEN) return;
+    int assignment = token * CHOSEN + lane_id();
+    args.weights[assignment] = choice.weight;
+    args.assignments[choice.expert * args.tokens + atomicAdd(args.counts + choice.expert, 1)] = assignment;
+}
+
+// Cuts each expert's list into tiles of equal size, and clears the counts for the next layer. One block.
+KERNEL(32 * ROUTER_TURNS, 1) cut_tiles(ARGUMENTS(CutTilesArgs)) {
+    begin_kernel();
+    int expert = thread_id(), count = expert < args.experts ? args.counts[expert] : 0;
+    int tiles = divide_up(count, args.tile_tokens), total, first_tile = block_sum_below(tiles, total);
+    // Sizes are whole quarters of a tile, the unit in which a product skips work.
+    int quarter = args.tile_tokens / 4, quarters = divide_up(count, quarter);
+    for (int tile = 0; tile < tiles; tile++) {
+        int first = quarters * tile / tiles * quarter, last = min(quarters * (tile + 1) / tiles * quarter, count);
+        args.tiles[first_tile + tile] = {expert, expert * args.tokens + first, last - first};
+    }
+    for (int tile = total + thread_id(); tile < args.tile_count; tile += blockDim.x) args.tiles[tile] = {0, 0, 0};
+    if (expert < args.experts) args.counts[expert] = 0;
+}

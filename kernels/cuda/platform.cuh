@@ -1,0 +1,160 @@
+// Everything that differs between vendors and generations. It needs no header of any toolkit.
+//
+// A kernel's source is this file, the argument structs and the constants that its launcher generates, the headers that
+// its family lists, and the family's own file, in that order.
+
+#define DEVICE __device__ __forceinline__
+#define KERNEL(threads, blocks) extern "C" __global__ void __launch_bounds__(threads, blocks)
+#define ARGUMENTS(Type) const __grid_constant__ Type args
+
+typedef unsigned char u8;
+typedef signed char i8;
+typedef unsigned short u16;
+typedef unsigned int u32;
+typedef unsigned long long u64;
+
+DEVICE u8* shared_memory() {
+    extern __shared__ __align__(128) u8 bytes[];
+    return bytes;
+}
+
+// ---- f16 values travel as their bits: one in a u16, two in a u32 with the first in the low half.
+
+DEVICE float from_half(u16 bits) {
+    float value;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+    return value;
+}
+
+DEVICE u32 to_halves(float first, float second) {
+    u32 pair;
+#if __CUDA_ARCH__ >= 800
+    asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(first), "f"(second));
+#else
+    asm("{ .reg .f16 a, b; cvt.rn.f16.f32 a, %1; cvt.rn.f16.f32 b, %2; mov.b32 %0, {a, b}; }"
+        : "=r"(pair)
+        : "f"(first), "f"(second));
+#endif
+    return pair;
+}
+
+// Saturates at the largest finite value.
+DEVICE u32 to_finite_halves(float first, float second) {
+#if __CUDA_ARCH__ >= 800
+    u32 pair;
+    asm("cvt.rn.satfinite.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(first), "f"(second));
+    return pair;
+#else
+    return to_halves(fminf(fmaxf(first, -65504.0f), 65504.0f), fminf(fmaxf(second, -65504.0f), 65504.0f));
+#endif
+}
+
+DEVICE u32 halves_subtract(u32 a, u32 b) {
+    asm("sub.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+    return a;
+}
+
+DEVICE u32 halves_fma(u32 a, u32 b, u32 c) {
+    asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+    return a;
+}
+
+// ---- Packed dot products and bytes.
+
+DEVICE int dot4(u32 a, u32 b, int sum) { return __dp4a((int)a, (int)b, sum); }
+
+DEVICE float dot2(u32 a, u32 b, float sum) {
+    return fmaf(from_half(a >> 16), from_half(b >> 16), fmaf(from_half(a), from_half(b), sum));
+}
+
+// Byte i of the result is byte (nibble i of `selector`) of `high:low`. The four low nibbles are below 8.
+DEVICE u32 pick_bytes(u32 low, u32 high, u32 selector) {
+    asm("prmt.b32 %0, %0, %1, %2;" : "+r"(low) : "r"(high), "r"(selector));
+    return low;
+}
+
+DEVICE float fast_exp2(float x) {
+    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
+// ---- Warps of 32 lanes, all of which take part.
+
+DEVICE void sync_warp() { __syncwarp(); }
+DEVICE u32 ballot(bool vote) { return __ballot_sync(~0u, vote); }
+template <class T> DEVICE T shuffle(T value, int lane) { return __shfl_sync(~0u, value, lane); }
+template <class T> DEVICE T shuffle_xor(T value, int mask) { return __shfl_xor_sync(~0u, value, mask); }
+
+DEVICE u32 warp_max_bits(u32 value) {
+#if __CUDA_ARCH__ >= 800
+    return __reduce_max_sync(~0u, value);
+#else
+    for (int mask = 16; mask; mask >>= 1) value = max(value, shuffle_xor(value, mask));
+    return value;
+#endif
+}
+
+// ---- Overlapped launches. A kernel may start while earlier ones still run: until `await_inputs` it reads only what is
+// constant during a step and writes nothing. Every block calls it, so that a kernel's end implies all earlier ends.
+
+DEVICE void await_inputs() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+DEVICE void start_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+DEVICE void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
+// ---- Copies of 16 aligned bytes to shared memory, or of zeros unless `valid`. They land by `await_copies`.
+
+DEVICE void copy16(void* shared, const void* global, bool valid = true) {
+#if MATRIX_TIER
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"((u32)__cvta_generic_to_shared(shared)),
+                 "l"(global), "r"(valid ? 16 : 0));
+#else
+    *(uint4*)shared = valid ? *(const uint4*)global : make_uint4(0, 0, 0, 0);
+#endif
+}
+
+DEVICE void commit_copies() {
+#if MATRIX_TIER
+    asm volatile("cp.async.commit_group;" ::: "memory");
+#endif
+}
+
+// Waits for this thread's copies, but for the last `PENDING` commits.
+template <int PENDING> DEVICE void await_copies() {
+#if MATRIX_TIER
+    asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+#endif
+}
+
+#if MATRIX_TIER
+// sums[16, 8] += a[16, 16] . b[8, 16]^T. With g = lane / 4 and t = lane % 4, a lane holds pairs:
+// `a` (g, 2t), (g + 8, 2t), (g, 2t + 8), (g + 8, 2t + 8); `b` (g, 2t), (g, 2t + 8); `sums` (g, 2t), (g + 8, 2t).
+DEVICE void multiply_tiles(float (&sums)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+    asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+// Four 8 x 8 tiles of f16 from shared memory. Lane 8i + r names row r of tile i, and gets pair (g, 2t) of each.
+template <bool TRANSPOSED> DEVICE void load_tiles(u32 (&tiles)[4], const void* row) {
+    u32 address = (u32)__cvta_generic_to_shared(row);
+    if (TRANSPOSED) {
+        asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
+                     : "=r"(tiles[0]), "=r"(tiles[1]), "=r"(tiles[2]), "=r"(tiles[3])
+                     : "r"(address));
+    } else {
+        asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
+                     : "=r"(tiles[0]), "=r"(tiles[1]), "=r"(tiles[2]), "=r"(tiles[3])
+                     : "r"(address));
+    }
+}
+#endif

@@ -1,0 +1,261 @@
+//! The driver seam on CUDA. The library is loaded at run time, so building needs no toolkit.
+
+use std::ffi::{CString, c_void};
+use std::ptr::{self, null_mut};
+use std::sync::Mutex;
+
+use cudarc::driver::result::{self, DriverError};
+use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUfunction_attribute, CUresult};
+
+use super::{Address, Card, Driver, Function, Graph, Module, Shape};
+use crate::{Error, Result};
+
+/// Turing: the oldest that CUDA 13's compiler knows.
+const OLDEST_CAPABILITY: i32 = 75;
+
+fn describe(call: &str, DriverError(code): DriverError) -> Error {
+    Error::Device(format!("CUDA's {call} failed with {code:?}"))
+}
+
+/// Calls the driver and names the call in its error. Must stand in an `unsafe` block.
+macro_rules! call {
+    ($function:ident($($argument:expr),* $(,)?)) => {
+        sys::$function($($argument),*).result().map_err(|error| describe(stringify!($function), error))
+    };
+}
+
+enum Owned {
+    Memory(Address),
+    Pinned(usize),
+    Module(usize),
+    Graph(usize),
+}
+
+pub struct Cuda {
+    card: Card,
+    device: sys::CUdevice,
+    context: sys::CUcontext,
+    stream: sys::CUstream,
+    overlaps_launches: bool,
+    owned: Mutex<Vec<Owned>>,
+}
+
+// SAFETY: CUDA's handles may be used from any thread on which the context is current, and every method makes it so.
+unsafe impl Send for Cuda {}
+// SAFETY: as above; the driver serialises calls itself.
+unsafe impl Sync for Cuda {}
+
+impl Cuda {
+    pub fn open(index: usize) -> Result<Cuda> {
+        // SAFETY: loading the vendor's library runs its initialisers, as linking to it would.
+        if !unsafe { sys::is_culib_present() } {
+            return Err(Error::NoDevice("no NVIDIA driver is installed".into()));
+        }
+        match result::init() {
+            Ok(()) => {}
+            Err(DriverError(CUresult::CUDA_ERROR_NO_DEVICE | CUresult::CUDA_ERROR_STUB_LIBRARY)) => {
+                return Err(Error::NoDevice("the NVIDIA driver finds no card".into()));
+            }
+            Err(error) => return Err(describe("cuInit", error)),
+        }
+        let (mut count, mut device, mut context, mut stream) = (0, 0, null_mut(), null_mut());
+        // SAFETY: the driver is initialised, and each out-pointer is to a local of the right type.
+        unsafe {
+            call!(cuDeviceGetCount(&mut count))?;
+            if index >= count as usize {
+                return Err(Error::Device(format!("there is no CUDA card {index}: the driver counts {count}, from 0")));
+            }
+            call!(cuDeviceGet(&mut device, index as i32))?;
+            let attribute = |which| {
+                let mut value = 0;
+                call!(cuDeviceGetAttribute(&mut value, which, device)).map(|()| value)
+            };
+            let capability = 10 * attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?
+                + attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
+            let card = Card {
+                name: result::device::get_name(device).map_err(|error| describe("cuDeviceGetName", error))?,
+                architecture: format!("sm_{capability}"),
+                processors: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize,
+                has_matrix_tier: capability >= 80,
+            };
+            if capability < OLDEST_CAPABILITY {
+                return Err(Error::MissingLibrary(format!(
+                    "{} is {}, and the CUDA kernels need sm_{OLDEST_CAPABILITY} or later; use --backend cpu",
+                    card.name, card.architecture
+                )));
+            }
+            call!(cuDevicePrimaryCtxRetain(&mut context, device))?;
+            call!(cuCtxSetCurrent(context))?;
+            call!(cuStreamCreate(&mut stream, sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32))?;
+            Ok(Cuda { card, device, context, stream, overlaps_launches: capability >= 90, owned: Mutex::default() })
+        }
+    }
+
+    fn bind(&self) -> Result<()> {
+        // SAFETY: the context is retained until `self` is dropped.
+        unsafe { call!(cuCtxSetCurrent(self.context)) }
+    }
+
+    fn own(&self, resource: Owned) {
+        self.owned.lock().expect("no holder of this lock panics").push(resource);
+    }
+}
+
+impl Driver for Cuda {
+    fn card(&self) -> &Card {
+        &self.card
+    }
+
+    fn free_bytes(&self) -> Result<usize> {
+        self.bind()?;
+        result::mem_get_info().map(|(free, _)| free).map_err(|error| describe("cuMemGetInfo", error))
+    }
+
+    fn allocate(&self, bytes: usize) -> Result<Address> {
+        let (free, mut address) = (self.free_bytes()?, 0);
+        // SAFETY: the context is current, and the out-pointer is to a local.
+        match unsafe { sys::cuMemAlloc_v2(&mut address, bytes) }.result() {
+            Ok(()) => self.own(Owned::Memory(address)),
+            Err(DriverError(CUresult::CUDA_ERROR_OUT_OF_MEMORY)) => {
+                return Err(Error::OutOfMemory { what: "the model".into(), memory: "VRAM", needed: bytes, free });
+            }
+            Err(error) => return Err(describe("cuMemAlloc", error)),
+        }
+        Ok(address)
+    }
+
+    fn allocate_pinned(&self, bytes: usize) -> Result<Address> {
+        self.bind()?;
+        let mut pointer = null_mut();
+        // SAFETY: the context is current, and the out-pointer is to a local.
+        unsafe { call!(cuMemHostAlloc(&mut pointer, bytes, sys::CU_MEMHOSTALLOC_DEVICEMAP))? };
+        self.own(Owned::Pinned(pointer as usize));
+        Ok(pointer as Address)
+    }
+
+    fn load_module(&self, code: &[u8]) -> Result<Module> {
+        self.bind()?;
+        let mut module = null_mut();
+        // SAFETY: `code` is a whole image from the compiler; the cache has checked its digest.
+        unsafe { call!(cuModuleLoadData(&mut module, code.as_ptr().cast()))? };
+        self.own(Owned::Module(module as usize));
+        Ok(Module(module as usize))
+    }
+
+    fn function(&self, module: Module, entry: &str, shared_limit: usize) -> Result<Function> {
+        use CUfunction_attribute::*;
+        self.bind()?;
+        let name = CString::new(entry).expect("an entry's name has no NUL");
+        let (mut function, mut fixed) = (null_mut(), 0);
+        // SAFETY: the module is loaded until `self` is dropped, and the out-pointers are to locals.
+        unsafe {
+            call!(cuModuleGetFunction(&mut function, module.0 as sys::CUmodule, name.as_ptr()))?;
+            call!(cuFuncGetAttribute(&mut fixed, CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function))?;
+            let dynamic = shared_limit as i32 - fixed;
+            call!(cuFuncSetAttribute(function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, dynamic))?;
+            // Kernels share a processor only if they agree on how its memory is split.
+            call!(cuFuncSetAttribute(function, CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, 100))?;
+        }
+        Ok(Function(function as usize))
+    }
+
+    unsafe fn copy_in(&self, to: Address, from: &[u8]) -> Result<()> {
+        self.bind()?;
+        // SAFETY: the caller vouches for `to`; the driver has read pageable memory by the time it returns.
+        unsafe { call!(cuMemcpyHtoDAsync_v2(to, from.as_ptr().cast(), from.len(), self.stream)) }
+    }
+
+    unsafe fn upload(&self, to: Address, from: Address, bytes: usize) -> Result<()> {
+        self.bind()?;
+        // SAFETY: the caller vouches for both ranges.
+        unsafe { call!(cuMemcpyHtoD_v2(to, from as *const c_void, bytes)) }
+    }
+
+    unsafe fn copy_out(&self, to: &mut [u8], from: Address) -> Result<()> {
+        self.bind()?;
+        // SAFETY: the caller vouches for `from`, and `to` outlives the wait.
+        unsafe { call!(cuMemcpyDtoHAsync_v2(to.as_mut_ptr().cast(), from, to.len(), self.stream))? };
+        self.synchronize()
+    }
+
+    unsafe fn copy(&self, to: Address, from: Address, bytes: usize) -> Result<()> {
+        self.bind()?;
+        // SAFETY: the caller vouches for both ranges.
+        unsafe { call!(cuMemcpyDtoDAsync_v2(to, from, bytes, self.stream)) }
+    }
+
+    unsafe fn launch(&self, function: Function, shape: Shape, arguments: *const c_void) -> Result<()> {
+        self.bind()?;
+        let mut overlap = sys::CUlaunchAttribute {
+            id: sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+            pad: [0; 4],
+            value: sys::CUlaunchAttributeValue { programmaticStreamSerializationAllowed: 1 },
+        };
+        let config = sys::CUlaunchConfig {
+            gridDimX: shape.grid[0],
+            gridDimY: shape.grid[1],
+            gridDimZ: shape.grid[2],
+            blockDimX: shape.threads,
+            blockDimY: 1,
+            blockDimZ: 1,
+            sharedMemBytes: shape.shared,
+            hStream: self.stream,
+            attrs: &mut overlap,
+            numAttrs: self.overlaps_launches.into(),
+        };
+        let mut parameters = [arguments.cast_mut()];
+        // SAFETY: the caller vouches for the arguments, which the driver copies before it returns.
+        unsafe { call!(cuLaunchKernelEx(&config, function.0 as sys::CUfunction, parameters.as_mut_ptr(), null_mut())) }
+    }
+
+    fn capture(&self, record: &mut dyn FnMut() -> Result<()>) -> Result<Option<Graph>> {
+        self.bind()?;
+        let (mut graph, mut executable) = (null_mut(), null_mut());
+        // SAFETY: the stream is ours, the capture is ended on every path, and the out-pointers are to locals.
+        unsafe {
+            call!(cuStreamBeginCapture_v2(self.stream, sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED))?;
+            let recorded = record();
+            let ended = call!(cuStreamEndCapture(self.stream, &mut graph));
+            let built =
+                recorded.and(ended).and_then(|()| call!(cuGraphInstantiateWithFlags(&mut executable, graph, 0)));
+            if !graph.is_null() {
+                call!(cuGraphDestroy(graph))?;
+            }
+            built?;
+        }
+        self.own(Owned::Graph(executable as usize));
+        Ok(Some(Graph(executable as usize)))
+    }
+
+    fn replay(&self, graph: Graph) -> Result<()> {
+        self.bind()?;
+        // SAFETY: the graph, and all that its launches touch, live until `self` is dropped.
+        unsafe { call!(cuGraphLaunch(graph.0 as sys::CUgraphExec, self.stream)) }
+    }
+
+    fn synchronize(&self) -> Result<()> {
+        self.bind()?;
+        // SAFETY: the stream is ours.
+        unsafe { call!(cuStreamSynchronize(self.stream)) }
+    }
+}
+
+impl Drop for Cuda {
+    /// Errors are ignored: after a fault every call fails, and the context takes the rest with it.
+    fn drop(&mut self) {
+        let _ = self.synchronize();
+        // SAFETY: the stream is idle, and each resource is freed once.
+        unsafe {
+            for resource in self.owned.get_mut().expect("no holder of this lock panics").drain(..) {
+                let _ = match resource {
+                    Owned::Memory(address) => sys::cuMemFree_v2(address),
+                    Owned::Pinned(pointer) => sys::cuMemFreeHost(ptr::with_exposed_provenance_mut(pointer)),
+                    Owned::Module(module) => sys::cuModuleUnload(module as sys::CUmodule),
+                    Owned::Graph(graph) => sys::cuGraphExecDestroy(graph as sys::CUgraphExec),
+                };
+            }
+            let _ = sys::cuStreamDestroy_v2(self.stream);
+            let _ = sys::cuDevicePrimaryCtxRelease_v2(self.device);
+        }
+    }
+}

@@ -1,0 +1,153 @@
+//! A driver with no card: the host's C++ compiler builds the kernels against `cuda/emulator.h`.
+
+use std::alloc::{self, Layout};
+use std::ffi::c_void;
+use std::process::Command;
+use std::sync::Mutex;
+use std::{fs, ptr};
+
+use libloading::Library;
+
+use super::{Address, Card, Driver, Function, Graph, Module, Shape};
+use crate::gpu::compile::{Compiler, Variant};
+use crate::{Error, Result};
+
+type Entry = unsafe extern "C" fn(*const u32, u32, u32, *const c_void);
+
+pub struct HostCompiler;
+
+impl Compiler for HostCompiler {
+    fn name(&self) -> String {
+        "the host's C++ compiler".into()
+    }
+
+    fn platform(&self) -> &'static str {
+        include_str!("../../../cuda/emulator.h")
+    }
+
+    fn compile(&self, variant: &Variant, source: &str, _architecture: &str) -> Result<Vec<u8>> {
+        let folder = tempfile::tempdir().unwrap();
+        let entries =
+            variant.family.entries.iter().map(|entry| format!("EMULATE({}, {})\n", entry.name, entry.arguments));
+        fs::write(folder.path().join("kernel.cpp"), source.to_owned() + &entries.collect::<String>()).unwrap();
+        let output = Command::new("c++")
+            .args(["-std=c++17", "-O1", "-march=native", "-shared", "-fPIC", "-fno-gnu-unique", "-fno-strict-aliasing"])
+            .args(["-U_FORTIFY_SOURCE", "-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"])
+            .args(["-w", "kernel.cpp", "-o", "kernel.so"])
+            .current_dir(&folder)
+            .output()
+            .expect("the emulator needs a C++ compiler named c++");
+        if !output.status.success() {
+            return Err(Error::Device(format!("{variant}: {}", String::from_utf8_lossy(&output.stderr))));
+        }
+        Ok(fs::read(folder.path().join("kernel.so")).unwrap())
+    }
+}
+
+pub struct Emulator {
+    card: Card,
+    allocations: Mutex<Vec<(Address, Layout)>>,
+    /// The files stay, or the loader could take a new one for an old one.
+    libraries: Mutex<Vec<(Library, tempfile::TempPath)>>,
+}
+
+impl Emulator {
+    pub fn new() -> Emulator {
+        let card = Card { name: "emulator".into(), architecture: "host".into(), processors: 4, has_matrix_tier: true };
+        Emulator { card, allocations: Mutex::default(), libraries: Mutex::default() }
+    }
+}
+
+impl Driver for Emulator {
+    fn card(&self) -> &Card {
+        &self.card
+    }
+
+    fn free_bytes(&self) -> Result<usize> {
+        Ok(1 << 32)
+    }
+
+    /// Filled with NaN, so that a read of what nothing wrote shows.
+    fn allocate(&self, bytes: usize) -> Result<Address> {
+        let layout = Layout::from_size_align(bytes.max(1), 256).unwrap();
+        // SAFETY: the layout is not empty, and the write stays inside it.
+        let address = unsafe {
+            let pointer = alloc::alloc(layout);
+            assert!(!pointer.is_null());
+            pointer.write_bytes(0xFF, bytes);
+            pointer as Address
+        };
+        self.allocations.lock().unwrap().push((address, layout));
+        Ok(address)
+    }
+
+    fn allocate_pinned(&self, bytes: usize) -> Result<Address> {
+        self.allocate(bytes)
+    }
+
+    fn load_module(&self, code: &[u8]) -> Result<Module> {
+        let path = tempfile::NamedTempFile::new().unwrap().into_temp_path();
+        fs::write(&path, code).unwrap();
+        let mut libraries = self.libraries.lock().unwrap();
+        // SAFETY: the library is our own kernel source, and has no initialisers.
+        libraries.push((unsafe { Library::new(path.as_os_str()) }.unwrap(), path));
+        Ok(Module(libraries.len() - 1))
+    }
+
+    fn function(&self, module: Module, entry: &str, _shared_limit: usize) -> Result<Function> {
+        let libraries = self.libraries.lock().unwrap();
+        // SAFETY: `EMULATE` defines the symbol with this type.
+        let symbol = unsafe { libraries[module.0].0.get::<Entry>(format!("emulate_{entry}").as_bytes()) }.unwrap();
+        Ok(Function(*symbol as usize))
+    }
+
+    unsafe fn copy_in(&self, to: Address, from: &[u8]) -> Result<()> {
+        // SAFETY: the caller vouches for `to`.
+        unsafe { self.copy(to, from.as_ptr() as Address, from.len()) }
+    }
+
+    unsafe fn upload(&self, to: Address, from: Address, bytes: usize) -> Result<()> {
+        // SAFETY: the caller vouches for both ranges.
+        unsafe { self.copy(to, from, bytes) }
+    }
+
+    unsafe fn copy_out(&self, to: &mut [u8], from: Address) -> Result<()> {
+        // SAFETY: the caller vouches for `from`.
+        unsafe { self.copy(to.as_mut_ptr() as Address, from, to.len()) }
+    }
+
+    unsafe fn copy(&self, to: Address, from: Address, bytes: usize) -> Result<()> {
+        // SAFETY: the caller vouches for both ranges, and addresses are the host's.
+        unsafe { ptr::copy_nonoverlapping(from as *const u8, to as *mut u8, bytes) };
+        Ok(())
+    }
+
+    unsafe fn launch(&self, function: Function, shape: Shape, arguments: *const c_void) -> Result<()> {
+        // SAFETY: `function` came from an `Entry` of a library that is still loaded; the caller vouches for the rest.
+        unsafe {
+            std::mem::transmute::<usize, Entry>(function.0)(shape.grid.as_ptr(), shape.threads, shape.shared, arguments)
+        };
+        Ok(())
+    }
+
+    fn capture(&self, _record: &mut dyn FnMut() -> Result<()>) -> Result<Option<Graph>> {
+        Ok(None)
+    }
+
+    fn replay(&self, _graph: Graph) -> Result<()> {
+        unreachable!("the emulator hands out no graph")
+    }
+
+    fn synchronize(&self) -> Result<()> {
+        Ok(())
+    }
+}
+
+impl Drop for Emulator {
+    fn drop(&mut self) {
+        for &(address, layout) in self.allocations.get_mut().unwrap().iter() {
+            // SAFETY: each was allocated with this layout, and is freed once.
+            unsafe { alloc::dealloc(address as *mut u8, layout) };
+        }
+    }
+}

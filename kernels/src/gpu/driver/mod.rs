@@ -1,0 +1,91 @@
+//! The seam to a vendor's driver: memory, one stream, modules and graphs of one card.
+
+pub mod cuda;
+#[cfg(test)]
+pub mod emulator;
+
+use std::ffi::c_void;
+
+use crate::Result;
+
+/// A place in device memory. 0 is null.
+pub type Address = u64;
+
+/// Handles that live as long as their driver.
+#[derive(Clone, Copy, Debug)]
+pub struct Module(pub usize);
+#[derive(Clone, Copy, Debug)]
+pub struct Function(pub usize);
+#[derive(Clone, Copy, Debug)]
+pub struct Graph(pub usize);
+
+/// What kernels are compiled and sized for.
+#[derive(Clone, Debug)]
+pub struct Card {
+    pub name: String,
+    /// As the compiler spells it, such as `sm_86`.
+    pub architecture: String,
+    pub processors: usize,
+    pub has_matrix_tier: bool,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Shape {
+    pub grid: [u32; 3],
+    pub threads: u32,
+    /// Bytes of dynamic shared memory.
+    pub shared: u32,
+}
+
+/// Dropping a driver frees all that it handed out.
+pub trait Driver: Send + Sync {
+    fn card(&self) -> &Card;
+
+    fn free_bytes(&self) -> Result<usize>;
+
+    /// Aligned to 256 bytes.
+    fn allocate(&self, bytes: usize) -> Result<Address>;
+
+    /// Host memory that kernels can reach at the same address.
+    fn allocate_pinned(&self, bytes: usize) -> Result<Address>;
+
+    fn load_module(&self, code: &[u8]) -> Result<Module>;
+
+    /// `shared_limit` is the most shared memory, static and dynamic, that a block may take.
+    fn function(&self, module: Module, entry: &str, shared_limit: usize) -> Result<Function>;
+
+    /// Queues a copy; `from` may be reused at once.
+    ///
+    /// # Safety
+    /// `to` has room for `from`.
+    unsafe fn copy_in(&self, to: Address, from: &[u8]) -> Result<()>;
+
+    /// Copies outside the stream, from any thread, and returns when the bytes have arrived.
+    ///
+    /// # Safety
+    /// `from` is pinned, both ranges are allocated, and no kernel uses them.
+    unsafe fn upload(&self, to: Address, from: Address, bytes: usize) -> Result<()>;
+
+    /// Waits for the stream, and copies.
+    ///
+    /// # Safety
+    /// `from` holds `to.len()` bytes.
+    unsafe fn copy_out(&self, to: &mut [u8], from: Address) -> Result<()>;
+
+    /// # Safety
+    /// Both ranges are allocated, and do not overlap.
+    unsafe fn copy(&self, to: Address, from: Address, bytes: usize) -> Result<()>;
+
+    /// Queues a kernel, which may start before the one ahead of it has ended.
+    ///
+    /// # Safety
+    /// `arguments` points to the kernel's one parameter, and all that the kernel touches is allocated.
+    unsafe fn launch(&self, function: Function, shape: Shape, arguments: *const c_void) -> Result<()>;
+
+    /// Records the launches that `record` makes, without running them; `None` if this driver has no graphs.
+    fn capture(&self, record: &mut dyn FnMut() -> Result<()>) -> Result<Option<Graph>>;
+
+    fn replay(&self, graph: Graph) -> Result<()>;
+
+    fn synchronize(&self) -> Result<()>;
+}

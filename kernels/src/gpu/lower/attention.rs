@@ -1,0 +1,240 @@
+//! Attention over the paged KV cache.
+
+use std::ops::Range;
+
+use super::{Launch, Lowering, Pass};
+use crate::Result;
+use crate::backend::{KvType, PAGE_TOKENS};
+use crate::gpu::Tier;
+use crate::gpu::abi::{Ptr, Rows, Scaling, StepRow, device_structs, family};
+use crate::network::{Attention, Pairing};
+
+family!(APPEND = "append", ["cache.cuh"], { append(AppendArgs) });
+family!(ATTENTION = "attention", ["cache.cuh", "attention_tiles.cuh"], { attention(AttentionArgs), join_splits(AttentionArgs) });
+
+/// What `join_splits` can hold.
+const MOST_SPLITS: usize = 256;
+
+device_structs! {
+    /// `[sequences, per_sequence]`.
+    struct Pages {
+        table: Ptr<i32>,
+        per_sequence: i32,
+    }
+
+    /// Keys, then values. Int8 has an f16 scale for every 32 values.
+    struct Cache {
+        data: [Ptr<u8>; 2],
+        scales: [Ptr<u16>; 2],
+        pages: Pages,
+        kv_heads: i32,
+    }
+
+    struct Rotation {
+        frequencies: Ptr<f32>,
+        pairs: i32,
+        magnitude: f32,
+        neighbours: bool,
+    }
+
+    /// The blocks of tokens that each row sees; all of them if both pointers are null.
+    #[derive(Default)]
+    struct Selection {
+        /// `[rows, budget + 1]`.
+        blocks: Ptr<i32>,
+        /// `[rows, mask_words]`.
+        mask: Ptr<u32>,
+        mask_words: i32,
+        budget: i32,
+        block_tokens: i32,
+        /// The logarithm of `block_tokens`.
+        block_bits: i32,
+    }
+
+    struct AppendArgs {
+        query: Rows,
+        key: Rows,
+        value: Rows,
+        query_norm: Scaling,
+        key_norm: Scaling,
+        rope: Rotation,
+        cache: Cache,
+        steps: Ptr<StepRow>,
+        /// `[rows, heads, width]`.
+        queries: Ptr<u16>,
+        heads: i32,
+    }
+
+    struct AttentionArgs {
+        cache: Cache,
+        selection: Selection,
+        /// The buffer of queries and gates, or null.
+        gates: Rows,
+        output: Rows,
+        steps: Ptr<StepRow>,
+        queries: Ptr<u16>,
+        /// `[rows, heads, splits, width]`, and each split's largest score and total weight.
+        partials: Ptr<f32>,
+        partial_totals: Ptr<f32>,
+        splits: i32,
+        heads: i32,
+        first_row: i32,
+        end_row: i32,
+        scale: f32,
+    }
+}
+
+/// The constants of `attention.cu` that the launcher chooses.
+struct Tiling {
+    single: bool,
+    masked: bool,
+    warps: usize,
+    tiles: usize,
+    keys: usize,
+}
+
+impl Tiling {
+    fn single(width: usize) -> Tiling {
+        Tiling { single: true, masked: false, warps: 1, tiles: 1, keys: if width <= 64 { 64 } else { 32 } }
+    }
+
+    /// As large as the registers and the tier's shared memory allow.
+    fn shared_keys(width: usize, masked: bool, tier: Tier) -> Tiling {
+        let portable = tier == Tier::Portable;
+        Tiling {
+            single: false,
+            masked,
+            warps: if portable && width > 128 { 2 } else { 4 },
+            tiles: if width <= if portable { 64 } else { 128 } { 2 } else { 1 },
+            keys: if width <= 64 && !masked { 64 } else { 32 },
+        }
+    }
+
+    fn queries(&self) -> usize {
+        16 * self.tiles * self.warps
+    }
+
+    fn constants(&self, width: usize, kv: KvType) -> [(&'static str, usize); 7] {
+        [
+            ("WIDTH", width),
+            ("KV_INT8", (kv == KvType::Int8).into()),
+            ("SINGLE", self.single.into()),
+            ("MASKED", self.masked.into()),
+            ("WARPS", self.warps),
+            ("TILES", self.tiles),
+            ("KEYS", self.keys),
+        ]
+    }
+
+    fn launch<const N: usize>(&self, grid: [usize; N], width: usize) -> Launch {
+        Launch::new(grid, 32 * self.warps).shared((self.queries() + 2 * self.keys) * (width + 8) * size_of::<u16>())
+    }
+}
+
+impl Lowering<'_> {
+    pub(super) fn attention(&mut self, op: &Attention) -> Result<()> {
+        let append = self.append(op)?;
+        let arguments = AttentionArgs {
+            cache: append.cache,
+            selection: Selection::default(),
+            gates: if op.gated { append.query } else { Rows::default() },
+            // The next product would round it anyway.
+            output: self.program.written(op.output, self.is_prompt()),
+            steps: append.steps,
+            queries: append.queries,
+            partials: Ptr::default(),
+            partial_totals: Ptr::default(),
+            splits: 1,
+            heads: append.heads,
+            first_row: 0,
+            end_row: self.rows as i32,
+            scale: op.scale,
+        };
+
+        let runs = match &op.indexer {
+            None => vec![(0..self.rows, Selection::default())],
+            Some(indexer) => self.select(indexer, append.rope)?,
+        };
+        for (rows, selection) in runs {
+            let arguments =
+                AttentionArgs { selection, first_row: rows.start as i32, end_row: rows.end as i32, ..arguments };
+            if self.pass == Pass::Decode {
+                self.attend_in_splits(op, arguments)
+            } else {
+                self.attend(op, arguments, rows)
+            }?;
+        }
+        Ok(())
+    }
+
+    fn append(&mut self, op: &Attention) -> Result<AppendArgs> {
+        let (int8, values) = (self.program.limits.kv == KvType::Int8, op.kv_heads * PAGE_TOKENS * op.head_width);
+        let scales = |name| if int8 { self.program.paged(name, self.op, values / 32) } else { Ptr::default() };
+        let cache = Cache {
+            scales: ["key scales", "value scales"].map(scales),
+            data: ["keys", "values"].map(|name| self.program.paged(name, self.op, values * if int8 { 1 } else { 2 })),
+            pages: self.program.pages(),
+            kv_heads: op.kv_heads as i32,
+        };
+        let arguments = AppendArgs {
+            query: self.buffer(op.query),
+            key: self.buffer(op.key),
+            value: self.buffer(op.value),
+            query_norm: self.scaling(op.query_norm.as_ref()),
+            key_norm: self.scaling(op.key_norm.as_ref()),
+            rope: Rotation {
+                frequencies: self.program.vector(&op.rope.frequencies),
+                pairs: op.rope.frequencies.len() as i32,
+                magnitude: op.rope.magnitude,
+                neighbours: op.rope.pairing == Pairing::Neighbours,
+            },
+            cache,
+            steps: self.program.steps(),
+            queries: self.scratch(self.rows * op.heads * op.head_width),
+            heads: op.heads as i32,
+        };
+        let launch = Launch::new([self.rows, (op.heads + 2 * op.kv_heads).div_ceil(8)], 256);
+        self.launch((&APPEND, "append"), &[("WIDTH", op.head_width), ("KV_INT8", int8.into())], launch, &arguments)?;
+        Ok(arguments)
+    }
+
+    fn attend(&mut self, op: &Attention, arguments: AttentionArgs, rows: Range<usize>) -> Result<()> {
+        let (width, group) = (op.head_width, op.heads / op.kv_heads);
+        let (tiling, launch);
+        if arguments.selection.blocks.0 != 0 {
+            tiling = Tiling::single(width);
+            launch = tiling.launch([1, op.kv_heads * group.div_ceil(tiling.queries()), rows.len()], width);
+        } else {
+            tiling = Tiling::shared_keys(width, arguments.selection.mask.0 != 0, self.program.tier);
+            launch = tiling.launch([op.kv_heads, (rows.len() * group).div_ceil(tiling.queries())], width);
+        }
+        self.launch((&ATTENTION, "attention"), &tiling.constants(width, self.program.limits.kv), launch, &arguments)
+    }
+
+    /// The splits do not depend on the row count, so a row gives the same bits alone and in a batch.
+    fn attend_in_splits(&mut self, op: &Attention, arguments: AttentionArgs) -> Result<()> {
+        let (width, tiling, selection) = (op.head_width, Tiling::single(op.head_width), arguments.selection);
+        let constants = tiling.constants(width, self.program.limits.kv);
+        let most_keys = match selection.blocks.0 {
+            0 => self.program.limits.context,
+            _ => ((selection.budget + 1) * selection.block_tokens) as usize,
+        };
+        let runs = op.kv_heads * (op.heads / op.kv_heads).div_ceil(tiling.queries());
+        let splits = (8 * self.program.processors / runs).min(most_keys.div_ceil(tiling.keys)).clamp(1, MOST_SPLITS);
+        let parts = self.rows * op.heads * splits;
+        let (partials, partial_totals) = (self.scratch(parts * width), self.scratch(parts * 2));
+        let arguments = AttentionArgs { partials, partial_totals, splits: splits as i32, ..arguments };
+        self.launch(
+            (&ATTENTION, "attention"),
+            &constants,
+            tiling.launch([splits, runs, self.rows], width),
+            &arguments,
+        )?;
+        self.launch(
+            (&ATTENTION, "join_splits"),
+            &constants,
+            Launch::new([width / 32, op.heads, self.rows], 256),
+            &arguments,
+        )
+    }
+}

@@ -1,0 +1,179 @@
+//! A decode step's embedding, projections, feed-forward blocks and experts.
+
+use super::experts::routing_constants;
+use super::gemv::{RowShape, Source, THREADS};
+use super::program::{Weights, format_bits};
+use super::{Launch, Lifetime, Lowering};
+use crate::Result;
+use crate::gpu::abi::{Ptr, Rows, Sink, StepRow, device_structs, family};
+use crate::network::{Embed, Experts, FeedForward, Project};
+
+family!(EMBED = "embed", ["formats.cuh"], { embed(EmbedArgs) });
+family!(GEMV_EXPERTS = "gemv_experts", ["formats.cuh", "routing.cuh", "gemv.cuh"], {
+    experts_gate_up(ExpertsGateUpArgs), experts_down(ExpertsDownArgs)
+});
+
+device_structs! {
+    struct EmbedArgs {
+        table: Ptr<u8>,
+        steps: Ptr<StepRow>,
+        output: Rows,
+        columns: i32,
+        scale: f32,
+    }
+
+    /// The gate, then the up matrix. Routed experts have tables of addresses in place of weights.
+    #[derive(Default)]
+    struct GateUp {
+        weights: [Ptr<u8>; 2],
+        shapes: [RowShape; 2],
+        rows: i32,
+        tile_rows: i32,
+    }
+
+    struct ExpertsGateUpArgs {
+        source: Source,
+        routed: GateUp,
+        shared: GateUp,
+        hidden: Rows,
+        logits: Ptr<f32>,
+        experts: i32,
+    }
+
+    struct ExpertsDownArgs {
+        hidden: Rows,
+        sink: Sink,
+        addresses: Ptr<Ptr<u8>>,
+        shared_weights: Ptr<u8>,
+        /// A logit for each token.
+        shared_gate: Ptr<f32>,
+        logits: Ptr<f32>,
+        /// Of the routed experts, then of the shared one.
+        shapes: [RowShape; 2],
+        experts: i32,
+        rows: i32,
+        tile_rows: i32,
+        batch: i32,
+    }
+}
+
+/// What `SharedCursor` may add for alignment.
+const PADDING: usize = 32;
+
+impl Lowering<'_> {
+    /// Serves prompts too.
+    pub(super) fn embed(&mut self, op: &Embed) -> Result<()> {
+        let table = self.program.matrix(&op.table);
+        let (steps, output) = (self.program.steps(), self.program.written(op.output, false));
+        let arguments =
+            EmbedArgs { table: table.address, steps, output, columns: table.columns as i32, scale: op.scale };
+        self.launch((&EMBED, "embed"), &[("FORMAT", table.format as usize)], Launch::new([self.rows], 128), &arguments)
+    }
+
+    pub(super) fn project_decode(&mut self, op: &Project) -> Result<()> {
+        let source = self.source(&op.input);
+        let products: Vec<_> = op
+            .products
+            .iter()
+            .map(|(matrix, output)| (self.program.matrix(matrix), self.sink(output, matrix.rows)))
+            .collect();
+        self.gemv(source, &products)
+    }
+
+    pub(super) fn feed_forward_decode(&mut self, op: &FeedForward) -> Result<()> {
+        let [gate, up, down] =
+            [&op.weights.gate, &op.weights.up, &op.weights.down].map(|matrix| self.program.matrix(matrix));
+        let both = self.scratch_rows(Lifetime::Op, self.rows, 2 * gate.rows, false);
+        let second_half = Rows { data: both.data.skip(gate.rows * size_of::<f32>()), ..both };
+        let source = self.source(&op.input);
+        self.gemv(source, &[(gate, Sink::store(both)), (up, Sink::store(second_half))])?;
+        let sink = self.sink(&op.output, down.rows);
+        self.gemv(Source { rows: both, gated: true, ..Source::default() }, &[(down, sink)])
+    }
+
+    pub(super) fn experts_decode(&mut self, op: &Experts) -> Result<()> {
+        let source = self.source(&op.input);
+        let logits = self.scratch_rows(Lifetime::Op, self.rows, op.router.rows, false);
+        let mut products = vec![(self.program.exact_matrix(&op.router), Sink::store(logits))];
+        let mut shared_gate = Rows::default();
+        if let Some(gate) = op.shared.as_ref().and_then(|shared| shared.gate.as_ref()) {
+            shared_gate = self.scratch_rows(Lifetime::Op, self.rows, 1, false);
+            products.push((self.program.exact_matrix(gate), Sink::store(shared_gate)));
+        }
+        self.gemv(source, &products)?;
+
+        let routed = [&op.routed.gate, &op.routed.up, &op.routed.down].map(|stack| self.program.stack(stack));
+        let shared = op.shared.as_ref().map(|shared| {
+            [&shared.weights.gate, &shared.weights.up, &shared.weights.down].map(|matrix| self.program.matrix(matrix))
+        });
+        let formats = format_bits(routed.iter().chain(shared.iter().flatten()).map(|weights| weights.format));
+        let constants = [&[("FORMATS", formats)], &routing_constants(op)?[..]].concat();
+        let width = op.chosen * routed[0].rows + shared.map_or(0, |shared| shared[0].rows);
+        let hidden = self.scratch_rows(Lifetime::Op, self.rows, width, false);
+        let (experts, logits) = (op.router.rows as i32, logits.data.cast());
+
+        let slots = op.chosen + usize::from(shared.is_some());
+        let (routed_part, routed_bytes) = self.gate_up(&routed, slots);
+        let (shared_part, shared_bytes) = shared.map(|shared| self.gate_up(&shared, slots)).unwrap_or_default();
+        let tiles = |part: GateUp| (part.rows as usize).div_ceil(part.tile_rows.max(1) as usize);
+        let launch = Launch::new([tiles(routed_part).max(tiles(shared_part)), slots, self.rows], THREADS);
+        let arguments = ExpertsGateUpArgs { source, routed: routed_part, shared: shared_part, hidden, logits, experts };
+        self.launch(
+            (&GEMV_EXPERTS, "experts_gate_up"),
+            &constants,
+            launch.shared(routed_bytes.max(shared_bytes)),
+            &arguments,
+        )?;
+
+        let (down, shared_down) = (routed[2], shared.map(|shared| shared[2]));
+        let shape = |weights: &Weights| RowShape::new(weights, weights.columns, self.shared_limit() / 2);
+        let shapes = [shape(&down), shared_down.as_ref().map(shape).unwrap_or_default()];
+        let (tile_rows, batch, bytes) = self.down_tile(&shapes, down.rows, op.chosen);
+        let arguments = ExpertsDownArgs {
+            hidden,
+            sink: self.sink(&op.output, down.rows),
+            addresses: down.address.cast(),
+            shared_weights: shared_down.map(|weights| weights.address).unwrap_or_default(),
+            shared_gate: shared_gate.data.cast(),
+            logits,
+            shapes,
+            experts,
+            rows: down.rows as i32,
+            tile_rows: tile_rows as i32,
+            batch: batch as i32,
+        };
+        let launch = Launch::new([down.rows.div_ceil(tile_rows), self.rows], THREADS).shared(bytes);
+        self.launch((&GEMV_EXPERTS, "experts_down"), &constants, launch, &arguments)
+    }
+
+    /// With the shared memory that a block takes.
+    fn gate_up(&self, [gate, up, _]: &[Weights; 3], slots: usize) -> (GateUp, usize) {
+        let shapes = [gate, up].map(|weights| RowShape::new(weights, weights.columns, self.shared_limit() / 3));
+        let second_input = if shapes[0].plain == shapes[1].plain { 0 } else { shapes[1].input_bytes() };
+        let inputs = shapes[0].input_bytes() + second_input + PADDING;
+        let cost = (shapes[0].pitch + shapes[1].pitch) as usize + 2 * size_of::<f32>();
+        let slab = self.slab_bytes(2 * slots * gate.rows * shapes[0].bytes as usize) / 2;
+        let tile_rows = shapes[0].tile_rows(slab, self.shared_limit().saturating_sub(inputs), cost).min(gate.rows);
+        let part =
+            GateUp { weights: [gate.address, up.address], shapes, rows: gate.rows as i32, tile_rows: tile_rows as i32 };
+        (part, inputs + tile_rows * cost)
+    }
+
+    /// Rows for a block, experts at a time, and the shared memory for that. Every block quantizes all the hidden values,
+    /// so there is one for each processor if that fits.
+    fn down_tile(&self, [routed, shared]: &[RowShape; 2], rows: usize, chosen: usize) -> (usize, usize, usize) {
+        let bytes = |tile_rows: usize, batch: usize| {
+            let slot = |shape: &RowShape| shape.input_bytes() + tile_rows * shape.pitch as usize;
+            batch * slot(routed) + slot(shared) + (chosen + 1) * tile_rows * size_of::<f32>() + PADDING
+        };
+        let (mut tile_rows, mut batch) = (rows.div_ceil(self.program.processors), chosen);
+        while bytes(tile_rows, batch) > self.shared_limit() && (tile_rows, batch) != (1, 1) {
+            if tile_rows > 4 || batch == 1 {
+                tile_rows = tile_rows.div_ceil(2);
+            } else {
+                batch = batch.div_ceil(2);
+            }
+        }
+        (tile_rows, batch, bytes(tile_rows, batch))
+    }
+}

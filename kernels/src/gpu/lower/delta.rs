@@ -1,0 +1,103 @@
+//! The gated delta net: token by token in a decode step, and in its chunked form for a prompt.
+
+use super::history::{Filter, History, reach};
+use super::{Launch, Lifetime, Lowering};
+use crate::Result;
+use crate::gpu::abi::{Ptr, Rows, Scaling, StepRow, device_structs, family};
+use crate::network::{Activation, DeltaNet};
+
+family!(DELTA_STEP = "delta_step", ["history.cuh", "delta.cuh"], { delta_step(DeltaArgs) });
+family!(DELTA_CHUNKS = "delta_chunks", ["history.cuh", "software_tiles.cuh", "delta.cuh"], {
+    delta_convolve(DeltaArgs), delta_solve(DeltaArgs), delta_scan(DeltaArgs), delta_finish(DeltaArgs)
+});
+
+/// Tokens that the chunked form takes at once, and how many such spans `delta_scan` holds.
+const SPAN: usize = 16;
+const STAGES: usize = 4;
+
+device_structs! {
+    /// T, P and G of `delta_chunks.cu`, for one span and value head.
+    struct DeltaSpan {
+        changes: [u16; SPAN * SPAN],
+        reads: [u16; SPAN * SPAN],
+        log_decays: [f32; SPAN],
+    }
+
+    struct DeltaArgs {
+        /// Of the raw queries, keys and values.
+        history: History,
+        filter: Filter,
+        gate: Rows,
+        alpha: Rows,
+        beta: Rows,
+        output: Rows,
+        norm: Scaling,
+        steps: Ptr<StepRow>,
+        decay: Ptr<f32>,
+        alpha_bias: Ptr<f32>,
+        state: Ptr<f32>,
+        /// A prompt's convolved queries, keys and values, its spans, and what it read from the state.
+        mixed: Rows,
+        spans: Ptr<DeltaSpan>,
+        reads: Ptr<f32>,
+        rows: i32,
+        key_heads: i32,
+        value_heads: i32,
+        silu_gate: bool,
+    }
+}
+
+impl Lowering<'_> {
+    pub(super) fn delta_net(&mut self, op: &DeltaNet) -> Result<()> {
+        let (qkv, width) = (self.buffer(op.qkv), op.head_width);
+        let arguments = DeltaArgs {
+            history: self.history(qkv, reach(&op.convolution)),
+            filter: self.filter(&op.convolution),
+            gate: self.buffer(op.gate),
+            alpha: self.buffer(op.alpha),
+            beta: self.buffer(op.beta),
+            // The next product would round it anyway.
+            output: self.program.written(op.output, self.is_prompt()),
+            norm: self.scaling(Some(&op.norm)),
+            steps: self.program.steps(),
+            decay: self.program.vector(&op.decay),
+            alpha_bias: self.program.vector(&op.alpha_bias),
+            state: self.program.state("delta", self.op, op.value_heads * width * width),
+            mixed: Rows::default(),
+            spans: Ptr::default(),
+            reads: Ptr::default(),
+            rows: self.rows as i32,
+            key_heads: op.key_heads as i32,
+            value_heads: op.value_heads as i32,
+            silu_gate: op.gate_activation == Activation::Silu,
+        };
+        if self.is_prompt() {
+            return self.delta_chunks(op, arguments);
+        }
+        let launch = Launch::new([op.value_heads, self.rows], 4 * width);
+        self.launch((&DELTA_STEP, "delta_step"), &[("WIDTH", width), ("TAPS", op.convolution.taps)], launch, &arguments)
+    }
+
+    fn delta_chunks(&mut self, op: &DeltaNet, arguments: DeltaArgs) -> Result<()> {
+        let (rows, spans, width) = (self.rows, self.rows.div_ceil(SPAN), op.head_width);
+        let all_heads = 2 * op.key_heads + op.value_heads;
+        let arguments = DeltaArgs {
+            mixed: self.scratch_rows(Lifetime::Delivery, rows, all_heads * width, true),
+            spans: self.scratch_for(Lifetime::Delivery, spans * op.value_heads),
+            reads: self.scratch_for(Lifetime::Delivery, rows * op.value_heads * width),
+            ..arguments
+        };
+        let warps = if width.is_multiple_of(64) { 4 } else { 2 };
+        let stage = SPAN * (2 * (width + 8) + 16 * warps + 8) * size_of::<u16>() + size_of::<DeltaSpan>();
+        let constants = [("WIDTH", width), ("TAPS", op.convolution.taps), ("WARPS", warps)];
+        for (entry, launch) in [
+            ("delta_convolve", Launch::new([spans, all_heads.div_ceil(8)], 256)),
+            ("delta_solve", Launch::new([spans, op.key_heads.div_ceil(4)], 128)),
+            ("delta_scan", Launch::new([width / (16 * warps), op.value_heads], 32 * warps).shared(STAGES * stage)),
+            ("delta_finish", Launch::new([rows, op.value_heads.div_ceil(32)], 256)),
+        ] {
+            self.launch((&DELTA_CHUNKS, entry), &constants, launch, &arguments)?;
+        }
+        self.remember(arguments.history, reach(&op.convolution))
+    }
+}

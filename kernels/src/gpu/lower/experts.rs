@@ -1,0 +1,108 @@
+//! A prompt's experts: route in f32, group the tokens by expert, and run each group as one tile of a product.
+
+use super::gemm::{ExpertTile, Groups, NARROW_TILE, Product, Staged};
+use super::prompt::Delivery;
+use super::{Launch, Lifetime, Lowering, require};
+use crate::Result;
+use crate::gpu::Tier;
+use crate::gpu::abi::{Ptr, Rows, device_structs, family};
+use crate::network::Experts;
+use crate::quant::Format;
+
+family!(GROUPING = "grouping", ["routing.cuh"], { route(RouteArgs), cut_tiles(CutTilesArgs) });
+
+device_structs! {
+    struct RouteArgs {
+        logits: Ptr<f32>,
+        /// Of each assignment.
+        weights: Ptr<f32>,
+        /// `[experts, tokens]`, filled up to each expert's count.
+        assignments: Ptr<i32>,
+        counts: Ptr<i32>,
+        experts: i32,
+        tokens: i32,
+    }
+
+    struct CutTilesArgs {
+        counts: Ptr<i32>,
+        tiles: Ptr<ExpertTile>,
+        experts: i32,
+        tokens: i32,
+        tile_tokens: i32,
+        tile_count: i32,
+    }
+}
+
+/// The constants of `routing.cuh`.
+pub fn routing_constants(op: &Experts) -> Result<[(&'static str, usize); 2]> {
+    let (chosen, experts) = (op.chosen, op.router.rows);
+    require(chosen <= 32 && experts <= 1024, || format!("at most 32 of 1,024 experts, not {chosen} of {experts}"))?;
+    Ok([("CHOSEN", chosen), ("ROUTER_TURNS", experts.div_ceil(32))])
+}
+
+impl Lowering<'_> {
+    pub(super) fn experts_prompt(&mut self, op: &Experts) -> Result<()> {
+        let (input, logits, shared_gate) = self.router_logits(op)?;
+        let weights = [&op.routed.gate, &op.routed.up, &op.routed.down].map(|stack| self.program.stack(stack));
+        let (groups, part_weights) = self.group(op, logits, weights.map(|weights| weights.format))?;
+        let parts = self.gated(input, weights, Some(groups), self.route().fused_experts)?;
+        let shared = op.shared.as_ref().map(|shared| self.dense_gated(input, &shared.weights)).transpose()?;
+        let sink = self.sink(&op.output, op.routed.down.rows);
+        let (shared, part_count) = (shared.unwrap_or_default(), op.chosen as i32);
+        self.pending = Some(Delivery { parts, part_weights, shared, shared_gate, sink, part_count });
+        Ok(())
+    }
+
+    /// Stages the input, and gives it with the router's logits and the shared expert's.
+    fn router_logits(&mut self, op: &Experts) -> Result<(Staged, Ptr<f32>, Ptr<f32>)> {
+        let logits = self.scratch_rows(Lifetime::Op, self.rows, op.router.rows, false);
+        let mut products = vec![Product::new(self.program.exact_matrix(&op.router), logits)];
+        let mut shared_gate = Rows::default();
+        if let Some(gate) = op.shared.as_ref().and_then(|shared| shared.gate.as_ref()) {
+            shared_gate = self.scratch_rows(Lifetime::Delivery, self.rows, 1, false);
+            products.push(Product::new(self.program.exact_matrix(gate), shared_gate));
+        }
+        // 16-bit weights times two f16 terms of the input give f32's accuracy on the matrix units.
+        let split =
+            self.program.tier == Tier::Matrix && products.iter().all(|product| product.weights.format != Format::F32);
+        let exact = self.scratch_rows(Lifetime::Op, self.rows, op.router.columns * if split { 2 } else { 1 }, split);
+        let input = self.stage_streams(op.input.buffer, op.input.norm.as_ref(), 1, exact)?;
+        self.gemm(if split { Staged { rows: exact, ..input } } else { Staged::scaled(exact, 1.0) }, &products, None)?;
+        Ok((input, logits.data.cast(), shared_gate.data.cast()))
+    }
+
+    /// The groups, and each assignment's weight.
+    fn group(&mut self, op: &Experts, logits: Ptr<f32>, formats: [Format; 3]) -> Result<(Groups, Ptr<f32>)> {
+        let (constants, experts, assigned) = (routing_constants(op)?, op.router.rows, self.rows * op.chosen);
+        let tile_tokens = self.tile_tokens(&formats, assigned / experts >= NARROW_TILE * 3 / 4);
+        // Every expert may end with a tile that is not full.
+        let most_tiles = |tile_tokens: usize| assigned / tile_tokens + experts.min(assigned);
+        let route = RouteArgs {
+            logits,
+            weights: self.scratch_for(Lifetime::Delivery, assigned),
+            assignments: self.scratch(experts * self.rows),
+            counts: self.program.expert_counts(experts),
+            experts: experts as i32,
+            tokens: self.rows as i32,
+        };
+        self.launch((&GROUPING, "route"), &constants, Launch::new([self.rows.div_ceil(8)], 256), &route)?;
+        let tile_count = most_tiles(tile_tokens);
+        let cut = CutTilesArgs {
+            counts: route.counts,
+            tiles: self.scratch(most_tiles(NARROW_TILE)),
+            experts: route.experts,
+            tokens: route.tokens,
+            tile_tokens: tile_tokens as i32,
+            tile_count: tile_count as i32,
+        };
+        self.launch((&GROUPING, "cut_tiles"), &constants, Launch::new([1], experts.next_multiple_of(32)), &cut)?;
+        let groups = Groups {
+            tiles: cut.tiles,
+            tile_count,
+            tile_tokens,
+            assignments: route.assignments,
+            outputs_per_input: op.chosen,
+        };
+        Ok((groups, route.weights))
+    }
+}

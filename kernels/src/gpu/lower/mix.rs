@@ -1,0 +1,112 @@
+//! The mixer that reads a block's input from several residual streams.
+
+use super::gemm::{Product, Staged};
+use super::gemv::{self, RowShape, Source};
+use super::program::format_bits;
+use super::prompt::{self, ROWS};
+use super::{Launch, Lifetime, Lowering, require};
+use crate::Result;
+use crate::gpu::abi::{Ptr, Rows, Sink, device_structs, family};
+use crate::network::Mix;
+
+family!(GEMV_MIX = "gemv_mix", ["formats.cuh", "gemv.cuh"], { mix_up(MixUpArgs) });
+
+device_structs! {
+    struct MixUpArgs {
+        streams: Rows,
+        output: Rows,
+        weights: Ptr<u8>,
+        norm_weight: Ptr<f32>,
+        /// `[tokens, count]`.
+        norm_factors: Ptr<f32>,
+        /// Each stream's share: `[tokens, count, rank]` and `[tokens, count, count]`.
+        down: Ptr<f32>,
+        inject: Ptr<f32>,
+        inject_weights: Ptr<f32>,
+        shape: RowShape,
+        count: i32,
+        tile_values: i32,
+    }
+
+    struct MixActivateArgs {
+        down: Rows,
+        inject: Rows,
+        hidden: Rows,
+        inject_weights: Ptr<f32>,
+        count: i32,
+    }
+
+    struct MixStreamsArgs {
+        up: Rows,
+        normed: Rows,
+        output: Rows,
+    }
+}
+
+impl Lowering<'_> {
+    fn inject_weights(&mut self, op: &Mix) -> Ptr<f32> {
+        op.inject.as_ref().map(|&(_, buffer)| self.program.written(buffer, false).data.cast()).unwrap_or_default()
+    }
+
+    pub(super) fn mix_prompt(&mut self, op: &Mix) -> Result<()> {
+        let normed = self.stage_streams(op.streams, Some(&op.norm), op.count, Rows::default())?;
+        let down = self.results(Lifetime::Op, self.rows, op.down.rows);
+        let inject = self.results(Lifetime::Op, self.rows, op.count);
+        let mut products = vec![Product::new(self.program.matrix(&op.down), down)];
+        products.extend(op.inject.iter().map(|(matrix, _)| Product::new(self.program.matrix(matrix), inject)));
+        self.gemm(normed, &products, None)?;
+
+        let hidden = self.scratch_rows(Lifetime::Op, self.rows, op.down.rows, true);
+        let activate =
+            MixActivateArgs { down, inject, hidden, inject_weights: self.inject_weights(op), count: op.count as i32 };
+        self.launch((&ROWS, "mix_activate"), &[], Launch::new([self.rows], prompt::THREADS), &activate)?;
+
+        let up = Product::new(self.program.matrix(&op.up), self.results(Lifetime::Delivery, self.rows, op.up.rows));
+        self.gemm(Staged::scaled(hidden, 1.0), &[up], None)?;
+        let streams =
+            MixStreamsArgs { up: up.output, normed: normed.rows, output: self.program.written(op.output, false) };
+        self.launch((&ROWS, "mix_streams"), &[], Launch::new([self.rows], prompt::THREADS), &streams)
+    }
+
+    pub(super) fn mix_decode(&mut self, op: &Mix) -> Result<()> {
+        let (count, width) = (op.count, op.up.rows / op.count);
+        let shares = self.rows * count;
+        let down = self.scratch_rows(Lifetime::Op, shares, op.down.rows, false);
+        let mut products = vec![(self.program.matrix(&op.down), Sink::store(down))];
+        let mut inject = Rows::default();
+        if let Some((matrix, _)) = &op.inject {
+            inject = self.scratch_rows(Lifetime::Op, shares, count, false);
+            products.push((self.program.matrix(matrix), Sink::store(inject)));
+        }
+        let whole = products.iter().all(|(weights, _)| width.is_multiple_of(weights.format.block_values().max(32)));
+        require(whole && count <= 32, || {
+            format!("at most 32 residual streams of whole blocks, not {count} of {width} values")
+        })?;
+        let source = Source { rows: self.buffer(op.streams), norm: self.scaling(Some(&op.norm)), gated: false };
+        let norm_factors = self.scratch(shares);
+        self.gemv_by_stream(source, &products, count, norm_factors)?;
+
+        let up = self.program.matrix(&op.up);
+        let shape = RowShape::new(&up, up.columns, self.shared_limit() / 2);
+        let (cost, inputs) = (shape.pitch as usize + size_of::<f32>(), shape.input_bytes() + 16);
+        let slab = self.slab_bytes(up.rows * shape.bytes as usize);
+        let tile_values =
+            (shape.tile_rows(slab, self.shared_limit().saturating_sub(inputs), cost).min(gemv::THREADS) / count).max(1);
+        let arguments = MixUpArgs {
+            streams: source.rows,
+            output: self.program.written(op.output, false),
+            weights: up.address,
+            norm_weight: source.norm.weight,
+            norm_factors,
+            down: down.data.cast(),
+            inject: inject.data.cast(),
+            inject_weights: self.inject_weights(op),
+            shape,
+            count: count as i32,
+            tile_values: tile_values as i32,
+        };
+        let launch = Launch::new([width.div_ceil(tile_values), self.rows], gemv::THREADS)
+            .shared(inputs + count * tile_values * cost);
+        self.launch((&GEMV_MIX, "mix_up"), &[("FORMATS", format_bits([up.format]))], launch, &arguments)
+    }
+}

@@ -1,0 +1,215 @@
+//! Turns operations into launches. Each file holds the launchers of some kernel families, with their arguments.
+
+mod attention;
+mod decode;
+mod delta;
+mod experts;
+mod gemm;
+mod gemv;
+mod history;
+mod indexer;
+mod mix;
+mod ngram;
+mod program;
+mod prompt;
+mod sample;
+
+pub use program::Program;
+pub use sample::Pick;
+
+use super::abi::{DeviceType, Ptr, Rows, Scaling, Sink};
+use super::compile::{Family, Variant};
+use super::driver::Shape;
+use super::memory::{ALIGNMENT, Key, Kind};
+use super::queue::Queue;
+use crate::backend::Route;
+use crate::network::{Buffer, Norm, Op, Output};
+use crate::{Error, Result};
+
+pub static FAMILIES: [&Family; 16] = [
+    &attention::APPEND,
+    &attention::ATTENTION,
+    &decode::EMBED,
+    &decode::GEMV_EXPERTS,
+    &delta::DELTA_CHUNKS,
+    &delta::DELTA_STEP,
+    &experts::GROUPING,
+    &gemm::GEMM_MATRIX,
+    &gemm::GEMM_PORTABLE,
+    &gemv::GEMV,
+    &history::REMEMBER,
+    &indexer::INDEXER,
+    &mix::GEMV_MIX,
+    &ngram::NGRAM,
+    &prompt::ROWS,
+    &sample::SAMPLE,
+];
+
+/// The shared memory that is left for a kernel's fixed arrays when its launcher fills the rest.
+const FIXED_SHARED_BYTES: usize = 1536;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Pass {
+    /// The body, on a chunk that begins at this position.
+    Prompt { start: usize, route: Route },
+    /// The head and the pick, on rows of the last chunk.
+    Head { first_row: usize },
+    /// The body, the head and the pick. Its launches hold no position, so that they can be captured.
+    Decode,
+}
+
+/// The size of a launch.
+struct Launch {
+    grid: [usize; 3],
+    threads: usize,
+    shared: usize,
+}
+
+impl Launch {
+    fn new<const N: usize>(blocks: [usize; N], threads: usize) -> Launch {
+        Launch { grid: std::array::from_fn(|axis| blocks.get(axis).copied().unwrap_or(1)), threads, shared: 0 }
+    }
+
+    fn shared(self, shared: usize) -> Launch {
+        Launch { shared, ..self }
+    }
+}
+
+/// The state of one pass over the operations.
+struct Lowering<'a> {
+    program: &'a mut Program,
+    queue: &'a mut dyn Queue,
+    pass: Pass,
+    /// Tokens in the step.
+    rows: usize,
+    /// The operation at hand, counted through the body and the head.
+    op: usize,
+    /// Bytes that this operation has taken of each scratch region, and how many pieces in all.
+    taken: [usize; 2],
+    pieces: usize,
+    /// A prompt's last result, which the next operation's first kernel will deliver.
+    pending: Option<prompt::Delivery>,
+}
+
+/// How long a piece of scratch must last.
+#[derive(Clone, Copy)]
+enum Lifetime {
+    Op,
+    /// Until it is delivered.
+    Delivery,
+}
+
+impl Lowering<'_> {
+    fn lower(&mut self, op: &Op) -> Result<()> {
+        let prompt = self.is_prompt();
+        if !matches!(op, Op::Project(_) | Op::FeedForward(_) | Op::Experts(_) | Op::Mix(_)) {
+            self.flush()?;
+        }
+        match op {
+            Op::Embed(op) => self.embed(op),
+            Op::Project(op) if prompt => self.project_prompt(op),
+            Op::Project(op) => self.project_decode(op),
+            Op::FeedForward(op) if prompt => self.feed_forward_prompt(op),
+            Op::FeedForward(op) => self.feed_forward_decode(op),
+            Op::Experts(op) if prompt => self.experts_prompt(op),
+            Op::Experts(op) => self.experts_decode(op),
+            Op::Mix(op) if prompt => self.mix_prompt(op),
+            Op::Mix(op) => self.mix_decode(op),
+            Op::Attention(op) => self.attention(op),
+            Op::DeltaNet(op) => self.delta_net(op),
+            Op::Ngram(op) => self.ngram(op),
+        }?;
+        (self.op, self.taken, self.pieces) = (self.op + 1, [0; 2], 0);
+        Ok(())
+    }
+
+    fn is_prompt(&self) -> bool {
+        matches!(self.pass, Pass::Prompt { .. })
+    }
+
+    fn route(&self) -> Route {
+        if let Pass::Prompt { route, .. } = self.pass { route } else { Route::default() }
+    }
+
+    /// The dynamic shared memory that a block may take.
+    fn shared_limit(&self) -> usize {
+        self.program.tier.shared_bytes() - FIXED_SHARED_BYTES
+    }
+
+    fn launch<A: DeviceType>(
+        &mut self,
+        (family, entry): (&'static Family, &str),
+        constants: &[(&'static str, usize)],
+        Launch { grid, threads, shared }: Launch,
+        arguments: &A,
+    ) -> Result<()> {
+        let index = family.entries.iter().position(|known| known.name == entry).expect("the family lists this kernel");
+        assert!(std::any::type_name::<A>().ends_with(family.entries[index].arguments), "{entry} takes other arguments");
+        if shared > self.shared_limit() || grid[1].max(grid[2]) > usize::from(u16::MAX) {
+            return Err(Error::Unsupported(format!(
+                "the model or the chunk is too large for the GPU kernel {entry}: it would take {shared} bytes of shared \
+                 memory and a grid of {grid:?}"
+            )));
+        }
+        let shape = Shape { grid: grid.map(|blocks| blocks as u32), threads: threads as u32, shared: shared as u32 };
+        let variant = Variant { family, constants: constants.to_vec() };
+        // SAFETY: the struct is the kernel's, as asserted. Its pointers are to regions that were placed with the sizes
+        // that it states, for a network that was validated and a step that the ledger has checked.
+        unsafe { self.queue.launch(variant, index, shape, std::ptr::from_ref(arguments).cast()) }
+    }
+
+    fn scratch_for<T>(&mut self, lifetime: Lifetime, count: usize) -> Ptr<T> {
+        let (memory, bytes) = (&mut self.program.memory, count * size_of::<T>());
+        self.pieces += 1;
+        if memory.separate {
+            return Ptr::new(memory.place(Key::Piece(self.op, self.pieces), Kind::Scratch, bytes, || None));
+        }
+        let start = self.taken[lifetime as usize];
+        self.taken[lifetime as usize] += bytes.next_multiple_of(ALIGNMENT);
+        let key = Key::Named(["scratch", "results"][lifetime as usize]);
+        Ptr::<u8>::new(memory.place(key, Kind::Scratch, start + bytes, || None)).skip(start).cast()
+    }
+
+    fn scratch<T>(&mut self, count: usize) -> Ptr<T> {
+        self.scratch_for(Lifetime::Op, count)
+    }
+
+    fn scratch_rows(&mut self, lifetime: Lifetime, rows: usize, width: usize, half: bool) -> Rows {
+        Rows { data: self.scratch_for(lifetime, rows * width * if half { 2 } else { 4 }), width: width as i32, half }
+    }
+
+    /// A buffer as it was last written.
+    fn buffer(&mut self, buffer: Buffer) -> Rows {
+        let rows = self.program.buffer(buffer);
+        match self.pass {
+            Pass::Head { first_row } if buffer == self.program.network.residual => rows.skip(first_row),
+            _ => rows,
+        }
+    }
+
+    fn scaling(&mut self, norm: Option<&Norm>) -> Scaling {
+        norm.map_or_else(Scaling::default, |norm| Scaling {
+            weight: self.program.vector(&norm.weight),
+            epsilon: norm.epsilon,
+        })
+    }
+
+    /// For results of `width` values.
+    fn sink(&mut self, output: &Output, width: usize) -> Sink {
+        let plain = Sink { scale: 1.0, width: width as i32, streams: 1, adds: true, ..Sink::default() };
+        match *output {
+            Output::Store { buffer, scale } => {
+                Sink { rows: self.program.written(buffer, false), scale, adds: false, ..plain }
+            }
+            Output::Add { buffer, scale } => Sink { rows: self.buffer(buffer), scale, ..plain },
+            Output::Inject { streams, weights } => {
+                let weights = self.buffer(weights);
+                Sink { rows: self.buffer(streams), weights: weights.data.cast(), streams: weights.width, ..plain }
+            }
+        }
+    }
+}
+
+fn require(holds: bool, limit: impl FnOnce() -> String) -> Result<()> {
+    if holds { Ok(()) } else { Err(Error::Unsupported(format!("the GPU kernels need {}", limit()))) }
+}

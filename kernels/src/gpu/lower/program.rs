@@ -1,0 +1,204 @@
+//! A network with the memory that its launches use.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use super::attention::Pages;
+use super::sample::{Pick, TokenAdjustment};
+use super::{Lowering, Pass};
+use crate::Result;
+use crate::backend::{Limits, MAX_DECODE_ROWS, PAGE_TOKENS, Route};
+use crate::gpu::Tier;
+use crate::gpu::abi::{Ptr, Rows, StepRow};
+use crate::gpu::compile::Variant;
+use crate::gpu::memory::{Key, Kind, Memory};
+use crate::gpu::queue::Queue;
+use crate::gpu::upload::{Contents, stack_table_bytes};
+use crate::network::{Buffer, Matrix, Network, Op, Stack, Vector};
+use crate::quant::Format;
+
+/// A matrix on the card, or one for each expert.
+#[derive(Clone, Copy)]
+pub struct Weights {
+    /// The matrix, or for experts the table of their addresses.
+    pub address: Ptr<u8>,
+    pub format: Format,
+    pub rows: usize,
+    pub columns: usize,
+}
+
+pub struct Program {
+    pub(super) network: Arc<Network>,
+    pub(super) limits: Limits,
+    pub(super) tier: Tier,
+    pub(super) processors: usize,
+    /// A bit for each format that a decode step's dense products may meet: one kernel serves them all.
+    pub(super) dense_formats: usize,
+    /// Which buffers hold f16 at present.
+    halves: Vec<bool>,
+    pub memory: Memory,
+    /// Pinned host memory for the picked tokens.
+    pub picked: Ptr<u32>,
+}
+
+/// Routers work in f32, so the rare quantized one is widened.
+fn exact_format(matrix: &Matrix) -> Format {
+    if matrix.format.is_quantized() { Format::F32 } else { matrix.format }
+}
+
+pub fn format_bits(formats: impl IntoIterator<Item = Format>) -> usize {
+    formats.into_iter().fold(0, |bits, format| bits | 1 << format as usize)
+}
+
+fn dense_formats(op: &Op) -> Vec<Format> {
+    match op {
+        Op::Project(op) => op.products.iter().map(|(matrix, _)| matrix.format).collect(),
+        Op::FeedForward(op) => vec![op.weights.gate.format, op.weights.up.format, op.weights.down.format],
+        Op::Experts(op) => {
+            op.shared.iter().flat_map(|shared| &shared.gate).chain([&op.router]).map(exact_format).collect()
+        }
+        Op::Mix(op) => op.inject.iter().map(|(matrix, _)| matrix.format).chain([op.down.format]).collect(),
+        Op::Embed(_) | Op::Attention(_) | Op::DeltaNet(_) | Op::Ngram(_) => Vec::new(),
+    }
+}
+
+impl Program {
+    pub fn new(network: Network, limits: Limits, tier: Tier, processors: usize, separate_allocations: bool) -> Program {
+        Program {
+            dense_formats: format_bits(network.ops().flat_map(dense_formats)),
+            halves: vec![false; network.widths.len()],
+            network: Arc::new(network),
+            limits,
+            tier,
+            processors,
+            memory: Memory::new(separate_allocations),
+            picked: Ptr::default(),
+        }
+    }
+
+    /// Lowers every kind of step, to learn the memory and the kernels that they need. Scratch grows with the rows, so
+    /// the largest steps bound it.
+    pub fn survey(&mut self) -> Result<HashSet<Variant>> {
+        let mut variants = HashSet::new();
+        let chunk = self.limits.chunk.min(self.limits.context);
+        let fused = Route { f16_products: false, fused_experts: true };
+        let mut prompts = vec![(0, fused, chunk), (self.limits.context - chunk, fused, chunk), (0, fused, 1)];
+        prompts.extend([(0, Route::default(), chunk), (0, Route { f16_products: true, fused_experts: false }, 1)]);
+        for (start, route, rows) in prompts {
+            self.forget_halves();
+            self.lower(&mut variants, Pass::Prompt { start, route }, rows)?;
+        }
+        for rows in [1, 2, MAX_DECODE_ROWS] {
+            self.forget_halves();
+            self.lower(&mut variants, Pass::Decode, rows)?;
+        }
+        // The host may touch these even if no kernel does.
+        (0..self.halves.len()).for_each(|index| _ = self.buffer(Buffer(index)));
+        let _ = (self.steps(), self.pages());
+        Ok(variants)
+    }
+
+    pub fn lower(&mut self, queue: &mut dyn Queue, pass: Pass, rows: usize) -> Result<()> {
+        let network = self.network.clone();
+        let first_op = if matches!(pass, Pass::Head { .. }) { network.body.len() } else { 0 };
+        let mut lowering =
+            Lowering { program: self, queue, pass, rows, op: first_op, taken: [0; 2], pieces: 0, pending: None };
+        if lowering.is_prompt() {
+            network.body.iter().try_for_each(|op| lowering.lower(op))?;
+            return lowering.flush();
+        }
+        network.ops().skip(first_op).try_for_each(|op| lowering.lower(op))?;
+        lowering.sample()
+    }
+
+    /// A decode step writes only f32.
+    pub fn forget_halves(&mut self) {
+        self.halves.fill(false);
+    }
+
+    pub fn buffer(&mut self, buffer: Buffer) -> Rows {
+        let rows = if buffer == self.network.logits { MAX_DECODE_ROWS } else { self.limits.buffer_rows() };
+        let width = self.network.width(buffer);
+        let address = self.memory.place(Key::Buffer(buffer.0), Kind::Scratch, rows * width * size_of::<f32>(), || None);
+        Rows { data: Ptr::new(address), width: width as i32, half: self.halves[buffer.0] }
+    }
+
+    /// A buffer that is about to be overwritten, in f16 or f32.
+    pub fn written(&mut self, buffer: Buffer, half: bool) -> Rows {
+        self.halves[buffer.0] = half;
+        self.buffer(buffer)
+    }
+
+    fn named<T>(&mut self, name: &'static str, count: usize) -> Ptr<T> {
+        Ptr::new(self.memory.place(Key::Named(name), Kind::Scratch, count * size_of::<T>(), || None))
+    }
+
+    pub fn steps(&mut self) -> Ptr<StepRow> {
+        self.named("steps", self.limits.buffer_rows())
+    }
+
+    pub fn picks(&mut self) -> Ptr<Pick> {
+        self.named("picks", MAX_DECODE_ROWS)
+    }
+
+    pub fn adjustments(&mut self) -> Ptr<TokenAdjustment> {
+        self.named("adjustments", MAX_DECODE_ROWS * self.network.width(self.network.logits))
+    }
+
+    pub fn pages(&mut self) -> Pages {
+        let per_sequence = self.limits.context.div_ceil(PAGE_TOKENS);
+        Pages { table: self.named("pages", self.limits.sequences * per_sequence), per_sequence: per_sequence as i32 }
+    }
+
+    /// A count for each expert, which is 0 between uses.
+    pub(super) fn expert_counts(&mut self, experts: usize) -> Ptr<i32> {
+        let bytes = experts * size_of::<i32>();
+        let zeros = || Some(Contents::Bytes(vec![0; bytes].into()));
+        Ptr::new(self.memory.place(Key::OfOp("counts", experts), Kind::Scratch, bytes, zeros))
+    }
+
+    /// An operation's cache, with `count` values for each page.
+    pub(super) fn paged<T>(&mut self, name: &'static str, op: usize, count: usize) -> Ptr<T> {
+        let bytes = count * size_of::<T>();
+        Ptr::new(self.memory.place(Key::OfOp(name, op), Kind::Kv(bytes), bytes * self.limits.pages, || None))
+    }
+
+    /// An operation's state, with `count` values for each slot.
+    pub(super) fn state(&mut self, name: &'static str, op: usize, count: usize) -> Ptr<f32> {
+        let bytes = count * size_of::<f32>();
+        Ptr::new(self.memory.place(Key::OfOp(name, op), Kind::State(bytes), bytes * self.limits.state_slots(), || None))
+    }
+
+    fn weights<T>(&mut self, key: Key, bytes: usize, contents: impl FnOnce() -> Contents) -> Ptr<T> {
+        Ptr::new(self.memory.place(key, Kind::Weights, bytes, || Some(contents())))
+    }
+
+    pub(super) fn vector(&mut self, vector: &Vector) -> Ptr<f32> {
+        let key = Key::Weights("vector", (vector.as_ptr().addr(), vector.len()));
+        self.weights(key, size_of_val(&**vector), || Contents::Vector(vector.clone()))
+    }
+
+    pub(super) fn matrix(&mut self, matrix: &Matrix) -> Weights {
+        let &Matrix { ref bytes, format, rows, columns } = matrix;
+        let address =
+            self.weights(Key::Weights("matrix", bytes.identity()), bytes.len(), || Contents::Bytes(bytes.clone()));
+        Weights { address, format, rows, columns }
+    }
+
+    pub(super) fn exact_matrix(&mut self, matrix: &Matrix) -> Weights {
+        let (format, &Matrix { rows, columns, .. }) = (exact_format(matrix), matrix);
+        if format == matrix.format {
+            return self.matrix(matrix);
+        }
+        let key = Key::Weights("widened", matrix.bytes.identity());
+        let address = self.weights(key, rows * format.row_bytes(columns), || Contents::Widened(matrix.clone()));
+        Weights { address, format, rows, columns }
+    }
+
+    pub(super) fn stack(&mut self, stack: &Stack) -> Weights {
+        let bytes = stack_table_bytes(stack) + stack.count * stack.expert_bytes();
+        let address =
+            self.weights(Key::Weights("stack", stack.bytes.identity()), bytes, || Contents::Experts(stack.clone()));
+        Weights { address, format: stack.format, rows: stack.rows, columns: stack.columns }
+    }
+}

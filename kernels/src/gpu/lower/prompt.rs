@@ -1,0 +1,165 @@
+//! A prompt's projections and feed-forward blocks, and the pass between products that joins one's end to the next's start.
+
+use super::gemm::{Groups, Product, Staged};
+use super::mix::{MixActivateArgs, MixStreamsArgs};
+use super::program::Weights;
+use super::{Launch, Lifetime, Lowering};
+use crate::Result;
+use crate::gpu::abi::{Ptr, Rows, Scaling, Sink, device_structs, family};
+use crate::network::{Buffer, FeedForward, Gated, Input, Matrix, Norm, Output, Project};
+
+family!(ROWS = "rows", [], {
+    settle(SettleArgs), activate(ActivateArgs), mix_activate(MixActivateArgs), mix_streams(MixStreamsArgs)
+});
+
+pub const THREADS: usize = 256;
+
+/// Hidden values are the one f16 input that no norm bounds. Stored at this scale they reach a million.
+const HIDDEN_SCALE: f32 = 1.0 / 16.0;
+
+device_structs! {
+    /// A token's result is the weighted sum of `part_count` rows of `parts`, plus its row of `shared`.
+    #[derive(Default)]
+    struct Delivery {
+        parts: Rows,
+        part_weights: Ptr<f32>,
+        shared: Rows,
+        /// A logit for each token.
+        shared_gate: Ptr<f32>,
+        sink: Sink,
+        part_count: i32,
+    }
+
+    /// Writes a row as f16, normed stream by stream.
+    #[derive(Default)]
+    struct Staging {
+        source: Rows,
+        norm: Scaling,
+        halves: Rows,
+        /// The same without the rounding: in f32, or in f16 followed by what the rounding took away.
+        exact: Rows,
+        row_scales: Ptr<f32>,
+        streams: i32,
+    }
+
+    struct SettleArgs {
+        delivery: Delivery,
+        staging: Staging,
+    }
+
+    struct ActivateArgs {
+        gate: Rows,
+        up: Rows,
+        hidden: Rows,
+        scale: f32,
+    }
+}
+
+impl Lowering<'_> {
+    fn settle(&mut self, staging: Staging) -> Result<()> {
+        let arguments = SettleArgs { delivery: self.pending.take().unwrap_or_default(), staging };
+        self.launch((&ROWS, "settle"), &[], Launch::new([self.rows], THREADS), &arguments)
+    }
+
+    pub(super) fn flush(&mut self) -> Result<()> {
+        if self.pending.is_some() { self.settle(Staging::default()) } else { Ok(()) }
+    }
+
+    /// Brings a buffer to f16, and fills `exact` if it is not null.
+    pub(super) fn stage_streams(
+        &mut self,
+        buffer: Buffer,
+        norm: Option<&Norm>,
+        streams: usize,
+        exact: Rows,
+    ) -> Result<Staged> {
+        let source = self.buffer(buffer);
+        let halves = self.scratch_rows(Lifetime::Op, self.rows, source.width as usize, true);
+        let row_scales = if norm.is_none() { self.scratch(self.rows) } else { Ptr::default() };
+        if source.half && norm.is_none() && exact.data.0 == 0 {
+            self.flush()?;
+            return Ok(Staged::scaled(source, 1.0));
+        }
+        let norm = self.scaling(norm);
+        self.settle(Staging { source, norm, halves, exact, row_scales, streams: streams as i32 })?;
+        Ok(Staged { rows: halves, row_scales, scale: 1.0 })
+    }
+
+    fn stage(&mut self, input: &Input) -> Result<Staged> {
+        self.stage_streams(input.buffer, input.norm.as_ref(), 1, Rows::default())
+    }
+
+    /// Scratch for a product's results, in the route's type. It has room for f32 either way.
+    pub(super) fn results(&mut self, lifetime: Lifetime, rows: usize, width: usize) -> Rows {
+        Rows { half: self.route().f16_products, ..self.scratch_rows(lifetime, rows, width, false) }
+    }
+
+    fn deliver_later(&mut self, parts: Rows, output: &Output) -> Result<()> {
+        self.flush()?;
+        self.pending = Some(Delivery {
+            parts,
+            part_count: 1,
+            sink: self.sink(output, parts.width as usize),
+            ..Delivery::default()
+        });
+        Ok(())
+    }
+
+    pub(super) fn project_prompt(&mut self, op: &Project) -> Result<()> {
+        let input = self.stage(&op.input)?;
+        let (mut products, mut deliveries) = (Vec::new(), Vec::new());
+        for (matrix, output) in &op.products {
+            let weights = self.program.matrix(matrix);
+            if let Output::Store { buffer, scale } = *output {
+                products.push(Product {
+                    scale,
+                    ..Product::new(weights, self.program.written(buffer, self.route().f16_products))
+                });
+            } else {
+                let parts = self.results(Lifetime::Delivery, self.rows, matrix.rows);
+                products.push(Product::new(weights, parts));
+                deliveries.push((parts, output));
+            }
+        }
+        self.gemm(input, &products, None)?;
+        deliveries.into_iter().try_for_each(|(parts, output)| self.deliver_later(parts, output))
+    }
+
+    pub(super) fn feed_forward_prompt(&mut self, op: &FeedForward) -> Result<()> {
+        let input = self.stage(&op.input)?;
+        let parts = self.dense_gated(input, &op.weights)?;
+        self.deliver_later(parts, &op.output)
+    }
+
+    pub(super) fn dense_gated(&mut self, input: Staged, weights: &Gated<Matrix>) -> Result<Rows> {
+        let weights = [&weights.gate, &weights.up, &weights.down].map(|matrix| self.program.matrix(matrix));
+        self.gated(input, weights, None, true)
+    }
+
+    /// `down . (silu(gate . x) * (up . x))` for each token, or for each of its assignments to an expert.
+    pub(super) fn gated(
+        &mut self,
+        input: Staged,
+        [gate, up, down]: [Weights; 3],
+        groups: Option<Groups>,
+        fused: bool,
+    ) -> Result<Rows> {
+        let rows = self.rows * groups.map_or(1, |groups| groups.outputs_per_input);
+        let hidden = self.scratch_rows(Lifetime::Op, rows, gate.rows, true);
+        let results = self.results(Lifetime::Delivery, rows, down.rows.max(2 * gate.rows));
+        if fused {
+            self.gemm(input, &[Product { weights: gate, up: Some(up), output: hidden, scale: HIDDEN_SCALE }], groups)?;
+        } else {
+            // The down product's results come later, so their scratch serves until then.
+            let gate_results = Rows { width: hidden.width, ..results };
+            let arguments =
+                ActivateArgs { gate: gate_results, up: gate_results.skip(rows), hidden, scale: HIDDEN_SCALE };
+            self.gemm(input, &[Product::new(gate, arguments.gate), Product::new(up, arguments.up)], groups)?;
+            self.launch((&ROWS, "activate"), &[], Launch::new([rows], THREADS), &arguments)?;
+        }
+        let output = Rows { width: down.rows as i32, ..results };
+        let groups = groups.map(|groups| Groups { outputs_per_input: 1, ..groups });
+        self.gemm(Staged::scaled(hidden, 1.0 / HIDDEN_SCALE), &[Product::new(down, output)], groups)?;
+        Ok(output)
+    }
+}

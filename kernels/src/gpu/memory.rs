@@ -1,0 +1,133 @@
+//! The regions of device memory that a network needs, and the one arena that holds them.
+//!
+//! Launchers ask for a region where they use it. A survey, which lowers every kind of step without launching, collects
+//! the requests; after [`Memory::allocate`] the same requests give real addresses.
+
+use std::collections::HashMap;
+
+use super::driver::{Address, Driver};
+use super::upload::{self, Contents};
+use crate::Result;
+use crate::backend::Footprint;
+
+pub const ALIGNMENT: usize = 256;
+
+/// Kernels read whole 16-byte pieces, so they may touch this much beyond a region.
+const SLACK: usize = 16;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Key {
+    /// By the host address and length of its bytes, so that tied weights are held once.
+    Weights(&'static str, (usize, usize)),
+    /// Owned by the operation at this index of the body.
+    OfOp(&'static str, usize),
+    Buffer(usize),
+    Named(&'static str),
+    /// The n-th piece of an operation's scratch, where each has its own allocation.
+    Piece(usize, usize),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    Weights,
+    /// With this many bytes for each page.
+    Kv(usize),
+    /// With this many bytes for each state slot.
+    State(usize),
+    Scratch,
+}
+
+struct Region {
+    kind: Kind,
+    bytes: usize,
+    address: Address,
+    contents: Option<Contents>,
+}
+
+impl Region {
+    fn padded(&self) -> usize {
+        (self.bytes + SLACK).next_multiple_of(ALIGNMENT)
+    }
+}
+
+#[derive(Default)]
+pub struct Memory {
+    index: HashMap<Key, usize>,
+    regions: Vec<Region>,
+    allocated: bool,
+    /// Gives every region and every piece of scratch its own allocation, so that a memory checker sees their ends.
+    pub separate: bool,
+}
+
+impl Memory {
+    pub fn new(separate: bool) -> Memory {
+        Memory { separate, ..Memory::default() }
+    }
+
+    /// A region of at least `bytes`. Panics if the survey did not see as large a request.
+    pub fn place(
+        &mut self,
+        key: Key,
+        kind: Kind,
+        bytes: usize,
+        contents: impl FnOnce() -> Option<Contents>,
+    ) -> Address {
+        if self.allocated {
+            let region = self.index.get(&key).map(|&index| &self.regions[index]).filter(|region| region.bytes >= bytes);
+            return region.unwrap_or_else(|| panic!("the survey missed {bytes} bytes of {key:?}")).address;
+        }
+        let index = *self.index.entry(key).or_insert_with(|| {
+            self.regions.push(Region { kind, bytes, address: ALIGNMENT as Address, contents: contents() });
+            self.regions.len() - 1
+        });
+        let region = &mut self.regions[index];
+        region.bytes = region.bytes.max(bytes);
+        region.address
+    }
+
+    pub fn footprint(&self) -> Footprint {
+        let mut footprint = Footprint::default();
+        for region in &self.regions {
+            *match region.kind {
+                Kind::Weights => &mut footprint.weights,
+                Kind::Kv(_) => &mut footprint.kv,
+                Kind::State(_) => &mut footprint.state,
+                Kind::Scratch => &mut footprint.scratch,
+            } += region.padded();
+        }
+        footprint
+    }
+
+    /// Ends the survey: allocates, and uploads the contents.
+    pub fn allocate(&mut self, driver: &dyn Driver) -> Result<()> {
+        let mut next = if self.separate { 0 } else { driver.allocate(self.footprint().total())? };
+        for region in &mut self.regions {
+            let slack = if region.kind == Kind::Weights { SLACK } else { 0 };
+            region.address = if self.separate { driver.allocate((region.bytes + slack).max(1))? } else { next };
+            next += region.padded() as Address;
+        }
+        self.allocated = true;
+        let filled =
+            self.regions.iter_mut().filter_map(|region| Some((region.address, region.contents.take()?))).collect();
+        // SAFETY: each region was placed with the size of its contents, and nothing has been launched.
+        unsafe { upload::upload(driver, filled) }
+    }
+
+    /// Copies one page or slot to another in every region for which `unit` gives the size of one.
+    pub fn copy_units(
+        &self,
+        driver: &dyn Driver,
+        from: usize,
+        to: usize,
+        unit: fn(Kind) -> Option<usize>,
+    ) -> Result<()> {
+        for region in self.regions.iter().filter(|_| from != to) {
+            let Some(bytes) = unit(region.kind) else { continue };
+            assert!((from.max(to) + 1) * bytes <= region.bytes, "the ledger checks pages and slots");
+            let at = |index: usize| region.address + (index * bytes) as Address;
+            // SAFETY: both are inside the region, as asserted, and they differ.
+            unsafe { driver.copy(at(to), at(from), bytes)? };
+        }
+        Ok(())
+    }
+}

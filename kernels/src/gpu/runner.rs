@@ -1,0 +1,155 @@
+//! A network that is loaded on a card.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::thread;
+
+use half::f16;
+use half::slice::HalfFloatSliceExt;
+
+use super::abi::{Ptr, StepRow};
+use super::compile::Toolchain;
+use super::driver::{Driver, Graph};
+use super::lower::{Pass, Pick, Program};
+use super::memory::Kind;
+use super::queue::Kernels;
+use crate::Result;
+use crate::backend::{Adjustment, Backend, Chunk, Ledger, MAX_DECODE_ROWS, Row, Sampling};
+use crate::network::Buffer;
+
+pub struct Runner {
+    driver: Arc<dyn Driver>,
+    ledger: Ledger,
+    program: Program,
+    kernels: Kernels,
+    /// A decode step of each row count, captured when it is first needed.
+    graphs: [Option<Graph>; MAX_DECODE_ROWS],
+    /// What the card holds, so that unchanged picks are not sent again.
+    picks: Vec<Pick>,
+}
+
+impl Runner {
+    pub fn load(
+        driver: Arc<dyn Driver>,
+        toolchain: Arc<Toolchain>,
+        mut program: Program,
+        ledger: Ledger,
+    ) -> Result<Runner> {
+        let variants = program.survey()?;
+        program.picked = Ptr::new(driver.allocate_pinned(MAX_DECODE_ROWS * size_of::<u32>())?);
+        let kernels = thread::scope(|scope| {
+            let kernels = scope.spawn(|| Kernels::load(driver.clone(), toolchain, variants));
+            program.memory.allocate(&*driver).and(kernels.join().expect("the compiler's thread panicked"))
+        })?;
+        let mut runner =
+            Runner { driver, ledger, program, kernels, graphs: [None; MAX_DECODE_ROWS], picks: Vec::new() };
+        runner.graph(1)?;
+        Ok(runner)
+    }
+
+    /// `to` is a region that the survey sized for the most that the ledger lets through.
+    fn send<T: bytemuck::Pod, U>(&self, to: Ptr<U>, values: &[T]) -> Result<()> {
+        if values.is_empty() {
+            return Ok(());
+        }
+        // SAFETY: as the comment above says.
+        unsafe { self.driver.copy_in(to.0, bytemuck::cast_slice(values)) }
+    }
+
+    fn send_samplings(&mut self, samplings: &[Sampling]) -> Result<()> {
+        let mut adjustments: Vec<Adjustment> = Vec::new();
+        let picks: Vec<Pick> = samplings.iter().map(|sampling| Pick::new(sampling, &mut adjustments)).collect();
+        let (picks_region, adjustments_region) = (self.program.picks(), self.program.adjustments());
+        if picks != self.picks {
+            self.send(picks_region, &picks)?;
+            self.picks = picks;
+        }
+        self.send(adjustments_region, &adjustments)
+    }
+
+    fn graph(&mut self, rows: usize) -> Result<Option<Graph>> {
+        if self.graphs[rows - 1].is_none() {
+            self.graphs[rows - 1] =
+                self.driver.capture(&mut || self.program.lower(&mut self.kernels, Pass::Decode, rows))?;
+        }
+        Ok(self.graphs[rows - 1])
+    }
+
+    fn picked(&self, count: usize) -> Result<Vec<u32>> {
+        self.driver.synchronize()?;
+        // SAFETY: this is pinned host memory for `MAX_DECODE_ROWS` tokens, and the kernel that wrote it has ended.
+        Ok(unsafe { std::slice::from_raw_parts(self.program.picked.0 as *const u32, count) }.to_vec())
+    }
+}
+
+fn step_row(row: Row, earlier: usize) -> StepRow {
+    StepRow {
+        token: row.token as i32,
+        sequence: row.sequence as i32,
+        position: row.position as i32,
+        earlier: earlier as i32,
+    }
+}
+
+impl Backend for Runner {
+    fn map_pages(&mut self, sequence: usize, pages: &[u32]) -> Result<()> {
+        self.ledger.map_pages(sequence, pages)?;
+        let table = self.program.pages();
+        self.send(table.table.skip(sequence * table.per_sequence as usize), pages)
+    }
+
+    fn write(&mut self, buffer: Buffer, values: &[f32]) -> Result<()> {
+        self.ledger.write(buffer, values)?;
+        let rows = self.program.written(buffer, false);
+        self.send(rows.data, values)
+    }
+
+    fn read(&mut self, buffer: Buffer, range: Range<usize>) -> Result<Vec<f32>> {
+        let count = self.ledger.read(buffer, &range)? * range.len();
+        let rows = self.program.buffer(buffer).skip(range.start);
+        let mut values = vec![0.0_f32; count];
+        let bytes = &mut bytemuck::cast_slice_mut(&mut values)[..count * rows.value_bytes()];
+        // SAFETY: the ledger has checked that the buffer has these rows.
+        unsafe { self.driver.copy_out(bytes, rows.data.0)? };
+        Ok(if rows.half { bytemuck::cast_slice::<f32, f16>(&values)[..count].to_f32_vec() } else { values })
+    }
+
+    fn prompt(&mut self, chunk: &Chunk) -> Result<()> {
+        self.ledger.prompt(chunk)?;
+        let &Chunk { sequence, start, tokens, route } = chunk;
+        let row = |(index, &token): (usize, &u32)| step_row(Row { sequence, position: start + index, token }, index);
+        let steps = self.program.steps();
+        self.send(steps, &tokens.iter().enumerate().map(row).collect::<Vec<_>>())?;
+        self.program.lower(&mut self.kernels, Pass::Prompt { start, route }, tokens.len())?;
+        self.driver.synchronize()
+    }
+
+    fn head(&mut self, first_row: usize, samplings: &[Sampling]) -> Result<Vec<u32>> {
+        self.ledger.head(first_row, samplings)?;
+        self.send_samplings(samplings)?;
+        self.program.lower(&mut self.kernels, Pass::Head { first_row }, samplings.len())?;
+        self.picked(samplings.len())
+    }
+
+    fn decode(&mut self, rows: &[Row], samplings: &[Sampling]) -> Result<Vec<u32>> {
+        self.ledger.decode(rows, samplings)?;
+        let runs = rows.chunk_by(|row, next| row.sequence == next.sequence);
+        let step_rows: Vec<_> =
+            runs.flat_map(|run| run.iter().enumerate().map(|(index, &row)| step_row(row, index))).collect();
+        let steps = self.program.steps();
+        self.send(steps, &step_rows)?;
+        self.send_samplings(samplings)?;
+        self.program.forget_halves();
+        match self.graph(rows.len())? {
+            Some(graph) => self.driver.replay(graph)?,
+            None => self.program.lower(&mut self.kernels, Pass::Decode, rows.len())?,
+        }
+        self.picked(rows.len())
+    }
+
+    fn copy_state(&mut self, from: usize, to: usize) -> Result<()> {
+        self.ledger.copy_state(from, to)?;
+        let slot = |kind| if let Kind::State(bytes) = kind { Some(bytes) } else { None };
+        self.program.memory.copy_units(&*self.driver, from, to, slot)
+    }
+}
