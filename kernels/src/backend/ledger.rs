@@ -83,12 +83,9 @@ impl Ledger {
 
     pub fn map_pages(&mut self, sequence: usize, pages: &[u32]) -> Result<()> {
         self.check_sequence(sequence)?;
-        let Limits { context, pages: count, .. } = self.limits;
-        let given = pages.len();
+        let (given, context) = (pages.len(), self.limits.context);
         require!(given <= context.div_ceil(PAGE_TOKENS), "{given} pages are more than a context of {context} fills");
-        for &page in pages {
-            require!((page as usize) < count, "there is no page {page} among the KV cache's {count}");
-        }
+        pages.iter().try_for_each(|&page| self.check_page(page))?;
         pages.clone_into(&mut self.pages[sequence]);
         Ok(())
     }
@@ -148,6 +145,10 @@ impl Ledger {
         Ok(())
     }
 
+    pub fn copy_page(&self, from: u32, to: u32) -> Result<()> {
+        self.check_page(from.max(to))
+    }
+
     pub fn copy_state(&mut self, from: usize, to: usize) -> Result<()> {
         let (slot, count) = (from.max(to), self.reached.len());
         require!(slot < count, "there is no state slot {slot} among {count}");
@@ -157,6 +158,12 @@ impl Ledger {
 
     fn check_sequence(&self, sequence: usize) -> Result<()> {
         require!(sequence < self.limits.sequences, "there is no sequence {sequence} among {}", self.limits.sequences);
+        Ok(())
+    }
+
+    fn check_page(&self, page: u32) -> Result<()> {
+        let count = self.limits.pages;
+        require!((page as usize) < count, "there is no page {page} among the KV cache's {count}");
         Ok(())
     }
 

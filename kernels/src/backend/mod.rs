@@ -134,6 +134,9 @@ pub trait Backend: Send {
     /// Runs the body and the head on up to [`MAX_DECODE_ROWS`] rows, and picks a token for each.
     fn decode(&mut self, rows: &[Row], samplings: &[Sampling]) -> Result<Vec<u32>>;
 
+    /// Copies a KV page in every layer, with the indexer's keys, for two sequences that part inside it.
+    fn copy_page(&mut self, from: u32, to: u32) -> Result<()>;
+
     /// Copies all that is not in KV pages (delta nets, convolutions, the indexer's open block) between state slots.
     fn copy_state(&mut self, from: usize, to: usize) -> Result<()>;
 }

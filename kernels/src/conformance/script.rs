@@ -28,6 +28,10 @@ pub enum Call {
         rows: Vec<(usize, usize)>,
         samplings: Vec<Sampling>,
     },
+    CopyPage {
+        from: u32,
+        to: u32,
+    },
     CopyState {
         from: usize,
         to: usize,
@@ -111,9 +115,12 @@ impl Script {
         self
     }
 
-    /// `to` goes on from where `from` is, which is the end of a page, and shares its pages.
+    /// `to` goes on from where `from` is, which is inside its last page. It copies that and shares the others.
     pub fn fork(mut self, from: usize, to: usize) -> Script {
-        let pages = self.tables[from].clone();
+        let mut pages = self.tables[from].clone();
+        let open = pages.last_mut().expect("the sequence has begun");
+        self.calls.push(Call::CopyPage { from: std::mem::replace(open, self.pages), to: self.pages });
+        self.pages += 1;
         self.tables[to].clone_from(&pages);
         self.copy_state(from, to).call(Call::MapPages { sequence: to, pages })
     }
@@ -130,6 +137,7 @@ impl Script {
         for call in &mut self.calls {
             match call {
                 Call::MapPages { pages, .. } => pages.iter_mut().for_each(|page| *page = shuffled[*page as usize]),
+                Call::CopyPage { from, to } => (*from, *to) = (shuffled[*from as usize], shuffled[*to as usize]),
                 Call::Prompt { count, .. } => chunk = chunk.max(*count),
                 Call::Refused(_) => continue,
                 _ => {}
@@ -176,7 +184,7 @@ pub fn checkpoints() -> Script {
     script.rewind(0, 0).prompt(0, &[2, 35]).rewind(0, 0).decode(&[0, 0]).decode(&[0])
 }
 
-/// A second sequence takes over the first page and the state of the first, and both go on.
+/// A second sequence parts from the first inside a page and inside a block, and both go on.
 pub fn forked() -> Script {
-    Script::new().prompt(0, &[PAGE_TOKENS]).fork(0, 3).prompt(0, &[5]).prompt(3, &[9]).decode(&[3, 0, 0])
+    Script::new().prompt(0, &[PAGE_TOKENS + 42]).fork(0, 3).prompt(0, &[5]).prompt(3, &[9]).decode(&[3, 0, 0])
 }

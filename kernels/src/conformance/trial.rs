@@ -86,6 +86,7 @@ fn make(backend: &mut dyn Backend, call: &Call, tokens: &[u32]) -> Result<Vec<u3
             let row = |(&(sequence, position), &token)| Row { sequence, position, token };
             return backend.decode(&rows.iter().zip(tokens).map(row).collect::<Vec<_>>(), samplings);
         }
+        Call::CopyPage { from, to } => backend.copy_page(from, to)?,
         Call::CopyState { from, to } => backend.copy_state(from, to)?,
         Call::Refused(ref call) => match make(backend, call, tokens) {
             Err(Error::Shape(_)) => {}

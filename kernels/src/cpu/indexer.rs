@@ -42,6 +42,10 @@ impl Keys {
         Ok(Keys { pooled, page_values, open: Slots::new(op.width, limits)? })
     }
 
+    pub fn copy_page(&mut self, from: usize, to: usize) {
+        self.pooled.copy_within(from * self.page_values..(from + 1) * self.page_values, to * self.page_values);
+    }
+
     /// Stores the key of each block that the step completes.
     fn append(&mut self, op: &Indexer, rope: &Rope, step: &mut Step, turns: &mut Turns) {
         let [raw_keys] = step.buffers.get_mut([op.key]);

@@ -134,6 +134,12 @@ impl Backend for Loaded {
         Ok(self.run_head(0, samplings))
     }
 
+    fn copy_page(&mut self, from: u32, to: u32) -> Result<()> {
+        self.ledger.copy_page(from, to)?;
+        self.states.iter_mut().for_each(|state| state.copy_page(from as usize, to as usize));
+        Ok(())
+    }
+
     fn copy_state(&mut self, from: usize, to: usize) -> Result<()> {
         self.ledger.copy_state(from, to)?;
         self.states.iter_mut().for_each(|state| state.copy_slot(from, to));

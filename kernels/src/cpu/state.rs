@@ -38,6 +38,13 @@ impl State {
         slot_values(op) * size_of::<f32>() * limits.state_slots()
     }
 
+    pub fn copy_page(&mut self, from: usize, to: usize) {
+        if let State::Attention(cache, keys) = self {
+            cache.copy_page(from, to);
+            keys.iter_mut().for_each(|keys| keys.copy_page(from, to));
+        }
+    }
+
     pub fn copy_slot(&mut self, from: usize, to: usize) {
         if let State::Attention(_, Some(Keys { open: slots, .. })) | State::Recurrent(_, slots) = self {
             slots.copy(from, to);

@@ -147,6 +147,12 @@ impl Backend for Runner {
         self.picked(rows.len())
     }
 
+    fn copy_page(&mut self, from: u32, to: u32) -> Result<()> {
+        self.ledger.copy_page(from, to)?;
+        let page = |kind| if let Kind::Kv(bytes) = kind { Some(bytes) } else { None };
+        self.program.memory.copy_units(&*self.driver, from as usize, to as usize, page)
+    }
+
     fn copy_state(&mut self, from: usize, to: usize) -> Result<()> {
         self.ledger.copy_state(from, to)?;
         let slot = |kind| if let Kind::State(bytes) = kind { Some(bytes) } else { None };

@@ -16,6 +16,13 @@ pub struct Cache {
 }
 
 impl Cache {
+    pub fn copy_page(&mut self, from: usize, to: usize) {
+        for Paged(rows) in [&mut self.keys, &mut self.values, &mut self.block_keys] {
+            rows.resize(rows.len().max((from.max(to) + 1) * PAGE_TOKENS), Vec::new());
+            (0..PAGE_TOKENS).for_each(|row| rows[to * PAGE_TOKENS + row] = rows[from * PAGE_TOKENS + row].clone());
+        }
+    }
+
     pub fn values_per_token(op: &Op) -> usize {
         let Op::Attention(op) = op else { return 0 };
         2 * op.kv_heads * op.head_width + op.indexer.as_ref().map_or(0, |indexer| indexer.width / indexer.block_tokens)

@@ -96,6 +96,7 @@ pub fn add(cases: &mut Cases) {
         ("attention/sparse/pages", Layer::sparse([2, 1, 32], [4, 32, 4, 40]), pages()),
         ("attention/sparse/batches", sparse, script::batches()),
         ("attention/sparse/checkpoints", sparse, script::checkpoints()),
+        ("attention/sparse/forked", Layer::sparse([2, 2, 32], [4, 32, 4, 20]), script::forked()),
         ("large/attention/dense", Layer::llama([4, 2, 64]), long()),
         ("large/attention/sparse", Layer::sparse([3, 1, 64], [4, 128, 4, 512]), long()),
     ];
@@ -146,6 +147,10 @@ fn make_selection_clear(trial: &mut Trial) {
     // For each sequence, the raw keys of its tokens and the pooled keys of its blocks.
     let mut histories: HashMap<usize, [Vec<Vec<f32>>; 2]> = HashMap::new();
     trial.edit(indexer.query, |sequence, position, query| {
+        if position > 0 && !histories.contains_key(&sequence) {
+            // It was forked from the first.
+            histories.insert(sequence, histories[&0].clone());
+        }
         let [tokens, blocks] = histories.entry(sequence).or_default();
         tokens.truncate(position);
         tokens.extend(raw_keys.next());

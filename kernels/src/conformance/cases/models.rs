@@ -68,6 +68,7 @@ fn refusals(script: Script) -> Script {
         decode(&[(0, 9), (0, 11)]),
         decode(&(9..18).map(|position| (0, position)).collect::<Vec<_>>()),
         Call::MapPages { sequence: 0, pages: vec![99] },
+        Call::CopyPage { from: 0, to: 99 },
         Call::CopyState { from: 99, to: 0 },
     ];
     calls.into_iter().fold(script.prompt(0, &[9]), Script::refuse).head(8, vec![Sampling::GREEDY]).decodes()

@@ -57,6 +57,11 @@ impl Cache {
         Ok(Cache { shape: Shape::of(op, limits), bytes })
     }
 
+    pub fn copy_page(&mut self, from: usize, to: usize) {
+        let page_bytes = 2 * self.shape.kv_heads * PAGE_TOKENS * self.shape.row_bytes;
+        self.bytes.copy_within(from * page_bytes..(from + 1) * page_bytes, to * page_bytes);
+    }
+
     pub(super) fn writer(&mut self) -> Writer<'_> {
         Writer { shape: self.shape, bytes: Disjoint::new(&mut self.bytes) }
     }
