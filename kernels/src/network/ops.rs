@@ -4,6 +4,7 @@ use super::{Buffer, Matrix, Stack, Vector};
 
 /// `Attention`, `DeltaNet` and `Ngram` each own state per sequence, which is empty at position 0.
 #[derive(Clone, Debug)]
+#[allow(clippy::large_enum_variant, reason = "a network has few, and they are never moved in a step")]
 pub enum Op {
     Embed(Embed),
     Project(Project),
@@ -156,7 +157,7 @@ pub struct SharedExpert {
 /// `m = s(up . silu(down . n / count))`, and `output[d]` is the mean over streams `c` of `m[c, d] * n[c, d]`.
 #[derive(Clone, Debug)]
 pub struct Mix {
-    /// `[count, width]`, as is the norm's weight.
+    /// `[count, width]`, as is the norm's weight. The width is a multiple of 32.
     pub streams: Buffer,
     pub count: usize,
     pub norm: Norm,
@@ -219,7 +220,7 @@ pub struct DeltaNet {
 /// It may overwrite `key` and `value`.
 #[derive(Clone, Debug)]
 pub struct Ngram {
-    /// `[count, width]`, as are `key` and the norms' weights.
+    /// `[count, width]`, as are `key` and the norms' weights. The width is a multiple of 32.
     pub streams: Buffer,
     pub count: usize,
     pub key: Buffer,
