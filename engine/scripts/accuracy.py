@@ -69,7 +69,9 @@ def main() -> None:
     parser.add_argument("--gguf", type=Path, action="append", default=[], help="score this file too, on both engines")
     args = parser.parse_args()
 
-    tokens = AutoTokenizer.from_pretrained(args.folder)(args.text.read_text() if args.text else default_text()).input_ids
+    tokens = AutoTokenizer.from_pretrained(args.folder)(
+        args.text.read_text() if args.text else default_text()
+    ).input_ids
     if len(tokens) < WINDOW * WINDOWS:
         raise SystemExit(f"the text has {len(tokens)} tokens, but {WINDOW * WINDOWS} are needed")
     windows = [tokens[start : start + WINDOW] for start in range(0, WINDOW * WINDOWS, WINDOW)]
@@ -85,8 +87,13 @@ def main() -> None:
 
         def score(label: str, model: Path, *flags: str) -> None:
             common: list[str | Path | int] = ["--tokens", ids, "--from", FIRST, "--oracle", oracle]
-            scores = json.loads(output_of(args.strata, "score", "-m", model, "--backend", args.backend, *common, *flags))
-            print(f"Strata, {label}: mean KL {scores['mean_kl']:.3g}, same best {scores['same_best_share']:.1%}", flush=True)
+            scores = json.loads(
+                output_of(args.strata, "score", "-m", model, "--backend", args.backend, *common, *flags)
+            )
+            print(
+                f"Strata, {label}: mean KL {scores['mean_kl']:.3g}, same best {scores['same_best_share']:.1%}",
+                flush=True,
+            )
 
         def score_peer(label: str, model: Path) -> None:
             flags: list[str | Path | int] = ["-c", WINDOW, "--kl-divergence-base", base, "--kl-divergence"]

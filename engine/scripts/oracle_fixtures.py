@@ -139,7 +139,9 @@ def store_tiny(case: str, model_type: str, settings: dict[str, Any]) -> None:
         save_file({name: make(name, entry) for name, entry in tensors.items()}, weights, {"format": "pt"})
         saved_config = json.loads(Path(folder, "config.json").read_text())
         logits_of(folder, tokens).numpy().astype("<f4").tofile(OUTPUT / f"{case}.f32")
-    (OUTPUT / f"{case}.json").write_text(json.dumps({"config": saved_config, "tokens": tokens, "tensors": tensors}) + "\n")
+    (OUTPUT / f"{case}.json").write_text(
+        json.dumps({"config": saved_config, "tokens": tokens, "tensors": tensors}) + "\n"
+    )
 
 
 def store_real() -> None:

@@ -37,6 +37,10 @@ pub struct Synthesis {
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=1024))]
     pub layers: Option<u32>,
 
+    /// Tokens in the vocabulary [default: as many as the real model has]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(512..=300_000))]
+    pub vocabulary: Option<u32>,
+
     /// How tokens spread over the experts
     #[arg(long, value_enum, default_value_t)]
     pub routing: Routing,
@@ -64,6 +68,7 @@ impl Synthesis {
             model: shape.into(),
             mix: None,
             layers: None,
+            vocabulary: None,
             routing: Routing::Skewed,
             table_divisor,
             merged: false,
@@ -86,7 +91,8 @@ impl Synthesis {
 
     /// The model before any matrix is drawn.
     pub fn recipes(&self) -> Result<(Metadata, Vec<Recipe>)> {
-        let shape = Shape::find(&self.model)?;
+        let mut shape = Shape::find(&self.model)?;
+        shape.vocabulary = self.vocabulary.unwrap_or(shape.vocabulary);
         let mix = Mix::find(&shape, self.mix.as_deref())?;
         ensure!(
             shape.table_head_rows.is_none_or(|rows| rows >= self.table_divisor),
