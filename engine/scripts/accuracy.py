@@ -12,6 +12,7 @@ import re
 import struct
 import subprocess
 import tempfile
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -58,59 +59,71 @@ def output_of(*command: str | Path | int) -> str:
     return done.stdout
 
 
+@dataclass
+class Scorer:
+    """Prints one line for each model, from the files in `work`."""
+
+    args: argparse.Namespace
+    work: Path
+
+    def prepare(self, windows: list[list[int]]) -> None:
+        ids = self.work / "tokens.json"
+        if not ids.exists() or json.loads(ids.read_text()) != windows:
+            logits = oracle_logits(self.args.folder, windows)
+            logits.astype("<f4").tofile(self.work / "oracle.f32")
+            write_peer_base(self.work / "oracle.kld", windows, logits)
+            ids.write_text(json.dumps(windows))
+
+    def strata(self, label: str, model: Path, *flags: str) -> None:
+        files: list[str | Path] = ["--tokens", self.work / "tokens.json", "--oracle", self.work / "oracle.f32"]
+        command = [self.args.strata, "score", "--model", model, "--backend", self.args.backend, "--from", FIRST]
+        scores = json.loads(output_of(*command, *files, *flags))
+        show(f"Strata, {label}", scores["mean_kl"], 100 * scores["same_best_share"], scores["perplexity"])
+
+    def peer(self, label: str, model: Path) -> None:
+        flags: list[str | Path] = ["--kl-divergence-base", self.work / "oracle.kld", "--kl-divergence"]
+        report = output_of(self.args.llama_perplexity, "-m", model, "-c", WINDOW, *flags)
+        names = (r"Mean\s+KLD", "Same top p", r"Mean PPL\(Q\)")
+        show(f"llama.cpp, {label}", *(float(re.findall(name + r"\s*:\s+(\S+)", report)[-1]) for name in names))
+
+
+def show(label: str, mean_kl: float, same_best_percent: float, perplexity: float) -> None:
+    print(
+        f"{label}: mean KL {mean_kl:.3g}, same best {same_best_percent:.1f}%, perplexity {perplexity:.4f}", flush=True
+    )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path, help="a folder of safetensors")
+    parser.add_argument("ggufs", type=Path, nargs="*", help="score these files of the model on both engines instead")
     parser.add_argument("--strata", default="strata")
     parser.add_argument("--llama-perplexity", default="llama-perplexity")
     parser.add_argument("--text", type=Path, help="default: parts of the Python Language Reference")
     parser.add_argument("--backend", default="auto")
     parser.add_argument("--keep", type=Path, help="a folder in which the oracle's logits stay for the next run")
-    parser.add_argument("--gguf", type=Path, action="append", default=[], help="score this file too, on both engines")
     args = parser.parse_args()
 
-    tokens = AutoTokenizer.from_pretrained(args.folder)(
-        args.text.read_text() if args.text else default_text()
-    ).input_ids
+    text = args.text.read_text() if args.text else default_text()
+    tokens = AutoTokenizer.from_pretrained(args.folder)(text).input_ids
     if len(tokens) < WINDOW * WINDOWS:
         raise SystemExit(f"the text has {len(tokens)} tokens, but {WINDOW * WINDOWS} are needed")
-    windows = [tokens[start : start + WINDOW] for start in range(0, WINDOW * WINDOWS, WINDOW)]
     with tempfile.TemporaryDirectory() as scratch:
-        work = args.keep or Path(scratch)
-        work.mkdir(exist_ok=True)
-        ids, oracle, base = work / "tokens.json", work / "oracle.f32", work / "oracle.kld"
-        if not ids.exists() or json.loads(ids.read_text()) != windows:
-            logits = oracle_logits(args.folder, windows)
-            logits.astype("<f4").tofile(oracle)
-            write_peer_base(base, windows, logits)
-            ids.write_text(json.dumps(windows))
-
-        def score(label: str, model: Path, *flags: str) -> None:
-            common: list[str | Path | int] = ["--tokens", ids, "--from", FIRST, "--oracle", oracle]
-            scores = json.loads(
-                output_of(args.strata, "score", "-m", model, "--backend", args.backend, *common, *flags)
-            )
-            print(
-                f"Strata, {label}: mean KL {scores['mean_kl']:.3g}, same best {scores['same_best_share']:.1%}",
-                flush=True,
-            )
-
-        def score_peer(label: str, model: Path) -> None:
-            flags: list[str | Path | int] = ["-c", WINDOW, "--kl-divergence-base", base, "--kl-divergence"]
-            report = output_of(args.llama_perplexity, "-m", model, *flags)
-            mean, same = (re.findall(pattern + r":\s+(\S+)", report)[-1] for pattern in (r"Mean\s+KLD", "Same top p"))
-            print(f"llama.cpp, {label}: mean KL {float(mean):.3g}, same best {float(same):.1f}%", flush=True)
-
+        scorer = Scorer(args, args.keep or Path(scratch))
+        scorer.work.mkdir(exist_ok=True)
+        scorer.prepare([tokens[start : start + WINDOW] for start in range(0, WINDOW * WINDOWS, WINDOW)])
+        for path in args.ggufs:
+            scorer.strata(path.name, path)
+            scorer.peer(path.name, path)
+        if args.ggufs:
+            return
         quantized = Path(scratch, "q8_0.gguf")
-        output_of(args.strata, "convert", "-m", args.folder, "--type", "Q8_0", "-o", quantized)
-        score("unquantized", args.folder)
-        score("Q8_0", quantized)
-        score("Q8_0, f16 route", quantized, "--prompt-gemm", "f16")
-        score("Q8_0, decode", quantized, "--decode", str(FIRST))
-        score_peer("Q8_0", quantized)
-        for path in args.gguf:
-            score(path.name, path)
-            score_peer(path.name, path)
+        output_of(args.strata, "convert", "--model", args.folder, "--type", "Q8_0", "--output", quantized)
+        scorer.strata("unquantized", args.folder)
+        scorer.strata("Q8_0", quantized)
+        scorer.peer("Q8_0", quantized)
+        scorer.strata("Q8_0, f16 route", quantized, "--prompt-gemm", "f16")
+        scorer.strata("Q8_0, decode", quantized, "--decode", str(FIRST))
 
 
 if __name__ == "__main__":

@@ -3,9 +3,9 @@
 //! Prompts are random tokens, and decode is fed random tokens too, so that no model can loop on a few experts. Each
 //! decode step waits for its token. One run warms up, and the median of the others counts.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use serde::Serialize;
 use strata_kernels::backend::{Chunk, Row, Sampling};
 
@@ -27,6 +27,10 @@ pub struct Arguments {
     /// Timed runs of each length, after one that warms up
     #[arg(long, value_name = "N", default_value_t = 3, value_parser = clap::value_parser!(u16).range(1..))]
     runs: u16,
+
+    /// Drop the n-gram table from RAM before every run
+    #[arg(long)]
+    cold_table: bool,
 
     /// Print one JSON object instead of a table
     #[arg(long)]
@@ -66,10 +70,13 @@ struct Measurement {
 struct Rates {
     prompt_tps: f64,
     decode_tps: Option<f64>,
+    /// The parts of the prompt's and the decode's time that went to the n-gram table.
+    prompt_table_ms: Option<f64>,
+    decode_table_ms: Option<f64>,
 }
 
 pub fn run(arguments: Arguments) -> Result<()> {
-    let Arguments { prompts, decode, runs, json, kernel, settings } = arguments;
+    let Arguments { prompts, decode, runs, cold_table, json, kernel, settings } = arguments;
     if kernel.kernel {
         return super::kernel::run(&kernel, json, &settings);
     }
@@ -94,7 +101,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
     }
     let mut rows = Vec::new();
     for prompt in prompts {
-        let row = measure(&mut model, &settings, prompt, decode.into(), runs)?;
+        let row = measure(&mut model, &settings, prompt, decode.into(), runs, cold_table)?;
         if !json {
             let [prompt_tps, decode_tps, bandwidth] = [row.prompt_tps, row.decode_tps, row.decode_gb_per_s]
                 .map(|rate| rate.map_or("-".into(), |rate| format!("{rate:.1}")));
@@ -122,6 +129,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
         "backend": device.backend,
         "device": device.name,
         "kernels": device.kernels,
+        "cold_table": cold_table,
         "load_s": load_seconds,
         "file_bytes": weights.file_bytes(),
         "kv_bytes": footprint.kv,
@@ -134,26 +142,42 @@ pub fn run(arguments: Arguments) -> Result<()> {
     Ok(())
 }
 
-fn measure(model: &mut Model, settings: &Settings, prompt: usize, decode: usize, runs: u16) -> Result<Measurement> {
+fn measure(
+    model: &mut Model,
+    settings: &Settings,
+    prompt: usize,
+    decode: usize,
+    runs: u16,
+    cold_table: bool,
+) -> Result<Measurement> {
     let (chunks, route) = (Planner::new(settings, model.limits().chunk).chunks(prompt), settings.route(prompt));
     let (vocabulary, greedy) = (model.facts().vocabulary as u32, [Sampling::GREEDY]);
     let mut rng = fastrand::Rng::with_seed(prompt as u64);
     let mut run = || {
         let tokens: Vec<u32> = (0..prompt + decode).map(|_| rng.u32(..vocabulary)).collect();
-        let begun = Instant::now();
+        if cold_table {
+            model.evict_ngram_table().context("--cold-table")?;
+        }
+        let (begun, table_begun) = (Instant::now(), model.ngram_time());
         let mut start = 0;
         for length in &chunks {
             model.prompt(&Chunk { sequence: 0, start, tokens: &tokens[start..start + length], route })?;
             start += length;
         }
         model.head(chunks[chunks.len() - 1] - 1, &greedy)?;
-        let read = Instant::now();
+        let (read, table_read) = (Instant::now(), model.ngram_time());
         for (position, &token) in tokens.iter().enumerate().skip(prompt) {
             model.decode(&[Row { sequence: 0, position, token }], &greedy)?;
         }
         let decode_tps = (decode > 0).then(|| decode as f64 / read.elapsed().as_secs_f64());
         ensure!(model.logits(0..1)?.iter().all(|logit| logit.is_finite()), "the logits are not finite");
-        Ok(Rates { prompt_tps: prompt as f64 / (read - begun).as_secs_f64(), decode_tps })
+        let milliseconds = |from: Option<Duration>, to: Option<Duration>| Some((to? - from?).as_secs_f64() * 1e3);
+        Ok(Rates {
+            prompt_tps: prompt as f64 / (read - begun).as_secs_f64(),
+            decode_tps,
+            prompt_table_ms: milliseconds(table_begun, table_read),
+            decode_table_ms: milliseconds(table_read, model.ngram_time()),
+        })
     };
     let warm_up = run()?;
     let runs = (0..runs).map(|_| run()).collect::<Result<Vec<_>>>()?;

@@ -6,7 +6,6 @@ use strata_kernels::backend::Device;
 use strata_kernels::cpu::Cpu;
 use strata_kernels::gpu::{Gpu, Vendor};
 use strata_kernels::reference::Reference;
-use sysinfo::{MemoryRefreshKind, RefreshKind, System};
 
 use crate::settings::{BackendChoice, Settings};
 
@@ -42,15 +41,6 @@ fn choose(settings: &Settings, open_gpu: impl Fn(BackendChoice, usize) -> Opened
             }
         }
     }
-}
-
-/// What this process could still take, within its container's limit if it has one.
-pub(super) fn available_ram() -> Result<usize> {
-    let system =
-        System::new_with_specifics(RefreshKind::nothing().with_memory(MemoryRefreshKind::nothing().with_ram()))?;
-    // A container's cached file pages can be reclaimed, so only its resident memory counts as taken.
-    let in_container = system.cgroup_limits().map_or(u64::MAX, |limits| limits.total_memory.saturating_sub(limits.rss));
-    Ok(system.available_memory().min(in_container) as usize)
 }
 
 #[cfg(test)]

@@ -36,7 +36,7 @@ impl Room {
                 reserve: settings.vram_reserve_mib << 20,
                 budget: settings.vram_budget_mib.map(|mib| mib << 20),
             },
-            None => Room::Ram(super::device::available_ram()?),
+            None => Room::Ram(super::ram::available_ram()?),
         })
     }
 

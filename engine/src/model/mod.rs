@@ -8,6 +8,7 @@ pub mod forced;
 mod ngram_table;
 
 use std::ops::Range;
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use strata_kernels::backend::{Backend, Chunk, Description, Device, Footprint, Limits, Row, Sampling};
@@ -35,6 +36,7 @@ pub struct Model {
 impl Model {
     /// Loads with the largest limits that `settings` ask for and that fit. `checkpoints` is a wish.
     pub fn load(weights: &Weights, device: &dyn Device, settings: &Settings, checkpoints: usize) -> Result<Model> {
+        memory::check_copies_fit(weights)?;
         let blueprint = Blueprint::new(weights)?;
         let room = memory::Room::of(device.description(), settings)?;
         let footprint = |limits: &Limits| Ok(device.footprint(&blueprint.network, limits)?);
@@ -122,6 +124,16 @@ impl Model {
         self.backend.copy_state(from, to)?;
         self.histories[to] = self.histories[from];
         Ok(())
+    }
+
+    /// What all lookups in the n-gram table have taken so far, if the model has one.
+    pub fn ngram_time(&self) -> Option<Duration> {
+        self.ngram_table.as_ref().map(|table| table.time)
+    }
+
+    /// Drops the n-gram table from RAM, to measure with its pages cold.
+    pub fn evict_ngram_table(&self) -> Result<()> {
+        self.ngram_table.as_ref().context("the model has no n-gram table")?.evict()
     }
 
     /// Feeds the back end the rows' n-gram embeddings. Returns the histories that hold once the step has run.

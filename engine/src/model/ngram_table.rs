@@ -3,7 +3,9 @@
 use std::num::NonZero;
 use std::sync::Arc;
 use std::thread;
+use std::time::{Duration, Instant};
 
+use anyhow::Result;
 use strata_kernels::network::Buffer;
 
 use crate::weights::config::{MAX_NGRAM, NgramConfig};
@@ -45,6 +47,8 @@ impl History {
 pub struct NgramTable {
     /// Where the network expects a step's embeddings.
     pub buffer: Buffer,
+    /// Spent in all lookups so far.
+    pub time: Duration,
     reader: Reader,
     threads: usize,
     embeddings: Vec<f32>,
@@ -64,11 +68,18 @@ impl NgramTable {
         let reader = Reader { table, config, files };
         reader.table.pieces().for_each(|piece| reader.advise(piece, Hint::Scattered));
         let threads = thread::available_parallelism().map_or(1, NonZero::get);
-        NgramTable { buffer, reader, threads, embeddings: Vec::new() }
+        NgramTable { buffer, time: Duration::ZERO, reader, threads, embeddings: Vec::new() }
+    }
+
+    /// Makes the next lookups read from the disk.
+    pub fn evict(&self) -> Result<()> {
+        let evict = |piece: &[u8]| self.reader.file_of(piece).map_or(Ok(()), |file| file.evict(piece));
+        self.reader.table.pieces().try_for_each(|piece| evict(piece))
     }
 
     /// One embedding for the newest token of each history.
     pub fn look_up(&mut self, histories: &[History]) -> &[f32] {
+        let start = Instant::now();
         let (reader, width) = (&self.reader, self.reader.config.embedding_width());
         if self.embeddings.len() < histories.len() * width {
             // Fresh zeroes cost nothing until the threads write them.
@@ -86,13 +97,18 @@ impl NgramTable {
                 reader.read(histories, embeddings);
             }
         });
+        self.time += start.elapsed();
         embeddings
     }
 }
 
 impl Reader {
+    fn file_of(&self, bytes: &[u8]) -> Option<&Arc<Mapping>> {
+        self.files.iter().find(|file| file.holds(bytes))
+    }
+
     fn advise(&self, bytes: &[u8], hint: Hint) {
-        if let Some(file) = self.files.iter().find(|file| file.holds(bytes)) {
+        if let Some(file) = self.file_of(bytes) {
             file.advise(bytes, hint);
         }
     }

@@ -9,7 +9,11 @@ use anyhow::{Result, ensure};
 use memmap2::Mmap;
 use strata_kernels::network::Storage;
 
-pub struct Mapping(Mmap);
+pub struct Mapping {
+    map: Mmap,
+    #[cfg_attr(not(target_os = "linux"), expect(dead_code))]
+    file: File,
+}
 
 #[derive(Clone, Copy, Debug)]
 pub enum Hint {
@@ -22,13 +26,22 @@ pub enum Hint {
 impl Mapping {
     pub fn open(path: &Path) -> Result<Arc<Mapping>> {
         ensure!(path.metadata()?.is_file(), "not a regular file");
+        let file = File::open(path)?;
         // SAFETY: the mapping is read-only, and Strata replaces model files by renaming, never in place. That no other
         // program changes a model while it runs is a documented limit.
-        Ok(Arc::new(Mapping(unsafe { Mmap::map(&File::open(path)?) }?)))
+        let map = unsafe { Mmap::map(&file) }?;
+        Ok(Arc::new(Mapping { map, file }))
+    }
+
+    /// Where `part`, which this mapping holds, lies in the file.
+    #[cfg(unix)]
+    fn range_of(&self, part: &[u8]) -> Range<usize> {
+        let start = part.as_ptr().addr() - self.map.as_ptr().addr();
+        start..start + part.len()
     }
 
     pub fn holds(&self, part: &[u8]) -> bool {
-        self.0.as_ptr_range().contains(&part.as_ptr())
+        self.map.as_ptr_range().contains(&part.as_ptr())
     }
 
     /// `part` lies in this mapping. A hint that the system refuses only costs speed.
@@ -38,22 +51,38 @@ impl Mapping {
             Hint::Scattered => memmap2::Advice::Random,
             Hint::Soon => memmap2::Advice::WillNeed,
         };
-        let _ = self.0.advise_range(advice, part.as_ptr().addr() - self.0.as_ptr().addr(), part.len());
+        let _ = self.map.advise_range(advice, self.range_of(part).start, part.len());
     }
 
     #[cfg(not(unix))]
     pub fn advise(&self, _part: &[u8], _hint: Hint) {}
+
+    /// Drops `part` from the system's cache of files, so that its next read goes to the disk.
+    #[cfg(target_os = "linux")]
+    pub fn evict(&self, part: &[u8]) -> Result<()> {
+        let range = self.range_of(part);
+        // The system keeps pages that are mapped or not yet written.
+        self.release(range.clone());
+        self.file.sync_data()?;
+        let length = std::num::NonZero::new(range.len() as u64);
+        Ok(rustix::fs::fadvise(&self.file, range.start as u64, length, rustix::fs::Advice::DontNeed)?)
+    }
+
+    #[cfg(not(target_os = "linux"))]
+    pub fn evict(&self, _part: &[u8]) -> Result<()> {
+        anyhow::bail!("only Linux can drop part of a file from its cache")
+    }
 }
 
 impl Storage for Mapping {
     fn bytes(&self) -> &[u8] {
-        &self.0
+        &self.map
     }
 
     fn release(&self, _range: Range<usize>) {
         #[cfg(unix)]
         // SAFETY: the pages of a read-only file mapping come back with the same contents when they are next read.
         let _ =
-            unsafe { self.0.unchecked_advise_range(memmap2::UncheckedAdvice::DontNeed, _range.start, _range.len()) };
+            unsafe { self.map.unchecked_advise_range(memmap2::UncheckedAdvice::DontNeed, _range.start, _range.len()) };
     }
 }

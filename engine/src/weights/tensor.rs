@@ -85,13 +85,16 @@ impl Tensor {
         self.pieces.iter().map(|(_, bytes)| bytes)
     }
 
-    /// All rows in one aligned run. This copies only if they are not so already.
-    pub fn contiguous(&self) -> Bytes {
+    /// Whether all rows lie in one aligned run.
+    pub fn is_contiguous(&self) -> bool {
         let alignment = if self.format.is_quantized() { 1 } else { self.format.block_bytes() };
-        if let [(_, bytes)] = &self.pieces[..]
-            && bytes.as_ptr().addr().is_multiple_of(alignment)
-        {
-            return bytes.clone();
+        matches!(&self.pieces[..], [(_, bytes)] if bytes.as_ptr().addr().is_multiple_of(alignment))
+    }
+
+    /// All rows in one aligned run, which is a copy unless they lie so already.
+    pub fn contiguous(&self) -> Bytes {
+        if self.is_contiguous() {
+            return self.pieces[0].1.clone();
         }
         let copy = self.pieces().map(|bytes| &bytes[..]).collect::<Vec<_>>().concat();
         self.release();

@@ -151,7 +151,7 @@ fn describe_special_tokens(folder: &Path, settings: &Json, metadata: &mut Metada
         let named = text.and_then(|text| tokens.iter().position(|token| token == text));
         named.map(|id| id as u32).or_else(|| valid(&config[format!("{role}_token_id")]).next())
     };
-    let other_stop = valid(&generation["eos_token_id"]).filter(|id| Some(*id) != id_of("eos")).last();
+    let other_stop = valid(&generation["eos_token_id"]).rfind(|id| Some(*id) != id_of("eos"));
     let ids = [id_of("bos"), id_of("eos"), other_stop, id_of("unk"), id_of("pad")];
     for (role, id) in ["bos", "eos", "eot", "unknown", "padding"].into_iter().zip(ids) {
         if let Some(id) = id {
