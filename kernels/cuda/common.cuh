@@ -17,8 +17,8 @@ DEVICE void begin_kernel() {
 }
 
 DEVICE float fast_exp(float x) { return fast_exp2(x * LOG2_E); }
-DEVICE float sigmoid(float x) { return __fdividef(1.0f, 1.0f + fast_exp(-fmaxf(x, -80.0f))); }
-DEVICE float silu(float x) { return x < -80.0f ? 0.0f : x * sigmoid(x); }
+DEVICE float sigmoid(float x) { return fast_inverse(1.0f + fast_exp(-x)); }
+DEVICE float silu(float x) { return x * sigmoid(x); }
 
 DEVICE u16 to_finite_half(float value) { return to_finite_halves(value, 0.0f); }
 DEVICE float round_to_half(float value) { return from_half(to_finite_half(value)); }
@@ -134,11 +134,9 @@ DEVICE void store4(const Rows& rows, int row, int column, float4 value) {
     else *(float4*)((float*)rows.data + at) = value;
 }
 
-// Hands one value of a result to its `Output`.
-DEVICE void deliver(const Sink& sink, int row, int column, float value) {
-    for (int stream = 0; stream < sink.streams; stream++) {
-        int at = stream * sink.width + column;
-        float scale = sink.weights ? sink.weights[row * sink.streams + stream] : sink.scale;
-        store(sink.rows, row, at, fmaf(value, scale, sink.adds ? load(sink.rows, row, at) : 0.0f));
-    }
+// Hands one value of a result to one stream of its `Output`.
+DEVICE void deliver(const Sink& sink, int row, int stream, int column, float value) {
+    int at = stream * sink.width + column;
+    float scale = sink.weights ? sink.weights[row * sink.streams + stream] : sink.scale;
+    store(sink.rows, row, at, fmaf(value, scale, sink.adds ? load(sink.rows, row, at) : 0.0f));
 }

@@ -11,6 +11,7 @@
 #include <ucontext.h>
 
 #define DEVICE inline
+#define OUT_OF_LINE static
 #define KERNEL(threads, blocks) static void
 #define ARGUMENTS(Type) const Type& args
 #define __device__
@@ -152,7 +153,6 @@ template <class T> inline T min(T a, T b) { return b < a ? b : a; }
 template <class T> inline T max(T a, T b) { return a < b ? b : a; }
 template <class T> inline T atomicAdd(T* at, T value) { return (*at += value) - value; }
 inline float rsqrtf(float x) { return 1.0f / sqrtf(x); }
-inline float __fdividef(float a, float b) { return a / b; }
 inline float __fmul_rn(float a, float b) { return a * b; }
 inline u32 __float_as_uint(float value) { return __builtin_bit_cast(u32, value); }
 inline float __uint_as_float(u32 bits) { return __builtin_bit_cast(float, bits); }
@@ -201,6 +201,7 @@ inline u32 pick_bytes(u32 low, u32 high, u32 selector) {
 }
 
 inline float fast_exp2(float x) { return exp2f(x); }
+inline float fast_inverse(float x) { return 1.0f / x; }
 inline void sync_warp() { emulator::exchange(0); }
 template <class T> inline T shuffle(T value, int lane) { return emulator::exchange(value)(lane % 32); }
 template <class T> inline T shuffle_xor(T value, int mask) { return shuffle(value, threadIdx.x % 32 ^ mask); }
@@ -230,6 +231,7 @@ inline void copy16(void* shared, const void* global, bool valid = true) {
     if (MATRIX_TIER) fiber.copies[fiber.copy_count++] = {shared, value, fiber.commits};
 }
 
+inline void stream16(void* shared, const void* global) { copy16(shared, global); }
 inline void commit_copies() { emulator::self().commits++; }
 
 template <int PENDING> inline void await_copies() {

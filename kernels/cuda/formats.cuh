@@ -27,8 +27,9 @@ constexpr u32 EACH_BYTE = 0x01010101u;
 DEVICE u32 load_u16(const u8* at) { return *(const u16*)at; }
 DEVICE float load_half(const u8* at) { return from_half(load_u16(at)); }
 
-// `ALIGNMENT` is what `at` is known to have. Below 4, up to four bytes beyond the words are touched.
-template <int ALIGNMENT, int COUNT> DEVICE void load_words(u32 (&words)[COUNT], const u8* at) {
+// `ALIGNMENT` is what `at` is known to have. Below 4, up to four bytes beyond the words are touched, and the words can
+// begin `bits` (less than 8) further on at no cost.
+template <int ALIGNMENT, int COUNT> DEVICE void load_words(u32 (&words)[COUNT], const u8* at, int bits = 0) {
     if constexpr (ALIGNMENT >= 16 && COUNT % 4 == 0) {
         UNROLL for (int i = 0; i < COUNT; i += 4) {
             uint4 four = *(const uint4*)(at + 4 * i);
@@ -39,7 +40,7 @@ template <int ALIGNMENT, int COUNT> DEVICE void load_words(u32 (&words)[COUNT], 
     } else {
         u32 skew = (u32)(u64)at & 3;
         const u32* aligned = (const u32*)(at - skew);
-        UNROLL for (int i = 0; i < COUNT; i++) words[i] = __funnelshift_r(aligned[i], aligned[i + 1], 8 * skew);
+        UNROLL for (int i = 0; i < COUNT; i++) words[i] = __funnelshift_r(aligned[i], aligned[i + 1], 8 * skew + bits);
     }
 }
 
@@ -101,10 +102,11 @@ template <int ALIGNMENT> DEVICE void set_levels(Group& group, const u8* at, uint
 // Takes `BITS` bits at `shift` from each of 32 bytes, and puts them at bit `PLACE` of the codes.
 template <int ALIGNMENT, int BITS, int PLACE> DEVICE void add_plane(Group& group, const u8* at, int shift) {
     u32 words[8];
-    load_words<ALIGNMENT>(words, at);
+    load_words<ALIGNMENT>(words, at, shift);
     UNROLL for (int i = 0; i < 8; i++) {
-        u32 turned = __funnelshift_r(words[i], words[i], shift - PLACE);
-        group.codes[i] |= turned & (((1 << BITS) - 1) << PLACE) * EACH_BYTE;
+        constexpr u32 MASK = ((1 << BITS) - 1) * EACH_BYTE;
+        if (ALIGNMENT < 4) group.codes[i] += (words[i] & MASK) * (1 << PLACE);
+        else group.codes[i] |= __funnelshift_r(words[i], words[i], shift - PLACE) & MASK << PLACE;
     }
 }
 
@@ -304,7 +306,8 @@ template <int FORMAT> struct HalfGroup {
         scale[0] = scale[1] = offset[0] = offset[1] = 0;
     }
 
-    DEVICE void read(const u8* row, int index) {
+    // With `remainder`, f32 values give what rounding them to f16 takes away.
+    DEVICE void read(const u8* row, int index, bool remainder = false) {
         if constexpr (FORMAT == F16) {
             load_words<16>(words, row + 64 * index);
         } else if constexpr (FORMAT == BF16) {
@@ -313,6 +316,7 @@ template <int FORMAT> struct HalfGroup {
         } else if constexpr (FORMAT == F32) {
             UNROLL for (int i = 0; i < 8; i++) {
                 float4 values = load_plain<FORMAT>(row, 8 * index + i);
+                if (remainder) values = each(values, [](float value) { return value - round_to_half(value); });
                 words[2 * i] = to_halves(values.x, values.y), words[2 * i + 1] = to_halves(values.z, values.w);
             }
         } else {

@@ -11,39 +11,43 @@ constexpr int TOKEN_BYTES = 2 * STEP;
 // Columns that are staged at once: a step, or a whole block where that is longer.
 DEVICE constexpr int staged_columns(int format) { return block_values(format) > STEP ? block_values(format) : STEP; }
 
-// An odd number of 16-byte pieces spreads the rows over the banks.
-DEVICE constexpr int pitch_of(int format) {
+// Pieces of 16 bytes that hold those columns wherever they begin.
+DEVICE constexpr int pieces_of(int format) {
     int bytes = bytes_of(format, staged_columns(format));
-    return 16 * (divide_up(block_bytes(format) % 16 == 0 || is_plain(format) ? bytes : bytes + 15, 16) | 1);
+    return divide_up(block_bytes(format) % 16 == 0 || is_plain(format) ? bytes : bytes + 15, 16);
 }
+
+// An odd number of pieces spreads the rows over the banks.
+DEVICE constexpr int pitch_of(int format) { return 16 * (pieces_of(format) | 1); }
 
 // Two of a lane's four rows, on their way from global memory to its registers.
 template <int KIND> struct RowPair {
-    static constexpr int COLUMNS = staged_columns(KIND), PITCH = pitch_of(KIND);
+    static constexpr int COLUMNS = staged_columns(KIND), PITCH = pitch_of(KIND), PIECES = pieces_of(KIND);
+    static constexpr bool ALIGNED = 16 * PIECES == bytes_of(KIND, COLUMNS);
     const u8* rows[2];
     u8* slab;  // the second row lies 8 pitches further
     HalfGroup<KIND> groups[2];
 
-    DEVICE void stage(int column, int columns) {
+    // Copies a full set of pieces even at the end of a row, which saves working out how many are left.
+    DEVICE void stage(u32 column) {
         if (column % COLUMNS) return;
-        int bytes = bytes_of(KIND, min(COLUMNS, columns - column));
+        int t = lane_id() % 4;
         UNROLL for (int i = 0; i < 2; i++) {
-            const u8* start = rows[i] + bytes_of(KIND, column);
-            int skew = (int)(u64)start & 15;
-            UNROLL for (int turn = 0; turn < divide_up(PITCH, 64); turn++) {
-                int at = 64 * turn + lane_id() % 4 * 16;
-                if (at < skew + bytes) copy16(slab + 8 * PITCH * i + at, start - skew + at);
+            u64 start = (u64)rows[i] + column / COLUMNS * bytes_of(KIND, COLUMNS);
+            const u8* from = (const u8*)(ALIGNED ? start : start & ~15ull) + 16 * t;
+            UNROLL for (int piece = 0; piece < PIECES; piece += 4) {
+                if (rows[i] && (piece + 4 <= PIECES || t < PIECES % 4)) copy16(slab + 8 * PITCH * i + 16 * (piece + t), from + 16 * piece);
             }
         }
     }
 
-    DEVICE void read(int column, int columns) {
-        int mine = column + lane_id() % 4 * 32;
+    DEVICE void read(u32 column, u32 columns, bool remainder) {
+        u32 mine = column + lane_id() % 4 * 32;
         UNROLL for (int i = 0; i < 2; i++) {
-            int skew = ((int)(u64)rows[i] + bytes_of(KIND, column - column % COLUMNS)) & 15;
-            if (mine < columns) groups[i].read(slab + 8 * PITCH * i + skew, mine % COLUMNS / 32);
-            else groups[i].clear();
+            u32 skew = ALIGNED ? 0 : ((u32)(u64)rows[i] + column / COLUMNS * bytes_of(KIND, COLUMNS)) & 15;
+            groups[i].read(slab + 8 * PITCH * i + skew, mine % COLUMNS / 32, remainder);
         }
+        if (COLUMNS == STEP && mine >= columns) groups[0].clear(), groups[1].clear();
     }
 
     DEVICE void operand(u32 (&a)[4], int word) const {
@@ -89,34 +93,47 @@ KERNEL(THREADS, (TOKENS > 64 ? 256 : 384) / THREADS) gemm_matrix(ARGUMENTS(GemmA
     second.slab = slabs + 16 * first.PITCH + quad % 8 * second.PITCH;
     UNROLL for (int i = 0; i < 2; i++) first.rows[i] = tile.row(quad, i, columns), second.rows[i] = tile.row(quad, 2 + i, columns);
 
-    // An input that is several times as wide as the matrix holds terms of a sum, each of which meets the same weights.
-    int steps_per_term = divide_up(columns, STEP), steps = steps_per_term * (args.input.width / columns);
-    auto stage = [&](int step) {
-        int column = step % steps_per_term * STEP, piece = thread_id() % 16;
-        bool inside = column + 8 * piece < columns;
-        const u16* from = (const u16*)args.input.data + (inside ? step / steps_per_term * columns + column + 8 * piece : 0);
-        u8* to = token_buffers + step % 2 * TOKENS * TOKEN_BYTES + piece_offset(thread_id() / 16, piece);
-        UNROLL for (int turn = 0; turn < TOKENS * 16 / THREADS; turn++) {
-            int token = turn * THREADS / 16 + thread_id() / 16;
-            if (token < tile.tokens) {
-                copy16(to + turn * THREADS / 16 * TOKEN_BYTES, from + (u64)list.input_rows[token] * args.input.width, inside);
-            }
+    // An input twice as wide as the matrix holds two terms of a sum, and both meet the same weights. F32 weights are
+    // then two terms as well, and their second meets the input's first.
+    int terms = args.input.width == columns ? 1 : FORMAT == F32 ? 3 : 2;
+    // Eight lanes copy a run of tokens, half a step of one token at a time.
+    constexpr int RUN = TOKENS * 8 / THREADS;
+    int first_copied = thread_id() / 8 * RUN, piece = thread_id() % 8;
+    bool has_rows = (tile.first_quad + 8 * warp_id()) * (GATED ? 2 : 4) < tile.product->rows;
+    auto stage = [&](u8* tokens, int term, int column) {
+        if (first_copied < tile.tokens) {
+            const u8* from = args.input.data + 2 * (term == 1 ? columns + column : column) + 16 * piece;
+            u32 inputs[RUN];
+            load_words<16>(inputs, (const u8*)(list.inputs + first_copied));
+            auto copy_run = [&](bool whole) {
+                UNROLL for (int i = 0; i < 2 * RUN; i++) {
+                    bool inside = whole || column + 8 * piece + i % 2 * 64 < columns;
+                    const u8* source = from + 16ull * inputs[i / 2] + i % 2 * 128;
+                    copy16(tokens + first_copied * TOKEN_BYTES + piece_offset(i / 2, piece + i % 2 * 8), inside ? source : args.input.data, inside);
+                }
+            };
+            if (column + STEP <= columns) copy_run(true);
+            else copy_run(false);
         }
-        first.stage(column, columns);
-        second.stage(column, columns);
+        first.stage(column);
+        second.stage(column);
         commit_copies();
     };
 
     Sums sums = {};
-    stage(0);
-    _Pragma("unroll 1") for (int step = 0; step < steps; step++) {
+    int buffer = 0, term = 0, column = 0;
+    stage(token_buffers, 0, 0);
+    _Pragma("unroll 1") while (term < terms) {
         await_copies<0>();
         __syncthreads();
-        first.read(step % steps_per_term * STEP, columns);
-        second.read(step % steps_per_term * STEP, columns);
+        first.read(column, columns, term == 2);
+        second.read(column, columns, term == 2);
         sync_warp();
-        if (step + 1 < steps) stage(step + 1);
-        const u8* tokens = token_buffers + step % 2 * TOKENS * TOKEN_BYTES;
+        const u8* tokens = token_buffers + buffer;
+        buffer ^= TOKENS * TOKEN_BYTES, column += STEP;
+        if (column >= columns) column = 0, term++;
+        if (term < terms) stage(token_buffers + buffer, term, column);
+        if (!has_rows) continue;
         if (!GROUPED || tile.tokens > TOKENS * 3 / 4) multiply_step<TOKENS>(sums, first, second, tokens);
         else if (tile.tokens > TOKENS / 2) multiply_step<TOKENS * 3 / 4>(sums, first, second, tokens);
         else if (tile.tokens > TOKENS / 4) multiply_step<TOKENS / 2>(sums, first, second, tokens);
@@ -124,11 +141,11 @@ KERNEL(THREADS, (TOKENS > 64 ? 256 : 384) / THREADS) gemm_matrix(ARGUMENTS(GemmA
     }
     start_next_kernel();
 
-    UNROLL for (int eight = 0; eight < TOKENS / 8; eight++) {
-        UNROLL for (int i = 0; i < 2; i++) {
-            int token = 8 * eight + lane_id() % 4 * 2 + i;
-            float4 values = make_float4(sums[eight][0][i], sums[eight][0][2 + i], sums[eight][1][i], sums[eight][1][2 + i]);
-            if (token < tile.tokens) store_quad(args, tile, list, token, quad, values);
+    store_quads(args, tile, list, quad, [&](auto visit) {
+        UNROLL for (int index = 0; index < TOKENS / 4; index++) {
+            int eight = index / 2, i = index % 2;
+            if (GROUPED && index % 8 == 0 && 8 * eight >= tile.tokens) break;
+            visit(8 * eight + lane_id() % 4 * 2 + i, make_float4(sums[eight][0][i], sums[eight][0][2 + i], sums[eight][1][i], sums[eight][1][2 + i]));
         }
-    }
+    });
 }

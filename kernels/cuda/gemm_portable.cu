@@ -37,7 +37,7 @@ KERNEL(THREADS, 2) gemm_portable(ARGUMENTS(GemmArgs)) {
     float sums[MINE][4] = {};
     for (int column = 0; column < columns; column += STEP) {
         __syncthreads();
-        if (32 * part < STEP) {
+        if (row && 32 * part < STEP) {
             u32* to = (u32*)weights[16 * part] + slot;
             int group = column / 32 + part;
             if (FORMAT == SECOND_FORMAT || slot % 4 < 2) stage_group<FORMAT>(to, row, group, 32 * group < columns);
@@ -45,7 +45,7 @@ KERNEL(THREADS, 2) gemm_portable(ARGUMENTS(GemmArgs)) {
         }
         for (int item = thread_id(); item < tile.tokens * WORDS / 4; item += THREADS) {
             int token = item / (WORDS / 4), piece = item % (WORDS / 4), at = column + piece * STEP / (WORDS / 4);
-            const u8* from = args.input.data + index_of(args.input, list.input_rows[token], at) * (EXACT ? 4 : 2);
+            const u8* from = args.input.data + 16ull * list.inputs[token] + at * (EXACT ? 4 : 2);
             inputs[token][piece] = at < columns ? *(const uint4*)from : make_uint4(0, 0, 0, 0);
         }
         __syncthreads();
@@ -63,8 +63,7 @@ KERNEL(THREADS, 2) gemm_portable(ARGUMENTS(GemmArgs)) {
     }
     start_next_kernel();
 
-    UNROLL for (int i = 0; i < MINE; i++) {
-        int token = warp_id() * MINE + i;
-        if (token < tile.tokens) store_quad(args, tile, list, token, lane_id(), make_float4(sums[i][0], sums[i][1], sums[i][2], sums[i][3]));
-    }
+    store_quads(args, tile, list, lane_id(), [&](auto visit) {
+        UNROLL for (int i = 0; i < MINE; i++) visit(warp_id() * MINE + i, make_float4(sums[i][0], sums[i][1], sums[i][2], sums[i][3]));
+    });
 }

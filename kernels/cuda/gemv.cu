@@ -1,7 +1,7 @@
 // Several matrices times one input, for up to TOKENS tokens in a block.
 // Grid: tokens in runs of TOKENS (fastest, so that they share a read of the weights) times tiles of rows; streams.
 
-KERNEL(THREADS, TOKENS == 1 ? 4 : 3) gemv(ARGUMENTS(GemvArgs)) {
+KERNEL(THREADS, TOKENS == 1 ? 2 : 1) gemv(ARGUMENTS(GemvArgs)) {
     __shared__ float squares[TOKENS][THREADS / 32];
     start_next_kernel();
     int runs = divide_up(args.tokens, TOKENS), tile = blockIdx.x / runs, first_token = blockIdx.x % runs * TOKENS;
@@ -14,9 +14,10 @@ KERNEL(THREADS, TOKENS == 1 ? 4 : 3) gemv(ARGUMENTS(GemvArgs)) {
 
     SharedCursor cursor;
     u8* inputs = cursor.take(TOKENS * stride);
-    float* results = (float*)cursor.take(4 * TOKENS * product.tile_rows);
-    auto row_at = [&](int row) { return product.weights + ((u64)(first_row + row) * gridDim.y + stream) * shape.bytes; };
-    stage_rows(cursor.next, shape, rows, row_at);
+    const u8* first_weights = product.weights + ((u64)first_row * gridDim.y + stream) * shape.bytes;
+    u32 row_stride = gridDim.y * shape.bytes;
+    auto weights = stream_rows(cursor.take_ring(shape), shape, rows, [&](u32 row) { return first_weights + (u64)row * row_stride; });
+    weights.start();
     if (args.source.norm.weight && 32 * thread_id() < columns) prefetch(args.source.norm.weight + stream * columns + 32 * thread_id());
 
     await_inputs();
@@ -27,15 +28,19 @@ KERNEL(THREADS, TOKENS == 1 ? 4 : 3) gemv(ARGUMENTS(GemvArgs)) {
     }
     await_copies<0>();
     __syncthreads();
-    multiply_rows<TOKENS>(results, cursor.next, shape, rows, row_at, [&](int) { return Activations{inputs, shape.groups}; });
-    __syncthreads();
 
-    for (int item = thread_id(); item < rows * TOKENS; item += THREADS) {
-        int token = item % TOKENS, row = first_row + item / TOKENS;
-        if (token >= tokens) continue;
-        float factor = norm_factor(args.source, squares[token], columns);
-        int output_row = (first_token + token) * gridDim.y + stream;
-        deliver(product.sink, output_row, row, results[item] * factor);
-        if (args.norm_factors && tile == 0 && row == 0) args.norm_factors[output_row] = factor;
+    float factors[TOKENS];
+    UNROLL for (int token = 0; token < TOKENS; token++) {
+        factors[token] = norm_factor(args.source, squares[min(token, tokens - 1)], columns);
+        bool reports = args.norm_factors && tile == 0 && thread_id() == 0 && token < tokens;
+        if (reports) args.norm_factors[(first_token + token) * gridDim.y + stream] = factors[token];
     }
+    weights.template multiply<TOKENS>([&](int) { return Activations{inputs, shape.groups}; }, [&](int row, const float (&sums)[TOKENS]) {
+        for (int index = weights.lane(); index < TOKENS * product.sink.streams; index += 1 << shape.lane_bits) {
+            int token = index % TOKENS;
+            float value = 0.0f;
+            UNROLL for (int i = 0; i < TOKENS; i++) value = i == token ? sums[i] * factors[i] : value;
+            if (token < tokens) deliver(product.sink, (first_token + token) * gridDim.y + stream, index / TOKENS, first_row + row, value);
+        }
+    });
 }

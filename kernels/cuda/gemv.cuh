@@ -1,10 +1,11 @@
 // Products with a few tokens, which are bound by the weights' bytes.
 //
-// A block first starts copying its rows of weights to shared memory, which needs no input and so overlaps the kernel
-// before it. It then quantizes the input for itself, and a few lanes multiply each row.
+// A launch has one block for each processor, with half its registers and shared memory, so that the next launch fits
+// beside it. A block first starts copying rows of weights to a ring in shared memory, which needs no input and so
+// overlaps the kernel before it. It then quantizes the input for itself, and a few lanes multiply each row.
 // Constants: FORMATS, a bit for each format that the kernel must know.
 
-constexpr int THREADS = 256;
+constexpr int THREADS = 512;
 
 // One token's input in shared memory: f32 for plain weights, else int8 in planes that lanes read without conflicts.
 struct Activations {
@@ -21,26 +22,22 @@ struct Activations {
     DEVICE float* scales() const { return (float*)(bytes + 40 * groups) + skipped; }
 };
 
-// `fetch(column)` gives four values. The loads of a batch are all in flight before the first is used.
-template <class Fetch> DEVICE void prepare(const Activations& to, bool plain, Fetch fetch) {
-    constexpr int BATCH = 4;
+// `finish(fetch(column))` gives four values. `fetch` only loads, so a batch's loads are all in flight at once.
+template <int BATCH, class Fetch, class Finish> DEVICE void prepare(const Activations& to, bool plain, Fetch fetch, Finish finish) {
     int quads = 8 * to.groups;
-    for (int first = 0; first < quads; first += BATCH * THREADS) {
-        float4 batch[BATCH];
+    for (int first = 32 * warp_id(); first < quads; first += BATCH * THREADS) {
+        decltype(fetch(0)) batch[BATCH];
+        UNROLL for (int i = 0; i < BATCH; i++) batch[i] = fetch(4 * min(first + i * THREADS + lane_id(), quads - 1));
         UNROLL for (int i = 0; i < BATCH; i++) {
-            int quad = first + i * THREADS + thread_id();
-            batch[i] = quad < quads ? fetch(4 * quad) : splat(0.0f);
-        }
-        UNROLL for (int i = 0; i < BATCH; i++) {
-            int quad = first + i * THREADS + thread_id(), group = quad / 8;
-            if (quad - lane_id() >= quads) break;
-            float4 x = batch[i];
+            if (first + i * THREADS >= quads) break;
+            int quad = first + i * THREADS + lane_id(), group = quad / 8;
+            float4 x = quad < quads ? finish(batch[i]) : splat(0.0f);
             if (plain) {
                 if (quad < quads) to.values()[quad] = x;
                 continue;
             }
             float largest = warp_max(largest_magnitude(x), 8), scale = largest * (1.0f / 127);
-            x = times(x, largest > 1e-30f ? __fdividef(127.0f, largest) : 0.0f);
+            x = times(x, largest > 1e-30f ? 127.0f * fast_inverse(largest) : 0.0f);
             u32 codes = pick_bytes(pick_bytes(__float2int_rn(x.x), __float2int_rn(x.y), 0x40),
                                    pick_bytes(__float2int_rn(x.z), __float2int_rn(x.w), 0x40), 0x5410);
             int sum = warp_sum(dot4(codes, EACH_BYTE, 0), 4);
@@ -52,38 +49,26 @@ template <class Fetch> DEVICE void prepare(const Activations& to, bool plain, Fe
     }
 }
 
-// Prepares a row, times the norm's weight. The norm's division is left to `norm_factor`, which saves a barrier.
+// Prepares a row of f32, times the norm's weight. The norm's division is left to `norm_factor`, which saves a barrier.
 DEVICE void prepare_input(const Activations& to, bool plain, const Source& source, int row, int first_column, float* squares) {
     float sum = 0.0f;
-    prepare(to, plain, [&](int column) {
-        float4 x = load4(source.rows, row, first_column + column);
-        if (source.gated) x = times(each(x, [](float gate) { return silu(gate); }), load4(source.rows, row, source.rows.width / 2 + column));
+    const float* values = (const float*)source.rows.data + index_of(source.rows, row, first_column);
+    const float* second = source.gated ? values + source.rows.width / 2 : source.norm.weight ? source.norm.weight + first_column : nullptr;
+    struct Fetched { float4 values, second; };
+    auto fetch = [&](int column) { return Fetched{load4(values, column), second ? load4(second, column) : splat(1.0f)}; };
+    prepare<3>(to, plain, fetch, [&](Fetched fetched) {
+        float4 x = source.gated ? each(fetched.values, [](float gate) { return silu(gate); }) : fetched.values;
         sum = dot(x, x, sum);
-        return source.norm.weight ? times(x, load4(source.norm.weight, first_column + column)) : x;
+        return times(x, fetched.second);
     });
     sum = warp_sum(sum);
     if (lane_id() == 0) squares[warp_id()] = sum;
 }
 
+// For a whole warp.
 DEVICE float norm_factor(const Source& source, const float* squares, int columns) {
     if (!source.norm.weight) return 1.0f;
-    float sum = 0.0f;
-    UNROLL for (int warp = 0; warp < THREADS / 32; warp++) sum += squares[warp];
-    return inverse_rms(sum, columns, source.norm.epsilon);
-}
-
-// Starts the copy of `count` rows, the i-th from `row_at(i)`. Each keeps its offset within 16 bytes.
-template <class RowAt> DEVICE void stage_rows(u8* slab, const RowShape& shape, int count, RowAt row_at) {
-    if (shape.pitch == 0) return;
-    int lanes = 1 << shape.lane_bits;
-    for (int item = thread_id() >> shape.lane_bits; item < count; item += THREADS >> shape.lane_bits) {
-        const u8* row = row_at(item);
-        int skew = (int)(u64)row & 15;
-        for (int at = 16 * (thread_id() & (lanes - 1)); at < skew + shape.bytes; at += 16 * lanes) {
-            copy16(slab + item * shape.pitch + at, row - skew + at);
-        }
-    }
-    commit_copies();
+    return inverse_rms(warp_sum(squares[lane_id() % (THREADS / 32)], THREADS / 32), columns, source.norm.epsilon);
 }
 
 // This lane's share of one row's products with `COUNT` inputs, which lie one after another.
@@ -131,25 +116,74 @@ template <int FORMAT = 0, class Action> DEVICE void with_format(int format, Acti
     }
 }
 
-// Multiplies staged rows by `input_of(i)`, and leaves row i's products in `results[i * COUNT]` onwards.
-template <int COUNT, class RowAt, class InputOf>
-DEVICE void multiply_rows(float* results, const u8* slab, const RowShape& shape, int count, RowAt row_at, InputOf input_of) {
-    int lanes = 1 << shape.lane_bits, lane = thread_id() & (lanes - 1);
-    for (int first = 32 * warp_id() >> shape.lane_bits; first < count; first += THREADS >> shape.lane_bits) {
-        int wanted = first + (lane_id() >> shape.lane_bits), item = min(wanted, count - 1);
+// A block's `count` rows of one shape, the i-th at `row_at(i)`. The lanes that multiply a row also copy it, so the ring
+// needs no barrier. A row keeps its offset within 16 bytes.
+template <class RowAt> struct RowStream {
+    u8* ring;
+    const RowShape& shape;
+    int count;
+    RowAt row_at;
+
+    DEVICE int lane() const { return thread_id() & ((1 << shape.lane_bits) - 1); }
+
+    DEVICE void copy(int item, int slot) const {
         const u8* row = row_at(item);
-        Activations input = input_of(item);
-        float sums[COUNT] = {};
-        with_format(shape.format, [&](auto known) {
-            constexpr int FORMAT = decltype(known)::value;
-            if (is_plain(FORMAT) && shape.pitch == 0) multiply_row<FORMAT>(sums, row, shape, input);
-            else multiply_row<FORMAT>(sums, slab + item * shape.pitch + ((int)(u64)row & 15), shape, input);
-        });
-        UNROLL for (int token = 0; token < COUNT; token++) {
-            float sum = warp_sum(sums[token], lanes);
-            if (lane == 0 && wanted < count) results[item * COUNT + token] = sum;
+        int skew = (int)(u64)row & 15;
+        _Pragma("unroll 2") for (int at = 16 * lane(); at < skew + shape.bytes; at += 16 << shape.lane_bits) {
+            stream16(ring + slot * shape.pitch + at, row - skew + at);
         }
     }
+
+    // Fills the ring, and asks the L2 cache for as much again.
+    DEVICE void start() const {
+        int first = thread_id() >> shape.lane_bits;
+        for (int item = first; first < shape.turn_rows && item < min(count, 2 * shape.ring_rows); item += shape.turn_rows) {
+            if (item < shape.ring_rows && shape.pitch) copy(item, item);
+            else for (int at = 128 * lane(); at < shape.bytes; at += 128 << shape.lane_bits) prefetch(row_at(item) + at);
+        }
+        commit_copies();
+    }
+
+    // Once the first copies have been awaited. All the lanes of row i call `emit(i, sums)` with its products.
+    template <int COUNT, class InputOf, class Emit> DEVICE void multiply(InputOf input_of, Emit emit) const {
+        int first = 32 * warp_id() >> shape.lane_bits, mine = lane_id() >> shape.lane_bits;
+        if (first >= shape.turn_rows) return;
+        for (int first_slot = first; first < count; first += shape.turn_rows) {
+            if (first >= shape.ring_rows) {
+                if (shape.ring_rows >= 3 * shape.turn_rows) await_copies<2>();
+                else if (shape.ring_rows == 2 * shape.turn_rows) await_copies<1>();
+                else await_copies<0>();
+                sync_warp();
+            }
+            int item = min(first + mine, count - 1), slot = first_slot + item - first;
+            const u8* row = row_at(item);
+            Activations input = input_of(item);
+            float sums[COUNT] = {};
+            with_format(shape.format, [&](auto known) {
+                constexpr int FORMAT = decltype(known)::value;
+                if (is_plain(FORMAT) && shape.pitch == 0) multiply_row<FORMAT>(sums, row, shape, input);
+                else multiply_row<FORMAT>(sums, ring + slot * shape.pitch + ((int)(u64)row & 15), shape, input);
+            });
+            sync_warp();
+            if (item + shape.ring_rows < count && shape.pitch) copy(item + shape.ring_rows, slot);
+            commit_copies();
+            UNROLL for (float& sum : sums) sum = warp_sum(sum, 1 << shape.lane_bits);
+            if (first + mine < count) emit(item, sums);
+            first_slot += shape.turn_rows;
+            if (first_slot >= shape.ring_rows) first_slot -= shape.ring_rows;
+        }
+    }
+
+    // Leaves row i's one product in `results[i]`.
+    template <class InputOf> DEVICE void multiply_into(float* results, InputOf input_of) const {
+        multiply<1>(input_of, [&](int item, const float (&sums)[1]) {
+            if (lane() == 0) results[item] = sums[0];
+        });
+    }
+};
+
+template <class RowAt> DEVICE RowStream<RowAt> stream_rows(u8* ring, const RowShape& shape, int count, RowAt row_at) {
+    return {ring, shape, count, row_at};
 }
 
 // Hands out shared memory in the order in which the launcher added it up.
@@ -161,4 +195,6 @@ struct SharedCursor {
         next += (bytes + 15) & ~15;
         return taken;
     }
+
+    DEVICE u8* take_ring(const RowShape& shape) { return take(shape.ring_bytes); }
 };

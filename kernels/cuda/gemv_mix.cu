@@ -1,7 +1,7 @@
 // The second half of a decode step's mixer, after `gemv` has left each stream's share of the down and inject products.
 // Grid: tiles of output values; tokens.
 
-KERNEL(THREADS, 4) mix_up(ARGUMENTS(MixUpArgs)) {
+KERNEL(THREADS, 2) mix_up(ARGUMENTS(MixUpArgs)) {
     start_next_kernel();
     const RowShape& shape = args.shape;
     int token = blockIdx.y, count = args.count, width = args.output.width, rank = 32 * shape.groups;
@@ -12,35 +12,37 @@ KERNEL(THREADS, 4) mix_up(ARGUMENTS(MixUpArgs)) {
     float* results = (float*)cursor.take(4 * count * args.tile_values);
     auto column_of = [&](int item) { return item / values * width + first + item % values; };
     auto row_at = [&](int item) { return args.weights + (u64)column_of(item) * shape.bytes; };
-    stage_rows(cursor.next, shape, count * values, row_at);
+    auto weights = stream_rows(cursor.take_ring(shape), shape, count * values, row_at);
+    weights.start();
     int item = min(thread_id(), count * values - 1);
-    float normed = args.norm_weight[column_of(item)];
+    int column = column_of(item);
+    float norm_weight = args.norm_weight[column];
 
     await_inputs();
-    normed *= load(args.streams, token, column_of(item)) * args.norm_factors[token * count + item / values];
-    prepare(input, shape.plain, [&](int column) {
+    float residual = load(args.streams, token, column), factor = args.norm_factors[token * count + item / values];
+    int target = THREADS - 1 - thread_id();
+    if (args.inject && blockIdx.x == 0 && target < count) {
+        float sum = 0.0f;
+        _Pragma("unroll 4") for (int stream = 0; stream < count; stream++) sum += args.inject[(token * count + stream) * count + target];
+        args.inject_weights[token * count + target] = 2.0f * sigmoid(sum / count);
+    }
+    prepare<1>(input, shape.plain, [&](int column) {
         float4 sum = splat(0.0f);
         _Pragma("unroll 4") for (int stream = 0; stream < count; stream++) {
             sum = add_scaled(sum, load4(args.down, (token * count + stream) * rank + column), 1.0f / count);
         }
-        return each(sum, [](float x) { return silu(x); });
-    });
+        return sum;
+    }, [](float4 sum) { return each(sum, [](float x) { return silu(x); }); });
     await_copies<0>();
     __syncthreads();
-    multiply_rows<1>(results, cursor.next, shape, count * values, row_at, [&](int) { return input; });
+    weights.multiply_into(results, [&](int) { return input; });
     __syncthreads();
-    if (item == thread_id()) results[item] = sigmoid(results[item]) * normed;
+    if (item == thread_id()) results[item] = sigmoid(results[item]) * residual * factor * norm_weight;
     __syncthreads();
 
     if (thread_id() < values) {
         float sum = 0.0f;
         for (int stream = 0; stream < count; stream++) sum += results[stream * values + thread_id()];
         store(args.output, token, first + thread_id(), sum / count);
-    }
-    int target = THREADS - 1 - thread_id();
-    if (args.inject && blockIdx.x == 0 && target < count) {
-        float sum = 0.0f;
-        for (int stream = 0; stream < count; stream++) sum += args.inject[(token * count + stream) * count + target];
-        args.inject_weights[token * count + target] = 2.0f * sigmoid(sum / count);
     }
 }

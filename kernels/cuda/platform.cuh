@@ -4,6 +4,7 @@
 // its family lists, and the family's own file, in that order.
 
 #define DEVICE __device__ __forceinline__
+#define OUT_OF_LINE __device__ __noinline__
 #define KERNEL(threads, blocks) extern "C" __global__ void __launch_bounds__(threads, blocks)
 #define ARGUMENTS(Type) const __grid_constant__ Type args
 
@@ -78,6 +79,11 @@ DEVICE float fast_exp2(float x) {
     return x;
 }
 
+DEVICE float fast_inverse(float x) {
+    asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
 // ---- Warps of 32 lanes, all of which take part.
 
 DEVICE void sync_warp() { __syncwarp(); }
@@ -119,6 +125,18 @@ DEVICE void copy16(void* shared, const void* global, bool valid = true) {
                  "l"(global), "r"(valid ? 16 : 0));
 #else
     *(uint4*)shared = valid ? *(const uint4*)global : make_uint4(0, 0, 0, 0);
+#endif
+}
+
+// For weights that are read once: they leave the L2 cache first, so that code and activations stay in it.
+DEVICE void stream16(void* shared, const void* global) {
+#if MATRIX_TIER
+    u64 policy;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"((u32)__cvta_generic_to_shared(shared)),
+                 "l"(global), "l"(policy));
+#else
+    copy16(shared, global);
 #endif
 }
 

@@ -10,11 +10,18 @@ template <int COUNT> DEVICE void add_parts(float4& sum, const Delivery& delivery
 
 DEVICE void deliver_row(const Delivery& delivery, int row) {
     const Sink& sink = delivery.sink;
+    float shared_weight = delivery.shared_gate ? sigmoid(delivery.shared_gate[row]) : 1.0f;
     if (sink.width % 4) {
-        for (int column = thread_id(); column < sink.width; column += THREADS) deliver(sink, row, column, load(delivery.parts, row, column));
+        for (int at = thread_id(); at < sink.streams * sink.width; at += THREADS) {
+            int column = at % sink.width;
+            float sum = delivery.shared.data ? load(delivery.shared, row, column) * shared_weight : 0.0f;
+            for (int part = row * delivery.part_count; part < (row + 1) * delivery.part_count; part++) {
+                sum = fmaf(load(delivery.parts, part, column), delivery.part_weights ? delivery.part_weights[part] : 1.0f, sum);
+            }
+            deliver(sink, row, at / sink.width, column, sum);
+        }
         return;
     }
-    float shared_weight = delivery.shared_gate ? sigmoid(delivery.shared_gate[row]) : 1.0f;
     for (int column = 4 * thread_id(); column < sink.width; column += 4 * THREADS) {
         float4 sum = delivery.shared.data ? times(load4(delivery.shared, row, column), shared_weight) : splat(0.0f);
         int part = row * delivery.part_count, end = part + delivery.part_count;

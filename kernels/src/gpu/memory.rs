@@ -12,8 +12,8 @@ use crate::backend::Footprint;
 
 pub const ALIGNMENT: usize = 256;
 
-/// Kernels read whole 16-byte pieces, so they may touch this much beyond a region.
-const SLACK: usize = 16;
+/// Kernels fetch weights in whole steps of 128 values, so they may read this much beyond the last row.
+const SLACK: usize = 512;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Key {

@@ -95,7 +95,8 @@ fn every_kernel_compiles_for_every_architecture() {
             Toolchain { compiler, architecture: architecture.into(), tier, cache: Toolchain::default_cache() };
         let built = toolchain.build_all(variants).unwrap();
         println!("{architecture}: {} variants", built.len());
-        for family in lower::FAMILIES.iter().filter(|family| tier == Tier::Matrix || family.name != "gemm_matrix") {
+        let other_tier = if tier == Tier::Matrix { "gemm_portable" } else { "gemm_matrix" };
+        for family in lower::FAMILIES.iter().filter(|family| family.name != other_tier) {
             assert!(
                 built.iter().any(|(variant, _)| variant.family.name == family.name),
                 "{} was left out",

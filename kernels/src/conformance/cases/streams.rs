@@ -105,9 +105,10 @@ fn add_delta_net(cases: &mut Cases) {
         });
     }
     // The chunked form divides by decays, which may be 0, and solves a triangular system, which is hardest when keys
-    // are alike and nothing is forgotten.
+    // are alike and nothing is forgotten. With no memory a head gives `norm((q . k) v)`, which has no stable value near
+    // `q . k = 0`, so queries and keys are alike there too.
     for (name, decay, alpha, beta, qkv) in
-        [("forgets_all", -40.0, 60.0, 0.0, 0.0), ("forgets_nothing", -1e-4, 0.0, 6.0, 2.0)]
+        [("forgets_all", -40.0, 60.0, 0.0, 2.0), ("forgets_nothing", -1e-4, 0.0, 6.0, 2.0)]
     {
         cases.add(format!("delta_net/{name}"), move |mut builder| {
             let output = builder.result(128);

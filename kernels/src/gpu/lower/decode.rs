@@ -1,7 +1,7 @@
 //! A decode step's embedding, projections, feed-forward blocks and experts.
 
 use super::experts::routing_constants;
-use super::gemv::{RowShape, Source, THREADS};
+use super::gemv::{RowShape, Source, THREADS, input_bytes};
 use super::program::{Weights, format_bits};
 use super::{Launch, Lifetime, Lowering};
 use crate::Result;
@@ -53,7 +53,6 @@ device_structs! {
         experts: i32,
         rows: i32,
         tile_rows: i32,
-        batch: i32,
     }
 }
 
@@ -126,9 +125,8 @@ impl Lowering<'_> {
         )?;
 
         let (down, shared_down) = (routed[2], shared.map(|shared| shared[2]));
-        let shape = |weights: &Weights| RowShape::new(weights, weights.columns, self.shared_limit() / 2);
-        let shapes = [shape(&down), shared_down.as_ref().map(shape).unwrap_or_default()];
-        let (tile_rows, batch, bytes) = self.down_tile(&shapes, down.rows, op.chosen);
+        let tile_rows = down.rows.div_ceil(self.program.processors);
+        let (shapes, bytes) = self.down_shapes(&down, shared_down.as_ref(), tile_rows, op.chosen);
         let arguments = ExpertsDownArgs {
             hidden,
             sink: self.sink(&op.output, down.rows),
@@ -140,7 +138,6 @@ impl Lowering<'_> {
             experts,
             rows: down.rows as i32,
             tile_rows: tile_rows as i32,
-            batch: batch as i32,
         };
         let launch = Launch::new([down.rows.div_ceil(tile_rows), self.rows], THREADS).shared(bytes);
         self.launch((&GEMV_EXPERTS, "experts_down"), &constants, launch, &arguments)
@@ -148,32 +145,33 @@ impl Lowering<'_> {
 
     /// With the shared memory that a block takes.
     fn gate_up(&self, [gate, up, _]: &[Weights; 3], slots: usize) -> (GateUp, usize) {
-        let shapes = [gate, up].map(|weights| RowShape::new(weights, weights.columns, self.shared_limit() / 3));
-        let second_input = if shapes[0].plain == shapes[1].plain { 0 } else { shapes[1].input_bytes() };
-        let inputs = shapes[0].input_bytes() + second_input + PADDING;
-        let cost = (shapes[0].pitch + shapes[1].pitch) as usize + 2 * size_of::<f32>();
-        let slab = self.slab_bytes(2 * slots * gate.rows * shapes[0].bytes as usize) / 2;
-        let tile_rows = shapes[0].tile_rows(slab, self.shared_limit().saturating_sub(inputs), cost).min(gate.rows);
+        let tile_rows = gate.rows.div_ceil((self.program.processors / slots).max(1));
+        let alike = gate.format.is_quantized() == up.format.is_quantized();
+        let inputs = input_bytes(gate, gate.columns) + if alike { 0 } else { input_bytes(up, up.columns) };
+        let fixed = inputs + 2 * tile_rows * size_of::<f32>() + PADDING;
+        let room = self.shared_limit().saturating_sub(fixed) / 2;
+        let shapes = [gate, up].map(|weights| RowShape::new(weights, tile_rows, weights.columns, room));
         let part =
             GateUp { weights: [gate.address, up.address], shapes, rows: gate.rows as i32, tile_rows: tile_rows as i32 };
-        (part, inputs + tile_rows * cost)
+        (part, fixed + (shapes[0].ring_bytes + shapes[1].ring_bytes) as usize)
     }
 
-    /// Rows for a block, experts at a time, and the shared memory for that. Every block quantizes all the hidden values,
-    /// so there is one for each processor if that fits.
-    fn down_tile(&self, [routed, shared]: &[RowShape; 2], rows: usize, chosen: usize) -> (usize, usize, usize) {
-        let bytes = |tile_rows: usize, batch: usize| {
-            let slot = |shape: &RowShape| shape.input_bytes() + tile_rows * shape.pitch as usize;
-            batch * slot(routed) + slot(shared) + (chosen + 1) * tile_rows * size_of::<f32>() + PADDING
-        };
-        let (mut tile_rows, mut batch) = (rows.div_ceil(self.program.processors), chosen);
-        while bytes(tile_rows, batch) > self.shared_limit() && (tile_rows, batch) != (1, 1) {
-            if tile_rows > 4 || batch == 1 {
-                tile_rows = tile_rows.div_ceil(2);
-            } else {
-                batch = batch.div_ceil(2);
-            }
-        }
-        (tile_rows, batch, bytes(tile_rows, batch))
+    /// Of the routed experts and the shared one, with the shared memory that a block takes.
+    fn down_shapes(
+        &self,
+        routed: &Weights,
+        shared: Option<&Weights>,
+        tile_rows: usize,
+        chosen: usize,
+    ) -> ([RowShape; 2], usize) {
+        let inputs = chosen * input_bytes(routed, routed.columns)
+            + shared.map_or(0, |shared| input_bytes(shared, shared.columns));
+        let fixed = inputs + (chosen + 1) * tile_rows * size_of::<f32>() + PADDING;
+        let room = self.shared_limit().saturating_sub(fixed);
+        let shared =
+            shared.map(|shared| RowShape::new(shared, tile_rows, shared.columns, room / 4)).unwrap_or_default();
+        let routed =
+            RowShape::new(routed, chosen * tile_rows, routed.columns, room.saturating_sub(shared.ring_bytes as usize));
+        ([routed, shared], fixed + (routed.ring_bytes + shared.ring_bytes) as usize)
     }
 }

@@ -62,9 +62,8 @@ impl Lowering<'_> {
             shared_gate = self.scratch_rows(Lifetime::Delivery, self.rows, 1, false);
             products.push(Product::new(self.program.exact_matrix(gate), shared_gate));
         }
-        // 16-bit weights times two f16 terms of the input give f32's accuracy on the matrix units.
-        let split =
-            self.program.tier == Tier::Matrix && products.iter().all(|product| product.weights.format != Format::F32);
+        // Two f16 terms for each value come close to f32's accuracy on the matrix units.
+        let split = self.program.tier == Tier::Matrix;
         let exact = self.scratch_rows(Lifetime::Op, self.rows, op.router.columns * if split { 2 } else { 1 }, split);
         let input = self.stage_streams(op.input.buffer, op.input.norm.as_ref(), 1, exact)?;
         self.gemm(if split { Staged { rows: exact, ..input } } else { Staged::scaled(exact, 1.0) }, &products, None)?;
@@ -74,7 +73,7 @@ impl Lowering<'_> {
     /// The groups, and each assignment's weight.
     fn group(&mut self, op: &Experts, logits: Ptr<f32>, formats: [Format; 3]) -> Result<(Groups, Ptr<f32>)> {
         let (constants, experts, assigned) = (routing_constants(op)?, op.router.rows, self.rows * op.chosen);
-        let tile_tokens = self.tile_tokens(&formats, assigned / experts >= NARROW_TILE * 3 / 4);
+        let tile_tokens = self.tile_tokens(&formats, true, assigned / experts >= NARROW_TILE * 3 / 4);
         // Every expert may end with a tile that is not full.
         let most_tiles = |tile_tokens: usize| assigned / tile_tokens + experts.min(assigned);
         let route = RouteArgs {

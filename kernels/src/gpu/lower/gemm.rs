@@ -112,8 +112,10 @@ fn matrix_shared_bytes(formats: [Format; 2], tile_tokens: usize) -> usize {
 
 impl Lowering<'_> {
     /// The wide tile unpacks each weight half as often, where it fits and has the tokens to fill it.
-    pub(super) fn tile_tokens(&self, formats: &[Format], enough_tokens: bool) -> usize {
-        let fits = |&format: &Format| matrix_shared_bytes([format; 2], 2 * NARROW_TILE) <= self.shared_limit();
+    pub(super) fn tile_tokens(&self, formats: &[Format], grouped: bool, enough_tokens: bool) -> usize {
+        // A list of output rows goes beyond what is set aside for fixed arrays.
+        let room = self.shared_limit() - if grouped { 2 * NARROW_TILE * size_of::<i32>() } else { 0 };
+        let fits = |&format: &Format| matrix_shared_bytes([format; 2], 2 * NARROW_TILE) <= room;
         let wide = self.program.tier == Tier::Matrix && enough_tokens && formats.iter().all(fits);
         if wide { 2 * NARROW_TILE } else { NARROW_TILE }
     }
@@ -157,8 +159,8 @@ impl Lowering<'_> {
 
         let exact = !input.rows.half;
         let fills_the_card = tiles * (self.rows / (2 * NARROW_TILE)) >= 2 * self.program.processors;
-        let tile_tokens =
-            groups.map_or_else(|| self.tile_tokens(&formats, fills_the_card && !exact), |groups| groups.tile_tokens);
+        let tile_tokens = groups
+            .map_or_else(|| self.tile_tokens(&formats, false, fills_the_card && !exact), |groups| groups.tile_tokens);
         let grid = [tiles, groups.map_or(self.rows.div_ceil(tile_tokens), |groups| groups.tile_count)];
         let mut constants = vec![
             ("FORMAT", formats[0] as usize),

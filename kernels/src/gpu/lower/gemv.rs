@@ -8,16 +8,14 @@ use crate::network::Input;
 
 family!(GEMV = "gemv", ["formats.cuh", "gemv.cuh"], { gemv(GemvArgs) });
 
-pub const THREADS: usize = 256;
-
-/// Bytes of weights for a block, at most. Several blocks fit a processor, so some fetch while others multiply.
-const SLAB_BYTES: usize = 40 << 10;
+pub const THREADS: usize = 512;
 
 const MOST_PRODUCTS: usize = 6;
 
 device_structs! {
     #[derive(Default)]
     struct Source {
+        /// In f32.
         rows: Rows,
         norm: Scaling,
         /// A row holds a gate's results, then an up matrix's; the input is `silu(gate) * up`.
@@ -36,6 +34,10 @@ device_structs! {
         pitch: i32,
         /// Two to this power lanes share a row.
         lane_bits: i32,
+        /// Rows that the block multiplies at once, and that its ring holds: a whole number of turns.
+        turn_rows: i32,
+        ring_rows: i32,
+        ring_bytes: i32,
     }
 
     #[derive(Default)]
@@ -59,47 +61,62 @@ device_structs! {
     }
 }
 
+/// Bytes of one token's input in shared memory, as `Activations::size` has them.
+pub fn input_bytes(weights: &Weights, columns: usize) -> usize {
+    columns / 32 * if weights.format.is_quantized() { 48 } else { 128 }
+}
+
 impl RowShape {
-    /// For `columns` of each row of `weights`, in a block that has `room` bytes for such rows.
-    pub fn new(weights: &Weights, columns: usize, room: usize) -> RowShape {
+    /// For `rows` rows of `columns` values, in a block that has `room` bytes for their ring.
+    pub fn new(weights: &Weights, rows: usize, columns: usize, room: usize) -> RowShape {
         let (plain, bytes) = (!weights.format.is_quantized(), weights.format.row_bytes(columns));
         // A lane takes a group at a time, or four plain values: the most lanes that leave the fewest idle.
         let pieces = if plain { columns / 4 } else { columns / 32 };
         let lane_bits =
             (2..=5).rev().min_by_key(|bits| pieces.next_multiple_of(1 << bits)).expect("the range has values");
+        let (warp_rows, most_rows) = (32 >> lane_bits, THREADS >> lane_bits);
         // Room for the offset within 16 bytes and for reads just beyond the end; odd, to spread rows over the banks.
-        let pitch = 16 * ((bytes + if bytes % 16 == 0 { 4 } else { 19 }).div_ceil(16) | 1);
-        let in_place = plain && (THREADS >> lane_bits) * pitch > room;
+        let mut pitch = 16 * ((bytes + if bytes % 16 == 0 { 4 } else { 19 }).div_ceil(16) | 1);
+        let mut fitting = room / pitch;
+        if plain && fitting < rows.min(most_rows / 2) {
+            (pitch, fitting) = (0, most_rows);
+        } else if fitting >= rows {
+            fitting = rows.next_multiple_of(most_rows);
+        }
+        let turn_rows = (fitting / warp_rows * warp_rows).clamp(warp_rows, most_rows);
+        let ring_rows = (fitting / turn_rows).max(1) * turn_rows;
         RowShape {
             format: weights.format as i32,
             plain,
             groups: columns as i32 / 32,
             bytes: bytes as i32,
-            pitch: if in_place { 0 } else { pitch as i32 },
+            pitch: pitch as i32,
             lane_bits,
+            turn_rows: turn_rows as i32,
+            ring_rows: ring_rows as i32,
+            ring_bytes: (ring_rows.min(rows) * pitch) as i32,
         }
     }
+}
 
-    /// Bytes of one token's input in shared memory, as `Activations::size` has them.
-    pub fn input_bytes(&self) -> usize {
-        self.groups as usize * if self.plain { 128 } else { 48 }
-    }
-
-    /// Rows for a block: whole turns of its lanes, about `slab` bytes, and no more than fit `room` at `cost` bytes each.
-    pub fn tile_rows(&self, slab: usize, room: usize, cost: usize) -> usize {
-        let turn = THREADS >> self.lane_bits;
-        (turn * (slab / (turn * self.bytes as usize)).max(1)).min(room / cost).max(1)
+/// Rows in a tile of each matrix, so that about `blocks` tiles of equal cost cover them all, and no more if possible.
+fn share_out(matrices: &[Weights], blocks: usize) -> Vec<usize> {
+    // Unpacking a value costs about as much as fetching half a byte.
+    let cost = |weights: &Weights| weights.format.row_bytes(weights.columns) + weights.columns / 2;
+    let total: usize = matrices.iter().map(|weights| weights.rows * cost(weights)).sum();
+    let mut budget = total.div_ceil(blocks);
+    loop {
+        let tiles = |weights: &Weights| weights.rows.div_ceil((budget / cost(weights)).max(1));
+        if matrices.iter().map(tiles).sum::<usize>() <= blocks.max(matrices.len()) {
+            return matrices.iter().map(|weights| weights.rows.div_ceil(tiles(weights))).collect();
+        }
+        budget += budget.div_ceil(32);
     }
 }
 
 impl Lowering<'_> {
     pub(super) fn source(&mut self, input: &Input) -> Source {
         Source { rows: self.buffer(input.buffer), norm: self.scaling(input.norm.as_ref()), gated: false }
-    }
-
-    /// Bytes for each block that give every processor two blocks of a launch that reads `total`.
-    pub(super) fn slab_bytes(&self, total: usize) -> usize {
-        (total / (2 * self.program.processors)).min(SLAB_BYTES)
     }
 
     pub(super) fn gemv(&mut self, source: Source, products: &[(Weights, Sink)]) -> Result<()> {
@@ -114,23 +131,20 @@ impl Lowering<'_> {
         norm_factors: Ptr<f32>,
     ) -> Result<()> {
         let (limit, columns) = (self.shared_limit(), products[0].0.columns / streams);
-        let inputs = products.iter().map(|(weights, _)| RowShape::new(weights, columns, limit).input_bytes());
-        let widest = inputs.max().expect("there is a product");
+        let widest =
+            products.iter().map(|(weights, _)| input_bytes(weights, columns)).max().expect("there is a product");
         let fits = |tokens: &usize| *tokens < 2 * self.rows && tokens * widest <= limit / 2;
         let tokens = [4, 2].into_iter().find(fits).unwrap_or(1);
 
         for products in products.chunks(MOST_PRODUCTS) {
-            let total =
-                products.iter().map(|(weights, _)| weights.rows * weights.format.row_bytes(weights.columns)).sum();
+            let matrices: Vec<_> = products.iter().map(|&(weights, _)| weights).collect();
+            let tile_rows = share_out(&matrices, (self.program.processors / streams).max(1));
             let mut arguments =
                 GemvArgs { source, products: Default::default(), norm_factors, tokens: self.rows as i32 };
             let (mut tiles, mut shared) = (0, 0);
-            for (place, &(weights, sink)) in arguments.products.iter_mut().zip(products) {
-                let inputs = tokens * RowShape::new(&weights, columns, limit).input_bytes() + 16;
-                let room = limit.saturating_sub(inputs);
-                let shape = RowShape::new(&weights, columns, room);
-                let cost = shape.pitch as usize + tokens * size_of::<f32>();
-                let tile_rows = shape.tile_rows(self.slab_bytes(total), room, cost).min(weights.rows);
+            for ((place, &(weights, sink)), tile_rows) in arguments.products.iter_mut().zip(products).zip(tile_rows) {
+                let inputs = tokens * input_bytes(&weights, columns);
+                let shape = RowShape::new(&weights, tile_rows, columns, limit.saturating_sub(inputs));
                 let end_tile = tiles + weights.rows.div_ceil(tile_rows);
                 *place = GemvProduct {
                     weights: weights.address,
@@ -141,7 +155,7 @@ impl Lowering<'_> {
                     first_tile: tiles as i32,
                     end_tile: end_tile as i32,
                 };
-                (tiles, shared) = (end_tile, shared.max(inputs + tile_rows * cost));
+                (tiles, shared) = (end_tile, shared.max(inputs + shape.ring_bytes as usize));
             }
             let launch = Launch::new([tiles * self.rows.div_ceil(tokens), streams], THREADS).shared(shared);
             self.launch(

@@ -2,12 +2,12 @@
 
 use super::gemm::{Product, Staged};
 use super::gemv::{self, RowShape, Source};
-use super::program::format_bits;
+use super::program::{Weights, format_bits};
 use super::prompt::{self, ROWS};
 use super::{Launch, Lifetime, Lowering, require};
 use crate::Result;
 use crate::gpu::abi::{Ptr, Rows, Sink, device_structs, family};
-use crate::network::Mix;
+use crate::network::{Matrix, Mix};
 
 family!(GEMV_MIX = "gemv_mix", ["formats.cuh", "gemv.cuh"], { mix_up(MixUpArgs) });
 
@@ -43,6 +43,11 @@ device_structs! {
     }
 }
 
+/// A decode step multiplies each stream alone, so a matrix whose blocks span streams is widened for it.
+pub fn splits_by_stream(matrix: &Matrix, count: usize) -> bool {
+    (matrix.columns / count).is_multiple_of(matrix.format.block_values())
+}
+
 impl Lowering<'_> {
     fn inject_weights(&mut self, op: &Mix) -> Ptr<f32> {
         op.inject.as_ref().map(|&(_, buffer)| self.program.written(buffer, false).data.cast()).unwrap_or_default()
@@ -68,30 +73,29 @@ impl Lowering<'_> {
         self.launch((&ROWS, "mix_streams"), &[], Launch::new([self.rows], prompt::THREADS), &streams)
     }
 
+    fn by_stream(&mut self, matrix: &Matrix, count: usize) -> Weights {
+        if splits_by_stream(matrix, count) { self.program.matrix(matrix) } else { self.program.exact_matrix(matrix) }
+    }
+
     pub(super) fn mix_decode(&mut self, op: &Mix) -> Result<()> {
         let (count, width) = (op.count, op.up.rows / op.count);
         let shares = self.rows * count;
         let down = self.scratch_rows(Lifetime::Op, shares, op.down.rows, false);
-        let mut products = vec![(self.program.matrix(&op.down), Sink::store(down))];
+        let mut products = vec![(self.by_stream(&op.down, count), Sink::store(down))];
         let mut inject = Rows::default();
         if let Some((matrix, _)) = &op.inject {
             inject = self.scratch_rows(Lifetime::Op, shares, count, false);
-            products.push((self.program.matrix(matrix), Sink::store(inject)));
+            products.push((self.by_stream(matrix, count), Sink::store(inject)));
         }
-        let whole = products.iter().all(|(weights, _)| width.is_multiple_of(weights.format.block_values().max(32)));
-        require(whole && count <= 32, || {
-            format!("at most 32 residual streams of whole blocks, not {count} of {width} values")
-        })?;
+        require(count <= 32, || format!("at most 32 residual streams, not {count}"))?;
         let source = Source { rows: self.buffer(op.streams), norm: self.scaling(Some(&op.norm)), gated: false };
         let norm_factors = self.scratch(shares);
         self.gemv_by_stream(source, &products, count, norm_factors)?;
 
         let up = self.program.matrix(&op.up);
-        let shape = RowShape::new(&up, up.columns, self.shared_limit() / 2);
-        let (cost, inputs) = (shape.pitch as usize + size_of::<f32>(), shape.input_bytes() + 16);
-        let slab = self.slab_bytes(up.rows * shape.bytes as usize);
-        let tile_values =
-            (shape.tile_rows(slab, self.shared_limit().saturating_sub(inputs), cost).min(gemv::THREADS) / count).max(1);
+        let tile_values = width.div_ceil(self.program.processors).min(gemv::THREADS / count);
+        let fixed = gemv::input_bytes(&up, up.columns) + (count * tile_values * size_of::<f32>()).next_multiple_of(16);
+        let shape = RowShape::new(&up, count * tile_values, up.columns, self.shared_limit().saturating_sub(fixed));
         let arguments = MixUpArgs {
             streams: source.rows,
             output: self.program.written(op.output, false),
@@ -106,7 +110,7 @@ impl Lowering<'_> {
             tile_values: tile_values as i32,
         };
         let launch = Launch::new([width.div_ceil(tile_values), self.rows], gemv::THREADS)
-            .shared(inputs + count * tile_values * cost);
+            .shared(fixed + shape.ring_bytes as usize);
         self.launch((&GEMV_MIX, "mix_up"), &[("FORMATS", format_bits([up.format]))], launch, &arguments)
     }
 }

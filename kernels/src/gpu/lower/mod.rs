@@ -46,7 +46,7 @@ pub static FAMILIES: [&Family; 16] = [
 ];
 
 /// The shared memory that is left for a kernel's fixed arrays when its launcher fills the rest.
-const FIXED_SHARED_BYTES: usize = 1536;
+const FIXED_SHARED_BYTES: usize = 1024;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Pass {

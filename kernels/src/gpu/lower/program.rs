@@ -4,6 +4,7 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use super::attention::Pages;
+use super::mix::splits_by_stream;
 use super::sample::{Pick, TokenAdjustment};
 use super::{Lowering, Pass};
 use crate::Result;
@@ -57,7 +58,10 @@ fn dense_formats(op: &Op) -> Vec<Format> {
         Op::Experts(op) => {
             op.shared.iter().flat_map(|shared| &shared.gate).chain([&op.router]).map(exact_format).collect()
         }
-        Op::Mix(op) => op.inject.iter().map(|(matrix, _)| matrix.format).chain([op.down.format]).collect(),
+        Op::Mix(op) => {
+            let format = |matrix: &Matrix| if splits_by_stream(matrix, op.count) { matrix.format } else { Format::F32 };
+            op.inject.iter().map(|(matrix, _)| matrix).chain([&op.down]).map(format).collect()
+        }
         Op::Embed(_) | Op::Attention(_) | Op::DeltaNet(_) | Op::Ngram(_) => Vec::new(),
     }
 }
@@ -123,9 +127,9 @@ impl Program {
         Rows { data: Ptr::new(address), width: width as i32, half: self.halves[buffer.0] }
     }
 
-    /// A buffer that is about to be overwritten, in f16 or f32.
+    /// A buffer that is about to be overwritten, in f16 or f32. The residual, which the head reads, stays f32.
     pub fn written(&mut self, buffer: Buffer, half: bool) -> Rows {
-        self.halves[buffer.0] = half;
+        self.halves[buffer.0] = half && buffer != self.network.residual;
         self.buffer(buffer)
     }
 
