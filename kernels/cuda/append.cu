@@ -15,16 +15,15 @@ KERNEL(256, 4) append(ARGUMENTS(AppendArgs)) {
     int first = is_query ? head * (source.width / args.heads) : kv_head * WIDTH;
     Scaling norm = is_query ? args.query_norm : is_value ? Scaling{} : args.key_norm;
     Rotation rope = is_value ? Rotation{} : args.rope;
-    norm_and_rotate<WIDTH>(norm, rope, step.position, [&](int i) { return load(source, row, first + i); }, [&](int i, float value) {
-        if (is_query) {
-            args.queries[((u64)row * args.heads + head) * WIDTH + i] = to_finite_half(value);
-        } else if (KV_INT8) {
-            u16 scale = to_finite_half(warp_max(fabsf(value)) / 127);
-            float code = from_half(scale) > 0.0f ? value / from_half(scale) : 0.0f;
-            ((i8*)cache.data[is_value])[slot * WIDTH + i] = max(min(__float2int_rn(code), 127), -127);
-            if (lane_id() == 0) cache.scales[is_value][(slot * WIDTH + i) / 32] = scale;
-        } else {
-            ((u16*)cache.data[is_value])[slot * WIDTH + i] = to_finite_half(value);
-        }
-    });
+    float values[WIDTH / 32];
+    norm_and_rotate<WIDTH>(values, norm, rope, step.position, [&](int i) { return load(source, row, first + i); });
+    if (is_query || !KV_INT8) {
+        return store_head(is_query ? args.queries + ((u64)row * args.heads + head) * WIDTH : (u16*)cache.data[is_value] + slot * WIDTH, values);
+    }
+    UNROLL for (int turn = 0; turn < WIDTH / 32; turn++) {
+        u16 scale = to_finite_half(warp_max(fabsf(values[turn])) / 127);
+        float code = from_half(scale) > 0.0f ? values[turn] * fast_inverse(from_half(scale)) : 0.0f;
+        ((i8*)cache.data[is_value])[slot * WIDTH + 32 * turn + lane_id()] = max(min(__float2int_rn(code), 127), -127);
+        if (lane_id() == 0) cache.scales[is_value][slot * (WIDTH / 32) + turn] = scale;
+    }
 }

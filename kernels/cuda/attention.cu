@@ -34,6 +34,14 @@ DEVICE Slots find_slots(const AttentionArgs& args, int row, int sequence, int kv
     return slots;
 }
 
+// Reads nothing, so it may come before the step's own keys are written.
+DEVICE void prefetch_tile(const Cache& cache, const Slots& slots) {
+    constexpr int ROW_BYTES = KV_INT8 ? WIDTH : 2 * WIDTH;
+    UNROLL for (int i = 0; i < 2 * KEYS / 32; i++) {
+        UNROLL for (int at = 0; at < ROW_BYTES; at += 128) prefetch(cache.data[i % 2] + (u64)slots.own[i / 2] * ROW_BYTES + at);
+    }
+}
+
 // Rows beyond the count become zeros, since a stale value could be NaN.
 DEVICE void stage_tile(u16* to, const Cache& cache, int side, const Slots& slots) {
     if (slots.count > 0) {
@@ -57,10 +65,6 @@ DEVICE void stage_tile(u16* to, const Cache& cache, int side, const Slots& slots
     commit_copies();
 }
 
-DEVICE float gate_of(const AttentionArgs& args, int row, int head, int column) {
-    return args.gates.data ? sigmoid(load(args.gates, row, (2 * head + 1) * WIDTH + column)) : 1.0f;
-}
-
 KERNEL(THREADS, SINGLE ? 4 : 2) attention(ARGUMENTS(AttentionArgs)) {
     u16* queries = (u16*)shared_memory();
     u16* keys = queries + QUERIES * PITCH;
@@ -78,7 +82,11 @@ KERNEL(THREADS, SINGLE ? 4 : 2) attention(ARGUMENTS(AttentionArgs)) {
         int share = keys_per_split(end_key, gridDim.x);
         first_key = blockIdx.x * share, end_key = min(end_key, first_key + share);
     }
-    await_inputs();
+    bool listed = SINGLE && args.selection.blocks;
+    if (listed) await_inputs();
+    Slots slots = find_slots(args, token, last.sequence, kv_head, first_key, end_key);
+    if (SINGLE && !listed && slots.count > 0) prefetch_tile(args.cache, slots);
+    if (!listed) await_inputs();
     if (first_key >= end_key) return;
 
     for (int item = thread_id(); item < QUERIES * PIECES; item += THREADS) {
@@ -86,7 +94,6 @@ KERNEL(THREADS, SINGLE ? 4 : 2) attention(ARGUMENTS(AttentionArgs)) {
         u64 head = (u64)(query / group) * args.heads + kv_head * group + query % group;
         copy16(queries + item / PIECES * PITCH + column, args.queries + head * WIDTH + column);
     }
-    Slots slots = find_slots(args, token, last.sequence, kv_head, first_key, end_key);
     stage_tile(keys, args.cache, 0, slots);
     stage_tile(values, args.cache, 1, slots);
 
@@ -151,18 +158,28 @@ KERNEL(THREADS, SINGLE ? 4 : 2) attention(ARGUMENTS(AttentionArgs)) {
         int query = warp_first + 8 * i + lane_id() / 4, row = query / group, head = kv_head * group + query % group;
         float total = warp_sum(totals[i], 4), inverse = 1.0f / total;
         if (query >= end_query) continue;
-        u64 part = ((u64)row * args.heads + head) * gridDim.x + blockIdx.x;
-        if (SINGLE && args.partials && lane_id() % 4 == 0) ((float2*)args.partial_totals)[part] = make_float2(largest[i], total);
-        UNROLL for (int eight = 0; eight < WIDTH / 8; eight++) {
-            int column = 8 * eight + lane_id() % 4 * 2;
-            float first = outputs[i / 2][eight][i % 2 * 2], second = outputs[i / 2][eight][i % 2 * 2 + 1];
-            if (SINGLE && args.partials) {
-                *(float2*)(args.partials + part * WIDTH + column) = make_float2(first, second);
-            } else {
-                store2(args.output, row, head * WIDTH + column, first * inverse * gate_of(args, row, head, column),
-                       second * inverse * gate_of(args, row, head, column + 1));
-            }
+        auto output = [&](int eight, int second) { return outputs[i / 2][eight][i % 2 * 2 + second]; };
+        int column = lane_id() % 4 * 2;
+        if (SINGLE && args.partials) {
+            u64 part = ((u64)row * args.heads + head) * gridDim.x + blockIdx.x;
+            if (column == 0) ((float2*)args.partial_totals)[part] = make_float2(largest[i], total);
+            float2* to = (float2*)(args.partials + part * WIDTH + column);
+            UNROLL for (int eight = 0; eight < WIDTH / 8; eight++) to[4 * eight] = make_float2(output(eight, 0), output(eight, 1));
+            continue;
         }
+        // Through shared memory, where this warp's queries were, so that the code that stores is a short loop.
+        u32* to = (u32*)(queries + (query - first_query) * PITCH + column);
+        UNROLL for (int eight = 0; eight < WIDTH / 8; eight++) to[4 * eight] = to_finite_halves(output(eight, 0) * inverse, output(eight, 1) * inverse);
+    }
+    if (SINGLE && args.partials) return;
+    sync_warp();
+    int warp_queries = min(16 * TILES, end_query - warp_first);
+    _Pragma("unroll 4") for (int item = lane_id(); item < warp_queries * WIDTH / 4; item += 32) {
+        int query = warp_first + item / (WIDTH / 4), column = item % (WIDTH / 4) * 4;
+        int row = query / group, head = kv_head * group + query % group;
+        float4 value = from_halves(*(const uint2*)(queries + (query - first_query) * PITCH + column));
+        if (args.gates.data) value = times(value, each(load4(args.gates, row, (2 * head + 1) * WIDTH + column), [](float x) { return sigmoid(x); }));
+        store4(args.output, row, head * WIDTH + column, value);
     }
 }
 
@@ -177,6 +194,7 @@ KERNEL(256, 4) join_splits(ARGUMENTS(AttentionArgs)) {
     await_inputs();
 
     // Every load is issued before the first is used: eight lanes take a split, and a thread up to eight of them.
+    float gate = args.gates.data ? load(args.gates, row, (2 * head + 1) * WIDTH + 32 * blockIdx.x + lane_id()) : 0.0f;
     float2 headers[8];
     float4 parts[8];
     float top = NO_SCORE;
@@ -207,6 +225,5 @@ KERNEL(256, 4) join_splits(ARGUMENTS(AttentionArgs)) {
         float weight = fast_exp2(tops[warp] - top);
         total = fmaf(totals[warp], weight, total), value = fmaf(((const float*)sums[warp])[lane_id()], weight, value);
     }
-    column = 32 * blockIdx.x + lane_id();
-    store(args.output, row, head * WIDTH + column, value / total * gate_of(args, row, head, column));
+    store(args.output, row, head * WIDTH + 32 * blockIdx.x + lane_id(), value / total * (args.gates.data ? sigmoid(gate) : 1.0f));
 }

@@ -15,33 +15,29 @@ DEVICE int visible_keys(const Selection& selection, int position) {
     return min((position + 1) / selection.block_tokens, selection.budget) * selection.block_tokens + (position + 1) % selection.block_tokens;
 }
 
-// Value `index` of a head after the rope, where `value(i)` gives value i before it.
-template <class Value> DEVICE float rotate(const Rotation& rope, int position, int index, Value value) {
-    if (index >= 2 * rope.pairs) return value(index);
-    bool second = rope.neighbours ? index % 2 : index >= rope.pairs;
-    int partner = rope.neighbours ? index ^ 1 : second ? index - rope.pairs : index + rope.pairs;
-    float angle = __fmul_rn(position, rope.frequencies[rope.neighbours ? index / 2 : min(index, partner)]);
-    // Two terms of 2 pi bring an angle of any position into the range where the fast sine is accurate.
-    float turns = rintf(angle * 0.159154943f);
-    angle = fmaf(turns, 1.74845553e-7f, fmaf(turns, -6.28318548f, angle));
-    return rope.magnitude * fmaf(value(index), __cosf(angle), value(partner) * (second ? __sinf(angle) : -__sinf(angle)));
+// Norms and turns a head with a whole warp; `raw(i)` gives its values. Lane l gets values l, l + 32 and so on.
+// It has no branch, so that all its loads are in flight at once.
+template <int VALUES, class Raw>
+DEVICE void norm_and_rotate(float (&results)[VALUES / 32], const Scaling& norm, const Rotation& rope, int position, Raw raw) {
+    float squares = 0.0f;
+    UNROLL for (int turn = 0; turn < VALUES / 32; turn++) {
+        int index = 32 * turn + lane_id();
+        bool turned = index < 2 * rope.pairs, second = rope.neighbours ? index % 2 : index >= rope.pairs;
+        int partner = !turned ? index : rope.neighbours ? index ^ 1 : second ? index - rope.pairs : index + rope.pairs;
+        float own = raw(index), other = raw(partner);
+        squares = fmaf(own, own, squares);
+        own *= norm.weight ? norm.weight[index] : 1.0f, other *= norm.weight ? norm.weight[partner] : 1.0f;
+        float angle = __fmul_rn(position, turned ? rope.frequencies[rope.neighbours ? index / 2 : min(index, partner)] : 0.0f);
+        // Two terms of 2 pi bring an angle of any position into the range where the fast sine is accurate.
+        float turns = rintf(angle * 0.159154943f);
+        angle = fmaf(turns, 1.74845553e-7f, fmaf(turns, -6.28318548f, angle));
+        results[turn] = turned ? rope.magnitude * fmaf(own, __cosf(angle), (second ? other : -other) * __sinf(angle)) : own;
+    }
+    if (!norm.weight) return;
+    float factor = inverse_rms(warp_sum(squares), VALUES, norm.epsilon);
+    UNROLL for (float& result : results) result *= factor;
 }
 
-// Norms and turns a head with a whole warp. `raw(i)` gives its values, and `emit(i, value)` takes 32 results at a time.
-template <int VALUES, class Raw, class Emit>
-DEVICE void norm_and_rotate(const Scaling& norm, const Rotation& rope, int position, Raw raw, Emit emit) {
-    float factor = 1.0f;
-    if (norm.weight) {
-        float squares = 0.0f;
-        UNROLL for (int turn = 0; turn < VALUES / 32; turn++) {
-            float x = raw(32 * turn + lane_id());
-            squares = fmaf(x, x, squares);
-        }
-        factor = inverse_rms(warp_sum(squares), VALUES, norm.epsilon);
-    }
-    float results[VALUES / 32];
-    UNROLL for (int turn = 0; turn < VALUES / 32; turn++) {
-        results[turn] = rotate(rope, position, 32 * turn + lane_id(), [&](int i) { return norm.weight ? raw(i) * factor * norm.weight[i] : raw(i); });
-    }
-    UNROLL for (int turn = 0; turn < VALUES / 32; turn++) emit(32 * turn + lane_id(), results[turn]);
+template <int COUNT> DEVICE void store_head(u16* to, const float (&values)[COUNT]) {
+    UNROLL for (int turn = 0; turn < COUNT; turn++) to[32 * turn + lane_id()] = to_finite_half(values[turn]);
 }

@@ -10,6 +10,16 @@ DEVICE int lane_id() { return threadIdx.x % 32; }
 DEVICE int warp_id() { return threadIdx.x / 32; }
 DEVICE constexpr int divide_up(int value, int divisor) { return (value + divisor - 1) / divisor; }
 
+// Share `index` of `count` things that are cut into `shares` nearly equal runs.
+struct Share {
+    int first, count;
+
+    DEVICE Share(u32 things, u32 index, u32 shares) {
+        u32 each = things / shares, larger = things % shares;
+        first = index * each + min(index, larger), count = each + (index < larger);
+    }
+};
+
 // For kernels with nothing to fetch ahead.
 DEVICE void begin_kernel() {
     start_next_kernel();
@@ -105,8 +115,10 @@ DEVICE float inverse_rms(float sum_of_squares, int count, float epsilon) { retur
 DEVICE u64 index_of(const Rows& rows, int row, int column) { return (u64)row * rows.width + column; }
 
 DEVICE float load(const Rows& rows, int row, int column) {
+    // One load for both types: a branch would keep it from being issued early.
     u64 at = index_of(rows, row, column);
-    return rows.half ? from_half(((const u16*)rows.data)[at]) : ((const float*)rows.data)[at];
+    u32 word = ((const u32*)rows.data)[rows.half ? at / 2 : at];
+    return rows.half ? from_half(word >> (u32)at % 2 * 16) : __uint_as_float(word);
 }
 
 DEVICE float4 load4(const Rows& rows, int row, int column) {

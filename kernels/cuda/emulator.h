@@ -219,6 +219,13 @@ inline u32 warp_max_bits(u32 value) {
     return value;
 }
 
+inline u32 warp_sum_bits(u32 value) {
+    auto values = emulator::exchange(value);
+    u32 sum = 0;
+    for (int lane = 0; lane < 32; lane++) sum += values(lane);
+    return sum;
+}
+
 inline void await_inputs() {}
 inline void start_next_kernel() {}
 inline void prefetch(const void*) {}

@@ -9,7 +9,8 @@ KERNEL(THREADS, TOKENS == 1 ? 2 : 1) gemv(ARGUMENTS(GemvArgs)) {
     while (tile >= args.products[index].end_tile) index++;
     const GemvProduct& product = args.products[index];
     const RowShape& shape = product.shape;
-    int first_row = (tile - product.first_tile) * product.tile_rows, rows = min(product.tile_rows, product.rows - first_row);
+    Share share(product.rows, tile - product.first_tile, product.end_tile - product.first_tile);
+    int first_row = share.first, rows = share.count;
     int stream = blockIdx.y, columns = 32 * shape.groups, stride = Activations::size(shape.groups, shape.plain);
 
     SharedCursor cursor;

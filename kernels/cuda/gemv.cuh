@@ -123,6 +123,7 @@ template <class RowAt> struct RowStream {
     const RowShape& shape;
     int count;
     RowAt row_at;
+    int thread;  // this one, counted from the warp that takes the first rows
 
     DEVICE int lane() const { return thread_id() & ((1 << shape.lane_bits) - 1); }
 
@@ -136,7 +137,7 @@ template <class RowAt> struct RowStream {
 
     // Fills the ring, and asks the L2 cache for as much again.
     DEVICE void start() const {
-        int first = thread_id() >> shape.lane_bits;
+        int first = thread >> shape.lane_bits;
         for (int item = first; first < shape.turn_rows && item < min(count, 2 * shape.ring_rows); item += shape.turn_rows) {
             if (item < shape.ring_rows && shape.pitch) copy(item, item);
             else for (int at = 128 * lane(); at < shape.bytes; at += 128 << shape.lane_bits) prefetch(row_at(item) + at);
@@ -146,7 +147,7 @@ template <class RowAt> struct RowStream {
 
     // Once the first copies have been awaited. All the lanes of row i call `emit(i, sums)` with its products.
     template <int COUNT, class InputOf, class Emit> DEVICE void multiply(InputOf input_of, Emit emit) const {
-        int first = 32 * warp_id() >> shape.lane_bits, mine = lane_id() >> shape.lane_bits;
+        int first = (thread - lane_id()) >> shape.lane_bits, mine = lane_id() >> shape.lane_bits;
         if (first >= shape.turn_rows) return;
         for (int first_slot = first; first < count; first += shape.turn_rows) {
             if (first >= shape.ring_rows) {
@@ -182,8 +183,8 @@ template <class RowAt> struct RowStream {
     }
 };
 
-template <class RowAt> DEVICE RowStream<RowAt> stream_rows(u8* ring, const RowShape& shape, int count, RowAt row_at) {
-    return {ring, shape, count, row_at};
+template <class RowAt> DEVICE RowStream<RowAt> stream_rows(u8* ring, const RowShape& shape, int count, RowAt row_at, int first_warp = 0) {
+    return {ring, shape, count, row_at, (thread_id() + THREADS - 32 * first_warp) % THREADS};
 }
 
 // Hands out shared memory in the order in which the launcher added it up.

@@ -1,35 +1,36 @@
 // The second half of a decode step's mixer, after `gemv` has left each stream's share of the down and inject products.
-// Grid: tiles of output values; tokens.
+// Constants: STREAMS, the streams. Grid: tiles of output values; tokens.
 
 KERNEL(THREADS, 2) mix_up(ARGUMENTS(MixUpArgs)) {
     start_next_kernel();
     const RowShape& shape = args.shape;
-    int token = blockIdx.y, count = args.count, width = args.output.width, rank = 32 * shape.groups;
-    int first = blockIdx.x * args.tile_values, values = min(args.tile_values, width - first);
+    int token = blockIdx.y, width = args.output.width, rank = 32 * shape.groups;
+    Share share(width, blockIdx.x, gridDim.x);
+    int first = share.first, values = share.count;
 
     SharedCursor cursor;
     Activations input = {cursor.take(Activations::size(shape.groups, shape.plain)), shape.groups};
-    float* results = (float*)cursor.take(4 * count * args.tile_values);
-    auto column_of = [&](int item) { return item / values * width + first + item % values; };
+    float* results = (float*)cursor.take(4 * STREAMS * values);
+    auto column_of = [&](int item) { return item % STREAMS * width + first + item / STREAMS; };
     auto row_at = [&](int item) { return args.weights + (u64)column_of(item) * shape.bytes; };
-    auto weights = stream_rows(cursor.take_ring(shape), shape, count * values, row_at);
+    auto weights = stream_rows(cursor.take_ring(shape), shape, STREAMS * values, row_at);
     weights.start();
-    int item = min(thread_id(), count * values - 1);
+    int item = min(thread_id(), STREAMS * values - 1);
     int column = column_of(item);
     float norm_weight = args.norm_weight[column];
 
     await_inputs();
-    float residual = load(args.streams, token, column), factor = args.norm_factors[token * count + item / values];
+    float residual = load(args.streams, token, column), factor = args.norm_factors[token * STREAMS + item % STREAMS];
     int target = THREADS - 1 - thread_id();
-    if (args.inject && blockIdx.x == 0 && target < count) {
+    if (args.inject && blockIdx.x == 0 && target < STREAMS) {
         float sum = 0.0f;
-        _Pragma("unroll 4") for (int stream = 0; stream < count; stream++) sum += args.inject[(token * count + stream) * count + target];
-        args.inject_weights[token * count + target] = 2.0f * sigmoid(sum / count);
+        UNROLL for (int stream = 0; stream < STREAMS; stream++) sum += args.inject[(token * STREAMS + stream) * STREAMS + target];
+        args.inject_weights[token * STREAMS + target] = 2.0f * sigmoid(sum / STREAMS);
     }
     prepare<1>(input, shape.plain, [&](int column) {
         float4 sum = splat(0.0f);
-        _Pragma("unroll 4") for (int stream = 0; stream < count; stream++) {
-            sum = add_scaled(sum, load4(args.down, (token * count + stream) * rank + column), 1.0f / count);
+        UNROLL for (int stream = 0; stream < STREAMS; stream++) {
+            sum = add_scaled(sum, load4(args.down, (token * STREAMS + stream) * rank + column), 1.0f / STREAMS);
         }
         return sum;
     }, [](float4 sum) { return each(sum, [](float x) { return silu(x); }); });
@@ -42,7 +43,7 @@ KERNEL(THREADS, 2) mix_up(ARGUMENTS(MixUpArgs)) {
 
     if (thread_id() < values) {
         float sum = 0.0f;
-        for (int stream = 0; stream < count; stream++) sum += results[stream * values + thread_id()];
-        store(args.output, token, first + thread_id(), sum / count);
+        for (int stream = 0; stream < STREAMS; stream++) sum += results[STREAMS * thread_id() + stream];
+        store(args.output, token, first + thread_id(), sum / STREAMS);
     }
 }

@@ -1,20 +1,24 @@
 // Groups a prompt's tokens by expert. An assignment is `token * CHOSEN + rank`. Their order within an expert varies
 // between runs, but no result depends on a token's place in a tile.
 
-// Grid: tokens in eights, a warp each.
-KERNEL(256, 4) route(ARGUMENTS(RouteArgs)) {
+// Grid: tokens.
+KERNEL(32 * ROUTER_WARPS, 1) route(ARGUMENTS(RouteArgs)) {
+    __shared__ float chosen[CHOSEN];
     begin_kernel();
-    int token = blockIdx.x * 8 + warp_id();
-    if (token >= args.tokens) return;
-    Choice choice = choose_experts(args.logits + (u64)token * args.experts, args.experts);
-    if (lane_id() >= CHOSEN) return;
-    int assignment = token * CHOSEN + lane_id();
-    args.weights[assignment] = choice.weight;
-    args.assignments[choice.expert * args.tokens + atomicAdd(args.counts + choice.expert, 1)] = assignment;
+    int token = blockIdx.x, expert = thread_id();
+    float logit = args.logits[(u64)token * args.experts + min(expert, args.experts - 1)];
+    int rank = rank_expert(logit, args.experts);
+    if (rank < CHOSEN) chosen[rank] = logit;
+    __syncthreads();
+    if (warp_id() == 0) {
+        float weight = chosen_weight(chosen);
+        if (lane_id() < CHOSEN) args.weights[token * CHOSEN + lane_id()] = weight;
+    }
+    if (rank < CHOSEN) args.assignments[expert * args.tokens + atomicAdd(args.counts + expert, 1)] = token * CHOSEN + rank;
 }
 
 // Cuts each expert's list into tiles of equal size, and clears the counts for the next layer. One block.
-KERNEL(32 * ROUTER_TURNS, 1) cut_tiles(ARGUMENTS(CutTilesArgs)) {
+KERNEL(32 * ROUTER_WARPS, 1) cut_tiles(ARGUMENTS(CutTilesArgs)) {
     begin_kernel();
     int expert = thread_id(), count = expert < args.experts ? args.counts[expert] : 0;
     int tiles = divide_up(count, args.tile_tokens), total, first_tile = block_sum_below(tiles, total);

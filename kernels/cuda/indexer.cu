@@ -17,9 +17,10 @@ KERNEL(32 * (TILES + 1), 1) index_prepare(ARGUMENTS(IndexerArgs)) {
     int row = blockIdx.x, head = warp_id(), tokens = args.selection.block_tokens;
     StepRow step = args.steps[row];
     await_inputs();
+    float values[WIDTH / 32];
     if (head < TILES) {
-        norm_and_rotate<WIDTH>(args.query_norm, args.rope, step.position, [&](int i) { return load(args.query, row, head * WIDTH + i); },
-                               [&](int i, float value) { args.queries[((u64)row * TILES + head) * WIDTH + i] = to_finite_half(value); });
+        norm_and_rotate<WIDTH>(values, args.query_norm, args.rope, step.position, [&](int i) { return load(args.query, row, head * WIDTH + i); });
+        store_head(args.queries + ((u64)row * TILES + head) * WIDTH, values);
     } else if ((step.position + 1) % tokens == 0) {
         for (int quad = lane_id(); quad < WIDTH / 4; quad += 32) {
             float4 sum = splat(0.0f);
@@ -29,9 +30,8 @@ KERNEL(32 * (TILES + 1), 1) index_prepare(ARGUMENTS(IndexerArgs)) {
             mean[quad] = sum;
         }
         sync_warp();
-        u16* key = pooled_key(args, step.sequence, step.position / tokens);
-        norm_and_rotate<WIDTH>(args.key_norm, args.rope, step.position + 1 - tokens, [&](int i) { return ((const float*)mean)[i]; },
-                               [&](int i, float value) { key[i] = to_finite_half(value); });
+        norm_and_rotate<WIDTH>(values, args.key_norm, args.rope, step.position + 1 - tokens, [&](int i) { return ((const float*)mean)[i]; });
+        store_head(pooled_key(args, step.sequence, step.position / tokens), values);
     }
 }
 

@@ -100,6 +100,15 @@ DEVICE u32 warp_max_bits(u32 value) {
 #endif
 }
 
+DEVICE u32 warp_sum_bits(u32 value) {
+#if __CUDA_ARCH__ >= 800
+    return __reduce_add_sync(~0u, value);
+#else
+    for (int mask = 16; mask; mask >>= 1) value += shuffle_xor(value, mask);
+    return value;
+#endif
+}
+
 // ---- Overlapped launches. A kernel may start while earlier ones still run: until `await_inputs` it reads only what is
 // constant during a step and writes nothing. Every block calls it, so that a kernel's end implies all earlier ends.
 

@@ -1,43 +1,29 @@
-// Picks a token's experts. Constants: CHOSEN (at most 32), and ROUTER_TURNS, the experts divided by 32, rounded up.
+// Picks a token's experts with a block that has a thread for each.
+// Constants: CHOSEN (at most 32), and ROUTER_WARPS, the experts divided by 32, rounded up.
 
-// Lane j < CHOSEN holds the j-th best expert and its weight.
-struct Choice {
-    int expert;
-    float weight;
-};
+// The place of this thread's expert among the best, or CHOSEN if it is not one of them. Begins with a barrier.
+// Each warp takes its own experts from the best down, and counts those of all warps that beat them.
+DEVICE int rank_expert(float logit, int experts) {
+    __shared__ u32 all_keys[32 * ROUTER_WARPS];
+    u32 key = thread_id() < experts ? max(ordered_bits(logit), 1u) : 0;
+    if (warp_id() < ROUTER_WARPS) all_keys[thread_id()] = key;
+    __syncthreads();
+    int my_rank = CHOSEN;
+    for (u32 best; (best = warp_max_bits(key)) != 0;) {
+        int expert = 32 * warp_id() + __ffs(ballot(key == best)) - 1, rank = 0;
+        UNROLL for (int warp = 0; warp < ROUTER_WARPS; warp++) {
+            int other = 32 * warp + lane_id();
+            rank += all_keys[other] > best - (other < expert);
+        }
+        rank = warp_sum_bits(rank);
+        if (rank >= CHOSEN) break;
+        if (thread_id() == expert) my_rank = rank, key = 0;
+    }
+    return my_rank;
+}
 
-// For a whole warp. The logits are read past the first-level cache, since a kernel may call this before `await_inputs`.
-DEVICE Choice choose_experts(const volatile float* logits, int experts) {
-    u32 keys[ROUTER_TURNS];
-    UNROLL for (int turn = 0; turn < ROUTER_TURNS; turn++) {
-        int expert = 32 * turn + lane_id();
-        keys[turn] = expert < experts ? max(ordered_bits(logits[expert]), 1u) : 0;
-    }
-    // A lane keeps its two best keys at hand, and looks through the rest only when it has run out of them.
-    u32 best[2] = {}, used = 0;
-    int turns[2] = {};
-    bool ran_out = true;
-    Choice choice = {0, 0.0f};
-    float logit = MINUS_INFINITY;
-    _Pragma("unroll 1") for (int rank = 0; rank < CHOSEN; rank++) {
-        if (ballot(ran_out)) {
-            best[0] = best[1] = 0, ran_out = false;
-            UNROLL for (int turn = 0; turn < ROUTER_TURNS; turn++) {
-                u32 key = used >> turn & 1 ? 0 : keys[turn];
-                turns[1] = key > best[0] ? turns[0] : key > best[1] ? turn : turns[1];
-                turns[0] = key > best[0] ? turn : turns[0];
-                best[1] = max(best[1], min(key, best[0])), best[0] = max(best[0], key);
-            }
-        }
-        u32 top = warp_max_bits(best[0]);
-        int mine = 32 * turns[0] + lane_id(), expert = ~warp_max_bits(best[0] == top ? ~mine : 0);
-        if (mine == expert) {
-            used |= 1u << turns[0], ran_out = ROUTER_TURNS > 2 && best[1] == 0;
-            best[0] = best[1], turns[0] = turns[1], best[1] = 0;
-        }
-        if (lane_id() == rank) choice.expert = expert, logit = from_ordered_bits(top);
-    }
-    float odds = fast_exp(logit - shuffle(logit, 0));
-    choice.weight = odds / warp_sum(odds);
-    return choice;
+// The softmax of the chosen logits, best first, for a whole warp: lane j gets the j-th weight.
+DEVICE float chosen_weight(const float* logits) {
+    float odds = lane_id() < CHOSEN ? fast_exp(logits[lane_id()] - logits[0]) : 0.0f;
+    return odds / warp_sum(odds);
 }

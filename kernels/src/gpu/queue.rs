@@ -40,8 +40,8 @@ impl Kernels {
     }
 
     fn add(&mut self, variant: Variant, code: &[u8]) -> Result<()> {
-        let (module, limit) = (self.driver.load_module(code)?, self.toolchain.tier.shared_bytes());
-        let functions = variant.family.entries.iter().map(|entry| self.driver.function(module, entry.name, limit));
+        let module = self.driver.load_module(code)?;
+        let functions = variant.family.entries.iter().map(|entry| self.driver.function(module, entry.name));
         self.functions.insert(variant, functions.collect::<Result<_>>()?);
         Ok(())
     }

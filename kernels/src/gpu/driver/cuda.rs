@@ -37,6 +37,8 @@ pub struct Cuda {
     context: sys::CUcontext,
     stream: sys::CUstream,
     overlaps_launches: bool,
+    /// The most shared memory that a block can have: all but 1 KiB of a processor's.
+    shared_limit: i32,
     owned: Mutex<Vec<Owned>>,
 }
 
@@ -84,10 +86,11 @@ impl Cuda {
                     card.name, card.architecture
                 )));
             }
+            let shared_limit = attribute(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?;
             call!(cuDevicePrimaryCtxRetain(&mut context, device))?;
             call!(cuCtxSetCurrent(context))?;
             call!(cuStreamCreate(&mut stream, sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32))?;
-            Ok(Cuda { card, device, context, stream, overlaps_launches: capability >= 90, owned: Mutex::default() })
+            Ok(Cuda { card, device, context, stream, overlaps_launches: capability >= 90, shared_limit, owned: Mutex::default() })
         }
     }
 
@@ -142,7 +145,7 @@ impl Driver for Cuda {
         Ok(Module(module as usize))
     }
 
-    fn function(&self, module: Module, entry: &str, shared_limit: usize) -> Result<Function> {
+    fn function(&self, module: Module, entry: &str) -> Result<Function> {
         use CUfunction_attribute::*;
         self.bind()?;
         let name = CString::new(entry).expect("an entry's name has no NUL");
@@ -151,7 +154,7 @@ impl Driver for Cuda {
         unsafe {
             call!(cuModuleGetFunction(&mut function, module.0 as sys::CUmodule, name.as_ptr()))?;
             call!(cuFuncGetAttribute(&mut fixed, CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function))?;
-            let dynamic = shared_limit as i32 - fixed;
+            let dynamic = self.shared_limit - fixed;
             call!(cuFuncSetAttribute(function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, dynamic))?;
             // Kernels share a processor only if they agree on how its memory is split.
             call!(cuFuncSetAttribute(function, CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, 100))?;
@@ -191,6 +194,8 @@ impl Driver for Cuda {
             pad: [0; 4],
             value: sys::CUlaunchAttributeValue { programmaticStreamSerializationAllowed: 1 },
         };
+        // Two blocks that each take half of the shared memory do not fit together.
+        let least_shared = if shape.spread && self.overlaps_launches { self.shared_limit as u32 / 2 } else { 0 };
         let config = sys::CUlaunchConfig {
             gridDimX: shape.grid[0],
             gridDimY: shape.grid[1],
@@ -198,7 +203,7 @@ impl Driver for Cuda {
             blockDimX: shape.threads,
             blockDimY: 1,
             blockDimZ: 1,
-            sharedMemBytes: shape.shared,
+            sharedMemBytes: shape.shared.max(least_shared),
             hStream: self.stream,
             attrs: &mut overlap,
             numAttrs: self.overlaps_launches.into(),

@@ -94,7 +94,7 @@ impl Driver for Emulator {
         Ok(Module(libraries.len() - 1))
     }
 
-    fn function(&self, module: Module, entry: &str, _shared_limit: usize) -> Result<Function> {
+    fn function(&self, module: Module, entry: &str) -> Result<Function> {
         let libraries = self.libraries.lock().unwrap();
         // SAFETY: `EMULATE` defines the symbol with this type.
         let symbol = unsafe { libraries[module.0].0.get::<Entry>(format!("emulate_{entry}").as_bytes()) }.unwrap();

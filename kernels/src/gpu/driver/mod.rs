@@ -35,6 +35,8 @@ pub struct Shape {
     pub threads: u32,
     /// Bytes of dynamic shared memory.
     pub shared: u32,
+    /// No processor should get two of the blocks. A launch that starts early would crowd those that are free first.
+    pub spread: bool,
 }
 
 /// Dropping a driver frees all that it handed out.
@@ -51,8 +53,7 @@ pub trait Driver: Send + Sync {
 
     fn load_module(&self, code: &[u8]) -> Result<Module>;
 
-    /// `shared_limit` is the most shared memory, static and dynamic, that a block may take.
-    fn function(&self, module: Module, entry: &str, shared_limit: usize) -> Result<Function>;
+    fn function(&self, module: Module, entry: &str) -> Result<Function>;
 
     /// Queues a copy; `from` may be reused at once.
     ///

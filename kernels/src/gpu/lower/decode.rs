@@ -28,7 +28,6 @@ device_structs! {
         weights: [Ptr<u8>; 2],
         shapes: [RowShape; 2],
         rows: i32,
-        tile_rows: i32,
     }
 
     struct ExpertsGateUpArgs {
@@ -52,9 +51,11 @@ device_structs! {
         shapes: [RowShape; 2],
         experts: i32,
         rows: i32,
-        tile_rows: i32,
     }
 }
+
+/// The router's keys, which go beyond what is set aside for fixed arrays.
+const ROUTER_BYTES: usize = 2048;
 
 /// What `SharedCursor` may add for alignment.
 const PADDING: usize = 32;
@@ -76,7 +77,7 @@ impl Lowering<'_> {
             .iter()
             .map(|(matrix, output)| (self.program.matrix(matrix), self.sink(output, matrix.rows)))
             .collect();
-        self.gemv(source, &products)
+        self.gemv(source, &products, true)
     }
 
     pub(super) fn feed_forward_decode(&mut self, op: &FeedForward) -> Result<()> {
@@ -85,9 +86,9 @@ impl Lowering<'_> {
         let both = self.scratch_rows(Lifetime::Op, self.rows, 2 * gate.rows, false);
         let second_half = Rows { data: both.data.skip(gate.rows * size_of::<f32>()), ..both };
         let source = self.source(&op.input);
-        self.gemv(source, &[(gate, Sink::store(both)), (up, Sink::store(second_half))])?;
+        self.gemv(source, &[(gate, Sink::store(both)), (up, Sink::store(second_half))], true)?;
         let sink = self.sink(&op.output, down.rows);
-        self.gemv(Source { rows: both, gated: true, ..Source::default() }, &[(down, sink)])
+        self.gemv(Source { rows: both, gated: true, ..Source::default() }, &[(down, sink)], false)
     }
 
     pub(super) fn experts_decode(&mut self, op: &Experts) -> Result<()> {
@@ -99,7 +100,7 @@ impl Lowering<'_> {
             shared_gate = self.scratch_rows(Lifetime::Op, self.rows, 1, false);
             products.push((self.program.exact_matrix(gate), Sink::store(shared_gate)));
         }
-        self.gemv(source, &products)?;
+        self.gemv(source, &products, false)?;
 
         let routed = [&op.routed.gate, &op.routed.up, &op.routed.down].map(|stack| self.program.stack(stack));
         let shared = op.shared.as_ref().map(|shared| {
@@ -112,10 +113,10 @@ impl Lowering<'_> {
         let (experts, logits) = (op.router.rows as i32, logits.data.cast());
 
         let slots = op.chosen + usize::from(shared.is_some());
-        let (routed_part, routed_bytes) = self.gate_up(&routed, slots);
-        let (shared_part, shared_bytes) = shared.map(|shared| self.gate_up(&shared, slots)).unwrap_or_default();
-        let tiles = |part: GateUp| (part.rows as usize).div_ceil(part.tile_rows.max(1) as usize);
-        let launch = Launch::new([tiles(routed_part).max(tiles(shared_part)), slots, self.rows], THREADS);
+        let tiles = (self.program.processors / slots).clamp(1, routed[0].rows.min(shared.map_or(usize::MAX, |shared| shared[0].rows)));
+        let (routed_part, routed_bytes) = self.gate_up(&routed, tiles);
+        let (shared_part, shared_bytes) = shared.map(|shared| self.gate_up(&shared, tiles)).unwrap_or_default();
+        let launch = Launch::new([tiles, slots, self.rows], THREADS).spread(true);
         let arguments = ExpertsGateUpArgs { source, routed: routed_part, shared: shared_part, hidden, logits, experts };
         self.launch(
             (&GEMV_EXPERTS, "experts_gate_up"),
@@ -125,8 +126,8 @@ impl Lowering<'_> {
         )?;
 
         let (down, shared_down) = (routed[2], shared.map(|shared| shared[2]));
-        let tile_rows = down.rows.div_ceil(self.program.processors);
-        let (shapes, bytes) = self.down_shapes(&down, shared_down.as_ref(), tile_rows, op.chosen);
+        let tiles = self.program.processors.min(down.rows);
+        let (shapes, bytes) = self.down_shapes(&down, shared_down.as_ref(), down.rows.div_ceil(tiles), op.chosen);
         let arguments = ExpertsDownArgs {
             hidden,
             sink: self.sink(&op.output, down.rows),
@@ -137,22 +138,21 @@ impl Lowering<'_> {
             shapes,
             experts,
             rows: down.rows as i32,
-            tile_rows: tile_rows as i32,
         };
-        let launch = Launch::new([down.rows.div_ceil(tile_rows), self.rows], THREADS).shared(bytes);
+        let launch = Launch::new([tiles, self.rows], THREADS).shared(bytes);
         self.launch((&GEMV_EXPERTS, "experts_down"), &constants, launch, &arguments)
     }
 
     /// With the shared memory that a block takes.
-    fn gate_up(&self, [gate, up, _]: &[Weights; 3], slots: usize) -> (GateUp, usize) {
-        let tile_rows = gate.rows.div_ceil((self.program.processors / slots).max(1));
-        let alike = gate.format.is_quantized() == up.format.is_quantized();
-        let inputs = input_bytes(gate, gate.columns) + if alike { 0 } else { input_bytes(up, up.columns) };
-        let fixed = inputs + 2 * tile_rows * size_of::<f32>() + PADDING;
-        let room = self.shared_limit().saturating_sub(fixed) / 2;
-        let shapes = [gate, up].map(|weights| RowShape::new(weights, tile_rows, weights.columns, room));
-        let part =
-            GateUp { weights: [gate.address, up.address], shapes, rows: gate.rows as i32, tile_rows: tile_rows as i32 };
+    fn gate_up(&self, [gate, up, _]: &[Weights; 3], tiles: usize) -> (GateUp, usize) {
+        let (rows, sides) = (gate.rows.div_ceil(tiles), if gate.format == up.format { 1 } else { 2 });
+        let inputs: usize = [gate, up][..sides].iter().map(|weights| input_bytes(weights, weights.columns)).sum();
+        let fixed = inputs + 2 * rows * size_of::<f32>() + PADDING;
+        let room = self.shared_limit().saturating_sub(fixed + ROUTER_BYTES) / sides;
+        // Nothing is fetched ahead, so a short ring lets the products begin while most rows are still on their way.
+        let shape = |weights: &Weights| RowShape::new(weights, 2 * rows / sides, weights.columns, room).with_turns(2);
+        let shapes = [shape(gate), RowShape { ring_bytes: if sides == 2 { shape(up).ring_bytes } else { 0 }, ..shape(up) }];
+        let part = GateUp { weights: [gate.address, up.address], shapes, rows: gate.rows as i32 };
         (part, fixed + (shapes[0].ring_bytes + shapes[1].ring_bytes) as usize)
     }
 
@@ -167,7 +167,7 @@ impl Lowering<'_> {
         let inputs = chosen * input_bytes(routed, routed.columns)
             + shared.map_or(0, |shared| input_bytes(shared, shared.columns));
         let fixed = inputs + (chosen + 1) * tile_rows * size_of::<f32>() + PADDING;
-        let room = self.shared_limit().saturating_sub(fixed);
+        let room = self.shared_limit().saturating_sub(fixed + ROUTER_BYTES);
         let shared =
             shared.map(|shared| RowShape::new(shared, tile_rows, shared.columns, room / 4)).unwrap_or_default();
         let routed =

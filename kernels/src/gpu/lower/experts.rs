@@ -36,8 +36,8 @@ device_structs! {
 /// The constants of `routing.cuh`.
 pub fn routing_constants(op: &Experts) -> Result<[(&'static str, usize); 2]> {
     let (chosen, experts) = (op.chosen, op.router.rows);
-    require(chosen <= 32 && experts <= 1024, || format!("at most 32 of 1,024 experts, not {chosen} of {experts}"))?;
-    Ok([("CHOSEN", chosen), ("ROUTER_TURNS", experts.div_ceil(32))])
+    require(chosen <= 32 && experts <= 512, || format!("at most 32 of 512 experts, not {chosen} of {experts}"))?;
+    Ok([("CHOSEN", chosen), ("ROUTER_WARPS", experts.div_ceil(32))])
 }
 
 impl Lowering<'_> {
@@ -84,7 +84,7 @@ impl Lowering<'_> {
             experts: experts as i32,
             tokens: self.rows as i32,
         };
-        self.launch((&GROUPING, "route"), &constants, Launch::new([self.rows.div_ceil(8)], 256), &route)?;
+        self.launch((&GROUPING, "route"), &constants, Launch::new([self.rows], experts.next_multiple_of(32)), &route)?;
         let tile_count = most_tiles(tile_tokens);
         let cut = CutTilesArgs {
             counts: route.counts,

@@ -46,7 +46,6 @@ device_structs! {
         sink: Sink,
         shape: RowShape,
         rows: i32,
-        tile_rows: i32,
         first_tile: i32,
         end_tile: i32,
     }
@@ -97,21 +96,28 @@ impl RowShape {
             ring_bytes: (ring_rows.min(rows) * pitch) as i32,
         }
     }
+
+    /// With a ring of at most this many turns.
+    pub fn with_turns(self, turns: i32) -> RowShape {
+        let ring_rows = self.ring_rows.min(turns * self.turn_rows);
+        RowShape { ring_rows, ring_bytes: self.ring_bytes.min(ring_rows * self.pitch), ..self }
+    }
 }
 
-/// Rows in a tile of each matrix, so that about `blocks` tiles of equal cost cover them all, and no more if possible.
+/// Blocks for each matrix, so that the dearest block is as cheap as `blocks` of them allow.
 fn share_out(matrices: &[Weights], blocks: usize) -> Vec<usize> {
-    // Unpacking a value costs about as much as fetching half a byte.
-    let cost = |weights: &Weights| weights.format.row_bytes(weights.columns) + weights.columns / 2;
-    let total: usize = matrices.iter().map(|weights| weights.rows * cost(weights)).sum();
-    let mut budget = total.div_ceil(blocks);
-    loop {
-        let tiles = |weights: &Weights| weights.rows.div_ceil((budget / cost(weights)).max(1));
-        if matrices.iter().map(tiles).sum::<usize>() <= blocks.max(matrices.len()) {
-            return matrices.iter().map(|weights| weights.rows.div_ceil(tiles(weights))).collect();
-        }
-        budget += budget.div_ceil(32);
+    let mut shares = vec![1; matrices.len()];
+    for _ in matrices.len()..blocks {
+        // Unpacking a value costs about as much as fetching half a byte.
+        let cost = |&index: &usize| {
+            let Weights { format, rows, columns, .. } = matrices[index];
+            rows.div_ceil(shares[index]) * (format.row_bytes(columns) + columns / 2)
+        };
+        let divisible = (0..matrices.len()).filter(|&index| shares[index] < matrices[index].rows);
+        let Some(dearest) = divisible.max_by_key(cost) else { break };
+        shares[dearest] += 1;
     }
+    shares
 }
 
 impl Lowering<'_> {
@@ -119,8 +125,8 @@ impl Lowering<'_> {
         Source { rows: self.buffer(input.buffer), norm: self.scaling(input.norm.as_ref()), gated: false }
     }
 
-    pub(super) fn gemv(&mut self, source: Source, products: &[(Weights, Sink)]) -> Result<()> {
-        self.gemv_by_stream(source, products, 1, Ptr::default())
+    pub(super) fn gemv(&mut self, source: Source, products: &[(Weights, Sink)], spread: bool) -> Result<()> {
+        self.gemv_by_stream(source, products, 1, Ptr::default(), spread)
     }
 
     pub(super) fn gemv_by_stream(
@@ -129,6 +135,7 @@ impl Lowering<'_> {
         products: &[(Weights, Sink)],
         streams: usize,
         norm_factors: Ptr<f32>,
+        spread: bool,
     ) -> Result<()> {
         let (limit, columns) = (self.shared_limit(), products[0].0.columns / streams);
         let widest =
@@ -138,26 +145,25 @@ impl Lowering<'_> {
 
         for products in products.chunks(MOST_PRODUCTS) {
             let matrices: Vec<_> = products.iter().map(|&(weights, _)| weights).collect();
-            let tile_rows = share_out(&matrices, (self.program.processors / streams).max(1));
+            let shares = share_out(&matrices, (self.program.processors / streams).max(1));
             let mut arguments =
                 GemvArgs { source, products: Default::default(), norm_factors, tokens: self.rows as i32 };
             let (mut tiles, mut shared) = (0, 0);
-            for ((place, &(weights, sink)), tile_rows) in arguments.products.iter_mut().zip(products).zip(tile_rows) {
+            for ((place, &(weights, sink)), share) in arguments.products.iter_mut().zip(products).zip(shares) {
                 let inputs = tokens * input_bytes(&weights, columns);
-                let shape = RowShape::new(&weights, tile_rows, columns, limit.saturating_sub(inputs));
-                let end_tile = tiles + weights.rows.div_ceil(tile_rows);
+                let shape = RowShape::new(&weights, weights.rows.div_ceil(share), columns, limit.saturating_sub(inputs));
+                let end_tile = tiles + share;
                 *place = GemvProduct {
                     weights: weights.address,
                     sink,
                     shape,
                     rows: weights.rows as i32,
-                    tile_rows: tile_rows as i32,
                     first_tile: tiles as i32,
                     end_tile: end_tile as i32,
                 };
                 (tiles, shared) = (end_tile, shared.max(inputs + shape.ring_bytes as usize));
             }
-            let launch = Launch::new([tiles * self.rows.div_ceil(tokens), streams], THREADS).shared(shared);
+            let launch = Launch::new([tiles * self.rows.div_ceil(tokens), streams], THREADS).shared(shared).spread(spread);
             self.launch(
                 (&GEMV, "gemv"),
                 &[("FORMATS", self.program.dense_formats), ("TOKENS", tokens)],

@@ -24,8 +24,6 @@ device_structs! {
         inject: Ptr<f32>,
         inject_weights: Ptr<f32>,
         shape: RowShape,
-        count: i32,
-        tile_values: i32,
     }
 
     struct MixActivateArgs {
@@ -90,10 +88,11 @@ impl Lowering<'_> {
         require(count <= 32, || format!("at most 32 residual streams, not {count}"))?;
         let source = Source { rows: self.buffer(op.streams), norm: self.scaling(Some(&op.norm)), gated: false };
         let norm_factors = self.scratch(shares);
-        self.gemv_by_stream(source, &products, count, norm_factors)?;
+        self.gemv_by_stream(source, &products, count, norm_factors, false)?;
 
         let up = self.program.matrix(&op.up);
-        let tile_values = width.div_ceil(self.program.processors).min(gemv::THREADS / count);
+        let tiles = self.program.processors.max(width.div_ceil(gemv::THREADS / count)).min(width);
+        let tile_values = width.div_ceil(tiles);
         let fixed = gemv::input_bytes(&up, up.columns) + (count * tile_values * size_of::<f32>()).next_multiple_of(16);
         let shape = RowShape::new(&up, count * tile_values, up.columns, self.shared_limit().saturating_sub(fixed));
         let arguments = MixUpArgs {
@@ -106,11 +105,9 @@ impl Lowering<'_> {
             inject: inject.data.cast(),
             inject_weights: self.inject_weights(op),
             shape,
-            count: count as i32,
-            tile_values: tile_values as i32,
         };
-        let launch = Launch::new([width.div_ceil(tile_values), self.rows], gemv::THREADS)
+        let launch = Launch::new([tiles, self.rows], gemv::THREADS)
             .shared(fixed + shape.ring_bytes as usize);
-        self.launch((&GEMV_MIX, "mix_up"), &[("FORMATS", format_bits([up.format]))], launch, &arguments)
+        self.launch((&GEMV_MIX, "mix_up"), &[("FORMATS", format_bits([up.format])), ("STREAMS", count)], launch, &arguments)
     }
 }

@@ -63,15 +63,21 @@ struct Launch {
     grid: [usize; 3],
     threads: usize,
     shared: usize,
+    spread: bool,
 }
 
 impl Launch {
     fn new<const N: usize>(blocks: [usize; N], threads: usize) -> Launch {
-        Launch { grid: std::array::from_fn(|axis| blocks.get(axis).copied().unwrap_or(1)), threads, shared: 0 }
+        Launch { grid: std::array::from_fn(|axis| blocks.get(axis).copied().unwrap_or(1)), threads, shared: 0, spread: false }
     }
 
     fn shared(self, shared: usize) -> Launch {
         Launch { shared, ..self }
+    }
+
+    /// See [`Shape::spread`]. Two such launches in a row do not overlap, so it is for the long ones.
+    fn spread(self, spread: bool) -> Launch {
+        Launch { spread, ..self }
     }
 }
 
@@ -140,7 +146,7 @@ impl Lowering<'_> {
         &mut self,
         (family, entry): (&'static Family, &str),
         constants: &[(&'static str, usize)],
-        Launch { grid, threads, shared }: Launch,
+        Launch { grid, threads, shared, spread }: Launch,
         arguments: &A,
     ) -> Result<()> {
         let index = family.entries.iter().position(|known| known.name == entry).expect("the family lists this kernel");
@@ -151,7 +157,7 @@ impl Lowering<'_> {
                  memory and a grid of {grid:?}"
             )));
         }
-        let shape = Shape { grid: grid.map(|blocks| blocks as u32), threads: threads as u32, shared: shared as u32 };
+        let shape = Shape { grid: grid.map(|blocks| blocks as u32), threads: threads as u32, shared: shared as u32, spread };
         let variant = Variant { family, constants: constants.to_vec() };
         // SAFETY: the struct is the kernel's, as asserted. Its pointers are to regions that were placed with the sizes
         // that it states, for a network that was validated and a step that the ledger has checked.
