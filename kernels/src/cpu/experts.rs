@@ -7,7 +7,9 @@ use std::ops::Range;
 
 use super::math::add_scaled;
 use super::memory::{Aligned, Disjoint};
-use super::products::{Activations, TILE_ROWS, Target, TileRow, Weights, Writer, multiply, round_results};
+use super::products::{
+    Activations, TILE_ROWS, Target, Tile, TileRow, Weights, Writer, multiply, round_results, tiles_together,
+};
 use super::routing::Routing;
 use super::simd::{Floats, Simd, dispatch};
 use super::step::Step;
@@ -97,31 +99,35 @@ pub(super) fn widen_router(router: &mut Matrix) {
 fn run(step: &mut Step, experts: &[Expert], fused: bool, output: &Output, hidden: &mut Hidden) {
     let (isa, f16_products, tokens) = (step.pool.isa, step.route.f16_products, step.buffers.rows());
     make_hidden(step, experts, fused, hidden);
+    let together = tiles_together(step.input);
     let target = &Target::of_outputs(step.buffers, &[*output])[0];
     let outputs = experts[0].weights.down.rows;
     step.pool.run(outputs.div_ceil(TILE_ROWS), |tile, Scratch { multiplier, tiles: [sums, results, _], .. }| {
         let (first, sums) = (tile * TILE_ROWS, sums.reuse(tokens));
         sums.fill([0.0; TILE_ROWS]);
-        for expert in experts {
-            let (input, results) = (&hidden.values[expert.hidden], results.reuse(expert.tokens.len()));
-            let slots = &input.every_row()[expert.slots.clone()];
-            multiplier.tile(isa, expert.weights.down.slice(first, TILE_ROWS), input, slots, results);
+        for experts in experts.chunks(together) {
+            let tiles = experts.iter().map(|Expert { weights, hidden: kind, slots, .. }| {
+                let (weights, input) = (weights.down.slice(first, TILE_ROWS), &hidden.values[*kind]);
+                Tile { weights, input, tokens: &input.every_row()[slots.clone()] }
+            });
+            let results = results.reuse(experts.iter().map(|expert| expert.tokens.len()).sum());
+            multiplier.tiles(isa, tiles, results);
             if f16_products {
                 round_results(isa, results);
             }
-            dispatch!(isa, add_shares(sums, expert, results));
+            dispatch!(isa, add_shares(sums, experts, results));
         }
         // SAFETY: no other task has these outputs.
         unsafe { target.put(isa, 0, first, TILE_ROWS.min(outputs - first), sums) };
     });
 }
 
-/// One task of the first job.
+/// 32 hidden values of one expert.
 struct Piece<'a> {
     expert: &'a Expert<'a>,
     first: usize,
-    /// Where its products are in [`Hidden::products`].
-    start: usize,
+    /// Where its gate's and its up matrix's products are in [`Hidden::products`].
+    products: Range<usize>,
 }
 
 fn make_hidden(step: &mut Step, experts: &[Expert], fused: bool, Hidden { values, products }: &mut Hidden) {
@@ -135,7 +141,7 @@ fn make_hidden(step: &mut Step, experts: &[Expert], fused: bool, Hidden { values
     let (mut pieces, mut total) = (Vec::with_capacity(experts.len() * experts[0].weights.gate.rows / TILE_ROWS), 0);
     for expert in experts {
         for first in (0..expert.weights.gate.rows).step_by(TILE_ROWS) {
-            pieces.push(Piece { expert, first, start: total });
+            pieces.push(Piece { expert, first, products: total..total + 2 * expert.tokens.len() });
             total += 2 * expert.tokens.len();
         }
     }
@@ -143,18 +149,21 @@ fn make_hidden(step: &mut Step, experts: &[Expert], fused: bool, Hidden { values
     // The plain route keeps every product, and activates them in a job of its own.
     let products = Disjoint::new(products.reuse(if fused { 0 } else { total }));
     // SAFETY: pieces do not overlap, and in each job a piece has one task.
-    let kept = |piece: &Piece| unsafe { products.part(piece.start, 2 * piece.expert.tokens.len()) };
-    step.pool.run(pieces.len(), |task, scratch| {
-        let piece @ &Piece { expert: Expert { weights, tokens, .. }, first, .. } = &pieces[task];
-        let both = if fused { scratch.tiles[0].reuse(2 * tokens.len()) } else { kept(piece) };
-        for (weights, results) in [weights.gate, weights.up].into_iter().zip(both.chunks_exact_mut(tokens.len())) {
-            scratch.multiplier.tile(isa, weights.slice(first, TILE_ROWS), input, tokens, results);
-        }
+    let kept = |piece: &Piece| unsafe { products.part(piece.products.start, piece.products.len()) };
+    let tasks = pieces.len().div_ceil(tiles_together(input).div_ceil(2));
+    step.pool.run(tasks, |task, scratch| {
+        let own = pieces[task..].iter().step_by(tasks);
+        let tiles = own.clone().flat_map(|&Piece { expert: &Expert { ref weights, tokens, .. }, first, .. }| {
+            [weights.gate, weights.up].map(|weights| Tile { weights: weights.slice(first, TILE_ROWS), input, tokens })
+        });
+        let mut results = scratch.tiles[0].reuse(own.clone().map(|piece| piece.products.len()).sum());
+        scratch.multiplier.tiles(isa, tiles, results);
         if f16_products {
-            round_results(isa, both);
+            round_results(isa, results);
         }
-        if fused {
-            finish_piece(isa, piece, both, &writers);
+        for piece in own {
+            let both = results.split_off_mut(..piece.products.len()).expect("every piece has results");
+            if fused { finish_piece(isa, piece, both, &writers) } else { kept(piece).copy_from_slice(both) }
         }
     });
     if !fused {
@@ -179,8 +188,11 @@ fn activate<S: Simd>(_: S, gates: &mut [f32], ups: &[f32]) {
 }
 
 #[inline(always)]
-fn add_shares<S: Simd>(_: S, sums: &mut [TileRow], expert: &Expert, results: &[TileRow]) {
-    for ((&token, &share), results) in expert.tokens.iter().zip(expert.shares).zip(results) {
-        add_scaled(&mut sums[token as usize], share, &{ *results });
+fn add_shares<S: Simd>(_: S, sums: &mut [TileRow], experts: &[Expert], results: &[TileRow]) {
+    let mut results = results.iter();
+    for expert in experts {
+        for ((&token, &share), results) in expert.tokens.iter().zip(expert.shares).zip(&mut results) {
+            add_scaled(&mut sums[token as usize], share, &{ *results });
+        }
     }
 }

@@ -3,7 +3,7 @@
 use super::Isa;
 use super::math::dot;
 use super::memory::Aligned;
-use super::products::{Activations, TILE_ROWS, Target, TileRow, Weights, multiply, round_results};
+use super::products::{Activations, TILE_ROWS, Target, Tile, TileRow, Weights, multiply, round_results};
 use super::simd::{Floats, Simd, dispatch};
 use super::step::{Scratch, Step};
 use crate::network::Mix;
@@ -40,14 +40,15 @@ pub(super) fn mix(op: &Mix, step: &mut Step, workspace: &mut Workspace) {
     step.pool.run(tiles * parts, |task, Scratch { multiplier, tiles: [sums, results, _], .. }| {
         let (first, first_token) = (task % tiles * TILE_ROWS, task / tiles * task_tokens);
         let tokens = &tokens[first_token..tokens.len().min(first_token + task_tokens)];
-        let (sums, results) = (sums.reuse(tokens.len()), results.reuse(tokens.len()));
+        let (sums, results) = (sums.reuse(tokens.len()), results.reuse(op.count * tokens.len()));
         sums.fill([0.0; TILE_ROWS]);
-        for stream in 0..op.count {
-            let weights = Weights::of(&op.up).slice(stream * width + first, TILE_ROWS);
-            multiplier.tile(isa, weights, &workspace.activated, tokens, results);
-            if f16_products {
-                round_results(isa, results);
-            }
+        let up = |stream: usize| Weights::of(&op.up).slice(stream * width + first, TILE_ROWS);
+        let input = &workspace.activated;
+        multiplier.tiles(isa, (0..op.count).map(|stream| Tile { weights: up(stream), input, tokens }), results);
+        if f16_products {
+            round_results(isa, results);
+        }
+        for (stream, results) in results.chunks_exact(tokens.len()).enumerate() {
             dispatch!(isa, add_stream(&normed, first_token, stream, first, results, sums));
         }
         // SAFETY: no other task has these tokens and outputs.

@@ -18,6 +18,7 @@ pub(super) const fn group_bytes(int8: bool) -> usize {
 #[derive(Clone, Copy)]
 pub(super) struct Shape {
     pub int8: bool,
+    pub head_width: usize,
     pub row_bytes: usize,
     kv_heads: usize,
 }
@@ -25,7 +26,8 @@ pub(super) struct Shape {
 impl Shape {
     fn of(op: &Attention, limits: &Limits) -> Shape {
         let int8 = limits.kv == KvType::Int8;
-        Shape { int8, row_bytes: op.head_width / GROUP * group_bytes(int8), kv_heads: op.kv_heads }
+        let &Attention { head_width, kv_heads, .. } = op;
+        Shape { int8, head_width, row_bytes: head_width / GROUP * group_bytes(int8), kv_heads }
     }
 
     /// Where a position's key starts.
@@ -67,17 +69,19 @@ impl Cache {
     }
 }
 
-/// Vector `index` of the group that `group` starts with.
+/// Vector `index` of a row's group `group`.
+///
+/// # Safety
+/// The row must have that group, and `index` must be below `32 / F::LANES`.
 #[inline(always)]
-pub(super) fn load<F: Floats, const INT8: bool>(group: &[u8], index: usize) -> F {
-    let group = &group[..group_bytes(INT8)];
-    if INT8 {
-        // SAFETY: the slice has just been checked to hold a vector.
-        let codes = unsafe { F::read_i8(group[2 + index * F::LANES..][..F::LANES].as_ptr()) };
-        codes * F::splat_f16(u16::from_ne_bytes([group[0], group[1]]))
-    } else {
-        // SAFETY: likewise.
-        unsafe { F::read_f16(group[2 * index * F::LANES..][..2 * F::LANES].as_ptr()) }
+pub(super) unsafe fn read<F: Floats, const INT8: bool>(row: *const u8, group: usize, index: usize) -> F {
+    // SAFETY: all that is read lies inside the group.
+    unsafe {
+        let group = row.add(group * group_bytes(INT8));
+        match INT8 {
+            true => F::read_i8(group.add(2 + index * F::LANES)) * F::splat_f16(group.cast::<u16>().read_unaligned()),
+            false => F::read_f16(group.add(2 * index * F::LANES)),
+        }
     }
 }
 

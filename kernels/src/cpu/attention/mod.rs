@@ -2,6 +2,7 @@
 //! tokens that each see their own choice of positions.
 
 mod cache;
+mod heads;
 mod rope;
 mod rows;
 mod tiled;

@@ -1,26 +1,20 @@
-//! Attention a row at a time, straight from the cache. The heads that share a KV head read it together.
+//! Attention a row at a time: which positions a row sees, how they are cut into pieces, and how those are merged.
 
 use std::array::from_fn;
 use std::ops::Range;
 
-use super::cache::{group_bytes, load};
+use super::heads::{BATCH, Heads, SHARE_EXTRA, attend_offsets};
 use super::{Layer, Selection};
-use crate::cpu::layouts::GROUP;
-use crate::cpu::math::{add_scaled, largest};
+use crate::cpu::math::add_scaled;
 use crate::cpu::memory::Aligned;
 use crate::cpu::pool::Pool;
-use crate::cpu::simd::{Floats, Simd, dispatch, prefetch};
+use crate::cpu::simd::{Simd, dispatch};
 use crate::cpu::{Isa, Scratch};
 
-/// A decode row's positions are cut into pieces, by their count alone, so that more threads than KV heads have work.
-const PIECE_POSITIONS: usize = 256;
+/// A decode row's positions are cut into pieces, whatever the count of threads, so that more threads than KV heads have
+/// work. This is the least of a piece's positions times its queries' values.
+const PIECE_WORK: usize = 1 << 17;
 const MOST_PIECES: usize = 32;
-
-/// Positions whose keys or values stay in the first cache while all heads use them.
-const BATCH: usize = 16;
-
-/// A head's share of a piece is its weighted values, then its largest score, its total weight and padding.
-const SHARE_EXTRA: usize = 16;
 
 /// The positions that a row sees: those of some blocks, then a run.
 struct Visible<'a> {
@@ -45,6 +39,7 @@ impl<'a> Visible<'a> {
         self.blocks.len() * self.block_tokens + self.run.len()
     }
 
+    #[inline(always)]
     fn position(&self, index: usize) -> usize {
         match index.checked_sub(self.blocks.len() * self.block_tokens) {
             Some(index) => self.run.start + index,
@@ -74,7 +69,7 @@ pub(super) fn attend_in_pieces(
     let (isa, mut pieces) = (pool.isa, Vec::new());
     for row in 0..layer.rows.len() {
         let count = Visible::of(layer, selection, row).count();
-        let length = count.div_ceil(count.div_ceil(PIECE_POSITIONS).min(MOST_PIECES));
+        let length = count.div_ceil((count * layer.group() * layer.op.head_width / PIECE_WORK).clamp(1, MOST_PIECES));
         for kv_head in 0..layer.op.kv_heads {
             let piece = |first: usize| Piece { row, kv_head, indices: first..count.min(first + length) };
             pieces.extend((0..count).step_by(length).map(piece));
@@ -129,139 +124,21 @@ fn attend_piece(
     shares: &mut [f32],
     Scratch { offsets, floats, .. }: &mut Scratch,
 ) {
-    let (visible, pages) =
-        (Visible::of(layer, selection, piece.row), layer.ledger.pages(layer.rows[piece.row].sequence));
-    let (shape, padded) = (layer.cache.shape, piece.indices.len().next_multiple_of(BATCH));
+    let (visible, shape) = (Visible::of(layer, selection, piece.row), layer.cache.shape);
+    let (pages, count) = (layer.ledger.pages(layer.rows[piece.row].sequence), piece.indices.len());
+    let offset = |index| shape.key_offset(pages, piece.kv_head, visible.position(piece.indices.start + index));
+    // The order is free, and memory is read faster in four places at once.
+    let quarter = count / 4;
     offsets.clear();
-    offsets.extend(piece.indices.clone().map(|index| shape.key_offset(pages, piece.kv_head, visible.position(index))));
-    offsets.resize(padded, offsets[0]);
-    let scores = floats.reuse(layer.group() * padded);
-    match shape.int8 {
-        true => dispatch!(isa, attend_offsets::<true>(layer, piece, offsets, scores, shares)),
-        false => dispatch!(isa, attend_offsets::<false>(layer, piece, offsets, scores, shares)),
+    offsets.resize(count, 0);
+    let (fours, rest) = offsets.as_chunks_mut::<4>();
+    for (index, four) in fours.iter_mut().enumerate() {
+        *four = from_fn(|run| offset(run * quarter + index));
     }
-}
-
-/// Covers a group's heads with tiles of three, two or one.
-macro_rules! in_head_tiles {
-    ($group:expr, $first:ident, $size:ident $body:block) => {
-        let mut $first = 0;
-        while $first < $group {
-            in_head_tiles!(@by $group - $first, $first, $size $body; 1 => 1, 2 | 4 => 2, _ => 3);
-        }
-    };
-    (@by $left:expr, $first:ident, $size:ident $body:block; $($pattern:pat => $heads:literal),*) => {
-        match $left {
-            $($pattern => {
-                const $size: usize = $heads;
-                $body
-                $first += $heads;
-            })*
-        }
-    };
-}
-
-/// `offsets` are those of the piece's keys, padded to whole batches, and `scores` is `[group, offsets]`.
-#[inline(always)]
-fn attend_offsets<S: Simd, const INT8: bool>(
-    _: S,
-    layer: &Layer,
-    piece: &Piece,
-    offsets: &[usize],
-    scores: &mut [f32],
-    shares: &mut [f32],
-) {
-    let (width, group, shape, padded) = (layer.op.head_width, layer.group(), layer.cache.shape, offsets.len());
-    let (keys, values) = (&*layer.cache.bytes, &layer.cache.bytes[shape.value_distance()..]);
-    // Reading runs a batch ahead, from the keys on into the values.
-    let mut ahead = offsets.iter().copied().chain(offsets.iter().map(|offset| offset + shape.value_distance()));
-    let mut read_ahead = |count: usize| ahead.by_ref().take(count).for_each(|at| prefetch(keys, at, shape.row_bytes));
-    read_ahead(BATCH);
-
-    for (first, offsets) in (0..).step_by(4).zip(offsets.as_chunks::<4>().0) {
-        read_ahead(4);
-        let keys = offsets.map(|offset| &keys[offset..][..shape.row_bytes]);
-        in_head_tiles!(group, head, HEADS {
-            let queries = from_fn(|index| &layer.query_and_gate(piece.row, piece.kv_head * group + head + index)[..width]);
-            for (index, four) in score::<S::Floats, INT8, HEADS>(queries, keys).into_iter().enumerate() {
-                scores[(head + index) * padded + first..][..4].copy_from_slice(&four);
-            }
-        });
-    }
-
-    shares.fill(0.0);
-    for (scores, share) in scores.chunks_exact_mut(padded).zip(shares.chunks_exact_mut(width + SHARE_EXTRA)) {
-        scores[piece.indices.len()..].fill(f32::NEG_INFINITY);
-        let (largest, mut total) = (largest::<S::Floats>(scores), S::Floats::zero());
-        for scores in scores.chunks_exact_mut(S::Floats::LANES) {
-            let weights = (S::Floats::load(scores) - S::Floats::splat(largest)).exp();
-            weights.store(scores);
-            total = total + weights;
-        }
-        (share[width], share[width + 1]) = (largest, total.sum());
-    }
-
-    for (first, offsets) in (0..).step_by(BATCH).zip(offsets.as_chunks::<BATCH>().0) {
-        read_ahead(BATCH);
-        in_head_tiles!(group, head, HEADS {
-            let weights = from_fn(|index| &scores[(head + index) * padded + first..].as_chunks().0[0]);
-            let shares = &mut shares[head * (width + SHARE_EXTRA)..];
-            add_values::<S::Floats, INT8, HEADS>(values, offsets, weights, shares, width);
-        });
-    }
-}
-
-#[inline(always)]
-fn score<F: Floats, const INT8: bool, const HEADS: usize>(
-    queries: [&[f32]; HEADS],
-    keys: [&[u8]; 4],
-) -> [[f32; 4]; HEADS] {
-    let mut sums = [[F::zero(); 4]; HEADS];
-    for group in 0..queries[0].len() / GROUP {
-        let queries = queries.map(|query| &query.as_chunks::<GROUP>().0[group]);
-        let keys = keys.map(|key| &key[group * group_bytes(INT8)..][..group_bytes(INT8)]);
-        for index in 0..GROUP / F::LANES {
-            for (position, key) in keys.into_iter().enumerate() {
-                let key = load::<F, INT8>(key, index);
-                for (sums, query) in sums.iter_mut().zip(queries) {
-                    sums[position] = key.mul_add(F::load(&query[index * F::LANES..]), sums[position]);
-                }
-            }
-        }
-    }
-    let mut scores = [[0.0; 4]; HEADS];
-    for (scores, sums) in scores.iter_mut().zip(sums) {
-        *scores = F::sums(sums);
-    }
-    scores
-}
-
-#[inline(always)]
-#[allow(clippy::needless_range_loop)]
-fn add_values<F: Floats, const INT8: bool, const HEADS: usize>(
-    values: &[u8],
-    offsets: &[usize; BATCH],
-    weights: [&[f32; BATCH]; HEADS],
-    shares: &mut [f32],
-    width: usize,
-) {
-    let vectors = GROUP / F::LANES;
-    for group in 0..width / GROUP {
-        let (mut sums, values) = ([[F::zero(); 4]; HEADS], &values[group * group_bytes(INT8)..]);
-        for position in 0..BATCH {
-            let value = &values[offsets[position]..][..group_bytes(INT8)];
-            for index in 0..vectors {
-                let value = load::<F, INT8>(value, index);
-                for head in 0..HEADS {
-                    sums[head][index] = value.mul_add(F::splat(weights[head][position]), sums[head][index]);
-                }
-            }
-        }
-        for head in 0..HEADS {
-            let share = &mut shares[head * (width + SHARE_EXTRA) + group * GROUP..][..GROUP];
-            for index in 0..vectors {
-                (F::load(&share[index * F::LANES..]) + sums[head][index]).store(&mut share[index * F::LANES..]);
-            }
-        }
-    }
+    rest.iter_mut().zip(4 * quarter..).for_each(|(slot, index)| *slot = offset(index));
+    offsets.resize(count.next_multiple_of(BATCH), offsets[0]);
+    let query = |head| layer.query_and_gate(piece.row, piece.kv_head * layer.group() + head);
+    let queries: Vec<_> = (0..layer.group()).map(|head| &query(head)[..layer.op.head_width]).collect();
+    let scores = floats.reuse(queries.len() * offsets.len());
+    attend_offsets(isa, &Heads { cache: layer.cache, queries: &queries, offsets, count }, scores, shares);
 }

@@ -4,7 +4,7 @@
 use std::ops::Range;
 
 use super::Layer;
-use super::cache::{group_bytes, load};
+use super::cache::read;
 use crate::cpu::layouts::GROUP;
 use crate::cpu::pool::Pool;
 use crate::cpu::products::{FloatRows, TILE_ROWS, TileRow, multiply_floats};
@@ -115,11 +115,12 @@ fn widen<S: Simd, const INT8: bool>(
     let pages = layer.ledger.pages(layer.rows[0].sequence);
     for (distance, floats) in [(0, keys), (shape.value_distance(), values)] {
         for (position, floats) in positions.clone().zip(floats.chunks_exact_mut(width)) {
-            let row = &bytes[shape.key_offset(pages, kv_head, position) + distance..];
+            let row = &bytes[shape.key_offset(pages, kv_head, position) + distance..][..shape.row_bytes];
             prefetch(row, 8 * shape.row_bytes, shape.row_bytes);
-            for (group, floats) in row.chunks_exact(group_bytes(INT8)).zip(floats.chunks_exact_mut(GROUP)) {
+            for (group, floats) in floats.chunks_exact_mut(GROUP).enumerate() {
                 for (index, floats) in floats.chunks_exact_mut(S::Floats::LANES).enumerate() {
-                    load::<S::Floats, INT8>(group, index).store(floats);
+                    // SAFETY: the row has as many values as `floats`.
+                    unsafe { read::<S::Floats, INT8>(row.as_ptr(), group, index) }.store(floats);
                 }
             }
         }

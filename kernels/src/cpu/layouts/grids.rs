@@ -2,8 +2,8 @@
 
 use std::array::from_fn;
 
-use super::{Coding, Scales, bit_mask, bytes_at, factor_at, lane_field, layout, u16_at, u32_at};
-use crate::cpu::simd::{Codes, Floats};
+use super::{Coding, ONES, Scales, bit_mask, bytes_at, factor_at, lane_field, layout, sides, u16_at, u32_at};
+use crate::cpu::simd::{Codes, Floats, unrolled};
 use crate::quant::grids;
 
 /// For seven sign bits, 255 in each of the eight bytes that is negated.
@@ -24,10 +24,27 @@ fn signed<C: Codes>(magnitudes: C, mask: C, zero: u8) -> C {
     (magnitudes ^ mask).subtract_bytes(mask).add_bytes(C::splat_byte(zero))
 }
 
-/// The signs in the XXS formats' word: seven bits for each quarter of a group.
+/// A vector of four points of eight weights. `point` gets a group, and which of the group's four points it is.
 #[inline(always)]
-fn seven_bit_signs<C: Codes>(word: u32) -> C {
-    C::from_quarters(from_fn(|quarter| SIGN_MASKS[(word >> (7 * quarter)) as usize & 127]))
+fn octets<C: Codes>(pair: usize, half: usize, point: impl Fn(usize, usize) -> u64) -> C {
+    let (first, other) = (2 * half, pair + 4);
+    C::from_quarters([point(pair, first), point(pair, first + 1), point(other, first), point(other, first + 1)])
+}
+
+/// Likewise for points of four weights, of which a group has eight.
+#[inline(always)]
+fn quartets<C: Codes>(pair: usize, half: usize, point: impl Fn(usize, usize) -> u32) -> C {
+    let mut lanes = [0; 8];
+    unrolled!(C::UNROLL, lane {
+        lanes[lane] = point(pair + lane / 4 * 4, 4 * half + lane % 4);
+    });
+    C::from_lanes(lanes)
+}
+
+/// The XXS formats have a word for each group, `stride` apart from `at` on, with seven sign bits for eight weights.
+#[inline(always)]
+fn seven_bit_signs<C: Codes>(span: &[u8], at: usize, stride: usize, pair: usize, half: usize) -> C {
+    octets(pair, half, |group, index| SIGN_MASKS[(u32_at(span, at + stride * group) >> (7 * index)) as usize & 127])
 }
 
 /// `(2 * field + 1) * factor`.
@@ -44,11 +61,15 @@ fn nibble_scales<C: Codes>(span: &[u8], at: usize) -> Scales<C::Floats> {
     Scales::centred_halves(scales, 43)
 }
 
-/// IQ1 points as 0, 1 and 2: a low byte each at `at`, and three high bits every `step` bits of `high`.
+/// IQ1 points as 0, 1 and 2. Their indices' low bytes are at `low`. Each group has a u16 from `high` on, with three
+/// high bits every `step` bits.
 #[inline(always)]
-fn ternary<C: Codes>(span: &[u8], at: usize, high: u16, step: usize) -> C {
-    let point = |quarter: usize| usize::from(span[at + quarter]) | (usize::from((high >> (step * quarter)) & 7) << 8);
-    C::from_quarters(from_fn(|quarter| grids::IQ1_S[point(quarter)])).add_bytes(C::splat_byte(1))
+fn ternary<C: Codes>(span: &[u8], low: usize, high: usize, step: usize, pair: usize, half: usize) -> C {
+    let points: C = octets(pair, half, |group, index| {
+        let high = usize::from(u16_at(span, high + 2 * group) >> (step * index)) & 7;
+        grids::IQ1_S[usize::from(span[low + 4 * group + index]) | (high << 8)]
+    });
+    points.add_bytes(C::splat_byte(1))
 }
 
 layout! {
@@ -62,8 +83,8 @@ layout! {
         Scales::with_offsets(scales, scales * shifts)
     }
 
-    fn codes<C: Codes>(span: &[u8], group: usize) -> C {
-        ternary(span, 2 + 4 * group, u16_at(span, 34 + 2 * group), 3)
+    fn codes<C: Codes>(span: &[u8], pair: usize, half: usize) -> C {
+        ternary(span, 2, 34, 3, pair, half)
     }
 }
 
@@ -80,12 +101,11 @@ layout! {
         Scales::centred_halves([odd_multiples(first, factor), odd_multiples(second, factor)], 9)
     }
 
-    fn codes<C: Codes>(span: &[u8], group: usize) -> C {
-        const ONES: u64 = u64::from_ne_bytes([1; 8]);
-        let high = u16_at(span, 32 + 2 * group);
-        let own_byte = C::splat(high.into()).lookup(C::from_quarters([0, 0, ONES, ONES]));
-        let upwards = (own_byte & C::from_quarters([8 * ONES, 128 * ONES, 8 * ONES, 128 * ONES])).equal_bytes(C::splat(0));
-        ternary::<C>(span, 4 * group, high, 4).shift_left(3) | (upwards & C::splat_byte(2))
+    fn codes<C: Codes>(span: &[u8], pair: usize, half: usize) -> C {
+        let own_byte = C::splat_byte((2 * pair + half) as u8).add_bytes(C::from_quarters([0, 0, 8 * ONES, 8 * ONES]));
+        let own_bit = C::from_quarters([8 * ONES, 128 * ONES, 8 * ONES, 128 * ONES]);
+        let upwards = (sides::<C>(span, 32, 0).lookup(own_byte) & own_bit).equal_bytes(C::splat(0));
+        ternary::<C>(span, 0, 32, 4, pair, half).shift_left(3) | (upwards & C::splat_byte(2))
     }
 }
 
@@ -97,10 +117,9 @@ layout! {
         Scales::centred(odd_multiples(fields, factor_at::<C>(span, 0) * C::Floats::splat(0.125)), 43)
     }
 
-    fn codes<C: Codes>(span: &[u8], group: usize) -> C {
-        let points: [u8; 4] = bytes_at(span, 2 + 8 * group);
-        let magnitudes = C::from_quarters(from_fn(|quarter| grids::IQ2_XXS[usize::from(points[quarter])]));
-        signed(magnitudes, seven_bit_signs(u32_at(span, 6 + 8 * group)), 43)
+    fn codes<C: Codes>(span: &[u8], pair: usize, half: usize) -> C {
+        let magnitudes = octets(pair, half, |group, index| grids::IQ2_XXS[usize::from(span[2 + 8 * group + index])]);
+        signed(magnitudes, seven_bit_signs(span, 6, 8, pair, half), 43)
     }
 }
 
@@ -111,10 +130,10 @@ layout! {
         nibble_scales::<C>(span, 66)
     }
 
-    fn codes<C: Codes>(span: &[u8], group: usize) -> C {
-        let words: [usize; 4] = from_fn(|quarter| u16_at(span, 2 + 8 * group + 2 * quarter).into());
-        let magnitudes = C::from_quarters(from_fn(|quarter| grids::IQ2_XS[words[quarter] & 511]));
-        signed(magnitudes, C::from_quarters(from_fn(|quarter| SIGN_MASKS[words[quarter] >> 9])), 43)
+    fn codes<C: Codes>(span: &[u8], pair: usize, half: usize) -> C {
+        let word = |group: usize, index: usize| usize::from(u16_at(span, 2 + 8 * group + 2 * index));
+        let magnitudes = octets(pair, half, |group, index| grids::IQ2_XS[word(group, index) & 511]);
+        signed(magnitudes, octets(pair, half, |group, index| SIGN_MASKS[word(group, index) >> 9]), 43)
     }
 }
 
@@ -125,11 +144,12 @@ layout! {
         nibble_scales::<C>(span, 74)
     }
 
-    fn codes<C: Codes>(span: &[u8], group: usize) -> C {
-        let (low, high) = (bytes_at::<4>(span, 2 + 4 * group), usize::from(span[66 + group]));
-        let point = |quarter: usize| usize::from(low[quarter]) | ((high << (8 - 2 * quarter)) & 0x300);
-        let magnitudes = C::from_quarters(from_fn(|quarter| grids::IQ2_S[point(quarter)]));
-        signed(magnitudes, bit_mask(u32_at(span, 34 + 4 * group)), 43)
+    fn codes<C: Codes>(span: &[u8], pair: usize, half: usize) -> C {
+        let magnitudes = octets(pair, half, |group, index| {
+            let high = (usize::from(span[66 + group]) << (8 - 2 * index)) & 0x300;
+            grids::IQ2_S[usize::from(span[2 + 4 * group + index]) | high]
+        });
+        signed(magnitudes, bit_mask(span, 34, 4, pair, half), 43)
     }
 }
 
@@ -141,10 +161,9 @@ layout! {
         Scales::centred(odd_multiples(fields, factor_at::<C>(span, 0) * C::Floats::splat(0.25)), 62)
     }
 
-    fn codes<C: Codes>(span: &[u8], group: usize) -> C {
-        let points = &span[2 + 8 * group..][..8];
-        let magnitudes = C::from_lanes(from_fn(|lane| grids::IQ3_XXS[usize::from(points[lane])]));
-        signed(magnitudes, seven_bit_signs(u32_at(span, 66 + 4 * group)), 62)
+    fn codes<C: Codes>(span: &[u8], pair: usize, half: usize) -> C {
+        let magnitudes = quartets(pair, half, |group, index| grids::IQ3_XXS[usize::from(span[2 + 8 * group + index])]);
+        signed(magnitudes, seven_bit_signs(span, 66, 4, pair, half), 62)
     }
 }
 
@@ -156,10 +175,11 @@ layout! {
         Scales::centred(odd_multiples(fields, factor_at::<C>(span, 0)), 15)
     }
 
-    fn codes<C: Codes>(span: &[u8], group: usize) -> C {
-        let (low, high) = (&span[2 + 8 * group..][..8], usize::from(span[66 + group]));
-        let point = |lane: usize| usize::from(low[lane]) | ((high << (8 - lane)) & 0x100);
-        let magnitudes = C::from_lanes(from_fn(|lane| grids::IQ3_S[point(lane)]));
-        signed(magnitudes, bit_mask(u32_at(span, 74 + 4 * group)), 15)
+    fn codes<C: Codes>(span: &[u8], pair: usize, half: usize) -> C {
+        let magnitudes = quartets(pair, half, |group, index| {
+            let high = (usize::from(span[66 + group]) << (8 - index)) & 0x100;
+            grids::IQ3_S[usize::from(span[2 + 8 * group + index]) | high]
+        });
+        signed(magnitudes, bit_mask(span, 74, 4, pair, half), 15)
     }
 }

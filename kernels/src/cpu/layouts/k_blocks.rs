@@ -1,27 +1,32 @@
 //! Formats whose block is a span, with small integer scales inside it. `quant::decode` states their fields.
 
-use super::{Coding, Scales, bytes_at, factor_at, lane_field, layout, levels, nibbles, u16_at, u32_at};
+use super::{Coding, Scales, bytes_at, factor_at, lane_field, layout, nibbles, sides, table, u16_at, u32_at};
 use crate::cpu::simd::{Codes, Floats};
 use crate::quant::grids::IQ4_LEVELS;
 
-/// `width` bits from bit `first` on of the 32 bytes at `at`, moved to bit `to`.
+/// `width` bits of each byte, from bit `first` on, moved to bit `to`.
 #[inline(always)]
-fn byte_field<C: Codes>(span: &[u8], at: usize, first: usize, width: usize, to: usize) -> C {
-    let bytes = C::load(&span[at..]);
+fn byte_field<C: Codes>(bytes: C, first: usize, width: usize, to: usize) -> C {
     let moved = if first >= to { bytes.shift_right(first - to) } else { bytes.shift_left(to - first) };
     moved & C::splat_byte(((1 << width) - 1) << to)
 }
 
-/// The group's two bits among 64 bytes at `at`, moved to bit `to`.
+/// One bit a weight in the 32 bytes at `at`, moved to bit `to`.
 #[inline(always)]
-fn two_bits<C: Codes>(span: &[u8], at: usize, group: usize, to: usize) -> C {
-    byte_field(span, at + group / 4 * 32, group % 4 * 2, 2, to)
+fn one_bit<C: Codes>(span: &[u8], at: usize, pair: usize, half: usize, to: usize) -> C {
+    byte_field(sides::<C>(span, at + 16 * half, 0).shift_lanes_right([0, 0, 0, 0, 4, 4, 4, 4]), pair, 1, to)
 }
 
-/// The group's four bits among 128 bytes at `at`.
+/// Two bits a weight in the 64 bytes at `at`, moved to bit `to`.
 #[inline(always)]
-fn four_bits<C: Codes>(span: &[u8], at: usize, group: usize) -> C {
-    byte_field(span, at + group / 2 * 32, group % 2 * 4, 4, 0)
+fn two_bits<C: Codes>(span: &[u8], at: usize, pair: usize, half: usize, to: usize) -> C {
+    byte_field(sides(span, at + 16 * half, 32), 2 * pair, 2, to)
+}
+
+/// Four bits a weight in the 128 bytes at `at`.
+#[inline(always)]
+fn four_bits<C: Codes>(span: &[u8], at: usize, pair: usize, half: usize) -> C {
+    byte_field(sides(span, at + pair / 2 * 32 + 16 * half, 64), pair % 2 * 4, 4, 0)
 }
 
 /// Q4_K and Q5_K: two factors, then 6-bit scales and offsets in three words.
@@ -53,8 +58,8 @@ layout! {
         }
     }
 
-    fn codes<C: Codes>(span: &[u8], group: usize) -> C {
-        two_bits(span, 16, group, 0)
+    fn codes<C: Codes>(span: &[u8], pair: usize, half: usize) -> C {
+        two_bits(span, 16, pair, half, 0)
     }
 }
 
@@ -72,8 +77,8 @@ layout! {
         Scales::centred_halves([(first - bias) * factor, (second - bias) * factor], 4)
     }
 
-    fn codes<C: Codes>(span: &[u8], group: usize) -> C {
-        two_bits::<C>(span, 32, group, 0) | byte_field(span, 0, group, 1, 2)
+    fn codes<C: Codes>(span: &[u8], pair: usize, half: usize) -> C {
+        two_bits::<C>(span, 32, pair, half, 0) | one_bit(span, 0, pair, half, 2)
     }
 }
 
@@ -84,8 +89,8 @@ layout! {
         six_bit_scales::<C>(span)
     }
 
-    fn codes<C: Codes>(span: &[u8], group: usize) -> C {
-        four_bits(span, 16, group)
+    fn codes<C: Codes>(span: &[u8], pair: usize, half: usize) -> C {
+        four_bits(span, 16, pair, half)
     }
 }
 
@@ -96,8 +101,8 @@ layout! {
         six_bit_scales::<C>(span)
     }
 
-    fn codes<C: Codes>(span: &[u8], group: usize) -> C {
-        four_bits::<C>(span, 48, group) | byte_field(span, 16, group, 1, 4)
+    fn codes<C: Codes>(span: &[u8], pair: usize, half: usize) -> C {
+        four_bits::<C>(span, 48, pair, half) | one_bit(span, 16, pair, half, 4)
     }
 }
 
@@ -111,8 +116,9 @@ layout! {
         Scales::centred_halves([first * factor, second * factor], 32)
     }
 
-    fn codes<C: Codes>(span: &[u8], group: usize) -> C {
-        byte_field::<C>(span, group / 4 * 64 + group % 2 * 32, group / 2 % 2 * 4, 4, 0) | two_bits(span, 128, group, 4)
+    fn codes<C: Codes>(span: &[u8], pair: usize, half: usize) -> C {
+        let low = byte_field::<C>(sides(span, pair % 2 * 32 + 16 * half, 64), pair / 2 * 4, 4, 0);
+        low | two_bits(span, 128, pair, half, 4)
     }
 }
 
@@ -126,7 +132,7 @@ layout! {
         Scales::centred(scales * factor_at::<C>(span, 0), 0)
     }
 
-    fn codes<C: Codes>(span: &[u8], group: usize) -> C {
-        levels(IQ4_LEVELS, nibbles(span, 8 + 16 * group))
+    fn codes<C: Codes>(span: &[u8], pair: usize, half: usize) -> C {
+        table::<C>(IQ4_LEVELS).lookup(nibbles(span, 8, 16, pair, half))
     }
 }

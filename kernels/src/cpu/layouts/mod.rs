@@ -1,7 +1,8 @@
 //! Every quantized format in one form: a weight is `scale * code + offset`, with a byte for its code.
 //!
-//! A *group* is 32 weights of a row, which fill one vector. A *span* is eight groups, whose scales fill one vector.
-//! The last span of a row may be short where the format's blocks are.
+//! A *group* is 32 weights of a row. A *span* is eight groups, whose scales fill one vector. Its codes fill eight:
+//! vector `2 * pair + half` has one half of group `pair` on its low side, and the same half of group `pair + 4` on its
+//! high side. So no sum crosses sides, and the eight groups' sums end up in the lanes of their scales.
 
 mod blocks;
 mod grids;
@@ -11,7 +12,7 @@ pub(super) use blocks::*;
 pub(super) use grids::*;
 pub(super) use k_blocks::*;
 
-use super::simd::{Codes, Floats};
+use super::simd::{Codes, Floats, unrolled};
 use crate::quant::Format;
 
 pub(super) const GROUP: usize = 32;
@@ -25,7 +26,7 @@ pub(super) struct Coding {
     pub largest: Option<u8>,
     /// Each half of a group has its own scale and offset.
     pub halves: bool,
-    /// Byte `8 * p + i` of a group is its weight `4 * i + p`.
+    /// Code `8 * p + i` of a group is its weight `4 * i + p`.
     pub planar: bool,
 }
 
@@ -46,7 +47,7 @@ impl Coding {
     }
 }
 
-/// A lane for each group of a span, for first halves and for second halves. A missing group's scale and offset are 0.
+/// A lane for each group of a span, for first halves and for second halves.
 #[derive(Clone, Copy)]
 pub(super) struct Scales<F> {
     pub scales: [F; 2],
@@ -72,15 +73,28 @@ impl<F: Floats> Scales<F> {
     }
 }
 
+/// Which of a span's 16 runs of 16 codes is a half of a group.
+#[inline(always)]
+pub(super) const fn side_of(group: usize, half: usize) -> usize {
+    group % 4 * 4 + half * 2 + group / 4
+}
+
 /// How a format's span is unpacked. A span of a constant length costs no bounds checks.
 pub(super) trait Layout {
     const SPAN_BYTES: usize;
-    /// Whether blocks are shorter than a span.
-    const SHORT_SPANS: bool = false;
     const CODING: Coding;
 
     fn scales<C: Codes>(span: &[u8]) -> Scales<C::Floats>;
-    fn codes<C: Codes>(span: &[u8], group: usize) -> C;
+    fn codes<C: Codes>(span: &[u8], pair: usize, half: usize) -> C;
+
+    #[inline(always)]
+    fn all_codes<C: Codes>(span: &[u8]) -> [C; 8] {
+        let mut codes = [C::splat(0); 8];
+        unrolled!(C::UNROLL, vector {
+            codes[vector] = Self::codes(span, vector / 2, vector % 2);
+        });
+        codes
+    }
 }
 
 /// Evaluates `body` with the type `name` set to the layout of a quantized format.
@@ -110,7 +124,6 @@ macro_rules! layout {
 
         impl super::Layout for $name {
             const SPAN_BYTES: usize = crate::quant::Format::$name.row_bytes(super::SPAN);
-            const SHORT_SPANS: bool = crate::quant::Format::$name.block_values() < super::SPAN;
             const CODING: super::Coding = $coding;
             $(#[inline(always)] $method)*
         }
@@ -145,21 +158,31 @@ fn lane_field<C: Codes>(lanes: C, first: usize, width: usize) -> C {
     lanes.shift_right(first) & C::splat((1 << width) - 1)
 }
 
-/// The low halves of the 16 bytes at `at`, then their high halves.
+/// The 16 bytes at `at`, and those `distance` bytes later.
 #[inline(always)]
-fn nibbles<C: Codes>(span: &[u8], at: usize) -> C {
-    C::from_side(&bytes_at(span, at)).shift_lanes_right([0, 0, 0, 0, 4, 4, 4, 4]) & C::splat_byte(15)
+fn sides<C: Codes>(span: &[u8], at: usize, distance: usize) -> C {
+    C::from_sides(bytes_at(span, at), bytes_at(span, at + distance))
 }
 
-/// 255 in each byte whose bit is set.
+/// Groups of 16 bytes, `stride` apart from `at` on, that have their first halves in the low nibbles.
 #[inline(always)]
-fn bit_mask<C: Codes>(bits: u32) -> C {
-    const ONES: u64 = u64::from_ne_bytes([1; 8]);
-    let own_bit = C::from_quarters([0x8040_2010_0804_0201; 4]);
-    (C::splat(bits).lookup(C::from_quarters([0, ONES, 2 * ONES, 3 * ONES])) & own_bit).equal_bytes(own_bit)
+fn nibbles<C: Codes>(span: &[u8], at: usize, stride: usize, pair: usize, half: usize) -> C {
+    sides::<C>(span, at + stride * pair, 4 * stride).shift_right(4 * half) & C::splat_byte(15)
+}
+
+/// 1 in each of eight bytes.
+const ONES: u64 = u64::from_ne_bytes([1; 8]);
+
+/// Groups of 32 bits, `stride` apart from `at` on: 255 in each byte whose bit is set.
+#[inline(always)]
+fn bit_mask<C: Codes>(span: &[u8], at: usize, stride: usize, pair: usize, half: usize) -> C {
+    let (low, high) = (u32_at(span, at + stride * pair), u32_at(span, at + stride * (pair + 4)));
+    let (first, own_bit) = (2 * half as u64 * ONES, C::from_quarters([0x8040_2010_0804_0201; 4]));
+    let own_byte = C::from_quarters([first, first + ONES, first, first + ONES]);
+    (C::from_lanes([low, low, low, low, high, high, high, high]).lookup(own_byte) & own_bit).equal_bytes(own_bit)
 }
 
 #[inline(always)]
-fn levels<C: Codes>(levels: [i8; 16], codes: C) -> C {
-    C::from_side(&bytemuck::cast(levels)).lookup(codes)
+fn table<C: Codes>(levels: [i8; 16]) -> C {
+    C::from_sides(bytemuck::cast(levels), bytemuck::cast(levels))
 }

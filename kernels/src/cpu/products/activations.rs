@@ -3,19 +3,19 @@
 use std::array::from_fn;
 use std::mem::offset_of;
 
-use bytemuck::{Pod, Zeroable, bytes_of, cast, cast_slice_mut};
+use bytemuck::{Pod, Zeroable, bytes_of, cast};
 
 use crate::backend::MAX_DECODE_ROWS;
 use crate::cpu::Isa;
-use crate::cpu::layouts::{Coding, GROUP, SPAN, SPAN_GROUPS};
+use crate::cpu::layouts::{Coding, GROUP, SPAN, SPAN_GROUPS, side_of};
 use crate::cpu::math::normalise;
 use crate::cpu::memory::{Aligned, Disjoint};
 use crate::cpu::pool::Pool;
-use crate::cpu::simd::{Codes, Floats, Ints, Simd, dispatch};
+use crate::cpu::simd::{Codes, Floats, Simd, dispatch};
 use crate::network::Norm;
 use crate::quant::Format;
 
-/// 256 activations as int8, with a scale for each group. Missing groups have scales and sums of 0.
+/// 256 activations as int8, in the order of a span of weights. Groups beyond a row's end have scales and sums of 0.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub(super) struct ByteSpan {
@@ -48,14 +48,10 @@ impl Form {
     const ALL: [Form; 4] = [Form::Floats, Form::Bytes, Form::Planar, Form::Words];
 
     pub fn of(isa: Isa, format: Format, tiled: bool) -> Form {
-        #[inline(always)]
-        fn has_wide_sums<S: Simd>(_: S) -> bool {
-            S::Ints::WIDE_SUMS
-        }
         match format.is_quantized().then(|| Coding::of(format)) {
             None => Form::Floats,
             Some(Coding { planar: true, .. }) => Form::Planar,
-            Some(Coding { largest: None, .. }) if tiled && !dispatch!(isa, has_wide_sums()) => Form::Words,
+            Some(Coding { largest: None, .. }) if tiled && !isa.has_wide_sums() => Form::Words,
             Some(_) => Form::Bytes,
         }
     }
@@ -180,7 +176,7 @@ fn put<S: Simd>(_: S, writer: &Writer, first_row: usize, first_column: usize, va
                 let start = row_start + form.row_bytes(group / SPAN_GROUPS * SPAN);
                 let place = Place { bytes, start, group: group % SPAN_GROUPS, ends_row };
                 match form {
-                    Form::Floats => place.write_values(bytes_of(values)),
+                    Form::Floats => place.write(place.group * size_of_val(values), bytes_of(values)),
                     Form::Bytes | Form::Planar => put_bytes::<S::Codes>(&place, values, form == Form::Planar),
                     Form::Words => put_words::<S::Codes>(&place, values),
                 }
@@ -199,22 +195,25 @@ struct Place<'a> {
 
 impl Place<'_> {
     #[inline(always)]
-    fn write_values(&self, values: &[u8]) {
-        // SAFETY: the caller of `Writer::put` has this group alone.
-        unsafe { self.bytes.part(self.start + self.group * values.len(), values.len()) }.copy_from_slice(values);
+    fn write(&self, at: usize, bytes: &[u8]) {
+        // SAFETY: the caller of `Writer::put` has this group alone, and only the group's own fields are written.
+        unsafe { self.bytes.part(self.start + at, bytes.len()) }.copy_from_slice(bytes);
+    }
+
+    #[inline(always)]
+    fn write_codes(&self, codes: &[u8]) {
+        for (half, codes) in codes.chunks_exact(codes.len() / 2).enumerate() {
+            self.write(side_of(self.group, half) * codes.len(), codes);
+        }
     }
 
     /// Sets the group's lane of a field. A row's last group clears the lanes after it.
     #[inline(always)]
     fn write_lane(&self, field: usize, value: f32) {
-        let lanes = if self.ends_row { SPAN_GROUPS - self.group } else { 1 };
-        // SAFETY: the caller of `Writer::put` has this group alone, and no group follows a row's last.
-        let lanes: &mut [[u8; 4]] =
-            cast_slice_mut(unsafe { self.bytes.part(self.start + field + 4 * self.group, 4 * lanes) });
-        if lanes.len() > 1 {
-            lanes.fill([0; 4]);
+        self.write(field + 4 * self.group, &value.to_ne_bytes());
+        if self.ends_row {
+            (self.group + 1..SPAN_GROUPS).for_each(|lane| self.write(field + 4 * lane, &[0; 4]));
         }
-        lanes[0] = value.to_ne_bytes();
     }
 }
 
@@ -241,9 +240,9 @@ fn put_bytes<C: Codes>(place: &Place, values: &[f32; GROUP], planar: bool) {
     let mut codes = [0; GROUP];
     C::narrow_to_bytes([a, b, c, d]).store(&mut codes);
     if planar {
-        place.write_values(&from_fn::<_, GROUP, _>(|byte| codes[byte % 8 * 4 + byte / 8]));
+        place.write_codes(&from_fn::<_, GROUP, _>(|byte| codes[byte % 8 * 4 + byte / 8]));
     } else {
-        place.write_values(&codes);
+        place.write_codes(&codes);
     }
     let zero = C::Floats::zero();
     let [first, second, ..] = C::Floats::sums([a.add(b).to_floats(), c.add(d).to_floats(), zero, zero]);
@@ -261,6 +260,6 @@ fn put_words<C: Codes>(place: &Place, values: &[f32; GROUP]) {
         vector.store(lanes);
     }
     let codes = cast::<_, [[i32; 4]; 8]>(lanes).map(|[a, b, c, d]| [a as i16, c as i16, b as i16, d as i16]);
-    place.write_values(bytes_of(&codes));
+    place.write_codes(bytes_of(&codes));
     place.write_lane(offset_of!(WordSpan, scales), scale);
 }

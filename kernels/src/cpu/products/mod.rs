@@ -7,11 +7,10 @@
 
 mod activations;
 mod dots;
+mod float_dots;
 mod panel;
 mod target;
 mod tiles;
-
-use std::ops::Range;
 
 pub(super) use activations::{Activations, Writer};
 pub(super) use target::Target;
@@ -34,9 +33,14 @@ pub(super) type TileRow = [f32; TILE_ROWS];
 /// The most tokens in one task. Packing a panel costs as much as about five tokens.
 const TASK_TOKENS: usize = 512;
 
+/// How many distant runs of weights a thread reads in turn when it has few tokens. The processor fetches each run ahead
+/// by itself, and four together get a third more of the memory's bandwidth than one.
+const STREAMS: usize = 4;
+
 /// A borrowed `[rows, columns]` matrix.
 #[derive(Clone, Copy)]
 pub(super) struct Weights<'a> {
+    /// Up to the end of the whole matrix.
     bytes: &'a [u8],
     pub format: Format,
     pub rows: usize,
@@ -55,63 +59,110 @@ impl<'a> Weights<'a> {
 
     /// `count` rows from `first` on, or as many as there are.
     pub fn slice(self, first: usize, count: usize) -> Self {
-        let rows = count.min(self.rows - first);
-        Weights { bytes: &self.bytes[first * self.row_bytes..][..rows * self.row_bytes], rows, ..self }
+        Weights { bytes: &self.bytes[first * self.row_bytes..], rows: count.min(self.rows - first), ..self }
     }
 
-    fn each_row(self) -> impl Iterator<Item = &'a [u8]> {
-        self.bytes.chunks_exact(self.row_bytes)
+    /// `length` bytes from `start` of a row on. Kernels take whole spans, even where a row ends sooner: the rest, which
+    /// meets inputs of zero, is the start of the next row, or zeros in `spare` after the last.
+    #[inline(always)]
+    fn padded<'b>(&self, row: usize, start: usize, length: usize, spare: &'b mut Vec<u8>) -> &'b [u8]
+    where
+        'a: 'b,
+    {
+        #[cold]
+        fn pad<'b>(rest: &[u8], length: usize, spare: &'b mut Vec<u8>) -> &'b [u8] {
+            rest.clone_into(spare);
+            spare.resize(length, 0);
+            spare
+        }
+        let rest = &self.bytes[row * self.row_bytes + start..];
+        &(if length <= rest.len() { rest } else { pad(rest, length, spare) })[..length]
     }
+}
+
+/// At most [`TILE_ROWS`] rows of weights, and the rows of an input that they multiply.
+#[derive(Clone, Copy)]
+pub(super) struct Tile<'a> {
+    pub weights: Weights<'a>,
+    pub input: &'a Activations,
+    pub tokens: &'a [u32],
+}
+
+/// How many tiles, far apart in memory, a task should multiply together.
+pub(super) fn tiles_together(input: &Activations) -> usize {
+    if input.is_tiled() { 1 } else { STREAMS }
 }
 
 /// One thread's memory for products.
 #[derive(Default)]
 pub(super) struct Multiplier {
     panel: Aligned<panel::Panel>,
-    unpacked: Aligned<dots::Unpacked>,
 }
 
 impl Multiplier {
-    /// `results[t][r] = weights[r] . input[tokens[t]]`, for at most [`TILE_ROWS`] rows, on this thread alone.
-    pub fn tile(&mut self, isa: Isa, weights: Weights, input: &Activations, tokens: &[u32], results: &mut [TileRow]) {
-        assert!(weights.rows <= TILE_ROWS && tokens.len() == results.len());
-        assert_eq!(weights.row_bytes, weights.format.row_bytes(input.columns()));
-        if input.is_tiled() {
-            results.fill([0.0; TILE_ROWS]);
-            panel::multiply(isa, weights, input, tokens, results, self);
+    /// `results[t][r] = weights[r] . input[tokens[t]]`, tile after tile, on this thread alone.
+    pub fn tiles<'a>(&mut self, isa: Isa, tiles: impl IntoIterator<Item = Tile<'a>>, mut results: &mut [TileRow]) {
+        let mut tiles = tiles.into_iter().peekable();
+        while let Some(first) = tiles.next() {
+            let shape = |tile: &Tile| (tile.weights.format, tile.weights.rows, tile.input.columns());
+            let (mut alike, mut count) = ([first; STREAMS], 1);
+            while count < tiles_together(first.input)
+                && let Some(next) = tiles.next_if(|next| shape(next) == shape(&first))
+            {
+                (alike[count], count) = (next, count + 1);
+            }
+            let tokens = alike[..count].iter().map(|tile| tile.tokens.len()).sum();
+            self.multiply(isa, &alike[..count], results.split_off_mut(..tokens).expect("every token has a result"));
+        }
+    }
+
+    fn multiply(&mut self, isa: Isa, tiles: &[Tile], results: &mut [TileRow]) {
+        for Tile { weights, input, .. } in tiles {
+            assert!(weights.rows <= TILE_ROWS && weights.row_bytes == weights.format.row_bytes(input.columns()));
+        }
+        if tiles[0].input.is_tiled() {
+            panel::multiply(isa, &tiles[0], results, &mut self.panel.reuse(1)[0]);
+        } else if tiles[0].weights.format.is_quantized() {
+            dots::multiply(isa, tiles, results);
         } else {
-            dots::multiply(isa, weights, input, tokens, results, &mut self.unpacked);
+            float_dots::multiply(isa, tiles, results);
         }
     }
 }
 
 /// Sends each matrix's product with all of `input` to its target, as one job.
 pub(super) fn multiply(pool: &mut Pool, input: &Activations, products: &[(Weights, Target)], f16_products: bool) {
-    let (isa, tokens) = (pool.isa, input.every_row());
-    let count_tiles = |rows: usize| products.iter().map(|(weights, _)| weights.rows.div_ceil(rows)).sum::<usize>();
+    let (isa, tokens, together) = (pool.isa, input.every_row(), tiles_together(input));
+    let count_tasks = |rows: usize| products.iter().map(|(weights, _)| weights.rows.div_ceil(rows)).sum::<usize>();
     // A small matrix, such as a router, is cut finer, by tokens or by rows, until every thread has a few tasks.
-    let cuts = (4 * pool.threads()).div_ceil(count_tiles(TILE_ROWS));
-    let (task_rows, task_tokens) = match input.is_tiled() {
+    let cuts = (2 * pool.threads()).div_ceil(count_tasks(TILE_ROWS));
+    let (tile_rows, task_tokens) = match input.is_tiled() {
         true => (TILE_ROWS, tokens.len().div_ceil(cuts.max(tokens.len().div_ceil(TASK_TOKENS))).max(24)),
-        false => (TILE_ROWS.div_ceil(cuts), tokens.len()),
+        false => (TILE_ROWS.div_ceil(cuts * together), tokens.len()),
     };
-    let tiles = count_tiles(task_rows);
-    pool.run(tiles * tokens.len().div_ceil(task_tokens), |task, scratch| {
-        let first_token = task / tiles * task_tokens;
-        let part: Range<usize> = first_token..tokens.len().min(first_token + task_tokens);
-        let mut tile = task % tiles;
+    let row_tasks = count_tasks(tile_rows * together);
+    pool.run(row_tasks * tokens.len().div_ceil(task_tokens), |task, scratch| {
+        let (first_token, mut index) = (task / row_tasks * task_tokens, task % row_tasks);
+        let tokens = &tokens[first_token..tokens.len().min(first_token + task_tokens)];
         for (weights, target) in products {
-            if let Some(later) = tile.checked_sub(weights.rows.div_ceil(task_rows)) {
-                tile = later;
+            let tasks = weights.rows.div_ceil(tile_rows * together);
+            if index >= tasks {
+                index -= tasks;
                 continue;
             }
-            let (weights, results) = (weights.slice(tile * task_rows, task_rows), scratch.tiles[0].reuse(part.len()));
-            scratch.multiplier.tile(isa, weights, input, &tokens[part], results);
+            // Each tile of a task goes on where one of the task before it ended.
+            let firsts = (index * tile_rows..weights.rows).step_by(tasks * tile_rows);
+            let tiles = firsts.clone().map(|first| Tile { weights: weights.slice(first, tile_rows), input, tokens });
+            let results = scratch.tiles[0].reuse(firsts.len() * tokens.len());
+            scratch.multiplier.tiles(isa, tiles, results);
             if f16_products {
                 round_results(isa, results);
             }
-            // SAFETY: no other task has these tokens and rows of this target.
-            return unsafe { target.put(isa, first_token, tile * task_rows, weights.rows, results) };
+            for (first, results) in firsts.zip(results.chunks_exact(tokens.len())) {
+                // SAFETY: no other task has these tokens and rows of this target.
+                unsafe { target.put(isa, first_token, first, tile_rows.min(weights.rows - first), results) };
+            }
+            break;
         }
     });
 }

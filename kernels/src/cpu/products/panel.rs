@@ -1,14 +1,14 @@
 //! Products for many tokens: 32 rows of weights are unpacked, a span at a time, into a panel that stays in the first
 //! cache while every token passes by. In a panel a lane is a row, so that no sum runs across a vector.
 
-use bytemuck::{Pod, Zeroable, bytes_of};
+use bytemuck::{Pod, Zeroable};
 
-use super::activations::{Activations, Form};
-use super::dots::{Spans, Unpacked, load_weights, unpack};
-use super::tiles::{FloatRows, Tokens, multiply_codes, multiply_floats};
-use super::{Multiplier, TILE_ROWS, TileRow, Weights};
+use super::activations::Form;
+use super::float_dots::load_weights;
+use super::tiles::{FloatRows, multiply_codes, multiply_floats};
+use super::{TILE_ROWS, Tile, TileRow, Weights};
 use crate::cpu::Isa;
-use crate::cpu::layouts::{Coding, GROUP, SPAN, SPAN_GROUPS};
+use crate::cpu::layouts::{Coding, Layout, SPAN, SPAN_GROUPS, Scales, with_layout};
 use crate::cpu::simd::{Codes, Floats, Ints, Simd, dispatch, prefetch};
 use crate::quant::Format;
 
@@ -25,71 +25,81 @@ pub(super) struct Panel {
     pub offsets: [TileRow; 2 * SPAN_GROUPS],
 }
 
-/// Adds to the results.
-pub(super) fn multiply(
-    isa: Isa,
-    weights: Weights,
-    input: &Activations,
-    tokens: &[u32],
-    results: &mut [TileRow],
-    memory: &mut Multiplier,
-) {
-    let (panel, format) = (&mut memory.panel.reuse(1)[0], weights.format);
-    let form = Form::of(isa, format, true);
-    if form == Form::Floats {
-        return multiply_unquantized(isa, weights, input, tokens, results, panel);
+/// A span of eight rows: `[vector, row]`. The span's codes are followed by its [`Scales`].
+#[derive(Clone, Copy)]
+#[repr(align(32))]
+struct Unpacked([[[f32; 8]; 8]; 12]);
+
+const SCALES: usize = 8;
+const OFFSETS: usize = 10;
+
+pub(super) fn multiply(isa: Isa, tile: &Tile, results: &mut [TileRow], panel: &mut Panel) {
+    let format = tile.weights.format;
+    results.fill([0.0; TILE_ROWS]);
+    if !format.is_quantized() {
+        return multiply_unquantized(isa, tile, results, panel);
     }
-    let (unpacked, coding) = (&mut memory.unpacked.reuse(8).as_chunks_mut::<8>().0[0], Coding::of(format));
-    let spans = input.columns().div_ceil(SPAN);
-    for span in 0..spans {
-        let groups = SPAN_GROUPS.min(input.columns() / GROUP - span * SPAN_GROUPS);
-        for first in (0..weights.rows).step_by(8) {
-            let (eight, stride) = (weights.slice(first, 8), weights.row_bytes);
-            // The same thread is likely to get the next tile.
-            let ahead = TILE_ROWS * stride;
-            let column = Spans { bytes: &eight.bytes[format.row_bytes(span * SPAN)..], stride, groups, step: 0, ahead };
-            unpack(isa, format, &column, &mut unpacked[..eight.rows]);
-            dispatch!(isa, pack_codes(unpacked, coding, groups, first, panel));
+    let (mut unpacked, coding) = (Unpacked([[[0.0; 8]; 8]; 12]), Coding::of(format));
+    for span in 0..tile.input.columns().div_ceil(SPAN) {
+        for first in (0..tile.weights.rows).step_by(8) {
+            with_layout!(format, L => dispatch!(isa, unpack::<L>(tile.weights.slice(first, 8), span, &mut unpacked)));
+            dispatch!(isa, pack_codes(&unpacked, coding, first, panel));
         }
-        let tokens = Tokens { input, form, tokens, span, spans };
-        multiply_codes(isa, coding, panel, groups, weights.rows, &tokens, results);
+        multiply_codes(isa, panel, tile, span, results);
     }
 }
 
-/// Vector `index` of the same field of eight spans, transposed.
 #[inline(always)]
-fn transposed<C: Codes, T: Pod>(unpacked: &[Unpacked; 8], field: impl Fn(&Unpacked) -> &T) -> [C; 8] {
-    let mut rows = [C::splat(0); 8];
-    for (row, span) in rows.iter_mut().zip(unpacked) {
-        *row = C::load(bytes_of(field(span)));
+fn unpack<S: Simd, L: Layout>(_: S, weights: Weights, span: usize, Unpacked(vectors): &mut Unpacked) {
+    let mut spare = Vec::new();
+    for row in 0..weights.rows.min(8) {
+        let bytes = weights.padded(row, span * L::SPAN_BYTES, L::SPAN_BYTES, &mut spare);
+        // The same thread is likely to get the next tile.
+        prefetch(bytes, TILE_ROWS * weights.row_bytes, L::SPAN_BYTES);
+        for (codes, vector) in L::all_codes::<S::Codes>(bytes).into_iter().zip(&mut *vectors) {
+            codes.floats_from_bits().store(&mut vector[row]);
+        }
+        let Scales { scales, offsets } = L::scales::<S::Codes>(bytes);
+        for half in 0..1 + usize::from(L::CODING.halves) {
+            scales[half].store(&mut vectors[SCALES + half][row]);
+            offsets[half].store(&mut vectors[OFFSETS + half][row]);
+        }
     }
-    C::transpose(rows)
 }
 
-/// Fills the lanes from `first` on.
 #[inline(always)]
-fn pack_codes<S: Simd>(_: S, unpacked: &[Unpacked; 8], coding: Coding, groups: usize, first: usize, panel: &mut Panel) {
-    let (signed, wide_sums) = (coding.largest.is_none(), S::Ints::WIDE_SUMS);
-    assert!(first <= TILE_ROWS - 8 && groups <= SPAN_GROUPS);
-    for group in 0..groups {
-        let steps = transposed::<S::Codes, _>(unpacked, |span| &span.codes[group]);
-        if signed && !wide_sums {
-            for (codes, pair) in steps.into_iter().zip(panel.steps[16 * group..][..16].chunks_exact_mut(2)) {
+fn transposed<C: Codes>(rows: &[[f32; 8]; 8]) -> [C; 8] {
+    let mut vectors = [C::splat(0); 8];
+    for (vector, row) in vectors.iter_mut().zip(rows) {
+        *vector = C::bits_of(Floats::load(row));
+    }
+    C::transpose(vectors)
+}
+
+/// Fills the lanes from `first` on. The steps are in the order of the span's codes.
+#[inline(always)]
+fn pack_codes<S: Simd>(_: S, Unpacked(vectors): &Unpacked, coding: Coding, first: usize, panel: &mut Panel) {
+    let signed = coding.largest.is_none();
+    assert!(first <= TILE_ROWS - 8);
+    for (index, vector) in vectors[..SCALES].iter().enumerate() {
+        let steps = transposed::<S::Codes>(vector);
+        if signed && !S::Ints::WIDE_SUMS {
+            for (codes, pair) in steps.into_iter().zip(panel.steps[16 * index..][..16].chunks_exact_mut(2)) {
                 let [even, odd] = codes.split_signed_bytes();
                 even.floats_from_bits().store(&mut pair[0][first..]);
                 odd.floats_from_bits().store(&mut pair[1][first..]);
             }
         } else {
             let to_unsigned = S::Codes::splat_byte(if signed { 128 } else { 0 });
-            for (codes, step) in steps.into_iter().zip(&mut panel.steps[8 * group..][..8]) {
+            for (codes, step) in steps.into_iter().zip(&mut panel.steps[8 * index..][..8]) {
                 (codes ^ to_unsigned).floats_from_bits().store(&mut step[first..]);
             }
         }
     }
     let halves = 1 + usize::from(coding.halves);
     for half in 0..halves {
-        let scales = transposed::<S::Codes, _>(unpacked, |span| &span.scales[half]);
-        let offsets = transposed::<S::Codes, _>(unpacked, |span| &span.offsets[half]);
+        let scales = transposed::<S::Codes>(&vectors[SCALES + half]);
+        let offsets = transposed::<S::Codes>(&vectors[OFFSETS + half]);
         for group in 0..SPAN_GROUPS {
             let scales = scales[group].floats_from_bits();
             let offsets = if signed { scales * Floats::splat(-128.0) } else { offsets[group].floats_from_bits() };
@@ -99,14 +109,7 @@ fn pack_codes<S: Simd>(_: S, unpacked: &[Unpacked; 8], coding: Coding, groups: u
     }
 }
 
-fn multiply_unquantized(
-    isa: Isa,
-    weights: Weights,
-    input: &Activations,
-    tokens: &[u32],
-    results: &mut [TileRow],
-    panel: &mut Panel,
-) {
+fn multiply_unquantized(isa: Isa, &Tile { weights, input, tokens }: &Tile, results: &mut [TileRow], panel: &mut Panel) {
     let (columns, values) = (input.columns(), input.in_form::<f32>(Form::Floats));
     for first in (0..columns).step_by(STEPS) {
         let steps = &mut panel.steps[..STEPS.min(columns - first)];

@@ -2,35 +2,25 @@
 
 use std::array::from_fn;
 
-use bytemuck::{Pod, bytes_of};
+use bytemuck::{Pod, cast_slice};
 
-use super::activations::{Activations, ByteSpan, Form, WordSpan};
+use super::activations::{ByteSpan, Form, WordSpan};
 use super::panel::Panel;
-use super::{TILE_ROWS, TileRow};
+use super::{TILE_ROWS, Tile, TileRow};
 use crate::cpu::Isa;
-use crate::cpu::layouts::{Coding, SPAN_GROUPS};
-use crate::cpu::simd::{Floats, Ints, Simd, dispatch, prefetch};
+use crate::cpu::layouts::{Coding, GROUP, SPAN, SPAN_GROUPS, side_of};
+use crate::cpu::simd::{Floats, Ints, Simd, dispatch, prefetch, unrolled};
 
 /// Covers `0..count` with tiles of the given sizes, the largest first.
 macro_rules! in_tiles {
     ($count:expr, $first:ident, $size:ident in [$($sizes:literal),*] $body:block) => {
         let mut $first = 0;
-        $(while $first + $sizes <= $count {
+        $(while $count - $first >= $sizes {
             const $size: usize = $sizes;
             $body
             $first += $sizes;
         })*
     };
-}
-
-/// One span of some of the input's rows.
-pub(super) struct Tokens<'a> {
-    pub input: &'a Activations,
-    pub form: Form,
-    pub tokens: &'a [u32],
-    pub span: usize,
-    /// In a row.
-    pub spans: usize,
 }
 
 /// A span of activations, as a tile reads it. Its codes come first, in the order of the panel's steps.
@@ -67,24 +57,17 @@ impl Span for WordSpan {
     }
 }
 
-/// Adds the products of a panel's first `groups` groups and `rows` rows to the results.
-pub(super) fn multiply_codes(
-    isa: Isa,
-    coding: Coding,
-    panel: &Panel,
-    groups: usize,
-    rows: usize,
-    tokens: &Tokens,
-    results: &mut [TileRow],
-) {
+/// Adds the products of a panel, which holds one span of the tile's weights, to the results.
+pub(super) fn multiply_codes(isa: Isa, panel: &Panel, tile: &Tile, span: usize, results: &mut [TileRow]) {
+    let (coding, form) = (Coding::of(tile.weights.format), Form::of(isa, tile.weights.format, true));
     macro_rules! with {
         ($span:ident, $steps:literal, $depth:literal) => {
-            dispatch!(isa, code_tiles::<$span, $steps, $depth>(panel, groups, rows, tokens, results))
+            dispatch!(isa, code_tiles::<$span, $steps, $depth>(panel, tile, form, span, results))
         };
     }
     // The depth is how many steps fit a 16-bit sum: each adds up to 2 * 127 * the largest code.
-    match (coding.halves, coding.largest) {
-        _ if tokens.form == Form::Words => with!(WordSpan, 16, 16),
+    match (coding.halves, if isa.has_wide_sums() { Some(0) } else { coding.largest }) {
+        (_, None) => with!(WordSpan, 8, 8),
         (false, Some(..=16)) => with!(ByteSpan, 8, 8),
         (false, Some(..=32)) => with!(ByteSpan, 8, 4),
         (false, _) => with!(ByteSpan, 8, 1),
@@ -98,22 +81,22 @@ pub(super) fn multiply_codes(
 fn code_tiles<S: Simd, X: Span, const STEPS: usize, const DEPTH: usize>(
     _: S,
     panel: &Panel,
-    groups: usize,
-    rows: usize,
-    &Tokens { input, form, tokens, span, spans }: &Tokens,
+    &Tile { weights, input, tokens }: &Tile,
+    form: Form,
+    span: usize,
     results: &mut [TileRow],
 ) {
-    if X::WORDS && S::Ints::WIDE_SUMS {
-        unreachable!("only narrow sums need words");
+    if const { S::Ints::WIDE_SUMS && (X::WORDS || DEPTH < STEPS) } {
+        unreachable!("only narrow sums need this kernel");
     }
-    let all: &[X] = input.in_form(form);
-    let span_of = |token: u32| &all[token as usize * spans + span];
+    let (all, spans): (&[X], _) = (&input.in_form(form)[span..], input.columns().div_ceil(SPAN));
+    let groups = SPAN_GROUPS.min((input.columns() - span * SPAN) / GROUP);
     in_tiles!(tokens.len(), first, TOKENS in [4, 2, 1] {
         for &later in tokens[first + TOKENS..].iter().take(TOKENS) {
-            prefetch(bytes_of(span_of(later)), 0, size_of::<X>());
+            prefetch(cast_slice(all), later as usize * spans * size_of::<X>(), size_of::<X>());
         }
-        let inputs: [&X; TOKENS] = from_fn(|token| span_of(tokens[first + token]));
-        for lane in (0..rows).step_by(2 * S::Floats::LANES) {
+        let inputs: [&X; TOKENS] = from_fn(|token| &all[tokens[first + token] as usize * spans]);
+        for lane in (0..weights.rows).step_by(2 * S::Floats::LANES) {
             code_tile::<S::Ints, X, STEPS, DEPTH, TOKENS>(panel, groups, lane, inputs, &mut results[first..]);
         }
     });
@@ -130,7 +113,7 @@ fn store_pair<F: Floats>(pair: [F; 2], row: &mut TileRow, lane: usize) {
     pair[1].store(&mut row[lane + F::LANES..]);
 }
 
-/// A unit has `STEPS` steps.
+/// A unit has `STEPS` steps of bytes, or twice as many of words.
 #[inline(always)]
 #[allow(clippy::needless_range_loop)]
 fn code_tile<I: Ints, X: Span, const STEPS: usize, const DEPTH: usize, const TOKENS: usize>(
@@ -142,31 +125,25 @@ fn code_tile<I: Ints, X: Span, const STEPS: usize, const DEPTH: usize, const TOK
 ) {
     let (halves, lanes, results) = (STEPS == 4, I::Floats::LANES, &mut results[..TOKENS]);
     assert!(groups <= SPAN_GROUPS && lane <= TILE_ROWS - 2 * lanes);
-    let depth = if I::WIDE_SUMS { STEPS } else { DEPTH };
+    let width = 1 + usize::from(X::WORDS);
     for unit in 0..groups << usize::from(halves) {
-        let mut totals = [[I::splat(0); 2]; TOKENS];
-        for run in 0..STEPS / depth {
-            let mut sums = [[I::splat(0); 2]; TOKENS];
-            for step in 0..depth {
-                let step = unit * STEPS + run * depth + step;
-                // SAFETY: a panel has the steps of eight groups, and a span their codes; the lanes were checked above.
-                let (weights, codes) = unsafe {
-                    let weights = panel.steps.as_ptr().add(step).cast::<f32>().add(lane);
-                    let codes = |token: usize| (&raw const *inputs[token]).cast::<u32>().add(step).read_unaligned();
-                    ([I::read(weights.cast()), I::read(weights.add(lanes).cast())], codes)
-                };
-                for token in 0..TOKENS {
-                    let codes = I::splat(codes(token));
-                    for (sum, weights) in sums[token].iter_mut().zip(weights) {
-                        *sum = if X::WORDS { sum.dot_words(weights, codes) } else { sum.dot_bytes(weights, codes) };
-                        *sum = sum.settle();
+        let first = 4 * width * if halves { side_of(unit / 2, unit % 2) } else { side_of(unit, 0) };
+        let (mut totals, mut sums) = ([[I::splat(0); 2]; TOKENS], [[I::splat(0); 2]; TOKENS]);
+        unrolled!(I::UNROLL, index {
+            if index < STEPS {
+                for word in 0..width {
+                    let step = first + width * (4 * side_of(0, index / 4) + index % 4) + word;
+                    // SAFETY: the step is one of eight groups', and the lanes were checked above.
+                    unsafe { add_step::<I, X, TOKENS>(panel, step, lane, inputs, &mut sums) };
+                }
+                if (index + 1).is_multiple_of(DEPTH) {
+                    for (total, sum) in totals.as_flattened_mut().iter_mut().zip(sums.as_flattened_mut()) {
+                        *total = total.add(if X::WORDS { *sum } else { sum.finish_dot() }).settle();
+                        *sum = I::splat(0);
                     }
                 }
             }
-            for (total, sum) in totals.as_flattened_mut().iter_mut().zip(sums.as_flattened()) {
-                *total = total.add(if X::WORDS { *sum } else { sum.finish_dot() });
-            }
-        }
+        });
         let (scales, offsets) =
             (load_pair(&panel.scales[unit], lane), load_pair::<I::Floats>(&panel.offsets[unit], lane));
         for token in 0..TOKENS {
@@ -179,6 +156,28 @@ fn code_tile<I: Ints, X: Span, const STEPS: usize, const DEPTH: usize, const TOK
                 }
             }
             store_pair(pair, &mut results[token], lane);
+        }
+    }
+}
+
+/// # Safety
+/// The step must be one of the span's, and two vectors must fit from `lane` on.
+#[inline(always)]
+unsafe fn add_step<I: Ints, X: Span, const TOKENS: usize>(
+    panel: &Panel,
+    step: usize,
+    lane: usize,
+    inputs: [&X; TOKENS],
+    sums: &mut [[I; 2]; TOKENS],
+) {
+    let weights = panel.steps.as_ptr().wrapping_add(step).cast::<f32>().wrapping_add(lane);
+    // SAFETY: a panel has room for every step of a span.
+    let weights = unsafe { [I::read(weights.cast()), I::read(weights.wrapping_add(I::Floats::LANES).cast())] };
+    for (sums, input) in sums.iter_mut().zip(inputs) {
+        // SAFETY: a span begins with 32 bits of codes for each step, and is aligned for them.
+        let codes = I::splat(unsafe { *std::ptr::from_ref(input).cast::<u32>().wrapping_add(step) });
+        for (sum, weights) in sums.iter_mut().zip(weights) {
+            *sum = if X::WORDS { sum.dot_words(weights, codes) } else { sum.dot_bytes(weights, codes) }.settle();
         }
     }
 }

@@ -139,9 +139,7 @@ impl<const VNNI: bool> Codes for I32x8<VNNI> {
             let [a, b, c, d] = quarters;
             Self(_mm256_setr_epi64x(a as i64, b as i64, c as i64, d as i64))
         }
-        fn from_side(bytes: &[u8; 16]) -> Self {
-            Self(_mm256_broadcastsi128_si256(_mm_loadu_si128(bytes.as_ptr().cast())))
-        }
+        fn from_sides(low: [u8; 16], high: [u8; 16]) -> Self { Self(_mm256_set_m128i(cast(high), cast(low))) }
         fn widen_bytes(bytes: [u8; 8]) -> Self {
             Self(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(i64::from_le_bytes(bytes))))
         }
@@ -149,6 +147,12 @@ impl<const VNNI: bool> Codes for I32x8<VNNI> {
         fn floats_from_f16(bits: [u16; 8]) -> F32x8 {
             let [a, b, c, d, e, f, g, h] = cast::<_, [i16; 8]>(bits);
             F32x8(_mm256_cvtph_ps(_mm_setr_epi16(a, b, c, d, e, f, g, h)))
+        }
+        fn floats_from_diagonal(bytes: &[u8; 128]) -> F32x8 {
+            let [a, b, c, d] = cast::<_, [__m256i; 4]>(*bytes);
+            let lanes = _mm256_blend_epi32::<0xCC>(_mm256_blend_epi32::<0x22>(a, b), _mm256_blend_epi32::<0x88>(c, d));
+            let words = _mm_blend_epi16::<0xAA>(_mm256_castsi256_si128(lanes), _mm256_extracti128_si256::<1>(lanes));
+            F32x8(_mm256_cvtph_ps(words))
         }
         fn floats_from_bits(self) -> F32x8 { F32x8(_mm256_castsi256_ps(self.0)) }
         fn bits_of(floats: F32x8) -> Self { Self(_mm256_castps_si256(floats.0)) }
@@ -176,12 +180,13 @@ impl<const VNNI: bool> Codes for I32x8<VNNI> {
         fn times_sign(self, other: Self) -> Self { Self(_mm256_sign_epi8(self.0, other.0)) }
         fn lookup(self, indices: Self) -> Self { Self(_mm256_shuffle_epi8(self.0, indices.0)) }
 
-        fn exchange_sides(vectors: [F32x8; 2]) -> [F32x8; 2] {
-            let [F32x8(a), F32x8(b)] = vectors;
-            [F32x8(_mm256_permute2f128_ps::<0x20>(a, b)), F32x8(_mm256_permute2f128_ps::<0x31>(a, b))]
-        }
-        fn spread(floats: F32x8, lane: usize) -> F32x8 {
-            F32x8(_mm256_permutevar_ps(floats.0, _mm256_set1_epi32(lane as i32)))
+        fn add_neighbours(self, other: Self, narrow: bool) -> Self {
+            if narrow {
+                return Self(_mm256_madd_epi16(_mm256_packs_epi32(self.0, other.0), _mm256_set1_epi16(1)));
+            }
+            let (a, b) = (_mm256_castsi256_ps(self.0), _mm256_castsi256_ps(other.0));
+            let (even, odd) = (_mm256_shuffle_ps::<0x88>(a, b), _mm256_shuffle_ps::<0xDD>(a, b));
+            Self(_mm256_add_epi32(_mm256_castps_si256(even), _mm256_castps_si256(odd)))
         }
         fn transpose(rows: [Self; 8]) -> [Self; 8] {
             // Four rows at a time within their sides, then the sides.

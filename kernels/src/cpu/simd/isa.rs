@@ -3,6 +3,7 @@
 use std::fmt;
 
 use super::portable::Portable;
+use super::{Ints, Simd};
 #[cfg(target_arch = "x86_64")]
 use super::{avx2::Avx2, avx512::Avx512};
 
@@ -30,6 +31,14 @@ impl Isa {
             Some(Kind::Portable(Portable)),
         ];
         kinds.into_iter().flatten().map(Isa).collect()
+    }
+
+    /// [`Ints::WIDE_SUMS`].
+    pub(crate) fn has_wide_sums(self) -> bool {
+        fn kernel<S: Simd>(_: S) -> bool {
+            S::Ints::WIDE_SUMS
+        }
+        dispatch!(self, kernel())
     }
 
     pub fn name(self) -> &'static str {

@@ -111,6 +111,8 @@ pub(crate) trait Ints: Copy {
     /// Whether [`Ints::dot_bytes`] sums in 32 bits. If not, each half of a lane sums two products a call in 16 bits,
     /// which the caller must keep from overflowing.
     const WIDE_SUMS: bool;
+    /// Whether code for special cases is worth its time to compile.
+    const UNROLL: bool = true;
 
     fn splat(lane: u32) -> Self;
     /// # Safety
@@ -136,13 +138,14 @@ pub(crate) trait Ints: Copy {
 pub(crate) trait Codes: Ints + BitAnd<Output = Self> + BitOr<Output = Self> + BitXor<Output = Self> {
     fn from_lanes(lanes: [u32; 8]) -> Self;
     fn from_quarters(quarters: [u64; 4]) -> Self;
-    /// The same bytes on both sides.
-    fn from_side(bytes: &[u8; 16]) -> Self;
+    fn from_sides(low: [u8; 16], high: [u8; 16]) -> Self;
     /// A lane from each u8.
     fn widen_bytes(bytes: [u8; 8]) -> Self;
     /// A lane from each u16.
     fn widen_words(bytes: [u8; 16]) -> Self;
     fn floats_from_f16(bits: [u16; 8]) -> Self::Floats;
+    /// The f16s that begin eight blocks of 18 bytes: word `i` of the `i`th 16 bytes.
+    fn floats_from_diagonal(bytes: &[u8; 128]) -> Self::Floats;
     fn floats_from_bits(self) -> Self::Floats;
     fn bits_of(floats: Self::Floats) -> Self;
     /// Fills the first 32 bytes.
@@ -167,10 +170,9 @@ pub(crate) trait Codes: Ints + BitAnd<Output = Self> + BitOr<Output = Self> + Bi
     /// Each index, below 16, picks a byte from its own side.
     fn lookup(self, indices: Self) -> Self;
 
-    /// The low sides of both, then the high sides of both.
-    fn exchange_sides(vectors: [Self::Floats; 2]) -> [Self::Floats; 2];
-    /// Lane `lane` of each side, below 4, all over that side.
-    fn spread(floats: Self::Floats, lane: usize) -> Self::Floats;
+    /// On each side, the sums of neighbouring lanes: two of `self`, then two of `other`. It is quicker if all lanes are
+    /// `narrow`, and so fit an i16.
+    fn add_neighbours(self, other: Self, narrow: bool) -> Self;
     fn transpose(rows: [Self; 8]) -> [Self; 8];
 
     /// The first 32 bytes.
@@ -186,9 +188,17 @@ pub(crate) trait Codes: Ints + BitAnd<Output = Self> + BitOr<Output = Self> + Bi
     }
 }
 
-/// Repeats `body` for each value. The compiler does not unroll long bodies by itself.
+/// `for name in 0..8`, written out if `unroll` is true. The compiler does not unroll long bodies by itself.
 macro_rules! unrolled {
-    ($name:ident in [$($value:literal),*] $body:block) => {
+    ($unroll:expr, $name:ident $body:block) => {
+        if const { $unroll } {
+            unrolled!(@each $name $body 0 1 2 3 4 5 6 7);
+        } else {
+            #[allow(clippy::needless_range_loop)]
+            for $name in 0..8_usize $body
+        }
+    };
+    (@each $name:ident $body:block $($value:literal)*) => {
         $({
             let $name: usize = $value;
             $body

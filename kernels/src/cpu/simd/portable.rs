@@ -107,6 +107,7 @@ impl Floats for Lanes<f32> {
 impl Ints for Lanes<u32> {
     type Floats = Lanes<f32>;
     const WIDE_SUMS: bool = true;
+    const UNROLL: bool = false;
 
     inline! {
         unsafe fn read(from: *const u8) -> Self {
@@ -136,7 +137,7 @@ impl Codes for Lanes<u32> {
     inline! {
         fn from_lanes(lanes: [u32; 8]) -> Self { Lanes(lanes) }
         fn from_quarters(quarters: [u64; 4]) -> Self { Lanes(cast(quarters)) }
-        fn from_side(bytes: &[u8; 16]) -> Self { Lanes(cast([*bytes; 2])) }
+        fn from_sides(low: [u8; 16], high: [u8; 16]) -> Self { Lanes(cast([low, high])) }
         fn widen_bytes(bytes: [u8; 8]) -> Self { Lanes(bytes.map(u32::from)) }
         fn widen_words(bytes: [u8; 16]) -> Self { Lanes(cast::<_, [u16; 8]>(bytes).map(u32::from)) }
         fn floats_from_f16(bits: [u16; 8]) -> Lanes<f32> {
@@ -144,6 +145,9 @@ impl Codes for Lanes<u32> {
             let mut floats = [0.0; 8];
             bits.map(f16::from_bits).convert_to_f32_slice(&mut floats);
             Lanes(floats)
+        }
+        fn floats_from_diagonal(bytes: &[u8; 128]) -> Lanes<f32> {
+            Self::floats_from_f16(from_fn(|word| u16::from_le_bytes([bytes[18 * word], bytes[18 * word + 1]])))
         }
         fn floats_from_bits(self) -> Lanes<f32> { Lanes(cast(self.0)) }
         fn bits_of(floats: Lanes<f32>) -> Self { Lanes(cast(floats.0)) }
@@ -175,10 +179,10 @@ impl Codes for Lanes<u32> {
             Lanes(cast::<[u8; 32], _>(from_fn(|byte| table[(byte & 16) | usize::from(indices[byte] & 15)])))
         }
 
-        fn exchange_sides(vectors: [Lanes<f32>; 2]) -> [Lanes<f32>; 2] {
-            from_fn(|side| Lanes(from_fn(|lane| vectors[lane / 4].0[4 * side + lane % 4])))
+        fn add_neighbours(self, other: Self, _: bool) -> Self {
+            let pick = |first: usize| Lanes(from_fn(|lane| [self, other][lane / 2 % 2].0[(lane & 4) + lane % 2 * 2 + first]));
+            Ints::add(pick(0), pick(1))
         }
-        fn spread(floats: Lanes<f32>, lane: usize) -> Lanes<f32> { Lanes(from_fn(|at| floats.0[(at & 4) + lane])) }
         fn transpose(rows: [Self; 8]) -> [Self; 8] { from_fn(|column| Lanes(from_fn(|row| rows[row].0[column]))) }
     }
 }
