@@ -8,6 +8,7 @@ mod fit;
 mod layout;
 mod needles;
 mod odds;
+mod probe_prompts;
 mod probes;
 mod prompts;
 mod ruler;
@@ -19,7 +20,8 @@ pub use cells::{Work, warm_ups, work_of};
 pub use client::{Client, Fault, FaultKind, Readiness};
 pub use facts::Profile;
 pub use layout::{Layouts, Path, ask_layouts, ask_path, choose_control};
-pub use probes::{Answers, ProbePrompt, Reference, probe_prompts};
+pub use probe_prompts::{ProbePrompt, probe_prompts, text_windows};
+pub use probes::{Answers, Reference};
 pub use prompts::{Gauge, Prompts};
 
 use crate::record::Event;

@@ -16,13 +16,13 @@ use crate::plan::{Kind, Launcher};
 use crate::record::{Build, hex};
 
 /// The hash of the arm's program, and what a `strata` build says of itself. Nothing else is run to ask.
-pub async fn describe_build(launcher: &Launcher, run_id: &str) -> Result<Option<Build>> {
+pub async fn describe_build(launcher: &Launcher, mark: &str) -> Result<Option<Build>> {
     let Some(program) = &launcher.program else { return Ok(None) };
     let version = match launcher.kind {
         Kind::OwnEngine => strata_engine::VERSION.into(),
         Kind::Build => {
             let launcher = Launcher { words: vec!["--version".into()], ..launcher.clone() };
-            output(&launcher, run_id, Duration::from_secs(10)).await.unwrap_or_default().join(" ")
+            output(&launcher, mark, Duration::from_secs(10)).await.unwrap_or_default().join(" ")
         }
         _ => String::new(),
     };
@@ -44,9 +44,9 @@ impl Build {
 }
 
 /// The lines of a command that ends well within `patience`.
-pub async fn output(launcher: &Launcher, run_id: &str, patience: Duration) -> Result<Vec<String>> {
+pub async fn output(launcher: &Launcher, mark: &str, patience: Duration) -> Result<Vec<String>> {
     let (sender, lines) = mpsc::channel();
-    let mut process = Process::start(launcher, 0, run_id, Box::new(move |line| _ = sender.send(line.to_owned())))?;
+    let mut process = Process::start(launcher, 0, mark, Box::new(move |line| _ = sender.send(line.to_owned())))?;
     let status = process.exit_status(patience).await;
     let tail = process.stop();
     let status = status.with_context(|| format!("no answer in {} s", patience.as_secs()))?;

@@ -38,12 +38,12 @@ struct Output {
 
 impl Process {
     /// Standard output and error reach `lines` in the order in which they were written.
-    pub fn start(launcher: &Launcher, port: u16, run_id: &str, lines: Lines) -> Result<Self> {
+    pub fn start(launcher: &Launcher, port: u16, mark: &str, lines: Lines) -> Result<Self> {
         let (reader, writer) = std::io::pipe()?;
         let mut command = command(launcher, port)?;
         command.stdin(Stdio::null()).stdout(writer.try_clone()?).stderr(writer);
         let program = command.get_program().display().to_string();
-        let group = Group::spawn(command, run_id).with_context(|| format!("starting {program}"))?;
+        let group = Group::spawn(command, mark).with_context(|| format!("starting {program}"))?;
 
         let (ending, ended) = mpsc::channel();
         let tail = Arc::default();

@@ -25,10 +25,9 @@ pub fn select(job: Job, options: &Options) -> Result<Selection> {
         if options.control.is_some() || options.until_decided {
             refuse!("parity times nothing: leave out --control and --until-decided");
         }
-        if !options.cells.is_empty() {
-            refuse!("parity runs no cells: to probe at their lengths too, run the suite with --cells and --parity");
-        }
-        return Ok(Selection { suite: "parity".into(), cells: Vec::new(), control: None, named: Vec::new() });
+        let suite = load(options)?;
+        let named = options.cells.iter().map(|name| Ok(named_cell(name, &suite)?.name)).collect::<Result<_>>()?;
+        return Ok(Selection { suite: "parity".into(), cells: Vec::new(), control: None, named });
     }
     let suite = load(options)?;
     let listed = options.cells.iter().filter(|name| !name.trim().is_empty());
@@ -128,4 +127,9 @@ pub fn context_needed(cell: &Cell, agent_opening: u32) -> u32 {
                 agent_opening + turns * (cell.max_tokens + TURN_MARKUP_TOKENS + agent_turn_tokens(words))
             }
         }
+}
+
+/// Why something that needs so many tokens cannot run.
+pub fn beyond(needed: u32, context: u32) -> Option<String> {
+    (needed > context).then(|| format!("it needs {needed} tokens with its reply, and the context is {context}"))
 }

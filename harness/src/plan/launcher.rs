@@ -53,6 +53,11 @@ impl Launcher {
         self.words.iter().any(|word| word.contains("{model}"))
     }
 
+    /// The model that its own flags name.
+    pub fn own_model(&self) -> Option<&str> {
+        model_flag(&self.words)
+    }
+
     /// The same engine with another subcommand in place of `serve` and its port.
     pub fn with_subcommand(&self, subcommand: &[&str]) -> Self {
         let flags = self.words.iter().skip(SERVE.len()).cloned();
@@ -170,10 +175,11 @@ impl Server {
                     refuse!("the engine's --port is the harness's to set: put --port before the --");
                 }
                 launcher.words = SERVE.map(String::from).into();
-                for (flag, value) in [("--model", "{model}"), ("--max-context", "{context}")] {
-                    if flag_value(&flags, flag).is_none() {
-                        launcher.words.extend([flag.into(), value.into()]);
-                    }
+                if model_flag(&flags).is_none() {
+                    launcher.words.extend(["--model".into(), "{model}".into()]);
+                }
+                if flag_value(&flags, "--max-context").is_none() {
+                    launcher.words.extend(["--max-context".into(), "{context}".into()]);
                 }
                 launcher.words.extend(gpu);
             }
@@ -213,6 +219,10 @@ pub fn flag_value<'a>(words: &'a [String], flag: &str) -> Option<&'a str> {
         "" => words.get(index + 1).map(String::as_str),
         rest => rest.strip_prefix('='),
     })
+}
+
+pub fn model_flag(words: &[String]) -> Option<&str> {
+    flag_value(words, "--model").or(flag_value(words, "-m"))
 }
 
 fn find_program(name: &str) -> Result<PathBuf> {

@@ -15,7 +15,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 
-pub use cells::{agent_turn_tokens, context_needed, prompt_cell};
+pub use cells::{agent_turn_tokens, beyond, context_needed, prompt_cell};
 pub use launcher::{Kind, Launcher, flag_value};
 pub use options::{AbbaOptions, KernelOptions, Options, SweepOptions};
 pub use probes::PROBE_REPLY_TOKENS;
@@ -159,13 +159,14 @@ fn experiment(job: Job, options: &Options, arms: Vec<(Variant, Server)>) -> Resu
     let (arms, launchers): (Vec<_>, Vec<Launcher>) =
         arms.iter().map(|(variant, server)| server.serving(variant, options)).collect::<Result<_>>()?;
 
-    let named_model = launcher::flag_value(&options.engine_flags, "--model").map(String::from);
-    let named_model = named_model.or(options.model.clone()).filter(|model| !model.is_empty());
+    let flagged_model = launcher::model_flag(&options.engine_flags).map(String::from);
+    let named_model = options.model.clone().filter(|model| !model.is_empty());
     let takes_model = launchers.iter().any(Launcher::takes_model);
+    let parity_text = options.parity_text.as_deref().map(read_users_file).transpose()?;
     let plan = Plan {
         job,
         suite: selection.suite,
-        model: takes_model.then(|| named_model.clone().unwrap_or(DEFAULT_MODEL.into())),
+        model: takes_model.then(|| named_model.clone().unwrap_or(DEFAULT_MODEL.into())).or(flagged_model),
         arms,
         swept_flag: None,
         cells: selection.cells,
@@ -179,13 +180,14 @@ fn experiment(job: Job, options: &Options, arms: Vec<(Variant, Server)>) -> Resu
         control: selection.control,
         primary: options.primary,
         margin_pct: options.margin,
-        parity: probes::select(job, count, options)?,
+        parity: probes::select(job, count, options, &selection.named, parity_text.as_deref())?,
         fail_on: options.fail_on.clone(),
     };
     Ok(Setup {
         plan,
         launchers,
         model_file: None,
+        parity_text,
         default_model: takes_model && named_model.is_none(),
         required: selection.named.into_iter().chain(probes::named_needles(options)).collect(),
         api_key,
@@ -199,7 +201,7 @@ fn experiment(job: Job, options: &Options, arms: Vec<(Variant, Server)>) -> Resu
     })
 }
 
-/// Reads a suite or a configuration.
+/// Reads a suite, a configuration or a text.
 fn read_users_file(path: &Path) -> Result<String> {
     const LIMIT: u64 = 1 << 20;
     let mut text = String::new();
@@ -207,5 +209,5 @@ fn read_users_file(path: &Path) -> Result<String> {
     if read.with_context(|| Usage(path.display().to_string()))? as u64 > LIMIT {
         refuse!("{}: larger than the limit of 1 MiB", path.display());
     }
-    Ok(text.trim_start_matches('\u{feff}').to_owned())
+    Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n"))
 }

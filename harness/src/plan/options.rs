@@ -100,6 +100,9 @@ pub struct Options {
     /// Probe with prompts of up to 24K, and with more needles
     #[arg(long, help_heading = "Parity")]
     pub parity_full: bool,
+    /// Probe with up to 12 windows of 512 tokens from this text, which are scored as llama-perplexity scores them
+    #[arg(long, value_name = "FILE", conflicts_with = "no_parity", help_heading = "Parity")]
+    pub parity_text: Option<PathBuf>,
     /// Bury codes in prompts of this length at these depths in percent, or `none` [default: 12K:60]
     #[arg(long, value_name = "12K:10,60,90", value_parser = needles, help_heading = "Parity")]
     pub needles: Vec<Option<Needles>>,

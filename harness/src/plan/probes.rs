@@ -4,19 +4,29 @@ use anyhow::Result;
 use strata_suites::Length;
 
 use super::{Options, refuse};
-use crate::record::{Finding, Job, Needles, Parity};
+use crate::record::{Finding, Job, Needles, Parity, short_hash};
 
 /// The longest reply to a probe or a needle.
 pub const PROBE_REPLY_TOKENS: u32 = 32;
 
 const PROMPTS: u32 = 12;
 
-pub fn select(job: Job, arms: usize, options: &Options) -> Result<Option<Parity>> {
+/// `llama-perplexity`'s default, of which it scores the second half too.
+const WINDOW_TOKENS: u32 = 512;
+
+/// `cells` are those that the user named, and `text` is that of `--parity-text`.
+pub fn select(
+    job: Job,
+    arms: usize,
+    options: &Options,
+    cells: &[String],
+    text: Option<&str>,
+) -> Result<Option<Parity>> {
     let needed = job == Job::Parity || options.fail_on.contains(&Finding::Parity);
     if options.no_parity && needed {
         refuse!("--no-parity leaves nothing for `parity` or --fail-on parity to judge");
     }
-    let asked = options.parity || options.parity_full || options.needles.iter().any(Option::is_some);
+    let asked = options.parity || options.parity_full || text.is_some() || options.needles.iter().any(Option::is_some);
     if options.no_parity || !(needed || asked || (arms > 1 && !options.quick)) {
         return Ok(None);
     }
@@ -31,8 +41,15 @@ pub fn select(job: Job, arms: usize, options: &Options) -> Result<Option<Parity>
     };
     Ok(Some(Parity {
         full: options.parity_full,
-        prompt_tokens: (0..PROMPTS).map(|step| length(step).round() as u32).collect(),
-        forced_positions: 42 * PROMPTS,
+        prompt_tokens: (0..PROMPTS).map(|step| text.map_or(length(step).round() as u32, |_| WINDOW_TOKENS)).collect(),
+        forced_positions: PROMPTS * text.map_or(42, |_| WINDOW_TOKENS / 2 - 1),
+        cell_tokens: cells
+            .iter()
+            .filter(|_| job == Job::Parity)
+            .flat_map(|name| name.parse())
+            .map(|Length(n)| n)
+            .collect(),
+        text_hash: text.map(short_hash),
         needles,
         first_token_limit: options.first_token_limit,
         forced_limit: options.forced_limit,

@@ -23,6 +23,7 @@ pub struct Setup {
     pub launchers: Vec<Launcher>,
     /// Where the model lies, if that is known.
     pub model_file: Option<PathBuf>,
+    pub parity_text: Option<String>,
     /// The user named no model.
     pub default_model: bool,
     /// Cells and needles that the user named: one that cannot run is an error, not a skip.
@@ -61,7 +62,14 @@ impl Setup {
         let cells = || plan.cells.iter().map(|cell| cells::context_needed(cell, AGENT_OPENING_TOKENS));
         let probes = plan.parity.iter().flat_map(|parity| {
             let needles = parity.needles.iter().map(|needles| needles.tokens);
-            parity.prompt_tokens.iter().copied().chain(needles).chain(cells()).map(|tokens| tokens + PROBE_REPLY_TOKENS)
+            parity
+                .prompt_tokens
+                .iter()
+                .chain(&parity.cell_tokens)
+                .copied()
+                .chain(needles)
+                .chain(cells())
+                .map(|tokens| tokens + PROBE_REPLY_TOKENS)
         });
         // Two whole chunks are cut in the same way by any planner.
         let control = (plan.control == Some(Control::Layout)).then(|| {

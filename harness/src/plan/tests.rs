@@ -1,1 +1,79 @@
+use clap::{Args, FromArgMatches};
 
+use super::*;
+
+fn parse<T: Args + FromArgMatches>(line: &str) -> T {
+    let command = T::augment_args(clap::Command::new("test").no_binary_name(true));
+    T::from_arg_matches(&command.try_get_matches_from(shlex::split(line).unwrap()).unwrap()).unwrap()
+}
+
+fn settled(mut setup: Setup, limit: u32) -> Plan {
+    setup.settle(Some("cached.gguf"), Some(limit));
+    setup.plan
+}
+
+fn names(plan: &Plan) -> (Vec<&str>, Vec<&str>) {
+    (plan.arms.iter().map(|arm| &*arm.name).collect(), plan.cells.iter().map(|cell| &*cell.name).collect())
+}
+
+#[test]
+fn the_long_suite_in_two_arms() {
+    let plan = settled(suite(&parse("--long --arms default,f16 --model m")).unwrap(), 131_072);
+    assert_eq!(names(&plan), (vec!["default", "f16"], vec!["chat", "4K", "16K", "32K", "agent"]));
+    assert_eq!((plan.schedule.len(), plan.runs, plan.parity.is_some()), (6, 1, true));
+    assert_eq!(plan.arms[1].env["STRATA_HIP_PROMPT_F16"], "1");
+    assert_eq!(plan.arms[1].command.join(" "), "strata serve --port {port} --model m --max-context 33024");
+}
+
+#[test]
+fn boots_runs_and_probes_have_their_defaults() {
+    let shape = |line: &str| {
+        let plan = suite(&parse(line)).unwrap().plan;
+        (plan.schedule.len(), plan.runs, plan.parity.is_some())
+    };
+    assert_eq!(shape(""), (1, 3, false));
+    assert_eq!(shape("--quick --arms default,f16"), (4, 1, false));
+    assert_eq!(shape("--quick --arms default,f16 --fail-on parity"), (4, 1, true));
+    assert_eq!(shape("--arms default,f16 --until-decided --no-parity"), (24, 1, false));
+}
+
+#[test]
+fn a_sweep_puts_its_baseline_first() {
+    let line = "--set prefill=4096,7168,8192,10240,12288 --baseline 8192 --cells 4k,16K,32K,60K -- --kv int8";
+    let plan = settled(sweep(&parse(line)).unwrap(), 262_144);
+    assert_eq!(names(&plan), (vec!["8192", "4096", "7168", "10240", "12288"], vec!["4K", "16K", "32K", "60K"]));
+    assert_eq!(plan.arms[1].flags, ["--kv", "int8", "--prefill", "4096"]);
+    assert_eq!((plan.schedule.len(), plan.max_context), (10, Some(61_696)));
+}
+
+#[test]
+fn an_arms_leading_assignments_are_its_environment() {
+    let plan = suite(&parse("--arms f16 --arm 'a|b=X=1 Y=\"two words\" --kv int8 Z=3'")).unwrap().plan;
+    let arm = &plan.arms[1];
+    assert_eq!((&*arm.name, &*arm.env["Y"], arm.flags.join(" ")), ("a|b", "two words", "--kv int8 Z=3".into()));
+}
+
+#[test]
+fn the_context_makes_room_for_a_layout_control_within_the_models_limit_unless_it_is_given() {
+    let context = |flags: &str, limit| {
+        let line = format!("--arms unequal,equal --cells 22588,26637 --control layout -- {flags}");
+        settled(suite(&parse(&line)).unwrap(), limit).max_context
+    };
+    assert_eq!(context("--prefill auto:32768", 262_144), Some(65_792));
+    assert_eq!(context("--prefill auto:32768", 40_000), Some(40_000));
+    assert_eq!(context("--max-context=50000", 262_144), None);
+}
+
+#[test]
+fn parity_takes_cells_as_lengths_to_probe() {
+    let plan = parity(&parse("--arms default,f16 --cells 4095,8K")).unwrap().plan;
+    assert_eq!((plan.cells.len(), plan.parity.unwrap().cell_tokens), (0, vec![4095, 8192]));
+}
+
+#[test]
+fn an_address_may_end_in_a_route() {
+    for url in ["localhost:8080", "http://localhost:8080/v1/", "http://localhost:8080/v1/chat/completions"] {
+        let plan = suite(&parse(&format!("--url {url}"))).unwrap().plan;
+        assert_eq!(plan.arms[0].url.as_deref(), Some("http://localhost:8080"));
+    }
+}

@@ -186,6 +186,10 @@ pub struct Parity {
     pub prompt_tokens: Vec<u32>,
     /// Teacher-forced positions, over all prompts.
     pub forced_positions: u32,
+    /// The lengths that a `parity` job's `--cells` adds.
+    pub cell_tokens: Vec<u32>,
+    /// Set if the prompts are consecutive windows of a user's text: see [`super::short_hash`].
+    pub text_hash: Option<String>,
     pub needles: Vec<Needles>,
     /// The largest mean KLs, in nats, that are still `close`.
     pub first_token_limit: f64,

@@ -9,8 +9,8 @@ use super::Run;
 use super::folder::Private;
 use super::prime::{Primed, Survey};
 use crate::drive::{self, Answers, ProbePrompt, Prompts, Reference};
-use crate::plan::{PROBE_REPLY_TOKENS, context_needed, prompt_cell, refuse};
-use crate::record::{Boot, Cell, CellKind, Control, Event, Outcome, Records};
+use crate::plan::{PROBE_REPLY_TOKENS, beyond, context_needed, prompt_cell, refuse};
+use crate::record::{Boot, Cell, CellKind, Control, Event, Job, Outcome, Records};
 
 pub struct Agenda {
     /// `None` for a dropped arm.
@@ -49,9 +49,7 @@ impl Agenda {
     pub fn decide(run: &Run, survey: &Survey) -> Result<(Self, Vec<Event>)> {
         let (plan, arms) = (&run.setup.plan, survey.loaded());
         let context = context_of(survey);
-        let beyond = |needed: u32| {
-            (needed > context).then(|| format!("it needs {needed} tokens with its reply, and the context is {context}"))
-        };
+        let beyond = |needed| beyond(needed, context);
         let shortest = arms.clone().map(|arm| arm.shortest_prompt).max().unwrap_or(0);
         let opening = arms.clone().map(|arm| arm.agent_opening).max().unwrap_or(0);
         let obstacles = plan.cells.iter().map(|cell| match cell.kind {
@@ -131,7 +129,7 @@ impl Agenda {
         };
         let probes = survey.probes.iter().filter(|prompt| {
             let fits = prompt.tokens < context_of(survey) && !skipped.contains("parity");
-            fits && (prompt.cell.is_none() || paths_differ(prompt.tokens))
+            fits && (prompt.cell.is_none() || plan.job == Job::Parity || paths_differ(prompt.tokens))
         });
         let any = |test: fn(&drive::Profile) -> bool| survey.loaded().any(|arm| test(&arm.profile));
         let mixed = any(|arm| arm.native) && any(|arm| arm.server.software.as_deref() == Some("llama.cpp"));
@@ -175,7 +173,8 @@ impl Agenda {
             };
             // A lone arm has no other to share prompts with, and its server may remember the interrupted ones.
             let earlier = attempt.filter(|_| plan.arms.len() == 1).map_or(0, |boot| boot.voided as u32 + 1);
-            let chunk = primed.paths.values().flat_map(|path| &path.chunks).copied().max();
+            let control = self.cells.last().and_then(|cell| primed.layouts.get(&cell.name.parse::<Length>().ok()?.0));
+            let chunk = primed.paths.values().map(|path| &path.chunks).chain(control).flatten().copied().max();
             let mut boot = Pending {
                 number,
                 arm: slot.arm,

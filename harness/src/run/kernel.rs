@@ -26,7 +26,7 @@ pub async fn run(run: &Run, recorder: &Arc<Recorder>, pending: &Pending) -> Resu
         Ok(line) => _ = sender.send(line),
         Err(_) => log(line),
     };
-    let mut process = Process::start(&run.setup.launchers[pending.arm], 0, &run.id, Box::new(sort))?;
+    let mut process = Process::start(&run.setup.launchers[pending.arm], 0, &run.mark, Box::new(sort))?;
     let sampler = boot::sampler(run, recorder, pending, Some(process.members().clone()));
 
     let mut ready = false;

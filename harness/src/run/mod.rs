@@ -4,6 +4,7 @@ mod agenda;
 mod boot;
 mod folder;
 mod kernel;
+mod model;
 mod prime;
 mod progress;
 mod server;
@@ -17,8 +18,8 @@ use std::time::Instant;
 use anyhow::{Context, Result, ensure};
 
 use crate::launch::{self, Cards, Members};
-use crate::plan::{Kind, Setup, flag_value};
-use crate::record::{Event, Experiment, FORMAT, Finding, Job, Recorder, Records, Tool};
+use crate::plan::Setup;
+use crate::record::{Event, Experiment, FORMAT, Finding, Job, Machine, Recorder, Records, Tool};
 use crate::scrub::Scrubber;
 use crate::{analyse, record, report};
 use agenda::Agenda;
@@ -30,8 +31,8 @@ const INTERRUPTED: u8 = 130;
 /// What every step of a run needs.
 struct Run {
     setup: Setup,
-    /// Marks the run's processes.
-    id: String,
+    /// Marks the processes of this sitting. It begins with the experiment's id.
+    mark: String,
     resumed: bool,
     cards: Arc<Cards>,
     progress: Progress,
@@ -48,28 +49,11 @@ pub fn start(mut setup: Setup) -> Result<ExitCode> {
     launch::free_port(setup.port)?;
     folder::check_writable(&setup.out)?;
     let progress = Progress::new(setup.quiet);
-    let mut model = None;
-    if let Some(name) = &setup.plan.model {
-        if setup.default_model {
-            progress.warn(&format!("Using the default model, {name}; --model or STRATA_MODEL names another."));
-        }
-        // Another build may read a file that this one cannot. The engine has said why on the terminal.
-        let needed = setup.launchers.iter().any(|launcher| launcher.kind == Kind::OwnEngine);
-        model = launch::fetch_model(name, needed || !Path::new(name).exists())?;
-        if needed && model.is_none() {
-            return Ok(ExitCode::FAILURE);
-        }
+    if !model::prepare(&mut setup, &progress)? {
+        return Ok(ExitCode::FAILURE);
     }
-    let file = model.as_ref().map(|model| model.path.as_str());
-    let shared = file.and_then(|file| launch::fingerprint(Path::new(file)));
-    for launcher in &mut setup.launchers {
-        let own = || launch::fingerprint(Path::new(flag_value(&launcher.words, "--model")?));
-        launcher.fingerprint = if launcher.takes_model() { shared.clone() } else { own() };
-    }
-    setup.settle(file, model.as_ref().and_then(|model| model.trained_context));
-
     let id = format!("{:016x}", fastrand::u64(..));
-    let mut run = Run { cards: Arc::new(Cards::open(setup.gpu)), setup, id, resumed: false, progress };
+    let mut run = Run::new(setup, &id, progress);
     let mut folder = None;
     let ended = until_interrupted(async {
         run.describe_builds().await?;
@@ -79,7 +63,7 @@ pub fn start(mut setup: Setup) -> Result<ExitCode> {
         let words = std::env::args_os().skip(1).map(|word| word.to_string_lossy().into_owned());
         let experiment = Experiment {
             format: FORMAT,
-            id: run.id.clone(),
+            id: id.clone(),
             started: started.strftime("%Y-%m-%dT%H:%M:%S%:z").to_string(),
             tool: Tool { version: env!("CARGO_PKG_VERSION").into(), commit: own.commit },
             command: ["strata-bench".into()].into_iter().chain(words).collect(),
@@ -104,16 +88,22 @@ pub fn resume(path: &Path, quiet: bool) -> Result<ExitCode> {
         return Ok(verdict(&records.experiment.plan.fail_on, &print_report(path)?));
     }
     let (private, setup) = Private::open(path)?;
-    let id = records.experiment.id.clone();
+    let Experiment { id, machine, .. } = &records.experiment;
     // Only a run whose guard was killed with it has left anything.
-    Members::marked(&id).kill();
+    Members::marked(&format!("{id}-")).kill();
     for (arm, launcher) in setup.plan.arms.iter().zip(&setup.launchers) {
         let recorded = arm.build.as_ref().and_then(|build| build.sha256.clone());
         let same = launcher.program.as_deref().and_then(launch::file_hash) == recorded;
         ensure!(same, "the program of arm {} has changed since the run began: restore it, or start anew", arm.name);
     }
 
-    let run = Run { cards: Arc::new(Cards::open(setup.gpu)), setup, id, resumed: true, progress: Progress::new(quiet) };
+    let run = Run { resumed: true, ..Run::new(setup, id, Progress::new(quiet)) };
+    let hardware = |machine: &Machine| {
+        let names = machine.gpus.iter().map(|gpu| &gpu.name).chain(&machine.cpu);
+        names.map(|name| run.scrubber().text(name)).collect::<Vec<_>>()
+    };
+    let same = hardware(machine) == hardware(&launch::describe_machine(&run.cards, None));
+    ensure!(same, "{}: the run began on another processor or card", path.display());
     let folder = Folder { recorder: Arc::new(Recorder::open(path, run.scrubber())?), private };
     let ended = until_interrupted(async {
         let time = jiff::ZonedDateTime::now().strftime("%Y-%m-%dT%H:%M:%S%:z").to_string();
@@ -126,6 +116,11 @@ pub fn resume(path: &Path, quiet: bool) -> Result<ExitCode> {
 }
 
 impl Run {
+    fn new(setup: Setup, experiment_id: &str, progress: Progress) -> Self {
+        let mark = format!("{experiment_id}-{:08x}", fastrand::u32(..));
+        Self { cards: Arc::new(Cards::open(setup.gpu)), setup, mark, resumed: false, progress }
+    }
+
     fn scrubber(&self) -> Scrubber {
         let secrets = self.cards.serial_numbers().into_iter().chain(self.setup.api_key.clone());
         let scrubber = secrets.fold(Scrubber::for_this_machine(), |scrubber, secret| scrubber.with_secret(&secret));
@@ -142,7 +137,7 @@ impl Run {
         for (arm, launcher) in launchers.iter().enumerate() {
             plan.arms[arm].build = match launchers[..arm].iter().position(|other| other.program == launcher.program) {
                 Some(other) => plan.arms[other].build.clone(),
-                None => launch::describe_build(launcher, &self.id).await?,
+                None => launch::describe_build(launcher, &self.mark).await?,
             };
         }
         Ok(())
@@ -185,6 +180,7 @@ impl Run {
         }
         private.remove()?;
         let outcome = print_report(path)?;
+        self.progress.say("Its README.md is the report, and pull-request.txt is ready for a pull request.");
         if let Some(old) = &self.setup.compare {
             let _ = writeln!(std::io::stdout(), "{}", report::compare_paths(old, path)?);
         }

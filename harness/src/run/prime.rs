@@ -13,7 +13,7 @@ use super::progress::Pace;
 use super::server::{Down, Running, with_tail, wrong_key};
 use crate::drive::{self, Client, FaultKind, Gauge, Layouts, Path, ProbePrompt, Profile, Prompts};
 use crate::launch;
-use crate::plan::{context_needed, refuse};
+use crate::plan::{beyond, context_needed, prompt_cell, refuse};
 use crate::record::{CellKind, Control, Event, Job, Product, Recorder, Server};
 
 /// What one arm showed.
@@ -74,7 +74,7 @@ pub async fn survey(run: &Run, dropped: &[usize]) -> Result<Survey> {
     if let (Some((_, launcher)), false) = (engine, plan.job == Job::Parity || run.resumed) {
         run.progress.status("timing the raw products");
         let doctor = launcher.with_subcommand(&["doctor", "--json", "--products-only"]);
-        survey.events.push(products(launch::output(&doctor, &run.id, Duration::from_secs(120)).await));
+        survey.events.push(products(launch::output(&doctor, &run.mark, Duration::from_secs(120)).await));
     }
     Ok(survey)
 }
@@ -116,11 +116,18 @@ async fn examine(run: &Run, arm: usize, client: &Client, load_s: Option<f64>, su
     let plan = &run.setup.plan;
     let mut profile = Profile::ask(client).await.map_err(|fault| wrong_key(&fault))?;
     let context = profile.server.context.unwrap_or(u32::MAX);
-    let length = |cell: &crate::record::Cell| match cell.kind {
-        CellKind::Prompt { tokens } if context_needed(cell, 0) <= context => Some((cell.name.clone(), tokens)),
-        _ => None,
-    };
-    let lengths: Vec<(String, u32)> = plan.cells.iter().filter_map(length).collect();
+    let probed = plan.parity.iter().flat_map(|parity| &parity.cell_tokens);
+    let mut cells = plan.cells.clone();
+    cells.extend(probed.map(|&tokens| prompt_cell(tokens, 1)));
+    let mut lengths = Vec::new();
+    for cell in &cells {
+        let CellKind::Prompt { tokens } = cell.kind else { continue };
+        match beyond(context_needed(cell, 0), context) {
+            None => lengths.push((cell.name.clone(), tokens)),
+            Some(reason) if run.setup.required.contains(&cell.name) => refuse!("{} cannot run: {reason}", cell.name),
+            Some(_) => {}
+        }
+    }
     let longest = lengths.iter().map(|(_, tokens)| *tokens).max().unwrap_or(0);
 
     // A request that fails here fails again in the boots, where it is counted.
@@ -149,12 +156,26 @@ async fn examine(run: &Run, arm: usize, client: &Client, load_s: Option<f64>, su
         if primed.paths.is_empty() && !lengths.is_empty() && sample.is_ok() {
             refuse!("--control layout needs POST /plan, which arm {} does not answer", run.arm_name(arm));
         }
-        let reply = plan.cells.iter().filter(|cell| length(cell).is_some()).map(|cell| cell.max_tokens).max();
+        let reply =
+            cells.iter().filter(|cell| matches!(cell.kind, CellKind::Prompt { .. })).map(|cell| cell.max_tokens).max();
         let reach = profile.server.context.unwrap_or(3 * longest).saturating_sub(reply.unwrap_or(0));
         primed.layouts = drive::ask_layouts(client, reach.min(strata_suites::MAX_TOKENS / 4)).await;
     }
-    if let (Some(parity), true) = (&plan.parity, survey.probes.is_empty()) {
-        survey.probes = drive::probe_prompts(client, &profile, plan.seed, parity, &lengths).await.unwrap_or_default();
+    match (&plan.parity, &run.setup.parity_text) {
+        (Some(_), Some(_)) if !profile.native => {
+            refuse!("--parity-text needs POST /logprobs, which arm {} does not have", run.arm_name(arm));
+        }
+        (Some(parity), Some(text)) if survey.probes.is_empty() => {
+            survey.probes = drive::text_windows(client, parity, text).await?;
+            if survey.probes.first().is_none_or(|window| window.tokens >= context) {
+                refuse!("--parity-text needs a text and a context of more than {} tokens", parity.prompt_tokens[0]);
+            }
+        }
+        (Some(parity), None) if survey.probes.is_empty() => {
+            survey.probes =
+                drive::probe_prompts(client, &profile, plan.seed, parity, &lengths).await.unwrap_or_default();
+        }
+        _ => {}
     }
     Ok(Primed { profile, ..primed })
 }

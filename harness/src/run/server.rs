@@ -29,7 +29,7 @@ impl Running {
             return Ok(Self { client: client(url)?, process: None, started });
         }
         let port = launch::free_port(setup.port)?;
-        let process = Process::start(&setup.launchers[arm], port, &run.id, log)?;
+        let process = Process::start(&setup.launchers[arm], port, &run.mark, log)?;
         Ok(Self { client: client(&format!("http://127.0.0.1:{port}"))?, process: Some(process), started })
     }
 

@@ -7,27 +7,27 @@
 #[cfg_attr(windows, path = "windows.rs")]
 mod system;
 
-use std::ffi::OsString;
 use std::time::{Duration, Instant};
 
 use sysinfo::{Process, ProcessRefreshKind, ProcessStatus, ProcessesToUpdate, System, UpdateKind};
 
 pub use system::{Group, guard};
 
-/// The variable that marks a run's processes. Its value is the experiment's random id.
+/// The variable that marks a run's processes. Its value is random.
 pub const MARK: &str = "STRATA_BENCH_RUN";
 
 /// Tells a run's processes from all others.
 #[derive(Clone, Debug)]
 pub struct Members {
-    mark: OsString,
+    mark: String,
     /// The guard that leads the process group, and is not a member itself.
     leader: Option<u32>,
 }
 
 impl Members {
-    pub fn marked(run_id: &str) -> Self {
-        Self { mark: format!("{MARK}={run_id}").into(), leader: None }
+    /// Those whose mark begins with this.
+    pub fn marked(mark: &str) -> Self {
+        Self { mark: format!("{MARK}={mark}"), leader: None }
     }
 
     /// What a [`System`] must have refreshed for [`Members::among`].
@@ -39,7 +39,8 @@ impl Members {
         system.processes().values().filter(|process| {
             let pid = process.pid().as_u32();
             let led = self.leader.is_some_and(|leader| pid != leader && system::is_led_by(pid, leader));
-            process.status() != ProcessStatus::Zombie && (led || process.environ().contains(&self.mark))
+            let is_mark = |entry: &std::ffi::OsString| entry.as_encoded_bytes().starts_with(self.mark.as_bytes());
+            process.status() != ProcessStatus::Zombie && (led || process.environ().iter().any(is_mark))
         })
     }
 

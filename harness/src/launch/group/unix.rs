@@ -25,16 +25,16 @@ pub struct Group {
 }
 
 impl Group {
-    pub fn spawn(mut command: Command, run_id: &str) -> Result<Self> {
+    pub fn spawn(mut command: Command, mark: &str) -> Result<Self> {
         // This link still runs after a build has replaced the file.
         let own = if cfg!(target_os = "linux") { "/proc/self/exe".into() } else { std::env::current_exe()? };
         let mut guard = Command::new(own);
-        guard.args([GUARD_ROLE, run_id]).process_group(0).stdin(Stdio::piped()).stdout(Stdio::piped());
+        guard.args([GUARD_ROLE, mark]).process_group(0).stdin(Stdio::piped()).stdout(Stdio::piped());
         let mut guard = guard.stderr(Stdio::null()).spawn().context("starting the server's guard")?;
         guard.stdout.take().context("the guard's pipe")?.read_exact(&mut [0]).context("the server's guard died")?;
 
-        let members = Members { leader: Some(guard.id()), ..Members::marked(run_id) };
-        match command.env(MARK, run_id).process_group(guard.id().cast_signed()).spawn() {
+        let members = Members { leader: Some(guard.id()), ..Members::marked(mark) };
+        match command.env(MARK, mark).process_group(guard.id().cast_signed()).spawn() {
             Ok(child) => Ok(Self { guard, child, members }),
             Err(error) => {
                 guard.wait()?;
@@ -70,12 +70,12 @@ pub fn is_led_by(pid: u32, leader: u32) -> bool {
 
 /// The guard's whole life.
 pub fn guard() -> ExitCode {
-    let Some(run_id) = std::env::args().nth(2).filter(|_| is_led_by(std::process::id(), std::process::id())) else {
+    let Some(mark) = std::env::args().nth(2).filter(|_| is_led_by(std::process::id(), std::process::id())) else {
         return ExitCode::FAILURE;
     };
     let _ = [Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP].into_iter().collect::<SigSet>().thread_block();
     let _ = std::io::stdout().write_all(b"\n");
     let _ = std::io::copy(&mut std::io::stdin(), &mut std::io::sink());
-    Members { leader: Some(std::process::id()), ..Members::marked(&run_id) }.kill();
+    Members { leader: Some(std::process::id()), ..Members::marked(&mark) }.kill();
     ExitCode::SUCCESS
 }

@@ -14,11 +14,11 @@ pub struct Group {
 }
 
 impl Group {
-    pub fn spawn(mut command: Command, run_id: &str) -> Result<Self> {
-        command.env(MARK, run_id);
+    pub fn spawn(mut command: Command, mark: &str) -> Result<Self> {
+        command.env(MARK, mark);
         let child =
             CommandWrap::from(tokio::process::Command::from(command)).wrap(KillOnDrop).wrap(JobObject).spawn()?;
-        Ok(Self { child, members: Members::marked(run_id) })
+        Ok(Self { child, members: Members::marked(mark) })
     }
 
     pub fn members(&self) -> &Members {

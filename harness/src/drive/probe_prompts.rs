@@ -1,0 +1,87 @@
+//! The prompts of the parity probes. One arm builds them for all.
+
+use serde_json::{Value, json};
+use strata_suites::running_text;
+
+use super::fit::{Cut, MAX_BYTES_PER_TOKEN, fit};
+use super::prompts::Key;
+use super::ruler::{ids_of, tokenize};
+use super::{Client, Fault, Profile, Work};
+use crate::plan::PROBE_REPLY_TOKENS;
+use crate::record::Parity;
+
+/// Greedy text reads its prompt once more, so only the shortest prompts have it.
+pub const GREEDY_PROMPTS: u32 = 3;
+
+/// Running text, with no template.
+#[derive(Clone, Debug)]
+pub struct ProbePrompt {
+    pub number: u32,
+    pub tokens: u32,
+    /// Set when it has a cell's own length.
+    pub cell: Option<String>,
+    /// Teacher-forced positions before the last.
+    pub(super) forced: usize,
+    pub(super) text: String,
+    /// Present when the server that built it is our engine.
+    pub(super) ids: Option<Vec<Value>>,
+}
+
+impl ProbePrompt {
+    /// `whole` is whether all arms give the whole vocabulary.
+    pub fn work(&self, whole: bool) -> Work {
+        let greedy = self.number < GREEDY_PROMPTS;
+        Work::new(self.tokens * if whole && greedy { 2 } else { 1 }, if greedy { PROBE_REPLY_TOKENS } else { 1 })
+    }
+}
+
+/// Builds the plan's prompts, shortened to the context, and some at each cell's length.
+pub async fn probe_prompts(
+    client: &Client,
+    profile: &Profile,
+    seed: u64,
+    parity: &Parity,
+    cells: &[(String, u32)],
+) -> Result<Vec<ProbePrompt>, Fault> {
+    let longest = profile.server.context.map_or(u32::MAX, |context| context.saturating_sub(PROBE_REPLY_TOKENS).max(2));
+    let forced = parity.forced_positions as usize / parity.prompt_tokens.len().max(1);
+    let general = parity.prompt_tokens.iter().map(|&tokens| (None, tokens.min(longest)));
+    let of_cells = cells.iter().flat_map(|(name, tokens)| {
+        std::iter::repeat_n((Some(name.clone()), *tokens), if *tokens <= 8192 { 3 } else { 1 })
+    });
+    let mut prompts = Vec::new();
+    for (number, (cell, tokens)) in (0..).zip(general.chain(of_cells)) {
+        let key = Key::new(seed, &format!("probe {number}"));
+        let ending = (seed % 1000) as usize + number as usize;
+        // The text is kept from its end, so that it stops where it was meant to.
+        let source = running_text(key.0, ending, tokens as usize * MAX_BYTES_PER_TOKEN);
+        let tail = |cut: &Cut| {
+            let start = source.ceil_char_boundary(source.len().saturating_sub(cut.bytes));
+            key.opening(&(cut.filler.clone() + &source[start..]))
+        };
+        let request = |cut: &Cut| json!({"content": tail(cut), "add_special": true});
+        let cut = match tokenize(client, "a").await {
+            Ok(ids) if !ids.is_empty() => {
+                fit(tokens, 64, async |cut| Ok(ids_of(client, &request(cut)).await?.len() as u32)).await?.0
+            }
+            _ => Cut::at(profile.bytes_for(tokens) * 9 / 10),
+        };
+        let ids = if profile.native { Some(ids_of(client, &request(&cut)).await?) } else { None };
+        let forced = forced.min(ids.as_ref().map_or(0, |ids| ids.len() / 2));
+        prompts.push(ProbePrompt { number, tokens, cell, forced, text: tail(&cut), ids });
+    }
+    Ok(prompts)
+}
+
+/// Consecutive windows of a user's text, as many as it fills. Each starts as a prompt would.
+pub async fn text_windows(client: &Client, parity: &Parity, text: &str) -> Result<Vec<ProbePrompt>, Fault> {
+    let ids = ids_of(client, &json!({"content": text, "add_special": true})).await?;
+    let start_tokens = ids.len().saturating_sub(tokenize(client, text).await?.len());
+    let Some(&tokens) = parity.prompt_tokens.first() else { return Ok(Vec::new()) };
+    let forced = parity.forced_positions as usize / parity.prompt_tokens.len();
+    let window = |(number, window): (u32, &[Value])| {
+        let ids: Vec<Value> = ids[..start_tokens].iter().chain(window.iter().skip(start_tokens)).cloned().collect();
+        ProbePrompt { number, tokens, cell: None, forced, text: json!(ids).to_string(), ids: Some(ids) }
+    };
+    Ok((0..).zip(ids.chunks_exact(tokens as usize)).take(parity.prompt_tokens.len()).map(window).collect())
+}
