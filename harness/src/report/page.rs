@@ -24,7 +24,7 @@ impl Table {
         self.row(cells);
     }
 
-    /// Makes a column show even if no row fills it, with a dash for each empty cell.
+    /// For a column that must show even if no row has a value for it.
     pub fn or_dash(cell: Option<String>) -> String {
         cell.unwrap_or_else(|| "–".into())
     }

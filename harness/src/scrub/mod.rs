@@ -139,6 +139,7 @@ fn walk(value: &mut Value, visit: &mut impl FnMut(Place, &str) -> String) {
         }
         let place = match rules::marked_by(label) {
             Some(private) if rules::is_a_value(text) => Place::Marked(private),
+            _ if ["token", "key"].contains(&label) && rules::looks_random(text) => Place::Marked(Private::Key),
             _ if TAG_KEYS.contains(&label) => Place::Fixed,
             _ => Place::Free,
         };

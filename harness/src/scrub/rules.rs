@@ -47,10 +47,10 @@ impl Private {
 }
 
 /// A bare "token" is no label: in a model server's log it is nearly always a piece of text.
-const KEY_LABEL: &str = "(?i:[a-z0-9_-]*(?:api[_-]?keys?|access[_-]?key|private[_-]?key|secret(?:[_-]key)?|password|passwd\
+const KEY_LABEL: &str = "(?i:[a-z0-9_-]*(?:api[ _-]?keys?|access[_-]?key|private[_-]?key|secret(?:[_-]key)?|password|passwd\
     |(?:hf|hub|auth|access|api|github|gh|bearer|refresh)[_-]?token))|[A-Z0-9_]+_(?:TOKEN|KEY)|TOKEN|--token|--key|-hft";
 const USER_LABEL: &str = "(?i:user[_-]?name|logname)|USER|SUDO_USER";
-const HOST_LABEL: &str = "(?i:host[_-]?name|computer[_-]?name|node[_-]?name)|USERDOMAIN";
+const HOST_LABEL: &str = "(?i:host[_-]?name|computer[_-]?name|node[_-]?name)|USERDOMAIN|--host";
 const SERIAL_LABEL: &str = "(?i:(?:gpu[ _-])?(?:serial(?:[ _-]?(?:number|no))?|uuid|unique[ _-]id))";
 
 /// Characters of one component of a path, and what separates two.
@@ -94,6 +94,7 @@ static RULES: LazyLock<Vec<Rule>> = LazyLock::new(|| {
         rule(Key, r"(?i:bearer|authorization: *basic) +(?<x>[A-Za-z0-9._~+/=-]{6,})", None),
         rule(Key, r"://(?<x>[^\s/@<>]+)@", None),
         rule(Key, r#"[?&](?:token|key|sig|signature)=(?<x>[^\s&"'<>]+)"#, Some(labelled_value)),
+        rule(Key, r#"(?i:token|key)["']?[ \t]*[=:][ \t]*["']?(?<x>[A-Za-z0-9_+-]{20,})"#, Some(long_secret)),
         rule(Key, &assigned(KEY_LABEL), Some(labelled_value)),
         rule(Key, &format!(r#"(?:^|[\s"'`])(?:{key_flag})(?:["'], *|[ \t]+){value}"#), Some(labelled_value)),
         rule(
@@ -104,6 +105,7 @@ static RULES: LazyLock<Vec<Rule>> = LazyLock::new(|| {
         rule(User, r"(?<x>[A-Za-z0-9._-]+@[A-Za-z][A-Za-z0-9-]*)(?::[~/]| ~| MINGW)", None),
         rule(User, r"(?<x>[A-Za-z0-9._-]+)@(?:[0-9]{1,3}\.){3}[0-9]", None),
         rule(User, &assigned(USER_LABEL), Some(labelled_value)),
+        rule(Host, r"--host[ =](?<x>[A-Za-z][A-Za-z0-9.-]*)", Some(labelled_host)),
         rule(Host, &assigned(HOST_LABEL), Some(labelled_host)),
         rule(
             Host,
@@ -205,6 +207,16 @@ pub(super) fn is_a_value(text: &str) -> bool {
 
 fn labelled_value(_: &str, found: &Captures) -> Option<String> {
     is_a_value(&found["x"]).then(String::new)
+}
+
+/// After a bare "token" or "key", only a long mix of letters and digits is a secret.
+pub(super) fn looks_random(text: &str) -> bool {
+    let is_one_word = text.chars().all(|c| c.is_ascii_alphanumeric() || "_+-".contains(c));
+    text.len() >= 20 && is_one_word && text.contains(char::is_numeric) && text.contains(char::is_alphabetic)
+}
+
+fn long_secret(_: &str, found: &Captures) -> Option<String> {
+    looks_random(&found["x"]).then(String::new)
 }
 
 fn labelled_host(before: &str, found: &Captures) -> Option<String> {

@@ -36,6 +36,8 @@ const PRIVATE: &[(&str, &str)] = &[
     ("['--api-key', 'abc']", "['--api-key', '<key>']"),
     (r#"{"api_key": "abc"}"#, r#"{"api_key": "<key>"}"#),
     ("HF_TOKEN=abc OPENAI_API_KEY=def", "HF_TOKEN=<key> OPENAI_API_KEY=<key>"),
+    ("API key: abc, token=0a1b2c3d4e5f6a7b8c9d0e", "API key: <key>, token=<key>"),
+    ("--host tower --host 0.0.0.0 --host localhost", "--host <host> --host 0.0.0.0 --host localhost"),
     ("Authorization: Bearer abc.def-123", "Authorization: Bearer <key>"),
     (concat!("using hf", "_abcdefghijklmnopqrstuvwx"), "using <key>"),
     ("card GPU-8a1b2c3d-1111-2222-3333-444455556666", "card <serial>"),

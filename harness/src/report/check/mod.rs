@@ -20,6 +20,9 @@ use crate::record::{EXPERIMENT_FILE, REQUESTS_FILE, Records};
 
 /// Findings of one kind in one file beyond these are only counted.
 const MOST_SHOWN: usize = 5;
+/// The work grows with the product of these.
+const MOST_ARMS: usize = 100;
+const MOST_CELLS: usize = 200;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Level {
@@ -95,6 +98,9 @@ pub fn check(folder: &Path) -> Vec<Finding> {
 /// Returns the derived files as this release writes them.
 fn ours(folder: &Path, texts: &Texts, findings: &mut Findings) -> anyhow::Result<Texts> {
     let records = Records::read(folder)?;
+    let plan = &records.experiment.plan;
+    let is_modest = plan.arms.len() <= MOST_ARMS && plan.cells.len() <= MOST_CELLS;
+    anyhow::ensure!(is_modest, "{EXPERIMENT_FILE}: more than the limit of {MOST_ARMS} arms or {MOST_CELLS} cells");
     let analysis = Analysis::of(&records);
     records::check(&analysis, findings);
     let fresh = render(&analysis)?;

@@ -116,6 +116,35 @@ fn a_run_cut_short_at_any_line_is_reported() {
     }
 }
 
+#[test]
+fn absurd_numbers_in_the_records_cause_no_panic() {
+    fn numbers<'a>(value: &'a mut serde_json::Value, found: &mut Vec<&'a mut serde_json::Value>) {
+        match value {
+            serde_json::Value::Array(items) => items.iter_mut().for_each(|item| numbers(item, found)),
+            serde_json::Value::Object(fields) => {
+                let is_index = |key: &str| ["format", "boot", "arm"].contains(&key);
+                fields.iter_mut().filter(|(key, _)| !is_index(key)).for_each(|(_, field)| numbers(field, found));
+            }
+            number if number.is_number() => found.push(number),
+            _ => {}
+        }
+    }
+    let (sound, mut random) = (full_run().records, fastrand::Rng::with_seed(2));
+    for trial in 0..40 {
+        let mut value = json!([sound.experiment, sound.entries]);
+        let mut found = Vec::new();
+        numbers(&mut value, &mut found);
+        for number in found.into_iter().filter(|_| random.usize(..40) <= trial).collect::<Vec<_>>() {
+            let absurd = [0.0, -100.0, 1e-300, 1e300, -1e300, 1e12][random.usize(..6)];
+            *number = if number.is_f64() { json!(absurd) } else { json!([0, u32::MAX][random.usize(..2)]) };
+        }
+        let (experiment, entries) = serde_json::from_value(value).unwrap();
+        let records = Records { experiment, entries, cut_off: false };
+        let derived = crate::report::render(&crate::analyse::Analysis::of(&records)).unwrap();
+        assert!(derived["README.md"].contains("## What was not tested"));
+    }
+}
+
 /// For looking at the plots: `REPORT_SAMPLES=DIR cargo test -p strata-bench --lib sample_folders -- --ignored`.
 #[test]
 #[ignore = "writes folders to look at"]
