@@ -77,9 +77,9 @@ pub fn draw(
 pub fn around(values: impl IntoIterator<Item = f64>) -> Range<f64> {
     let (low, high) =
         values.into_iter().fold((f64::MAX, f64::MIN), |(low, high), value| (low.min(value), high.max(value)));
-    let (low, high) = if low <= high { (low.max(-1e12), high.min(1e12)) } else { (0.0, 1.0) };
+    let (low, high) = if low <= high { (low.clamp(-1e9, 1e9), high.clamp(-1e9, 1e9)) } else { (0.0, 1.0) };
     let air = (0.08 * (high - low)).max(1e-3);
-    if low < high + air { low - air..high + air } else { 0.0..1.0 }
+    low - air..high + air
 }
 
 pub fn from_zero(values: impl IntoIterator<Item = f64>) -> Range<f64> {
@@ -142,16 +142,24 @@ pub fn axes<'a, 'b>(
     Ok(chart)
 }
 
+/// The nearest point on the chart. One far outside would overflow the pixel coordinates.
+pub fn inside(chart: &Chart, (x, y): (f64, f64)) -> (f64, f64) {
+    let (across, up) = (chart.x_range(), chart.y_range());
+    (x.max(across.start).min(across.end), y.max(up.start).min(up.end))
+}
+
 pub fn line(
     chart: &mut Chart,
     points: impl IntoIterator<Item = (f64, f64)>,
     style: impl Into<ShapeStyle>,
 ) -> Result<()> {
-    chart.draw_series([PathElement::new(points.into_iter().collect::<Vec<_>>(), style)])?;
+    let points: Vec<_> = points.into_iter().map(|point| inside(chart, point)).collect();
+    chart.draw_series([PathElement::new(points, style)])?;
     Ok(())
 }
 
 pub fn dot(chart: &mut Chart, point: (f64, f64), colour: RGBColor) -> Result<()> {
+    let point = inside(chart, point);
     chart.draw_series([Circle::new(point, 4, colour.filled())])?;
     Ok(())
 }

@@ -84,7 +84,8 @@ pub fn plot(analysis: &Analysis) -> Result<Option<Plot>> {
             .x_label_formatter(&|x| canvas::percent_tick(*x))
             .x_desc(format!("Change; the band is the margin of {}", plain_percent(run.standard.margin)))
             .draw()?;
-        chart.draw_series([Rectangle::new([(margin[0], 0.0), (margin[1], count)], INK.mix(0.18).filled())])?;
+        let band = [(margin[0], 0.0), (margin[1], count)].map(|corner| canvas::inside(&chart, corner));
+        chart.draw_series([Rectangle::new(band, INK.mix(0.18).filled())])?;
         canvas::line(&mut chart, [(0.0, 0.0), (0.0, count)], INK)?;
         for (index, (name, row)) in rows.iter().enumerate() {
             let (y, ratio) = (count - index as f64 - 0.5, row.ratio().unwrap_or(1.0));
@@ -97,7 +98,7 @@ pub fn plot(analysis: &Analysis) -> Result<Option<Plot>> {
             if let Some((low, high)) = row.interval {
                 canvas::line(
                     &mut chart,
-                    [(percent(low), y), (percent(high).min(across.end), y)],
+                    [(percent(low), y), (percent(high), y)],
                     colour.stroke_width(2),
                 )?;
             }
