@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use super::fit::Estimate;
 use super::health::Health;
 use super::run::metric_name;
 use super::summary::highest;
@@ -11,8 +12,8 @@ use crate::record::{Boot, Clock, Exclusion, Outcome, Phase};
 
 /// Cores of other work that count as a busy machine.
 const BUSY_CORES: f64 = 0.5;
-/// A lone ABBA cannot test its drift, so one is reported from this size per boot on.
-const UNTESTED_DRIFT: f64 = 0.01;
+/// Per boot. A smaller drift gets no warning, however certain it is.
+const LEAST_DRIFT: f64 = 0.001;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Caution {
@@ -131,10 +132,8 @@ fn drift(analysis: &Analysis) -> Option<Caution> {
     let drifts: Vec<_> =
         analysis.rows_of(primary).filter(|row| row.arm == 1).filter_map(|row| Some((row.cell, row.drift?))).collect();
     let adjusted = holm(&drifts.iter().map(|(_, drift)| drift.p_value()).collect::<Vec<_>>());
-    let real = drifts.iter().zip(adjusted).filter(|((_, drift), p)| match p {
-        Some(p) => *p <= super::stopping::ALPHA && drift.log.abs() >= 0.0005,
-        None => drift.log.abs() >= UNTESTED_DRIFT,
-    });
+    let is_real = |drift: &Estimate, p: f64| p <= super::stopping::ALPHA && drift.log.abs() >= LEAST_DRIFT;
+    let real = drifts.iter().zip(adjusted).filter(|((_, drift), p)| p.is_some_and(|p| is_real(drift, p)));
     let ((cell, drift), _) = real.max_by(|a, b| a.0.1.log.abs().total_cmp(&b.0.1.log.abs()))?;
     Some(Caution::Drift { cell: cell.name.clone(), metric: metric_name(primary), per_boot: drift.ratio() })
 }

@@ -78,8 +78,11 @@ pub struct Fit {
     spread: f64,
     slope: f64,
     slope_is_fitted: bool,
-    degrees: usize,
-    between_boots: f64,
+    /// Boots less arms.
+    spare: usize,
+    /// Sums of squared residuals.
+    without_slope: f64,
+    with_slope: f64,
 }
 
 impl Fit {
@@ -108,11 +111,8 @@ impl Fit {
         // ABBA cancels linear drift by itself, and cannot spare one of its two degrees of freedom.
         let lone_abba = matches!(present[..], [a, b] if a.boots == 2 && b.boots == 2 && a.position == b.position);
         let slope_is_fitted = spare >= 2 && spread > 0.0 && !lone_abba;
-        let degrees = spare - usize::from(slope_is_fitted);
-        let used_slope = if slope_is_fitted { slope } else { 0.0 };
-        let residual: f64 = centred.iter().map(|(x, y)| (y - used_slope * x).powi(2)).sum();
-        let between_boots = (residual / degrees.max(1) as f64).sqrt().max(LEAST_NOISE);
-        Self { arms, spread, slope, slope_is_fitted, degrees, between_boots }
+        let residual = |slope: f64| centred.iter().map(|(x, y)| (y - slope * x).powi(2)).sum();
+        Self { spread, slope, slope_is_fitted, spare, without_slope: residual(0.0), with_slope: residual(slope), arms }
     }
 
     pub fn boots(&self, arm: usize) -> usize {
@@ -130,20 +130,22 @@ impl Fit {
             log -= self.slope * lag;
             variance += lag * lag / self.spread;
         }
-        Some(Estimate { log, noise: (arm.boots.min(baseline.boots) >= 2).then(|| self.noise(variance)) })
+        Some(Estimate {
+            log,
+            noise: (arm.boots.min(baseline.boots) >= 2).then(|| self.noise(variance, self.slope_is_fitted)),
+        })
     }
 
-    /// The change from one boot to the next. A lone ABBA shows one, but gives it no interval.
+    /// The change from one boot to the next. A lone ABBA shows it too, though its contrast does without.
     pub fn drift(&self) -> Option<Estimate> {
-        let noise = self.slope_is_fitted.then(|| self.noise(1.0 / self.spread));
-        (self.degrees + usize::from(self.slope_is_fitted) >= 2).then_some(Estimate { log: self.slope, noise })
+        let is_known = self.spare >= 2 && self.spread > 0.0;
+        is_known.then(|| Estimate { log: self.slope, noise: Some(self.noise(1.0 / self.spread, true)) })
     }
 
-    fn noise(&self, variance: f64) -> Noise {
-        Noise {
-            standard_error: self.between_boots * variance.sqrt(),
-            degrees: self.degrees,
-            between_boots: self.between_boots,
-        }
+    fn noise(&self, variance: f64, with_slope: bool) -> Noise {
+        let (residual, degrees) =
+            if with_slope { (self.with_slope, self.spare - 1) } else { (self.without_slope, self.spare) };
+        let between_boots = (residual / degrees as f64).sqrt().max(LEAST_NOISE);
+        Noise { standard_error: between_boots * variance.sqrt(), degrees, between_boots }
     }
 }

@@ -8,7 +8,7 @@ use crate::record::{Boot, Event, Outcome, Phase, Sample};
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Usage {
     pub peak: f64,
-    /// Per minute, once the server is warm.
+    /// The fitted change from the end of the warm-up to the last sample.
     pub trend: Option<f64>,
 }
 
@@ -44,11 +44,10 @@ impl Health {
         let warm_at = boot.entries.iter().rfind(|entry| is_preparation(&entry.event)).map_or(0.0, |entry| entry.at_s);
         let warm = || samples(boot).filter(move |(at_s, _)| *at_s >= warm_at);
         let usage = |(_, gauge): (&str, Gauge)| {
-            let points: Vec<_> =
-                warm().filter_map(|(at_s, sample)| Some((at_s / 60.0, gauge(sample)? as f64))).collect();
+            let points: Vec<_> = warm().filter_map(|(at_s, sample)| Some((at_s, gauge(sample)? as f64))).collect();
             Some(Usage {
                 peak: samples(boot).filter_map(|(_, sample)| gauge(sample)).max()? as f64,
-                trend: slope(&points),
+                trend: slope(&points).map(|per_s| per_s * (points[points.len() - 1].0 - points[0].0)),
             })
         };
         Self {

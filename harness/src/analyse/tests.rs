@@ -62,6 +62,12 @@ fn steady_drift_is_reported_and_leaves_a_ratio_of_one() {
 }
 
 #[test]
+fn noise_is_not_called_drift() {
+    let made = by_boot("ABBA", &[100.0, 60.0, 140.0, 95.0]);
+    assert_eq!(Analysis::of(&made.records).cautions, []);
+}
+
+#[test]
 fn degrees_of_freedom_come_from_boots_alone() {
     for (order, degrees) in [("ABBA", 2), ("ABAB", 1), ("ABBABA", 3), ("ABCCBA", 2)] {
         let mut made = MadeUp::new(order, &["chat"]);

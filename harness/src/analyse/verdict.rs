@@ -152,13 +152,18 @@ impl Family {
                 Some(boots) => format!("about {boots} boots per arm"),
                 None => format!("over {MOST_BOOTS} boots per arm"),
             };
-            let detectable = 100.0 * detectable;
+            let detectable = effect_size(detectable);
             row.reason = format!(
-                "{cause}; this run could show a change of {detectable:.1}% or more, and the one observed needs {remedy}"
+                "{cause}; this run could show a change of {detectable} or more, and the one observed needs {remedy}"
             );
         }
         row
     }
+}
+
+/// "9.1%", or as a factor, "3.4×", where a percentage would no longer be read.
+pub fn effect_size(fraction: f64) -> String {
+    if fraction < 1.0 { format!("{:.1}%", 100.0 * fraction) } else { format!("{:.1}×", 1.0 + fraction) }
 }
 
 /// "95%", "99.9%": a setting, shown with the digits that it has.

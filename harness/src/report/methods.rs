@@ -120,7 +120,8 @@ fn cells(page: &mut Page, run: &Run) {
             CellKind::Chat { questions } => count(questions as usize, "short question"),
             CellKind::Prompt { tokens } => format!("a cold prompt of {tokens} tokens, the template's included"),
             CellKind::Agent { turns, words, tools } => {
-                format!("an opening turn with {tools} tools, then {turns} turns that each add about {words} words")
+                let (tools, turns) = (count(tools as usize, "tool"), count(turns as usize, "turn"));
+                format!("an opening turn with {tools}, then {turns} of about {words} more words each")
             }
             CellKind::Burst { clients } => format!("{clients} requests at once"),
         };

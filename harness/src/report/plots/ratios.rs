@@ -96,11 +96,7 @@ pub fn plot(analysis: &Analysis) -> Result<Option<Plot>> {
                 Verdict::Undecided | Verdict::Invalid => INK,
             };
             if let Some((low, high)) = row.interval {
-                canvas::line(
-                    &mut chart,
-                    [(percent(low), y), (percent(high), y)],
-                    colour.stroke_width(2),
-                )?;
+                canvas::line(&mut chart, [(percent(low), y), (percent(high), y)], colour.stroke_width(2))?;
             }
             canvas::dot(&mut chart, (percent(ratio), y), colour)?;
             let height = chart.backend_coord(&(0.0, y)).1 - area.get_base_pixel().1;

@@ -18,8 +18,8 @@ pub fn section(page: &mut Page, analysis: &Analysis) {
         format!("{crashed} of {} of {}", count(run.boots_of(arm).count(), "boot"), run.name(arm))
     });
     page.text(&format!(
-        "Crashed or failed to load: {}. Memory is the peak in MiB, with its trend per minute after the warm-up. RAM is \
-         the server's, commit the system's, and VRAM the whole card's.",
+        "Crashed or failed to load: {}. Memory is the peak in MiB, with its trend from the warm-up to the end. \
+         RAM is the server's, commit the system's, and VRAM the whole card's.",
         text::list(crashes)
     ));
     let memories = MEMORIES.map(|(name, _)| name);

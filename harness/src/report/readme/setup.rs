@@ -106,7 +106,7 @@ fn software(run: &Run) -> Vec<(&'static str, String)> {
             model.name.or(run.plan.model.clone()),
             model.architecture,
             model.quant,
-            model.file_bytes.map(|bytes| format!("{:.2} GB", bytes as f64 / 1e9)),
+            model.file_bytes.map(|bytes| format!("{} GB", text::figure(bytes as f64 / 1e9))),
             model.synthetic.then(|| "synthetic (random weights)".into()),
         ]);
         models.push(("Model", description));

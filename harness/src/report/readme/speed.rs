@@ -3,7 +3,7 @@
 use crate::analyse::run::{METRICS, Run, metric_name};
 use crate::analyse::speed::Row;
 use crate::analyse::summary::{Summary, median};
-use crate::analyse::verdict::{Judgement, MOST_BOOTS, Verdict, plain_percent};
+use crate::analyse::verdict::{Judgement, MOST_BOOTS, Verdict, effect_size, plain_percent};
 use crate::analyse::{Analysis, metrics};
 use crate::record::{Cell, Metric};
 use crate::report::page::{Page, Table};
@@ -66,7 +66,7 @@ pub fn judged(row: &Judgement) -> [String; 3] {
 pub fn to_settle(row: &Judgement) -> String {
     maybe(row.detectable, |smallest| {
         let boots = row.boots_needed.map_or(format!("over {MOST_BOOTS}"), |boots| boots.to_string());
-        format!("{}; {boots}", text::share(smallest))
+        format!("{}; {boots}", effect_size(smallest))
     })
 }
 
@@ -177,6 +177,7 @@ pub fn needs_explaining(row: &Judgement) -> bool {
     row.verdict == Verdict::Invalid || (row.moved() && matches!(row.verdict, Verdict::Equivalent | Verdict::Undecided))
 }
 
+/// The rows that need explaining, and the drift.
 pub fn explanations(analysis: &Analysis, metric: Metric) -> Vec<String> {
     let mut lines = Vec::new();
     for row in analysis.rows_of(metric) {
@@ -188,5 +189,9 @@ pub fn explanations(analysis: &Analysis, metric: Metric) -> Vec<String> {
             }
         }
     }
+    let drifts = analysis.rows_of(metric).filter(|row| row.arm == 1);
+    let drifts = drifts.filter_map(|row| Some(format!("{} at {}", text::change(row.drift?.ratio()), row.cell.name)));
+    let drifts = Some(text::list(drifts)).filter(|drifts| !drifts.is_empty());
+    lines.extend(drifts.map(|drifts| format!("Fitted drift per boot in {}: {drifts}.", text::metric(metric).0)));
     lines
 }
