@@ -11,6 +11,9 @@ pub enum Miss {
     Invalid,
 }
 
+/// Bounds the work that a schema's alternatives can cause.
+const MOST_BRANCHES: usize = 32;
+
 const PARAMETER: &str = "<parameter=";
 const PARAMETER_CLOSE: &str = "</parameter>";
 const FUNCTION_CLOSE: &str = "</function>";
@@ -84,7 +87,7 @@ fn allowed_types<'a>(schema: &'a Value, root: &'a Value, depth: usize) -> Vec<&'
     types.extend(list("enum").chain(schema.get("const")).map(type_of));
     // References may form cycles, so only the first steps follow them.
     let target = schema["$ref"].as_str().filter(|_| depth < 2).and_then(|path| root.pointer(path.strip_prefix('#')?));
-    for branch in list("anyOf").chain(list("oneOf")).chain(list("allOf")).chain(target) {
+    for branch in list("anyOf").chain(list("oneOf")).chain(list("allOf")).take(MOST_BRANCHES).chain(target) {
         types.extend(allowed_types(branch, root, depth + 1));
     }
     types

@@ -8,7 +8,7 @@ pub struct Conversation {
     pub messages: Vec<Message>,
     pub tools: Vec<Tool>,
     pub tool_choice: ToolChoice,
-    /// Keep only a reply's first call.
+    /// The reply ends with its first call.
     pub single_call: bool,
     /// More variables for the template, such as `enable_thinking`.
     pub variables: Map<String, Value>,

@@ -33,6 +33,8 @@ pub(super) enum Place {
     /// The held text is white space, an opening marker and a call so far.
     Call,
     AfterCall,
+    /// The only call that was allowed has been made.
+    Ended,
 }
 
 /// The default passes all text through as content.
@@ -41,13 +43,18 @@ pub struct ReplyParser {
     place: Place,
     held: String,
     tools: Vec<Tool>,
-    calls_left: usize,
+    single_call: bool,
 }
 
 impl ReplyParser {
     /// `opening` is the start of the reply that the prompt already holds.
     pub(super) fn new(place: Place, opening: String, tools: Vec<Tool>, single_call: bool) -> Self {
-        Self { place, held: opening, tools, calls_left: if single_call { 1 } else { usize::MAX } }
+        Self { place, held: opening, tools, single_call }
+    }
+
+    /// Whether the reply ends with its first call.
+    pub fn takes_single_call(&self) -> bool {
+        self.single_call && !self.tools.is_empty()
     }
 
     pub fn push(&mut self, text: &str) -> Parts {
@@ -87,6 +94,7 @@ impl ReplyParser {
             Place::Content => self.emit_until(&CALL_OPENERS, ended, &mut parts.content).map(|()| Place::Call)?,
             Place::Call => self.take_calls(ended, parts)?,
             Place::AfterCall => self.skip(CALL_CLOSE, ended).map(|_| Place::BeforeContent)?,
+            Place::Ended => return None,
         };
         Some(())
     }
@@ -125,11 +133,10 @@ impl ReplyParser {
         let body = CALL_OPENERS.iter().find_map(|opener| after(&self.held, opener).ok())?;
         match calls::parse(body, &self.tools) {
             Ok((mut calls, rest)) => {
-                calls.truncate(self.calls_left);
-                self.calls_left -= calls.len();
+                calls.truncate(if self.single_call { 1 } else { usize::MAX });
                 parts.calls.extend(calls);
                 self.keep_last(rest.len());
-                Some(Place::AfterCall)
+                Some(if self.single_call { Place::Ended } else { Place::AfterCall })
             }
             Err(Miss::Incomplete) if !ended => None,
             Err(_) => {

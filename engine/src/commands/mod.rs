@@ -13,7 +13,7 @@ mod synth;
 use std::ffi::OsString;
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{Arg, CommandFactory, FromArgMatches, Parser, Subcommand};
 
 /// Runs mixture-of-experts language models on one GPU or on the CPU.
 #[derive(Parser)]
@@ -44,12 +44,21 @@ enum Command {
     Run(run::Arguments),
 }
 
+/// `VARIABLE= strata ...` is how people unset a variable for one command.
+fn without_empty_variable(flag: Arg) -> Arg {
+    let is_empty = flag.get_env().and_then(std::env::var_os).is_some_and(|value| value.is_empty());
+    if is_empty { flag.env(None) } else { flag }
+}
+
 /// Internal: runs the `strata` command. The first argument is the program's name.
 ///
 /// It starts its own async runtime and logger, so call it from a plain `main`.
 pub fn main(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
-    let cli = Cli::parse_from(arguments);
-    tracing_subscriber::fmt().with_writer(std::io::stderr).with_ansi(false).with_target(false).without_time().init();
+    let command = Cli::command().mut_subcommands(|subcommand| subcommand.mut_args(without_empty_variable));
+    let cli = Cli::from_arg_matches(&command.get_matches_from(arguments)).unwrap_or_else(|error| error.exit());
+    // Reporting that the log's reader has gone would panic.
+    let log = tracing_subscriber::fmt().log_internal_errors(false);
+    log.with_writer(std::io::stderr).with_ansi(false).with_target(false).without_time().init();
     let outcome = match cli.command {
         Command::Serve(arguments) => serve::run(arguments),
         Command::Bench(arguments) => bench::run(arguments),

@@ -108,7 +108,7 @@ fn answer(engine: &Engine, arguments: &Arguments, conversation: &mut Conversatio
     ensure!(!prompt.is_empty(), "the prompt has no tokens");
     ensure!(prompt.len() < context, "the prompt leaves no room for a reply in {context} tokens: see --max-context");
 
-    let job = Job { prompt, task: Task::Generate(generation) };
+    let job = Job { prompt, task: Task::Generate(generation.into()) };
     let mut events = engine.submit(job).map_err(|_| anyhow!("the engine has stopped"))?;
     let mut reply = Parts::default();
     let summary = loop {

@@ -120,6 +120,10 @@ impl Model {
         Ok(self.backend.read(self.logits, rows)?)
     }
 
+    pub fn copy_page(&mut self, from: u32, to: u32) -> Result<()> {
+        Ok(self.backend.copy_page(from, to)?)
+    }
+
     pub fn copy_state(&mut self, from: usize, to: usize) -> Result<()> {
         self.backend.copy_state(from, to)?;
         self.histories[to] = self.histories[from];

@@ -66,6 +66,11 @@ impl Fields {
         Self::of(value, &self.path(name))
     }
 
+    /// An absent object has no entries.
+    pub fn entries(&mut self, name: &str) -> Result<Map<String, Value>> {
+        if self.has(name) { Ok(self.object(name)?.map) } else { Ok(Map::new()) }
+    }
+
     /// An absent list is empty.
     pub fn objects(&mut self, name: &str) -> Result<Vec<Fields>> {
         let values = self.list(name)?.into_iter().enumerate();

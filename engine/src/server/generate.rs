@@ -8,6 +8,7 @@ use axum::body::Bytes;
 use axum::response::sse::{self, KeepAlive, Sse};
 use axum::response::{IntoResponse, Response};
 use futures_util::{StreamExt, stream};
+use strata_kernels::backend::MAX_DECODE_ROWS;
 use tokio::sync::mpsc::UnboundedReceiver;
 
 use super::error::ApiError;
@@ -44,7 +45,8 @@ pub fn read_chat(mut fields: Fields, engine: &Engine) -> Result<(Request, String
         (_, Some(_)) => return Err(fields.invalid("top_logprobs", "needs `logprobs` to be true")),
     };
     let (generation, delivery) = parameters::read(fields, engine)?;
-    let generation = Generation { logprobs, rewritten_tail: rendered.rewritten_tail, ..generation };
+    let until_call = rendered.parser.takes_single_call().then(|| rendered.parser.clone());
+    let generation = Generation { logprobs, until_call, rewritten_tail: rendered.rewritten_tail, ..generation };
     let prompt = parameters::encode("messages", &rendered.text, true, engine)?;
     Ok((Request { prompt, generation, delivery, parser: Some(rendered.parser) }, rendered.text))
 }
@@ -53,7 +55,9 @@ fn read_completion(mut fields: Fields, engine: &Engine) -> Result<Request> {
     let prompt = parameters::prompt(&mut fields, engine)?;
     let logprobs = fields.whole("logprobs", 0..=MOST_ALTERNATIVES)?.map(|count| count as usize);
     let (generation, delivery) = parameters::read(fields, engine)?;
-    Ok(Request { prompt, generation: Generation { logprobs, ..generation }, delivery, parser: None })
+    // No template tells how much of this prompt the client will rewrite.
+    let rewritten_tail = if engine.facts.recurrent && generation.reuse_cache { MAX_DECODE_ROWS } else { 0 };
+    Ok(Request { prompt, generation: Generation { logprobs, rewritten_tail, ..generation }, delivery, parser: None })
 }
 
 async fn answer(
@@ -65,7 +69,7 @@ async fn answer(
     let (events, writer, delivery) = aside(move || {
         let Request { prompt, generation, delivery, parser } = read(Fields::parse(&body)?, &engine)?;
         parameters::check_prompt(prompt_field, &prompt, 1, &engine)?;
-        let events = engine.submit(Job { prompt, task: Task::Generate(generation) })?;
+        let events = engine.submit(Job { prompt, task: Task::Generate(generation.into()) })?;
         Ok((events, Writer::new(engine, parser, delivery), delivery))
     })
     .await?;

@@ -136,7 +136,7 @@ fn check_schema(schema: Value, path: &str) -> Result<()> {
     }
     schema.take::<Vec<String>>("required")?;
     schema.list("enum")?;
-    for (name, property) in schema.take::<Map<String, Value>>("properties")?.unwrap_or_default() {
+    for (name, property) in schema.entries("properties")? {
         check_schema(property, &format!("{path}.properties.{}", &name[..name.floor_char_boundary(64)]))?;
     }
     for keyword in ["anyOf", "oneOf", "allOf"] {
@@ -163,7 +163,7 @@ fn tool_choice(fields: &mut Fields, tools: &[Tool]) -> Result<ToolChoice> {
 }
 
 fn variables(fields: &mut Fields, chat: &Chat) -> Result<Map<String, Value>> {
-    let mut variables: Map<String, Value> = fields.take("chat_template_kwargs")?.unwrap_or_default();
+    let mut variables = fields.entries("chat_template_kwargs")?;
     if let Some(name) = ["messages", "tools"].into_iter().find(|&name| variables.contains_key(name)) {
         return Err(fields.invalid("chat_template_kwargs", format_args!("may not set `{name}`")));
     }

@@ -8,6 +8,7 @@ use tokio::sync::OwnedSemaphorePermit;
 use tokio::sync::mpsc::UnboundedSender;
 
 use super::SamplingOptions;
+use crate::chat::ReplyParser;
 use crate::model::Facts;
 use crate::settings::{PromptGemm, Settings};
 
@@ -19,7 +20,7 @@ pub struct Job {
 
 pub enum Task {
     /// The prompt must leave room for one token.
-    Generate(Generation),
+    Generate(Box<Generation>),
     /// The logits at these ascending positions, from a cold cache.
     Logits(Vec<usize>),
 }
@@ -30,6 +31,8 @@ pub struct Generation {
     pub max_tokens: usize,
     pub sampling: SamplingOptions,
     pub stops: Vec<String>,
+    /// The reply ends when this parser finds a call.
+    pub until_call: Option<ReplyParser>,
     /// Report each token's log-probability, with this many alternatives.
     pub logprobs: Option<usize>,
     pub reuse_cache: bool,
@@ -43,6 +46,7 @@ impl Generation {
             max_tokens: usize::MAX,
             sampling,
             stops: Vec::new(),
+            until_call: None,
             logprobs: None,
             reuse_cache: true,
             rewritten_tail: 0,
@@ -109,7 +113,7 @@ pub fn log_softmax(logits: &[f32]) -> impl Iterator<Item = f32> {
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Finish {
-    /// An end token or a stop string.
+    /// An end token, a stop string, or the one call that was allowed.
     Stop,
     Length,
     /// The client went away.

@@ -7,7 +7,7 @@ use std::sync::{Arc, mpsc};
 use std::time::Instant;
 
 use anyhow::Result;
-use strata_kernels::backend::{Chunk, MAX_DECODE_ROWS, PAGE_TOKENS, Row, Sampling};
+use strata_kernels::backend::{Chunk, MAX_DECODE_ROWS, Row, Sampling};
 
 use super::cache::{Cache, Resume};
 use super::drafts::Drafter;
@@ -115,20 +115,16 @@ impl Runner {
             Task::Logits(positions) => (Resume::default(), 0, Output::Logits(positions)),
             Task::Generate(generation) => {
                 let resume = if generation.reuse_cache { self.cache.resume(&tokens) } else { Resume::default() };
-                let rewritten_tail = generation.rewritten_tail;
-                let reply = self.reply(generation, prompt_tokens);
+                // The same prompt may come again, and then its last token must be read for the logits.
+                let rewritten_tail = generation.rewritten_tail.max(generation.reuse_cache.into());
+                let reply = self.reply(*generation, prompt_tokens);
                 tokens.reserve_exact(reply.max_tokens);
                 (resume, rewritten_tail, Output::Reply(Box::new(reply)))
             }
         };
-        let Resume { mut position, mut holding, copy_page, mut state_slot } = resume;
-        // A back end cannot copy a page, so its tokens are read again. Recurrent state cannot go back for them.
-        if copy_page.is_some() {
-            position -= position % PAGE_TOKENS;
-            if state_slot.take().is_some() {
-                self.cache.store(Vec::new(), 0, std::mem::take(&mut holding));
-                position = 0;
-            }
+        let Resume { position, holding, copy_page, state_slot } = resume;
+        if let Some((from, to)) = copy_page {
+            self.model.copy_page(from, to)?;
         }
         if let Some(from) = state_slot {
             self.model.copy_state(from, slot)?;
@@ -173,6 +169,7 @@ impl Runner {
             sampler: Sampler::new(generation.sampling, end_tokens.collect(), prompt_tokens),
             drafter: drafts.then(|| Drafter::new(row_cost, prompt_tokens + max_tokens)),
             text: TextStream::new(generation.stops),
+            until_call: generation.until_call,
             max_tokens,
             logprobs: generation.logprobs,
         }

@@ -10,7 +10,7 @@ use super::cache::Holding;
 use super::drafts::Drafter;
 use super::sampler::Sampler;
 use super::{Event, Finish, Logprobs, Summary, Token};
-use crate::chat::{TextStream, Tokenizer};
+use crate::chat::{ReplyParser, TextStream, Tokenizer};
 
 pub(super) struct Sequence {
     /// The back end's sequence.
@@ -41,6 +41,7 @@ pub(super) struct Reply {
     pub sampler: Sampler,
     pub drafter: Option<Drafter>,
     pub text: TextStream,
+    pub until_call: Option<ReplyParser>,
     pub max_tokens: usize,
     pub logprobs: Option<usize>,
 }
@@ -93,7 +94,8 @@ impl Sequence {
 
         let ends = tokenizer.end_tokens().contains(&id);
         let mut text = reply.text.push(if ends { &[] } else { tokenizer.reply_bytes(id) });
-        let stops = ends || reply.text.stopped();
+        let called = reply.until_call.as_mut().is_some_and(|parser| !parser.push(&text).calls.is_empty());
+        let stops = ends || called || reply.text.stopped();
         if stops || summary.generated == reply.max_tokens {
             summary.finish = if stops { Finish::Stop } else { Finish::Length };
             text += &reply.text.finish();

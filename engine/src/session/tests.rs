@@ -52,7 +52,7 @@ impl Rig {
     }
 
     fn submit(&self, prompt: &[u32], generation: Generation) -> UnboundedReceiver<Event> {
-        self.engine.submit(Job { prompt: prompt.into(), task: Task::Generate(generation) }).unwrap()
+        self.engine.submit(Job { prompt: prompt.into(), task: Task::Generate(generation.into()) }).unwrap()
     }
 
     fn finish(&mut self, mut events: UnboundedReceiver<Event>) -> Reply {
@@ -105,7 +105,7 @@ fn a_branch_leaves_the_conversation_that_it_came_from_intact() {
     let branch = [prompt(1, 300), vec![256; 50]].concat();
     let reused = rig.ask(&branch, generation(4));
     let again = rig.ask(&prompt(1, 400), generation(4));
-    assert_eq!([reused.summary().cached_tokens, again.summary().cached_tokens], [256, 399]);
+    assert_eq!([reused.summary().cached_tokens, again.summary().cached_tokens], [300, 399]);
     again.assert_equals(&trunk);
     reused.assert_equals(&rig.ask(&branch, cold(generation(4))));
 }
@@ -133,7 +133,7 @@ fn a_batched_request_gives_what_it_gives_alone() {
             (Rig::new(architecture, &[]), Rig::new(architecture, &["--batch=3", "--spec=8"]));
         let prompts = [prompt(1, 140), prompt(2, 5), prompt(3, 40), prompt(2, 60), prompt(4, 1)];
         let pending: Vec<_> = prompts.iter().map(|prompt| batched.submit(prompt, generation(12))).collect();
-        let one_more = Job { prompt: vec![1], task: Task::Generate(generation(1)) };
+        let one_more = Job { prompt: vec![1], task: Task::Generate(generation(1).into()) };
         assert_eq!(batched.engine.submit(one_more).err(), Some(Refusal::QueueFull));
         for (prompt, events) in prompts.iter().zip(pending) {
             batched.finish(events).assert_equals(&alone.ask(prompt, cold(generation(12))));

@@ -23,7 +23,7 @@ pub enum BackendChoice {
 #[derive(clap::ValueEnum, Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum PromptGemm {
     #[default]
-    #[value(alias = "0", alias = "")]
+    #[value(alias = "0")]
     F32,
     #[value(alias = "1")]
     F16,

@@ -3,6 +3,7 @@
 mod bad_input;
 mod lifecycle;
 mod real_model;
+mod reasoning;
 mod rig;
 mod routes;
 mod soak;

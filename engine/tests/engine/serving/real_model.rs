@@ -2,17 +2,25 @@
 
 use serde_json::{Value, json};
 
-use super::rig::{CHAT, Server, joined, with};
+use super::rig::{CHAT, Server, fixture, joined, with};
 
 fn serve(model: &str) -> Server {
-    Server::start(&["--backend=cpu", "--max-context=2048", "--model", model])
+    Server::start(&["--backend=cpu", "--threads=1", "--max-context=2048", "--model", model])
 }
 
 fn assert_token_ids_equal_transformers(server: &Server, name: &str) {
-    let path = format!("{}/tests/fixtures/chat/vocabulary-{name}.json", env!("CARGO_MANIFEST_DIR"));
-    let fixture: Value = serde_json::from_slice(&std::fs::read(path).unwrap()).unwrap();
+    let fixture = fixture(&format!("vocabulary-{name}"));
     let tokenize = |text| server.ask("/tokenize", &json!({"content": text}))["tokens"].take();
     assert_eq!(fixture["texts"].as_array().unwrap().iter().map(tokenize).collect::<Value>(), fixture["expected"]);
+}
+
+fn weather_request() -> Value {
+    let parameters = json!({"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]});
+    let function =
+        json!({"name": "get_weather", "description": "Get the current weather in a city", "parameters": parameters});
+    let question = json!({"role": "user", "content": "What is the weather in Oslo?"});
+    let tools = json!([{"type": "function", "function": function}]);
+    json!({"messages": [question], "tools": tools, "temperature": 0, "max_tokens": 40})
 }
 
 #[test]
@@ -29,16 +37,28 @@ fn smollm2_answers_and_its_next_turn_reads_only_what_is_new() {
 }
 
 #[test]
+fn a_model_whose_template_has_no_tools_can_be_made_to_call_one() {
+    let server = serve("HuggingFaceTB/SmolLM2-135M-Instruct");
+    let request = with(&weather_request(), json!({"tool_choice": "required", "parallel_tool_calls": false}));
+    let whole = &server.ask(CHAT, &request)["choices"][0];
+    let call = &whole["message"]["tool_calls"][0];
+    assert_eq!(
+        (&whole["finish_reason"], &call["function"]["name"]),
+        (&json!("tool_calls"), &json!("get_weather")),
+        "{whole}"
+    );
+    let chunks = server.stream(CHAT, &request);
+    assert_eq!(joined(&chunks, "/choices/0/delta/tool_calls/0/function/name"), "get_weather");
+    assert_eq!(joined(&chunks, "/choices/0/finish_reason"), "tool_calls");
+}
+
+#[test]
 #[ignore = "downloads 2.7 GB"]
 fn granite_completes_a_tool_round_trip() {
     let server = serve("ibm-granite/granite-3.1-1b-a400m-instruct");
     assert_token_ids_equal_transformers(&server, "granite");
-    let parameters = json!({"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]});
-    let function =
-        json!({"name": "get_weather", "description": "Get the current weather in a city", "parameters": parameters});
-    let question = json!({"role": "user", "content": "What is the weather in Oslo?"});
-    let tools = json!([{"type": "function", "function": function}]);
-    let request = json!({"messages": [question], "tools": tools, "temperature": 0, "max_tokens": 100});
+    let request = weather_request();
+    let question = &request["messages"][0];
 
     let asking = &server.ask(CHAT, &request)["choices"][0];
     let call = &asking["message"]["tool_calls"][0];

@@ -124,6 +124,11 @@ pub fn with(body: &Value, more: Value) -> Value {
     body.as_object().unwrap().iter().chain(more.as_object().unwrap()).map(|(k, v)| (k.clone(), v.clone())).collect()
 }
 
+pub fn fixture(name: &str) -> Value {
+    let path = format!("{}/tests/fixtures/chat/{name}.json", env!("CARGO_MANIFEST_DIR"));
+    serde_json::from_slice(&std::fs::read(path).unwrap()).unwrap()
+}
+
 pub fn question(text: &str) -> Value {
     json!({"messages": [{"role": "user", "content": text}], "max_tokens": 12, "seed": 1, "ignore_eos": true})
 }

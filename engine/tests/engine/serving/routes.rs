@@ -4,7 +4,12 @@ use super::rig::{CHAT, Server, TEXT, joined, question, strata, with};
 
 #[test]
 fn the_log_and_props_show_the_settings_in_force() {
-    let environment = [("STRATA_HIP_PROMPT_F16", "1"), ("STRATA_PF_FUSED", "0"), ("STRATA_PF_SWITCH_MIN_T", "7")];
+    let environment = [
+        ("STRATA_HIP_PROMPT_F16", "1"),
+        ("STRATA_PF_FUSED", "0"),
+        ("STRATA_PF_SWITCH_MIN_T", "7"),
+        ("STRATA_PREFILL_EQUAL", ""),
+    ];
     let server = Server::of(strata("serve").envs(environment).args(["--prefill=64", "--switch-min-tokens=100"]));
     assert!(server.log.contains("device: reference"), "{}", server.log);
     assert!(server.log.contains("prompt-gemm f16, fused-experts off for prompts of 100 tokens"), "{}", server.log);

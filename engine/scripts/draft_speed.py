@@ -1,0 +1,88 @@
+"""Measures what lookup drafts gain on a file edit and cost in plain chat.
+
+    python draft_speed.py STRATA [ENGINE FLAGS...]
+
+It starts one server with `--spec 1` and one with drafts, asks them in turn, and prints their decode rates.
+"""
+
+import json
+import statistics
+import subprocess
+import sys
+import threading
+import urllib.request
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+ROUNDS = 3
+
+SOURCE = '''def read_orders(path):
+    """Return the orders in a CSV file, as dictionaries."""
+    with open(path, newline="") as file:
+        rows = list(csv.DictReader(file))
+    orders = []
+    for row in rows:
+        if not row["quantity"]:
+            continue
+        orders.append({"item": row["item"], "cost": float(row["price"]) * int(row["quantity"])})
+    return orders
+
+
+def total_by_item(orders):
+    totals = {}
+    for order in orders:
+        totals[order["item"]] = totals.get(order["item"], 0.0) + order["cost"]
+    return totals
+
+
+def print_report(path):
+    for item, total in sorted(total_by_item(read_orders(path)).items()):
+        print(f"{item:20} {total:10.2f}")
+'''
+
+TASKS = {
+    "file edit": [f"```python\n{SOURCE}```\n\nRewrite this file with the key \"cost\" renamed to \"amount\"."],
+    "chat": ["Why is the sky blue?", "Suggest a plan for a weekend in Lisbon.", "How does a hash table work?"],
+}
+MAX_TOKENS = {"file edit": 200, "chat": 100}
+
+
+@contextmanager
+def server(flags: list[str]) -> Iterator[str]:
+    command = [sys.argv[1], "serve", "--port", "0", *sys.argv[2:], *flags]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            assert process.stderr
+            url = next(line.split()[-1] for line in process.stderr if "listening on" in line)
+            threading.Thread(target=process.stderr.read, daemon=True).start()
+            yield url
+        finally:
+            process.terminate()
+
+
+def timings(url: str, prompt: str, max_tokens: int) -> Any:
+    request = {"messages": [{"role": "user", "content": prompt}], "temperature": 0, "max_tokens": max_tokens}
+    with urllib.request.urlopen(f"{url}/v1/chat/completions", json.dumps(request).encode()) as response:
+        return json.load(response)["timings"]
+
+
+def main() -> None:
+    with server(["--spec", "1"]) as plain, server([]) as drafting:
+        for task, prompts in TASKS.items():
+            runs: dict[str, list[Any]] = {plain: [], drafting: []}
+            for index, prompt in enumerate(prompts * ROUNDS):
+                for url in [plain, drafting] if index % 2 else [drafting, plain]:
+                    runs[url].append(timings(url, prompt, MAX_TOKENS[task]))
+            without, drafted = ([run["predicted_per_second"] for run in runs[url]] for url in (plain, drafting))
+            ratios = [b / a for a, b in zip(without, drafted, strict=True)]
+            accepted, tried = (sum(run[key] for run in runs[drafting]) for key in ("draft_n_accepted", "draft_n"))
+            print(
+                f"{task}: {statistics.median(without):.1f} tok/s without drafts, {statistics.median(drafted):.1f} with;"
+                f" median ratio {statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f});"
+                f" {accepted} of {tried} drafts accepted"
+            )
+
+
+if __name__ == "__main__":
+    main()
