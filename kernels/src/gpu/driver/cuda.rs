@@ -90,7 +90,15 @@ impl Cuda {
             call!(cuDevicePrimaryCtxRetain(&mut context, device))?;
             call!(cuCtxSetCurrent(context))?;
             call!(cuStreamCreate(&mut stream, sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32))?;
-            Ok(Cuda { card, device, context, stream, overlaps_launches: capability >= 90, shared_limit, owned: Mutex::default() })
+            Ok(Cuda {
+                card,
+                device,
+                context,
+                stream,
+                overlaps_launches: capability >= 90,
+                shared_limit,
+                owned: Mutex::default(),
+            })
         }
     }
 

@@ -113,7 +113,8 @@ impl Lowering<'_> {
         let (experts, logits) = (op.router.rows as i32, logits.data.cast());
 
         let slots = op.chosen + usize::from(shared.is_some());
-        let tiles = (self.program.processors / slots).clamp(1, routed[0].rows.min(shared.map_or(usize::MAX, |shared| shared[0].rows)));
+        let tiles = (self.program.processors / slots)
+            .clamp(1, routed[0].rows.min(shared.map_or(usize::MAX, |shared| shared[0].rows)));
         let (routed_part, routed_bytes) = self.gate_up(&routed, tiles);
         let (shared_part, shared_bytes) = shared.map(|shared| self.gate_up(&shared, tiles)).unwrap_or_default();
         let launch = Launch::new([tiles, slots, self.rows], THREADS).spread(true);
@@ -151,7 +152,8 @@ impl Lowering<'_> {
         let room = self.shared_limit().saturating_sub(fixed + ROUTER_BYTES) / sides;
         // Nothing is fetched ahead, so a short ring lets the products begin while most rows are still on their way.
         let shape = |weights: &Weights| RowShape::new(weights, 2 * rows / sides, weights.columns, room).with_turns(2);
-        let shapes = [shape(gate), RowShape { ring_bytes: if sides == 2 { shape(up).ring_bytes } else { 0 }, ..shape(up) }];
+        let shapes =
+            [shape(gate), RowShape { ring_bytes: if sides == 2 { shape(up).ring_bytes } else { 0 }, ..shape(up) }];
         let part = GateUp { weights: [gate.address, up.address], shapes, rows: gate.rows as i32 };
         (part, fixed + (shapes[0].ring_bytes + shapes[1].ring_bytes) as usize)
     }

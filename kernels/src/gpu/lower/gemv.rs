@@ -151,7 +151,8 @@ impl Lowering<'_> {
             let (mut tiles, mut shared) = (0, 0);
             for ((place, &(weights, sink)), share) in arguments.products.iter_mut().zip(products).zip(shares) {
                 let inputs = tokens * input_bytes(&weights, columns);
-                let shape = RowShape::new(&weights, weights.rows.div_ceil(share), columns, limit.saturating_sub(inputs));
+                let shape =
+                    RowShape::new(&weights, weights.rows.div_ceil(share), columns, limit.saturating_sub(inputs));
                 let end_tile = tiles + share;
                 *place = GemvProduct {
                     weights: weights.address,
@@ -163,7 +164,8 @@ impl Lowering<'_> {
                 };
                 (tiles, shared) = (end_tile, shared.max(inputs + shape.ring_bytes as usize));
             }
-            let launch = Launch::new([tiles * self.rows.div_ceil(tokens), streams], THREADS).shared(shared).spread(spread);
+            let launch =
+                Launch::new([tiles * self.rows.div_ceil(tokens), streams], THREADS).shared(shared).spread(spread);
             self.launch(
                 (&GEMV, "gemv"),
                 &[("FORMATS", self.program.dense_formats), ("TOKENS", tokens)],

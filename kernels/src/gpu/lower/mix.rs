@@ -106,8 +106,12 @@ impl Lowering<'_> {
             inject_weights: self.inject_weights(op),
             shape,
         };
-        let launch = Launch::new([tiles, self.rows], gemv::THREADS)
-            .shared(fixed + shape.ring_bytes as usize);
-        self.launch((&GEMV_MIX, "mix_up"), &[("FORMATS", format_bits([up.format])), ("STREAMS", count)], launch, &arguments)
+        let launch = Launch::new([tiles, self.rows], gemv::THREADS).shared(fixed + shape.ring_bytes as usize);
+        self.launch(
+            (&GEMV_MIX, "mix_up"),
+            &[("FORMATS", format_bits([up.format])), ("STREAMS", count)],
+            launch,
+            &arguments,
+        )
     }
 }

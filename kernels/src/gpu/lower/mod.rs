@@ -68,7 +68,12 @@ struct Launch {
 
 impl Launch {
     fn new<const N: usize>(blocks: [usize; N], threads: usize) -> Launch {
-        Launch { grid: std::array::from_fn(|axis| blocks.get(axis).copied().unwrap_or(1)), threads, shared: 0, spread: false }
+        Launch {
+            grid: std::array::from_fn(|axis| blocks.get(axis).copied().unwrap_or(1)),
+            threads,
+            shared: 0,
+            spread: false,
+        }
     }
 
     fn shared(self, shared: usize) -> Launch {
@@ -157,7 +162,8 @@ impl Lowering<'_> {
                  memory and a grid of {grid:?}"
             )));
         }
-        let shape = Shape { grid: grid.map(|blocks| blocks as u32), threads: threads as u32, shared: shared as u32, spread };
+        let shape =
+            Shape { grid: grid.map(|blocks| blocks as u32), threads: threads as u32, shared: shared as u32, spread };
         let variant = Variant { family, constants: constants.to_vec() };
         // SAFETY: the struct is the kernel's, as asserted. Its pointers are to regions that were placed with the sizes
         // that it states, for a network that was validated and a step that the ledger has checked.
