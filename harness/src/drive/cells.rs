@@ -174,6 +174,7 @@ impl<'a> Session<'a> {
         Some(self.profile.template_tokens.unwrap_or(QUESTION_TOKENS) + 6)
     }
 
+    /// With no `most_reused`, the server may use its cache freely.
     async fn timed(
         &self,
         request: Request,
@@ -185,7 +186,10 @@ impl<'a> Session<'a> {
         let outcome = async {
             let conversation = conversation?;
             reply.request.prompt_hash = short_hash(&conversation.to_string());
-            let body = self.profile.body(conversation, reply.request.max_tokens, self.think);
+            let mut body = self.profile.body(conversation, reply.request.max_tokens, self.think);
+            if most_reused.is_none() {
+                body.as_object_mut().map(|body| body.remove("cache_prompt"));
+            }
             self.client.chat(&body, work, &mut reply).await
         };
         let fault = outcome.await.err();

@@ -112,6 +112,8 @@ impl Profile {
     }
 
     /// Makes a greedy, streamed request of a fixed length from a conversation: `messages`, and perhaps `tools`.
+    ///
+    /// It asks for a cold cache: even a reused template would shorten the prompt, and so change its chunks.
     pub fn body(&self, conversation: Value, max_tokens: u32, think: bool) -> Value {
         let mut body = self.template_inputs(conversation, think);
         body["max_tokens"] = max_tokens.into();
@@ -119,7 +121,7 @@ impl Profile {
         body["stream"] = true.into();
         body["stream_options"] = json!({"include_usage": true});
         if !self.strict {
-            body["ignore_eos"] = true.into();
+            (body["ignore_eos"], body["cache_prompt"]) = (true.into(), false.into());
         }
         body
     }
