@@ -41,16 +41,19 @@ pub fn agent_summaries(sessions: &[Vec<Value>]) -> Vec<(&'static str, Option<Sum
             "reread_tokens",
             each(|turns| over_turns(turns, |before, turn| Some((before - turn["reused_tokens"].as_f64()?).max(0.0)))),
         ),
-        (
-            "new_tokens",
-            each(|turns| over_turns(turns, |before, turn| Some((turn["prompt_tokens"].as_f64()? - before).max(0.0)))),
-        ),
+        ("new_tokens", each(|turns| over_turns(turns, new_tokens))),
         ("turn_ttft_s", summarise(later(), "ttft_s")),
         ("last_turn_prompt_tokens", each(|turns| turns.last()?["prompt_tokens"].as_f64())),
         ("turn_decode_tps", summarise(later(), "decode_tps")),
         ("first_turn_ttft_s", summarise(sessions.iter().filter_map(|turns| turns.first()), "ttft_s")),
         ("turn_prompt_tps", summarise(later(), "prompt_tps")),
     ]
+}
+
+/// What a turn adds and the cache does not hold. An engine may hold a little more than was written, such as drafts.
+fn new_tokens(before: f64, turn: &Value) -> Option<f64> {
+    let known = before.max(turn["reused_tokens"].as_f64().unwrap_or(0.0));
+    Some((turn["prompt_tokens"].as_f64()? - known).max(0.0))
 }
 
 fn hit_pct(turns: &[Value]) -> Option<f64> {
@@ -62,4 +65,17 @@ fn hit_pct(turns: &[Value]) -> Option<f64> {
 fn over_turns(turns: &[Value], term: impl Fn(f64, &Value) -> Option<f64>) -> Option<f64> {
     let length = |turn: &Value| Some(turn["prompt_tokens"].as_f64()? + turn["generated_tokens"].as_f64()?);
     turns.windows(2).map(|pair| term(length(&pair[0])?, &pair[1])).sum()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn tokens_that_the_cache_holds_beyond_the_reply_are_not_new() {
+        let turn = |prompt, reused| json!({"ok": true, "prompt_tokens": prompt, "reused_tokens": reused, "generated_tokens": 10});
+        let summaries = agent_summaries(&[vec![turn(100, 0), turn(200, 112), turn(300, 205)]]);
+        let median = |wanted| summaries.iter().find(|(key, _)| *key == wanted).unwrap().1.unwrap().median;
+        assert_eq!((median("new_tokens"), median("reread_tokens")), (88.0 + 90.0, 5.0));
+    }
 }
