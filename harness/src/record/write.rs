@@ -69,7 +69,7 @@ impl Recorder {
         let line = format!("{value}\n");
         let entry = serde_json::from_value(value)?;
         let (file, records) = &mut *state;
-        file.write_all(line.as_bytes())
+        append_whole(file, &line)
             .and_then(|()| if durable { file.sync_data() } else { Ok(()) })
             .with_context(|| self.folder.join(REQUESTS_FILE).display().to_string())?;
         records.entries.push(entry);
@@ -87,6 +87,12 @@ impl Recorder {
     fn state(&self) -> MutexGuard<'_, (File, Records)> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
+}
+
+/// On a full disk, half a line is taken back: the next line, if there is room again, would make it unreadable.
+fn append_whole(file: &mut File, line: &str) -> std::io::Result<()> {
+    let length = file.metadata()?.len();
+    file.write_all(line.as_bytes()).inspect_err(|_| _ = file.set_len(length))
 }
 
 /// Opens the file for appending, at the start of a line.
