@@ -181,8 +181,9 @@ fn parity(page: &mut Page, run: &Run) {
     page.text(&format!(
         "The probes ran outside the timed requests, from a cold cache. Each KL is that of the baseline's first probed boot \
          from the boot in question, in nats, and each prompt has the same weight in a mean. The planned prompts have {} \
-         tokens, with {} teacher-forced positions in all. Answers are close up to a mean of {} for the first token and {} \
-         teacher-forced, unless an arm always misses a needle that the baseline always finds.",
+         tokens, or as many as the context holds, with {} teacher-forced positions in all. Answers are close up to a mean \
+         of {} for the first token and {} teacher-forced, unless an arm always misses a needle that the baseline \
+         always finds.",
         text::list(parity.prompt_tokens.iter().map(u32::to_string)),
         parity.forced_positions,
         parity.first_token_limit,

@@ -44,7 +44,7 @@ pub fn plot(analysis: &Analysis) -> Result<Option<Plot>> {
     }
     let percent = |ratio: f64| 100.0 * (ratio - 1.0);
     let margin = [1.0 / (1.0 + run.standard.margin), 1.0 + run.standard.margin].map(percent);
-    // A wild interval runs off the edge instead of squeezing all the others.
+    // A wild interval runs off the edge, with an arrow, instead of squeezing all the others.
     let ends = |row: &Judgement| {
         let ratio = row.ratio().unwrap_or(1.0);
         let (low, high) = row.interval.unwrap_or((ratio, ratio));
@@ -62,7 +62,7 @@ pub fn plot(analysis: &Analysis) -> Result<Option<Plot>> {
 
     let (left, right, count) = (
         24 + 7 * rows.iter().map(|(name, _)| name.chars().count().min(42)).max().unwrap_or(0) as u32,
-        160,
+        180,
         rows.len() as f64,
     );
     let svg = canvas::draw(&title, &[], ROW_PIXELS * rows.len() as u32 + 56, |area| {
@@ -97,6 +97,11 @@ pub fn plot(analysis: &Analysis) -> Result<Option<Plot>> {
             };
             if let Some((low, high)) = row.interval {
                 canvas::line(&mut chart, [(percent(low), y), (percent(high), y)], colour.stroke_width(2))?;
+                for end in [percent(low), percent(high)].into_iter().filter(|end| !across.contains(end)) {
+                    let back = if end > 0.0 { -8 } else { 8 };
+                    let head = Polygon::new([(0, 0), (back, -4), (back, 4)], colour.filled());
+                    chart.draw_series([EmptyElement::at(canvas::inside(&chart, (end, y))) + head])?;
+                }
             }
             canvas::dot(&mut chart, (percent(ratio), y), colour)?;
             let height = chart.backend_coord(&(0.0, y)).1 - area.get_base_pixel().1;
