@@ -1,0 +1,56 @@
+//! The folders in this repository: the fixture of format 1, and the results in `bench/results`.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use crate::bench::Bench;
+
+fn in_checkout(path: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("..").join(path)
+}
+
+/// The files that lie directly in a folder, by name.
+fn files(folder: &Path) -> BTreeMap<String, Vec<u8>> {
+    let entries = folder.read_dir().unwrap().map(Result::unwrap).filter(|entry| entry.path().is_file());
+    entries.map(|entry| (entry.file_name().into_string().unwrap(), fs::read(entry.path()).unwrap())).collect()
+}
+
+fn copy_files(from: &Path, to: &Path) {
+    fs::create_dir_all(to).unwrap();
+    files(from).into_iter().for_each(|(name, bytes)| fs::write(to.join(name), bytes).unwrap());
+}
+
+fn result_folders() -> Vec<PathBuf> {
+    let entries = in_checkout("bench/results").read_dir().into_iter().flatten().map(|entry| entry.unwrap().path());
+    entries.filter(|path| path.is_dir()).collect()
+}
+
+/// The fixture is never written again: a release that fails here has broken the folders that users hold.
+#[test]
+fn every_command_opens_a_folder_in_format_1() {
+    let (bench, folder) = (Bench::new(), "bench/results/old");
+    copy_files(&in_checkout("harness/tests/fixtures/format-1"), &bench.path(folder));
+    bench.run(&format!("check {folder}")).exits(0);
+    bench.run("index").exits(0).says("Indexed 1 folder");
+    bench
+        .run(&format!("compare {folder}/results-default.json {folder}/results-f16.json"))
+        .exits(0)
+        .says("95% interval");
+    bench.run(&format!("report {folder}")).exits(0);
+    bench.run(&format!("check {folder}")).exits(0);
+}
+
+#[test]
+fn check_passes_every_result_and_report_changes_no_byte() {
+    for folder in result_folders() {
+        let (bench, name) = (Bench::new(), folder.display());
+        bench.run(&format!("check '{name}'")).exits(0);
+        // The original script's folders have no records to report from.
+        if folder.join("experiment.json").exists() {
+            copy_files(&folder, &bench.path("copy"));
+            bench.run("report copy").exits(0);
+            assert!(files(&bench.path("copy")) == files(&folder), "run: strata-bench report {name}");
+        }
+    }
+}

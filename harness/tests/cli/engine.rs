@@ -1,0 +1,72 @@
+//! The main jobs on our own engine, with a tiny random model.
+
+use serde_json::json;
+use strata_bench::record::{Event, Records};
+
+use crate::bench::Bench;
+
+fn with_model() -> Bench {
+    let bench = Bench::new();
+    bench.run("__engine synth --model tiny-granitemoe -o model.gguf").exits(0);
+    bench
+}
+
+#[test]
+fn the_quick_suite_compares_two_arms_on_prompts_of_exact_lengths() {
+    let ended = with_model().run("--quick --arms default,f16 -- --backend cpu --threads 1").exits(0).passes_check();
+    assert!(ended.row("f16", "1K", "prompt_tps")["low"].is_f64());
+    let records: Records = ended.records();
+    for boot in records.boots() {
+        let route = format!("prompt_gemm={}", ["f32", "f16"][boot.arm]);
+        assert!(boot.server().unwrap().model.synthetic);
+        for request in boot.requests() {
+            assert!(request.routes.as_ref().unwrap().contains(&route), "{request:?}");
+            assert!(request.target_tokens.is_none_or(|tokens| request.prompt_tokens == Some(tokens)), "{request:?}");
+            assert_eq!(request.generated_tokens, Some(request.max_tokens));
+            assert!(request.cell != "agent" || request.item == 0 || request.reused_tokens > Some(100), "{request:?}");
+        }
+    }
+    let checked =
+        |event: &Event| matches!(event, Event::Products { rows, .. } if rows.iter().all(|row| row.error.is_none()));
+    assert!(records.events().any(checked));
+    assert!(ended.text("engine-log-f16.txt").contains("f16"));
+}
+
+#[test]
+fn a_threshold_shows_in_the_routes_and_is_probed_at_the_cells_own_length() {
+    let arm = |name, tokens| format!("--arm '{name}=--prompt-gemm f16 --switch-min-tokens {tokens}'");
+    let flags = "--boots 1 --runs 1 --needles none -- --backend cpu --threads 1 --max-context 300";
+    let ended = with_model().run(&format!("--cells 255,256 {} {} {flags}", arm("high", 256), arm("low", 128))).exits(0);
+    let takes_f16 =
+        |request: &strata_bench::record::Request| request.routes.iter().flatten().any(|r| r.ends_with("f16"));
+    assert_eq!(ended.requests().iter().map(takes_f16).collect::<Vec<_>>(), [false, true, true, true]);
+    let row = &ended.json("parity.json")["rows"][0];
+    assert!(row["prompts"] == 3 && row["first_token_kl"].as_f64() > Some(0.0), "{row}");
+    assert_eq!((&row["same_path"]["prompts"], &row["same_path"]["forced_kl"]), (&json!(12), &json!(0.0)));
+}
+
+#[test]
+fn cold_prompts_are_read_whole_so_a_layout_control_holds_in_every_boot() {
+    let flags = "--control layout --no-parity --boots 2 -- --backend cpu --threads 1 --prefill 128";
+    let ended = with_model().run(&format!("--arms unequal,equal --cells 300 {flags}")).exits(0);
+    for request in ended.requests() {
+        assert_eq!(request.layout.unwrap().iter().sum::<u32>(), request.target_tokens.unwrap());
+    }
+    assert_ne!(ended.row("equal", "300", "prompt_tps")["corrected"]["verdict"], "invalid");
+}
+
+#[test]
+fn a_damaged_model_differs() {
+    let bench = with_model();
+    let mut model = std::fs::read(bench.path("model.gguf")).unwrap();
+    // The last tensors are the layers'. Zeros are valid in every format.
+    let kept = model.len() - model.len() / 4;
+    model[kept..].fill(0);
+    std::fs::write(bench.path("damaged.gguf"), model).unwrap();
+    let arms = "--arms default --arm 'damaged=--model damaged.gguf' --needles none --fail-on parity";
+    let parity = bench
+        .run(&format!("parity {arms} -- --backend cpu --threads 1 --max-context 200"))
+        .exits(3)
+        .json("parity.json");
+    assert_eq!((&parity["rows"][0]["verdict"], &parity["floor"]["forced_kl"]), (&json!("differs"), &json!(0.0)));
+}

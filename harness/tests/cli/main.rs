@@ -1,0 +1,14 @@
+//! The real `strata-bench`, run against a scripted server and against its own engine.
+//!
+//! No test depends on the machine's speed: the scripted server reports the timings that its script gives it.
+#![cfg(unix)]
+
+mod bench;
+mod committed;
+mod engine;
+mod experiments;
+mod faults;
+mod http;
+mod processes;
+mod scripted;
+mod usage;

@@ -1,0 +1,84 @@
+//! Interruptions, `resume`, and what is left running.
+
+use std::io::Write;
+use std::process::{Child, Stdio};
+
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use serde_json::json;
+use strata_bench::record::Records;
+
+use crate::bench::{Bench, assert_near, eventually, survivors};
+
+/// A run whose third boot hangs.
+fn stuck_run(bench: &Bench) -> Child {
+    let b = json!({"gain_pct": 10, "fault": "silent", "faulty_start": 5, "orphans": true});
+    let line = bench.abba_line(json!({}), b, "--cells 600 --boots 2 --needles none");
+    let child = bench.command(&line).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    eventually(|| bench.journal().contains("stuck"));
+    child
+}
+
+fn only_folder(bench: &Bench) -> std::path::PathBuf {
+    bench.path("bench/results").read_dir().unwrap().next().unwrap().unwrap().path()
+}
+
+fn resume_finishes(bench: &Bench) {
+    let ended = bench.run(&format!("resume '{}'", only_folder(bench).display())).exits(0).passes_check();
+    assert_eq!(bench.starts(), ["ab", "abb", "ab", "ba"].concat(), "priming, the first sitting, priming, the rest");
+    assert_eq!(ended.records().boots().iter().map(|boot| boot.voided).collect::<Vec<_>>(), [0, 0, 1, 0]);
+    assert_near(&ended.row("b", "600", "prompt_tps")["ratio"], 1.1);
+    assert_eq!(ended.json("parity.json")["floor"]["prompts"], 12, "the baseline's answers outlast the interruption");
+    assert!(!bench.journal().contains("survivor") && survivors(&bench.journal()).is_empty());
+}
+
+#[test]
+fn ctrl_c_leaves_no_process_and_a_report_and_resume_redoes_only_the_open_boot() {
+    let bench = Bench::new();
+    let child = stuck_run(&bench);
+    bench.run(&format!("resume '{}'", only_folder(&bench).display())).exits(1).says("still going");
+    kill(Pid::from_raw(child.id().cast_signed()), Signal::SIGINT).unwrap();
+    let ended = bench.ended(child.wait_with_output().unwrap()).exits(130).says("strata-bench resume");
+    assert_eq!(survivors(&bench.journal()), []);
+    assert_near(&ended.json("results-b.json")["results"]["prompts"]["600"]["prompt_tps"]["median"], 1100.0);
+    assert_eq!(ended.text(".resume/.gitignore"), "*\n");
+    resume_finishes(&bench);
+}
+
+#[test]
+fn kill_9_leaves_no_process_and_a_cut_off_line_loses_nothing_else() {
+    let bench = Bench::new();
+    let mut bystander = std::process::Command::new("sleep").arg("600").spawn().unwrap();
+    let mut child = stuck_run(&bench);
+    child.kill().unwrap();
+    child.wait().unwrap();
+    eventually(|| survivors(&bench.journal()).is_empty());
+
+    let mut records = std::fs::File::options().append(true).open(only_folder(&bench).join("requests.jsonl")).unwrap();
+    records.write_all(br#"{"format":1,"at_s":9.5,"boot":2,"eve"#).unwrap();
+    let original = std::fs::read(bench.path("b")).unwrap();
+    std::fs::write(bench.path("b"), [&original[..], b"# rebuilt"].concat()).unwrap();
+    bench.run(&format!("resume '{}'", only_folder(&bench).display())).exits(1).says("arm b has changed");
+    std::fs::write(bench.path("b"), original).unwrap();
+    resume_finishes(&bench);
+
+    assert!(bystander.try_wait().unwrap().is_none());
+    bystander.kill().unwrap();
+    bystander.wait().unwrap();
+}
+
+#[test]
+fn a_full_disk_stops_the_run_with_whole_records_and_resume_finishes_it() {
+    let bench = Bench::new();
+    // Files end at 8 KiB, and a write beyond that fails as it would on a full disk.
+    let limited = format!("trap '' XFSZ; ulimit -f 16; exec '{}' \"$@\"", env!("CARGO_BIN_EXE_strata-bench"));
+    bench.program("limited", &limited);
+    let line = bench.abba_line(json!({}), json!({"gain_pct": 10}), "--cells chat,600 --boots 2 --no-parity --quiet");
+    let output = bench.command_of("sh", &format!("limited {line}")).output().unwrap();
+    let ended = bench.ended(output).exits(1).says("requests.jsonl: File too large").says("strata-bench resume");
+    assert_eq!(ended.stderr.matches("error:").count(), 1, "{}", ended.stderr);
+    assert!(!Records::read(&only_folder(&bench)).unwrap().cut_off && survivors(&bench.journal()).is_empty());
+
+    let ended = bench.run(&format!("resume '{}'", only_folder(&bench).display())).exits(0).passes_check();
+    assert_near(&ended.row("b", "600", "prompt_tps")["ratio"], 1.1);
+}

@@ -1,0 +1,256 @@
+//! A model server whose true speeds and faults are written in a script. A token is a word, and its template adds 10.
+
+use std::fs::{self, OpenOptions};
+use std::io::{Result, Write};
+use std::net::TcpListener;
+use std::path::PathBuf;
+use std::process::Command;
+use std::time::Duration;
+
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use crate::http::Exchange;
+
+const TEMPLATE_TOKENS: usize = 10;
+
+/// Faults strike prompts of at least this length, so that priming passes.
+const FAULTY_TOKENS: usize = 500;
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Script {
+    name: String,
+    /// All starts append to it: `start NAME`, `prompt NAME KEY TOKENS MAX_TOKENS`, `pid N`, `stuck`, `survivor N`.
+    journal: PathBuf,
+    /// Percent over 1,000 tokens a second read and 50 written.
+    gain_pct: f64,
+    /// The same, for prompts whose chunks differ from the plain planner's.
+    layout_gain_pct: f64,
+    /// Each start is this much slower than the one before, of any arm.
+    drift_pct: f64,
+    /// Routes and parts of replies that it lacks: `tokenize`, `timings`, `usage`, `extensions`.
+    lacks: Vec<String>,
+    key: Option<String>,
+    context: Option<usize>,
+    /// Reads no more of a prompt than this, and says nothing.
+    cuts_at: Option<usize>,
+    ends_after: Option<u64>,
+    /// Its prefix cache is the journal, so it lasts across boots and runs.
+    remembers: bool,
+    /// With a chunk size it answers `/plan`.
+    chunk: Option<usize>,
+    equal_chunks: bool,
+    settings: Value,
+    /// `real`, `tilted`, `placeholder`, or `patchy`, which leaves them out of some replies.
+    logprobs: String,
+    /// See [`Script::chat`] and [`serve`].
+    fault: String,
+    /// How a sound reply is sent: see [`Script::write`].
+    manner: String,
+    /// Where it says that nine tenths of a prompt were reused: `timings` or `usage`.
+    reuses_in: String,
+    /// The fault strikes only in this start, counted from 1 over all arms.
+    faulty_start: Option<usize>,
+    /// Leaves a child that ignores SIGTERM, and one in a session of its own.
+    orphans: bool,
+    #[serde(skip)]
+    start: usize,
+}
+
+#[test]
+#[ignore = "not a test: the other tests start this as their server"]
+fn serve() {
+    let (Ok(script), Ok(port)) = (std::env::var("SCRIPT"), std::env::var("PORT")) else { return };
+    let mut script: Script = serde_json::from_str(&script).unwrap();
+    let earlier = script.history();
+    script.start = 1 + earlier.lines().filter(|line| line.starts_with("start ")).count();
+    script.note(&format!("start {}", script.name));
+    for pid in crate::bench::survivors(&earlier) {
+        script.note(&format!("survivor {pid}"));
+    }
+    script.note(&format!("pid {}", std::process::id()));
+    for own_group in [false, true].into_iter().filter(|_| script.orphans) {
+        let mut child = Command::new("sh");
+        if own_group {
+            std::os::unix::process::CommandExt::process_group(&mut child, 0);
+        } else {
+            child.env_clear();
+        }
+        #[allow(clippy::zombie_processes, reason = "the harness must be the one to end it")]
+        let child = child.args(["-c", "trap '' TERM; exec sleep 600"]).spawn().unwrap();
+        script.note(&format!("pid {}", child.id()));
+    }
+    println!("loading /home/somebody/models/scripted.gguf for somebody@example.org");
+    match script.fault() {
+        "dies loading" => {
+            eprintln!("out of device memory");
+            std::process::exit(7);
+        }
+        "never ready" => std::thread::sleep(Duration::MAX),
+        _ => script.listen(TcpListener::bind(format!("127.0.0.1:{port}")).unwrap()),
+    }
+}
+
+fn piece(text: &str) -> Value {
+    json!({"choices": [{"delta": {"content": text}}]})
+}
+
+impl Script {
+    pub fn listen(self, listener: TcpListener) {
+        for stream in listener.incoming().flatten() {
+            let script = self.clone();
+            std::thread::spawn(move || script.answer(Exchange::read(stream)?));
+        }
+    }
+
+    fn history(&self) -> String {
+        fs::read_to_string(&self.journal).unwrap_or_default()
+    }
+
+    fn note(&self, line: &str) {
+        let mut journal = OpenOptions::new().create(true).append(true).open(&self.journal).unwrap();
+        journal.write_all(format!("{line}\n").as_bytes()).unwrap();
+    }
+
+    fn has(&self, part: &str) -> bool {
+        !self.lacks.iter().any(|lack| lack == part)
+    }
+
+    fn fault(&self) -> &str {
+        if self.faulty_start.is_none_or(|start| start == self.start) { &self.fault } else { "" }
+    }
+
+    fn answer(&self, mut exchange: Exchange) -> Result<()> {
+        let body = exchange.body.clone();
+        let messages = body["messages"].as_array().into_iter().flatten();
+        let text: Vec<&str> =
+            messages.map(|m| &m["content"]).chain([&body["content"]]).filter_map(Value::as_str).collect();
+        let text = text.join(" ");
+        let tokens = text.split_whitespace().count() + if body["messages"].is_array() { TEMPLATE_TOKENS } else { 0 };
+        let refusal = |message| json!({"error": {"message": message}});
+        let reply = match exchange.path.as_str() {
+            "/health" => json!({"status": "ok"}),
+            _ if self.key.is_some() && exchange.key != self.key => return exchange.json(401, refusal("who?")),
+            _ if !self.has("extensions") && body["ignore_eos"] == true => return exchange.json(400, refusal("what?")),
+            "/v1/models" => json!({"data": [{"id": "scripted", "max_model_len": self.context}]}),
+            "/props" if self.settings.is_object() => json!({"settings": self.settings}),
+            "/tokenize" if self.has("tokenize") => json!({"tokens": vec![1; tokens]}),
+            "/plan" if self.chunk.is_some() => {
+                json!({"chunks": self.chunks(body["tokens"].as_u64().unwrap() as usize, self.equal_chunks)})
+            }
+            "/v1/completions" => self.completion(body["prompt"].as_str().unwrap()),
+            "/v1/chat/completions" => return self.chat(exchange, &text, tokens),
+            _ => return exchange.json(404, refusal("no such route")),
+        };
+        exchange.json(200, reply)
+    }
+
+    fn chunks(&self, tokens: usize, equal: bool) -> Vec<usize> {
+        let largest = self.chunk.unwrap_or(tokens);
+        let size = if equal { tokens.div_ceil(tokens.div_ceil(largest)) } else { largest };
+        (0..tokens).step_by(size).map(|start| size.min(tokens - start)).collect()
+    }
+
+    fn chat(&self, mut exchange: Exchange, text: &str, tokens: usize) -> Result<()> {
+        let (key, asked) = (text.split_whitespace().next().unwrap(), exchange.body["max_tokens"].as_u64().unwrap());
+        let seen = self.remembers && tokens >= FAULTY_TOKENS && self.history().contains(key);
+        self.note(&format!("prompt {} {key} {tokens} {asked}", self.name));
+        let fault = if tokens >= FAULTY_TOKENS { self.fault() } else { "" };
+        if fault == "silent" {
+            self.note("stuck");
+            std::thread::sleep(Duration::MAX);
+        }
+        exchange.begin(200, "text/event-stream")?;
+        exchange.event(json!({"choices": [{"delta": {"role": "assistant", "content": ""}}]}))?;
+        loop {
+            match fault {
+                "pings" => exchange.send(": ping\n\n").map(|()| std::thread::sleep(Duration::from_millis(20)))?,
+                "never stops" => exchange.event(piece("on "))?,
+                "floods" => exchange.send(&format!(": {}\n", "x".repeat(1 << 20)))?,
+                _ => break,
+            }
+        }
+        let written = self.ends_after.unwrap_or(asked).min(asked);
+        let code = text.split_once("archive room is ").map(|(_, rest)| &rest[..6]).filter(|_| fault != "forgets");
+        self.write(&mut exchange, code.unwrap_or("wörd "), written as usize)?;
+        match fault {
+            "error event" => return exchange.event(json!({"error": {"message": "the device fell off the bus"}})),
+            "just ends" => return Ok(()),
+            "crashes" => {
+                eprintln!("illegal memory access");
+                std::process::exit(11);
+            }
+            _ => {}
+        }
+
+        let tokens = tokens.min(self.cuts_at.unwrap_or(tokens));
+        let reused = if seen { tokens - 1 } else { usize::from(!self.reuses_in.is_empty()) * tokens * 9 / 10 };
+        let chunks = self.chunks(tokens, self.equal_chunks);
+        let layout_gain_pct = if chunks == self.chunks(tokens, false) { 0.0 } else { self.layout_gain_pct };
+        let speed = (1.0 + self.gain_pct / 100.0) * (1.0 - self.drift_pct / 100.0).powi(self.start as i32);
+        let mut last = json!({"choices": [{"delta": {}, "finish_reason": "length"}], "strata": {"chunks": chunks}});
+        if self.has("timings") {
+            let read = tokens - reused;
+            last["timings"] = json!({
+                "cache_n": reused,
+                "prompt_n": read,
+                "prompt_ms": read as f64 / speed / (1.0 + layout_gain_pct / 100.0),
+                "predicted_n": written,
+                "predicted_ms": written as f64 * 20.0 / speed,
+            });
+        }
+        exchange.event(last)?;
+        if self.has("usage") && exchange.body["stream_options"]["include_usage"] == true {
+            let mut usage = json!({"prompt_tokens": tokens, "completion_tokens": written});
+            if self.reuses_in == "usage" {
+                usage["prompt_tokens_details"] = json!({"cached_tokens": reused});
+            }
+            exchange.event(json!({"choices": [], "usage": usage}))?;
+        }
+        exchange.send("data: [DONE]\n\n")
+    }
+
+    /// Sends `token` so many times.
+    fn write(&self, exchange: &mut Exchange, token: &str, times: usize) -> Result<()> {
+        let in_delta = |delta: Value| json!({"choices": [{"delta": delta}]});
+        let together = match self.manner.as_str() {
+            "in fours" => 4,
+            "at once" => times,
+            _ => 1,
+        };
+        if self.manner == "late" {
+            std::thread::sleep(Duration::from_millis(500));
+        }
+        for tokens in vec![token; times].chunks(together) {
+            let text = tokens.concat();
+            match self.manner.as_str() {
+                "reasoning" => exchange.event(in_delta(json!({"reasoning_content": text})))?,
+                "tool call" => exchange.event(in_delta(json!({"tool_calls": [{"function": {"arguments": text}}]})))?,
+                "byte by byte" => {
+                    let event = format!("data: {}\r\n\r\n", piece(&text));
+                    event.bytes().try_for_each(|byte| exchange.stream.write_all(&[byte]))?;
+                }
+                _ => exchange.event(piece(&text))?,
+            }
+            if !self.has("timings") {
+                std::thread::sleep(Duration::from_millis(2));
+            }
+        }
+        Ok(())
+    }
+
+    fn completion(&self, prompt: &str) -> Value {
+        let odds = |yes: f64, no: f64| json!({"tokens": ["yes"], "top_logprobs": [{"yes": yes.ln(), "no": no.ln()}]});
+        let mut choice = json!({"text": "yes"});
+        match self.logprobs.as_str() {
+            "tilted" => choice["logprobs"] = odds(0.25, 0.5),
+            "placeholder" => {
+                choice["logprobs"] = json!({"content": [{"token": "yes", "logprob": 0.0, "top_logprobs": []}]})
+            }
+            "patchy" if prompt.split_whitespace().count() == 1536 => {}
+            _ => choice["logprobs"] = odds(0.5, 0.25),
+        }
+        json!({"choices": [choice]})
+    }
+}
