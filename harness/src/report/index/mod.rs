@@ -72,7 +72,7 @@ pub fn build(results: &Path) -> Result<Built> {
     let (docs, way_back) =
         root_of(results).map_or((results.to_owned(), ""), |root| (root.join("docs"), "../bench/results/"));
     std::fs::create_dir_all(&docs).with_context(|| docs.display().to_string())?;
-    let mut rows = frame::Rows::of(&entries)?;
+    let rows = frame::Rows::of(&entries);
     let written = [results.join(LIST_FILE), docs.join(HISTORY_FILE), results.join(CSV_FILE)];
     files::write(&written[0], pages::list(&entries, &rows.by_device()?))?;
     files::write(&written[1], pages::history(&entries, way_back))?;
