@@ -48,7 +48,8 @@ pub fn select(job: Job, options: &Options) -> Result<Selection> {
         refuse!("the cell {} is named twice", twice.name);
     }
     if cells.is_empty() {
-        refuse!("the suite has no cells: give it a [chat], [prompts] or [agent] section");
+        let file = options.suite.clone().unwrap_or_default();
+        refuse!("{}: the suite has no cells: give it a [chat], [prompts] or [agent] section", file.display());
     }
 
     let control = match options.control.as_deref().map(str::trim) {

@@ -134,7 +134,7 @@ impl Server {
         let words = ["serve/server.py", "--engine", "strata", "--config", &name.to_string_lossy(), "--port", "{port}"];
         server.launcher.words = words.map(String::from).into();
         server.launcher.folder = folder.into();
-        for (name, value) in config["env"].as_object().into_iter().flatten() {
+        for (name, value) in config["env"].as_object().into_iter().flatten().filter(|(_, value)| !value.is_null()) {
             server.launcher.env.insert(name.clone(), value.as_str().map_or_else(|| value.to_string(), String::from));
         }
         server.config = Some(config);

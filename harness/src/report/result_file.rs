@@ -92,7 +92,7 @@ impl ResultFile {
         match schema {
             Some(1.0) => {}
             Some(other) => bail!("schema {other} is not schema 1, which this release reads: update strata-bench"),
-            None => bail!("not a result file: it has no \"schema\""),
+            None => bail!("not a result file: it has no \"schema\" number"),
         }
         let file = file?;
         refuse_newer_format(&file.strata_bench["format"])?;

@@ -87,7 +87,7 @@ fn the_originals_config_gives_folder_port_key_and_environment() {
     bench.server("real", json!({"key": "from-the-file"}));
     std::fs::create_dir_all(bench.path("original/serve")).unwrap();
     std::fs::write(bench.path("original/serve/server.py"), "").unwrap();
-    let config = json!({"api_key": "from-the-file", "env": {"HSA_OVERRIDE_GFX_VERSION": "10.3.0"}});
+    let config = json!({"api_key": "from-the-file", "env": {"HSA_OVERRIDE_GFX_VERSION": "10.3.0", "UNSET": null}});
     std::fs::write(bench.path("original/strata-x.json"), format!("\u{feff}{config}\r\n")).unwrap();
     bench.program("python", r#"echo "$* with $HSA_OVERRIDE_GFX_VERSION,$STRATA_HIP_PROMPT_F16"; exec ../real $7"#);
 
@@ -100,6 +100,7 @@ fn the_originals_config_gives_folder_port_key_and_environment() {
         "{log}"
     );
     assert!(!ended.text("experiment.json").contains("from-the-file"));
+    assert!(!ended.records().experiment.plan.arms[0].env.contains_key("UNSET"));
 }
 
 #[test]

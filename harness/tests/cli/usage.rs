@@ -9,6 +9,7 @@ fn each_mistake_gets_one_line_and_leaves_nothing() {
     let bench = Bench::new();
     let server = format!("--command '{}'", bench.server("server", json!({})));
     std::fs::write(bench.path("suite.toml"), "[chat]\nquestoins = 2\n").unwrap();
+    std::fs::write(bench.path("empty.toml"), "").unwrap();
     for (line, cause) in [
         ("--arms default,f17", "unknown arm `f17`"),
         ("--arms f16,f16", "named twice"),
@@ -17,6 +18,7 @@ fn each_mistake_gets_one_line_and_leaves_nothing() {
         ("--cells 4K,4096", "4K is named twice"),
         ("--cells 4Q", "unknown cell"),
         ("--suite suite.toml", "suite.toml: line 2: unknown field `questoins`"),
+        ("--suite empty.toml", "empty.toml: the suite has no cells"),
         ("--suite absent.toml", "absent.toml"),
         ("--config absent.json", "absent.json"),
         ("--arms default,f16 --cells 4K,16K --control 16384", "also a target"),
