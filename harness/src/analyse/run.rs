@@ -2,7 +2,7 @@
 
 use super::stopping;
 use super::verdict::Standard;
-use crate::record::{Boot, Cell, CellKind, Clock, Event, Metric, Outcome, Plan, Records, Request, Server};
+use crate::record::{Boot, Cell, CellKind, Clock, Event, Metric, Model, Outcome, Plan, Records, Request, Server};
 
 pub const METRICS: [Metric; 3] = [Metric::PromptTps, Metric::DecodeTps, Metric::TtftS];
 
@@ -56,6 +56,23 @@ impl<'a> Run<'a> {
 
     pub fn server(&self, arm: usize) -> Option<&'a Server> {
         self.boots_of(arm).find_map(Boot::server)
+    }
+
+    /// The fullest account of an arm's model: servers that load the same file describe it in more or less detail.
+    pub fn model(&self, arm: usize) -> Option<&'a Model> {
+        let own = &self.server(arm)?.model;
+        let is_fuller = |other: &&Model| {
+            own.quant.is_none()
+                && other.quant.is_some()
+                && own.fingerprint.is_some()
+                && other.fingerprint == own.fingerprint
+        };
+        Some(self.arms().filter_map(|other| Some(&self.server(other)?.model)).find(is_fuller).unwrap_or(own))
+    }
+
+    /// Whether the arms' servers call themselves by different names.
+    pub fn mixes_software(&self) -> bool {
+        super::summary::distinct(self.arms().filter_map(|arm| Some(&self.server(arm)?.software))).len() > 1
     }
 
     pub fn is_synthetic(&self) -> bool {

@@ -45,11 +45,15 @@ pub fn differing(sides: &[Facts]) -> Vec<Difference> {
     distinct(sides.iter().flatten().map(|fact| &fact.0)).into_iter().filter_map(difference).collect()
 }
 
-/// Among the arms that have a server's word on their settings, the resolved ones too.
+/// Among the arms that have a server's word on their settings, the resolved ones too. Different programs name dozens
+/// of settings that the other has never heard of, so between them only those that all state are compared.
 pub fn differences(run: &Run) -> Vec<Difference> {
     let mut sides: Vec<Facts> = run.arms().map(|arm| [given(run, arm), build(run, arm)].concat()).collect();
     let answered: Vec<usize> = run.arms().filter(|&arm| run.server(arm).is_some()).collect();
-    let changed = differing(&answered.iter().map(|&arm| resolved(run, arm)).collect::<Vec<_>>());
+    let mut changed = differing(&answered.iter().map(|&arm| resolved(run, arm)).collect::<Vec<_>>());
+    if run.mixes_software() {
+        changed.retain(|change| change.name == "server.software" || !change.values.contains(&None));
+    }
     for arm in answered {
         sides[arm]
             .extend(resolved(run, arm).into_iter().filter(|fact| changed.iter().any(|change| change.name == fact.0)));
@@ -95,7 +99,8 @@ fn build(run: &Run, arm: usize) -> Facts {
 fn resolved(run: &Run, arm: usize) -> Facts {
     let mut facts = Vec::new();
     for server in distinct(run.boots_of(arm).filter_map(Boot::server)) {
-        let plain = Server { settings: Default::default(), memory: Default::default(), ..server.clone() };
+        let model = run.model(arm).unwrap_or(&server.model).clone();
+        let plain = Server { model, settings: Default::default(), memory: Default::default(), ..server.clone() };
         flatten("server", &serde_json::to_value(plain).unwrap_or_default(), &mut facts);
         for (name, value) in server.settings.iter().filter(|(name, _)| !is_incidental(name)) {
             flatten(name, value, &mut facts);

@@ -30,7 +30,7 @@ pub fn device(run: &Run) -> String {
 /// Each model that ran, with its format; a synthetic one says so.
 pub fn models(run: &Run) -> Vec<String> {
     let named = distinct(run.arms().filter_map(|arm| {
-        let model = &run.server(arm)?.model;
+        let model = run.model(arm)?;
         let name = model.name.as_ref().or(run.plan.model.as_ref())?;
         let quant = model.quant.as_ref().filter(|quant| !name.to_lowercase().contains(&quant.to_lowercase()));
         Some(format!(
@@ -43,11 +43,14 @@ pub fn models(run: &Run) -> Vec<String> {
 }
 
 pub fn title(run: &Run) -> String {
-    let others = || list(run.arms().skip(1).map(|arm| run.name(arm)));
+    let name = |arm| match run.server(arm).and_then(|server| server.software.as_ref()) {
+        Some(software) if run.mixes_software() => format!("{} ({software})", run.name(arm)),
+        _ => run.name(arm).to_owned(),
+    };
     let subject = match (&run.plan.swept_flag, run.plan.arms.len()) {
         (Some(flag), _) => Some(format!("a sweep of --{flag}")),
         (None, 1) => None,
-        (None, _) => Some(format!("{} against {}", others(), run.name(0))),
+        (None, _) => Some(format!("{} against {}", list(run.arms().skip(1).map(name)), name(0))),
     };
     let model = if run.plan.job == Job::Kernel { "expert kernels".into() } else { list(models(run)) };
     parts([Some(device(run)), Some(model), subject])

@@ -72,6 +72,10 @@ fn compared(analysis: &Analysis, arm: usize) -> Option<String> {
         shapes => claims.push(format!("output differs in {}", count(shapes, "shape"))),
     }
     claims.extend(analysis.parity.rows.get(arm - 1).map(|row| match row.verdict {
+        // A lower bound within the limit does not show that the whole KL is.
+        Likeness::Identical | Likeness::Close if row.mass_covered.is_some() => {
+            format!("answers are {} as far as the top tokens show", row.verdict.name())
+        }
         Likeness::Identical => "answers are identical".into(),
         Likeness::Close => "answers are close".into(),
         Likeness::Differs => "answers differ".into(),

@@ -48,7 +48,7 @@ pub fn file(analysis: &Analysis, arm: usize) -> Value {
             "baseline": run.name(0),
             "boots": run.loaded_count(arm),
             "backend": run.server(arm).and_then(|server| server.backend.as_ref()),
-            "synthetic": run.server(arm).is_some_and(|server| server.model.synthetic),
+            "synthetic": run.model(arm).is_some_and(|model| model.synthetic),
             "model_fingerprint": run.server(arm).and_then(|server| server.model.fingerprint.as_ref()),
             "env": plan.arms[arm].env,
             "flags": plan.arms[arm].flags,
@@ -64,7 +64,8 @@ fn machine(run: &Run, index: usize) -> Value {
     let gpu = about::gpu(machine);
     let build = arm.build.clone().unwrap_or_default();
     let version = server.version.clone().or(build.version);
-    let model = server.model.name.as_ref().or(run.plan.model.as_ref());
+    let loaded = run.model(index).unwrap_or(&unknown.model);
+    let model = loaded.name.as_ref().or(run.plan.model.as_ref());
 
     let mut info: Map<String, Value> = ENGINE_INFO.split(' ').map(|key| (key.to_owned(), Value::Null)).collect();
     info.extend(
@@ -89,7 +90,7 @@ fn machine(run: &Run, index: usize) -> Value {
         "strata_commit": server.commit.clone().or(build.commit),
         "engine_version": version,
         "model": model,
-        "quant": server.model.quant,
+        "quant": loaded.quant,
         "context": server.context,
         "parallel_slots": server.slots,
         "config": arm.config.clone().unwrap_or(json!({})),

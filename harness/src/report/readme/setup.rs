@@ -24,6 +24,10 @@ pub fn section(page: &mut Page, run: &Run) {
         page.table(&table);
         if table.is_empty() {
             page.text("Nothing that the harness can see.");
+        } else if run.mixes_software() {
+            page.markdown(
+                "The settings that only one program states are under `machine.engine_info` in the results files.",
+            );
         }
     }
 }
@@ -101,7 +105,7 @@ fn software(run: &Run) -> Vec<(&'static str, String)> {
             server.context.map(|tokens| format!("context of {tokens} tokens")),
         ]);
         servers.push(("Server", description));
-        let model = server.model;
+        let model = run.model(index).cloned().unwrap_or_default();
         let description = parts([
             model.name.or(run.plan.model.clone()),
             model.architecture,

@@ -42,6 +42,29 @@ fn a_loss_in_another_metric_is_in_the_finding() {
 }
 
 #[test]
+fn two_programs_on_one_file_show_one_model_and_only_the_settings_that_both_state() {
+    let mut made = full_run();
+    let schedule = made.plan().schedule.clone();
+    made.edit(|boot, event| match event {
+        Event::Ready { server, .. } => {
+            if schedule[boot].arm == 0 {
+                server.software = Some("llama.cpp".into());
+                server.model = Model { name: Some("example.gguf".into()), ..Model::default() };
+                server.settings.insert("mirostat".into(), 0.into());
+            }
+            server.model.fingerprint = Some("f11e".into());
+        }
+        Event::Probe(probe) => probe.coverage = Some(Coverage::TopK { tokens: 20, mass: 0.9 }),
+        _ => {}
+    });
+    let readme = Folder::of(&made).read("README.md");
+    assert!(readme.starts_with("# Example GPU, example Q8_0, f16 (strata) against default (llama.cpp)\n"), "{readme}");
+    assert!(readme.contains("its answers are close as far as the top tokens show.\n"), "{readme}");
+    assert!(readme.contains("| prompt_gemm | f32 | f16 |"), "{readme}");
+    assert!(!readme.contains("mirostat") && !readme.contains("server.model"), "{readme}");
+}
+
+#[test]
 fn failed_requests_stay_in_the_results_and_leave_the_summaries() {
     let mut made = MadeUp::new("AA", &["4K", "agent"]).run(|boot, _, _| [100.0, 200.0][boot]);
     made.edit_requests(|boot, request| {
