@@ -30,4 +30,5 @@ KERNEL(32 * ROUTER_WARPS, 1) cut_tiles(ARGUMENTS(CutTilesArgs)) {
     }
     for (int tile = total + thread_id(); tile < args.tile_count; tile += blockDim.x) args.tiles[tile] = {0, 0, 0};
     if (expert < args.experts) args.counts[expert] = 0;
+    if (expert < args.experts && args.report) args.report[expert] = count;
 }

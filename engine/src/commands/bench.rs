@@ -73,6 +73,10 @@ struct Rates {
     /// The parts of the prompt's and the decode's time that went to the n-gram table.
     prompt_table_ms: Option<f64>,
     decode_table_ms: Option<f64>,
+    /// With an expert cache: its hits in decode, the CPU's share of the misses, and all bytes of experts moved.
+    expert_hit_rate: Option<f64>,
+    expert_cpu_share: Option<f64>,
+    expert_bytes_moved: Option<u64>,
 }
 
 pub fn run(arguments: Arguments) -> Result<()> {
@@ -158,6 +162,7 @@ fn measure(
         if cold_table {
             model.evict_ngram_table().context("--cold-table")?;
         }
+        let traffic_before = model.traffic();
         let (begun, table_begun) = (Instant::now(), model.ngram_time());
         let mut start = 0;
         for length in &chunks {
@@ -172,11 +177,15 @@ fn measure(
         let decode_tps = (decode > 0).then(|| decode as f64 / read.elapsed().as_secs_f64());
         ensure!(model.logits(0..1)?.iter().all(|logit| logit.is_finite()), "the logits are not finite");
         let milliseconds = |from: Option<Duration>, to: Option<Duration>| Some((to? - from?).as_secs_f64() * 1e3);
+        let traffic = model.traffic().zip(traffic_before).map(|(after, before)| after - before);
         Ok(Rates {
             prompt_tps: prompt as f64 / (read - begun).as_secs_f64(),
             decode_tps,
             prompt_table_ms: milliseconds(table_begun, table_read),
             decode_table_ms: milliseconds(table_read, model.ngram_time()),
+            expert_hit_rate: traffic.and_then(|traffic| traffic.hit_rate()),
+            expert_cpu_share: traffic.and_then(|traffic| traffic.cpu_share()),
+            expert_bytes_moved: traffic.map(|traffic| traffic.prompt_bytes + traffic.decode_bytes),
         })
     };
     let warm_up = run()?;

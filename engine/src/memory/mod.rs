@@ -2,9 +2,13 @@
 
 mod device;
 mod plan;
+mod quirks;
 mod ram;
 mod report;
+mod room;
 
 pub use device::open_device;
-pub use plan::{Plan, Room, plan};
+pub use plan::{Plan, plan};
+pub use quirks::capped_prefill;
 pub use ram::check_copies_fit;
+pub use room::Room;

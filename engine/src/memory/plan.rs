@@ -1,10 +1,12 @@
 //! Turns what the user asked for into limits that fit, or into a refusal that says what would help.
 
-use anyhow::{Result, bail};
-use strata_kernels::backend::{Description, Footprint, KvType, Limits, PAGE_TOKENS};
+use anyhow::{Result, bail, ensure};
+use strata_kernels::backend::{Footprint, Limits, Offload, PAGE_TOKENS, STREAMING_TOKENS};
 
-use super::report::{mib, parts};
+use super::report::mib;
+use super::room::Room;
 use crate::model::Facts;
+use crate::session::GRAIN_TOKENS;
 use crate::settings::{Prefill, Settings};
 
 const DEFAULT_CONTEXT: usize = 32_768;
@@ -13,44 +15,15 @@ const LEAST_CONTEXT: usize = 2048;
 /// A GPU gains from large chunks; on a CPU they only push activations out of the caches.
 const GPU_CHUNK: usize = 8192;
 const CPU_CHUNK: usize = 512;
+/// Every chunk pays for the absent experts' transfer, so there should be few.
+const STREAMED_CHUNK: usize = 32_768;
 const LEAST_CHUNK: usize = 512;
 const LEAST_CHECKPOINTS: usize = 2;
 
-/// The memory that a model may take, in bytes.
-#[derive(Clone, Copy, Debug)]
-pub enum Room {
-    /// What is available. Weights need not fit, since they are mapped.
-    Ram(usize),
-    Vram {
-        free: usize,
-        reserve: usize,
-        budget: Option<usize>,
-    },
-}
-
-impl Room {
-    pub fn of(device: &Description, settings: &Settings) -> Result<Room> {
-        Ok(match device.free_vram {
-            Some(free) => Room::Vram {
-                free,
-                reserve: settings.vram_reserve_mib << 20,
-                budget: settings.vram_budget_mib.map(|mib| mib << 20),
-            },
-            None => Room::Ram(super::ram::available_ram()?),
-        })
-    }
-
-    pub fn bytes(self) -> usize {
-        match self {
-            Room::Ram(available) => available,
-            Room::Vram { free, reserve, budget } => free.saturating_sub(reserve).min(budget.unwrap_or(usize::MAX)),
-        }
-    }
-
-    fn needed(self, footprint: &Footprint) -> usize {
-        footprint.total() - if let Room::Ram(_) = self { footprint.weights } else { 0 }
-    }
-}
+/// RAM that pinning the experts must leave to the rest of the engine and to the system.
+const UNPINNED_RAM: usize = 3 << 30;
+/// For the buffers that weights pass through on their way to a card.
+const STAGING_RAM: usize = 256 << 20;
 
 #[derive(Clone, Debug)]
 pub struct Plan {
@@ -61,8 +34,10 @@ pub struct Plan {
     pub notes: Vec<String>,
 }
 
-/// What nobody chose gives way until the model fits: first the chunk, then the checkpoints, then the context.
-/// Pages for idle conversations come out of what is left.
+type Candidate = (Limits, Footprint);
+
+/// What nobody chose gives way until the model fits: first the chunk, then the experts' place in VRAM, then the
+/// checkpoints, then the context. What is left goes to the expert cache, or else to pages for idle conversations.
 pub fn plan(
     settings: &Settings,
     checkpoints: usize,
@@ -70,13 +45,22 @@ pub fn plan(
     room: Room,
     footprint_of: impl Fn(&Limits) -> Result<Footprint>,
 ) -> Result<Plan> {
+    let planning = Planning { settings, room, footprint_of: &footprint_of };
     let wanted = wanted_limits(settings, checkpoints, facts, room);
-    let mut limits = wanted;
-    let mut footprint = footprint_of(&limits)?;
-    while room.needed(&footprint) > room.bytes() {
-        let Some(smaller) = shrink(limits, settings) else { bail!(refusal(&limits, &footprint, room, settings)) };
-        (limits, footprint) = (smaller, footprint_of(&smaller)?);
-    }
+    let mut tried = wanted;
+    let (mut limits, mut footprint) = loop {
+        let mut best = planning.largest_chunk(tried, Planning::resident)?;
+        if !room.holds(&best.1) && facts.has_experts && matches!(room, Room::Vram { .. }) {
+            let chunk = wanted_chunk(settings, STREAMED_CHUNK).min(tried.context);
+            let cached = planning.largest_chunk(Limits { chunk, ..tried }, Planning::cached)?;
+            best = if cached.1.total() < best.1.total() { cached } else { best };
+        }
+        if room.holds(&best.1) {
+            break best;
+        }
+        let Some(smaller) = shrink(tried, settings) else { bail!(room.refusal(&best.0, &best.1, settings)) };
+        tried = smaller;
+    };
 
     let mut notes = Vec::new();
     if let Some(asked) = settings.max_context.filter(|asked| *asked > wanted.context) {
@@ -94,31 +78,100 @@ pub fn plan(
             notes.push(format!("{what} is cut from {from} to {to} to fit in memory"));
         }
     }
-    if matches!(room, Room::Ram(_)) && footprint.total() > room.bytes() {
-        notes.push("the weights do not fit in RAM, so they are read from disk again and again, which is slow".into());
+    match (room, limits.offload.zip(footprint.cache)) {
+        (Room::Ram(available), _) if footprint.total() > available => {
+            notes.push(
+                "the weights do not fit in RAM, so they are read from disk again and again, which is slow".into(),
+            );
+        }
+        (Room::Vram { ram, .. }, Some((offload, cache))) if !offload.pins => {
+            let (staging, available) = (mib(STAGING_RAM), mib(ram));
+            ensure!(ram >= STAGING_RAM, "staging needs {staging} of RAM, but only {available} is available; free some");
+            notes.push(format!(
+                "pinning the experts needs {} of RAM, but only {available} is available, so they are read from the \
+                 mapped file: transfers are slower and overlap less, and what RAM cannot keep comes from disk each time",
+                mib(cache.host_bytes + UNPINNED_RAM)
+            ));
+        }
+        _ => {}
     }
-
-    let page_bytes =
-        footprint_of(&Limits { pages: limits.pages + 1, ..limits })?.total().saturating_sub(footprint.total());
-    let spare = room.bytes().saturating_sub(footprint.total()).min(settings.cache_mib << 20);
-    // Tiny models have tiny pages, of which some contexts' worth is plenty.
-    let extra_pages = spare.checked_div(page_bytes).unwrap_or(0).min(16 * limits.pages);
-    let roomy = Limits { pages: limits.pages + extra_pages, ..limits };
-    let roomy_footprint = footprint_of(&roomy)?;
-    if room.needed(&roomy_footprint) <= room.bytes() {
-        (limits, footprint) = (roomy, roomy_footprint);
+    if limits.offload.is_none() {
+        (limits, footprint) = planning.with_idle_pages(limits, footprint)?;
     }
     Ok(Plan { limits, footprint, room: Some(room), notes })
 }
 
+struct Planning<'a> {
+    settings: &'a Settings,
+    room: Room,
+    footprint_of: &'a dyn Fn(&Limits) -> Result<Footprint>,
+}
+
+impl Planning<'_> {
+    fn resident(&self, limits: Limits) -> Result<Candidate> {
+        Ok((limits, (self.footprint_of)(&limits)?))
+    }
+
+    /// With all the room that is left as an expert cache; or with the least that would do, if that is more.
+    fn cached(&self, limits: Limits) -> Result<Candidate> {
+        let Settings { cpu_share, threads, pool_tasks, .. } = *self.settings;
+        let (cpu_share, streaming_tokens) = (cpu_share.fixed(), STREAMING_TOKENS);
+        let offload = Offload { pool_bytes: 0, pins: true, streaming_tokens, cpu_share, threads, pool_tasks };
+        let fixed = (self.footprint_of)(&Limits { offload: Some(offload), ..limits })?;
+        let cache = fixed.cache.unwrap_or_default();
+        let pool_bytes = self.room.bytes().saturating_sub(fixed.total()).max(cache.least_pool_bytes);
+        let pins = matches!(self.room, Room::Vram { ram, .. } if cache.host_bytes + UNPINNED_RAM <= ram);
+        self.resident(Limits { offload: Some(Offload { pool_bytes, pins, ..offload }), ..limits })
+    }
+
+    /// `limits` if they fit or the chunk is pinned. Otherwise the largest chunk of whole grains that fits, or the least.
+    fn largest_chunk(&self, limits: Limits, place: fn(&Self, Limits) -> Result<Candidate>) -> Result<Candidate> {
+        let whole = place(self, limits)?;
+        if self.room.holds(&whole.1)
+            || matches!(self.settings.prefill, Prefill::Pinned(_))
+            || limits.chunk <= LEAST_CHUNK
+        {
+            return Ok(whole);
+        }
+        let with_grains = |grains: usize| place(self, Limits { chunk: grains * GRAIN_TOKENS, ..limits });
+        let (mut best, mut too_many) = (with_grains(LEAST_CHUNK / GRAIN_TOKENS)?, limits.chunk.div_ceil(GRAIN_TOKENS));
+        while self.room.holds(&best.1) && best.0.chunk / GRAIN_TOKENS + 1 < too_many {
+            let grains = (best.0.chunk / GRAIN_TOKENS).midpoint(too_many);
+            match with_grains(grains)? {
+                candidate if self.room.holds(&candidate.1) => best = candidate,
+                _ => too_many = grains,
+            }
+        }
+        Ok(best)
+    }
+
+    fn with_idle_pages(&self, limits: Limits, footprint: Footprint) -> Result<Candidate> {
+        let with_more = |pages: usize| self.resident(Limits { pages: limits.pages + pages, ..limits });
+        let page_bytes = with_more(1)?.1.total().saturating_sub(footprint.total());
+        let spare = self.room.bytes().saturating_sub(footprint.total()).min(self.settings.cache_mib << 20);
+        // Tiny models have tiny pages, of which some contexts' worth is plenty.
+        let roomy = with_more(spare.checked_div(page_bytes).unwrap_or(0).min(16 * limits.pages))?;
+        Ok(if self.room.holds(&roomy.1) { roomy } else { (limits, footprint) })
+    }
+}
+
+fn wanted_chunk(settings: &Settings, usual: usize) -> usize {
+    match settings.prefill {
+        Prefill::Pinned(tokens) => tokens,
+        Prefill::Auto { cap } => cap.unwrap_or(usual),
+    }
+}
+
 fn wanted_limits(settings: &Settings, checkpoints: usize, facts: &Facts, room: Room) -> Limits {
-    let chunk = match (settings.prefill, room) {
-        (Prefill::Pinned(tokens) | Prefill::Auto { cap: Some(tokens) }, _) => tokens,
-        (Prefill::Auto { cap: None }, Room::Ram(_)) => CPU_CHUNK,
-        (Prefill::Auto { cap: None }, Room::Vram { .. }) => GPU_CHUNK,
+    let limits = Limits {
+        context: 0,
+        chunk: wanted_chunk(settings, if let Room::Ram(_) = room { CPU_CHUNK } else { GPU_CHUNK }),
+        sequences: settings.batch,
+        checkpoints: if facts.recurrent { checkpoints } else { 0 },
+        pages: 0,
+        kv: settings.kv,
+        offload: None,
     };
-    let checkpoints = if facts.recurrent { checkpoints } else { 0 };
-    let limits = Limits { context: 0, chunk, sequences: settings.batch, checkpoints, pages: 0, kv: settings.kv };
     with_context(limits, settings.max_context.unwrap_or(DEFAULT_CONTEXT).min(facts.trained_context))
 }
 
@@ -132,9 +185,7 @@ fn with_context(limits: Limits, context: usize) -> Limits {
 }
 
 fn shrink(limits: Limits, settings: &Settings) -> Option<Limits> {
-    if matches!(settings.prefill, Prefill::Auto { .. }) && limits.chunk > LEAST_CHUNK {
-        Some(Limits { chunk: (limits.chunk / 2).max(LEAST_CHUNK), ..limits })
-    } else if limits.checkpoints > LEAST_CHECKPOINTS {
+    if limits.checkpoints > LEAST_CHECKPOINTS {
         Some(Limits { checkpoints: (limits.checkpoints / 2).max(LEAST_CHECKPOINTS), ..limits })
     } else if settings.max_context.is_none() && limits.context > LEAST_CONTEXT {
         Some(with_context(limits, (limits.context / 2).max(LEAST_CONTEXT)))
@@ -143,83 +194,5 @@ fn shrink(limits: Limits, settings: &Settings) -> Option<Limits> {
     }
 }
 
-/// Names only the flags that could close the gap.
-fn refusal(limits: &Limits, footprint: &Footprint, room: Room, settings: &Settings) -> String {
-    let (needed, available) = (room.needed(footprint), room.bytes());
-    let gap = needed - available;
-    let mut remedies = Vec::new();
-    let mut suggest = |helps: bool, remedy: &'static str| remedies.extend(helps.then_some(remedy));
-    suggest(footprint.kv > gap, "a smaller --max-context");
-    suggest(limits.kv == KvType::F16 && footprint.kv * 2 / 5 > gap, "--kv int8");
-    suggest(matches!(settings.prefill, Prefill::Pinned(_)) && footprint.scratch > gap, "a smaller --prefill");
-    suggest(limits.sequences > 1 && footprint.kv + footprint.state > gap, "a smaller --batch");
-    let memory = match room {
-        Room::Ram(_) => "RAM beside its weights",
-        Room::Vram { free, reserve, budget } => {
-            let within_budget = budget.is_none_or(|budget| needed <= budget);
-            suggest(!within_budget && needed + reserve <= free, "a larger --vram-budget-mib");
-            suggest(within_budget && needed <= free, "a smaller --vram-reserve-mib");
-            suggest(true, "--backend cpu");
-            "VRAM"
-        }
-    };
-    suggest(true, "a smaller model");
-    format!(
-        "with a context of {} tokens the model needs {} of {memory} ({}), but only {} is available; try {}",
-        limits.context,
-        mib(needed),
-        parts(footprint),
-        mib(available),
-        remedies.join(", or ")
-    )
-}
-
 #[cfg(test)]
-mod tests {
-    use super::*;
-
-    const MIB: usize = 1 << 20;
-
-    /// 1,000 MiB of weights, 8 MiB a page, 100 MiB a state slot, and 1 MiB for 8 tokens of a chunk.
-    fn planned(flags: &[&str], room: Room) -> Result<Plan> {
-        let facts = Facts { trained_context: 65_536, recurrent: true, ..Facts::default() };
-        plan(&Settings::parse(flags).unwrap(), 8, &facts, room, |limits| {
-            let (kv, state) = (limits.pages * 8 * MIB, (limits.sequences + limits.checkpoints) * 100 * MIB);
-            Ok(Footprint { weights: 1000 * MIB, kv, state, scratch: limits.chunk * MIB / 8 })
-        })
-    }
-
-    fn vram(mib: usize) -> Room {
-        Room::Vram { free: (mib + 512) * MIB, reserve: 512 * MIB, budget: None }
-    }
-
-    #[test]
-    fn what_nobody_chose_gives_way_in_order() {
-        let sizes = |mib| {
-            let Plan { limits, footprint, .. } = planned(&[], vram(mib)).unwrap();
-            assert!(footprint.total() <= mib * MIB);
-            (limits.chunk, limits.checkpoints, limits.context, limits.pages)
-        };
-        assert_eq!(sizes(20_000), (8192, 8, 32_768, 128 + 128));
-        assert_eq!(sizes(3500), (4096, 8, 32_768, 128 + 8));
-        assert_eq!(sizes(2588), (512, 4, 32_768, 128));
-        assert_eq!(sizes(1620), (512, 2, 8192, 32));
-    }
-
-    #[test]
-    fn a_chosen_context_is_refused_with_the_amounts_and_the_flags_that_help() {
-        let error = planned(&["--max-context", "65536"], vram(3000)).unwrap_err().to_string();
-        assert!(error.contains("needs 3412 MiB of VRAM") && error.contains("only 3000 MiB"), "{error}");
-        assert!(error.contains("--max-context, or --kv int8, or a smaller --vram-reserve-mib"), "{error}");
-        let small = Room::Vram { free: 80_000 * MIB, reserve: 0, budget: Some(500 * MIB) };
-        let error = planned(&[], small).unwrap_err().to_string();
-        assert!(error.contains("try a larger --vram-budget-mib"), "{error}");
-    }
-
-    #[test]
-    fn mapped_weights_need_not_fit_in_ram() {
-        let plan = planned(&["--max-context", "100000"], Room::Ram(3100 * MIB)).unwrap();
-        assert_eq!((plan.limits.context, plan.limits.chunk), (65_536, 512));
-        assert!(plan.notes[0].contains("trained") && plan.notes[1].contains("do not fit in RAM"), "{:?}", plan.notes);
-    }
-}
+mod tests;

@@ -2,7 +2,8 @@
 
 use strata_kernels::backend::{Footprint, KvType, PAGE_TOKENS};
 
-use super::plan::{Plan, Room};
+use super::plan::Plan;
+use super::room::Room;
 use crate::model::Facts;
 
 pub(super) fn mib(bytes: usize) -> String {
@@ -10,8 +11,14 @@ pub(super) fn mib(bytes: usize) -> String {
 }
 
 pub(super) fn parts(footprint: &Footprint) -> String {
-    let Footprint { weights, kv, state, scratch } = *footprint;
-    let parts = [("weights", weights), ("KV cache", kv), ("recurrent state", state), ("scratch", scratch)];
+    let Footprint { weights, kv, state, scratch, cache } = *footprint;
+    let parts = [
+        (if cache.is_some() { "dense weights" } else { "weights" }, weights),
+        ("KV cache", kv),
+        ("recurrent state", state),
+        ("scratch", scratch),
+        ("expert cache", cache.map_or(0, |cache| cache.pool_bytes)),
+    ];
     let present = parts.into_iter().filter(|(_, bytes)| *bytes > 0);
     present.map(|(what, bytes)| format!("{what} {}", mib(bytes))).collect::<Vec<_>>().join(", ")
 }
@@ -22,7 +29,7 @@ impl Plan {
         let of = match self.room {
             Some(Room::Ram(available)) => format!(" of RAM, with {} available", mib(available)),
             Some(room @ Room::Vram { free, .. }) => {
-                format!(" of VRAM, with {} free and {} usable", mib(free), mib(room.bytes()))
+                format!(" of VRAM, with {} free and {} usable{}", mib(free), mib(room.bytes()), room.beside_driver())
             }
             None => String::new(),
         };
@@ -38,6 +45,16 @@ impl Plan {
             sizes += &format!(", {} checkpoints", limits.checkpoints);
         }
         let mut lines = vec![format!("memory: {}{of}: {}", mib(footprint.total()), parts(footprint)), sizes];
+        if let Some((offload, cache)) = limits.offload.zip(footprint.cache) {
+            lines.push(format!(
+                "experts: {} in {}; VRAM holds {} of each layer's {}, and {} during the largest chunk",
+                mib(cache.host_bytes),
+                if offload.pins { "pinned RAM" } else { "the mapped file" },
+                cache.slots,
+                cache.experts,
+                cache.prompt_slots
+            ));
+        }
         if facts.ngram_table_bytes > 0 {
             lines.push(format!(
                 "memory: the n-gram table of {} stays in its file",

@@ -11,7 +11,7 @@ use std::ops::Range;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use strata_kernels::backend::{Backend, Chunk, Description, Device, Footprint, Limits, Row, Sampling};
+use strata_kernels::backend::{Backend, Chunk, Description, Device, Footprint, Limits, Row, Sampling, Traffic};
 use strata_kernels::network::Buffer;
 
 use crate::memory::{self, Plan};
@@ -39,8 +39,16 @@ impl Model {
         memory::check_copies_fit(weights)?;
         let blueprint = Blueprint::new(weights)?;
         let room = memory::Room::of(device.description(), settings)?;
+        let mut settings = settings.clone();
+        if let Description { architecture: Some(architecture), compiler: Some(compiler), .. } = device.description()
+            && let Some((prefill, warning)) =
+                memory::capped_prefill(settings.prefill, architecture, std::env::consts::OS, compiler)
+        {
+            tracing::warn!("{warning}");
+            settings.prefill = prefill;
+        }
         let footprint = |limits: &Limits| Ok(device.footprint(&blueprint.network, limits)?);
-        let plan = memory::plan(settings, checkpoints, &blueprint.facts, room, footprint);
+        let plan = memory::plan(&settings, checkpoints, &blueprint.facts, room, footprint);
         let loaded = plan.and_then(|plan| Model::place(blueprint, device, plan));
         loaded.with_context(|| weights.path().display().to_string())
     }
@@ -128,6 +136,10 @@ impl Model {
         self.backend.copy_state(from, to)?;
         self.histories[to] = self.histories[from];
         Ok(())
+    }
+
+    pub fn traffic(&self) -> Option<Traffic> {
+        self.backend.traffic()
     }
 
     /// What all lookups in the n-gram table have taken so far, if the model has one.

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use serde_json::{Map, Value, json};
-use strata_kernels::backend::Route;
+use strata_kernels::backend::{Route, Traffic};
 
 use super::parameters::Delivery;
 use crate::chat::{Call, Parts, ReplyParser};
@@ -83,6 +83,9 @@ impl Writer {
             reply["timings"] = timings(summary);
             reply["strata"] = layout(&summary.chunks, summary.route);
             reply["strata"]["checkpoint_tail"] = summary.checkpoint_tail.into();
+            if let Some(experts) = &summary.experts {
+                reply["strata"]["expert_cache"] = expert_cache(experts);
+            }
         }
         reply
     }
@@ -180,6 +183,15 @@ fn usage(summary: &Summary) -> Value {
         "completion_tokens": summary.generated,
         "total_tokens": summary.prompt_tokens + summary.generated,
         "prompt_tokens_details": {"cached_tokens": summary.cached_tokens},
+    })
+}
+
+fn expert_cache(traffic: &Traffic) -> Value {
+    json!({
+        "hit_rate": traffic.hit_rate(),
+        "cpu_share": traffic.cpu_share(),
+        "prompt_bytes_moved": traffic.prompt_bytes,
+        "decode_bytes_moved": traffic.decode_bytes,
     })
 }
 

@@ -49,12 +49,20 @@ pub async fn props(Loaded(engine): Loaded) -> Json<Value> {
             "kv_bytes": footprint.kv,
             "state_bytes": footprint.state,
             "scratch_bytes": footprint.scratch,
+            "expert_cache": footprint.cache.zip(engine.limits.offload).map(|(cache, offload)| json!({
+                "vram_bytes": cache.pool_bytes,
+                "host_bytes": cache.host_bytes,
+                "pinned": offload.pins,
+                "experts_per_layer": cache.experts,
+                "slots_per_layer": cache.slots,
+            })),
         },
     }))
 }
 
 pub async fn metrics(Loaded(engine): Loaded) -> impl IntoResponse {
     let (totals, (running, waiting)) = (engine.totals(), engine.occupancy());
+    let experts = totals.experts;
     let metrics = [
         ("requests_running", "Requests in the batch.", running as f64),
         ("requests_waiting", "Requests in the queue.", waiting as f64),
@@ -67,6 +75,11 @@ pub async fn metrics(Loaded(engine): Loaded) -> impl IntoResponse {
         ("generation_seconds_total", "Time from the first token to the last.", totals.decode_time.as_secs_f64()),
         ("draft_tokens_total", "Tokens that were drafted.", totals.drafted as f64),
         ("draft_tokens_accepted_total", "Those of them that were right.", totals.drafts_accepted as f64),
+        ("expert_hits_total", "Experts that decode found in the expert cache.", experts.hits as f64),
+        ("expert_misses_total", "Experts that it did not find.", experts.misses() as f64),
+        ("expert_cpu_misses_total", "Those of them that the CPU took.", experts.cpu_misses as f64),
+        ("expert_prompt_bytes_total", "Bytes of experts moved to the card for prompts.", experts.prompt_bytes as f64),
+        ("expert_decode_bytes_total", "Bytes of experts moved to the card in decode.", experts.decode_bytes as f64),
     ];
     let lines = metrics.map(|(name, help, value)| {
         let kind = if name.ends_with("_total") { "counter" } else { "gauge" };

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::time::Duration;
 
-use strata_kernels::backend::Route;
+use strata_kernels::backend::{Route, Traffic};
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::sync::mpsc::UnboundedSender;
 
@@ -138,9 +138,15 @@ pub struct Summary {
     pub decode_time: Duration,
     pub drafted: usize,
     pub drafts_accepted: usize,
+    /// Of the expert cache, if there is one, in every pass that this job had a part in.
+    pub experts: Option<Traffic>,
 }
 
 impl Summary {
+    pub(super) fn count_experts(&mut self, traffic: Option<Traffic>) {
+        traffic.into_iter().for_each(|traffic| *self.experts.get_or_insert_default() += traffic);
+    }
+
     pub fn read_tokens(&self) -> usize {
         self.chunks.iter().sum()
     }
@@ -173,6 +179,12 @@ impl fmt::Display for Summary {
         if self.drafted > 0 {
             write!(out, ", {} of {} drafts accepted", self.drafts_accepted, self.drafted)?;
         }
+        if let Some(experts) = self.experts {
+            write!(out, "; experts: {} MiB moved", (experts.prompt_bytes + experts.decode_bytes) >> 20)?;
+            for (what, share) in [("hits", experts.hit_rate()), ("of misses on the CPU", experts.cpu_share())] {
+                share.map_or(Ok(()), |share| write!(out, ", {:.0}% {what}", 100.0 * share))?;
+            }
+        }
         if self.finish == Finish::Cancelled {
             write!(out, "; cancelled")?;
         }
@@ -203,10 +215,13 @@ pub struct Totals {
     pub decode_time: Duration,
     pub drafted: usize,
     pub drafts_accepted: usize,
+    /// As of the last job's end. A pass that jobs shared counts once.
+    pub experts: Traffic,
 }
 
 impl Totals {
-    pub(super) fn add(&mut self, summary: &Summary) {
+    pub(super) fn add(&mut self, summary: &Summary, experts: Traffic) {
+        self.experts = experts;
         self.requests += 1;
         self.cancelled += usize::from(summary.finish == Finish::Cancelled);
         self.cached_tokens += summary.cached_tokens;

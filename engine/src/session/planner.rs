@@ -1,12 +1,11 @@
 //! Cuts a prompt into chunks.
 
+use strata_kernels::backend::STREAMING_TOKENS;
+
 use crate::settings::Settings;
 
-/// A chunk of this many tokens or more streams the absent experts, so its cost is nearly fixed.
-const STREAMING_TOKENS: usize = 1024;
-
-/// Equal chunks are rounded up to a multiple of this.
-const GRAIN_TOKENS: usize = 256;
+/// Equal chunks are rounded up to a multiple of this, and a planned largest chunk down.
+pub const GRAIN_TOKENS: usize = 256;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Planner {

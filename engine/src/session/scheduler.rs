@@ -7,7 +7,7 @@ use std::sync::{Arc, mpsc};
 use std::time::Instant;
 
 use anyhow::Result;
-use strata_kernels::backend::{Chunk, MAX_DECODE_ROWS, Row, Sampling};
+use strata_kernels::backend::{Chunk, MAX_DECODE_ROWS, Row, Sampling, Traffic};
 
 use super::cache::{Cache, Resume};
 use super::drafts::Drafter;
@@ -68,7 +68,9 @@ impl Scheduler {
         // The shortest prompt goes first, so that a short question does not wait for a long document.
         let reading = self.running.iter_mut().filter(|sequence| sequence.is_reading());
         if let Some(sequence) = reading.min_by_key(|sequence| sequence.tokens.len() - sequence.read) {
+            let before = self.runner.model.traffic();
             self.runner.read_chunk(sequence)?;
+            sequence.summary.count_experts(self.runner.traffic_since(before));
             self.retire()?;
         }
         self.runner.decode(&mut self.running)?;
@@ -97,7 +99,8 @@ impl Scheduler {
 
             // All is settled before the client hears, so its next request finds its place free and the counters true.
             self.activity.running.fetch_sub(1, Ordering::Relaxed);
-            self.activity.totals.lock().expect("no holder panics").add(&summary);
+            let experts = self.runner.model.traffic().unwrap_or_default();
+            self.activity.totals.lock().expect("no holder panics").add(&summary, experts);
             drop(place);
             tracing::info!("{summary}");
             let _ = events.send(Event::Done(summary));
@@ -160,6 +163,7 @@ impl Runner {
             self.tokenizer.end_tokens().iter().copied().filter(|&token| (token as usize) < facts.vocabulary);
         // A further row brings its own experts, and a CPU has little arithmetic to spare.
         let row_cost = match (self.model.device().free_vram, facts.has_experts) {
+            _ if self.model.limits().offload.is_some() => 0.45,
             (None, true) => 0.45,
             (None, false) => 0.3,
             (Some(_), _) => 0.2,
@@ -173,6 +177,10 @@ impl Runner {
             max_tokens,
             logprobs: generation.logprobs,
         }
+    }
+
+    fn traffic_since(&self, before: Option<Traffic>) -> Option<Traffic> {
+        Some(self.model.traffic()? - before?)
     }
 
     fn make_room(&mut self, sequence: &mut Sequence, tokens: usize) -> Result<()> {
@@ -264,9 +272,11 @@ impl Runner {
                 rows.push(row);
             }
         }
+        let before = self.model.traffic();
         let picks = self.model.decode(&rows, &samplings)?;
         let mut first = 0;
         for sequence in decoding {
+            sequence.summary.count_experts(self.traffic_since(before));
             let own = first..first + sequence.tokens.len() - sequence.read;
             first = own.end;
             let logits = sequence.wants_logprobs().then(|| self.model.logits(own.clone())).transpose()?;

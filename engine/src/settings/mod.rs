@@ -5,7 +5,7 @@ mod values;
 use clap::builder::RangedU64ValueParser;
 use strata_kernels::backend::{Description, KvType, Limits, MAX_DECODE_ROWS, Route};
 
-pub use values::{BackendChoice, Prefill, PromptGemm};
+pub use values::{BackendChoice, CpuShare, Prefill, PromptGemm};
 
 pub const DEFAULT_MODEL: &str = "ibm-granite/granite-3.1-1b-a400m-instruct";
 
@@ -65,9 +65,17 @@ pub struct Settings {
     #[arg(long, value_name = "N", default_value_t = 512, value_parser = within(0, MAX_MIB))]
     pub vram_reserve_mib: usize,
 
-    /// The most VRAM to use [default: all that is free]
+    /// The most VRAM to use, the driver's part included [default: all that is free]
     #[arg(long, value_name = "N", value_parser = within(1, MAX_MIB))]
     pub vram_budget_mib: Option<usize>,
+
+    /// The share of the experts missing from VRAM that the CPU takes in decode; with 0, runs repeat bit for bit
+    #[arg(long, value_name = "auto|F", default_value = "auto")]
+    pub cpu_share: CpuShare,
+
+    /// The most tasks that a phase of the CPU's share is cut into [default: one for each tile of rows]
+    #[arg(long, value_name = "N", value_parser = within(1, 65_536))]
+    pub pool_tasks: Option<usize>,
 
     /// Conversations served at once
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = within(1, MAX_DECODE_ROWS))]
@@ -122,6 +130,8 @@ impl Settings {
             "kv": if limits.kv == KvType::Int8 { "int8" } else { "f16" },
             "vram_reserve_mib": self.vram_reserve_mib,
             "vram_budget_mib": self.vram_budget_mib,
+            "cpu_share": self.cpu_share.to_string(),
+            "pool_tasks": self.pool_tasks,
             "batch": limits.sequences,
             "spec": self.spec,
             "cache_mib": self.cache_mib,
@@ -152,7 +162,7 @@ mod tests {
     #[test]
     fn impossible_values_are_refused() {
         let flags = ["--prefill=0", "--prefill=auto:", "--max-context=262145", "--batch=9", "--kv=q4", "--threads=0"];
-        for flag in flags {
+        for flag in flags.into_iter().chain(["--cpu-share=1.5", "--cpu-share=nan", "--pool-tasks=0"]) {
             assert!(Settings::parse(&[flag]).is_err(), "{flag}");
         }
     }

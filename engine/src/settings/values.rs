@@ -78,6 +78,38 @@ impl fmt::Display for Prefill {
     }
 }
 
+/// The share of a decode step's missing experts that the CPU takes.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum CpuShare {
+    /// By the rates of the CPU and the link, measured at load.
+    Auto,
+    Fixed(f32),
+}
+
+impl CpuShare {
+    pub fn fixed(self) -> Option<f32> {
+        if let Self::Fixed(share) = self { Some(share) } else { None }
+    }
+}
+
+impl FromStr for CpuShare {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let fixed = || text.parse().ok().filter(|share| (0.0..=1.0).contains(share)).map(Self::Fixed);
+        if text == "auto" { Ok(Self::Auto) } else { fixed().ok_or("expected auto, or a share from 0 to 1") }
+    }
+}
+
+impl fmt::Display for CpuShare {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Auto => write!(out, "auto"),
+            Self::Fixed(share) => write!(out, "{share}"),
+        }
+    }
+}
+
 pub(super) fn switch(text: &str) -> Result<bool, &'static str> {
     match text.to_ascii_lowercase().as_str() {
         "on" | "1" | "true" => Ok(true),

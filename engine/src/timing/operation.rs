@@ -47,8 +47,15 @@ impl Operation {
 
     pub fn load(&self, device: &dyn Device, most_tokens: usize) -> Result<Box<dyn Backend>> {
         let pages = most_tokens.div_ceil(PAGE_TOKENS);
-        let limits =
-            Limits { context: most_tokens, chunk: most_tokens, sequences: 1, checkpoints: 0, pages, kv: KvType::F16 };
+        let limits = Limits {
+            context: most_tokens,
+            chunk: most_tokens,
+            sequences: 1,
+            checkpoints: 0,
+            pages,
+            kv: KvType::F16,
+            offload: None,
+        };
         let mut backend = device.load(self.network.clone(), limits)?;
         backend.map_pages(0, &(0..pages as u32).collect::<Vec<_>>())?;
         Ok(backend)

@@ -1,11 +1,13 @@
 //! The seam between the engine and whatever runs a network.
 
 mod ledger;
+mod offload;
 mod sampling;
 
 use std::ops::Range;
 
 pub use ledger::Ledger;
+pub use offload::{CacheFootprint, Offload, STREAMING_TOKENS, Traffic};
 pub use sampling::{Adjustment, Sampling};
 
 use crate::Result;
@@ -40,6 +42,8 @@ pub struct Limits {
     /// KV pages, shared by all sequences.
     pub pages: usize,
     pub kv: KvType,
+    /// Only for a card. Without it, all weights are resident.
+    pub offload: Option<Offload>,
 }
 
 /// Bytes of a device's memory that a loaded network takes.
@@ -50,11 +54,13 @@ pub struct Footprint {
     /// Recurrent state and its checkpoints.
     pub state: usize,
     pub scratch: usize,
+    /// With an [`Offload`]. The routed experts are then no part of `weights`.
+    pub cache: Option<CacheFootprint>,
 }
 
 impl Footprint {
     pub fn total(&self) -> usize {
-        self.weights + self.kv + self.state + self.scratch
+        self.weights + self.kv + self.state + self.scratch + self.cache.map_or(0, |cache| cache.pool_bytes)
     }
 }
 
@@ -71,6 +77,10 @@ pub struct Description {
     pub compiler: Option<String>,
     /// VRAM that was free when the device was opened; `None` where the network lives in RAM.
     pub free_vram: Option<usize>,
+    /// A generous estimate of the VRAM that the driver takes for us: the context, kernels and graphs.
+    pub driver_vram: usize,
+    /// A card's, as its compiler spells it.
+    pub architecture: Option<String>,
 }
 
 /// Choices of a prompt that change its rounding.
@@ -119,6 +129,7 @@ pub trait Backend: Send {
     fn map_pages(&mut self, sequence: usize, pages: &[u32]) -> Result<()>;
 
     /// Fills the first rows of a buffer for the next step, as with n-gram rows that were looked up on the host.
+    /// With an [`Offload`] they must be as many as that step has, and what buffers held before may be lost.
     fn write(&mut self, buffer: Buffer, values: &[f32]) -> Result<()>;
 
     /// Rows of the logits, or of a buffer that the last operation to touch it wrote.
@@ -139,4 +150,9 @@ pub trait Backend: Send {
 
     /// Copies all that is not in KV pages (delta nets, convolutions, the indexer's open block) between state slots.
     fn copy_state(&mut self, from: usize, to: usize) -> Result<()>;
+
+    /// What the expert cache has done since loading, if there is one.
+    fn traffic(&self) -> Option<Traffic> {
+        None
+    }
 }

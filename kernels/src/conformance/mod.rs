@@ -69,6 +69,23 @@ pub fn assert_conforms(device: &dyn Device, prefix: &str) -> Vec<(String, Measur
     passed
 }
 
+/// Panics unless each of `others` gives the very bits of `device`, in every case whose name begins with `prefix`.
+#[cfg(test)]
+pub(crate) fn assert_same_bits(device: &dyn Device, others: &[&dyn Device], prefix: &str) {
+    let cases: Vec<_> = cases().into_iter().filter(|case| case.name.starts_with(prefix)).collect();
+    assert!(!cases.is_empty(), "no case's name begins with `{prefix}`");
+    for case in cases {
+        let trial = case.trial();
+        let bits = |device: &dyn Device| -> Vec<u32> {
+            trial.play(device).unwrap().into_iter().flat_map(|seen| seen.values).map(f32::to_bits).collect()
+        };
+        let wanted = bits(device);
+        for (index, &other) in others.iter().enumerate() {
+            assert!(bits(other) == wanted, "{}: device {index} gives other bits", case.name);
+        }
+    }
+}
+
 /// A case's network, for other modules' tests.
 #[cfg(test)]
 pub(crate) fn example(name: &str) -> (crate::network::Network, crate::backend::Limits) {

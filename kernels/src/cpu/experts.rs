@@ -7,6 +7,7 @@ use std::ops::Range;
 
 use super::math::add_scaled;
 use super::memory::{Aligned, Disjoint};
+use super::pool::Pool;
 use super::products::{
     Activations, TILE_ROWS, Target, Tile, TileRow, Weights, Writer, multiply, round_results, tiles_together,
 };
@@ -14,7 +15,8 @@ use super::routing::Routing;
 use super::simd::{Floats, Simd, dispatch};
 use super::step::Step;
 use super::{Isa, Scratch};
-use crate::network::{Experts, FeedForward, Gated, Matrix, Output};
+use crate::backend::Route;
+use crate::network::{Experts, FeedForward, Gated, Matrix, Output, Stack};
 use crate::quant::Format;
 
 /// Memory that all feed-forward blocks share.
@@ -27,7 +29,7 @@ pub(super) struct Workspace {
 }
 
 #[derive(Default)]
-struct Hidden {
+pub(super) struct Hidden {
     /// By slot for the routed experts, and by token for the shared one.
     values: [Activations; 2],
     /// The plain route's gate and up products, task after task.
@@ -35,7 +37,7 @@ struct Hidden {
 }
 
 /// An expert with its tokens.
-struct Expert<'a> {
+pub(super) struct Expert<'a> {
     weights: Gated<Weights<'a>>,
     tokens: &'a [u32],
     shares: &'a [f32],
@@ -44,7 +46,27 @@ struct Expert<'a> {
     slots: Range<usize>,
 }
 
+/// What experts are multiplied with.
+pub(super) struct Phase<'a> {
+    pub pool: &'a mut Pool,
+    pub input: &'a Activations,
+    pub route: Route,
+}
+
 impl<'a> Expert<'a> {
+    /// `tokens` and `shares` are those of all slots.
+    pub fn routed(
+        stacks: &'a Gated<Stack>,
+        expert: usize,
+        slots: Range<usize>,
+        tokens: &'a [u32],
+        shares: &'a [f32],
+    ) -> Self {
+        let [gate, up, down] = [&stacks.gate, &stacks.up, &stacks.down].map(|stack| Weights::of_expert(stack, expert));
+        let (tokens, shares) = (&tokens[slots.clone()], &shares[slots.clone()]);
+        Expert { weights: Gated { gate, up, down }, tokens, shares, hidden: 0, slots }
+    }
+
     fn shared(Gated { gate, up, down }: &'a Gated<Matrix>, tokens: &'a [u32], shares: &'a [f32]) -> Self {
         let weights = Gated { gate: Weights::of(gate), up: Weights::of(up), down: Weights::of(down) };
         Expert { weights, tokens, shares, hidden: 1, slots: 0..tokens.len() }
@@ -61,18 +83,14 @@ pub(super) fn feed_forward(op: &FeedForward, step: &mut Step, workspace: &mut Wo
 
 /// The router is not quantized: [`widen_router`] saw to that.
 pub(super) fn experts(op: &Experts, step: &mut Step, Workspace { routing, shares, hidden }: &mut Workspace) {
-    let Gated { gate, up, down } = &op.routed;
+    let Gated { gate, up, .. } = &op.routed;
     let mut formats = vec![op.router.format, gate.format, up.format];
     if let Some(shared) = &op.shared {
         formats.extend([&shared.weights.gate, &shared.weights.up].into_iter().chain(&shared.gate).map(|m| m.format));
     }
     step.read_input(&op.input, &formats);
     routing.route(step.pool, step.input, &op.router, op.chosen);
-    let expert = |(expert, slots): (usize, Range<usize>)| {
-        let [gate, up, down] = [gate, up, down].map(|stack| Weights::of_expert(stack, expert));
-        let (tokens, shares) = (&routing.tokens[slots.clone()], &routing.shares[slots.clone()]);
-        Expert { weights: Gated { gate, up, down }, tokens, shares, hidden: 0, slots }
-    };
+    let expert = |(expert, slots)| Expert::routed(&op.routed, expert, slots, &routing.tokens, &routing.shares);
     let tokens = step.input.every_row().to_vec();
     let mut experts: Vec<_> = routing.busy_experts().map(expert).collect();
     if let Some(shared) = &op.shared {
@@ -97,12 +115,16 @@ pub(super) fn widen_router(router: &mut Matrix) {
 }
 
 fn run(step: &mut Step, experts: &[Expert], fused: bool, output: &Output, hidden: &mut Hidden) {
-    let (isa, f16_products, tokens) = (step.pool.isa, step.route.f16_products, step.buffers.rows());
-    make_hidden(step, experts, fused, hidden);
-    let together = tiles_together(step.input);
-    let target = &Target::of_outputs(step.buffers, &[*output])[0];
+    let phase = Phase { pool: step.pool, input: step.input, route: Route { fused_experts: fused, ..step.route } };
+    multiply_experts(phase, experts, &Target::of_outputs(step.buffers, &[*output])[0], hidden);
+}
+
+pub(super) fn multiply_experts(mut phase: Phase, experts: &[Expert], target: &Target, hidden: &mut Hidden) {
+    let (isa, f16_products, tokens) = (phase.pool.isa, phase.route.f16_products, phase.input.every_row().len());
+    make_hidden(&mut phase, experts, hidden);
+    let together = tiles_together(phase.input);
     let outputs = experts[0].weights.down.rows;
-    step.pool.run(outputs.div_ceil(TILE_ROWS), |tile, Scratch { multiplier, tiles: [sums, results, _], .. }| {
+    phase.pool.run(outputs.div_ceil(TILE_ROWS), |tile, Scratch { multiplier, tiles: [sums, results, _], .. }| {
         let (first, sums) = (tile * TILE_ROWS, sums.reuse(tokens));
         sums.fill([0.0; TILE_ROWS]);
         for experts in experts.chunks(together) {
@@ -130,8 +152,8 @@ struct Piece<'a> {
     products: Range<usize>,
 }
 
-fn make_hidden(step: &mut Step, experts: &[Expert], fused: bool, Hidden { values, products }: &mut Hidden) {
-    let (isa, f16_products, input) = (step.pool.isa, step.route.f16_products, &*step.input);
+fn make_hidden(phase: &mut Phase, experts: &[Expert], Hidden { values, products }: &mut Hidden) {
+    let (isa, input, Route { f16_products, fused_experts: fused }) = (phase.pool.isa, phase.input, phase.route);
     let mut kinds = 0..;
     let writers = values.each_mut().map(|values| {
         let kind = kinds.next();
@@ -151,7 +173,7 @@ fn make_hidden(step: &mut Step, experts: &[Expert], fused: bool, Hidden { values
     // SAFETY: pieces do not overlap, and in each job a piece has one task.
     let kept = |piece: &Piece| unsafe { products.part(piece.products.start, piece.products.len()) };
     let tasks = pieces.len().div_ceil(tiles_together(input).div_ceil(2));
-    step.pool.run(tasks, |task, scratch| {
+    phase.pool.run(tasks, |task, scratch| {
         let own = pieces[task..].iter().step_by(tasks);
         let tiles = own.clone().flat_map(|&Piece { expert: &Expert { ref weights, tokens, .. }, first, .. }| {
             [weights.gate, weights.up].map(|weights| Tile { weights: weights.slice(first, TILE_ROWS), input, tokens })
@@ -167,7 +189,7 @@ fn make_hidden(step: &mut Step, experts: &[Expert], fused: bool, Hidden { values
         }
     });
     if !fused {
-        step.pool.run(pieces.len(), |task, _| finish_piece(isa, &pieces[task], kept(&pieces[task]), &writers));
+        phase.pool.run(pieces.len(), |task, _| finish_piece(isa, &pieces[task], kept(&pieces[task]), &writers));
     }
 }
 

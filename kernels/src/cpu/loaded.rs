@@ -14,7 +14,7 @@ use crate::backend::{Backend, Chunk, Ledger, Limits, Route, Row, Sampling};
 use crate::network::{Buffer, Network, Op};
 
 /// The route of decode steps and of the head.
-const DECODE: Route = Route { f16_products: false, fused_experts: true };
+pub(super) const DECODE: Route = Route { f16_products: false, fused_experts: true };
 
 /// Memory that operations use in turn. It grows to what the largest needs.
 #[derive(Default)]

@@ -21,11 +21,13 @@ mod state;
 mod step;
 #[cfg(test)]
 mod tests;
+mod workers;
 
 use std::collections::HashMap;
 use std::mem::discriminant;
 
 pub use simd::Isa;
+pub(crate) use workers::{Assignment, ExpertWorkers};
 
 use crate::Result;
 use crate::backend::{Backend, Description, Device, Footprint, Limits};
@@ -53,8 +55,15 @@ impl Cpu {
     pub fn with_isa(isa: Isa, threads: Option<usize>) -> Cpu {
         let threads = threads.unwrap_or_else(|| num_cpus::get_physical().min(num_cpus::get())).max(1);
         let name = format!("{}, {threads} thread{}", processor_name(), if threads == 1 { "" } else { "s" });
-        let description =
-            Description { backend: "cpu", name, kernels: isa.to_string(), compiler: None, free_vram: None };
+        let description = Description {
+            backend: "cpu",
+            name,
+            kernels: isa.to_string(),
+            compiler: None,
+            free_vram: None,
+            driver_vram: 0,
+            architecture: None,
+        };
         Cpu { isa, threads, description }
     }
 
@@ -105,6 +114,7 @@ impl Device for Cpu {
             state: network.body.iter().map(|op| State::slot_bytes(op, limits)).sum(),
             scratch: Buffers::lengths(network, limits).sum::<usize>() * size_of::<f32>()
                 + workspaces.values().sum::<usize>(),
+            cache: None,
         })
     }
 

@@ -111,6 +111,8 @@ fn wait(stay_awake: Duration, ready: impl Fn() -> bool) {
 /// Threads that share out tasks. The calling thread is one of them.
 pub(super) struct Pool {
     pub isa: Isa,
+    /// A job with more tasks hands them out in this many runs.
+    pub most_tasks: usize,
     board: Arc<Board>,
     workers: Vec<JoinHandle<()>>,
     scratch: Scratch,
@@ -119,7 +121,7 @@ pub(super) struct Pool {
 impl Pool {
     pub fn new(isa: Isa, threads: usize) -> Result<Pool> {
         let board = Arc::new(Board { runs: (0..threads).map(|_| Padded::default()).collect(), ..Board::default() });
-        let mut pool = Pool { isa, board, workers: Vec::new(), scratch: Scratch::default() };
+        let mut pool = Pool { isa, most_tasks: usize::MAX, board, workers: Vec::new(), scratch: Scratch::default() };
         for thread in 1..threads {
             let board = pool.board.clone();
             let worker = thread::Builder::new().name(format!("strata-cpu-{thread}")).spawn(move || board.serve(thread));
@@ -135,7 +137,13 @@ impl Pool {
 
     /// Calls `work` once for each of `0..tasks`, with the scratch memory of whichever thread does it.
     pub fn run(&mut self, tasks: usize, work: impl Fn(usize, &mut Scratch) + Sync) {
-        self.run_job(tasks, &work);
+        let runs = self.most_tasks;
+        if tasks <= runs {
+            return self.run_job(tasks, &work);
+        }
+        self.run_job(runs, &|run, scratch| {
+            (tasks * run / runs..tasks * (run + 1) / runs).for_each(|task| work(task, scratch))
+        });
     }
 
     /// A task for each `length` values, which gets its index and those values. The last may be short.

@@ -35,6 +35,8 @@ pub enum Kind {
     /// With this many bytes for each state slot.
     State(usize),
     Scratch,
+    /// The expert cache's.
+    Pool,
 }
 
 struct Region {
@@ -85,22 +87,29 @@ impl Memory {
         region.address
     }
 
+    pub fn bytes(&self) -> usize {
+        self.regions.iter().map(Region::padded).sum()
+    }
+
+    /// Without the expert cache's pool.
     pub fn footprint(&self) -> Footprint {
         let mut footprint = Footprint::default();
         for region in &self.regions {
-            *match region.kind {
-                Kind::Weights => &mut footprint.weights,
-                Kind::Kv(_) => &mut footprint.kv,
-                Kind::State(_) => &mut footprint.state,
-                Kind::Scratch => &mut footprint.scratch,
-            } += region.padded();
+            let (part, bytes) = match region.kind {
+                Kind::Weights => (&mut footprint.weights, region.padded()),
+                Kind::Kv(_) => (&mut footprint.kv, region.padded()),
+                Kind::State(_) => (&mut footprint.state, region.padded()),
+                Kind::Scratch => (&mut footprint.scratch, region.padded()),
+                Kind::Pool => (&mut footprint.scratch, region.padded() - region.bytes),
+            };
+            *part += bytes;
         }
         footprint
     }
 
     /// Ends the survey: allocates, and uploads the contents.
     pub fn allocate(&mut self, driver: &dyn Driver) -> Result<()> {
-        let mut next = if self.separate { 0 } else { driver.allocate(self.footprint().total())? };
+        let mut next = if self.separate { 0 } else { driver.allocate(self.bytes())? };
         for region in &mut self.regions {
             let slack = if region.kind == Kind::Weights { SLACK } else { 0 };
             region.address = if self.separate { driver.allocate((region.bytes + slack).max(1))? } else { next };
@@ -111,6 +120,15 @@ impl Memory {
             self.regions.iter_mut().filter_map(|region| Some((region.address, region.contents.take()?))).collect();
         // SAFETY: each region was placed with the size of its contents, and nothing has been launched.
         unsafe { upload::upload(driver, filled) }
+    }
+
+    /// Ends the survey of regions that have no contents, in [`Memory::bytes`] that belong to another arena.
+    pub fn lay_out(&mut self, mut next: Address) {
+        for region in &mut self.regions {
+            region.address = next;
+            next += region.padded() as Address;
+        }
+        self.allocated = true;
     }
 
     /// Copies one page or slot to another in every region for which `unit` gives the size of one.

@@ -1,6 +1,7 @@
 //! The GPU back end, written once over a small driver seam. `docs/gpu.md` explains how its kernels work.
 
 mod abi;
+mod cache;
 mod compile;
 mod driver;
 mod lower;
@@ -20,6 +21,11 @@ use lower::Program;
 use crate::backend::{Backend, Description, Device, Footprint, Ledger, Limits};
 use crate::network::Network;
 use crate::{Error, Result};
+
+const CONTEXT_BYTES: usize = 160 << 20;
+const CONTEXT_BYTES_PER_PROCESSOR: usize = 7 << 19;
+/// Kernels and graphs.
+const CODE_BYTES: usize = 96 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Vendor {
@@ -54,7 +60,7 @@ impl Tier {
 }
 
 /// Opens a new handle to a card, which frees what was allocated through it when it is dropped.
-type Connect = Box<dyn Fn() -> Result<Arc<dyn Driver>> + Send>;
+type Connect = Box<dyn Fn() -> Result<Arc<dyn Driver>> + Send + Sync>;
 
 /// One card with a compiler for it.
 pub struct Gpu {
@@ -92,12 +98,17 @@ impl Gpu {
         let driver = connect()?;
         let (card, compiler) = (driver.card(), compiler()?);
         let tier = if card.has_matrix_tier { most } else { Tier::Portable };
+        let free = driver.free_bytes()?;
+        // What is not free bounds the context, whose size grows with the threads that the card can hold.
+        let context = (driver.total_bytes()? - free).min(CONTEXT_BYTES + card.processors * CONTEXT_BYTES_PER_PROCESSOR);
         let description = Description {
             backend,
             name: format!("{} ({})", card.name, card.architecture),
             kernels: tier.name().into(),
             compiler: Some(compiler.name()),
-            free_vram: Some(driver.free_bytes()?),
+            free_vram: Some(free),
+            driver_vram: context + CODE_BYTES,
+            architecture: Some(card.architecture.clone()),
         };
         let toolchain =
             Toolchain { compiler, architecture: card.architecture.clone(), tier, cache: Toolchain::default_cache() };
@@ -118,7 +129,7 @@ impl Device for Gpu {
         network.validate(limits)?;
         let mut program = self.program(network.clone(), *limits);
         program.survey()?;
-        Ok(program.memory.footprint())
+        Ok(program.footprint())
     }
 
     fn load(&self, network: Network, limits: Limits) -> Result<Box<dyn Backend>> {

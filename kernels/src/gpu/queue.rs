@@ -4,9 +4,19 @@ use std::collections::{HashMap, HashSet};
 use std::ffi::c_void;
 use std::sync::Arc;
 
+use super::cache::Cache;
 use super::compile::{Toolchain, Variant};
 use super::driver::{Driver, Function, Shape};
 use crate::Result;
+
+/// A point in a step at which the expert cache acts, with the number of its layer.
+#[derive(Clone, Copy, Debug)]
+pub enum Stop {
+    /// The launches so far put the routing in the mailbox, and the next reads the experts.
+    Routed(usize),
+    /// No later launch of this chunk reads the layer's experts.
+    Multiplied(usize),
+}
 
 pub trait Queue {
     /// Launches the variant's `entry`-th kernel.
@@ -14,6 +24,10 @@ pub trait Queue {
     /// # Safety
     /// As for [`Driver::launch`].
     unsafe fn launch(&mut self, variant: Variant, entry: usize, shape: Shape, arguments: *const c_void) -> Result<()>;
+
+    fn stop(&mut self, _stop: Stop) -> Result<()> {
+        Ok(())
+    }
 }
 
 impl Queue for HashSet<Variant> {
@@ -55,5 +69,54 @@ impl Queue for Kernels {
         }
         // SAFETY: the caller vouches for the arguments.
         unsafe { self.driver.launch(self.functions[&variant][entry], shape, arguments) }
+    }
+}
+
+/// Lets through a decode step's launches after `wanted` stops and before the next.
+pub struct Segment<'a> {
+    kernels: &'a mut Kernels,
+    wanted: usize,
+    stops: usize,
+}
+
+impl Segment<'_> {
+    pub fn new(kernels: &mut Kernels, wanted: usize) -> Segment<'_> {
+        Segment { kernels, wanted, stops: 0 }
+    }
+}
+
+impl Queue for Segment<'_> {
+    unsafe fn launch(&mut self, variant: Variant, entry: usize, shape: Shape, arguments: *const c_void) -> Result<()> {
+        if self.stops != self.wanted {
+            return Ok(());
+        }
+        // SAFETY: the caller vouches for the arguments.
+        unsafe { self.kernels.launch(variant, entry, shape, arguments) }
+    }
+
+    fn stop(&mut self, _: Stop) -> Result<()> {
+        self.stops += 1;
+        Ok(())
+    }
+}
+
+/// Runs a prompt chunk of `tokens`, and lets the cache act at its stops.
+pub struct CachedChunk<'a> {
+    pub kernels: &'a mut Kernels,
+    pub cache: &'a mut Cache,
+    pub tokens: usize,
+}
+
+impl Queue for CachedChunk<'_> {
+    unsafe fn launch(&mut self, variant: Variant, entry: usize, shape: Shape, arguments: *const c_void) -> Result<()> {
+        // SAFETY: the caller vouches for the arguments.
+        unsafe { self.kernels.launch(variant, entry, shape, arguments) }
+    }
+
+    fn stop(&mut self, stop: Stop) -> Result<()> {
+        match stop {
+            Stop::Routed(layer) => self.cache.serve_chunk(layer, self.tokens),
+            Stop::Multiplied(layer) => self.cache.leave_layer(layer, self.tokens),
+        }
     }
 }

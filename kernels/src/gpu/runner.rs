@@ -8,22 +8,24 @@ use half::f16;
 use half::slice::HalfFloatSliceExt;
 
 use super::abi::{Ptr, StepRow};
+use super::cache::{Cache, cached_ops};
 use super::compile::Toolchain;
 use super::driver::{Driver, Graph};
-use super::lower::{Pass, Pick, Program};
+use super::lower::{Mailbox, Pass, Pick, Program};
 use super::memory::Kind;
-use super::queue::Kernels;
-use crate::Result;
-use crate::backend::{Adjustment, Backend, Chunk, Ledger, MAX_DECODE_ROWS, Row, Sampling};
+use super::queue::{CachedChunk, Kernels, Segment};
+use crate::backend::{Adjustment, Backend, Chunk, Ledger, MAX_DECODE_ROWS, Row, Sampling, Traffic};
 use crate::network::Buffer;
+use crate::{Error, Result};
 
 pub struct Runner {
     driver: Arc<dyn Driver>,
     ledger: Ledger,
     program: Program,
     kernels: Kernels,
-    /// A decode step of each row count, captured when it is first needed.
-    graphs: [Option<Graph>; MAX_DECODE_ROWS],
+    cache: Option<Cache>,
+    /// A decode step of each row count, captured when it is first needed. The cache's stops cut it into segments.
+    graphs: [Vec<Option<Graph>>; MAX_DECODE_ROWS],
     /// What the card holds, so that unchanged picks are not sent again.
     picks: Vec<Pick>,
 }
@@ -36,15 +38,43 @@ impl Runner {
         ledger: Ledger,
     ) -> Result<Runner> {
         let variants = program.survey()?;
+        let (network, offload) = (program.network.clone(), program.limits.offload);
+        if let Some((offload, sizes)) = offload.zip(program.footprint().cache) {
+            if cached_ops(&network).next().is_none() {
+                return Err(Error::Unsupported("the network has no experts to cache".into()));
+            }
+            if sizes.pool_bytes < sizes.least_pool_bytes {
+                let (needed, free) = (sizes.least_pool_bytes, sizes.pool_bytes);
+                return Err(Error::OutOfMemory { what: "a chunk".into(), memory: "the expert cache", needed, free });
+            }
+            program.mailbox = Mailbox::allocate(&*driver, &network, &offload)?;
+        }
         program.picked = Ptr::new(driver.allocate_pinned(MAX_DECODE_ROWS * size_of::<u32>())?);
         let kernels = thread::scope(|scope| {
             let kernels = scope.spawn(|| Kernels::load(driver.clone(), toolchain, variants));
             program.memory.allocate(&*driver).and(kernels.join().expect("the compiler's thread panicked"))
         })?;
-        let mut runner =
-            Runner { driver, ledger, program, kernels, graphs: [None; MAX_DECODE_ROWS], picks: Vec::new() };
-        runner.graph(1)?;
+        let cache =
+            offload.map(|offload| Cache::load(driver.clone(), &network, &offload, program.cache_regions(&offload)));
+        let (cache, graphs) = (cache.transpose()?, Default::default());
+        let mut runner = Runner { driver, ledger, program, kernels, cache, graphs, picks: Vec::new() };
+        runner.capture(1)?;
         Ok(runner)
+    }
+
+    /// With an expert cache, borrows the memory for a step of `rows`, and gives back what an earlier one borrowed.
+    fn make_room(&mut self, rows: usize) -> Result<()> {
+        let rows = rows.max(MAX_DECODE_ROWS);
+        let Some(cache) = self.cache.as_mut().filter(|_| rows != self.program.held_rows()) else { return Ok(()) };
+        self.program.borrow(rows, |bytes| cache.make_room(rows, bytes))
+    }
+
+    fn check_held(&self, end_row: usize) -> Result<()> {
+        let held = self.program.held_rows();
+        if end_row > held {
+            return Err(Error::Shape(format!("the buffers now have {held} rows, so not {end_row}")));
+        }
+        Ok(())
     }
 
     /// `to` is a region that the survey sized for the most that the ledger lets through.
@@ -67,12 +97,28 @@ impl Runner {
         self.send(adjustments_region, &adjustments)
     }
 
-    fn graph(&mut self, rows: usize) -> Result<Option<Graph>> {
-        if self.graphs[rows - 1].is_none() {
-            self.graphs[rows - 1] =
-                self.driver.capture(&mut || self.program.lower(&mut self.kernels, Pass::Decode, rows))?;
+    fn capture(&mut self, rows: usize) -> Result<()> {
+        for segment in self.graphs[rows - 1].len()..=self.cache.as_ref().map_or(0, Cache::layers) {
+            let mut record = || self.program.lower(&mut Segment::new(&mut self.kernels, segment), Pass::Decode, rows);
+            self.graphs[rows - 1].push(self.driver.capture(&mut record)?);
         }
-        Ok(self.graphs[rows - 1])
+        Ok(())
+    }
+
+    fn run_decode(&mut self, rows: usize) -> Result<()> {
+        self.capture(rows)?;
+        for (segment, graph) in self.graphs[rows - 1].iter().enumerate() {
+            match *graph {
+                Some(graph) => self.driver.replay(graph)?,
+                None => self.program.lower(&mut Segment::new(&mut self.kernels, segment), Pass::Decode, rows)?,
+            }
+            match &mut self.cache {
+                Some(cache) if segment < cache.layers() => cache.serve_rows(segment, rows)?,
+                Some(cache) => cache.end_decode()?,
+                None => {}
+            }
+        }
+        Ok(())
     }
 
     fn picked(&self, count: usize) -> Result<Vec<u32>> {
@@ -99,13 +145,15 @@ impl Backend for Runner {
     }
 
     fn write(&mut self, buffer: Buffer, values: &[f32]) -> Result<()> {
-        self.ledger.write(buffer, values)?;
+        let count = self.ledger.write(buffer, values)?;
+        self.make_room(count)?;
         let rows = self.program.written(buffer, false);
         self.send(rows.data, values)
     }
 
     fn read(&mut self, buffer: Buffer, range: Range<usize>) -> Result<Vec<f32>> {
         let count = self.ledger.read(buffer, &range)? * range.len();
+        self.check_held(range.end)?;
         let rows = self.program.buffer(buffer).skip(range.start);
         let mut values = vec![0.0_f32; count];
         let bytes = &mut bytemuck::cast_slice_mut(&mut values)[..count * rows.value_bytes()];
@@ -117,15 +165,24 @@ impl Backend for Runner {
     fn prompt(&mut self, chunk: &Chunk) -> Result<()> {
         self.ledger.prompt(chunk)?;
         let &Chunk { sequence, start, tokens, route } = chunk;
+        self.make_room(tokens.len())?;
         let row = |(index, &token): (usize, &u32)| step_row(Row { sequence, position: start + index, token }, index);
         let steps = self.program.steps();
         self.send(steps, &tokens.iter().enumerate().map(row).collect::<Vec<_>>())?;
-        self.program.lower(&mut self.kernels, Pass::Prompt { start, route }, tokens.len())?;
+        let (pass, tokens, kernels) = (Pass::Prompt { start, route }, tokens.len(), &mut self.kernels);
+        match &mut self.cache {
+            Some(cache) => {
+                cache.begin_chunk(tokens)?;
+                self.program.lower(&mut CachedChunk { kernels, cache, tokens }, pass, tokens)?;
+            }
+            None => self.program.lower(kernels, pass, tokens)?,
+        }
         self.driver.synchronize()
     }
 
     fn head(&mut self, first_row: usize, samplings: &[Sampling]) -> Result<Vec<u32>> {
         self.ledger.head(first_row, samplings)?;
+        self.check_held(first_row + samplings.len())?;
         self.send_samplings(samplings)?;
         self.program.lower(&mut self.kernels, Pass::Head { first_row }, samplings.len())?;
         self.picked(samplings.len())
@@ -133,6 +190,7 @@ impl Backend for Runner {
 
     fn decode(&mut self, rows: &[Row], samplings: &[Sampling]) -> Result<Vec<u32>> {
         self.ledger.decode(rows, samplings)?;
+        self.make_room(rows.len())?;
         let runs = rows.chunk_by(|row, next| row.sequence == next.sequence);
         let step_rows: Vec<_> =
             runs.flat_map(|run| run.iter().enumerate().map(|(index, &row)| step_row(row, index))).collect();
@@ -140,10 +198,7 @@ impl Backend for Runner {
         self.send(steps, &step_rows)?;
         self.send_samplings(samplings)?;
         self.program.forget_halves();
-        match self.graph(rows.len())? {
-            Some(graph) => self.driver.replay(graph)?,
-            None => self.program.lower(&mut self.kernels, Pass::Decode, rows.len())?,
-        }
+        self.run_decode(rows.len())?;
         self.picked(rows.len())
     }
 
@@ -157,5 +212,9 @@ impl Backend for Runner {
         self.ledger.copy_state(from, to)?;
         let slot = |kind| if let Kind::State(bytes) = kind { Some(bytes) } else { None };
         self.program.memory.copy_units(&*self.driver, from, to, slot)
+    }
+
+    fn traffic(&self) -> Option<Traffic> {
+        self.cache.as_ref().map(|cache| cache.traffic)
     }
 }

@@ -3,8 +3,10 @@
 use std::collections::HashSet;
 use std::sync::Mutex;
 
+use super::cache::tests::*;
 use super::driver::emulator::{Emulator, HostCompiler};
 use super::*;
+use crate::backend::Offload;
 use crate::conformance::{assert_conforms, cases, example};
 
 fn card(tier: Tier) -> Gpu {
@@ -42,6 +44,21 @@ macro_rules! on_card {
             fn whole_models_in_one_arena() {
                 super::assert_conforms(&super::Gpu::open(super::Vendor::Cuda, 0).unwrap(), "model/");
             }
+
+            #[test]
+            #[ignore = "needs an NVIDIA card"]
+            fn expert_cache_changes_no_bit() {
+                let cases = "experts/layers/,experts/many/Q8_0/,large/experts/,model/flash_next/Q8_0/repeats";
+                super::assert_the_cache_changes_no_bit(&super::card(super::Tier::Matrix), cases);
+            }
+
+            #[test]
+            #[ignore = "needs an NVIDIA card"]
+            fn expert_cache_shares_misses_with_the_cpu() {
+                let card = super::card(super::Tier::Matrix);
+                super::assert_the_cpu_can_take_misses(&card, "experts/layers/,experts/many/Q8_0/decode");
+                super::assert_misses_are_counted_and_become_hits(&card);
+            }
         }
     };
 }
@@ -70,13 +87,32 @@ fn emulated_portable_tier_runs_whole_models() {
     emulate(Tier::Portable, "model/flash_next/");
 }
 
+#[test]
+#[ignore = "needs a C++ compiler and some minutes"]
+fn emulated_expert_cache_changes_no_bit_and_shares_misses_with_the_cpu() {
+    let _alone = ONE_EMULATION.lock();
+    let (gpu, cases) = (emulator(Tier::Matrix), std::env::var("STRATA_CASES").unwrap_or("experts/layers/Q8_0".into()));
+    assert_the_cache_changes_no_bit(&gpu, &cases);
+    assert_the_cpu_can_take_misses(&gpu, &cases);
+    assert_misses_are_counted_and_become_hits(&gpu);
+}
+
 /// The variants that the cases of these prefixes load, with limits large enough for the wide tiles.
 fn variants(tier: Tier, prefixes: &str) -> HashSet<compile::Variant> {
     let names = cases().into_iter().map(|case| case.name);
     let wanted = names.filter(|name| prefixes.split(',').any(|prefix| name.starts_with(prefix)));
     let survey = |name: String| {
         let (network, limits) = example(&name);
-        Program::new(network, Limits { chunk: 8192, context: 32768, ..limits }, tier, 32, false).survey().unwrap()
+        let offload = Offload {
+            pool_bytes: 0,
+            pins: true,
+            streaming_tokens: 0,
+            cpu_share: None,
+            threads: None,
+            pool_tasks: None,
+        };
+        let limits = Limits { chunk: 8192, context: 32768, offload: Some(offload), ..limits };
+        Program::new(network, limits, tier, 32, false).survey().unwrap()
     };
     wanted.flat_map(survey).collect()
 }

@@ -11,7 +11,7 @@ use crate::network::{Bytes, Matrix, Stack, Vector};
 const PIECE_BYTES: usize = 4 << 20;
 
 /// Enough to fill the link while each thread spends most of its time in page faults.
-const MOST_THREADS: usize = 12;
+pub const MOST_THREADS: usize = 12;
 
 /// What a region starts with.
 pub enum Contents {

@@ -44,6 +44,8 @@ impl Device for Reference {
             kernels: "f32".into(),
             compiler: None,
             free_vram: None,
+            driver_vram: 0,
+            architecture: None,
         });
         &DESCRIPTION
     }
@@ -58,6 +60,7 @@ impl Device for Reference {
             state: bytes(network.ops().map(|op| State::values(op, network)).sum()) * limits.state_slots(),
             // The buffers, and about three times as much for an operation's copies and results.
             scratch: 4 * bytes(body_width) * limits.buffer_rows(),
+            cache: None,
         })
     }
 

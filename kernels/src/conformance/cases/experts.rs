@@ -100,6 +100,25 @@ pub fn add(cases: &mut Cases) {
         add(format!("large/experts/{name}"), layer);
     }
     add_f16_route(cases);
+    add_layers(cases);
+}
+
+/// Layers whose experts differ in size, and long and short chunks between steps: what an expert cache must follow.
+fn add_layers(cases: &mut Cases) {
+    for format in KINDS {
+        cases.add(format!("experts/layers/{format}"), move |builder| {
+            let layer = |hidden, sink| Layer { shape: [40, 64, hidden], chosen: 3, sink, ..Layer::of(format) };
+            let layers = [
+                layer(32, Some(Sink::Store)),
+                Layer { interleaved: true, ..layer(64, None) },
+                Layer { shared: Some((format, 32, true)), normed: false, ..layer(64, Some(Sink::Inject)) },
+                layer(32, Some(Sink::Add)),
+            ];
+            let script = Script::new().route(Route { fused_experts: true, ..Route::default() });
+            let script = script.prompt(0, &[40, 12, 3]).decodes().route(Route::default()).prompt(0, &[33, 300]);
+            independent_layers(builder, &layers, script.decode(&[0]).decode(&[0, 0]))
+        });
+    }
 }
 
 fn add_f16_route(cases: &mut Cases) {
@@ -121,12 +140,33 @@ fn add_f16_route(cases: &mut Cases) {
     }
 }
 
-fn experts(mut builder: Builder, layer: &Layer, script: Script) -> Trial {
+fn experts(builder: Builder, layer: &Layer, script: Script) -> Trial {
+    independent_layers(builder, std::slice::from_ref(layer), script)
+}
+
+fn independent_layers(mut builder: Builder, layers: &[Layer], script: Script) -> Trial {
+    let ops: Vec<_> = layers.iter().map(|layer| operation(&mut builder, layer)).collect();
+    let (mut rng, body) = (builder.rng.fork(), ops.iter().cloned().map(Op::Experts).collect());
+    let mut trial = builder.trial(body, script, tolerance::gated(layers[0].formats[0]));
+    // Inputs are drawn again until their routing has the wanted margin.
+    for (op, layer) in ops.iter().zip(layers) {
+        let mut router = vec![0.0; op.router.rows * op.router.columns];
+        op.router.format.decode(&op.router.bytes, &mut router);
+        trial.edit(op.input.buffer, |_, _, row| {
+            while !layer.margin.contains(&margin(op, &router, row.to_vec())) {
+                fill_normal(&mut rng, row, 1.0);
+            }
+        });
+    }
+    trial
+}
+
+fn operation(builder: &mut Builder, layer: &Layer) -> Experts {
     let [count, width, _] = layer.shape;
     let buffer = if layer.sink.is_some() { builder.fed(width) } else { builder.result(width) };
     let rows = builder.matrix(layer.router, layer.distinct_rows.min(count), width);
     let bytes: Vec<u8> = rows.bytes.iter().copied().cycle().take(count * rows.row_bytes()).collect();
-    let op = Experts {
+    Experts {
         input: Input { buffer, norm: layer.normed.then(|| builder.norm(width)) },
         router: Matrix { bytes: bytes.into(), rows: count, ..rows },
         chosen: layer.chosen,
@@ -136,19 +176,7 @@ fn experts(mut builder: Builder, layer: &Layer, script: Script) -> Trial {
             gate: gated.then(|| builder.matrix(layer.router, 1, width)),
         }),
         output: layer.sink.map_or(Output::Add { buffer, scale: 1.5 }, |sink| builder.output(sink, width)),
-    };
-
-    // Inputs are drawn again until their routing has the wanted margin.
-    let mut router = vec![0.0; count * width];
-    op.router.format.decode(&op.router.bytes, &mut router);
-    let mut rng = builder.rng.fork();
-    let mut trial = builder.trial(vec![Op::Experts(op.clone())], script, tolerance::gated(layer.formats[0]));
-    trial.edit(buffer, |_, _, row| {
-        while !layer.margin.contains(&margin(&op, &router, row.to_vec())) {
-            fill_normal(&mut rng, row, 1.0);
-        }
-    });
-    trial
+    }
 }
 
 fn margin(op: &Experts, router: &[f32], mut input: Vec<f32>) -> f32 {

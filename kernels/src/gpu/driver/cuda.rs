@@ -7,7 +7,7 @@ use std::sync::Mutex;
 use cudarc::driver::result::{self, DriverError};
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUfunction_attribute, CUresult};
 
-use super::{Address, Card, Driver, Function, Graph, Module, Shape};
+use super::{Address, Card, Driver, Function, Graph, Lane, Module, Shape};
 use crate::{Error, Result};
 
 /// Turing: the oldest that CUDA 13's compiler knows.
@@ -36,6 +36,9 @@ pub struct Cuda {
     device: sys::CUdevice,
     context: sys::CUcontext,
     stream: sys::CUstream,
+    copy_stream: sys::CUstream,
+    /// A wait is for the record before it, so one event serves every wait.
+    event: sys::CUevent,
     overlaps_launches: bool,
     /// The most shared memory that a block can have: all but 1 KiB of a processor's.
     shared_limit: i32,
@@ -90,11 +93,16 @@ impl Cuda {
             call!(cuDevicePrimaryCtxRetain(&mut context, device))?;
             call!(cuCtxSetCurrent(context))?;
             call!(cuStreamCreate(&mut stream, sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32))?;
+            let (mut copy_stream, mut event) = (null_mut(), null_mut());
+            call!(cuStreamCreate(&mut copy_stream, sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32))?;
+            call!(cuEventCreate(&mut event, sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32))?;
             Ok(Cuda {
                 card,
                 device,
                 context,
                 stream,
+                copy_stream,
+                event,
                 overlaps_launches: capability >= 90,
                 shared_limit,
                 owned: Mutex::default(),
@@ -105,6 +113,10 @@ impl Cuda {
     fn bind(&self) -> Result<()> {
         // SAFETY: the context is retained until `self` is dropped.
         unsafe { call!(cuCtxSetCurrent(self.context)) }
+    }
+
+    fn stream_of(&self, lane: Lane) -> sys::CUstream {
+        if lane == Lane::Copy { self.copy_stream } else { self.stream }
     }
 
     fn own(&self, resource: Owned) {
@@ -120,6 +132,11 @@ impl Driver for Cuda {
     fn free_bytes(&self) -> Result<usize> {
         self.bind()?;
         result::mem_get_info().map(|(free, _)| free).map_err(|error| describe("cuMemGetInfo", error))
+    }
+
+    fn total_bytes(&self) -> Result<usize> {
+        self.bind()?;
+        result::mem_get_info().map(|(_, total)| total).map_err(|error| describe("cuMemGetInfo", error))
     }
 
     fn allocate(&self, bytes: usize) -> Result<Address> {
@@ -174,6 +191,21 @@ impl Driver for Cuda {
         self.bind()?;
         // SAFETY: the caller vouches for `to`; the driver has read pageable memory by the time it returns.
         unsafe { call!(cuMemcpyHtoDAsync_v2(to, from.as_ptr().cast(), from.len(), self.stream)) }
+    }
+
+    unsafe fn send(&self, lane: Lane, to: Address, from: &[u8]) -> Result<()> {
+        self.bind()?;
+        // SAFETY: the caller vouches for `to`, and for pinned memory, which is freed only when both streams are idle.
+        unsafe { call!(cuMemcpyHtoDAsync_v2(to, from.as_ptr().cast(), from.len(), self.stream_of(lane))) }
+    }
+
+    fn order(&self, earlier: Lane, later: Lane) -> Result<()> {
+        self.bind()?;
+        // SAFETY: the event and the streams are ours.
+        unsafe {
+            call!(cuEventRecord(self.event, self.stream_of(earlier)))?;
+            call!(cuStreamWaitEvent(self.stream_of(later), self.event, 0))
+        }
     }
 
     unsafe fn upload(&self, to: Address, from: Address, bytes: usize) -> Result<()> {
@@ -257,8 +289,9 @@ impl Drop for Cuda {
     /// Errors are ignored: after a fault every call fails, and the context takes the rest with it.
     fn drop(&mut self) {
         let _ = self.synchronize();
-        // SAFETY: the stream is idle, and each resource is freed once.
+        // SAFETY: both streams are idle before anything is freed, and each resource is freed once.
         unsafe {
+            let _ = sys::cuStreamSynchronize(self.copy_stream);
             for resource in self.owned.get_mut().expect("no holder of this lock panics").drain(..) {
                 let _ = match resource {
                     Owned::Memory(address) => sys::cuMemFree_v2(address),
@@ -267,6 +300,8 @@ impl Drop for Cuda {
                     Owned::Graph(graph) => sys::cuGraphExecDestroy(graph as sys::CUgraphExec),
                 };
             }
+            let _ = sys::cuEventDestroy_v2(self.event);
+            let _ = sys::cuStreamDestroy_v2(self.copy_stream);
             let _ = sys::cuStreamDestroy_v2(self.stream);
             let _ = sys::cuDevicePrimaryCtxRelease_v2(self.device);
         }

@@ -8,7 +8,7 @@ use std::{fs, ptr};
 
 use libloading::Library;
 
-use super::{Address, Card, Driver, Function, Graph, Module, Shape};
+use super::{Address, Card, Driver, Function, Graph, Lane, Module, Shape};
 use crate::gpu::compile::{Compiler, Variant};
 use crate::{Error, Result};
 
@@ -49,12 +49,14 @@ pub struct Emulator {
     allocations: Mutex<Vec<(Address, Layout)>>,
     /// The files stay, or the loader could take a new one for an old one.
     libraries: Mutex<Vec<(Library, tempfile::TempPath)>>,
+    /// The copy lane's bytes, which arrive only when they are waited for.
+    in_flight: Mutex<Vec<(Address, Vec<u8>)>>,
 }
 
 impl Emulator {
     pub fn new() -> Emulator {
         let card = Card { name: "emulator".into(), architecture: "host".into(), processors: 4, has_matrix_tier: true };
-        Emulator { card, allocations: Mutex::default(), libraries: Mutex::default() }
+        Emulator { card, allocations: Mutex::default(), libraries: Mutex::default(), in_flight: Mutex::default() }
     }
 }
 
@@ -65,6 +67,10 @@ impl Driver for Emulator {
 
     fn free_bytes(&self) -> Result<usize> {
         Ok(1 << 32)
+    }
+
+    fn total_bytes(&self) -> Result<usize> {
+        self.free_bytes()
     }
 
     /// Filled with NaN, so that a read of what nothing wrote shows.
@@ -104,6 +110,26 @@ impl Driver for Emulator {
     unsafe fn copy_in(&self, to: Address, from: &[u8]) -> Result<()> {
         // SAFETY: the caller vouches for `to`.
         unsafe { self.copy(to, from.as_ptr() as Address, from.len()) }
+    }
+
+    /// The copy lane spoils its target at once, so that both a late reader and an early one show.
+    unsafe fn send(&self, lane: Lane, to: Address, from: &[u8]) -> Result<()> {
+        if lane == Lane::Compute {
+            // SAFETY: the caller vouches for `to`.
+            return unsafe { self.copy_in(to, from) };
+        }
+        self.in_flight.lock().unwrap().push((to, from.to_vec()));
+        // SAFETY: as above.
+        unsafe { (to as *mut u8).write_bytes(0xFF, from.len()) };
+        Ok(())
+    }
+
+    fn order(&self, earlier: Lane, _later: Lane) -> Result<()> {
+        if earlier == Lane::Compute {
+            return Ok(());
+        }
+        // SAFETY: the callers of `send` vouched for these addresses.
+        self.in_flight.lock().unwrap().drain(..).try_for_each(|(to, bytes)| unsafe { self.copy_in(to, &bytes) })
     }
 
     unsafe fn upload(&self, to: Address, from: Address, bytes: usize) -> Result<()> {

@@ -1,4 +1,4 @@
-//! The seam to a vendor's driver: memory, one stream, modules and graphs of one card.
+//! The seam to a vendor's driver: memory, two streams, modules and graphs of one card.
 
 pub mod cuda;
 #[cfg(test)]
@@ -39,11 +39,21 @@ pub struct Shape {
     pub spread: bool,
 }
 
+/// A stream: its work runs in order. All but [`Driver::send`] queue theirs on `Compute`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Lane {
+    Compute,
+    Copy,
+}
+
 /// Dropping a driver frees all that it handed out.
 pub trait Driver: Send + Sync {
     fn card(&self) -> &Card;
 
     fn free_bytes(&self) -> Result<usize>;
+
+    /// With what other programs and our own context hold.
+    fn total_bytes(&self) -> Result<usize>;
 
     /// Aligned to 256 bytes.
     fn allocate(&self, bytes: usize) -> Result<Address>;
@@ -60,6 +70,15 @@ pub trait Driver: Send + Sync {
     /// # Safety
     /// `to` has room for `from`.
     unsafe fn copy_in(&self, to: Address, from: &[u8]) -> Result<()>;
+
+    /// Queues a copy. Unless `from` is pinned, it has been read when this returns, which may take as long as the copy.
+    ///
+    /// # Safety
+    /// `to` has room for `from`. If that is pinned, it does not change until the copy has run.
+    unsafe fn send(&self, lane: Lane, to: Address, from: &[u8]) -> Result<()>;
+
+    /// What `later` is given from now on waits for all that `earlier` has been given so far. The host does not wait.
+    fn order(&self, earlier: Lane, later: Lane) -> Result<()>;
 
     /// Copies outside the stream, from any thread, and returns when the bytes have arrived.
     ///
@@ -88,5 +107,6 @@ pub trait Driver: Send + Sync {
 
     fn replay(&self, graph: Graph) -> Result<()>;
 
+    /// Waits for the compute lane.
     fn synchronize(&self) -> Result<()>;
 }

@@ -101,8 +101,9 @@ impl Lowering<'_> {
             products.push((self.program.exact_matrix(gate), Sink::store(shared_gate)));
         }
         self.gemv(source, &products, false)?;
+        self.announce(op, source.rows, logits.data.cast())?;
 
-        let routed = [&op.routed.gate, &op.routed.up, &op.routed.down].map(|stack| self.program.stack(stack));
+        let routed = self.routed_weights(op);
         let shared = op.shared.as_ref().map(|shared| {
             [&shared.weights.gate, &shared.weights.up, &shared.weights.down].map(|matrix| self.program.matrix(matrix))
         });
@@ -141,7 +142,8 @@ impl Lowering<'_> {
             rows: down.rows as i32,
         };
         let launch = Launch::new([tiles, self.rows], THREADS).shared(bytes);
-        self.launch((&GEMV_EXPERTS, "experts_down"), &constants, launch, &arguments)
+        self.launch((&GEMV_EXPERTS, "experts_down"), &constants, launch, &arguments)?;
+        self.add_cpu_results(op, arguments.sink)
     }
 
     /// With the shared memory that a block takes.

@@ -6,6 +6,7 @@ use super::{Launch, Lifetime, Lowering, require};
 use crate::Result;
 use crate::gpu::Tier;
 use crate::gpu::abi::{Ptr, Rows, device_structs, family};
+use crate::gpu::queue::Stop;
 use crate::network::Experts;
 use crate::quant::Format;
 
@@ -25,6 +26,8 @@ device_structs! {
 
     struct CutTilesArgs {
         counts: Ptr<i32>,
+        /// Where not null, gets a copy of the counts.
+        report: Ptr<u32>,
         tiles: Ptr<ExpertTile>,
         experts: i32,
         tokens: i32,
@@ -43,9 +46,11 @@ pub fn routing_constants(op: &Experts) -> Result<[(&'static str, usize); 2]> {
 impl Lowering<'_> {
     pub(super) fn experts_prompt(&mut self, op: &Experts) -> Result<()> {
         let (input, logits, shared_gate) = self.router_logits(op)?;
-        let weights = [&op.routed.gate, &op.routed.up, &op.routed.down].map(|stack| self.program.stack(stack));
+        let weights = self.routed_weights(op);
         let (groups, part_weights) = self.group(op, logits, weights.map(|weights| weights.format))?;
+        self.stop(Stop::Routed)?;
         let parts = self.gated(input, weights, Some(groups), self.route().fused_experts)?;
+        self.stop(Stop::Multiplied)?;
         let shared = op.shared.as_ref().map(|shared| self.dense_gated(input, &shared.weights)).transpose()?;
         let sink = self.sink(&op.output, op.routed.down.rows);
         let (shared, part_count) = (shared.unwrap_or_default(), op.chosen as i32);
@@ -88,6 +93,7 @@ impl Lowering<'_> {
         let tile_count = most_tiles(tile_tokens);
         let cut = CutTilesArgs {
             counts: route.counts,
+            report: self.cached_layer().map(|_| self.program.mailbox.counts).unwrap_or_default(),
             tiles: self.scratch(most_tiles(NARROW_TILE)),
             experts: route.experts,
             tokens: route.tokens,

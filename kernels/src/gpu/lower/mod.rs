@@ -6,6 +6,7 @@ mod delta;
 mod experts;
 mod gemm;
 mod gemv;
+mod handoff;
 mod history;
 mod indexer;
 mod mix;
@@ -14,6 +15,7 @@ mod program;
 mod prompt;
 mod sample;
 
+pub use handoff::{CacheRegions, Mailbox};
 pub use program::Program;
 pub use sample::Pick;
 
@@ -26,7 +28,7 @@ use crate::backend::Route;
 use crate::network::{Buffer, Norm, Op, Output};
 use crate::{Error, Result};
 
-pub static FAMILIES: [&Family; 16] = [
+pub static FAMILIES: [&Family; 17] = [
     &attention::APPEND,
     &attention::ATTENTION,
     &decode::EMBED,
@@ -37,6 +39,7 @@ pub static FAMILIES: [&Family; 16] = [
     &gemm::GEMM_MATRIX,
     &gemm::GEMM_PORTABLE,
     &gemv::GEMV,
+    &handoff::HANDOFF,
     &history::REMEMBER,
     &indexer::INDEXER,
     &mix::GEMV_MIX,
@@ -171,7 +174,8 @@ impl Lowering<'_> {
     }
 
     fn scratch_for<T>(&mut self, lifetime: Lifetime, count: usize) -> Ptr<T> {
-        let (memory, bytes) = (&mut self.program.memory, count * size_of::<T>());
+        let memory = if self.is_prompt() { self.program.step_memory() } else { &mut self.program.memory };
+        let bytes = count * size_of::<T>();
         self.pieces += 1;
         if memory.separate {
             return Ptr::new(memory.place(Key::Piece(self.op, self.pieces), Kind::Scratch, bytes, || None));

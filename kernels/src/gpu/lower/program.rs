@@ -4,14 +4,17 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use super::attention::Pages;
+use super::handoff::Mailbox;
 use super::mix::splits_by_stream;
 use super::sample::{Pick, TokenAdjustment};
 use super::{Lowering, Pass};
 use crate::Result;
-use crate::backend::{Limits, MAX_DECODE_ROWS, PAGE_TOKENS, Route};
+use crate::backend::{Footprint, Limits, MAX_DECODE_ROWS, PAGE_TOKENS, Route};
 use crate::gpu::Tier;
 use crate::gpu::abi::{Ptr, Rows, StepRow};
+use crate::gpu::cache::Layout;
 use crate::gpu::compile::Variant;
+use crate::gpu::driver::Address;
 use crate::gpu::memory::{Key, Kind, Memory};
 use crate::gpu::queue::Queue;
 use crate::gpu::upload::{Contents, stack_table_bytes};
@@ -28,9 +31,18 @@ pub struct Weights {
     pub columns: usize,
 }
 
+/// The buffers and scratch of one prompt chunk, in memory that the expert cache lends.
+struct Loan {
+    rows: usize,
+    memory: Memory,
+}
+
+/// The driver's page tables take 8 bytes of VRAM for every 4 KiB of pinned memory, at most.
+const PINNED_PER_TABLE_BYTE: usize = 512;
+
 pub struct Program {
-    pub(super) network: Arc<Network>,
-    pub(super) limits: Limits,
+    pub network: Arc<Network>,
+    pub limits: Limits,
     pub(super) tier: Tier,
     pub(super) processors: usize,
     /// A bit for each format that a decode step's dense products may meet: one kernel serves them all.
@@ -40,6 +52,10 @@ pub struct Program {
     pub memory: Memory,
     /// Pinned host memory for the picked tokens.
     pub picked: Ptr<u32>,
+    pub mailbox: Mailbox,
+    loan: Option<Loan>,
+    /// What the survey found the largest chunk to borrow.
+    largest_loan: usize,
 }
 
 /// Routers work in f32, so the rare quantized one is widened.
@@ -77,6 +93,9 @@ impl Program {
             processors,
             memory: Memory::new(separate_allocations),
             picked: Ptr::default(),
+            mailbox: Mailbox::default(),
+            loan: None,
+            largest_loan: 0,
         }
     }
 
@@ -85,21 +104,71 @@ impl Program {
     pub fn survey(&mut self) -> Result<HashSet<Variant>> {
         let mut variants = HashSet::new();
         let chunk = self.limits.chunk.min(self.limits.context);
+        if let Some(offload) = self.limits.offload {
+            self.cache_regions(&offload);
+            self.largest_loan = self.survey_loan(&mut variants, chunk)?;
+            self.loan = None;
+        }
+        self.survey_prompts(&mut variants, chunk.min(self.held_rows()))?;
+        for rows in [1, 2, MAX_DECODE_ROWS] {
+            self.forget_halves();
+            self.lower(&mut variants, Pass::Decode, rows)?;
+        }
+        let _ = (self.steps(), self.pages());
+        Ok(variants)
+    }
+
+    fn survey_prompts(&mut self, variants: &mut HashSet<Variant>, chunk: usize) -> Result<()> {
         let fused = Route { f16_products: false, fused_experts: true };
         let mut prompts = vec![(0, fused, chunk), (self.limits.context - chunk, fused, chunk), (0, fused, 1)];
         prompts.extend([(0, Route::default(), chunk), (0, Route { f16_products: true, fused_experts: false }, 1)]);
         for (start, route, rows) in prompts {
             self.forget_halves();
-            self.lower(&mut variants, Pass::Prompt { start, route }, rows)?;
+            self.lower(variants, Pass::Prompt { start, route }, rows)?;
         }
-        for rows in [1, 2, MAX_DECODE_ROWS] {
-            self.forget_halves();
-            self.lower(&mut variants, Pass::Decode, rows)?;
-        }
+        self.forget_halves();
         // The host may touch these even if no kernel does.
         (0..self.halves.len()).for_each(|index| _ = self.buffer(Buffer(index)));
-        let _ = (self.steps(), self.pages());
-        Ok(variants)
+        Ok(())
+    }
+
+    /// Starts a new loan for steps of `rows`, and gives its bytes. A decode step's rows need none.
+    fn survey_loan(&mut self, variants: &mut HashSet<Variant>, rows: usize) -> Result<usize> {
+        self.loan = (rows > MAX_DECODE_ROWS).then(|| Loan { rows, memory: Memory::new(false) });
+        if self.loan.is_some() {
+            self.survey_prompts(variants, rows.min(self.limits.context))?;
+        }
+        Ok(self.loan.as_ref().map_or(0, |loan| loan.memory.bytes()))
+    }
+
+    /// Replaces the loan by one for steps of `rows`, at the address that `lend` gives for its bytes, or keeps the old.
+    pub fn borrow(&mut self, rows: usize, lend: impl FnOnce(usize) -> Result<Address>) -> Result<()> {
+        let old = self.loan.take();
+        let address = self.survey_loan(&mut HashSet::new(), rows).and_then(lend).inspect_err(|_| self.loan = old)?;
+        self.loan.iter_mut().for_each(|loan| loan.memory.lay_out(address));
+        Ok(())
+    }
+
+    /// Rows that the buffers have at present, but for the logits.
+    pub fn held_rows(&self) -> usize {
+        let own = if self.limits.offload.is_some() { MAX_DECODE_ROWS } else { self.limits.buffer_rows() };
+        self.loan.as_ref().map_or(own, |loan| loan.rows)
+    }
+
+    /// Where the buffers and a prompt's scratch are.
+    pub(super) fn step_memory(&mut self) -> &mut Memory {
+        self.loan.as_mut().map_or(&mut self.memory, |loan| &mut loan.memory)
+    }
+
+    /// After the survey.
+    pub fn footprint(&self) -> Footprint {
+        let mut footprint = self.memory.footprint();
+        if let Some(offload) = &self.limits.offload {
+            let cache = Layout::new(&self.network, offload).footprint(self.limits.chunk, self.largest_loan);
+            footprint.scratch += if offload.pins { cache.host_bytes / PINNED_PER_TABLE_BYTE } else { 0 };
+            footprint.cache = Some(cache);
+        }
+        footprint
     }
 
     pub fn lower(&mut self, queue: &mut dyn Queue, pass: Pass, rows: usize) -> Result<()> {
@@ -121,9 +190,10 @@ impl Program {
     }
 
     pub fn buffer(&mut self, buffer: Buffer) -> Rows {
-        let rows = if buffer == self.network.logits { MAX_DECODE_ROWS } else { self.limits.buffer_rows() };
-        let width = self.network.width(buffer);
-        let address = self.memory.place(Key::Buffer(buffer.0), Kind::Scratch, rows * width * size_of::<f32>(), || None);
+        let (width, is_logits) = (self.network.width(buffer), buffer == self.network.logits);
+        let (rows, memory) =
+            if is_logits { (MAX_DECODE_ROWS, &mut self.memory) } else { (self.held_rows(), self.step_memory()) };
+        let address = memory.place(Key::Buffer(buffer.0), Kind::Scratch, rows * width * size_of::<f32>(), || None);
         Rows { data: Ptr::new(address), width: width as i32, half: self.halves[buffer.0] }
     }
 

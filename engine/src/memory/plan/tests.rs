@@ -1,0 +1,111 @@
+use strata_kernels::backend::CacheFootprint;
+
+use super::*;
+
+const MIB: usize = 1 << 20;
+const EXPERT_MIB: usize = 30_000;
+
+/// 1,000 MiB of dense weights, 8 MiB a page, 100 MiB a state slot, and 1 MiB for 8 tokens of a chunk.
+/// With a cache, the landing zone takes 600 MiB.
+fn planned_with(has_experts: bool, flags: &[&str], room: Room) -> Result<Plan> {
+    let facts = Facts { trained_context: 65_536, recurrent: true, has_experts, ..Facts::default() };
+    plan(&Settings::parse(flags).unwrap(), 8, &facts, room, |limits| {
+        let (kv, state) = (limits.pages * 8 * MIB, (limits.sequences + limits.checkpoints) * 100 * MIB);
+        let (weights, scratch, host_bytes) =
+            (1000 * MIB, limits.chunk * MIB / 8, usize::from(has_experts) * EXPERT_MIB * MIB);
+        let Some(Offload { pool_bytes, .. }) = limits.offload else {
+            return Ok(Footprint { weights: weights + host_bytes, kv, state, scratch, cache: None });
+        };
+        let cache =
+            CacheFootprint { pool_bytes, least_pool_bytes: scratch + 600 * MIB, host_bytes, ..Default::default() };
+        Ok(Footprint { weights, kv, state, scratch: 0, cache: Some(cache) })
+    })
+}
+
+fn planned(flags: &[&str], room: Room) -> Result<Plan> {
+    planned_with(false, flags, room)
+}
+
+fn card(free: usize, budget: Option<usize>, ram: usize) -> Room {
+    let budget = budget.map(|mib| mib * MIB);
+    Room::Vram { free: free * MIB, reserve: 512 * MIB, budget, driver: 400 * MIB, ram: ram * MIB }
+}
+
+fn vram(mib: usize) -> Room {
+    card(mib + 512, None, 64_000)
+}
+
+#[test]
+fn what_nobody_chose_gives_way_in_order() {
+    let sizes = |mib| {
+        let Plan { limits, footprint, .. } = planned(&[], vram(mib)).unwrap();
+        assert!(footprint.total() <= mib * MIB);
+        (limits.chunk, limits.checkpoints, limits.context, limits.pages)
+    };
+    assert_eq!(sizes(20_000), (8192, 8, 32_768, 128 + 128));
+    assert_eq!(sizes(3510), (4608, 8, 32_768, 128 + 1));
+    assert_eq!(sizes(2588), (512, 4, 32_768, 128));
+    assert_eq!(sizes(1620), (512, 2, 8192, 32));
+}
+
+#[test]
+fn a_chosen_context_is_refused_with_the_amounts_and_the_flags_that_help() {
+    let error = planned(&["--max-context", "65536"], vram(3000)).unwrap_err().to_string();
+    assert!(error.contains("needs 3412 MiB of VRAM") && error.contains("only 3000 MiB"), "{error}");
+    assert!(error.contains("--max-context, or --kv int8, or a smaller --vram-reserve-mib"), "{error}");
+    let error = planned(&[], card(80_000, Some(500), 64_000)).unwrap_err().to_string();
+    assert!(error.contains("only 100 MiB") && error.contains("try a --vram-budget-mib of 1828 or more"), "{error}");
+}
+
+#[test]
+fn mapped_weights_need_not_fit_in_ram() {
+    let plan = planned(&["--max-context", "100000"], Room::Ram(3100 * MIB)).unwrap();
+    assert_eq!((plan.limits.context, plan.limits.chunk), (65_536, 512));
+    assert!(plan.notes[0].contains("trained") && plan.notes[1].contains("do not fit in RAM"), "{:?}", plan.notes);
+}
+
+#[test]
+fn experts_that_fit_are_resident_and_others_get_all_that_is_left_as_a_cache() {
+    assert!(planned_with(true, &[], vram(33_000)).unwrap().limits.offload.is_none());
+    let Plan { limits, .. } = planned_with(true, &[], card(80_000, Some(6000), 64_000)).unwrap();
+    let offload = limits.offload.unwrap();
+    assert_eq!((offload.pool_bytes, offload.pins), ((6000 - 400 - 2924) * MIB, true));
+    assert_eq!((limits.context, limits.chunk), (32_768, 16_384));
+    let chunk = |prefill| planned_with(true, &["--prefill", prefill], vram(5600)).map(|plan| plan.limits.chunk);
+    assert_eq!((chunk("auto:3000").unwrap(), chunk("777").unwrap()), (3000, 777));
+    let error = planned_with(true, &["--prefill=30000", "--max-context=32768"], vram(5600)).unwrap_err().to_string();
+    assert!(error.contains("needs 6674 MiB") && error.contains("a smaller --prefill"), "{error}");
+}
+
+#[test]
+fn experts_stay_in_the_file_where_ram_is_short() {
+    let plan = planned_with(true, &[], card(12_000, None, EXPERT_MIB)).unwrap();
+    assert!(!plan.limits.offload.unwrap().pins);
+    assert!(plan.notes.iter().any(|note| note.contains("mapped file")), "{:?}", plan.notes);
+    let error = planned_with(true, &[], card(12_000, None, 100)).unwrap_err().to_string();
+    assert!(error.contains("of RAM, but only 100 MiB"), "{error}");
+}
+
+#[test]
+fn no_plan_exceeds_its_budget_or_overrides_a_flag() {
+    let (mut random, mut cached) = (fastrand::Rng::with_seed(1), 0);
+    for _ in 0..300 {
+        let (free, budget) = (random.usize(1000..40_000), random.usize(1000..40_000));
+        let (context, pinned) = (random.usize(1..=65_536), random.bool().then(|| random.usize(1..20_000)));
+        let prefill = format!("--prefill={}", pinned.map_or("auto".into(), |tokens| tokens.to_string()));
+        let flags = [&prefill, &format!("--max-context={context}"), &format!("--batch={}", random.usize(1..=3))];
+        let Ok(plan) = planned_with(true, &flags.map(String::as_str), card(free, Some(budget), 64_000)) else {
+            continue;
+        };
+        let Plan { limits, footprint, .. } = plan;
+        assert!(footprint.total() <= (free - 512).min(budget - 400) * MIB);
+        assert!(footprint.cache.is_none_or(|cache| cache.least_pool_bytes <= cache.pool_bytes));
+        assert_eq!(limits.context, context);
+        match pinned {
+            Some(tokens) => assert_eq!(limits.chunk, tokens.min(context)),
+            None => assert!(limits.chunk == context || limits.chunk.is_multiple_of(GRAIN_TOKENS)),
+        }
+        cached += usize::from(limits.offload.is_some());
+    }
+    assert!(cached > 150, "only {cached} plans had a cache");
+}

@@ -1,0 +1,97 @@
+//! The memory that a model may take, and what to say when that is too little.
+
+use anyhow::Result;
+use strata_kernels::backend::{Description, Footprint, KvType, Limits};
+
+use super::ram::available_ram;
+use super::report::{mib, parts};
+use crate::settings::{Prefill, Settings};
+
+/// In bytes.
+#[derive(Clone, Copy, Debug)]
+pub enum Room {
+    /// What is available. Weights need not fit, since they are mapped.
+    Ram(usize),
+    Vram {
+        free: usize,
+        reserve: usize,
+        budget: Option<usize>,
+        /// What the driver takes of the budget.
+        driver: usize,
+        /// Available for experts.
+        ram: usize,
+    },
+}
+
+impl Room {
+    pub fn of(device: &Description, settings: &Settings) -> Result<Room> {
+        Ok(match device.free_vram {
+            Some(free) => Room::Vram {
+                free,
+                reserve: settings.vram_reserve_mib << 20,
+                budget: settings.vram_budget_mib.map(|mib| mib << 20),
+                driver: device.driver_vram,
+                ram: available_ram()?,
+            },
+            None => Room::Ram(available_ram()?),
+        })
+    }
+
+    pub fn bytes(self) -> usize {
+        match self {
+            Room::Ram(available) => available,
+            Room::Vram { free, reserve, budget, driver, .. } => {
+                free.saturating_sub(reserve).min(budget.map_or(usize::MAX, |budget| budget.saturating_sub(driver)))
+            }
+        }
+    }
+
+    pub(super) fn needed(self, footprint: &Footprint) -> usize {
+        footprint.total() - if let Room::Ram(_) = self { footprint.weights } else { 0 }
+    }
+
+    pub(super) fn holds(self, footprint: &Footprint) -> bool {
+        self.needed(footprint) <= self.bytes()
+    }
+
+    /// For a footprint that it does not hold. Names only the flags that could close the gap.
+    pub(super) fn refusal(self, limits: &Limits, footprint: &Footprint, settings: &Settings) -> String {
+        let (needed, available) = (self.needed(footprint), self.bytes());
+        let (gap, scratch) = (needed - available, footprint.cache.map_or(footprint.scratch, |cache| cache.pool_bytes));
+        let mut remedies = Vec::new();
+        let mut suggest = |helps: bool, remedy: &str| remedies.extend(helps.then(|| remedy.to_owned()));
+        suggest(footprint.kv > gap, "a smaller --max-context");
+        suggest(limits.kv == KvType::F16 && footprint.kv * 2 / 5 > gap, "--kv int8");
+        suggest(matches!(settings.prefill, Prefill::Pinned(_)) && scratch > gap, "a smaller --prefill");
+        suggest(limits.sequences > 1 && footprint.kv + footprint.state > gap, "a smaller --batch");
+        let memory = match self {
+            Room::Ram(_) => "RAM beside its weights",
+            Room::Vram { free, reserve, budget, driver, .. } => {
+                let within_budget = budget.is_none_or(|budget| needed + driver <= budget);
+                let larger_budget = format!("a --vram-budget-mib of {} or more", (needed + driver).div_ceil(1 << 20));
+                suggest(!within_budget && needed + reserve <= free, &larger_budget);
+                suggest(within_budget && needed <= free, "a smaller --vram-reserve-mib");
+                suggest(true, "--backend cpu");
+                "VRAM"
+            }
+        };
+        suggest(true, "a smaller model");
+        format!(
+            "with a context of {} tokens the model needs {} of {memory} ({}), but only {} is available{}; try {}",
+            limits.context,
+            mib(needed),
+            parts(footprint),
+            mib(available),
+            self.beside_driver(),
+            remedies.join(", or ")
+        )
+    }
+
+    /// The end of a sentence that gives [`Room::bytes`].
+    pub(super) fn beside_driver(self) -> String {
+        match self {
+            Room::Vram { budget: Some(_), driver, .. } => format!(" beside the driver's {}", mib(driver)),
+            _ => String::new(),
+        }
+    }
+}

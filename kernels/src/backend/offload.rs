@@ -1,0 +1,92 @@
+//! What the engine and a card say to each other about experts that do not all fit in VRAM.
+
+use std::ops::{AddAssign, Sub};
+
+/// A chunk of this many tokens or more streams the absent experts, so its cost is nearly fixed.
+pub const STREAMING_TOKENS: usize = 1024;
+
+/// Keeps the routed experts in RAM, with a cache of them in VRAM.
+#[derive(Clone, Copy, Debug)]
+pub struct Offload {
+    /// VRAM for the cache's slots, from which a prompt chunk borrows its scratch.
+    pub pool_bytes: usize,
+    /// Copies the experts to pinned RAM. Otherwise they are read where the network has them.
+    pub pins: bool,
+    /// [`STREAMING_TOKENS`], except in tests.
+    pub streaming_tokens: usize,
+    /// The share of a decode step's misses that the CPU takes; by measured rates if `None`.
+    pub cpu_share: Option<f32>,
+    pub threads: Option<usize>,
+    /// The most tasks that a phase of the CPU's work is cut into.
+    pub pool_tasks: Option<usize>,
+}
+
+/// The sizes of an expert cache.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct CacheFootprint {
+    pub pool_bytes: usize,
+    /// The smallest pool with which the largest chunk can run.
+    pub least_pool_bytes: usize,
+    /// Of all routed experts.
+    pub host_bytes: usize,
+    /// Experts in a layer.
+    pub experts: usize,
+    /// How many of them the pool holds while decoding, and during the largest chunk.
+    pub slots: usize,
+    pub prompt_slots: usize,
+}
+
+/// What an expert cache has done. An expert that several rows of a decode step choose is one use.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Traffic {
+    /// Uses in decode steps: found in VRAM, fetched over the link, and computed by the CPU.
+    pub hits: u64,
+    pub link_misses: u64,
+    pub cpu_misses: u64,
+    /// Experts' bytes that went over the link.
+    pub prompt_bytes: u64,
+    pub decode_bytes: u64,
+}
+
+impl Traffic {
+    pub fn misses(&self) -> u64 {
+        self.link_misses + self.cpu_misses
+    }
+
+    pub fn hit_rate(&self) -> Option<f64> {
+        fraction(self.hits, self.hits + self.misses())
+    }
+
+    /// Of the misses.
+    pub fn cpu_share(&self) -> Option<f64> {
+        fraction(self.cpu_misses, self.misses())
+    }
+
+    fn combine(self, other: Traffic, combine: fn(u64, u64) -> u64) -> Traffic {
+        Traffic {
+            hits: combine(self.hits, other.hits),
+            link_misses: combine(self.link_misses, other.link_misses),
+            cpu_misses: combine(self.cpu_misses, other.cpu_misses),
+            prompt_bytes: combine(self.prompt_bytes, other.prompt_bytes),
+            decode_bytes: combine(self.decode_bytes, other.decode_bytes),
+        }
+    }
+}
+
+fn fraction(part: u64, whole: u64) -> Option<f64> {
+    (whole > 0).then(|| part as f64 / whole as f64)
+}
+
+impl AddAssign for Traffic {
+    fn add_assign(&mut self, other: Traffic) {
+        *self = self.combine(other, |sum, more| sum + more);
+    }
+}
+
+impl Sub for Traffic {
+    type Output = Traffic;
+
+    fn sub(self, earlier: Traffic) -> Traffic {
+        self.combine(earlier, |now, then| now - then)
+    }
+}

@@ -1,0 +1,147 @@
+//! Where things lie in the cache's pool. Pure.
+//!
+//! From the bottom: rows of slots, each with one slot for every layer; the landing zone, for experts that a step needs
+//! and that get no slot; and at the top a prompt chunk's scratch. So a larger chunk takes the last rows.
+
+use std::ops::Range;
+
+use crate::backend::{CacheFootprint, MAX_DECODE_ROWS, Offload};
+use crate::gpu::memory::ALIGNMENT;
+use crate::network::{Experts, Gated, Network, Op};
+
+/// One layer's experts. An expert is its gate, up and down matrices in a row, in pinned RAM as in VRAM.
+#[derive(Clone, Copy, Debug)]
+pub struct LayerShape {
+    pub experts: usize,
+    pub chosen: usize,
+    /// Of the three matrices in an expert.
+    pub offsets: [usize; 3],
+    pub bytes: usize,
+}
+
+impl LayerShape {
+    fn of(op: &Experts) -> LayerShape {
+        let Gated { gate, up, down } = &op.routed;
+        let [gate, up, down] = [gate, up, down].map(|stack| stack.expert_bytes().next_multiple_of(ALIGNMENT));
+        LayerShape {
+            experts: op.router.rows,
+            chosen: op.chosen,
+            offsets: [0, gate, gate + up],
+            bytes: gate + up + down,
+        }
+    }
+}
+
+/// The operations whose experts are cached, with their places in the body.
+pub fn cached_ops(network: &Network) -> impl Iterator<Item = (usize, &Experts)> {
+    network
+        .body
+        .iter()
+        .enumerate()
+        .filter_map(|(index, op)| if let Op::Experts(op) = op { Some((index, op)) } else { None })
+}
+
+#[derive(Clone, Debug)]
+pub struct Layout {
+    pub layers: Vec<LayerShape>,
+    pub pool_bytes: usize,
+    streaming_tokens: usize,
+}
+
+impl Layout {
+    pub fn new(network: &Network, offload: &Offload) -> Layout {
+        Layout {
+            layers: cached_ops(network).map(|(_, op)| LayerShape::of(op)).collect(),
+            pool_bytes: offload.pool_bytes / ALIGNMENT * ALIGNMENT,
+            streaming_tokens: offload.streaming_tokens.max(MAX_DECODE_ROWS + 1),
+        }
+    }
+
+    pub fn streams(&self, tokens: usize) -> bool {
+        tokens >= self.streaming_tokens
+    }
+
+    pub fn most(&self, of_layer: impl Fn(&LayerShape) -> usize) -> usize {
+        self.layers.iter().map(of_layer).max().unwrap_or(0)
+    }
+
+    /// Where a layer's slot lies in a row; for the layer after the last, a row's length.
+    pub fn column(&self, layer: usize) -> usize {
+        self.layers[..layer].iter().map(|layer| layer.bytes).sum()
+    }
+
+    pub fn row_bytes(&self) -> usize {
+        self.column(self.layers.len())
+    }
+
+    /// The landing zone for a step of `tokens`, with `slots` for each layer.
+    pub fn landing(&self, tokens: usize, slots: usize) -> Range<usize> {
+        let absent = |layer: &LayerShape| layer.experts.saturating_sub(slots);
+        let bytes = if self.streams(tokens) {
+            // Half of the next layer arrives while this one is multiplied, and the rest during the dense work between.
+            self.most(|layer| (3 * absent(layer)).div_ceil(2) * layer.bytes)
+        } else {
+            self.most(|layer| absent(layer).min(tokens.max(MAX_DECODE_ROWS) * layer.chosen) * layer.bytes)
+        };
+        let start = slots * self.row_bytes();
+        start..start + bytes
+    }
+
+    /// The most slots for each layer that leave room for a step of `tokens` and its scratch.
+    pub fn slots(&self, tokens: usize, scratch_bytes: usize) -> Option<usize> {
+        let fits = |&slots: &usize| self.landing(tokens, slots).end + scratch_bytes <= self.pool_bytes;
+        (0..=self.most(|layer| layer.experts).min(self.pool_bytes / self.row_bytes().max(1))).rev().find(fits)
+    }
+
+    pub fn footprint(&self, chunk: usize, scratch_bytes: usize) -> CacheFootprint {
+        CacheFootprint {
+            pool_bytes: self.pool_bytes,
+            least_pool_bytes: self.landing(chunk, 0).end + scratch_bytes,
+            host_bytes: self.layers.iter().map(|layer| layer.experts * layer.bytes).sum(),
+            experts: self.most(|layer| layer.experts),
+            slots: self.slots(MAX_DECODE_ROWS, 0).unwrap_or(0),
+            prompt_slots: self.slots(chunk, scratch_bytes).unwrap_or(0),
+        }
+    }
+}
+
+/// The part of the landing zone that a streamed layer takes. Layers take turns at its two ends, so they overlap least.
+pub fn ring_span(landing: &Range<usize>, layer: usize, bytes: usize) -> Range<usize> {
+    assert!(bytes <= landing.len(), "the landing zone holds any layer's absent experts");
+    if layer.is_multiple_of(2) { landing.start..landing.start + bytes } else { landing.end - bytes..landing.end }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_step_up_to_the_largest_chunk_fits_in_the_least_pool_and_wastes_no_row() {
+        let mut random = fastrand::Rng::with_seed(1);
+        for _ in 0..2000 {
+            let experts = random.usize(1..=512);
+            let chosen = random.usize(1..=experts.min(32));
+            let layers = (0..random.usize(1..50)).map(|_| LayerShape {
+                experts,
+                chosen,
+                offsets: [0; 3],
+                bytes: ALIGNMENT * random.usize(1..10_000),
+            });
+            let mut layout = Layout { layers: layers.collect(), pool_bytes: 0, streaming_tokens: 1024 };
+            let (chunk, token_bytes) = (random.usize(1..5000), ALIGNMENT * random.usize(..2000));
+            let least = layout.footprint(chunk, chunk * token_bytes).least_pool_bytes;
+            layout.pool_bytes = least + if random.bool() { 0 } else { random.usize(..1 << 33) };
+
+            let tokens = random.usize(1..=chunk);
+            let slots = layout.slots(tokens, tokens * token_bytes).unwrap();
+            let (landing, room) = (layout.landing(tokens, slots), layout.pool_bytes - tokens * token_bytes);
+            assert!(landing.end <= room);
+            assert!(slots == experts || layout.landing(tokens, slots + 1).end > room);
+            for (index, layer) in layout.layers.iter().enumerate() {
+                let needed = if layout.streams(tokens) { experts } else { tokens * chosen }.min(experts - slots);
+                let span = ring_span(&landing, index, needed * layer.bytes);
+                assert!(slots * layout.row_bytes() <= span.start && span.end <= room);
+            }
+        }
+    }
+}

@@ -1,0 +1,190 @@
+//! Which of a layer's experts have a slot. Pure.
+//!
+//! An expert's heat estimates its uses per token, from two decayed counts: a slow one for the conversation's subject,
+//! and a fast one for the last few tokens. A prompt's routing counts as a reply's does, so it seeds both.
+
+/// In tokens.
+const HALF_LIVES: [f32; 2] = [256.0, 8.0];
+const WEIGHTS: [f32; 2] = [1.0, 0.25];
+
+/// How much hotter than a resident an expert must be to be worth a transfer of its own.
+const PROMOTION_MARGIN: f32 = 1.5;
+
+#[derive(Clone, Debug)]
+pub struct Residents {
+    /// By expert: the two decayed counts, and their weighted sum.
+    rates: Vec<[f32; 2]>,
+    heat: Vec<f32>,
+    /// By expert: the step at hand reads it, so it must stay where it is.
+    busy: Vec<bool>,
+    slot_of: Vec<Option<u16>>,
+    /// By slot.
+    holders: Vec<Option<u16>>,
+}
+
+impl Residents {
+    /// With no slots.
+    pub fn new(experts: usize) -> Residents {
+        Residents {
+            rates: vec![[0.0; 2]; experts],
+            heat: vec![0.0; experts],
+            busy: vec![false; experts],
+            slot_of: vec![None; experts],
+            holders: Vec::new(),
+        }
+    }
+
+    pub fn slot(&self, expert: usize) -> Option<usize> {
+        self.slot_of[expert].map(usize::from)
+    }
+
+    /// Begins a step of `tokens`, of which `counts[e]` chose expert `e`. Its uses count as if evenly spread over it.
+    pub fn observe(&mut self, counts: &[u32], tokens: usize) {
+        let kept = HALF_LIVES.map(|half_life| (-(tokens as f32) / half_life).exp2());
+        let gains = kept.map(|kept| (1.0 - kept) / tokens as f32);
+        for ((rates, heat), &count) in self.rates.iter_mut().zip(&mut self.heat).zip(counts) {
+            // Cut off before they become subnormal, which is slow.
+            let decayed = |index: usize| if rates[index] < 1e-12 { 0.0 } else { rates[index] * kept[index] };
+            *rates = [0, 1].map(|index| decayed(index) + count as f32 * gains[index]);
+            *heat = WEIGHTS[0] * rates[0] + WEIGHTS[1] * rates[1];
+        }
+        self.busy.iter_mut().zip(counts).for_each(|(busy, &count)| *busy = count > 0);
+    }
+
+    /// Ends the step: any resident may be replaced again.
+    pub fn release(&mut self) {
+        self.busy.fill(false);
+    }
+
+    /// The experts that the step reads.
+    pub fn wanted(&self) -> impl Iterator<Item = usize> + use<'_> {
+        (0..self.busy.len()).filter(|&expert| self.busy[expert])
+    }
+
+    pub fn absent(&self) -> impl Iterator<Item = usize> + use<'_> {
+        (0..self.slot_of.len()).filter(|&expert| self.slot_of[expert].is_none())
+    }
+
+    /// The wanted experts that are absent, hottest first.
+    pub fn misses(&self) -> Vec<usize> {
+        self.hottest_first(self.wanted().filter(|&expert| self.slot_of[expert].is_none()))
+    }
+
+    pub fn hottest_first(&self, experts: impl Iterator<Item = usize>) -> Vec<usize> {
+        let mut experts: Vec<usize> = experts.collect();
+        experts.sort_by(|&a, &b| self.heat[b].total_cmp(&self.heat[a]));
+        experts
+    }
+
+    /// A slot for an absent expert that crosses the link anyway: a free one, or that of a colder, idle resident.
+    pub fn admit(&mut self, expert: usize) -> Option<usize> {
+        self.replace(expert, 1.0)
+    }
+
+    /// The hottest absent expert with its new slot, if it is worth fetching while the link is idle.
+    pub fn promote(&mut self) -> Option<(usize, usize)> {
+        let hottest = self.absent().max_by_key(|&expert| self.heat[expert].to_bits());
+        let expert = hottest.filter(|&expert| self.heat[expert] > 0.0)?;
+        Some((expert, self.replace(expert, PROMOTION_MARGIN)?))
+    }
+
+    /// Gives the free slots to the hottest absent experts, and lists those with their slots.
+    pub fn fill(&mut self) -> Vec<(usize, usize)> {
+        let free = (0..self.holders.len()).filter(|&slot| self.holders[slot].is_none());
+        let filled: Vec<_> = self.hottest_first(self.absent()).into_iter().zip(free).collect();
+        filled.iter().for_each(|&(expert, slot)| self.seat(expert, slot));
+        filled
+    }
+
+    /// New slots are free. Where slots go, the hottest experts stay: this lists their moves, from slot to slot.
+    pub fn resize(&mut self, slots: usize) -> Vec<(usize, usize)> {
+        self.release();
+        let lost = self.holders.iter().skip(slots).flatten().map(|&expert| usize::from(expert));
+        let homeless = self.hottest_first(lost);
+        self.holders.resize(slots, None);
+        let relocate = |expert: usize| {
+            let from = self.slot_of[expert].take()?;
+            Some((from.into(), self.admit(expert)?))
+        };
+        homeless.into_iter().filter_map(relocate).collect()
+    }
+
+    fn replace(&mut self, expert: usize, margin: f32) -> Option<usize> {
+        let slot = self.holders.iter().position(Option::is_none).or_else(|| {
+            let idle =
+                self.holders.iter().flatten().map(|&holder| usize::from(holder)).filter(|&held| !self.busy[held]);
+            // Heat is never negative, so its bits have its order.
+            let coldest = idle.min_by_key(|&held| self.heat[held].to_bits())?;
+            (self.heat[expert] > margin * self.heat[coldest]).then(|| self.slot(coldest))?
+        })?;
+        self.seat(expert, slot);
+        Some(slot)
+    }
+
+    fn seat(&mut self, expert: usize, slot: usize) {
+        if let Some(evicted) = self.holders[slot].replace(expert as u16) {
+            self.slot_of[usize::from(evicted)] = None;
+        }
+        self.slot_of[expert] = Some(slot as u16);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn residents(cache: &Residents) -> Vec<usize> {
+        (0..cache.heat.len()).filter(|&expert| cache.slot(expert).is_some()).collect()
+    }
+
+    #[test]
+    fn a_prompt_seeds_the_slots_and_a_loan_takes_the_coldest() {
+        let mut cache = Residents::new(6);
+        cache.resize(2);
+        cache.observe(&[10, 0, 500, 40, 0, 450], 1000);
+        cache.fill();
+        assert_eq!(residents(&cache), [2, 5]);
+        cache.observe(&[900, 0, 100, 0, 0, 0], 1000);
+        cache.resize(4);
+        assert_eq!(cache.promote(), Some((0, 2)));
+        assert_eq!(cache.resize(2), [(2, 1)]);
+        assert_eq!(residents(&cache), [0, 2]);
+    }
+
+    #[test]
+    fn a_stray_use_evicts_nothing_but_a_new_subject_does() {
+        let mut cache = Residents::new(4);
+        cache.resize(2);
+        cache.observe(&[500, 500, 0, 0], 1000);
+        cache.fill();
+        let admitted = (0..100).position(|_| {
+            cache.observe(&[0, 0, 1, 0], 1);
+            cache.admit(2).is_some()
+        });
+        assert!(admitted.is_some_and(|step| step > 0), "{admitted:?}");
+    }
+
+    /// `contents` stands for the card's memory, and changes only by the moves that the policy lists.
+    #[test]
+    fn slots_hold_what_the_policy_says_and_a_step_keeps_what_it_reads() {
+        let mut random = fastrand::Rng::with_seed(1);
+        let (mut cache, mut contents) = (Residents::new(40), [usize::MAX; 50]);
+        for _ in 0..5000 {
+            if random.u8(..10) == 0 {
+                cache.resize(random.usize(..50)).into_iter().for_each(|(from, to)| contents[to] = contents[from]);
+            }
+            if random.u8(..30) == 0 {
+                cache.fill().into_iter().for_each(|(expert, slot)| contents[slot] = expert);
+            }
+            let counts: Vec<u32> = (0..40).map(|expert| u32::from(random.u32(..expert + 2) == 0)).collect();
+            cache.observe(&counts, random.usize(1..4));
+            let mut read: Vec<_> = cache.wanted().filter_map(|expert| Some((expert, cache.slot(expert)?))).collect();
+            for expert in cache.misses() {
+                read.extend(cache.admit(expert).inspect(|&slot| contents[slot] = expert).map(|slot| (expert, slot)));
+            }
+            cache.promote().into_iter().for_each(|(expert, slot)| contents[slot] = expert);
+            assert!(read.iter().all(|&(expert, slot)| contents[slot] == expert));
+            assert!(residents(&cache).into_iter().all(|expert| contents[cache.slot(expert).unwrap()] == expert));
+        }
+    }
+}

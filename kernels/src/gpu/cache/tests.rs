@@ -1,0 +1,89 @@
+//! A card with an expert cache, held against the same card with resident experts and against the reference.
+
+use crate::Result;
+use crate::backend::{Backend, Chunk, Description, Device, Footprint, Limits, Offload, Route, Row, Sampling};
+use crate::conformance::{assert_conforms, assert_same_bits, example};
+use crate::gpu::Gpu;
+use crate::network::Network;
+
+/// Loads every network with the least pool for its chunks, and this share of its experts' bytes on top.
+struct Cached<'a> {
+    gpu: &'a Gpu,
+    spare: f64,
+    pins: bool,
+    cpu_share: Option<f32>,
+}
+
+impl Device for Cached<'_> {
+    fn description(&self) -> &Description {
+        self.gpu.description()
+    }
+
+    fn footprint(&self, network: &Network, limits: &Limits) -> Result<Footprint> {
+        self.gpu.footprint(network, &self.limits(network, *limits)?)
+    }
+
+    fn load(&self, network: Network, limits: Limits) -> Result<Box<dyn Backend>> {
+        let limits = self.limits(&network, limits)?;
+        self.gpu.load(network, limits)
+    }
+}
+
+impl Cached<'_> {
+    fn limits(&self, network: &Network, limits: Limits) -> Result<Limits> {
+        let Cached { pins, cpu_share, .. } = *self;
+        let offload =
+            Offload { pool_bytes: 0, pins, streaming_tokens: 32, cpu_share, threads: Some(2), pool_tasks: Some(3) };
+        let sizes = self.gpu.footprint(network, &Limits { offload: Some(offload), ..limits })?.cache.unwrap();
+        let pool_bytes = sizes.least_pool_bytes + (self.spare * sizes.host_bytes as f64) as usize;
+        Ok(Limits { offload: Some(Offload { pool_bytes, ..offload }), ..limits })
+    }
+}
+
+/// `prefixes` name cases, separated by commas.
+pub fn assert_the_cache_changes_no_bit(gpu: &Gpu, prefixes: &str) {
+    let cached = [(0.0, true), (0.3, true), (0.3, false), (1.0, true)].map(|(spare, pins)| Cached {
+        gpu,
+        spare,
+        pins,
+        cpu_share: Some(0.0),
+    });
+    let others = cached.each_ref().map(|cached| cached as &dyn Device);
+    prefixes.split(',').for_each(|prefix| assert_same_bits(gpu, &others, prefix));
+}
+
+pub fn assert_the_cpu_can_take_misses(gpu: &Gpu, prefixes: &str) {
+    for (cpu_share, pins) in [(Some(1.0), false), (Some(0.5), true), (None, true)] {
+        prefixes
+            .split(',')
+            .for_each(|prefix| drop(assert_conforms(&Cached { gpu, spare: 0.0, pins, cpu_share }, prefix)));
+    }
+}
+
+/// The same token again and again, after a chunk that borrowed every slot.
+pub fn assert_misses_are_counted_and_become_hits(gpu: &Gpu) {
+    let (network, limits) = example("experts/layers/Q8_0");
+    let inputs: Vec<_> =
+        super::cached_ops(&network).map(|(_, op)| (op.input.buffer, op.router.columns, op.chosen)).collect();
+    let uses = inputs.iter().map(|&(_, _, chosen)| chosen as u64).sum::<u64>();
+    let cached = Cached { gpu, spare: 0.0, pins: true, cpu_share: Some(0.5) };
+    let host_bytes = cached.footprint(&network, &limits).unwrap().cache.unwrap().host_bytes;
+    let mut backend = cached.load(network, limits).unwrap();
+    let feed = |backend: &mut dyn Backend, rows: usize| {
+        inputs.iter().for_each(|&(buffer, width, _)| backend.write(buffer, &vec![0.5; rows * width]).unwrap());
+    };
+
+    feed(&mut *backend, limits.chunk);
+    backend.prompt(&Chunk { sequence: 0, start: 0, tokens: &vec![0; limits.chunk], route: Route::default() }).unwrap();
+    assert_eq!(backend.traffic().unwrap().prompt_bytes, host_bytes as u64);
+    let steps = (0..4).map(|position| {
+        let before = backend.traffic().unwrap();
+        feed(&mut *backend, 1);
+        backend.decode(&[Row { sequence: 0, position, token: 0 }], &[Sampling::GREEDY]).unwrap();
+        backend.traffic().unwrap() - before
+    });
+    let steps: Vec<_> = steps.collect();
+    assert_eq!((steps[0].hits, steps[0].misses()), (0, uses));
+    assert!(steps[0].link_misses > 0 && steps[0].cpu_misses > 0 && steps[0].decode_bytes > 0, "{steps:?}");
+    assert_eq!((steps[3].hits, steps[3].misses(), steps[3].decode_bytes), (uses, 0, 0));
+}
