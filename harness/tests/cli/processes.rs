@@ -4,15 +4,15 @@ use std::io::Write;
 use std::process::{Child, Stdio};
 
 use nix::sys::signal::{Signal, kill};
-use nix::unistd::Pid;
+use nix::unistd::{Pid, getpgid};
 use serde_json::json;
 use strata_bench::record::Records;
 
 use crate::bench::{Bench, assert_near, eventually, survivors};
 
 /// A run whose third boot hangs.
-fn stuck_run(bench: &Bench) -> Child {
-    let b = json!({"gain_pct": 10, "fault": "silent", "faulty_start": 5, "orphans": true});
+fn stuck_run(bench: &Bench, orphans: bool) -> Child {
+    let b = json!({"gain_pct": 10, "fault": "silent", "faulty_start": 5, "orphans": orphans});
     let line = bench.abba_line(json!({}), b, "--cells 600 --boots 2 --needles none");
     let child = bench.command(&line).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
     eventually(|| bench.journal().contains("stuck"));
@@ -35,7 +35,7 @@ fn resume_finishes(bench: &Bench) {
 #[test]
 fn ctrl_c_leaves_no_process_and_a_report_and_resume_redoes_only_the_open_boot() {
     let bench = Bench::new();
-    let child = stuck_run(&bench);
+    let child = stuck_run(&bench, true);
     bench.run(&format!("resume '{}'", only_folder(&bench).display())).exits(1).says("still going");
     kill(Pid::from_raw(child.id().cast_signed()), Signal::SIGINT).unwrap();
     let ended = bench.ended(child.wait_with_output().unwrap()).exits(130).says("strata-bench resume");
@@ -49,7 +49,7 @@ fn ctrl_c_leaves_no_process_and_a_report_and_resume_redoes_only_the_open_boot() 
 fn kill_9_leaves_no_process_and_a_cut_off_line_loses_nothing_else() {
     let bench = Bench::new();
     let mut bystander = std::process::Command::new("sleep").arg("600").spawn().unwrap();
-    let mut child = stuck_run(&bench);
+    let mut child = stuck_run(&bench, true);
     child.kill().unwrap();
     child.wait().unwrap();
     eventually(|| survivors(&bench.journal()).is_empty());
@@ -65,6 +65,20 @@ fn kill_9_leaves_no_process_and_a_cut_off_line_loses_nothing_else() {
     assert!(bystander.try_wait().unwrap().is_none());
     bystander.kill().unwrap();
     bystander.wait().unwrap();
+}
+
+#[test]
+fn resume_ends_a_server_whose_guard_was_killed_too() {
+    let bench = Bench::new();
+    let mut child = stuck_run(&bench, false);
+    let server = survivors(&bench.journal())[0];
+    let guard = getpgid(Some(Pid::from_raw(server.as_u32().cast_signed()))).unwrap();
+    assert_ne!(guard, getpgid(None).unwrap());
+    kill(guard, Signal::SIGKILL).unwrap();
+    child.kill().unwrap();
+    child.wait().unwrap();
+    assert_eq!(survivors(&bench.journal()), [server]);
+    resume_finishes(&bench);
 }
 
 #[test]

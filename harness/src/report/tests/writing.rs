@@ -85,6 +85,31 @@ fn failed_requests_stay_in_the_results_and_leave_the_summaries() {
 }
 
 #[test]
+fn a_results_file_has_the_keys_and_types_of_schema_1() {
+    let file = Folder::of(&full_run()).json("results-f16.json");
+    let has = |place: &str, is_of_type: fn(&serde_json::Value) -> bool, keys: &str| {
+        for path in keys.split_whitespace().map(|key| format!("{place}/{key}")) {
+            assert!(file.pointer(&path).is_some_and(is_of_type), "{path} is {:?}", file.pointer(&path));
+        }
+    };
+    has("", |value| value.is_string(), "tool date params/command machine/cpu machine/os machine/model machine/gpu/0");
+    has("", |value| value.is_u64(), "schema params/runs params/clients machine/cpu_cores machine/context");
+    has("", |value| value.is_f64(), "elapsed_s machine/gpu_vram_mib machine/ram_gib");
+    has("/params", |value| value.is_boolean(), "think long started_server");
+    for request in ["/results/chat/requests/0", "/results/prompts/4K/requests/0", "/results/agent/sessions/0/1"] {
+        has(request, |value| value.is_f64(), "ttft_s total_s prompt_tps decode_tps prompt_ms decode_ms");
+        has(request, |value| value.is_u64(), "prompt_tokens reused_tokens read_tokens generated_tokens run");
+        has(request, |value| value.is_u64(), "drafts_offered drafts_accepted");
+        has(request, |value| *value == "engine", "prompt_tps_source decode_tps_source");
+    }
+    let is_summary = |value: &serde_json::Value| ["median", "min", "max", "n"].iter().all(|key| value[key].is_number());
+    has("/results/chat", is_summary, "decode_tps ttft_s generated_tokens prompt_tokens");
+    has("/results/prompts/4K", is_summary, "prompt_tps ttft_s prompt_tokens reused_tokens");
+    has("/results/agent", is_summary, "hit_pct reread_tokens new_tokens last_turn_prompt_tokens");
+    has("/results/agent", is_summary, "turn_ttft_s turn_decode_tps first_turn_ttft_s");
+}
+
+#[test]
 fn reporting_again_changes_no_byte_and_keeps_what_is_the_contributors() {
     let folder = Folder::of(&full_run());
     folder.add_note("My *own* words.\n\n## With a heading");
@@ -168,10 +193,9 @@ fn absurd_numbers_in_the_records_cause_no_panic() {
     }
 }
 
-/// For looking at the plots: `REPORT_SAMPLES=DIR cargo test -p strata-bench --lib sample_folders -- --ignored`.
+/// To keep the folders and look at them: `REPORT_SAMPLES=DIR cargo test -p strata-bench --lib its_plots`.
 #[test]
-#[ignore = "writes folders to look at"]
-fn sample_folders() {
+fn each_kind_of_run_shows_its_plots() {
     let mut random = fastrand::Rng::with_seed(3);
     let mut sweep = MadeUp::new("ABCDEEDCBA", &["4K", "16K", "32K"]);
     sweep.plan().swept_flag = Some("prefill".into());
@@ -186,9 +210,23 @@ fn sample_folders() {
         [3300.0, 3450.0, 3250.0, 3500.0, 3380.0, 3200.0][boot] * [1.0, [1.04, 1.02, 1.0][cell]][arm]
             + 8.0 * gaussian(&mut random)
     });
-    for (name, made) in [("full", full_run()), ("sweep", sweep), ("control", control)] {
-        let folder = Path::new(&std::env::var("REPORT_SAMPLES").unwrap()).join(name);
+    let scratch = tempfile::tempdir().unwrap();
+    let parent = std::env::var_os("REPORT_SAMPLES").map_or(scratch.path().into(), PathBuf::from);
+    for (name, made, plot, label) in [
+        ("full", full_run(), "memory.svg", "VRAM (GiB)"),
+        ("sweep", sweep, "sweep.svg", "--prefill"),
+        ("control", control, "ratios.svg", "prompt, 22588, corrected"),
+    ] {
+        let folder = parent.join(name);
         save(&made.records, &folder);
-        println!("{}", write_folder(&folder).unwrap().closing_table);
+        write_folder(&folder).unwrap();
+        let read = |file| std::fs::read_to_string(folder.join(file)).unwrap();
+        assert!(read(plot).contains(label), "{name}");
+        for plot in [plot, "ratios.svg", "prompt-length.svg", "boots.svg"] {
+            assert!(
+                read("README.md").contains(&format!("]({plot})")) && read(plot).starts_with("<svg"),
+                "{name}: {plot}"
+            );
+        }
     }
 }
