@@ -2,6 +2,8 @@
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 
+use std::array::from_fn;
+
 use fastrand::Rng;
 
 use super::memory::Aligned;
@@ -71,6 +73,21 @@ fn a_tokens_product_depends_on_neither_threads_nor_other_tokens() {
                 let among_many = product(&mut five, &matrix, &values[..many * matrix.columns]);
                 assert_eq!(among_few, among_many[..among_few.len()], "{isa}, {format}, {few} of {many} tokens");
             }
+        }
+    }
+}
+
+/// Real models have a few activations that are hundreds of times the rest, which int8 would round to nothing.
+#[test]
+fn q8_0_keeps_small_activations_beside_a_large_one() {
+    let mut matrix = vec![0; Format::Q8_0.row_bytes(32)];
+    Format::Q8_0.encode(&from_fn::<_, 32, _>(|column| if column == 0 { 0.0 } else { 127.0 }), &mut matrix).unwrap();
+    let matrix = Matrix { bytes: matrix.into(), format: Format::Q8_0, rows: 1, columns: 32 };
+    let values: [f32; 32] = from_fn(|column| if column == 0 { 300.0 } else { 1.0 });
+    for isa in Isa::available() {
+        for tokens in [1, 9] {
+            let results = product(&mut Pool::new(isa, 1).unwrap(), &matrix, &values.repeat(tokens));
+            assert!(results.iter().all(|sum| (sum / (31.0 * 127.0) - 1.0).abs() < 0.005), "{isa}: {results:?}");
         }
     }
 }

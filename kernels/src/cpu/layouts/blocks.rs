@@ -67,7 +67,7 @@ layout! {
 }
 
 layout! {
-    Q8_0, Coding::SIGNED;
+    Q8_0, Coding { fine: true, ..Coding::SIGNED };
 
     fn scales<C: Codes>(span: &[u8]) -> Scales<C::Floats> {
         Scales::centred(block_factors::<C>(span, 34, 1, 0), 0)

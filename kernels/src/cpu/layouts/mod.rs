@@ -28,10 +28,12 @@ pub(super) struct Coding {
     pub halves: bool,
     /// Code `8 * p + i` of a group is its weight `4 * i + p`.
     pub planar: bool,
+    /// The codes are so fine that int8 activations would err more than they do, so they meet int16.
+    pub fine: bool,
 }
 
 impl Coding {
-    const SIGNED: Coding = Coding { largest: None, halves: false, planar: false };
+    const SIGNED: Coding = Coding { largest: None, halves: false, planar: false, fine: false };
 
     const fn up_to(largest: u8) -> Coding {
         Coding { largest: Some(largest), ..Coding::SIGNED }
@@ -39,6 +41,11 @@ impl Coding {
 
     const fn in_halves(self) -> Coding {
         Coding { halves: true, ..self }
+    }
+
+    /// Whether a prompt's activations are int16, where bytes are summed in 32 bits or not.
+    pub const fn tiles_meet_words(self, wide_sums: bool) -> bool {
+        self.fine || self.largest.is_none() && !wide_sums
     }
 
     /// Panics if the format is not quantized.

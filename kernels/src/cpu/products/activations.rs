@@ -26,7 +26,8 @@ pub(super) struct ByteSpan {
     pub half_sums: [[f32; SPAN_GROUPS]; 2],
 }
 
-/// 256 activations as int16. Of every four, the middle two have changed places, as in [`Codes::split_signed_bytes`].
+/// 256 activations as int16, in the pairs that [`Codes::split_signed_bytes`] makes: the first and third of every four,
+/// and the second and fourth.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub(super) struct WordSpan {
@@ -40,18 +41,24 @@ pub(super) enum Form {
     Bytes,
     /// Bytes in the order of [`Coding::planar`].
     Planar,
-    /// For tiles of 8-bit weights on AVX2, whose products with bytes would overflow its 16-bit sums.
+    /// For tiles of fine weights, and on AVX2 of all signed ones, whose products with bytes would overflow its 16-bit
+    /// sums. The two kinds of pair alternate.
     Words,
+    /// For fine weights and a few tokens. Each vector of codes has a vector of each kind of pair.
+    SplitWords,
 }
 
+const FORMS: usize = 5;
+
 impl Form {
-    const ALL: [Form; 4] = [Form::Floats, Form::Bytes, Form::Planar, Form::Words];
+    const ALL: [Form; FORMS] = [Form::Floats, Form::Bytes, Form::Planar, Form::Words, Form::SplitWords];
 
     pub fn of(isa: Isa, format: Format, tiled: bool) -> Form {
         match format.is_quantized().then(|| Coding::of(format)) {
             None => Form::Floats,
             Some(Coding { planar: true, .. }) => Form::Planar,
-            Some(Coding { largest: None, .. }) if tiled && !isa.has_wide_sums() => Form::Words,
+            Some(coding) if tiled && coding.tiles_meet_words(isa.has_wide_sums()) => Form::Words,
+            Some(Coding { fine: true, .. }) => Form::SplitWords,
             Some(_) => Form::Bytes,
         }
     }
@@ -60,7 +67,7 @@ impl Form {
         match self {
             Form::Floats => columns * size_of::<f32>(),
             Form::Bytes | Form::Planar => columns.div_ceil(SPAN) * size_of::<ByteSpan>(),
-            Form::Words => columns.div_ceil(SPAN) * size_of::<WordSpan>(),
+            Form::Words | Form::SplitWords => columns.div_ceil(SPAN) * size_of::<WordSpan>(),
         }
     }
 }
@@ -72,7 +79,7 @@ pub(in crate::cpu) struct Activations {
     columns: usize,
     tiled: bool,
     /// By [`Form`]; those that are not needed are empty.
-    forms: [Aligned<u8>; 4],
+    forms: [Aligned<u8>; FORMS],
     counting: Vec<u32>,
 }
 
@@ -110,7 +117,7 @@ impl Activations {
         let tiled = step_rows > MAX_DECODE_ROWS;
         (self.rows, self.columns, self.tiled) = (rows, columns, tiled);
         self.counting.extend(self.counting.len() as u32..rows as u32);
-        let mut needed = [false; 4];
+        let mut needed = [false; FORMS];
         formats.iter().for_each(|&format| needed[Form::of(isa, format, tiled) as usize] = true);
         for (form, bytes) in Form::ALL.into_iter().zip(&mut self.forms) {
             bytes.reuse(if needed[form as usize] { rows * form.row_bytes(columns) } else { 0 });
@@ -151,7 +158,7 @@ fn normalise_row<S: Simd>(_: S, values: &mut [f32], norm: &Norm) {
 pub(in crate::cpu) struct Writer<'a> {
     isa: Isa,
     columns: usize,
-    forms: [Option<Disjoint<'a, u8>>; 4],
+    forms: [Option<Disjoint<'a, u8>>; FORMS],
 }
 
 impl Writer<'_> {
@@ -178,7 +185,7 @@ fn put<S: Simd>(_: S, writer: &Writer, first_row: usize, first_column: usize, va
                 match form {
                     Form::Floats => place.write(place.group * size_of_val(values), bytes_of(values)),
                     Form::Bytes | Form::Planar => put_bytes::<S::Codes>(&place, values, form == Form::Planar),
-                    Form::Words => put_words::<S::Codes>(&place, values),
+                    Form::Words | Form::SplitWords => put_words::<S::Codes>(&place, values, form == Form::SplitWords),
                 }
             }
         }
@@ -253,13 +260,23 @@ fn put_bytes<C: Codes>(place: &Place, values: &[f32; GROUP], planar: bool) {
 }
 
 #[inline(always)]
-fn put_words<C: Codes>(place: &Place, values: &[f32; GROUP]) {
+fn put_words<C: Codes>(place: &Place, values: &[f32; GROUP], split: bool) {
     let (scale, vectors) = quantize::<C>(values, 32767.0);
     let mut lanes = [[0; 32]; 4];
     for (vector, lanes) in vectors.into_iter().zip(&mut lanes) {
         vector.store(lanes);
     }
-    let codes = cast::<_, [[i32; 4]; 8]>(lanes).map(|[a, b, c, d]| [a as i16, c as i16, b as i16, d as i16]);
-    place.write_codes(bytes_of(&codes));
+    if split {
+        for (half, codes) in cast::<_, [[i32; 16]; 2]>(lanes).iter().enumerate() {
+            let side = side_of(place.group, half);
+            for kind in 0..2 {
+                let pairs: [i16; 8] = from_fn(|index| codes[2 * index + kind] as i16);
+                place.write(side / 2 * 64 + kind * 32 + side % 2 * 16, bytes_of(&pairs));
+            }
+        }
+    } else {
+        let codes = cast::<_, [[i32; 4]; 8]>(lanes).map(|[a, b, c, d]| [a as i16, c as i16, b as i16, d as i16]);
+        place.write_codes(bytes_of(&codes));
+    }
     place.write_lane(offset_of!(WordSpan, scales), scale);
 }

@@ -3,11 +3,11 @@
 use std::ptr::null;
 use std::slice::from_raw_parts;
 
-use super::activations::{ByteSpan, Form};
+use super::activations::{ByteSpan, Form, WordSpan};
 use super::{STREAMS, Tile, TileRow};
 use crate::backend::MAX_DECODE_ROWS;
 use crate::cpu::Isa;
-use crate::cpu::layouts::{Layout, SPAN, Scales, with_layout};
+use crate::cpu::layouts::{Coding, Layout, SPAN, Scales, with_layout};
 use crate::cpu::simd::{Codes, Floats, Ints, Simd, dispatch, prefetch};
 use crate::quant::Format;
 
@@ -18,13 +18,18 @@ pub(super) const READ_AHEAD: usize = 1024;
 pub(super) fn multiply(isa: Isa, tiles: &[Tile], results: &mut [TileRow]) {
     let (format, spans) = (tiles[0].weights.format, tiles[0].input.columns().div_ceil(SPAN));
     let (mut inputs, form) = ([[null(); MAX_DECODE_ROWS]; STREAMS], Form::of(isa, format, false));
+    let row_bytes = spans * input_span_bytes(Coding::of(format));
     for (Tile { input, tokens, .. }, inputs) in tiles.iter().zip(&mut inputs) {
-        let all: &[ByteSpan] = input.in_form(form);
+        let all: &[u8] = input.in_form(form);
         for (input, &token) in inputs[..tokens.len()].iter_mut().zip(*tokens) {
-            *input = all[token as usize * spans..][..spans].as_ptr();
+            *input = all[token as usize * row_bytes..][..row_bytes].as_ptr();
         }
     }
     with_layout!(format, L => dispatch!(isa, multiply_rows::<L>(tiles, &inputs, spans, results)));
+}
+
+const fn input_span_bytes(coding: Coding) -> usize {
+    if coding.fine { size_of::<WordSpan>() } else { size_of::<ByteSpan>() }
 }
 
 /// A tile's present row. Slices would cost the innermost loop a fifth of its time.
@@ -32,7 +37,7 @@ pub(super) fn multiply(isa: Isa, tiles: &[Tile], results: &mut [TileRow]) {
 struct Stream<F> {
     weights: *const u8,
     tokens: usize,
-    inputs: [*const ByteSpan; MAX_DECODE_ROWS],
+    inputs: [*const u8; MAX_DECODE_ROWS],
     sums: [F; MAX_DECODE_ROWS],
 }
 
@@ -41,7 +46,7 @@ struct Stream<F> {
 fn multiply_rows<S: Simd, L: Layout>(
     _: S,
     tiles: &[Tile],
-    inputs: &[[*const ByteSpan; MAX_DECODE_ROWS]; STREAMS],
+    inputs: &[[*const u8; MAX_DECODE_ROWS]; STREAMS],
     spans: usize,
     results: &mut [TileRow],
 ) {
@@ -57,8 +62,9 @@ fn multiply_rows<S: Simd, L: Layout>(
             for Stream { weights, tokens, inputs, sums } in &mut *streams {
                 // SAFETY: the row has `spans` whole spans.
                 let bytes = unsafe { from_raw_parts(weights.add(span * L::SPAN_BYTES), L::SPAN_BYTES) };
+                let size = input_span_bytes(L::CODING);
                 // SAFETY: so has each token's input.
-                let input = |input: *const ByteSpan| unsafe { &*input.add(span) };
+                let input = |input: *const u8| unsafe { from_raw_parts(input.add(span * size), size) };
                 prefetch(bytes, READ_AHEAD, L::SPAN_BYTES);
                 let (codes, scales) = (L::all_codes::<S::Codes>(bytes), L::scales::<S::Codes>(bytes));
                 if S::Codes::UNROLL && *tokens == 1 {
@@ -81,7 +87,28 @@ fn multiply_rows<S: Simd, L: Layout>(
 
 /// Adds a span's products to `sum`, each group's in its own lane.
 #[inline(always)]
-fn dot<C: Codes, L: Layout>(codes: [C; 8], scales: Scales<C::Floats>, input: &ByteSpan, sum: C::Floats) -> C::Floats {
+fn dot<C: Codes, L: Layout>(codes: [C; 8], scales: Scales<C::Floats>, input: &[u8], sum: C::Floats) -> C::Floats {
+    // SAFETY: the bytes are a span of the coding's form, in a buffer of such spans.
+    unsafe {
+        match L::CODING.fine {
+            true => dot_words(codes, scales.scales[0], &*input.as_ptr().cast(), sum),
+            false => dot_bytes::<C, L>(codes, scales, &*input.as_ptr().cast(), sum),
+        }
+    }
+}
+
+#[inline(always)]
+fn dot_words<C: Codes>(codes: [C; 8], scales: C::Floats, input: &WordSpan, sum: C::Floats) -> C::Floats {
+    let mut pairs = [C::splat(0); 4];
+    for (vector, (codes, values)) in codes.into_iter().zip(&input.codes).enumerate() {
+        let ([even, odd], values) = (codes.split_signed_bytes(), bytemuck::bytes_of(values));
+        pairs[vector / 2] = pairs[vector / 2].dot_words(even, C::load(values)).dot_words(odd, C::load(&values[32..]));
+    }
+    totals(pairs, 8, 255).mul_add(scales * C::Floats::load(&input.scales), sum)
+}
+
+#[inline(always)]
+fn dot_bytes<C: Codes, L: Layout>(codes: [C; 8], scales: Scales<C::Floats>, input: &ByteSpan, sum: C::Floats) -> C::Floats {
     let (Scales { scales, offsets }, signed) = (scales, L::CODING.largest.is_none());
     let largest = L::CODING.largest.map_or(255, usize::from);
     // Whether a group's second half can be added to its first before they are widened.

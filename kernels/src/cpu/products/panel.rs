@@ -83,7 +83,7 @@ fn pack_codes<S: Simd>(_: S, Unpacked(vectors): &Unpacked, coding: Coding, first
     assert!(first <= TILE_ROWS - 8);
     for (index, vector) in vectors[..SCALES].iter().enumerate() {
         let steps = transposed::<S::Codes>(vector);
-        if signed && !S::Ints::WIDE_SUMS {
+        if coding.tiles_meet_words(S::Ints::WIDE_SUMS) {
             for (codes, pair) in steps.into_iter().zip(panel.steps[16 * index..][..16].chunks_exact_mut(2)) {
                 let [even, odd] = codes.split_signed_bytes();
                 even.floats_from_bits().store(&mut pair[0][first..]);

@@ -66,7 +66,7 @@ pub(super) fn multiply_codes(isa: Isa, panel: &Panel, tile: &Tile, span: usize, 
         };
     }
     // The depth is how many steps fit a 16-bit sum: each adds up to 2 * 127 * the largest code.
-    match (coding.halves, if isa.has_wide_sums() { Some(0) } else { coding.largest }) {
+    match (coding.halves, if isa.has_wide_sums() && !coding.fine { Some(0) } else { coding.largest }) {
         (_, None) => with!(WordSpan, 8, 8),
         (false, Some(..=16)) => with!(ByteSpan, 8, 8),
         (false, Some(..=32)) => with!(ByteSpan, 8, 4),
@@ -86,7 +86,7 @@ fn code_tiles<S: Simd, X: Span, const STEPS: usize, const DEPTH: usize>(
     span: usize,
     results: &mut [TileRow],
 ) {
-    if const { S::Ints::WIDE_SUMS && (X::WORDS || DEPTH < STEPS) } {
+    if const { S::Ints::WIDE_SUMS && DEPTH < STEPS } {
         unreachable!("only narrow sums need this kernel");
     }
     let (all, spans): (&[X], _) = (&input.in_form(form)[span..], input.columns().div_ceil(SPAN));
