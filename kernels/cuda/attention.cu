@@ -45,7 +45,9 @@ DEVICE void prefetch_tile(const Cache& cache, const Slots& slots) {
 // Rows beyond the count become zeros, since a stale value could be NaN.
 DEVICE void stage_tile(u16* to, const Cache& cache, int side, const Slots& slots) {
     if (slots.count > 0) {
-        _Pragma("unroll 8") for (int turn = 0; turn < KEYS * PIECES / THREADS; turn++) {
+        // Without asynchronous copies each turn in flight holds registers, of which wide heads leave few.
+        constexpr int IN_FLIGHT = MATRIX_TIER || SINGLE || WIDTH <= 128 ? 8 : MASKED ? 1 : 2;
+        _Pragma("unroll IN_FLIGHT") for (int turn = 0; turn < KEYS * PIECES / THREADS; turn++) {
             int item = turn * THREADS + thread_id(), key = item / PIECES, column = item % PIECES * 8;
             u32 slot = SINGLE ? shuffle(turn < PIECES ? slots.own[0] : slots.own[KEYS / 32 - 1], key % 32) : slots.own[0] + key;
             u64 at = (u64)slot * WIDTH + column;

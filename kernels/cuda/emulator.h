@@ -1,4 +1,4 @@
-// Stands in for platform.cuh so that the host's C++ compiler can run the kernels in tests, with no card.
+// Stands in for platform_cuda.cuh so that the host's C++ compiler can run the kernels in tests, with no card.
 //
 // Each thread of a block is a fiber. A warp runs ahead of the others until it meets a barrier, copies land only when
 // they are awaited, and shared memory starts as NaN, so a missing barrier or wait gives a wrong result.
@@ -164,8 +164,9 @@ inline void __syncthreads() { emulator::pause(emulator::AT_BLOCK_BARRIER); }
 #define __sinf sinf
 #define __cosf cosf
 
-// ---- platform.cuh.
+// ---- platform_cuda.cuh.
 
+template <class Type> inline const Type& in_place(const Type& args) { return args; }
 inline u8* shared_memory() { return emulator::shared; }
 inline float from_half(u16 bits) { return (float)__builtin_bit_cast(_Float16, bits); }
 
@@ -276,6 +277,27 @@ template <bool TRANSPOSED> inline void load_tiles(u32 (&tiles)[4], const void* r
     for (int i = 0; i < 4; i++) {
         auto at = [&](int r, int c) -> u32 { return ((const u16*)&rows(8 * i + r))[c]; };
         tiles[i] = TRANSPOSED ? at(2 * t, g) | at(2 * t + 1, g) << 16 : at(g, 2 * t) | at(g, 2 * t + 1) << 16;
+    }
+}
+#endif
+
+#if WMMA
+// V_WMMA_F32_16X16X16_F16 in a wave of 32, lane by lane.
+template <int WORDS> inline void multiply_fragments(float (&sums)[8], const u32 (&a)[WORDS], const u32 (&b)[WORDS]) {
+    static_assert(WORDS == (WMMA == 11 ? 8 : 4));
+    struct Operands { u16 values[2][2 * WORDS]; } mine;
+    memcpy(mine.values[0], a, sizeof a), memcpy(mine.values[1], b, sizeof b);
+    auto lanes = emulator::exchange(mine);
+    int lane = threadIdx.x % 32;
+    if (WMMA == 11 && memcmp(&mine, &lanes(lane ^ 16), sizeof mine)) emulator::fail("the halves of a wave differ in a WMMA operand");
+    // gfx12 deals a row's columns to the halves of the wave in fours.
+    auto element = [&](int operand, int row, int k) {
+        if (WMMA == 11) return from_half(lanes(row).values[operand][k]);
+        return from_half(lanes(row + k / 4 % 2 * 16).values[operand][k / 8 * 4 + k % 4]);
+    };
+    for (int i = 0; i < 8; i++) {
+        int row = WMMA == 11 ? 2 * i + lane / 16 : lane / 16 * 8 + i;
+        for (int k = 0; k < 16; k++) sums[i] += element(0, row, k) * element(1, lane % 16, k);
     }
 }
 #endif

@@ -7,7 +7,7 @@ KERNEL(THREADS, TOKENS == 1 ? 2 : 1) gemv(ARGUMENTS(GemvArgs)) {
     int runs = divide_up(args.tokens, TOKENS), tile = blockIdx.x / runs, first_token = blockIdx.x % runs * TOKENS;
     int index = 0;
     while (tile >= args.products[index].end_tile) index++;
-    const GemvProduct& product = args.products[index];
+    const GemvProduct& product = in_place(args).products[index];
     const RowShape& shape = product.shape;
     Share share(product.rows, tile - product.first_tile, product.end_tile - product.first_tile);
     int first_row = share.first, rows = share.count;

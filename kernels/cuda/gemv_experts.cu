@@ -7,7 +7,7 @@ KERNEL(THREADS, 2) experts_gate_up(ARGUMENTS(ExpertsGateUpArgs)) {
     __shared__ const u8* matrices[2];
     int slot = blockIdx.y, token = blockIdx.z;
     bool routed = slot < CHOSEN;
-    const GateUp& part = routed ? args.routed : args.shared;
+    const GateUp& part = routed ? in_place(args).routed : in_place(args).shared;
     Share share(part.rows, blockIdx.x, gridDim.x);
     int first_row = share.first, rows = share.count, expert = min(thread_id(), args.experts - 1);
     const u8* own[2];
@@ -76,12 +76,12 @@ KERNEL(THREADS, 2) experts_down(ARGUMENTS(ExpertsDownArgs)) {
     // Part 0 is the routed experts, one after another, and part 1 the shared expert, which the last warps take.
     SharedCursor cursor;
     float* results = (float*)cursor.take(4 * (CHOSEN + 1) * rows);
-    u8* rings[2] = {cursor.take_ring(args.shapes[0]), cursor.take_ring(args.shapes[1])};
+    u8* rings[2] = {cursor.take_ring(in_place(args).shapes[0]), cursor.take_ring(in_place(args).shapes[1])};
     float inverse_rows = 1.0f / rows;
     auto slot_of = [=](int item) { return (int)((item + 0.5f) * inverse_rows); };
     auto weights_of = [&](int part) {
-        u32 bytes = args.shapes[part].bytes;
-        return stream_rows(part ? rings[1] : rings[0], args.shapes[part], (part ? 1 : CHOSEN) * rows, [=](int item) {
+        u32 bytes = in_place(args).shapes[part].bytes;
+        return stream_rows(part ? rings[1] : rings[0], in_place(args).shapes[part], (part ? 1 : CHOSEN) * rows, [=](int item) {
             return matrices[part * CHOSEN + slot_of(item)] + (u64)(u32)(first_row + item - slot_of(item) * rows) * bytes;
         }, part ? THREADS / 32 - min(divide_up(rows << args.shapes[1].lane_bits, 32), THREADS / 32) : 0);
     };
@@ -97,7 +97,7 @@ KERNEL(THREADS, 2) experts_down(ARGUMENTS(ExpertsDownArgs)) {
     await_inputs();
     _Pragma("unroll 1") for (int part = 0; part < (joined ? 1 : parts); part++) {
         const float* hidden = (const float*)args.hidden.data + index_of(args.hidden, token, part * 32 * routed_groups);
-        prepare<4>(inputs_of(part), args.shapes[part].plain, [&](int column) { return load4(hidden, column); }, [](float4 x) { return x; });
+        prepare<4>(inputs_of(part), in_place(args).shapes[part].plain, [&](int column) { return load4(hidden, column); }, [](float4 x) { return x; });
     }
     await_copies<0>();
     __syncthreads();

@@ -4,10 +4,10 @@ use std::io::Write;
 
 use anyhow::{Result, ensure};
 use serde_json::json;
-use strata_kernels::conformance;
 use strata_kernels::quant::Format;
+use strata_kernels::{conformance, gpu};
 
-use crate::settings::{DEFAULT_MODEL, Settings};
+use crate::settings::{DEFAULT_MODEL, Kernels, Settings};
 use crate::timing::{self, ProductTiming};
 use crate::{memory, weights};
 
@@ -16,6 +16,14 @@ pub struct Arguments {
     /// Time the products, and leave out the checks of the other kernels
     #[arg(long)]
     products_only: bool,
+
+    /// Compile every kernel for an architecture, such as gfx1031 or sm_86, and list what each takes; needs no card
+    #[arg(long, value_name = "ARCH", conflicts_with_all = ["products_only", "json"])]
+    compile: Option<String>,
+
+    /// With --compile, only the kernels of these conformance cases, such as experts/Q2_0/
+    #[arg(long, value_name = "PREFIXES", value_delimiter = ',', requires = "compile")]
+    cases: Vec<String>,
 
     /// Print one JSON object instead of text, with any failures inside it
     #[arg(long)]
@@ -26,7 +34,10 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: Arguments) -> Result<()> {
-    let Arguments { products_only, json, settings } = arguments;
+    let Arguments { products_only, compile, cases, json, settings } = arguments;
+    if let Some(architecture) = compile {
+        return list_kernels(&architecture, &cases, &settings);
+    }
     // The default model's shapes are known, so that a first check downloads nothing.
     let model = (settings.model != DEFAULT_MODEL).then(|| weights::open(&settings.model)).transpose()?;
     let device = memory::open_device(&settings)?;
@@ -73,6 +84,26 @@ pub fn run(arguments: Arguments) -> Result<()> {
     products.iter().try_for_each(|product| writeln!(out, "{}", row(product)))?;
     let wrong = failures.len() + products.iter().filter(|product| product.error.is_some()).count();
     ensure!(wrong == 0, "{wrong} checks failed: report them with the text above");
+    Ok(())
+}
+
+fn list_kernels(architecture: &str, cases: &[String], settings: &Settings) -> Result<()> {
+    let prefixes: Vec<&str> = cases.iter().map(String::as_str).collect();
+    let listing = gpu::compile_for(architecture, settings.kernels == Kernels::Portable, &prefixes)?;
+    ensure!(!listing.kernels.is_empty(), "no conformance case begins with {}", cases.join(" or "));
+    let mut out = std::io::stdout().lock();
+    writeln!(out, "{architecture}, {} tier, {}", listing.tier, listing.compiler)?;
+    writeln!(out, "{:<17} registers spilled B shared B capped {:<12} variant", "kernel", "code hash")?;
+    for variant in &listing.kernels {
+        let (capped, hash) = (if variant.capped { "yes" } else { "no" }, variant.code_hash());
+        for gpu::Usage { kernel, registers, spilled_bytes, shared_bytes } in &variant.usage {
+            let name = &variant.name;
+            writeln!(
+                out,
+                "{kernel:<17} {registers:>9} {spilled_bytes:>9} {shared_bytes:>8} {capped:>6} {hash} {name}"
+            )?;
+        }
+    }
     Ok(())
 }
 

@@ -7,17 +7,17 @@ use strata_kernels::cpu::Cpu;
 use strata_kernels::gpu::{Gpu, Vendor};
 use strata_kernels::reference::Reference;
 
-use crate::settings::{BackendChoice, Settings};
+use crate::settings::{BackendChoice, Kernels, Settings};
 
 type Opened = strata_kernels::Result<Box<dyn Device>>;
 
 pub fn open_device(settings: &Settings) -> Result<Box<dyn Device>> {
-    Ok(choose(settings, open_gpu)?)
+    Ok(choose(settings, |vendor, index| open_gpu(vendor, index, settings.kernels == Kernels::Portable))?)
 }
 
 /// `vendor` is `Cuda` or `Hip`.
-fn open_gpu(vendor: BackendChoice, index: usize) -> Opened {
-    Ok(Box::new(Gpu::open(if vendor == BackendChoice::Hip { Vendor::Hip } else { Vendor::Cuda }, index)?))
+fn open_gpu(vendor: BackendChoice, index: usize, portable: bool) -> Opened {
+    Ok(Box::new(Gpu::open(if vendor == BackendChoice::Hip { Vendor::Hip } else { Vendor::Cuda }, index, portable)?))
 }
 
 /// A named back end works or fails. `auto` takes the first card that works, and says why it passed over any other.

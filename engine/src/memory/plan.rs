@@ -84,6 +84,9 @@ pub fn plan(
                 "the weights do not fit in RAM, so they are read from disk again and again, which is slow".into(),
             );
         }
+        (Room::Vram { unified: true, .. }, Some(_)) => {
+            notes.push("the card shares the RAM, so experts beyond its cache are read from the mapped file".into());
+        }
         (Room::Vram { ram, .. }, Some((offload, cache))) if !offload.pins => {
             let (staging, available) = (mib(STAGING_RAM), mib(ram));
             ensure!(ram >= STAGING_RAM, "staging needs {staging} of RAM, but only {available} is available; free some");
@@ -120,7 +123,8 @@ impl Planning<'_> {
         let fixed = (self.footprint_of)(&Limits { offload: Some(offload), ..limits })?;
         let cache = fixed.cache.unwrap_or_default();
         let pool_bytes = self.room.bytes().saturating_sub(fixed.total()).max(cache.least_pool_bytes);
-        let pins = matches!(self.room, Room::Vram { ram, .. } if cache.host_bytes + UNPINNED_RAM <= ram);
+        let pins =
+            matches!(self.room, Room::Vram { ram, unified: false, .. } if cache.host_bytes + UNPINNED_RAM <= ram);
         self.resident(Limits { offload: Some(Offload { pool_bytes, pins, ..offload }), ..limits })
     }
 

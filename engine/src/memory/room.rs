@@ -20,6 +20,8 @@ pub enum Room {
         driver: usize,
         /// Available for experts.
         ram: usize,
+        /// The card's memory is that RAM, so pinned experts would be held twice.
+        unified: bool,
     },
 }
 
@@ -32,6 +34,7 @@ impl Room {
                 budget: settings.vram_budget_mib.map(|mib| mib << 20),
                 driver: device.driver_vram,
                 ram: available_ram()?,
+                unified: device.unified_memory,
             },
             None => Room::Ram(available_ram()?),
         })

@@ -5,7 +5,7 @@ mod values;
 use clap::builder::RangedU64ValueParser;
 use strata_kernels::backend::{Description, KvType, Limits, MAX_DECODE_ROWS, Route};
 
-pub use values::{BackendChoice, CpuShare, Prefill, PromptGemm};
+pub use values::{BackendChoice, CpuShare, Kernels, Prefill, PromptGemm};
 
 pub const DEFAULT_MODEL: &str = "ibm-granite/granite-3.1-1b-a400m-instruct";
 
@@ -27,6 +27,10 @@ pub struct Settings {
     /// Which card, counted from 0
     #[arg(long, value_name = "N", default_value_t = 0)]
     pub gpu: usize,
+
+    /// The GPU's kernels; portable leaves its matrix units unused
+    #[arg(long, value_enum, default_value_t)]
+    pub kernels: Kernels,
 
     /// CPU threads [default: one for each core]
     #[arg(long, value_name = "N", value_parser = within(1, 1024))]

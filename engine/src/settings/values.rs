@@ -19,6 +19,13 @@ pub enum BackendChoice {
     Reference,
 }
 
+#[derive(clap::ValueEnum, Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Kernels {
+    #[default]
+    Auto,
+    Portable,
+}
+
 /// The aliases are the values of `STRATA_HIP_PROMPT_F16`.
 #[derive(clap::ValueEnum, Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum PromptGemm {

@@ -79,6 +79,8 @@ pub struct Description {
     pub free_vram: Option<usize>,
     /// A generous estimate of the VRAM that the driver takes for us: the context, kernels and graphs.
     pub driver_vram: usize,
+    /// The card's memory is the machine's RAM.
+    pub unified_memory: bool,
     /// A card's, as its compiler spells it.
     pub architecture: Option<String>,
 }

@@ -12,7 +12,10 @@ mod tests;
 pub mod tolerance;
 mod trial;
 
+use std::time::Duration;
+
 use crate::backend::Device;
+use crate::quant::Format;
 use crate::{Error, Result};
 use builder::Builder;
 use trial::Trial;
@@ -86,8 +89,12 @@ pub(crate) fn assert_same_bits(device: &dyn Device, others: &[&dyn Device], pref
     }
 }
 
-/// A case's network, for other modules' tests.
-#[cfg(test)]
+/// How long the device takes over a prompt's experts in this format.
+pub(crate) fn time_experts(device: &dyn Device, format: Format) -> Result<Duration> {
+    cases::expert_workload(Builder::new(0), format).time_last_step(device)
+}
+
+/// A case's network.
 pub(crate) fn example(name: &str) -> (crate::network::Network, crate::backend::Limits) {
     let trial = cases().iter().find(|case| case.name == name).expect(name).trial();
     (trial.network, trial.limits)

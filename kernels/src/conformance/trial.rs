@@ -1,5 +1,7 @@
 //! A case with all its numbers drawn, and how it is played on a device.
 
+use std::time::{Duration, Instant};
+
 use super::script::Call;
 use crate::backend::{Backend, Chunk, Device, Limits, Row, Sampling};
 use crate::network::{Buffer, Network};
@@ -73,6 +75,21 @@ impl Trial {
             }
         }
         Ok(observations)
+    }
+
+    /// The shortest of a few plays of the last step, which is a prompt from position 0.
+    pub fn time_last_step(&self, device: &dyn Device) -> Result<Duration> {
+        let (mut backend, mut shortest) = (device.load(self.network.clone(), self.limits)?, Duration::MAX);
+        for Step { call, tokens, inputs } in self.steps.iter().chain(self.steps.last().into_iter().cycle().take(8)) {
+            inputs.iter().try_for_each(|(buffer, values)| backend.write(*buffer, values))?;
+            let began = Instant::now();
+            make(&mut *backend, call, tokens)?;
+            if let Call::Prompt { .. } = call {
+                backend.read(self.observed[0], 0..1)?;
+                shortest = shortest.min(began.elapsed());
+            }
+        }
+        Ok(shortest)
     }
 }
 

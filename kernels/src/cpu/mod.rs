@@ -62,6 +62,7 @@ impl Cpu {
             compiler: None,
             free_vram: None,
             driver_vram: 0,
+            unified_memory: false,
             architecture: None,
         };
         Cpu { isa, threads, description }

@@ -47,8 +47,8 @@ pub struct Kernels {
 impl Kernels {
     pub fn load(driver: Arc<dyn Driver>, toolchain: Arc<Toolchain>, variants: HashSet<Variant>) -> Result<Kernels> {
         let mut kernels = Kernels { driver, toolchain, functions: HashMap::new() };
-        for (variant, code) in kernels.toolchain.build_all(variants)? {
-            kernels.add(variant, &code)?;
+        for (variant, built) in kernels.toolchain.build_all(variants)? {
+            kernels.add(variant, &built.code)?;
         }
         Ok(kernels)
     }
@@ -65,7 +65,7 @@ impl Queue for Kernels {
     unsafe fn launch(&mut self, variant: Variant, entry: usize, shape: Shape, arguments: *const c_void) -> Result<()> {
         // The survey tries a few lengths of prompt; another may choose a tile that none of those did.
         if !self.functions.contains_key(&variant) {
-            self.add(variant.clone(), &self.toolchain.build(&variant)?)?;
+            self.add(variant.clone(), &self.toolchain.build(&variant)?.code)?;
         }
         // SAFETY: the caller vouches for the arguments.
         unsafe { self.driver.launch(self.functions[&variant][entry], shape, arguments) }

@@ -1,23 +1,61 @@
 //! The conformance cases on a card, on the emulator, and through the compiler alone.
 
-use std::collections::HashSet;
+use std::process::Command;
 use std::sync::Mutex;
 
 use super::cache::tests::*;
+use super::compile::{Compiler, Variant};
 use super::driver::emulator::{Emulator, HostCompiler};
 use super::*;
-use crate::backend::Offload;
-use crate::conformance::{assert_conforms, cases, example};
+use crate::Error;
+use crate::conformance::{assert_conforms, cases};
+use crate::quant::Format;
+
+/// The first card of either vendor.
+fn open(portable: bool) -> Gpu {
+    let found = [Vendor::Cuda, Vendor::Hip].map(|vendor| Gpu::open(vendor, 0, portable));
+    found.into_iter().find(|gpu| !matches!(gpu, Err(Error::NoDevice(_)))).expect("there is no card").unwrap()
+}
 
 fn card(tier: Tier) -> Gpu {
-    let gpu = Gpu::open_tier(Vendor::Cuda, 0, tier).unwrap();
-    assert_eq!(gpu.description.kernels, tier.name(), "this card lacks the tier");
+    let gpu = open(tier == Tier::Portable);
+    assert_eq!(gpu.toolchain.tier == Tier::Portable, tier == Tier::Portable, "this card has no matrix units");
     Gpu { separate_allocations: true, ..gpu }
 }
 
 fn emulator(tier: Tier) -> Gpu {
-    let connect: Connect = Box::new(|| Ok(Arc::new(Emulator::new())));
-    Gpu::new("emulator", connect, || Ok(Box::new(HostCompiler)), tier).unwrap()
+    let connect: Connect = Arc::new(|| Ok(Arc::new(Emulator::new())));
+    Gpu::new("emulator", connect, |architecture| Ok(Toolchain::with(Arc::new(HostCompiler), architecture, tier)))
+        .unwrap()
+}
+
+/// Gets the activation wrong wherever a cap is asked for.
+struct WrongWhenCapped(Arc<dyn Compiler>);
+
+impl Compiler for WrongWhenCapped {
+    fn name(&self) -> String {
+        format!("{}, wrong when capped", self.0.name())
+    }
+
+    fn platform(&self) -> &'static str {
+        self.0.platform()
+    }
+
+    fn compile(&self, variant: &Variant, source: &str, architecture: &str) -> Result<(Vec<u8>, String)> {
+        let wrong = variant.expert_format().is_some() && source.contains("#define CAPPED 1");
+        let source = if wrong { source.replace("return x * sigmoid(x);", "return x;") } else { source.into() };
+        self.0.compile(variant, &source, architecture)
+    }
+}
+
+fn a_miscompiled_cap_is_not_used() {
+    let (mut gpu, cache) = (open(true), tempfile::tempdir().unwrap());
+    let compiler = Arc::new(WrongWhenCapped(gpu.toolchain.compiler.clone()));
+    gpu.toolchain = Toolchain { compiler, doubts_caps: false, cache: Some(cache.path().into()), ..gpu.toolchain };
+    let case = cases().into_iter().find(|case| case.name == "experts/Q2_0/fused").unwrap();
+    assert!(matches!(case.check(&gpu), Err(Error::Mismatch(_))));
+    gpu.toolchain.doubts_caps = true;
+    case.check(&gpu).unwrap();
 }
 
 macro_rules! on_card {
@@ -27,22 +65,28 @@ macro_rules! on_card {
                 use super::super::*;
 
                 #[test]
-                #[ignore = "needs an NVIDIA card of sm_80 or later"]
+                #[ignore = "needs a card with matrix units"]
                 fn matrix() {
                     assert_conforms(&card(Tier::Matrix), concat!(stringify!($family), "/"));
                 }
 
                 #[test]
-                #[ignore = "needs an NVIDIA card"]
+                #[ignore = "needs a card"]
                 fn portable() {
                     assert_conforms(&card(Tier::Portable), concat!(stringify!($family), "/"));
                 }
             })*
 
             #[test]
-            #[ignore = "needs an NVIDIA card"]
+            #[ignore = "needs a card"]
             fn whole_models_in_one_arena() {
-                super::assert_conforms(&super::Gpu::open(super::Vendor::Cuda, 0).unwrap(), "model/");
+                super::assert_conforms(&super::open(false), "model/");
+            }
+
+            #[test]
+            #[ignore = "needs a card"]
+            fn a_miscompiled_cap_is_not_used() {
+                super::a_miscompiled_cap_is_not_used();
             }
 
             #[test]
@@ -97,47 +141,72 @@ fn emulated_expert_cache_changes_no_bit_and_shares_misses_with_the_cpu() {
     assert_misses_are_counted_and_become_hits(&gpu);
 }
 
-/// The variants that the cases of these prefixes load, with limits large enough for the wide tiles.
-fn variants(tier: Tier, prefixes: &str) -> HashSet<compile::Variant> {
-    let names = cases().into_iter().map(|case| case.name);
-    let wanted = names.filter(|name| prefixes.split(',').any(|prefix| name.starts_with(prefix)));
-    let survey = |name: String| {
-        let (network, limits) = example(&name);
-        let offload = Offload {
-            pool_bytes: 0,
-            pins: true,
-            streaming_tokens: 0,
-            cpu_share: None,
-            threads: None,
-            pool_tasks: None,
-        };
-        let limits = Limits { chunk: 8192, context: 32768, offload: Some(offload), ..limits };
-        Program::new(network, limits, tier, 32, false).survey().unwrap()
-    };
-    wanted.flat_map(survey).collect()
+#[test]
+#[ignore = "needs a C++ compiler and some minutes"]
+fn emulated_wmma_fragments_give_the_references_products() {
+    for tier in [Tier::Wmma11, Tier::Wmma12] {
+        emulate(tier, "project/Q8_0/,experts/Q2_0/fused,experts/tiles/Q8_0/plain");
+    }
 }
 
-/// `STRATA_ARCHITECTURES` replaces the list.
+/// `STRATA_ARCHITECTURES` replaces the list, and `STRATA_CASES` narrows the kernels.
+fn listings(architectures: &str) -> impl Iterator<Item = (String, Listing)> {
+    let architectures = std::env::var("STRATA_ARCHITECTURES").unwrap_or(architectures.into());
+    let cases = std::env::var("STRATA_CASES").unwrap_or_default();
+    architectures.split(',').map(String::from).collect::<Vec<_>>().into_iter().map(move |architecture| {
+        let listing = compile_for(&architecture, false, &cases.split_terminator(',').collect::<Vec<_>>()).unwrap();
+        println!("{architecture}: {} variants", listing.kernels.len());
+        let elsewhere = |name: &str| ["gemm_matrix", "gemm_wmma"].contains(&name) && !name.ends_with(listing.tier);
+        let is_portable_product = |name: &str| name == "gemm_portable" && listing.tier == "matrix";
+        for name in lower::FAMILIES.iter().map(|family| family.name).filter(|_| cases.is_empty()) {
+            let built = listing.kernels.iter().any(|kernel| kernel.name.split(' ').next() == Some(name));
+            assert!(built || elsewhere(name) || is_portable_product(name), "{name} was left out");
+        }
+        (architecture, listing)
+    })
+}
+
 #[test]
 #[ignore = "needs NVRTC"]
-fn every_kernel_compiles_for_every_architecture() {
-    let architectures = std::env::var("STRATA_ARCHITECTURES").unwrap_or("sm_75,sm_86,sm_89,sm_90,sm_120".into());
-    let prefixes = std::env::var("STRATA_CASES").unwrap_or("model/,large/,project/mixed_formats".into());
-    for architecture in architectures.split(',') {
-        let tier = if architecture == "sm_75" { Tier::Portable } else { Tier::Matrix };
-        let variants = variants(tier, &prefixes);
-        let compiler = Box::new(Nvrtc::load().unwrap());
-        let toolchain =
-            Toolchain { compiler, architecture: architecture.into(), tier, cache: Toolchain::default_cache() };
-        let built = toolchain.build_all(variants).unwrap();
-        println!("{architecture}: {} variants", built.len());
-        let other_tier = if tier == Tier::Matrix { "gemm_portable" } else { "gemm_matrix" };
-        for family in lower::FAMILIES.iter().filter(|family| family.name != other_tier) {
+fn every_kernel_compiles_for_nvidia() {
+    for (architecture, listing) in listings("sm_75,sm_86,sm_89,sm_90,sm_120") {
+        assert!(listing.kernels.iter().all(|kernel| kernel.code.starts_with(b"\x7fELF")), "{architecture}");
+    }
+}
+
+/// What a kernel's products must have become. `None` for the kernels that multiply no weights and no keys.
+fn multiplier(kernel: &str) -> Option<&'static str> {
+    let mut words = kernel.split(' ');
+    match words.next()? {
+        "gemm_wmma" => Some("v_wmma_f32_16x16x16_f16"),
+        "gemm_portable" if kernel.ends_with("EXACT=0") => Some("_dot2"),
+        "attention" => Some("_dot2"),
+        _ => {
+            let bits: usize = words.find_map(|word| word.strip_prefix("FORMATS="))?.parse().unwrap();
+            Format::ALL
+                .iter()
+                .any(|&format| format.is_quantized() && bits >> format as usize & 1 == 1)
+                .then_some("_dot4")
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs hiprtc and llvm-objdump"]
+fn every_kernel_compiles_for_amd() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    for (architecture, listing) in listings("gfx1012,gfx1030,gfx1031,gfx1100,gfx1150,gfx1151,gfx1200,gfx1201") {
+        for kernel in &listing.kernels {
+            let name = format!("{} on {architecture}", kernel.name);
             assert!(
-                built.iter().any(|(variant, _)| variant.family.name == family.name),
-                "{} was left out",
-                family.name
+                !kernel.usage.is_empty() && kernel.usage.iter().all(|usage| usage.spilled_bytes == 0),
+                "{name} spills"
             );
+            let Some(instruction) = multiplier(&kernel.name) else { continue };
+            std::fs::write(&file, &kernel.code).unwrap();
+            let text = Command::new("llvm-objdump").arg("-d").arg(file.path()).output().unwrap().stdout;
+            let text = String::from_utf8(text).unwrap();
+            assert!(text.contains(instruction), "{name} has no {instruction}");
         }
     }
 }

@@ -45,6 +45,7 @@ impl Device for Reference {
             compiler: None,
             free_vram: None,
             driver_vram: 0,
+            unified_memory: false,
             architecture: None,
         });
         &DESCRIPTION

@@ -28,7 +28,7 @@ fn planned(flags: &[&str], room: Room) -> Result<Plan> {
 
 fn card(free: usize, budget: Option<usize>, ram: usize) -> Room {
     let budget = budget.map(|mib| mib * MIB);
-    Room::Vram { free: free * MIB, reserve: 512 * MIB, budget, driver: 400 * MIB, ram: ram * MIB }
+    Room::Vram { free: free * MIB, reserve: 512 * MIB, budget, driver: 400 * MIB, ram: ram * MIB, unified: false }
 }
 
 fn vram(mib: usize) -> Room {
@@ -75,6 +75,12 @@ fn experts_that_fit_are_resident_and_others_get_all_that_is_left_as_a_cache() {
     assert_eq!((chunk("auto:3000").unwrap(), chunk("777").unwrap()), (3000, 777));
     let error = planned_with(true, &["--prefill=30000", "--max-context=32768"], vram(5600)).unwrap_err().to_string();
     assert!(error.contains("needs 6674 MiB") && error.contains("a smaller --prefill"), "{error}");
+}
+
+#[test]
+fn a_card_that_shares_the_ram_pins_no_second_copy() {
+    let room = Room::Vram { free: 12_000 * MIB, reserve: 0, budget: None, driver: 0, ram: 1 << 40, unified: true };
+    assert!(!planned_with(true, &[], room).unwrap().limits.offload.unwrap().pins);
 }
 
 #[test]

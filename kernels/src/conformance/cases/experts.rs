@@ -121,6 +121,12 @@ fn add_layers(cases: &mut Cases) {
     }
 }
 
+/// A prompt whose time is nearly all in the fused experts: 16 of Flash-Next's width, with 128 tokens each.
+pub fn workload(builder: Builder, format: Format) -> Trial {
+    let layer = Layer { shape: [16, 2560, 768], chosen: 4, ..Layer::of(format) };
+    experts(builder, &layer, Script::new().route(Route { fused_experts: true, ..Route::default() }).prompt(0, &[512]))
+}
+
 fn add_f16_route(cases: &mut Cases) {
     for format in KINDS {
         for (way, fused_experts) in [("plain", false), ("fused", true)] {

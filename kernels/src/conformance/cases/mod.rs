@@ -7,6 +7,8 @@ mod products;
 mod sampling;
 mod streams;
 
+pub use experts::workload as expert_workload;
+
 use super::Case;
 use super::builder::Builder;
 use super::trial::Trial;

@@ -108,7 +108,12 @@ fn dot_words<C: Codes>(codes: [C; 8], scales: C::Floats, input: &WordSpan, sum: 
 }
 
 #[inline(always)]
-fn dot_bytes<C: Codes, L: Layout>(codes: [C; 8], scales: Scales<C::Floats>, input: &ByteSpan, sum: C::Floats) -> C::Floats {
+fn dot_bytes<C: Codes, L: Layout>(
+    codes: [C; 8],
+    scales: Scales<C::Floats>,
+    input: &ByteSpan,
+    sum: C::Floats,
+) -> C::Floats {
     let (Scales { scales, offsets }, signed) = (scales, L::CODING.largest.is_none());
     let largest = L::CODING.largest.map_or(255, usize::from);
     // Whether a group's second half can be added to its first before they are widened.

@@ -1,20 +1,23 @@
 //! From a kernel family and its constants to machine code, through a cache on disk.
 
 mod cache;
-mod nvrtc;
+mod rtc;
 mod source;
+mod usage;
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::num::NonZero;
 use std::path::PathBuf;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 use std::thread;
 
-pub use nvrtc::Nvrtc;
+use rtc::Rtc;
 pub use source::{Entry, Family, Variant};
+pub use usage::Usage;
 
-use super::Tier;
+use super::{Tier, Vendor};
 use crate::Result;
+use crate::quant::Format;
 
 pub trait Compiler: Send + Sync {
     /// With its version, which is part of the cache's keys.
@@ -23,40 +26,92 @@ pub trait Compiler: Send + Sync {
     /// The header that hides this compiler's platform.
     fn platform(&self) -> &'static str;
 
-    fn compile(&self, variant: &Variant, source: &str, architecture: &str) -> Result<Vec<u8>>;
+    /// The code and the log.
+    fn compile(&self, variant: &Variant, source: &str, architecture: &str) -> Result<(Vec<u8>, String)>;
+}
+
+/// Whether a kernel is held to as few registers as let its stated number of blocks share a processor.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Cap {
+    Capped,
+    Uncapped,
+}
+
+pub struct Built {
+    pub code: Vec<u8>,
+    pub cap: Cap,
+    pub usage: Vec<Usage>,
+}
+
+impl Built {
+    pub fn spilled_bytes(&self) -> usize {
+        self.usage.iter().map(|usage| usage.spilled_bytes).sum()
+    }
 }
 
 /// Compiles for one architecture and tier. Needs no card.
+#[derive(Clone)]
 pub struct Toolchain {
-    pub compiler: Box<dyn Compiler>,
+    pub compiler: Arc<dyn Compiler>,
     pub architecture: String,
     pub tier: Tier,
     /// `None` compiles every time.
     pub cache: Option<PathBuf>,
+    /// The caps were measured with NVRTC. With another compiler, each must earn its place.
+    pub doubts_caps: bool,
+    /// For the products of a prompt's experts, by format.
+    pub chosen_caps: HashMap<Format, Cap>,
 }
 
 impl Toolchain {
-    /// `STRATA_CACHE` replaces the system's folder for caches, as it does for models.
-    pub fn default_cache() -> Option<PathBuf> {
-        let root =
-            std::env::var_os("STRATA_CACHE").map(PathBuf::from).or_else(|| Some(dirs::cache_dir()?.join("strata")));
-        Some(root?.join("kernels"))
+    /// The vendor's compiler, with the architecture's best tier or only the `portable` one.
+    pub fn new(architecture: &str, portable: bool) -> Result<Toolchain> {
+        let (vendor, best) = Tier::of(architecture)?;
+        let tier = if portable { Tier::Portable } else { best };
+        let toolchain = Toolchain::with(Arc::new(Rtc::load(vendor)?), architecture, tier);
+        Ok(Toolchain { doubts_caps: vendor == Vendor::Hip, ..toolchain })
     }
 
-    pub fn build(&self, variant: &Variant) -> Result<Vec<u8>> {
-        let source = variant.source(self.compiler.platform(), self.tier);
-        let compile = || self.compiler.compile(variant, &source, &self.architecture);
-        let Some(folder) = &self.cache else { return compile() };
-        cache::get_or_insert(
-            folder,
-            variant.family.name,
-            &[&self.compiler.name(), &self.architecture, &source],
-            compile,
-        )
+    pub fn with(compiler: Arc<dyn Compiler>, architecture: &str, tier: Tier) -> Toolchain {
+        // `STRATA_CACHE` replaces the system's folder for caches, as it does for models.
+        let root =
+            std::env::var_os("STRATA_CACHE").map(PathBuf::from).or_else(|| Some(dirs::cache_dir()?.join("strata")));
+        let (architecture, cache) = (architecture.into(), root.map(|root| root.join("kernels")));
+        Toolchain { compiler, architecture, tier, cache, doubts_caps: false, chosen_caps: HashMap::new() }
+    }
+
+    /// What `make` gave for this compiler, architecture and `inputs`, now or on an earlier start.
+    pub fn remembered(&self, name: &str, inputs: &str, make: impl FnOnce() -> Result<Vec<u8>>) -> Result<Vec<u8>> {
+        let Some(folder) = &self.cache else { return make() };
+        cache::get_or_insert(folder, name, &[&self.compiler.name(), &self.architecture, inputs], make)
+    }
+
+    /// With the cap that was chosen for it; else capped, unless that is in doubt and spills more.
+    pub fn build(&self, variant: &Variant) -> Result<Built> {
+        if let Some(&cap) = variant.expert_format().and_then(|format| self.chosen_caps.get(&format)) {
+            return self.build_with(variant, cap);
+        }
+        let capped = self.build_with(variant, Cap::Capped)?;
+        if !self.doubts_caps || capped.spilled_bytes() == 0 {
+            return Ok(capped);
+        }
+        let uncapped = self.build_with(variant, Cap::Uncapped)?;
+        Ok(if uncapped.spilled_bytes() < capped.spilled_bytes() { uncapped } else { capped })
+    }
+
+    pub fn build_with(&self, variant: &Variant, cap: Cap) -> Result<Built> {
+        let source = variant.source(self.compiler.platform(), self.tier, cap);
+        // An entry is the log, a NUL, and the code.
+        let entry = self.remembered(variant.family.name, &source, || {
+            let (code, log) = self.compiler.compile(variant, &source, &self.architecture)?;
+            Ok([log.as_bytes(), &[0], &code].concat())
+        })?;
+        let end = entry.iter().position(|&byte| byte == 0).expect("the cache has checked the entry's digest");
+        Ok(Built { code: entry[end + 1..].to_vec(), cap, usage: usage::read(&String::from_utf8_lossy(&entry[..end])) })
     }
 
     /// Builds on every core.
-    pub fn build_all(&self, variants: HashSet<Variant>) -> Result<Vec<(Variant, Vec<u8>)>> {
+    pub fn build_all(&self, variants: HashSet<Variant>) -> Result<Vec<(Variant, Built)>> {
         let threads = thread::available_parallelism().map_or(1, NonZero::get).min(variants.len());
         let waiting = Mutex::new(variants.into_iter());
         let next = || waiting.lock().expect("taking a variant cannot panic").next();

@@ -4,6 +4,7 @@ use std::fmt::{self, Write};
 use std::hash::{Hash, Hasher};
 use std::sync::LazyLock;
 
+use super::Cap;
 use crate::backend::PAGE_TOKENS;
 use crate::gpu::Tier;
 use crate::gpu::abi::Definitions;
@@ -55,8 +56,17 @@ impl fmt::Display for Variant {
 }
 
 impl Variant {
-    pub fn source(&self, platform: &str, tier: Tier) -> String {
-        let mut source = format!("#define MATRIX_TIER {}\n{platform}{}", u8::from(tier == Tier::Matrix), *STRUCTS);
+    /// The weights' format, if this multiplies a prompt's tokens by their experts.
+    pub fn expert_format(&self) -> Option<Format> {
+        let constant = |wanted| self.constants.iter().find(|(name, _)| *name == wanted).map(|(_, value)| *value);
+        let format = constant("FORMAT").filter(|_| constant("GROUPED") == Some(1))?;
+        Format::ALL.iter().copied().find(|&known| known as usize == format)
+    }
+
+    pub fn source(&self, platform: &str, tier: Tier, cap: Cap) -> String {
+        let (matrix, wmma, capped) = (u8::from(tier == Tier::Matrix), tier.wmma(), u8::from(cap == Cap::Capped));
+        let mut source = format!("#define MATRIX_TIER {matrix}\n#define WMMA {wmma}\n#define CAPPED {capped}\n");
+        source.extend([platform, &STRUCTS]);
         for (name, value) in [("PAGE_TOKENS", PAGE_TOKENS)].iter().chain(&self.constants) {
             let _ = writeln!(source, "constexpr int {name} = {value};");
         }

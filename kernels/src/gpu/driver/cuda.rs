@@ -10,9 +10,6 @@ use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUfunction_attr
 use super::{Address, Card, Driver, Function, Graph, Lane, Module, Shape};
 use crate::{Error, Result};
 
-/// Turing: the oldest that CUDA 13's compiler knows.
-const OLDEST_CAPABILITY: i32 = 75;
-
 fn describe(call: &str, DriverError(code): DriverError) -> Error {
     Error::Device(format!("CUDA's {call} failed with {code:?}"))
 }
@@ -81,14 +78,8 @@ impl Cuda {
                 name: result::device::get_name(device).map_err(|error| describe("cuDeviceGetName", error))?,
                 architecture: format!("sm_{capability}"),
                 processors: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize,
-                has_matrix_tier: capability >= 80,
+                unified_memory: attribute(Attribute::CU_DEVICE_ATTRIBUTE_INTEGRATED)? != 0,
             };
-            if capability < OLDEST_CAPABILITY {
-                return Err(Error::MissingLibrary(format!(
-                    "{} is {}, and the CUDA kernels need sm_{OLDEST_CAPABILITY} or later; use --backend cpu",
-                    card.name, card.architecture
-                )));
-            }
             let shared_limit = attribute(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?;
             call!(cuDevicePrimaryCtxRetain(&mut context, device))?;
             call!(cuCtxSetCurrent(context))?;

@@ -25,7 +25,7 @@ impl Compiler for HostCompiler {
         include_str!("../../../cuda/emulator.h")
     }
 
-    fn compile(&self, variant: &Variant, source: &str, _architecture: &str) -> Result<Vec<u8>> {
+    fn compile(&self, variant: &Variant, source: &str, _architecture: &str) -> Result<(Vec<u8>, String)> {
         let folder = tempfile::tempdir().unwrap();
         let entries =
             variant.family.entries.iter().map(|entry| format!("EMULATE({}, {})\n", entry.name, entry.arguments));
@@ -40,7 +40,7 @@ impl Compiler for HostCompiler {
         if !output.status.success() {
             return Err(Error::Device(format!("{variant}: {}", String::from_utf8_lossy(&output.stderr))));
         }
-        Ok(fs::read(folder.path().join("kernel.so")).unwrap())
+        Ok((fs::read(folder.path().join("kernel.so")).unwrap(), String::new()))
     }
 }
 
@@ -55,7 +55,7 @@ pub struct Emulator {
 
 impl Emulator {
     pub fn new() -> Emulator {
-        let card = Card { name: "emulator".into(), architecture: "host".into(), processors: 4, has_matrix_tier: true };
+        let card = Card { name: "emulator".into(), architecture: "host".into(), processors: 4, unified_memory: false };
         Emulator { card, allocations: Mutex::default(), libraries: Mutex::default(), in_flight: Mutex::default() }
     }
 }

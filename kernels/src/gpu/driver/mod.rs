@@ -3,6 +3,8 @@
 pub mod cuda;
 #[cfg(test)]
 pub mod emulator;
+#[cfg(feature = "hip")]
+pub mod hip;
 
 use std::ffi::c_void;
 
@@ -26,7 +28,7 @@ pub struct Card {
     /// As the compiler spells it, such as `sm_86`.
     pub architecture: String,
     pub processors: usize,
-    pub has_matrix_tier: bool,
+    pub unified_memory: bool,
 }
 
 #[derive(Clone, Copy, Debug)]

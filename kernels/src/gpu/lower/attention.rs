@@ -100,7 +100,7 @@ impl Tiling {
 
     /// As large as the registers and the tier's shared memory allow.
     fn shared_keys(width: usize, masked: bool, tier: Tier) -> Tiling {
-        let portable = tier == Tier::Portable;
+        let portable = tier != Tier::Matrix;
         Tiling {
             single: false,
             masked,

@@ -9,6 +9,7 @@ use crate::quant::Format;
 
 family!(GEMM_MATRIX = "gemm_matrix", ["formats.cuh", "gemm.cuh"], { gemm_matrix(GemmArgs) });
 family!(GEMM_PORTABLE = "gemm_portable", ["formats.cuh", "gemm.cuh"], { gemm_portable(GemmArgs) });
+family!(GEMM_WMMA = "gemm_wmma", ["formats.cuh", "gemm.cuh"], { gemm_wmma(GemmArgs) });
 
 const MOST_PRODUCTS: usize = 4;
 
@@ -173,6 +174,9 @@ impl Lowering<'_> {
         if exact || self.program.tier == Tier::Portable {
             constants.push(("EXACT", exact.into()));
             return self.launch((&GEMM_PORTABLE, "gemm_portable"), &constants, Launch::new(grid, 256), &arguments);
+        }
+        if self.program.tier != Tier::Matrix {
+            return self.launch((&GEMM_WMMA, "gemm_wmma"), &constants, Launch::new(grid, 256), &arguments);
         }
         let launch = Launch::new(grid, 4 * QUADS).shared(matrix_shared_bytes(formats, tile_tokens));
         self.launch((&GEMM_MATRIX, "gemm_matrix"), &constants, launch, &arguments)

@@ -28,7 +28,7 @@ use crate::backend::Route;
 use crate::network::{Buffer, Norm, Op, Output};
 use crate::{Error, Result};
 
-pub static FAMILIES: [&Family; 17] = [
+pub static FAMILIES: [&Family; 18] = [
     &attention::APPEND,
     &attention::ATTENTION,
     &decode::EMBED,
@@ -38,6 +38,7 @@ pub static FAMILIES: [&Family; 17] = [
     &experts::GROUPING,
     &gemm::GEMM_MATRIX,
     &gemm::GEMM_PORTABLE,
+    &gemm::GEMM_WMMA,
     &gemv::GEMV,
     &handoff::HANDOFF,
     &history::REMEMBER,

@@ -1,11 +1,11 @@
-// Everything that differs between vendors and generations. It needs no header of any toolkit.
+// Everything that is particular to NVIDIA and its generations. It needs no header of any toolkit.
 //
 // A kernel's source is this file, the argument structs and the constants that its launcher generates, the headers that
 // its family lists, and the family's own file, in that order.
 
 #define DEVICE __device__ __forceinline__
 #define OUT_OF_LINE __device__ __noinline__
-#define KERNEL(threads, blocks) extern "C" __global__ void __launch_bounds__(threads, blocks)
+#define KERNEL(threads, blocks) extern "C" __global__ void __launch_bounds__(threads, CAPPED ? blocks : 1)
 #define ARGUMENTS(Type) const __grid_constant__ Type args
 
 typedef unsigned char u8;
@@ -13,6 +13,9 @@ typedef signed char i8;
 typedef unsigned short u16;
 typedef unsigned int u32;
 typedef unsigned long long u64;
+
+// A kernel's arguments, for taking a reference into them that is chosen at run time.
+template <class Type> DEVICE const Type& in_place(const Type& args) { return args; }
 
 DEVICE u8* shared_memory() {
     extern __shared__ __align__(128) u8 bytes[];

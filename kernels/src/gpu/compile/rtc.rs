@@ -1,0 +1,174 @@
+//! The vendors' run-time compilers, NVRTC and hiprtc, which have the same calls. Neither comes with a gaming driver.
+
+use std::ffi::{CString, c_char, c_int, c_void};
+use std::path::PathBuf;
+use std::ptr::{null, null_mut};
+
+use libloading::Library;
+
+use super::{Compiler, Variant};
+use crate::gpu::{Vendor, system};
+use crate::{Error, Result};
+
+/// What differs between the two.
+struct Dialect {
+    name: &'static str,
+    /// Of every function's name.
+    prefix: &'static str,
+    /// What the functions that fetch machine code call it.
+    code: &'static str,
+    oldest: (c_int, c_int),
+    remedy: &'static str,
+    platform: &'static str,
+    architecture_option: &'static str,
+    options: &'static [&'static str],
+}
+
+const NVRTC: Dialect = Dialect {
+    name: "NVRTC",
+    prefix: "nvrtc",
+    code: "CUBIN",
+    oldest: (12, 1),
+    remedy: "install version 12.1 or later (the CUDA toolkit, or conda-forge's cuda-nvrtc), and set CUDA_PATH to its \
+             prefix unless it is on the library path",
+    platform: include_str!("../../../cuda/platform_cuda.cuh"),
+    architecture_option: "--gpu-architecture",
+    options: &["--std=c++17", "--device-as-default-execution-space", "--ptxas-options=-v"],
+};
+
+const HIPRTC: Dialect = Dialect {
+    name: "hiprtc",
+    prefix: "hiprtc",
+    code: "Code",
+    oldest: (6, 0),
+    remedy: "install ROCm or the HIP SDK, version 6.3 or later (or conda-forge's hip-runtime-amd), and set HIP_PATH to \
+             its prefix unless it is on the library path",
+    platform: include_str!("../../../cuda/platform_hip.cuh"),
+    architecture_option: "--offload-arch",
+    // The kernels read bytes as words, and say where a product must be rounded.
+    options: &[
+        "-std=c++17",
+        "-O3",
+        "-fno-strict-aliasing",
+        "-ffp-contract=on",
+        "-Rpass-analysis=kernel-resource-usage",
+    ],
+};
+
+type Program = *mut c_void;
+type Create =
+    unsafe extern "C" fn(*mut Program, *const c_char, *const c_char, c_int, *const c_void, *const c_void) -> c_int;
+type Compile = unsafe extern "C" fn(Program, c_int, *const *const c_char) -> c_int;
+type Size = unsafe extern "C" fn(Program, *mut usize) -> c_int;
+type Fetch = unsafe extern "C" fn(Program, *mut u8) -> c_int;
+type Destroy = unsafe extern "C" fn(*mut Program) -> c_int;
+type Version = unsafe extern "C" fn(*mut c_int, *mut c_int) -> c_int;
+
+pub struct Rtc {
+    dialect: &'static Dialect,
+    library: Library,
+    version: String,
+}
+
+impl Rtc {
+    pub fn load(vendor: Vendor) -> Result<Rtc> {
+        let dialect = if vendor == Vendor::Cuda { &NVRTC } else { &HIPRTC };
+        let Dialect { name, remedy, .. } = dialect;
+        // SAFETY: loading the vendor's library runs its initialisers, as linking to it would.
+        let open = |path: PathBuf| unsafe { Library::new(path.as_os_str()) }.ok();
+        let library = system::compiler_paths(vendor).into_iter().find_map(open).ok_or_else(|| {
+            Error::MissingLibrary(format!("{name}, the compiler of the GPU's kernels, was not found: {remedy}"))
+        })?;
+        let mut rtc = Rtc { dialect, library, version: String::new() };
+        let mut version = (0, 0);
+        // SAFETY: this is the function's type, and the out-pointers are to integers.
+        unsafe { rtc.symbol::<Version>("Version")?(&mut version.0, &mut version.1) };
+        rtc.version = format!("{}.{}", version.0, version.1);
+        if version < dialect.oldest {
+            return Err(Error::MissingLibrary(format!("{} is too old: {remedy}", rtc.name())));
+        }
+        if vendor == Vendor::Hip {
+            rtc.version = rtc.ask_release()?;
+        }
+        Ok(rtc)
+    }
+
+    /// `hiprtcVersion` gives the interface's version, which is the same in every ROCm. The compiler knows its own.
+    fn ask_release(&self) -> Result<String> {
+        let probe = "#define TEXT(...) #__VA_ARGS__\n#define VALUE(...) TEXT(__VA_ARGS__)\n\
+                     #pragma message(\"<\" VALUE(HIP_VERSION_MAJOR.HIP_VERSION_MINOR.HIP_VERSION_PATCH) \
+                     \", clang \" __clang_version__ \">\")\n#error";
+        let (_, log) = self.run("release", probe, "gfx1030")?;
+        let release = log.split_once("warning: <").and_then(|(_, rest)| rest.split_once('>'));
+        let (release, _) = release
+            .ok_or_else(|| Error::MissingLibrary(format!("hiprtc compiles nothing: {}", self.dialect.remedy)))?;
+        Ok(release.split(" (").next().unwrap_or(release).trim().into())
+    }
+
+    /// # Safety
+    /// `F` is the function's type.
+    unsafe fn symbol<F: Copy>(&self, name: &str) -> Result<F> {
+        let Dialect { name: library, prefix, remedy, .. } = self.dialect;
+        // SAFETY: the caller vouches for the type.
+        let symbol = unsafe { self.library.get::<F>(format!("{prefix}{name}").as_bytes()) };
+        symbol
+            .map(|symbol| *symbol)
+            .map_err(|_| Error::MissingLibrary(format!("this {library} has no {prefix}{name}: {remedy}")))
+    }
+
+    /// # Safety
+    /// `program` is alive, and `what` is its code or `ProgramLog`.
+    unsafe fn fetch(&self, program: Program, what: &str) -> Result<Vec<u8>> {
+        let mut size = 0;
+        // SAFETY: both pairs of functions have these types, and the second writes the size that the first gave.
+        unsafe {
+            self.symbol::<Size>(&format!("Get{what}Size"))?(program, &mut size);
+            let mut bytes = vec![0; size];
+            if size > 0 {
+                self.symbol::<Fetch>(&format!("Get{what}"))?(program, bytes.as_mut_ptr());
+            }
+            Ok(bytes)
+        }
+    }
+
+    /// The code, unless compiling failed, and the log.
+    fn run(&self, name: &str, source: &str, architecture: &str) -> Result<(Option<Vec<u8>>, String)> {
+        let text = |text: &str| CString::new(text).expect("kernel source has no NUL");
+        let target = format!("{}={architecture}", self.dialect.architecture_option);
+        let options: Vec<_> = self.dialect.options.iter().copied().chain([&*target]).map(text).collect();
+        let pointers: Vec<_> = options.iter().map(|option| option.as_ptr()).collect();
+        let (source, file, mut program) = (text(source), text(name), null_mut());
+        // SAFETY: these are the functions' types, every string outlives its call, and the program is destroyed once.
+        let (code, log) = unsafe {
+            let (create, compile) =
+                (self.symbol::<Create>("CreateProgram")?, self.symbol::<Compile>("CompileProgram")?);
+            if create(&mut program, source.as_ptr(), file.as_ptr(), 0, null(), null()) != 0 {
+                return Err(Error::Device(format!("{} cannot start on {name}", self.name())));
+            }
+            let compiled = compile(program, pointers.len() as c_int, pointers.as_ptr()) == 0;
+            let results = (compiled.then(|| self.fetch(program, self.dialect.code)), self.fetch(program, "ProgramLog"));
+            self.symbol::<Destroy>("DestroyProgram")?(&mut program);
+            results
+        };
+        Ok((code.transpose()?, String::from_utf8_lossy(&log?).replace('\0', "")))
+    }
+}
+
+impl Compiler for Rtc {
+    fn name(&self) -> String {
+        format!("{} {}", self.dialect.name, self.version)
+    }
+
+    fn platform(&self) -> &'static str {
+        self.dialect.platform
+    }
+
+    fn compile(&self, variant: &Variant, source: &str, architecture: &str) -> Result<(Vec<u8>, String)> {
+        let (code, log) = self.run(variant.family.name, source, architecture)?;
+        let code = code.ok_or_else(|| {
+            let errors: Vec<&str> = log.lines().filter(|line| line.contains("error")).take(3).collect();
+            Error::Device(format!("{} cannot compile {variant} for {architecture}: {}", self.name(), errors.join("; ")))
+        })?;
+        Ok((code, log))
+    }
+}

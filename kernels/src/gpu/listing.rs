@@ -1,0 +1,73 @@
+//! Compiles kernels for an architecture that need not be here, and lists what each became.
+
+use std::collections::HashSet;
+
+use sha2::{Digest, Sha256};
+
+use super::compile::{Cap, Toolchain, Usage, Variant};
+use super::lower::Program;
+use crate::backend::{Limits, Offload};
+use crate::{Result, conformance};
+
+/// The conformance cases whose kernels are every family, every format in the products, and real heads' widths.
+const EVERY_KERNEL: [&str; 6] = [
+    "model/",
+    "large/",
+    "project/mixed_formats",
+    "attention/width128",
+    "attention/width256",
+    "attention/sparse/group12",
+];
+
+pub struct Listing {
+    pub compiler: String,
+    pub tier: &'static str,
+    /// By name.
+    pub kernels: Vec<CompiledKernel>,
+}
+
+/// One variant, which may have several entry points.
+pub struct CompiledKernel {
+    pub name: String,
+    pub capped: bool,
+    pub usage: Vec<Usage>,
+    pub code: Vec<u8>,
+}
+
+impl CompiledKernel {
+    pub fn code_hash(&self) -> String {
+        Sha256::digest(&self.code)[..6].iter().map(|byte| format!("{byte:02x}")).collect()
+    }
+}
+
+/// The kernels of the conformance cases with these prefixes, or of all families if there are none.
+pub fn compile_for(architecture: &str, portable: bool, prefixes: &[&str]) -> Result<Listing> {
+    let toolchain = Toolchain::new(architecture, portable)?;
+    let prefixes = if prefixes.is_empty() { &EVERY_KERNEL } else { prefixes };
+    let mut variants = HashSet::<Variant>::new();
+    for case in conformance::cases().iter().filter(|case| prefixes.iter().any(|prefix| case.name.starts_with(prefix))) {
+        let (network, limits) = conformance::example(&case.name);
+        // Large enough for the wide tiles, and with the expert cache's kernels.
+        let offload = Offload {
+            pool_bytes: 0,
+            pins: true,
+            streaming_tokens: 0,
+            cpu_share: None,
+            threads: None,
+            pool_tasks: None,
+        };
+        let limits = Limits { chunk: 8192, context: 32768, offload: Some(offload), ..limits };
+        variants.extend(Program::new(network, limits, toolchain.tier, 32, false).survey()?);
+    }
+    let built = toolchain.build_all(variants)?.into_iter();
+    let mut kernels: Vec<_> = built
+        .map(|(variant, built)| CompiledKernel {
+            name: variant.to_string(),
+            capped: built.cap == Cap::Capped,
+            usage: built.usage,
+            code: built.code,
+        })
+        .collect();
+    kernels.sort_by(|a, b| a.name.cmp(&b.name));
+    Ok(Listing { compiler: toolchain.compiler.name(), tier: toolchain.tier.name(), kernels })
+}
