@@ -330,3 +330,16 @@ impl Drop for Hip {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    #[ignore = "needs a machine with no AMD card"]
+    fn without_a_card_the_runtime_says_so_and_names_any_status() {
+        assert!(matches!(Hip::open(0), Err(Error::NoDevice(why)) if why.contains("finds no card")));
+        assert_eq!(checked("hipFree", 2).unwrap_err().to_string(), "HIP's hipFree failed with hipErrorOutOfMemory");
+        assert!(checked("hipFree", 12_345).is_err());
+    }
+}
