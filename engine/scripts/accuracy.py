@@ -35,7 +35,7 @@ def oracle_logits(folder: Path, windows: list[list[int]]) -> Logits:
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     with torch.inference_mode():
         rows = [model(torch.tensor([tokens]), use_cache=False).logits[0, FIRST:-1] for tokens in windows]
-    return torch.cat(rows).numpy()
+    return np.asarray(torch.cat(rows))
 
 
 def write_peer_base(path: Path, windows: list[list[int]], logits: Logits) -> None:

@@ -57,7 +57,9 @@ def time_llama_bench(options: argparse.Namespace) -> dict[int, Rates]:
     for length in options.prompts:
         prompts = output_of([*common, "-p", length, "-n", 0, "-ub", batches])
         decodes = output_of([*common, "-p", 0, "-n", options.decode, "-d", length])
-        rates[length] = Rates(*(max(statistics.median(row["samples_ts"]) for row in rows) for rows in (prompts, decodes)))
+        rates[length] = Rates(
+            *(max(statistics.median(row["samples_ts"]) for row in rows) for rows in (prompts, decodes))
+        )
     return rates
 
 

@@ -42,7 +42,7 @@ def print_report(path):
 '''
 
 TASKS = {
-    "file edit": [f"```python\n{SOURCE}```\n\nRewrite this file with the key \"cost\" renamed to \"amount\"."],
+    "file edit": [f'```python\n{SOURCE}```\n\nRewrite this file with the key "cost" renamed to "amount".'],
     "chat": ["Why is the sky blue?", "Suggest a plan for a weekend in Lisbon.", "How does a hash table work?"],
 }
 MAX_TOKENS = {"file edit": 200, "chat": 100}

@@ -1,6 +1,7 @@
 #!/usr/bin/env python3
-"""Store what `transformers` computes, for the tests in tests/engine/models/oracle.rs. Needs PyTorch and transformers 5.17.
+"""Store what `transformers` computes, for the tests in tests/engine/models/oracle.rs.
 
+Needs PyTorch and transformers 5.17.
 Each tiny model's weights follow from a formula that the tests repeat, so only its config, shapes and logits are kept.
 """
 
@@ -98,7 +99,7 @@ def uniform(name: str, count: int) -> npt.NDArray[np.float32]:
     )
     bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return (bits >> np.uint64(40)).astype(np.float32) / np.float32(1 << 23) - np.float32(1)
+    return np.asarray((bits >> np.uint64(40)).astype(np.float32) / np.float32(1 << 23) - np.float32(1))
 
 
 def describe(name: str, initial: torch.Tensor) -> dict[str, Any]:
@@ -133,7 +134,7 @@ def store_tiny(case: str, model_type: str, settings: dict[str, Any]) -> None:
     tokens[30] = tokens[50] = tokens[51] = END
     with tempfile.TemporaryDirectory() as folder:
         config = AutoConfig.for_model(model_type, **{**COMMON, **settings})
-        AutoModelForCausalLM.from_config(config).save_pretrained(folder)  # type: ignore[no-untyped-call]
+        AutoModelForCausalLM.from_config(config).save_pretrained(folder)
         weights = Path(folder, "model.safetensors")
         tensors = {name: describe(name, initial) for name, initial in sorted(load_file(weights).items())}
         save_file({name: make(name, entry) for name, entry in tensors.items()}, weights, {"format": "pt"})
