@@ -19,6 +19,7 @@ mod upload;
 
 use std::sync::Arc;
 
+pub use cache::Residents;
 pub use compile::Usage;
 pub use listing::{CompiledKernel, Listing, compile_for};
 pub use tier::Tier;

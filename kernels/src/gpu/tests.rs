@@ -109,6 +109,13 @@ macro_rules! on_card {
 
 on_card!(embed, project, feed_forward, experts, attention, mix, delta_net, ngram, sampling, model, large);
 
+/// Outside `card`, whose tests run side by side.
+#[test]
+#[ignore = "needs an NVIDIA card to itself"]
+fn kernels_and_graphs_fit_their_part_of_a_budget() {
+    assert_the_driver_stays_within_its_estimate(&Gpu::open(Vendor::Cuda, 0, false).unwrap());
+}
+
 /// The emulated kernels keep their state in statics.
 static ONE_EMULATION: Mutex<()> = Mutex::new(());
 

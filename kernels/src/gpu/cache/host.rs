@@ -36,6 +36,11 @@ impl Home {
         Home { shape, stacks: stacks.clone(), pinned: None }
     }
 
+    /// If not, sending holds up the host for about as long as the transfer takes.
+    pub fn is_pinned(&self) -> bool {
+        self.pinned.is_some()
+    }
+
     fn pin(&mut self, driver: &Arc<dyn Driver>) -> Result<()> {
         let LayerShape { experts, offsets, bytes: stride, .. } = self.shape;
         let (address, length) = (driver.allocate_pinned(experts * stride)?, experts * stride);

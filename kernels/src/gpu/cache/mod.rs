@@ -14,6 +14,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 pub use layout::{Layout, cached_ops};
+pub use policy::Residents;
 
 use super::driver::{Address, Driver, Lane};
 use super::lower::{CacheRegions, Mailbox};
@@ -22,8 +23,10 @@ use crate::cpu::Assignment;
 use crate::network::{Experts, Network, Norm};
 use crate::{Error, Result};
 use host::Home;
-use policy::Residents;
 use sharing::Sharing;
+
+/// A layer that is not pinned promotes an expert only once in this many decode steps, since the host waits for it.
+const UNPINNED_PROMOTION_STEPS: usize = 8;
 
 struct Layer {
     home: Home,
@@ -85,6 +88,7 @@ pub struct Cache {
     landing: Range<usize>,
     /// The experts that are in the landing zone or on their way there, by rising number and address.
     landed: Vec<(usize, Address)>,
+    decode_steps: usize,
     pub traffic: Traffic,
 }
 
@@ -113,7 +117,8 @@ impl Cache {
         };
         let layers = homes.into_iter().zip(ops()).enumerate().map(layer).collect();
         let (landing, landed, traffic) = Default::default();
-        let mut cache = Cache { driver, layout, layers, pool, zeros, mailbox, sharing, landing, landed, traffic };
+        let mut cache =
+            Cache { driver, layout, layers, pool, zeros, mailbox, sharing, landing, landed, decode_steps: 0, traffic };
         cache.make_room(MAX_DECODE_ROWS, 0)?;
         for index in 0..cache.layers.len() {
             let moves = cache.layers[index].fill();
@@ -209,6 +214,10 @@ impl Cache {
 
     /// The link is idle while the dense weights are multiplied, which is about long enough for one expert.
     fn promote(&mut self, index: usize) -> Result<()> {
+        if !self.layers[index].home.is_pinned() && !(self.decode_steps + index).is_multiple_of(UNPINNED_PROMOTION_STEPS)
+        {
+            return Ok(());
+        }
         let Some((expert, slot)) = self.layers[index].residents.promote() else { return Ok(()) };
         self.driver.order(Lane::Compute, Lane::Copy)?;
         self.traffic.decode_bytes +=
@@ -218,6 +227,7 @@ impl Cache {
 
     /// Whatever follows a decode step finds the experts that it promoted.
     pub fn end_decode(&mut self) -> Result<()> {
+        self.decode_steps += 1;
         self.driver.order(Lane::Copy, Lane::Compute)
     }
 

@@ -48,15 +48,36 @@ impl Sharing {
         }
         let bytes = homes.iter().map(|home| TRIAL_EXPERTS * home.shape.bytes).sum::<usize>() as f64;
         let [link, cpu] = [0, 1].map(|side| bytes / best.iter().map(|best| best[side].as_nanos() as f64).sum::<f64>());
+        let shares: Vec<f32> =
+            homes.iter().zip(best).map(|(home, times)| best_share(times, home.is_pinned())).collect();
+        let percent = 100.0 * shares.iter().sum::<f32>() / shares.len() as f32;
         tracing::info!(
-            "experts: the link moves {link:.1} GB/s and the CPU multiplies {cpu:.1} GB/s, so the CPU takes {:.0}% of misses",
-            100.0 * cpu / (link + cpu)
+            "experts: the link moves {link:.1} GB/s, the CPU multiplies {cpu:.1} GB/s and takes {percent:.0}% of misses"
         );
-        Ok(Sharing { workers, shares: best.into_iter().map(|[link, cpu]| link.div_duration_f32(link + cpu)).collect() })
+        Ok(Sharing { workers, shares })
     }
 
     /// How many of a layer's misses the CPU takes.
     pub fn taken(&self, layer: usize, misses: usize) -> usize {
         (self.shares[layer] * misses as f32).round() as usize
+    }
+}
+
+/// From the times for the same experts. Two sides that work at once should end together; otherwise the faster takes all.
+fn best_share([link, cpu]: [Duration; 2], at_once: bool) -> f32 {
+    if at_once { link.div_duration_f32(link + cpu) } else { f32::from(cpu < link) }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_faster_side_takes_more() {
+        let share = |link, cpu, at_once| best_share([link, cpu].map(Duration::from_secs), at_once);
+        assert_eq!(
+            [share(3, 1, true), share(1, 3, true), share(3, 1, false), share(1, 3, false)],
+            [0.75, 0.25, 1.0, 0.0]
+        );
     }
 }

@@ -1,9 +1,11 @@
 //! A card with an expert cache, held against the same card with resident experts and against the reference.
 
 use crate::Result;
-use crate::backend::{Backend, Chunk, Description, Device, Footprint, Limits, Offload, Route, Row, Sampling};
+use crate::backend::{
+    Backend, Chunk, Description, Device, Footprint, Limits, MAX_DECODE_ROWS, Offload, Route, Row, Sampling,
+};
 use crate::conformance::{assert_conforms, assert_same_bits, example};
-use crate::gpu::Gpu;
+use crate::gpu::{CODE_BYTES, Gpu};
 use crate::network::Network;
 
 /// Loads every network with the least pool for its chunks, and this share of its experts' bytes on top.
@@ -86,4 +88,23 @@ pub fn assert_misses_are_counted_and_become_hits(gpu: &Gpu) {
     assert_eq!((steps[0].hits, steps[0].misses()), (0, uses));
     assert!(steps[0].link_misses > 0 && steps[0].cpu_misses > 0 && steps[0].decode_bytes > 0, "{steps:?}");
     assert_eq!((steps[3].hits, steps[3].misses(), steps[3].decode_bytes), (uses, 0, 0));
+}
+
+/// A deep model has a graph for each layer and count of rows. Nothing else may use the card meanwhile.
+pub fn assert_the_driver_stays_within_its_estimate(gpu: &Gpu) {
+    let (mut network, limits) = example("model/flash_next/Q8_0/turn");
+    // The last attention block and the experts, each after its mixer.
+    let layer = network.body[network.body.len() - 6..].to_vec();
+    (1..48).for_each(|_| network.body.extend(layer.iter().cloned()));
+    let cached = Cached { gpu, spare: 0.3, pins: true, cpu_share: Some(0.5) };
+    let (planned, free) = (cached.footprint(&network, &limits).unwrap().total(), gpu.driver.free_bytes().unwrap());
+    let mut backend = cached.load(network, limits).unwrap();
+    backend.map_pages(0, &[0]).unwrap();
+    for count in 1..=MAX_DECODE_ROWS {
+        let rows: Vec<_> = (0..count).map(|position| Row { sequence: 0, position, token: 0 }).collect();
+        backend.decode(&rows, &vec![Sampling::GREEDY; count]).unwrap();
+    }
+    let unplanned = (free - gpu.driver.free_bytes().unwrap()).saturating_sub(planned);
+    println!("kernels and graphs take {} MiB", unplanned >> 20);
+    assert!(unplanned <= CODE_BYTES);
 }

@@ -1,0 +1,116 @@
+//! Holds three conversations with a model, and notes the experts of every token.
+
+use anyhow::{Context, Result, ensure};
+use strata_engine::chat::{Chat, Conversation, Message, Role};
+use strata_engine::model::Blueprint;
+use strata_engine::weights;
+use strata_kernels::backend::{Backend, Chunk, Device, KvType, Limits, PAGE_TOKENS, Route, Row, Sampling};
+use strata_kernels::cpu::Cpu;
+use strata_kernels::network::{Buffer, Network, Op, Output, Project};
+
+use crate::{Routing, Traces, Turn};
+
+const CONTEXT: usize = 8192;
+const REPLY_TOKENS: usize = 160;
+
+const SESSIONS: [(&str, [&str; 3]); 3] = [
+    (
+        "chat",
+        [
+            "Why did the Roman Empire split in two?",
+            "Thanks. What could I cook tonight with leeks, eggs and rice?",
+            "Write a short letter to my landlord about a broken heater.",
+        ],
+    ),
+    (
+        "code",
+        [
+            "Write a Python function that merges overlapping intervals.",
+            "Now write an SQL query for the three best customers of each month.",
+            "Write a C function that reverses a linked list.",
+        ],
+    ),
+    (
+        "agent",
+        [
+            concat!("read_file gave:\n", include_str!("../../src/session/planner.rs"), "\nWhat does it do?"),
+            concat!("read_file gave:\n", include_str!("../../Cargo.toml"), "\nList its dependencies as JSON."),
+            concat!("read_file gave:\n", include_str!("../../src/memory/quirks.rs"), "\nWrite one more test for it."),
+        ],
+    ),
+];
+
+/// Buffers that get a copy of each router's logits.
+struct Probes {
+    buffers: Vec<Buffer>,
+    experts: usize,
+    chosen: usize,
+    expert_bytes: usize,
+}
+
+impl Probes {
+    fn insert(network: &mut Network) -> Probes {
+        let mut probes = Probes { buffers: Vec::new(), experts: 0, chosen: 0, expert_bytes: 0 };
+        for op in std::mem::take(&mut network.body) {
+            if let Op::Experts(op) = &op {
+                let buffer = Buffer(network.widths.len());
+                let products = vec![(op.router.clone(), Output::Store { buffer, scale: 1.0 })];
+                network.widths.push(op.router.rows);
+                network.body.push(Op::Project(Project { input: op.input.clone(), products }));
+                probes.buffers.push(buffer);
+                (probes.experts, probes.chosen) = (op.router.rows, op.chosen);
+                probes.expert_bytes = 2 * op.routed.gate.expert_bytes() + op.routed.down.expert_bytes();
+            }
+            network.body.push(op);
+        }
+        probes
+    }
+
+    fn read(&self, backend: &mut dyn Backend, row: usize) -> Result<Routing> {
+        let best = |&buffer: &Buffer| {
+            let (logits, mut experts) = (backend.read(buffer, row..row + 1)?, Vec::from_iter(0..self.experts));
+            experts.sort_by(|&a, &b| logits[b].total_cmp(&logits[a]));
+            Ok(experts[..self.chosen].to_vec())
+        };
+        self.buffers.iter().map(best).collect()
+    }
+}
+
+pub fn record(model: &str) -> Result<Traces> {
+    let weights = weights::open(model)?;
+    let (chat, Blueprint { mut network, facts, .. }) = (Chat::new(&weights)?, Blueprint::new(&weights)?);
+    ensure!(facts.has_experts && !facts.recurrent, "the model must have experts and no recurrent state");
+    let (probes, pages) = (Probes::insert(&mut network), CONTEXT / PAGE_TOKENS);
+    let limits =
+        Limits { context: CONTEXT, chunk: 2048, sequences: 1, checkpoints: 0, pages, kv: KvType::F16, offload: None };
+    let mut backend = Cpu::new(None).load(network, limits)?;
+    backend.map_pages(0, &Vec::from_iter(0..pages as u32))?;
+    let converse = |&(name, questions): &(&str, [&str; 3])| {
+        Ok((name.into(), converse(&chat, &mut *backend, &probes, &questions).context(name.to_owned())?))
+    };
+    let sessions = SESSIONS.iter().map(converse).collect::<Result<_>>()?;
+    Ok(Traces { experts: probes.experts, expert_bytes: probes.expert_bytes, sessions })
+}
+
+fn converse(chat: &Chat, backend: &mut dyn Backend, probes: &Probes, questions: &[&str]) -> Result<Vec<Turn>> {
+    let (tokenizer, greedy, now) = (chat.tokenizer(), [Sampling::GREEDY], "2026-01-01T12:00[UTC]".parse()?);
+    let (mut conversation, mut read, mut turns) = (Conversation::default(), Vec::new(), Vec::new());
+    for &question in questions {
+        conversation.messages.push(Message::new(Role::User, question));
+        let tokens = tokenizer.encode(&chat.prompt(&conversation, &now)?.text, false);
+        let start = read.iter().zip(&tokens).take_while(|(old, new)| old == new).count();
+        backend.prompt(&Chunk { sequence: 0, start, tokens: &tokens[start..], route: Route::default() })?;
+        let prompt = (0..tokens.len() - start).map(|row| probes.read(backend, row)).collect::<Result<Vec<_>>>()?;
+        let (mut token, mut reply, mut text) = (backend.head(prompt.len() - 1, &greedy)?[0], Vec::new(), Vec::new());
+        read = tokens;
+        while reply.len() < REPLY_TOKENS && !tokenizer.end_tokens().contains(&token) {
+            text.extend(tokenizer.reply_bytes(token));
+            read.push(token);
+            token = backend.decode(&[Row { sequence: 0, position: read.len() - 1, token }], &greedy)?[0];
+            reply.push(probes.read(backend, 0)?);
+        }
+        conversation.messages.push(Message::new(Role::Assistant, String::from_utf8_lossy(&text)));
+        turns.push(Turn { prompt, reply });
+    }
+    Ok(turns)
+}

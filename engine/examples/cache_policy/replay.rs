@@ -1,0 +1,110 @@
+//! What each policy costs in a session's replies, with every miss on the link. A prompt rearranges a cache for free,
+//! since its experts pass through the card anyway.
+
+use std::cmp::Reverse;
+
+use strata_kernels::gpu::Residents;
+
+use crate::{Routing, Traces, Turn};
+
+#[derive(Clone, Copy, Default)]
+pub struct Cost {
+    pub misses: usize,
+    /// Experts, those fetched ahead of need included.
+    pub moved: usize,
+}
+
+impl Cost {
+    fn miss(&mut self, count: usize) {
+        self.misses += count;
+        self.moved += count;
+    }
+}
+
+/// Of Strata's policy, LRU, the hottest set and the optimum.
+pub fn costs(traces: &Traces, turns: &[Turn], slots: usize) -> [Cost; 4] {
+    let mut costs = [Cost::default(); 4];
+    for index in 0..turns[0].prompt[0].len() {
+        let layer = Layer { traces, turns, index, slots };
+        for (policy, cost) in [Layer::strata, Layer::lru, Layer::hottest, Layer::optimum].iter().zip(&mut costs) {
+            policy(&layer, cost);
+        }
+    }
+    costs
+}
+
+struct Layer<'a> {
+    traces: &'a Traces,
+    turns: &'a [Turn],
+    index: usize,
+    slots: usize,
+}
+
+impl Layer<'_> {
+    fn counts<'a>(&self, tokens: impl IntoIterator<Item = &'a Routing>) -> Vec<u32> {
+        let mut counts = vec![0; self.traces.experts];
+        tokens.into_iter().flat_map(|token| &token[self.index]).for_each(|&expert| counts[expert] += 1);
+        counts
+    }
+
+    fn absent(&self, held: &[usize], token: &Routing) -> Vec<usize> {
+        token[self.index].iter().copied().filter(|expert| !held.contains(expert)).collect()
+    }
+
+    fn strata(&self, cost: &mut Cost) {
+        let mut cache = Residents::new(self.traces.experts);
+        cache.resize(self.slots);
+        for Turn { prompt, reply } in self.turns {
+            cache.observe(&self.counts(prompt), prompt.len());
+            let passed = cache.misses();
+            cache.release();
+            passed.into_iter().for_each(|expert| _ = cache.admit(expert));
+            for token in reply {
+                cache.observe(&self.counts([token]), 1);
+                for expert in cache.misses() {
+                    cache.admit(expert);
+                    cost.miss(1);
+                }
+                cost.moved += usize::from(cache.promote().is_some());
+            }
+        }
+    }
+
+    fn lru(&self, cost: &mut Cost) {
+        let mut held = Vec::new();
+        for Turn { prompt, reply } in self.turns {
+            for (position, token) in prompt.iter().chain(reply).enumerate() {
+                cost.miss(if position < prompt.len() { 0 } else { self.absent(&held, token).len() });
+                held.retain(|expert| !token[self.index].contains(expert));
+                held.splice(0..0, token[self.index].iter().copied());
+                held.truncate(self.slots);
+            }
+        }
+    }
+
+    /// One set for all sessions, chosen with hindsight.
+    fn hottest(&self, cost: &mut Cost) {
+        let counts = self.counts(self.traces.sessions.iter().flat_map(|(_, turns)| turns).flat_map(|turn| &turn.reply));
+        let mut held = Vec::from_iter(0..counts.len());
+        held.sort_by_key(|&expert| Reverse(counts[expert]));
+        for token in self.turns.iter().flat_map(|turn| &turn.reply) {
+            cost.miss(self.absent(&held[..self.slots], token).len());
+        }
+    }
+
+    /// Belady's rule: keep what is needed soonest.
+    fn optimum(&self, cost: &mut Cost) {
+        for Turn { reply, .. } in self.turns {
+            let mut held = Vec::from_iter(0..self.traces.experts);
+            for (position, token) in reply.iter().enumerate() {
+                let wait =
+                    |expert: &usize| reply[position..].iter().position(|later| later[self.index].contains(expert));
+                held.sort_by_cached_key(|expert| wait(expert).unwrap_or(usize::MAX));
+                held.truncate(self.slots);
+                let absent = self.absent(&held, token);
+                cost.miss(absent.len());
+                held.extend(absent);
+            }
+        }
+    }
+}
