@@ -1,7 +1,7 @@
 //! Turns what the user asked for into limits that fit, or into a refusal that says what would help.
 
 use anyhow::{Result, bail, ensure};
-use strata_kernels::backend::{Footprint, Limits, Offload, PAGE_TOKENS, STREAMING_TOKENS};
+use strata_kernels::backend::{Footprint, KvType, Limits, Offload, PAGE_TOKENS, STREAMING_TOKENS};
 
 use super::report::mib;
 use super::room::Room;
@@ -100,6 +100,11 @@ pub fn plan(
     }
     if limits.offload.is_none() {
         (limits, footprint) = planning.with_idle_pages(limits, footprint)?;
+    } else if limits.chunk < wanted.chunk && footprint.cache.is_some_and(|cache| cache.pool_bytes < footprint.kv) {
+        let int8 = if limits.kv == KvType::F16 { " or --kv int8" } else { "" };
+        notes.push(format!(
+            "the KV cache takes more VRAM than the experts get; a smaller --max-context{int8} is faster"
+        ));
     }
     Ok(Plan { limits, footprint, room: Some(room), notes })
 }
@@ -189,10 +194,13 @@ fn with_context(limits: Limits, context: usize) -> Limits {
 }
 
 fn shrink(limits: Limits, settings: &Settings) -> Option<Limits> {
+    // A shorter context than a pinned chunk would cut that too.
+    let least_context =
+        if let Prefill::Pinned(tokens) = settings.prefill { tokens.max(LEAST_CONTEXT) } else { LEAST_CONTEXT };
     if limits.checkpoints > LEAST_CHECKPOINTS {
         Some(Limits { checkpoints: (limits.checkpoints / 2).max(LEAST_CHECKPOINTS), ..limits })
-    } else if settings.max_context.is_none() && limits.context > LEAST_CONTEXT {
-        Some(with_context(limits, (limits.context / 2).max(LEAST_CONTEXT)))
+    } else if settings.max_context.is_none() && limits.context > least_context {
+        Some(with_context(limits, (limits.context / 2).max(least_context)))
     } else {
         None
     }

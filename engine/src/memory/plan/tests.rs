@@ -73,8 +73,14 @@ fn experts_that_fit_are_resident_and_others_get_all_that_is_left_as_a_cache() {
     assert_eq!((limits.context, limits.chunk), (32_768, 16_384));
     let chunk = |prefill| planned_with(true, &["--prefill", prefill], vram(5600)).map(|plan| plan.limits.chunk);
     assert_eq!((chunk("auto:3000").unwrap(), chunk("777").unwrap()), (3000, 777));
-    let error = planned_with(true, &["--prefill=30000", "--max-context=32768"], vram(5600)).unwrap_err().to_string();
-    assert!(error.contains("needs 6674 MiB") && error.contains("a smaller --prefill"), "{error}");
+    let error = planned_with(true, &["--prefill=30000"], vram(5600)).unwrap_err().to_string();
+    assert!(error.contains("needs 6594 MiB") && error.contains("a smaller --prefill"), "{error}");
+}
+
+#[test]
+fn a_kv_cache_that_crowds_the_experts_out_is_noted() {
+    let notes = |mib| planned_with(true, &["--max-context=65536"], vram(mib)).unwrap().notes.concat();
+    assert!(notes(5000).contains("--max-context or --kv int8 is faster") && notes(9000).is_empty());
 }
 
 #[test]
