@@ -22,8 +22,10 @@ fn copy_files(from: &Path, to: &Path) {
 }
 
 fn result_folders() -> Vec<PathBuf> {
-    let entries = in_checkout("bench/results").read_dir().into_iter().flatten().map(|entry| entry.unwrap().path());
-    entries.filter(|path| path.is_dir()).collect()
+    let entries = in_checkout("bench/results").read_dir().unwrap().map(|entry| entry.unwrap().path());
+    let folders: Vec<PathBuf> = entries.filter(|path| path.is_dir()).collect();
+    assert!(!folders.is_empty(), "bench/results has no folder");
+    folders
 }
 
 /// The fixture is never written again: a release that fails here has broken the folders that users hold.
@@ -39,6 +41,20 @@ fn every_command_opens_a_folder_in_format_1() {
         .says("95% interval");
     bench.run(&format!("report {folder}")).exits(0);
     bench.run(&format!("check {folder}")).exits(0);
+}
+
+#[test]
+fn the_indexes_are_those_of_the_results() {
+    let bench = Bench::new();
+    // The list holds what maintainers typed into it.
+    copy_files(&in_checkout("bench/results"), &bench.path("bench/results"));
+    for folder in result_folders() {
+        copy_files(&folder, &bench.path("bench/results").join(folder.file_name().unwrap()));
+    }
+    bench.run("index").exits(0);
+    for file in ["bench/results/COMMUNITY.md", "bench/results/community.csv", "docs/COMMUNITY_BENCHMARKS.md"] {
+        assert!(fs::read(bench.path(file)).unwrap() == fs::read(in_checkout(file)).unwrap(), "run: strata-bench index");
+    }
 }
 
 #[test]
