@@ -1,4 +1,4 @@
-// Norms and turns queries and keys, and appends keys and values to the cache. Constants: WIDTH, KV_INT8.
+// Norms and turns queries and keys, and appends keys and values to the cache. Constants: WIDTH, KV_INT8, SPILLS.
 // Grid: rows; heads in eights, a warp each: the queries, then the keys, then the values.
 
 KERNEL(256, 4) append(ARGUMENTS(AppendArgs)) {
@@ -18,12 +18,12 @@ KERNEL(256, 4) append(ARGUMENTS(AppendArgs)) {
     float values[WIDTH / 32];
     norm_and_rotate<WIDTH>(values, norm, rope, step.position, [&](int i) { return load(source, row, first + i); });
     if (is_query || !KV_INT8) {
-        return store_head(is_query ? args.queries + ((u64)row * args.heads + head) * WIDTH : (u16*)cache.data[is_value] + slot * WIDTH, values);
+        return store_head(is_query ? args.queries + ((u64)row * args.heads + head) * WIDTH : (u16*)data_of<SPILLS>(cache, is_value, slot) + slot * WIDTH, values);
     }
     UNROLL for (int turn = 0; turn < WIDTH / 32; turn++) {
         u16 scale = to_finite_half(warp_max(fabsf(values[turn])) / 127);
         float code = from_half(scale) > 0.0f ? values[turn] * fast_inverse(from_half(scale)) : 0.0f;
-        ((i8*)cache.data[is_value])[slot * WIDTH + 32 * turn + lane_id()] = max(min(__float2int_rn(code), 127), -127);
-        if (lane_id() == 0) cache.scales[is_value][slot * (WIDTH / 32) + turn] = scale;
+        ((i8*)data_of<SPILLS>(cache, is_value, slot))[slot * WIDTH + 32 * turn + lane_id()] = max(min(__float2int_rn(code), 127), -127);
+        if (lane_id() == 0) scales_of<SPILLS>(cache, is_value, slot)[slot * (WIDTH / 32) + turn] = scale;
     }
 }

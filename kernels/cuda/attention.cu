@@ -4,7 +4,7 @@
 // bit for each block of tokens says which keys a token sees. Grid: KV heads; runs of queries, the latest first.
 // With SINGLE a block is one warp with one token, whose keys may be a list of blocks and may be split among several
 // warps. Grid: splits; KV heads times runs of 16 queries; tokens.
-// Constants: WIDTH, KV_INT8, SINGLE, MASKED, WARPS, TILES, KEYS (32 or 64).
+// Constants: WIDTH, KV_INT8, SPILLS, SINGLE, MASKED, WARPS, TILES, KEYS (32 or 64).
 
 constexpr int THREADS = 32 * WARPS;
 constexpr int QUERIES = 16 * TILES * WARPS;
@@ -38,6 +38,7 @@ DEVICE Slots find_slots(const AttentionArgs& args, int row, int sequence, int kv
 DEVICE void prefetch_tile(const Cache& cache, const Slots& slots) {
     constexpr int ROW_BYTES = KV_INT8 ? WIDTH : 2 * WIDTH;
     UNROLL for (int i = 0; i < 2 * KEYS / 32; i++) {
+        if (SPILLS && slots.own[i / 2] >= cache.resident_slots) continue;
         UNROLL for (int at = 0; at < ROW_BYTES; at += 128) prefetch(cache.data[i % 2] + (u64)slots.own[i / 2] * ROW_BYTES + at);
     }
 }
@@ -52,11 +53,11 @@ DEVICE void stage_tile(u16* to, const Cache& cache, int side, const Slots& slots
             u32 slot = SINGLE ? shuffle(turn < PIECES ? slots.own[0] : slots.own[KEYS / 32 - 1], key % 32) : slots.own[0] + key;
             u64 at = (u64)slot * WIDTH + column;
             if (!KV_INT8) {
-                copy16(to + key * PITCH + column, (const u16*)cache.data[side] + at, key < slots.count);
+                copy16(to + key * PITCH + column, (const u16*)data_of<SPILLS>(cache, side, slot) + at, key < slots.count);
                 continue;
             }
-            uint2 codes = *(const uint2*)(cache.data[side] + at);
-            u32 scale = key < slots.count ? cache.scales[side][at / 32] * 0x10001u : 0, pairs[4];
+            uint2 codes = *(const uint2*)(data_of<SPILLS>(cache, side, slot) + at);
+            u32 scale = key < slots.count ? scales_of<SPILLS>(cache, side, slot)[at / 32] * 0x10001u : 0, pairs[4];
             UNROLL for (int i = 0; i < 4; i++) {
                 u32 biased = pick_bytes((i < 2 ? codes.x : codes.y) ^ 0x80808080u, 0x64, i % 2 ? 0x4342 : 0x4140);
                 pairs[i] = halves_fma(halves_subtract(biased, 0x64806480u), scale, 0);

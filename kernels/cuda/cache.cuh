@@ -9,6 +9,15 @@ DEVICE u32 slot_of(const Cache& cache, int sequence, int kv_head, int position) 
     return (page_of(cache.pages, sequence, position) * cache.kv_heads + kv_head) * PAGE_TOKENS + position % PAGE_TOKENS;
 }
 
+// Where a slot's keys or values, and their scales, are counted from.
+template <bool SPILLS> DEVICE u8* data_of(const Cache& cache, int side, u32 slot) {
+    return SPILLS && slot >= cache.resident_slots ? cache.spilled_data[side] : cache.data[side];
+}
+
+template <bool SPILLS> DEVICE u16* scales_of(const Cache& cache, int side, u32 slot) {
+    return SPILLS && slot >= cache.resident_slots ? cache.spilled_scales[side] : cache.scales[side];
+}
+
 // How many keys a token attends to, if it may see `budget` whole blocks and the tokens after the last whole one.
 DEVICE int visible_keys(const Selection& selection, int position) {
     if (!selection.blocks) return position + 1;

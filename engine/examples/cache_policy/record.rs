@@ -81,8 +81,16 @@ pub fn record(model: &str) -> Result<Traces> {
     let (chat, Blueprint { mut network, facts, .. }) = (Chat::new(&weights)?, Blueprint::new(&weights)?);
     ensure!(facts.has_experts && !facts.recurrent, "the model must have experts and no recurrent state");
     let (probes, pages) = (Probes::insert(&mut network), CONTEXT / PAGE_TOKENS);
-    let limits =
-        Limits { context: CONTEXT, chunk: 2048, sequences: 1, checkpoints: 0, pages, kv: KvType::F16, offload: None };
+    let limits = Limits {
+        context: CONTEXT,
+        chunk: 2048,
+        sequences: 1,
+        checkpoints: 0,
+        pages,
+        kv: KvType::F16,
+        resident_pages: None,
+        offload: None,
+    };
     let mut backend = Cpu::new(None).load(network, limits)?;
     backend.map_pages(0, &Vec::from_iter(0..pages as u32))?;
     let converse = |&(name, questions): &(&str, [&str; 3])| {

@@ -88,12 +88,11 @@ pub fn plan(
             notes.push("the card shares the RAM, so experts beyond its cache are read from the mapped file".into());
         }
         (Room::Vram { ram, .. }, Some((offload, cache))) if !offload.pins => {
-            let (staging, available) = (mib(STAGING_RAM), mib(ram));
-            ensure!(ram >= STAGING_RAM, "staging needs {staging} of RAM, but only {available} is available; free some");
+            let available = mib(ram);
             notes.push(format!(
                 "pinning the experts needs {} of RAM, but only {available} is available, so they are read from the \
                  mapped file: transfers are slower and overlap less, and what RAM cannot keep comes from disk each time",
-                mib(cache.host_bytes + UNPINNED_RAM)
+                mib(cache.host_bytes + footprint.spilled_kv + UNPINNED_RAM)
             ));
         }
         _ => {}
@@ -103,10 +102,26 @@ pub fn plan(
     } else if limits.chunk < wanted.chunk && footprint.cache.is_some_and(|cache| cache.pool_bytes < footprint.kv) {
         let int8 = if limits.kv == KvType::F16 { " or --kv int8" } else { "" };
         notes.push(format!(
-            "the KV cache takes more VRAM than the experts get; a smaller --max-context{int8} is faster"
+            "the KV cache takes more VRAM than the experts get; a smaller --max-context or --kv-resident{int8} is faster"
         ));
     }
+    if let Room::Vram { ram, .. } = room {
+        check_pinned_fits(footprint.spilled_kv, ram)?;
+    }
     Ok(Plan { limits, footprint, room: Some(room), notes })
+}
+
+fn check_pinned_fits(spilled_kv: usize, ram: usize) -> Result<()> {
+    let (what, remedy) = match spilled_kv {
+        0 => ("staging the weights", "free some"),
+        _ => (
+            "staging, with the KV cache beyond --kv-resident,",
+            "try a smaller --max-context or a larger --kv-resident",
+        ),
+    };
+    let needed = STAGING_RAM + spilled_kv;
+    ensure!(needed <= ram, "{what} needs {} of RAM, but only {} is available; {remedy}", mib(needed), mib(ram));
+    Ok(())
 }
 
 struct Planning<'a> {
@@ -128,8 +143,7 @@ impl Planning<'_> {
         let fixed = (self.footprint_of)(&Limits { offload: Some(offload), ..limits })?;
         let cache = fixed.cache.unwrap_or_default();
         let pool_bytes = self.room.bytes().saturating_sub(fixed.total()).max(cache.least_pool_bytes);
-        let pins =
-            matches!(self.room, Room::Vram { ram, unified: false, .. } if cache.host_bytes + UNPINNED_RAM <= ram);
+        let pins = matches!(self.room, Room::Vram { ram, unified: false, .. } if cache.host_bytes + fixed.spilled_kv + UNPINNED_RAM <= ram);
         self.resident(Limits { offload: Some(Offload { pool_bytes, pins, ..offload }), ..limits })
     }
 
@@ -156,7 +170,8 @@ impl Planning<'_> {
 
     fn with_idle_pages(&self, limits: Limits, footprint: Footprint) -> Result<Candidate> {
         let with_more = |pages: usize| self.resident(Limits { pages: limits.pages + pages, ..limits });
-        let page_bytes = with_more(1)?.1.total().saturating_sub(footprint.total());
+        let everywhere = |footprint: Footprint| footprint.total() + footprint.spilled_kv;
+        let page_bytes = everywhere(with_more(1)?.1).saturating_sub(everywhere(footprint));
         let spare = self.room.bytes().saturating_sub(footprint.total()).min(self.settings.cache_mib << 20);
         // Tiny models have tiny pages, of which some contexts' worth is plenty.
         let roomy = with_more(spare.checked_div(page_bytes).unwrap_or(0).min(16 * limits.pages))?;
@@ -179,6 +194,10 @@ fn wanted_limits(settings: &Settings, checkpoints: usize, facts: &Facts, room: R
         checkpoints: if facts.recurrent { checkpoints } else { 0 },
         pages: 0,
         kv: settings.kv,
+        resident_pages: settings
+            .kv_resident
+            .filter(|_| matches!(room, Room::Vram { .. }))
+            .map(|tokens| tokens.div_ceil(PAGE_TOKENS)),
         offload: None,
     };
     with_context(limits, settings.max_context.unwrap_or(DEFAULT_CONTEXT).min(facts.trained_context))

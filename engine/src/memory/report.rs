@@ -11,7 +11,7 @@ pub(super) fn mib(bytes: usize) -> String {
 }
 
 pub(super) fn parts(footprint: &Footprint) -> String {
-    let Footprint { weights, kv, state, scratch, cache } = *footprint;
+    let Footprint { weights, kv, state, scratch, cache, .. } = *footprint;
     let parts = [
         (if cache.is_some() { "dense weights" } else { "weights" }, weights),
         ("KV cache", kv),
@@ -45,6 +45,10 @@ impl Plan {
             sizes += &format!(", {} checkpoints", limits.checkpoints);
         }
         let mut lines = vec![format!("memory: {}{of}: {}", mib(footprint.total()), parts(footprint)), sizes];
+        if footprint.spilled_kv > 0 {
+            let (tokens, bytes) = (limits.spilled_pages() * PAGE_TOKENS, mib(footprint.spilled_kv));
+            lines.push(format!("memory: {tokens} tokens of the KV cache take {bytes} of pinned RAM"));
+        }
         if let Some((offload, cache)) = limits.offload.zip(footprint.cache) {
             lines.push(format!(
                 "experts: {} in {}; VRAM holds {} of each layer's {}, and {} during the largest chunk",

@@ -70,6 +70,7 @@ impl Room {
         let memory = match self {
             Room::Ram(_) => "RAM beside its weights",
             Room::Vram { free, reserve, budget, driver, .. } => {
+                suggest(footprint.kv * 3 / 4 > gap, "a smaller --kv-resident");
                 let within_budget = budget.is_none_or(|budget| needed + driver <= budget);
                 let larger_budget = format!("a --vram-budget-mib of {} or more", (needed + driver).div_ceil(1 << 20));
                 suggest(!within_budget && needed + reserve <= free, &larger_budget);

@@ -47,6 +47,7 @@ pub async fn props(Loaded(engine): Loaded) -> Json<Value> {
         "memory": {
             "weights_bytes": footprint.weights,
             "kv_bytes": footprint.kv,
+            "kv_host_bytes": footprint.spilled_kv,
             "state_bytes": footprint.state,
             "scratch_bytes": footprint.scratch,
             "expert_cache": footprint.cache.zip(engine.limits.offload).map(|(cache, offload)| json!({

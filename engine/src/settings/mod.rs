@@ -65,6 +65,10 @@ pub struct Settings {
     #[arg(long, value_name = "f16|int8", default_value = "f16", value_parser = values::kv_type)]
     pub kv: KvType,
 
+    /// Tokens of the KV cache to keep in VRAM; the rest live in pinned RAM [default: all]
+    #[arg(long, value_name = "N")]
+    pub kv_resident: Option<usize>,
+
     /// VRAM to leave free
     #[arg(long, value_name = "N", default_value_t = 512, value_parser = within(0, MAX_MIB))]
     pub vram_reserve_mib: usize,
@@ -132,6 +136,7 @@ impl Settings {
             "fused_experts": self.fused_experts,
             "switch_min_tokens": self.switch_min_tokens,
             "kv": if limits.kv == KvType::Int8 { "int8" } else { "f16" },
+            "kv_resident": self.kv_resident,
             "vram_reserve_mib": self.vram_reserve_mib,
             "vram_budget_mib": self.vram_budget_mib,
             "cpu_share": self.cpu_share.to_string(),

@@ -54,6 +54,7 @@ impl Operation {
             checkpoints: 0,
             pages,
             kv: KvType::F16,
+            resident_pages: None,
             offload: None,
         };
         let mut backend = device.load(self.network.clone(), limits)?;

@@ -21,6 +21,10 @@ impl Limits {
         self.chunk.max(MAX_DECODE_ROWS)
     }
 
+    pub fn spilled_pages(&self) -> usize {
+        self.resident_pages.map_or(0, |resident| self.pages.saturating_sub(resident))
+    }
+
     pub fn state_slots(&self) -> usize {
         self.sequences + self.checkpoints
     }

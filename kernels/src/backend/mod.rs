@@ -42,6 +42,8 @@ pub struct Limits {
     /// KV pages, shared by all sequences.
     pub pages: usize,
     pub kv: KvType,
+    /// Only for a card: pages from this number on keep their keys and values in pinned RAM.
+    pub resident_pages: Option<usize>,
     /// Only for a card. Without it, all weights are resident.
     pub offload: Option<Offload>,
 }
@@ -54,6 +56,8 @@ pub struct Footprint {
     /// Recurrent state and its checkpoints.
     pub state: usize,
     pub scratch: usize,
+    /// Of the KV cache in pinned RAM, which is no part of the total.
+    pub spilled_kv: usize,
     /// With an [`Offload`]. The routed experts are then no part of `weights`.
     pub cache: Option<CacheFootprint>,
 }

@@ -145,7 +145,19 @@ impl Script {
             context = call.rows().into_iter().fold(context, |context, (_, position)| context.max(position + 1));
         }
         let (checkpoints, pages) = (CHECKPOINTS.len(), shuffled.len());
-        (self.calls, Limits { context, chunk, sequences: SEQUENCES, checkpoints, pages, kv: self.kv, offload: None })
+        (
+            self.calls,
+            Limits {
+                context,
+                chunk,
+                sequences: SEQUENCES,
+                checkpoints,
+                pages,
+                kv: self.kv,
+                resident_pages: None,
+                offload: None,
+            },
+        )
     }
 
     fn call(mut self, call: Call) -> Script {

@@ -115,6 +115,7 @@ impl Device for Cpu {
             state: network.body.iter().map(|op| State::slot_bytes(op, limits)).sum(),
             scratch: Buffers::lengths(network, limits).sum::<usize>() * size_of::<f32>()
                 + workspaces.values().sum::<usize>(),
+            spilled_kv: 0,
             cache: None,
         })
     }

@@ -57,6 +57,10 @@ pub fn compile_for(architecture: &str, portable: bool, prefixes: &[&str]) -> Res
             pool_tasks: None,
         };
         let limits = Limits { chunk: 8192, context: 32768, offload: Some(offload), ..limits };
+        if case.name.contains("attention/sparse") {
+            let spilling = Limits { resident_pages: Some(1), ..limits };
+            variants.extend(Program::new(network.clone(), spilling, toolchain.tier, 32, false).survey()?);
+        }
         variants.extend(Program::new(network, limits, toolchain.tier, 32, false).survey()?);
     }
     let built = toolchain.build_all(variants)?.into_iter();

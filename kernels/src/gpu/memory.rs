@@ -7,8 +7,8 @@ use std::collections::HashMap;
 
 use super::driver::{Address, Driver};
 use super::upload::{self, Contents};
-use crate::Result;
 use crate::backend::Footprint;
+use crate::{Error, Result};
 
 pub const ALIGNMENT: usize = 256;
 
@@ -44,6 +44,9 @@ struct Region {
     bytes: usize,
     address: Address,
     contents: Option<Contents>,
+    /// Pinned RAM in which the region goes on.
+    spill_address: Address,
+    spill_bytes: usize,
 }
 
 impl Region {
@@ -79,12 +82,21 @@ impl Memory {
             return region.unwrap_or_else(|| panic!("the survey missed {bytes} bytes of {key:?}")).address;
         }
         let index = *self.index.entry(key).or_insert_with(|| {
-            self.regions.push(Region { kind, bytes, address: ALIGNMENT as Address, contents: contents() });
+            let (address, contents) = (ALIGNMENT as Address, contents());
+            self.regions.push(Region { kind, bytes, address, contents, spill_address: 0, spill_bytes: 0 });
             self.regions.len() - 1
         });
         let region = &mut self.regions[index];
         region.bytes = region.bytes.max(bytes);
         region.address
+    }
+
+    /// Lets a region that was placed go on for `bytes` in pinned RAM, and gives the address there.
+    pub fn spill(&mut self, key: Key, bytes: usize) -> Address {
+        let region = &mut self.regions[self.index[&key]];
+        assert!(!self.allocated || region.spill_bytes == bytes, "the survey missed {bytes} bytes of {key:?}");
+        region.spill_bytes = bytes;
+        region.spill_address
     }
 
     pub fn bytes(&self) -> usize {
@@ -103,6 +115,7 @@ impl Memory {
                 Kind::Pool => (&mut footprint.scratch, region.padded() - region.bytes),
             };
             *part += bytes;
+            footprint.spilled_kv += region.spill_bytes;
         }
         footprint
     }
@@ -114,6 +127,13 @@ impl Memory {
             let slack = if region.kind == Kind::Weights { SLACK } else { 0 };
             region.address = if self.separate { driver.allocate((region.bytes + slack).max(1))? } else { next };
             next += region.padded() as Address;
+            if region.spill_bytes > 0 {
+                region.spill_address = driver.allocate_pinned(region.spill_bytes).map_err(|error| {
+                    Error::Device(format!(
+                        "cannot pin RAM for the KV cache ({error}); keep more of it with --kv-resident"
+                    ))
+                })?;
+            }
         }
         self.allocated = true;
         let filled =
@@ -141,8 +161,14 @@ impl Memory {
     ) -> Result<()> {
         for region in self.regions.iter().filter(|_| from != to) {
             let Some(bytes) = unit(region.kind) else { continue };
-            assert!((from.max(to) + 1) * bytes <= region.bytes, "the ledger checks pages and slots");
-            let at = |index: usize| region.address + (index * bytes) as Address;
+            assert!(
+                (from.max(to) + 1) * bytes <= region.bytes + region.spill_bytes,
+                "the ledger checks pages and slots"
+            );
+            let at = |index: usize| match (index * bytes).checked_sub(region.bytes) {
+                Some(beyond) => region.spill_address + beyond as Address,
+                None => region.address + (index * bytes) as Address,
+            };
             // SAFETY: both are inside the region, as asserted, and they differ.
             unsafe { driver.copy(at(to), at(from), bytes)? };
         }

@@ -8,7 +8,7 @@ use super::compile::{Compiler, Variant};
 use super::driver::emulator::{Emulator, HostCompiler};
 use super::*;
 use crate::Error;
-use crate::conformance::{assert_conforms, cases};
+use crate::conformance::{assert_conforms, assert_same_bits, cases};
 use crate::quant::Format;
 
 /// The first card of either vendor.
@@ -58,6 +58,34 @@ fn a_miscompiled_cap_is_not_used() {
     case.check(&gpu).unwrap();
 }
 
+/// Keeps this share of every network's KV pages in VRAM.
+struct Spilling<'a>(&'a Gpu, f64);
+
+impl Spilling<'_> {
+    fn limits(&self, limits: Limits) -> Limits {
+        Limits { resident_pages: Some((self.1 * limits.pages as f64) as usize), ..limits }
+    }
+}
+
+impl Device for Spilling<'_> {
+    fn description(&self) -> &Description {
+        self.0.description()
+    }
+
+    fn footprint(&self, network: &Network, limits: &Limits) -> Result<Footprint> {
+        self.0.footprint(network, &self.limits(*limits))
+    }
+
+    fn load(&self, network: Network, limits: Limits) -> Result<Box<dyn Backend>> {
+        assert!(self.footprint(&network, &limits)?.spilled_kv > 0);
+        self.0.load(network, self.limits(limits))
+    }
+}
+
+fn assert_spilling_changes_no_bit(gpu: &Gpu, prefixes: &str) {
+    prefixes.split(',').for_each(|prefix| assert_same_bits(gpu, &[&Spilling(gpu, 0.0), &Spilling(gpu, 0.5)], prefix));
+}
+
 macro_rules! on_card {
     ($($family:ident),*) => {
         mod card {
@@ -103,6 +131,13 @@ macro_rules! on_card {
                 super::assert_the_cpu_can_take_misses(&card, "experts/layers/,experts/many/Q8_0/decode");
                 super::assert_misses_are_counted_and_become_hits(&card);
             }
+
+            #[test]
+            #[ignore = "needs an NVIDIA card"]
+            fn kv_pages_in_ram_change_no_bit() {
+                let cases = "attention/sparse/forked/,attention/sparse/group12/,attention/batches/f16,large/attention/sparse/";
+                super::assert_spilling_changes_no_bit(&super::card(super::Tier::Matrix), cases);
+            }
         }
     };
 }
@@ -146,6 +181,14 @@ fn emulated_expert_cache_changes_no_bit_and_shares_misses_with_the_cpu() {
     assert_the_cache_changes_no_bit(&gpu, &cases);
     assert_the_cpu_can_take_misses(&gpu, &cases);
     assert_misses_are_counted_and_become_hits(&gpu);
+}
+
+#[test]
+#[ignore = "needs a C++ compiler and some minutes"]
+fn emulated_kv_pages_in_ram_change_no_bit() {
+    let _alone = ONE_EMULATION.lock();
+    let cases = std::env::var("STRATA_CASES").unwrap_or("attention/sparse/forked/".into());
+    assert_spilling_changes_no_bit(&emulator(Tier::Matrix), &cases);
 }
 
 #[test]

@@ -61,6 +61,7 @@ impl Device for Reference {
             state: bytes(network.ops().map(|op| State::values(op, network)).sum()) * limits.state_slots(),
             // The buffers, and about three times as much for an operation's copies and results.
             scratch: 4 * bytes(body_width) * limits.buffer_rows(),
+            spilled_kv: 0,
             cache: None,
         })
     }

@@ -10,15 +10,16 @@ const EXPERT_MIB: usize = 30_000;
 fn planned_with(has_experts: bool, flags: &[&str], room: Room) -> Result<Plan> {
     let facts = Facts { trained_context: 65_536, recurrent: true, has_experts, ..Facts::default() };
     plan(&Settings::parse(flags).unwrap(), 8, &facts, room, |limits| {
-        let (kv, state) = (limits.pages * 8 * MIB, (limits.sequences + limits.checkpoints) * 100 * MIB);
+        let spilled_kv = limits.spilled_pages() * 8 * MIB;
+        let (kv, state) = (limits.pages * 8 * MIB - spilled_kv, (limits.sequences + limits.checkpoints) * 100 * MIB);
         let (weights, scratch, host_bytes) =
             (1000 * MIB, limits.chunk * MIB / 8, usize::from(has_experts) * EXPERT_MIB * MIB);
         let Some(Offload { pool_bytes, .. }) = limits.offload else {
-            return Ok(Footprint { weights: weights + host_bytes, kv, state, scratch, cache: None });
+            return Ok(Footprint { weights: weights + host_bytes, kv, state, scratch, spilled_kv, cache: None });
         };
         let cache =
             CacheFootprint { pool_bytes, least_pool_bytes: scratch + 600 * MIB, host_bytes, ..Default::default() };
-        Ok(Footprint { weights, kv, state, scratch: 0, cache: Some(cache) })
+        Ok(Footprint { weights, kv, state, scratch: 0, spilled_kv, cache: Some(cache) })
     })
 }
 
@@ -52,7 +53,10 @@ fn what_nobody_chose_gives_way_in_order() {
 fn a_chosen_context_is_refused_with_the_amounts_and_the_flags_that_help() {
     let error = planned(&["--max-context", "65536"], vram(3000)).unwrap_err().to_string();
     assert!(error.contains("needs 3412 MiB of VRAM") && error.contains("only 3000 MiB"), "{error}");
-    assert!(error.contains("--max-context, or --kv int8, or a smaller --vram-reserve-mib"), "{error}");
+    assert!(
+        error.contains("--max-context, or --kv int8, or a smaller --kv-resident, or a smaller --vram-reserve-mib"),
+        "{error}"
+    );
     let error = planned(&[], card(80_000, Some(500), 64_000)).unwrap_err().to_string();
     assert!(error.contains("only 100 MiB") && error.contains("try a --vram-budget-mib of 1828 or more"), "{error}");
 }
@@ -80,7 +84,17 @@ fn experts_that_fit_are_resident_and_others_get_all_that_is_left_as_a_cache() {
 #[test]
 fn a_kv_cache_that_crowds_the_experts_out_is_noted() {
     let notes = |mib| planned_with(true, &["--max-context=65536"], vram(mib)).unwrap().notes.concat();
-    assert!(notes(5000).contains("--max-context or --kv int8 is faster") && notes(9000).is_empty());
+    assert!(notes(5000).contains("--kv-resident or --kv int8 is faster") && notes(9000).is_empty());
+}
+
+#[test]
+fn kv_beyond_the_resident_tokens_counts_against_ram() {
+    let flags = ["--max-context=65536", "--kv-resident=8000"];
+    let Plan { footprint, .. } = planned_with(true, &flags, vram(5000)).unwrap();
+    assert_eq!((footprint.kv, footprint.spilled_kv), (32 * 8 * MIB, 224 * 8 * MIB));
+    assert!(!planned_with(true, &flags, card(6000, None, EXPERT_MIB + 4000)).unwrap().limits.offload.unwrap().pins);
+    let error = planned_with(true, &flags, card(6000, None, 2000)).unwrap_err().to_string();
+    assert!(error.contains("needs 2048 MiB of RAM") && error.contains("a larger --kv-resident"), "{error}");
 }
 
 #[test]

@@ -19,7 +19,16 @@ struct Running {
 impl Rig {
     fn new(context: usize, sequences: usize, recurrent: bool) -> Self {
         let (pages, checkpoints) = (sequences * context.div_ceil(PAGE_TOKENS), 2 * sequences + 2);
-        let limits = Limits { context, chunk: 1, sequences, checkpoints, pages, kv: KvType::F16, offload: None };
+        let limits = Limits {
+            context,
+            chunk: 1,
+            sequences,
+            checkpoints,
+            pages,
+            kv: KvType::F16,
+            resident_pages: None,
+            offload: None,
+        };
         let states = vec![Vec::new(); sequences + checkpoints];
         Self { cache: Cache::new(&limits, recurrent), pages: vec![[0; PAGE_TOKENS]; pages], states }
     }

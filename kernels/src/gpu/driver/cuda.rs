@@ -215,7 +215,7 @@ impl Driver for Cuda {
     unsafe fn copy(&self, to: Address, from: Address, bytes: usize) -> Result<()> {
         self.bind()?;
         // SAFETY: the caller vouches for both ranges.
-        unsafe { call!(cuMemcpyDtoDAsync_v2(to, from, bytes, self.stream)) }
+        unsafe { call!(cuMemcpyAsync(to, from, bytes, self.stream)) }
     }
 
     unsafe fn launch(&self, function: Function, shape: Shape, arguments: *const c_void) -> Result<()> {

@@ -250,7 +250,7 @@ impl Driver for Hip {
 
     unsafe fn copy(&self, to: Address, from: Address, bytes: usize) -> Result<()> {
         // SAFETY: the caller vouches for both ranges.
-        unsafe { self.queue_copy(Lane::Compute, to, from, bytes, Direction::hipMemcpyDeviceToDevice) }
+        unsafe { self.queue_copy(Lane::Compute, to, from, bytes, Direction::hipMemcpyDefault) }
     }
 
     unsafe fn launch(&self, function: Function, shape: Shape, arguments: *const c_void) -> Result<()> {

@@ -94,6 +94,8 @@ pub trait Driver: Send + Sync {
     /// `from` holds `to.len()` bytes.
     unsafe fn copy_out(&self, to: &mut [u8], from: Address) -> Result<()>;
 
+    /// Either side may be pinned memory.
+    ///
     /// # Safety
     /// Both ranges are allocated, and do not overlap.
     unsafe fn copy(&self, to: Address, from: Address, bytes: usize) -> Result<()>;

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::{Launch, Lowering, Pass};
 use crate::Result;
-use crate::backend::{KvType, PAGE_TOKENS};
+use crate::backend::KvType;
 use crate::gpu::Tier;
 use crate::gpu::abi::{Ptr, Rows, Scaling, StepRow, device_structs, family};
 use crate::network::{Attention, Pairing};
@@ -26,6 +26,10 @@ device_structs! {
     struct Cache {
         data: [Ptr<u8>; 2],
         scales: [Ptr<u16>; 2],
+        /// The same for the slots from `resident_slots` on.
+        spilled_data: [Ptr<u8>; 2],
+        spilled_scales: [Ptr<u16>; 2],
+        resident_slots: u32,
         pages: Pages,
         kv_heads: i32,
     }
@@ -114,10 +118,11 @@ impl Tiling {
         16 * self.tiles * self.warps
     }
 
-    fn constants(&self, width: usize, kv: KvType) -> [(&'static str, usize); 7] {
+    fn constants(&self, width: usize, kv: KvType, spills: bool) -> [(&'static str, usize); 8] {
         [
             ("WIDTH", width),
             ("KV_INT8", (kv == KvType::Int8).into()),
+            ("SPILLS", spills.into()),
             ("SINGLE", self.single.into()),
             ("MASKED", self.masked.into()),
             ("WARPS", self.warps),
@@ -135,7 +140,7 @@ impl Lowering<'_> {
     pub(super) fn attention(&mut self, op: &Attention) -> Result<()> {
         let append = self.append(op)?;
         let arguments = AttentionArgs {
-            cache: append.cache,
+            cache: self.readable_cache(op, append.cache)?,
             selection: Selection::default(),
             gates: if op.gated { append.query } else { Rows::default() },
             // The next product would round it anyway.
@@ -168,14 +173,7 @@ impl Lowering<'_> {
     }
 
     fn append(&mut self, op: &Attention) -> Result<AppendArgs> {
-        let (int8, values) = (self.program.limits.kv == KvType::Int8, op.kv_heads * PAGE_TOKENS * op.head_width);
-        let scales = |name| if int8 { self.program.paged(name, self.op, values / 32) } else { Ptr::default() };
-        let cache = Cache {
-            scales: ["key scales", "value scales"].map(scales),
-            data: ["keys", "values"].map(|name| self.program.paged(name, self.op, values * if int8 { 1 } else { 2 })),
-            pages: self.program.pages(),
-            kv_heads: op.kv_heads as i32,
-        };
+        let (int8, cache) = (self.program.limits.kv == KvType::Int8, self.kv_cache(op));
         let arguments = AppendArgs {
             query: self.buffer(op.query),
             key: self.buffer(op.key),
@@ -194,7 +192,8 @@ impl Lowering<'_> {
             heads: op.heads as i32,
         };
         let launch = Launch::new([self.rows, (op.heads + 2 * op.kv_heads).div_ceil(8)], 256);
-        self.launch((&APPEND, "append"), &[("WIDTH", op.head_width), ("KV_INT8", int8.into())], launch, &arguments)?;
+        let constants = [("WIDTH", op.head_width), ("KV_INT8", int8.into()), ("SPILLS", self.spills().into())];
+        self.launch((&APPEND, "append"), &constants, launch, &arguments)?;
         Ok(arguments)
     }
 
@@ -208,13 +207,14 @@ impl Lowering<'_> {
             tiling = Tiling::shared_keys(width, arguments.selection.mask.0 != 0, self.program.tier);
             launch = tiling.launch([op.kv_heads, (rows.len() * group).div_ceil(tiling.queries())], width);
         }
-        self.launch((&ATTENTION, "attention"), &tiling.constants(width, self.program.limits.kv), launch, &arguments)
+        let constants = tiling.constants(width, self.program.limits.kv, self.spills());
+        self.launch((&ATTENTION, "attention"), &constants, launch, &arguments)
     }
 
     /// The splits do not depend on the row count, so a row gives the same bits alone and in a batch.
     fn attend_in_splits(&mut self, op: &Attention, arguments: AttentionArgs) -> Result<()> {
         let (width, tiling, selection) = (op.head_width, Tiling::single(op.head_width), arguments.selection);
-        let constants = tiling.constants(width, self.program.limits.kv);
+        let constants = tiling.constants(width, self.program.limits.kv, self.spills());
         let most_keys = match selection.blocks.0 {
             0 => self.program.limits.context,
             _ => ((selection.budget + 1) * selection.block_tokens) as usize,

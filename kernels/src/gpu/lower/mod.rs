@@ -14,6 +14,7 @@ mod ngram;
 mod program;
 mod prompt;
 mod sample;
+mod spill;
 
 pub use handoff::{CacheRegions, Mailbox};
 pub use program::Program;
@@ -28,7 +29,7 @@ use crate::backend::Route;
 use crate::network::{Buffer, Norm, Op, Output};
 use crate::{Error, Result};
 
-pub static FAMILIES: [&Family; 18] = [
+pub static FAMILIES: [&Family; 19] = [
     &attention::APPEND,
     &attention::ATTENTION,
     &decode::EMBED,
@@ -47,6 +48,7 @@ pub static FAMILIES: [&Family; 18] = [
     &ngram::NGRAM,
     &prompt::ROWS,
     &sample::SAMPLE,
+    &spill::SPILL,
 ];
 
 /// The shared memory that is left for a kernel's fixed arrays when its launcher fills the rest.

@@ -168,6 +168,7 @@ impl Program {
             footprint.scratch += if offload.pins { cache.host_bytes / PINNED_PER_TABLE_BYTE } else { 0 };
             footprint.cache = Some(cache);
         }
+        footprint.scratch += footprint.spilled_kv / PINNED_PER_TABLE_BYTE;
         footprint
     }
 
