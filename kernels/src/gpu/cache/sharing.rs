@@ -12,10 +12,14 @@ use crate::gpu::driver::{Address, Driver, Lane};
 const TRIAL_EXPERTS: usize = 3;
 const TRIAL_ROUNDS: usize = 5;
 
+/// What starting costs the CPU, in experts: it begins only once the link's copies are queued, and must gather its threads.
+const CPU_START: f32 = 0.5;
+
 pub struct Sharing {
     pub workers: ExpertWorkers,
     /// By layer, since formats differ in what they cost the CPU.
     shares: Vec<f32>,
+    measured: bool,
 }
 
 impl Sharing {
@@ -24,7 +28,7 @@ impl Sharing {
     pub unsafe fn new(offload: &Offload, homes: &[Home], driver: &dyn Driver, spare: Address) -> Result<Sharing> {
         let mut workers = ExpertWorkers::new(offload.threads, offload.pool_tasks)?;
         if let Some(share) = offload.cpu_share {
-            return Ok(Sharing { workers, shares: vec![share; homes.len()] });
+            return Ok(Sharing { workers, shares: vec![share; homes.len()], measured: false });
         }
         // Each layer's best times, on the link and on the CPU. Every round takes other experts, which no cache holds.
         let mut best = vec![[Duration::MAX; 2]; homes.len()];
@@ -52,15 +56,25 @@ impl Sharing {
             homes.iter().zip(best).map(|(home, times)| best_share(times, home.is_pinned())).collect();
         let percent = 100.0 * shares.iter().sum::<f32>() / shares.len() as f32;
         tracing::info!(
-            "experts: the link moves {link:.1} GB/s, the CPU multiplies {cpu:.1} GB/s and takes {percent:.0}% of misses"
+            "experts: the link moves {link:.1} GB/s, the CPU multiplies {cpu:.1} GB/s and takes about {percent:.0}% of misses"
         );
-        Ok(Sharing { workers, shares })
+        Ok(Sharing { workers, shares, measured: true })
     }
 
     /// How many of a layer's misses the CPU takes.
     pub fn taken(&self, layer: usize, misses: usize) -> usize {
-        (self.shares[layer] * misses as f32).round() as usize
+        let share = self.shares[layer];
+        if self.measured { quickest_split(share, misses) } else { (share * misses as f32).round() as usize }
     }
+}
+
+/// An expert takes the link `share` of some time, and the CPU the rest. Ties go to the link, whose experts may stay.
+fn quickest_split(share: f32, misses: usize) -> usize {
+    let time = |taken: usize| {
+        let cpu = if taken == 0 { 0.0 } else { (1.0 - share) * (taken as f32 + CPU_START) };
+        cpu.max(share * (misses - taken) as f32)
+    };
+    (0..=misses).min_by(|&a, &b| time(a).total_cmp(&time(b))).unwrap_or(0)
 }
 
 /// From the times for the same experts. Two sides that work at once should end together; otherwise the faster takes all.
@@ -71,6 +85,14 @@ fn best_share([link, cpu]: [Duration; 2], at_once: bool) -> f32 {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_lone_miss_goes_to_the_cpu_only_if_that_is_much_faster() {
+        let splits = |share| [0, 1, 2, 3, 4, 10].map(|misses| quickest_split(share, misses));
+        assert_eq!(splits(0.51), [0, 0, 1, 1, 2, 5]);
+        assert_eq!(splits(0.75), [0, 1, 2, 2, 3, 8]);
+        assert_eq!((splits(0.0), splits(1.0)), ([0; 6], [0, 1, 2, 3, 4, 10]));
+    }
 
     #[test]
     fn the_faster_side_takes_more() {
