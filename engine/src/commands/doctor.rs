@@ -4,6 +4,7 @@ use std::io::Write;
 
 use anyhow::{Result, ensure};
 use serde_json::json;
+use strata_kernels::backend::Bandwidths;
 use strata_kernels::quant::Format;
 use strata_kernels::{conformance, gpu};
 
@@ -75,6 +76,9 @@ pub fn run(arguments: Arguments) -> Result<()> {
     writeln!(out, "strata {}\ndevice: {} ({}, {})", crate::VERSION, about.name, about.backend, about.kernels)?;
     about.compiler.iter().try_for_each(|compiler| writeln!(out, "kernel compiler: {compiler}"))?;
     about.free_vram.iter().try_for_each(|bytes| writeln!(out, "free VRAM: {} MiB", bytes >> 20))?;
+    if let Some(Bandwidths { vram, link }) = device.bandwidths()? {
+        writeln!(out, "bandwidth: {:.0} GB/s in VRAM, {:.1} GB/s from RAM to the card", vram / 1e9, link / 1e9)?;
+    }
     if !products_only {
         writeln!(out, "kernels: {} of {} cases agree with the reference", checks.len() - failures.len(), checks.len())?;
         failures.iter().try_for_each(|failure| writeln!(out, "  {failure}"))?;

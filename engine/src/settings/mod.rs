@@ -127,6 +127,7 @@ impl Settings {
         serde_json::json!({
             "backend": device.backend,
             "gpu": self.gpu,
+            "kernels": device.kernels,
             "threads": self.threads,
             "max_context": limits.context,
             "prefill": self.prefill.to_string(),

@@ -11,6 +11,8 @@ pub struct Cards {
     nvml: Option<Nvml>,
     /// Each AMD card's `device` folder.
     amd: Vec<PathBuf>,
+    /// The compute driver's folder of nodes.
+    topology: PathBuf,
     /// An index into NVIDIA's cards followed by AMD's.
     watched: usize,
 }
@@ -21,7 +23,8 @@ impl Cards {
         let gpu = gpu.unwrap_or(0);
         let visible = ["CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"].iter().find_map(|name| std::env::var(name).ok());
         let watched = visible.and_then(|list| list.split(',').nth(gpu)?.trim().parse().ok()).unwrap_or(gpu);
-        Self { nvml: Nvml::init().ok(), amd: amd_cards(Path::new("/sys/class/drm")), watched }
+        let topology = "/sys/class/kfd/kfd/topology/nodes".into();
+        Self { nvml: Nvml::init().ok(), amd: amd_cards(Path::new("/sys/class/drm")), topology, watched }
     }
 
     fn nvidia(&self) -> Vec<Device<'_>> {
@@ -31,7 +34,7 @@ impl Cards {
 
     /// All cards, and which one is watched.
     pub fn describe(&self) -> (Vec<Gpu>, Option<usize>) {
-        let amd = self.amd.iter().map(|card| describe_amd(card));
+        let amd = self.amd.iter().map(|card| describe_amd(card, &self.topology));
         let gpus: Vec<Gpu> = self.nvidia().iter().map(describe_nvidia).chain(amd).collect();
         let watched = Some(self.watched).filter(|&index| index < gpus.len());
         (gpus, watched)
@@ -91,16 +94,32 @@ fn amd_cards(drm: &Path) -> Vec<PathBuf> {
     cards
 }
 
-fn describe_amd(card: &Path) -> Gpu {
+fn describe_amd(card: &Path, topology: &Path) -> Gpu {
+    let driver = text(Path::new("/sys/module/amdgpu/version")).or_else(|| sysinfo::System::kernel_version().ok());
+    let rocm = std::env::var_os("ROCM_PATH").map_or("/opt/rocm".into(), PathBuf::from);
+    let rocm = text(&rocm.join(".info/version")).map(|version| format!(", ROCm {version}"));
     let by_id = || format!("AMD Radeon {}", text(&card.join("device")).unwrap_or_default());
     Gpu {
         name: text(&card.join("product_name")).unwrap_or_else(by_id),
         vram_mib: number(&card.join("mem_info_vram_total")).map(|bytes| bytes >> 20),
-        driver: text(Path::new("/sys/module/amdgpu/version")).or_else(|| sysinfo::System::kernel_version().ok()),
+        arch: amd_architecture(card, topology),
+        driver: driver.map(|driver| driver + &rocm.unwrap_or_default()),
         power_limit_w: sensor(card, "power1_cap").map(|microwatts| (microwatts / 1_000_000) as f64),
         link: amd_link(card, "max"),
         ..Gpu::default()
     }
+}
+
+/// The card's own, whatever `HSA_OVERRIDE_GFX_VERSION` says. Its node is the one with its render device.
+fn amd_architecture(card: &Path, topology: &Path) -> Option<String> {
+    topology.read_dir().ok()?.flatten().find_map(|node| {
+        let properties = text(&node.path().join("properties"))?;
+        let value = |key| properties.lines().find_map(|line| line.strip_prefix(key)?.trim().parse::<u32>().ok());
+        let (render, version) = (format!("drm/renderD{}", value("drm_render_minor")?), value("gfx_target_version")?);
+        card.join(render)
+            .exists()
+            .then(|| format!("gfx{}{:x}{:x}", version / 10_000, version / 100 % 100, version % 100))
+    })
 }
 
 fn sample_amd(card: &Path) -> Sample {
@@ -158,15 +177,19 @@ mod tests {
             ("card1/device/max_link_speed", "16.0 GT/s PCIe"),
             ("card1/device/max_link_width", "16"),
             ("card1/device/hwmon/hwmon3/temp1_input", "61000"),
+            ("card1/device/drm/renderD129/dev", "226:129"),
+            ("nodes/1/properties", "gfx_target_version 100306\ndrm_render_minor 128"),
+            ("nodes/2/properties", "gfx_target_version 100301\ndrm_render_minor 129"),
             ("card1-DP-1/device/vendor", "0x1002"),
         ] {
             let path = drm.path().join(path);
             std::fs::create_dir_all(path.parent().unwrap()).unwrap();
             std::fs::write(path, format!("{content}\n")).unwrap();
         }
-        let cards = Cards { nvml: None, amd: amd_cards(drm.path()), watched: 0 };
+        let cards = Cards { nvml: None, amd: amd_cards(drm.path()), topology: drm.path().join("nodes"), watched: 0 };
         let (gpus, _) = cards.describe();
         assert_eq!(gpus.iter().map(|gpu| gpu.vram_mib).collect::<Vec<_>>(), [Some(12272), Some(512)]);
+        assert_eq!(gpus[0].arch.as_deref(), Some("gfx1031"));
         assert_eq!(gpus[0].link, Some(Link { generation: 3, width: 8 }));
         assert_eq!(cards.sample(), Sample { gpu_temperature_c: Some(61.0), ..Sample::default() });
     }

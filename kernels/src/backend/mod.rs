@@ -124,6 +124,20 @@ pub trait Device: Send {
     fn footprint(&self, network: &Network, limits: &Limits) -> Result<Footprint>;
 
     fn load(&self, network: Network, limits: Limits) -> Result<Box<dyn Backend>>;
+
+    /// Measured now, if this is a card.
+    fn bandwidths(&self) -> Result<Option<Bandwidths>> {
+        Ok(None)
+    }
+}
+
+/// In bytes a second.
+#[derive(Clone, Copy, Debug)]
+pub struct Bandwidths {
+    /// Read plus written, in a copy.
+    pub vram: f64,
+    /// From pinned RAM to the card.
+    pub link: f64,
 }
 
 /// A loaded network with its caches.

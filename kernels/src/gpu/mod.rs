@@ -2,6 +2,7 @@
 
 mod abi;
 mod amd;
+mod bandwidth;
 mod cache;
 mod caps;
 mod compile;
@@ -29,7 +30,7 @@ use driver::Driver;
 use lower::Program;
 
 use crate::Result;
-use crate::backend::{Backend, Description, Device, Footprint, Ledger, Limits};
+use crate::backend::{Backend, Bandwidths, Description, Device, Footprint, Ledger, Limits};
 use crate::network::Network;
 
 const CONTEXT_BYTES: usize = 160 << 20;
@@ -102,6 +103,10 @@ impl Device for Gpu {
         let mut program = self.program(network.clone(), *limits);
         program.survey()?;
         Ok(program.footprint())
+    }
+
+    fn bandwidths(&self) -> Result<Option<Bandwidths>> {
+        bandwidth::measure(&*(self.connect)()?).map(Some)
     }
 
     fn load(&self, network: Network, limits: Limits) -> Result<Box<dyn Backend>> {
