@@ -9,11 +9,5 @@ KERNEL(256, 4) gather_spilled(ARGUMENTS(GatherSpilledArgs)) {
     int pieces = part.page_bytes / 16;
     const uint4* from = (const uint4*)part.from + (u64)page * pieces;
     uint4* to = (uint4*)part.to + (u64)page * pieces;
-    for (int first = thread_id(); first < pieces; first += 4 * 256) {
-        uint4 batch[4];
-        UNROLL for (int i = 0; i < 4; i++) batch[i] = from[min(first + 256 * i, pieces - 1)];
-        UNROLL for (int i = 0; i < 4; i++) {
-            if (first + 256 * i < pieces) to[first + 256 * i] = batch[i];
-        }
-    }
+    for (int piece = thread_id(); piece < pieces; piece += 256) to[piece] = from[piece];
 }
