@@ -1,13 +1,14 @@
 #!/usr/bin/env python3
 """Store what `transformers` computes, for the tests in tests/engine/models/oracle.rs.
 
-Needs PyTorch and transformers 5.17.
+Needs PyTorch and transformers 5.27, or 5.17 for all but the draft block.
 Each tiny model's weights follow from a formula that the tests repeat, so only its config, shapes and logits are kept.
 """
 
 import json
 import tempfile
 import zlib
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -129,7 +130,46 @@ def logits_of(model: str, tokens: list[int]) -> torch.Tensor:
     return logits
 
 
-def store_tiny(case: str, model_type: str, settings: dict[str, Any]) -> None:
+def draft_logits_of(folder: str, tokens: list[int]) -> torch.Tensor:
+    """Takes the model's last layer as the draft block of the others, with the rest drawn under its GGUF names.
+
+    There is a row for each token, and one more for the last token as the second draft of a chain.
+    """
+    from transformers.modeling_layers import MtpLayerHC
+
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    trunk, width = model.model, model.config.hidden_size
+    layer, mixer = trunk.layers[-1], trunk.hyper_connection_mixer
+    block = MtpLayerHC(model.config, type(layer), type(mixer.hc_norm), type(mixer), len(trunk.layers) - 1)
+    block.mtp_block = layer
+
+    def draw(stem: str, *shape: int) -> torch.Tensor:
+        return make(f"nextn.{stem}", {"shape": shape, "centre": 0, "spread": 0.25})
+
+    block.e_proj.weight.data, block.h_proj.weight.data = draw("eh_proj", width, 2 * width).split(width, dim=1)
+    own = block.hyper_connection_mixer
+    parts = {"enorm": block.enorm, "hnorm": block.hnorm, "hc_head_norm": own.hc_norm}
+    parts |= {"hc_head_down": own.input_mix_weight_down, "hc_head_up": own.input_mix_weight_up}
+    for stem, part in parts.items():
+        part.weight.data = draw(stem, *part.weight.shape)
+
+    calls: list[tuple[torch.Tensor, dict[str, Any], torch.Tensor]] = []
+    layer.register_forward_hook(lambda _, ins, named, out: calls.append((ins[0], named, out)), with_kwargs=True)
+    with torch.inference_mode():
+        model(torch.tensor([tokens]), use_cache=False)
+        residual, named, _ = calls[0]
+        embeddings = trunk.embed_tokens(torch.tensor([tokens]))
+        before = torch.cat([torch.zeros_like(residual[:, :1]), residual[:, :-1]], dim=1)
+        named = {"position_ids": None, "cache": None, **named}
+        first = block(embeddings, before, **named)[0]
+        before[:, -1] = calls[1][2][:, -2]
+        logits: torch.Tensor = model.lm_head(torch.cat([first, block(embeddings, before, **named)[0, -1:]]))
+    return logits
+
+
+def store_tiny(
+    case: str, model_type: str, settings: dict[str, Any], run: Callable[[str, list[int]], torch.Tensor] = logits_of
+) -> None:
     tokens = np.random.default_rng(1).integers(END + 1, VOCABULARY, LENGTH).tolist()
     tokens[30] = tokens[50] = tokens[51] = END
     with tempfile.TemporaryDirectory() as folder:
@@ -139,10 +179,16 @@ def store_tiny(case: str, model_type: str, settings: dict[str, Any]) -> None:
         tensors = {name: describe(name, initial) for name, initial in sorted(load_file(weights).items())}
         save_file({name: make(name, entry) for name, entry in tensors.items()}, weights, {"format": "pt"})
         saved_config = json.loads(Path(folder, "config.json").read_text())
-        logits_of(folder, tokens).numpy().astype("<f4").tofile(OUTPUT / f"{case}.f32")
+        run(folder, tokens).numpy().astype("<f4").tofile(OUTPUT / f"{case}.f32")
     (OUTPUT / f"{case}.json").write_text(
         json.dumps({"config": saved_config, "tokens": tokens, "tensors": tensors}) + "\n"
     )
+
+
+def store_draft_block() -> None:
+    model_type, settings = CASES["qwen4exp"]
+    layers = {"num_hidden_layers": 5, "layer_types": 3 * ["linear_attention"] + 2 * ["indexed_attention"]}
+    store_tiny("qwen4exp-mtp", model_type, {**settings, **layers}, draft_logits_of)
 
 
 def store_real() -> None:
@@ -158,6 +204,7 @@ def main() -> None:
     for case, (model_type, settings) in CASES.items():
         store_tiny(case, model_type, settings)
     store_real()
+    store_draft_block()
 
 
 if __name__ == "__main__":

@@ -1,8 +1,60 @@
 // A gated delta net for a decode step, token by token. The block of a sequence's first row does all its rows.
-// Eight lanes hold two rows of the state. Grid: value heads; rows.
+// Eight lanes hold two rows of the state.
+//
+// Rows after the first may be taken back, so their updates go to a trail, and the stored state stops at the first. The
+// sequence's next step applies as many of them as its position shows to have stood.
 
+constexpr int TURNS = WIDTH / 32;
+
+// This thread's part of a head's state.
+struct HeadState {
+    float4 values[2][TURNS];
+    float4* stored;
+    DeltaTrail& trail;
+
+    DEVICE HeadState(const DeltaArgs& args, int sequence, int head)
+        : stored((float4*)state_of(args, sequence, head) + thread_id() / 8 * WIDTH / 2 + thread_id() % 8),
+          trail(args.trails[sequence * args.value_heads + head]) {}
+
+    DEVICE int pending(int position) const { return position ? position - trail.settled : 0; }
+
+    DEVICE void load(int position) {
+        int count = pending(position);
+        UNROLL for (int i = 0; i < 2 * TURNS; i++) values[i / TURNS][i % TURNS] = position ? stored[8 * i] : splat(0.0f);
+        _Pragma("unroll 2") for (int entry = 0; entry < count; entry++) {
+            UNROLL for (int i = 0; i < 2; i++) {
+                update(i, trail.decays[entry], (const float4*)(trail.keys + entry * WIDTH), trail.changes[entry * WIDTH + thread_id() / 8 * 2 + i]);
+            }
+        }
+    }
+
+    DEVICE void update(int i, float decay, const float4* key, float change) {
+        UNROLL for (int turn = 0; turn < TURNS; turn++) values[i][turn] = add_scaled(times(values[i][turn], decay), key[8 * turn + thread_id() % 8], change);
+    }
+
+    DEVICE float read(int i, const float4* vector) const {
+        float sum = 0.0f;
+        UNROLL for (int turn = 0; turn < TURNS; turn++) sum = dot(values[i][turn], vector[8 * turn + thread_id() % 8], sum);
+        return warp_sum(sum, 8);
+    }
+
+    DEVICE void store() const {
+        UNROLL for (int i = 0; i < 2 * TURNS; i++) stored[8 * i] = values[i / TURNS][i % TURNS];
+    }
+};
+
+// Brings the state up to a prompt chunk's start, and counts the chunk as in it. Grid: value heads.
+KERNEL(4 * WIDTH, 1) delta_settle(ARGUMENTS(DeltaArgs)) {
+    begin_kernel();
+    StepRow step = args.steps[0];
+    HeadState state(args, step.sequence, blockIdx.x);
+    if (state.pending(step.position) > 0) state.load(step.position), state.store();
+    __syncthreads();
+    if (thread_id() == 0) state.trail.settled = step.position + args.rows;
+}
+
+// Grid: value heads; rows.
 KERNEL(4 * WIDTH, 1) delta_step(ARGUMENTS(DeltaArgs)) {
-    constexpr int TURNS = WIDTH / 32;
     __shared__ float4 vectors[3][WIDTH / 4];  // query, key, value
     __shared__ float2 reads[WIDTH / 2];
     __shared__ Gates gates;
@@ -12,9 +64,8 @@ KERNEL(4 * WIDTH, 1) delta_step(ARGUMENTS(DeltaArgs)) {
     if (step.earlier > 0) return await_inputs();
 
     // The state is from an earlier step, so it can be fetched ahead.
-    float4* stored = (float4*)state_of(args, step.sequence, head) + pair * WIDTH / 2 + thread_id() % 8;
-    float4 state[2][TURNS];
-    UNROLL for (int i = 0; i < 2 * TURNS; i++) state[i / TURNS][i % TURNS] = step.position ? stored[8 * i] : splat(0.0f);
+    HeadState state(args, step.sequence, head);
+    state.load(step.position);
     int source_head = part * args.key_heads + (part < 2 ? head % args.key_heads : head);
     Taps<TAPS> taps(args.filter, source_head * WIDTH + own_column());
     float4 norm_weight = load4(args.norm.weight, own_column());
@@ -38,16 +89,20 @@ KERNEL(4 * WIDTH, 1) delta_step(ARGUMENTS(DeltaArgs)) {
             gates = gates_of(args, row, head);
         }
         __syncthreads();
-        float decay = fast_exp(gates.log_decay), read[2] = {};
+        float decay = fast_exp(gates.log_decay), read[2];
+        int entry = step.earlier - 1;
         UNROLL for (int i = 0; i < 2; i++) {
-            float known = 0.0f;
-            UNROLL for (int turn = 0; turn < TURNS; turn++) known = dot(state[i][turn], vectors[1][8 * turn + thread_id() % 8], known);
-            float change = gates.strength * (((const float*)vectors[2])[2 * pair + i] - decay * warp_sum(known, 8));
-            UNROLL for (int turn = 0; turn < TURNS; turn++) {
-                state[i][turn] = add_scaled(times(state[i][turn], decay), vectors[1][8 * turn + thread_id() % 8], change);
-                read[i] = dot(state[i][turn], vectors[0][8 * turn + thread_id() % 8], read[i]);
-            }
-            read[i] = warp_sum(read[i], 8);
+            float change = gates.strength * (((const float*)vectors[2])[2 * pair + i] - decay * state.read(i, vectors[1]));
+            state.update(i, decay, vectors[1], change);
+            read[i] = state.read(i, vectors[0]);
+            if (entry >= 0 && thread_id() % 8 == 0) state.trail.changes[entry * WIDTH + 2 * pair + i] = change;
+        }
+        if (entry < 0) {
+            state.store();
+            if (thread_id() == 0) state.trail.settled = step.position + 1;
+        } else if (thread_id() < WIDTH) {
+            state.trail.keys[entry * WIDTH + thread_id()] = ((const float*)vectors[1])[thread_id()];
+            if (thread_id() == 0) state.trail.decays[entry] = decay;
         }
         if (thread_id() % 8 == 0) reads[pair] = make_float2(read[0], read[1]);
         __syncthreads();
@@ -58,5 +113,4 @@ KERNEL(4 * WIDTH, 1) delta_step(ARGUMENTS(DeltaArgs)) {
         if (++row == args.rows || args.steps[row].earlier == 0) break;
         step = args.steps[row];
     }
-    UNROLL for (int i = 0; i < 2 * TURNS; i++) stored[8 * i] = state[i / TURNS][i % TURNS];
 }

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use serde::Serialize;
-use strata_kernels::backend::{Chunk, Row, Sampling};
+use strata_kernels::backend::{Chunk, MAX_DECODE_ROWS, Row, Sampling};
 
 use crate::model::Model;
 use crate::session::Planner;
@@ -23,6 +23,11 @@ pub struct Arguments {
     /// Tokens to decode after each prompt
     #[arg(long, value_name = "N", default_value_t = 128, value_parser = clap::value_parser!(u16))]
     decode: u16,
+
+    /// Tokens in each decode pass, as when drafts are verified and all of them stand
+    #[arg(long, value_name = "LIST", value_delimiter = ',', default_value = "1")]
+    #[arg(value_parser = clap::value_parser!(u8).range(1..=MAX_DECODE_ROWS as i64))]
+    rows: Vec<u8>,
 
     /// Timed runs of each length, after one that warms up
     #[arg(long, value_name = "N", default_value_t = 3, value_parser = clap::value_parser!(u16).range(1..))]
@@ -55,12 +60,13 @@ pub(super) fn token_count(text: &str) -> Result<usize, String> {
 struct Measurement {
     prompt_tokens: usize,
     decode_tokens: usize,
+    decode_rows: usize,
     chunks: Vec<usize>,
     f16_products: bool,
     fused_experts: bool,
     prompt_tps: Option<f64>,
     decode_tps: Option<f64>,
-    /// Of weights alone.
+    /// Of weights alone, and only for passes of one row.
     decode_gb_per_s: Option<f64>,
     warm_up: Rates,
     runs: Vec<Rates>,
@@ -80,7 +86,7 @@ struct Rates {
 }
 
 pub fn run(arguments: Arguments) -> Result<()> {
-    let Arguments { prompts, decode, runs, cold_table, json, kernel, settings } = arguments;
+    let Arguments { prompts, decode, rows: pass_rows, runs, cold_table, json, kernel, settings } = arguments;
     if kernel.kernel {
         return super::kernel::run(&kernel, json, &settings);
     }
@@ -101,15 +107,15 @@ pub fn run(arguments: Arguments) -> Result<()> {
     model.memory_lines().iter().for_each(|line| tracing::info!("{line}"));
 
     if !json {
-        println!("{:>8} {:>14} {:>8} {:>14} {:>13}", "prompt", "prompt tok/s", "decode", "decode tok/s", "weight GB/s");
+        println!("  prompt   prompt tok/s   decode rows   decode tok/s   weight GB/s");
     }
     let mut rows = Vec::new();
-    for prompt in prompts {
-        let row = measure(&mut model, &settings, prompt, decode.into(), runs, cold_table)?;
+    for (prompt, pass) in prompts.iter().flat_map(|&prompt| pass_rows.iter().map(move |&pass| (prompt, pass))) {
+        let row = measure(&mut model, &settings, prompt, (decode.into(), pass.into()), runs, cold_table)?;
         if !json {
             let [prompt_tps, decode_tps, bandwidth] = [row.prompt_tps, row.decode_tps, row.decode_gb_per_s]
                 .map(|rate| rate.map_or("-".into(), |rate| format!("{rate:.1}")));
-            println!("{prompt:>8} {prompt_tps:>14} {decode:>8} {decode_tps:>14} {bandwidth:>13}");
+            println!("{prompt:>8} {prompt_tps:>14} {decode:>8} {pass:>4} {decode_tps:>14} {bandwidth:>13}");
         }
         rows.push(row);
     }
@@ -150,12 +156,12 @@ fn measure(
     model: &mut Model,
     settings: &Settings,
     prompt: usize,
-    decode: usize,
+    (decode, pass_rows): (usize, usize),
     runs: u16,
     cold_table: bool,
 ) -> Result<Measurement> {
     let (chunks, route) = (Planner::new(settings, model.limits().chunk).chunks(prompt), settings.route(prompt));
-    let (vocabulary, greedy) = (model.facts().vocabulary as u32, [Sampling::GREEDY]);
+    let (vocabulary, greedy) = (model.facts().vocabulary as u32, vec![Sampling::GREEDY; pass_rows]);
     let mut rng = fastrand::Rng::with_seed(prompt as u64);
     let mut run = || {
         let tokens: Vec<u32> = (0..prompt + decode).map(|_| rng.u32(..vocabulary)).collect();
@@ -169,10 +175,11 @@ fn measure(
             model.prompt(&Chunk { sequence: 0, start, tokens: &tokens[start..start + length], route })?;
             start += length;
         }
-        model.head(chunks[chunks.len() - 1] - 1, &greedy)?;
+        model.head(chunks[chunks.len() - 1] - 1, &greedy[..1])?;
         let (read, table_read) = (Instant::now(), model.ngram_time());
-        for (position, &token) in tokens.iter().enumerate().skip(prompt) {
-            model.decode(&[Row { sequence: 0, position, token }], &greedy)?;
+        let row = |position| Row { sequence: 0, position, token: tokens[position] };
+        for pass in (prompt..tokens.len()).map(row).collect::<Vec<_>>().chunks(pass_rows) {
+            model.decode(pass, &greedy[..pass.len()])?;
         }
         let decode_tps = (decode > 0).then(|| decode as f64 / read.elapsed().as_secs_f64());
         ensure!(model.logits(0..1)?.iter().all(|logit| logit.is_finite()), "the logits are not finite");
@@ -194,12 +201,15 @@ fn measure(
     Ok(Measurement {
         prompt_tokens: prompt,
         decode_tokens: decode,
+        decode_rows: pass_rows,
         chunks,
         f16_products: route.f16_products,
         fused_experts: route.fused_experts && model.facts().has_experts,
         prompt_tps: median(runs.iter().map(|run| run.prompt_tps).collect()),
         decode_tps,
-        decode_gb_per_s: decode_tps.map(|rate| rate * model.facts().bytes_per_token as f64 / 1e9),
+        decode_gb_per_s: decode_tps
+            .filter(|_| pass_rows == 1)
+            .map(|rate| rate * model.facts().bytes_per_token as f64 / 1e9),
         warm_up,
         runs,
     })

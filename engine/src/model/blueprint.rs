@@ -6,8 +6,8 @@ use strata_kernels::network::{Embed, Network, Op, Output, Project};
 use super::builder::Builder;
 use super::facts::Facts;
 use super::ngram_table::NgramTable;
-use crate::weights::Weights;
 use crate::weights::config::Layer;
+use crate::weights::{DraftWeights, Weights};
 
 /// A model that is checked and ready to load. Making one reads no matrix.
 pub struct Blueprint {
@@ -18,12 +18,17 @@ pub struct Blueprint {
 
 impl Blueprint {
     pub fn new(weights: &Weights) -> Result<Blueprint> {
+        Blueprint::with_draft(weights, None)
+    }
+
+    pub fn with_draft(weights: &Weights, draft: Option<&DraftWeights>) -> Result<Blueprint> {
         let config = weights.config();
         let mut builder = Builder::new(weights);
         let residual = builder.residual();
         let vocabulary = weights.tensor("token_embd.weight").map_or(1, |table| table.rows());
         let table = builder.matrix("token_embd", vocabulary, config.width)?;
-        builder.push(Op::Embed(Embed { table: table.clone(), scale: config.embedding_scale, output: residual }));
+        let embed = Embed { table: table.clone(), scale: config.embedding_scale, output: residual };
+        builder.push(Op::Embed(embed.clone()));
 
         let rope = builder.rope()?;
         let mut ngram_table = None;
@@ -43,17 +48,20 @@ impl Blueprint {
                 None => builder.feed_forward(input, output)?,
             }
         }
-        let body = builder.take_ops();
+        let mut body = builder.take_ops();
 
         builder.enter_layer(None);
-        let input = builder.final_input()?;
+        let input = builder.final_input("output_hc")?;
         let matrix = if builder.has("output") { builder.matrix("output", vocabulary, config.width)? } else { table };
         let logits = builder.buffer("logits", vocabulary);
         let output = Output::Store { buffer: logits, scale: config.logit_scale.recip() };
-        builder.push(Op::Project(Project { input, products: vec![(matrix, output)] }));
+        let to_logits = Project { input, products: vec![(matrix, output)] };
+        builder.push(Op::Project(to_logits.clone()));
         let head = builder.take_ops();
 
-        let network = Network { widths: builder.finish()?, body, head, residual, logits };
-        Ok(Blueprint { network, ngram_table, facts: Facts::of(weights, vocabulary) })
+        let draft = draft.map(|draft| builder.draft_block(draft, embed, &rope, to_logits, &mut body)).transpose()?;
+        let facts = Facts { has_draft_block: draft.is_some(), ..Facts::of(weights, vocabulary) };
+        let network = Network { widths: builder.finish()?, body, head, residual, logits, draft };
+        Ok(Blueprint { network, ngram_table, facts })
     }
 }

@@ -5,13 +5,14 @@ use std::collections::HashSet;
 use anyhow::{Result, anyhow, ensure};
 use strata_kernels::network::{Buffer, Matrix, Norm, Op, Stack, Vector};
 
-use crate::weights::{Config, Tensor, Weights, layer_of};
+use crate::weights::{Config, DraftWeights, Tensor, Weights, layer_of};
 
 pub struct Builder<'a> {
     pub weights: &'a Weights,
     pub config: &'a Config,
     /// `blk.N.` inside a layer.
     prefix: String,
+    residual_role: &'static str,
     buffers: Vec<(&'static str, usize)>,
     ops: Vec<Op>,
     used: HashSet<String>,
@@ -20,11 +21,26 @@ pub struct Builder<'a> {
 impl<'a> Builder<'a> {
     pub fn new(weights: &'a Weights) -> Builder<'a> {
         let config = weights.config();
-        Builder { weights, config, prefix: String::new(), buffers: Vec::new(), ops: Vec::new(), used: HashSet::new() }
+        Builder {
+            weights,
+            config,
+            prefix: String::new(),
+            residual_role: "residual",
+            buffers: Vec::new(),
+            ops: Vec::new(),
+            used: HashSet::new(),
+        }
     }
 
     pub fn enter_layer(&mut self, layer: Option<usize>) {
         self.prefix = layer.map_or(String::new(), |layer| format!("blk.{layer}."));
+    }
+
+    /// From here on, tensors are the draft block's, and so is the residual. Returns the model's weights.
+    pub fn enter_draft(&mut self, draft: &'a DraftWeights) -> &'a Weights {
+        self.enter_layer(Some(draft.layer));
+        self.residual_role = "draft residual";
+        std::mem::replace(&mut self.weights, &draft.weights)
     }
 
     pub fn push(&mut self, op: Op) {
@@ -59,7 +75,7 @@ impl<'a> Builder<'a> {
     }
 
     pub fn residual(&mut self) -> Buffer {
-        self.buffer("residual", self.config.residual_width())
+        self.buffer(self.residual_role, self.config.residual_width())
     }
 
     fn full_name(&self, stem: &str) -> String {

@@ -12,6 +12,8 @@ pub struct Facts {
     /// It has state outside the KV pages, so a sequence can go back only to a checkpoint.
     pub recurrent: bool,
     pub has_experts: bool,
+    /// One was loaded with it.
+    pub has_draft_block: bool,
     /// Without the n-gram table and draft blocks.
     pub parameters: u64,
     /// Weights that decoding one token reads: all dense ones, the head, and the chosen experts.

@@ -37,7 +37,8 @@ impl Model {
     /// Loads with the largest limits that `settings` ask for and that fit. `checkpoints` is a wish.
     pub fn load(weights: &Weights, device: &dyn Device, settings: &Settings, checkpoints: usize) -> Result<Model> {
         memory::check_copies_fit(weights)?;
-        let blueprint = Blueprint::new(weights)?;
+        let draft = settings.mtp.as_ref().map(|path| weights.open_draft(path)).transpose()?;
+        let blueprint = Blueprint::with_draft(weights, draft.as_ref().filter(|_| settings.spec > 1))?;
         let room = memory::Room::of(device.description(), settings)?;
         let mut settings = settings.clone();
         if let Description { architecture: Some(architecture), compiler: Some(compiler), .. } = device.description()
@@ -123,7 +124,17 @@ impl Model {
         Ok(tokens)
     }
 
-    /// Rows of the last [`Model::head`] or [`Model::decode`], one after another.
+    pub fn rewind(&mut self, sequence: usize, count: usize) -> Result<()> {
+        self.backend.rewind(sequence, count)?;
+        self.histories[sequence].pop(count);
+        Ok(())
+    }
+
+    pub fn draft(&mut self, rows: &[Row], samplings: &[Sampling]) -> Result<Vec<u32>> {
+        Ok(self.backend.draft(rows, samplings)?)
+    }
+
+    /// Rows of the last [`Model::head`], [`Model::decode`] or [`Model::draft`], one after another.
     pub fn logits(&mut self, rows: Range<usize>) -> Result<Vec<f32>> {
         Ok(self.backend.read(self.logits, rows)?)
     }

@@ -6,6 +6,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use strata_kernels::backend::MAX_DECODE_ROWS;
 use strata_kernels::network::Buffer;
 
 use crate::weights::config::{MAX_NGRAM, NgramConfig};
@@ -15,9 +16,9 @@ use crate::weights::{Tensor, Weights};
 /// Tokens whose rows a thread asks the system for before it waits for the first. Fewer do not earn a thread.
 const TOKENS_IN_FLIGHT: usize = 32;
 
-/// The latest tokens of a sequence, newest first.
+/// The latest tokens of a sequence, newest first; enough of them that a decode step can be taken back.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct History([Option<u32>; MAX_NGRAM]);
+pub struct History([Option<u32>; MAX_NGRAM + MAX_DECODE_ROWS]);
 
 impl History {
     pub fn push(&mut self, position: usize, token: u32) {
@@ -26,6 +27,11 @@ impl History {
         }
         self.0.rotate_right(1);
         self.0[0] = Some(token);
+    }
+
+    pub fn pop(&mut self, count: usize) {
+        self.0[..count].fill(None);
+        self.0.rotate_left(count);
     }
 
     /// The table's row for each head.
@@ -140,7 +146,7 @@ mod tests {
         let multipliers = vec![23_703_573_157_769, 20_109_073_645_365, 8_052_911_324_071];
         let config =
             NgramConfig { layer: 1, multipliers, heads: heads.into(), row_width: 160, taps: 4, separator: SEPARATOR };
-        let mut history = History([Some(5); MAX_NGRAM]);
+        let mut history = History([Some(5); _]);
         tokens.iter().enumerate().for_each(|(position, token)| history.push(position, *token));
         let rows: Vec<_> = history.rows(&config).collect();
         [0, 7, 8, 15].map(|head| rows[head])

@@ -3,6 +3,7 @@
 mod cache;
 mod drafts;
 mod job;
+mod lookup;
 mod planner;
 mod sampler;
 mod scheduler;

@@ -135,7 +135,7 @@ impl Runner {
         self.model.map_pages(slot, &holding.pages)?;
 
         let chunks = self.planner.chunks(prompt_tokens - position);
-        // Recurrent state cannot be rewound, so the next turn needs a checkpoint from before what it will rewrite.
+        // Recurrent state goes back only within a pass, so the next turn needs a checkpoint from before what it will rewrite.
         let checkpoint_tail =
             if self.model.facts().recurrent { rewritten_tail.min(prompt_tokens - position) } else { 0 };
         let route = job::route(&self.settings, self.model.facts(), prompt_tokens);
@@ -168,10 +168,10 @@ impl Runner {
             (None, false) => 0.3,
             (Some(_), _) => 0.2,
         };
-        let drafts = self.settings.spec > 1 && !facts.recurrent;
+        let drafter = || Drafter::new(row_cost, prompt_tokens + max_tokens, facts.has_draft_block);
         Reply {
             sampler: Sampler::new(generation.sampling, end_tokens.collect(), prompt_tokens),
-            drafter: drafts.then(|| Drafter::new(row_cost, prompt_tokens + max_tokens)),
+            drafter: (self.settings.spec > 1).then(drafter),
             text: TextStream::new(generation.stops),
             until_call: generation.until_call,
             max_tokens,
@@ -243,7 +243,8 @@ impl Runner {
 
     /// A tail after the checkpoint runs as one decode pass, which costs far less than one more chunk.
     fn pick_first_token(&mut self, sequence: &mut Sequence, chunk_rows: usize, sampling: Sampling) -> Result<()> {
-        let tail: Vec<Row> = unread_rows(sequence).collect();
+        let row = |position| Row { sequence: sequence.slot, position, token: sequence.tokens[position] };
+        let tail: Vec<Row> = (sequence.read..sequence.tokens.len()).map(row).collect();
         let picks = if tail.is_empty() {
             self.model.head(chunk_rows - 1, &[sampling])?
         } else {
@@ -262,31 +263,46 @@ impl Runner {
     fn decode(&mut self, running: &mut [Sequence]) -> Result<()> {
         let mut decoding: Vec<&mut Sequence> = running.iter_mut().filter(|sequence| sequence.is_decoding()).collect();
         let Some(rows_each) = MAX_DECODE_ROWS.checked_div(decoding.len()) else { return Ok(()) };
-        let (mut rows, mut samplings) = (Vec::with_capacity(MAX_DECODE_ROWS), Vec::with_capacity(MAX_DECODE_ROWS));
-        for sequence in &mut decoding {
-            sequence.draft(rows_each.min(self.settings.spec) - 1);
-            self.make_room(sequence, sequence.tokens.len())?;
-            let Output::Reply(reply) = &sequence.output else { unreachable!("logits end with their prompt") };
-            for row in unread_rows(sequence) {
-                samplings.push(reply.sampler.sampling(&sequence.tokens[..=row.position]));
-                rows.push(row);
-            }
-        }
+        self.draft(&mut decoding, rows_each.min(self.settings.spec) - 1)?;
+        let (rows, samplings): (Vec<_>, Vec<_>) = decoding
+            .iter()
+            .flat_map(|sequence| (sequence.read..sequence.tokens.len()).map(|position| sequence.step_at(position)))
+            .unzip();
         let before = self.model.traffic();
         let picks = self.model.decode(&rows, &samplings)?;
         let mut first = 0;
         for sequence in decoding {
             sequence.summary.count_experts(self.traffic_since(before));
-            let own = first..first + sequence.tokens.len() - sequence.read;
+            let end = sequence.tokens.len();
+            let own = first..first + end - sequence.read;
             first = own.end;
             let logits = sequence.wants_logprobs().then(|| self.model.logits(own.clone())).transpose()?;
             sequence.verify(&picks[own], logits.as_deref(), &self.tokenizer);
+            if sequence.read < end {
+                self.model.rewind(sequence.slot, end - sequence.read)?;
+            }
         }
         Ok(())
     }
-}
 
-fn unread_rows(sequence: &Sequence) -> impl Iterator<Item = Row> {
-    let row = |position| Row { sequence: sequence.slot, position, token: sequence.tokens[position] };
-    (sequence.read..sequence.tokens.len()).map(row)
+    /// Appends up to `most` drafts to each sequence, and makes room for its pass. The draft block draws with the very
+    /// seed that the model will, so the two agree more often than independent draws would.
+    fn draft(&mut self, decoding: &mut [&mut Sequence], most: usize) -> Result<()> {
+        let mut drafting = Vec::new();
+        for sequence in decoding {
+            let end = sequence.draft(most) + sequence.tokens.len();
+            self.make_room(sequence, end)?;
+            drafting.push((sequence, end));
+        }
+        loop {
+            drafting.retain(|(sequence, end)| sequence.tokens.len() < *end);
+            if drafting.is_empty() {
+                return Ok(());
+            }
+            let (rows, samplings): (Vec<_>, Vec<_>) =
+                drafting.iter().map(|(sequence, _)| sequence.step_at(sequence.tokens.len() - 1)).unzip();
+            let picks = self.model.draft(&rows, &samplings)?;
+            drafting.iter_mut().zip(picks).for_each(|((sequence, _), pick)| sequence.tokens.push(pick));
+        }
+    }
 }

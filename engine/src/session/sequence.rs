@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::time::Instant;
 
+use strata_kernels::backend::{Row, Sampling};
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::sync::mpsc::UnboundedSender;
 
@@ -73,11 +74,19 @@ impl Sequence {
         let _ = self.events.send(event);
     }
 
-    /// Appends the drafts that should pay, up to `most`, and returns their count.
+    /// Appends the looked-up drafts that should pay, up to `most`, or returns how many the draft block should make.
     pub fn draft(&mut self, most: usize) -> usize {
         let Output::Reply(reply) = &mut self.output else { return 0 };
-        let room = reply.max_tokens - self.summary.generated - 1;
-        reply.drafter.as_mut().map_or(0, |drafter| drafter.draft(&mut self.tokens, most.min(room)))
+        let Some(drafter) = &mut reply.drafter else { return 0 };
+        drafter.draft(&mut self.tokens, most.min(reply.max_tokens - self.summary.generated - 1));
+        drafter.block_drafts
+    }
+
+    /// The row of a token, and how to pick the one after it.
+    pub fn step_at(&self, position: usize) -> (Row, Sampling) {
+        let Output::Reply(reply) = &self.output else { unreachable!("logits end with their prompt") };
+        let row = Row { sequence: self.slot, position, token: self.tokens[position] };
+        (row, reply.sampler.sampling(&self.tokens[..=position]))
     }
 
     /// Adds a token to the reply and sends it. `logits` are its row's, if log-probabilities are wanted.
@@ -123,7 +132,7 @@ impl Sequence {
         if let Output::Reply(reply) = &mut self.output
             && let Some(drafter) = &mut reply.drafter
         {
-            drafter.review(&self.tokens);
+            drafter.review(&self.tokens, matching);
         }
     }
 }

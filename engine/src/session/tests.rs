@@ -157,26 +157,57 @@ fn a_long_prompt_stalls_a_reply_for_one_chunk_and_a_hang_up_ends_it() {
     assert_eq!(rig.ask(&prompt(2, 100), generation(1)).summary().cached_tokens, 80);
 }
 
+/// At first 7, and more and more often 8, so that many drafts are right and some are wrong.
+fn repetitive(seed: u64, max_tokens: usize) -> Generation {
+    let generation = generation(max_tokens);
+    let logit_bias = vec![(7, 58.0), (8, 50.0)];
+    let sampling = SamplingOptions { seed, frequency_penalty: 0.6, logit_bias, ..generation.sampling };
+    Generation { sampling, ..generation }
+}
+
+/// The file holds the same model as `synth::tiny`, and a draft block.
+fn mtp_flag(folder: &tempfile::TempDir) -> String {
+    let path = folder.path().join("mtp.gguf");
+    synth::Synthesis { mtp: true, ..synth::Synthesis::new("tiny-qwen4exp") }.write(&path).unwrap();
+    format!("--mtp={}", path.display())
+}
+
 /// Equal replies for every seed are equal distributions.
 #[test]
 fn drafts_change_no_pick_for_any_seed() {
-    let (mut plain, mut drafting) = (Rig::new("granitemoe", &[]), Rig::new("granitemoe", &["--spec=8"]));
-    let (mut drafted, mut accepted) = (0, 0);
-    for seed in 0..20 {
-        // Nearly always 7 and sometimes 8, so that many drafts are right and some are wrong.
-        let mut generation = generation(30);
-        generation.sampling = SamplingOptions {
-            seed,
-            frequency_penalty: 0.05,
-            logit_bias: vec![(7, 58.0), (8, 50.0)],
-            ..generation.sampling
-        };
-        let reply = drafting.ask(&[7; 250], generation.clone());
-        reply.assert_equals(&plain.ask(&[7; 250], generation));
-        drafted += reply.summary().drafted;
-        accepted += reply.summary().drafts_accepted;
+    let folder = tempfile::tempdir().unwrap();
+    let mtp = mtp_flag(&folder);
+    for (architecture, flag) in [("granitemoe", "--spec=8"), ("qwen4exp", "--spec=8"), ("qwen4exp", &mtp)] {
+        let (mut plain, mut drafting) = (Rig::new(architecture, &[]), Rig::new(architecture, &["--spec=8", flag]));
+        let (mut drafted, mut accepted) = (0, 0);
+        for seed in 0..20 {
+            let reply = drafting.ask(&[7; 250], repetitive(seed, 30));
+            reply.assert_equals(&plain.ask(&[7; 250], repetitive(seed, 30)));
+            drafted += reply.summary().drafted;
+            accepted += reply.summary().drafts_accepted;
+        }
+        assert!(accepted > 100 && drafted > accepted + 20, "{architecture} {flag}: {accepted} of {drafted}");
     }
-    assert!(accepted > 100 && drafted > accepted + 20, "{accepted} of {drafted}");
+}
+
+#[test]
+fn the_draft_block_serves_a_batch_and_leaves_conversations_that_can_go_on() {
+    let folder = tempfile::tempdir().unwrap();
+    let (mut plain, mut drafting) =
+        (Rig::new("qwen4exp", &[]), Rig::new("qwen4exp", &["--spec=8", "--batch=2", &mtp_flag(&folder)]));
+    // Three tokens are too few for a lookup, so every draft is the block's.
+    let prompts = [prompt(1, 254), prompt(2, 9)];
+    let pending = prompts.each_ref().map(|prompt| drafting.submit(prompt, repetitive(1, 3)));
+    let replies = pending.map(|events| drafting.finish(events));
+    for (prompt, reply) in prompts.iter().zip(replies) {
+        assert_eq!(reply.summary().drafted, 1);
+        reply.assert_equals(&plain.ask(prompt, cold(repetitive(1, 3))));
+        let next = [&prompt[..], &reply.tokens, &[1, 2]].concat();
+        let second = drafting.ask(&next, generation(12));
+        assert_eq!(second.summary().cached_tokens, prompt.len() + 2);
+        assert!(second.summary().drafted > second.summary().drafts_accepted);
+        second.assert_equals(&plain.ask(&next, cold(generation(12))));
+    }
 }
 
 #[test]

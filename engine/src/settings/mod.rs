@@ -2,6 +2,8 @@
 
 mod values;
 
+use std::path::PathBuf;
+
 use clap::builder::RangedU64ValueParser;
 use strata_kernels::backend::{Description, KvType, Limits, MAX_DECODE_ROWS, Route};
 
@@ -93,6 +95,10 @@ pub struct Settings {
     #[arg(long, value_name = "N", default_value_t = MAX_DECODE_ROWS, value_parser = within(1, MAX_DECODE_ROWS))]
     pub spec: usize,
 
+    /// A GGUF file with Flash-Next's draft block
+    #[arg(long, value_name = "FILE")]
+    pub mtp: Option<PathBuf>,
+
     /// Memory for idle conversations, beyond what the running ones need
     #[arg(long, value_name = "N", default_value_t = 1024, value_parser = within(0, MAX_MIB))]
     pub cache_mib: usize,
@@ -144,6 +150,7 @@ impl Settings {
             "pool_tasks": self.pool_tasks,
             "batch": limits.sequences,
             "spec": self.spec,
+            "mtp": self.mtp.as_ref().and_then(|path| path.file_name()).map(|name| name.to_string_lossy()),
             "cache_mib": self.cache_mib,
         })
     }

@@ -42,7 +42,16 @@ impl Operation {
         let logits = Buffer(2);
         let product = (random_matrix(Format::F32, 32, inputs, 0), Output::Store { buffer: logits, scale: 1.0 });
         let head = vec![Op::Project(Project { input: INPUT, products: vec![product] })];
-        Self { network: Network { widths: vec![inputs, outputs, 32], body: vec![op], head, residual: SOURCE, logits } }
+        Self {
+            network: Network {
+                widths: vec![inputs, outputs, 32],
+                body: vec![op],
+                head,
+                residual: SOURCE,
+                logits,
+                draft: None,
+            },
+        }
     }
 
     pub fn load(&self, device: &dyn Device, most_tokens: usize) -> Result<Box<dyn Backend>> {

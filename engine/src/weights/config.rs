@@ -156,6 +156,11 @@ impl Config {
         })
     }
 
+    /// That of the first sparse attention layer.
+    pub fn indexer(&self) -> Option<IndexerConfig> {
+        self.layers.iter().find_map(|layer| if let Layer::Attention(indexer) = layer { *indexer } else { None })
+    }
+
     /// Of all residual streams together.
     pub fn residual_width(&self) -> usize {
         self.width * self.streams.map_or(1, |streams| streams.count)

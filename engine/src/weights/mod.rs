@@ -4,6 +4,7 @@ mod architecture;
 mod checkpoint;
 pub mod config;
 pub mod convert;
+mod draft;
 pub mod gguf;
 pub mod hub;
 pub mod mapping;
@@ -21,6 +22,7 @@ use anyhow::{Context, Result, bail, ensure};
 
 pub use architecture::Architecture;
 pub use config::Config;
+pub use draft::DraftWeights;
 use mapping::Mapping;
 pub use metadata::{Metadata, Value};
 pub use source::{open, open_original};
@@ -147,6 +149,6 @@ fn check_is_model(metadata: &Metadata, store: &Store) -> Result<()> {
     }
     let names = || store.tensors.keys();
     let only_drafts = names().any(|name| name.contains(".nextn.")) && !names().any(|name| layer_of(name) == Some(0));
-    ensure!(!only_drafts, "this is an MTP file, which holds only a draft block; give the main model's file");
+    ensure!(!only_drafts, "this is an MTP file, which holds only a draft block; give it as --mtp, beside the model");
     Ok(())
 }

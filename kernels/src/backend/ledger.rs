@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::{Adjustment, Chunk, Limits, MAX_DECODE_ROWS, PAGE_TOKENS, Row, Sampling};
+use super::{Adjustment, Chunk, Limits, MAX_DECODE_ROWS, PAGE_TOKENS, Row, Sampling, runs};
 use crate::network::{Buffer, Network, Op};
 use crate::{Error, Result};
 
@@ -53,8 +53,17 @@ pub struct Ledger {
     pages: Vec<Vec<u32>>,
     /// The position that each state slot has reached.
     reached: Vec<usize>,
+    has_draft_block: bool,
+    leeways: Vec<Leeway>,
     /// Tokens of the last step if it was a chunk, or else 0.
     last_chunk: usize,
+}
+
+/// How far a sequence may go back, and how far its draft steps have gone ahead.
+#[derive(Clone, Copy, Debug, Default)]
+struct Leeway {
+    back: usize,
+    ahead: usize,
 }
 
 impl Ledger {
@@ -72,6 +81,8 @@ impl Ledger {
             recurrent: network.has_recurrent_state(),
             pages: vec![Vec::new(); limits.sequences],
             reached: vec![0; limits.state_slots()],
+            has_draft_block: network.draft.is_some(),
+            leeways: vec![Leeway::default(); limits.state_slots()],
             last_chunk: 0,
         })
     }
@@ -91,6 +102,7 @@ impl Ledger {
         require!(given <= context.div_ceil(PAGE_TOKENS), "{given} pages are more than a context of {context} fills");
         pages.iter().try_for_each(|&page| self.check_page(page))?;
         pages.clone_into(&mut self.pages[sequence]);
+        self.leeways[sequence].back = 0;
         Ok(())
     }
 
@@ -116,7 +128,7 @@ impl Ledger {
         require!((1..=most).contains(&count), "a chunk has {count} tokens, where it may have 1 to {most}");
         self.check_run(sequence, start, count)?;
         tokens.iter().try_for_each(|&token| self.check_token(token))?;
-        self.reached[sequence] = start + count;
+        self.move_to(sequence, start + count, 0);
         self.last_chunk = count;
         Ok(())
     }
@@ -129,24 +141,54 @@ impl Ledger {
     }
 
     pub fn decode(&mut self, rows: &[Row], samplings: &[Sampling]) -> Result<()> {
-        require!(rows.len() == samplings.len(), "{} rows come with {} samplings", rows.len(), samplings.len());
-        self.check_samplings(samplings)?;
+        self.check_step(rows, samplings)?;
         let mut first = 0;
-        for run in rows.chunk_by(|row, next| row.sequence == next.sequence) {
+        for run in runs(rows) {
             let Row { sequence, position: start, .. } = run[0];
             self.check_run(sequence, start, run.len())?;
             require!(rows[..first].iter().all(|row| row.sequence != sequence), "rows of sequence {sequence} are apart");
             for (row, position) in run.iter().zip(start..) {
                 require!(row.position == position, "position {} follows {} in a step", row.position, position - 1);
-                self.check_token(row.token)?;
             }
             first += run.len();
         }
-        for row in rows {
-            self.reached[row.sequence] = row.position + 1;
+        for run in runs(rows) {
+            self.move_to(run[0].sequence, run[0].position + run.len(), run.len() - 1);
         }
         self.last_chunk = 0;
         Ok(())
+    }
+
+    pub fn rewind(&mut self, sequence: usize, count: usize) -> Result<()> {
+        self.check_sequence(sequence)?;
+        let most = self.leeways[sequence].back;
+        require!((1..=most).contains(&count), "sequence {sequence} has {most} rows to take back, so not {count}");
+        self.move_to(sequence, self.reached[sequence] - count, most - count);
+        self.last_chunk = 0;
+        Ok(())
+    }
+
+    pub fn draft(&mut self, rows: &[Row], samplings: &[Sampling]) -> Result<()> {
+        require!(self.has_draft_block, "the network has no draft block");
+        self.check_step(rows, samplings)?;
+        for (index, &Row { sequence, position, .. }) in rows.iter().enumerate() {
+            self.check_sequence(sequence)?;
+            require!(rows[..index].iter().all(|row| row.sequence != sequence), "sequence {sequence} has two rows");
+            let (reached, ahead) = (self.reached[sequence], self.drafts(sequence));
+            let follows = reached > 0 && position == reached + ahead && ahead < MAX_DECODE_ROWS;
+            require!(follows, "sequence {sequence} cannot draft at {position}, after {reached} and {ahead} drafts");
+            self.check_run(sequence, reached, ahead + 1)?;
+        }
+        for row in rows {
+            self.leeways[row.sequence] = Leeway { back: 0, ahead: self.drafts(row.sequence) + 1 };
+        }
+        self.last_chunk = 0;
+        Ok(())
+    }
+
+    /// The draft steps of a sequence since it last moved.
+    pub fn drafts(&self, sequence: usize) -> usize {
+        self.leeways[sequence].ahead
     }
 
     pub fn copy_page(&self, from: u32, to: u32) -> Result<()> {
@@ -156,8 +198,18 @@ impl Ledger {
     pub fn copy_state(&mut self, from: usize, to: usize) -> Result<()> {
         let (slot, count) = (from.max(to), self.reached.len());
         require!(slot < count, "there is no state slot {slot} among {count}");
-        self.reached[to] = self.reached[from];
+        self.move_to(to, self.reached[from], 0);
         Ok(())
+    }
+
+    fn move_to(&mut self, slot: usize, position: usize, back: usize) {
+        (self.reached[slot], self.leeways[slot]) = (position, Leeway { back, ahead: 0 });
+    }
+
+    fn check_step(&self, rows: &[Row], samplings: &[Sampling]) -> Result<()> {
+        require!(rows.len() == samplings.len(), "{} rows come with {} samplings", rows.len(), samplings.len());
+        self.check_samplings(samplings)?;
+        rows.iter().try_for_each(|row| self.check_token(row.token))
     }
 
     fn check_sequence(&self, sequence: usize) -> Result<()> {

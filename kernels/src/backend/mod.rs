@@ -116,6 +116,11 @@ pub struct Row {
     pub token: u32,
 }
 
+/// Each sequence's rows of a step.
+pub fn runs(rows: &[Row]) -> impl Iterator<Item = &[Row]> {
+    rows.chunk_by(|row, next| row.sequence == next.sequence)
+}
+
 /// Hardware that can load a network.
 pub trait Device: Send {
     fn description(&self) -> &Description;
@@ -143,7 +148,7 @@ pub struct Bandwidths {
 /// A loaded network with its caches.
 ///
 /// A sequence continues at its next position, or starts over at 0. It may also continue from an earlier position if the
-/// network has no recurrent state, or after [`Backend::copy_state`] has brought back the state of that position.
+/// network has no recurrent state, or after [`Backend::copy_state`] or [`Backend::rewind`] has brought back that state.
 pub trait Backend: Send {
     /// Position `p` of `sequence` now lives in KV page `pages[p / PAGE_TOKENS]`.
     fn map_pages(&mut self, sequence: usize, pages: &[u32]) -> Result<()>;
@@ -164,6 +169,15 @@ pub trait Backend: Send {
 
     /// Runs the body and the head on up to [`MAX_DECODE_ROWS`] rows, and picks a token for each.
     fn decode(&mut self, rows: &[Row], samplings: &[Sampling]) -> Result<Vec<u32>>;
+
+    /// Takes back the last `count` rows that a sequence had in its latest decode step, as if they had never run. Its
+    /// first row there stays, and no other call may have touched the sequence since. Only the logits outlast this.
+    fn rewind(&mut self, sequence: usize, count: usize) -> Result<()>;
+
+    /// Runs the draft block on one row of each of some sequences, and picks a guess of the token after each. A row is
+    /// the sequence's next, or follows its last draft row, whose result then stands in for the body's. The sequence
+    /// itself does not move.
+    fn draft(&mut self, rows: &[Row], samplings: &[Sampling]) -> Result<Vec<u32>>;
 
     /// Copies a KV page in every layer, with the indexer's keys, for two sequences that part inside it.
     fn copy_page(&mut self, from: u32, to: u32) -> Result<()>;

@@ -147,7 +147,7 @@ impl Builder {
     ) -> Trial {
         let (calls, limits) = script.finish(&mut self.rng);
         let steps = calls.into_iter().map(|call| self.step(call)).collect();
-        let network = Network { widths: self.widths, body, head, residual, logits };
+        let network = Network { widths: self.widths, body, head, residual, logits, draft: None };
         Trial { network, limits, steps, observed: self.observed, compares_logits: true, tolerance, rerun: None }
     }
 

@@ -28,6 +28,14 @@ pub enum Call {
         rows: Vec<(usize, usize)>,
         samplings: Vec<Sampling>,
     },
+    Rewind {
+        sequence: usize,
+        count: usize,
+    },
+    Draft {
+        rows: Vec<(usize, usize)>,
+        samplings: Vec<Sampling>,
+    },
     CopyPage {
         from: u32,
         to: u32,
@@ -45,7 +53,7 @@ impl Call {
     pub fn rows(&self) -> Vec<(usize, usize)> {
         match self {
             &Call::Prompt { sequence, start, count, .. } => (start..start + count).map(|at| (sequence, at)).collect(),
-            Call::Decode { rows, .. } => rows.clone(),
+            Call::Decode { rows, .. } | Call::Draft { rows, .. } => rows.clone(),
             Call::Refused(call) => call.rows(),
             _ => Vec::new(),
         }
@@ -108,6 +116,22 @@ impl Script {
     pub fn copy_state(mut self, from: usize, to: usize) -> Script {
         self.positions[to] = self.positions[from];
         self.call(Call::CopyState { from, to })
+    }
+
+    /// Takes back rows of the sequence's last decode step.
+    pub fn reject(mut self, sequence: usize, count: usize) -> Script {
+        self.positions[sequence] -= count;
+        self.call(Call::Rewind { sequence, count })
+    }
+
+    /// Draft steps in a row, each with its sequences.
+    pub fn drafts(mut self, steps: &[&[usize]]) -> Script {
+        let positions = self.positions;
+        for sequences in steps {
+            let rows = sequences.iter().map(|&sequence| (sequence, self.advance(sequence, 1))).collect();
+            self.calls.push(Call::Draft { rows, samplings: vec![Sampling::GREEDY; sequences.len()] });
+        }
+        Script { positions, ..self }
     }
 
     pub fn rewind(mut self, sequence: usize, position: usize) -> Script {
@@ -199,4 +223,14 @@ pub fn checkpoints() -> Script {
 /// A second sequence parts from the first inside a page and inside a block, and both go on.
 pub fn forked() -> Script {
     Script::new().prompt(0, &[PAGE_TOKENS + 42]).fork(0, 3).prompt(0, &[5]).prompt(3, &[9]).decode(&[3, 0, 0])
+}
+
+/// Takes back none, some and all but one of a step's rows, before each kind of call, across a page's end and in a batch.
+pub fn rejections() -> Script {
+    let script = Script::new().decode(&[1; 3]).reject(1, 1).prompt(0, &[PAGE_TOKENS - 5]).decode(&[0; 8]).reject(0, 7);
+    let script = script.decode(&[0; 8]).reject(0, 2).reject(0, 1).decode(&[0]).decode(&[0; 8]).prompt(0, &[3]);
+    let script =
+        script.decode(&[1, 1, 1, 0, 0, 0, 0, 0]).reject(0, 2).reject(1, 2).decode(&[0, 0, 1, 1, 1]).reject(1, 1);
+    let script = script.copy_state(1, CHECKPOINTS[0]).prompt(1, &[19]).decode(&[1; 4]).copy_state(CHECKPOINTS[0], 1);
+    script.decode(&[1, 1]).reject(0, 1).decode(&[0, 1])
 }

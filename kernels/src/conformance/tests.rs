@@ -79,6 +79,7 @@ fn small_faults_are_noticed() {
         fault!("delta_net/width32", DeltaNet, |op| op.norm.epsilon *= 1.1),
         fault!("delta_net/width128", DeltaNet, |op| op.gate_activation = Activation::Sigmoid),
         fault!("ngram/chunks", Ngram, |op| op.query_norm.epsilon *= 1.1),
+        fault!("join/batches", Join, |op| op.embedding_norm.epsilon *= 1.1),
         fault!("model/flash_next/Q8_0/turn", Ngram, |op| op.convolution.dilation = 2),
     ];
     let cases = cases();

@@ -67,7 +67,8 @@ impl Trial {
                     observations.push(Observation { step, buffer, values: backend.read(buffer, 0..tokens.len())? });
                 }
             }
-            if let Call::Head { samplings, .. } | Call::Decode { samplings, .. } = call {
+            if let Call::Head { samplings, .. } | Call::Decode { samplings, .. } | Call::Draft { samplings, .. } = call
+            {
                 let buffer = self.network.logits;
                 let values = backend.read(buffer, 0..samplings.len())?;
                 check_picks(&picks, samplings, &values, self.network.width(buffer))?;
@@ -95,14 +96,15 @@ impl Trial {
 
 /// The tokens that the call picks.
 fn make(backend: &mut dyn Backend, call: &Call, tokens: &[u32]) -> Result<Vec<u32>> {
+    let row = |((sequence, position), &token)| Row { sequence, position, token };
+    let rows: Vec<Row> = call.rows().into_iter().zip(tokens).map(row).collect();
     match *call {
         Call::MapPages { sequence, ref pages } => backend.map_pages(sequence, pages)?,
         Call::Prompt { sequence, start, route, .. } => backend.prompt(&Chunk { sequence, start, tokens, route })?,
         Call::Head { first_row, ref samplings } => return backend.head(first_row, samplings),
-        Call::Decode { ref rows, ref samplings } => {
-            let row = |(&(sequence, position), &token)| Row { sequence, position, token };
-            return backend.decode(&rows.iter().zip(tokens).map(row).collect::<Vec<_>>(), samplings);
-        }
+        Call::Decode { ref samplings, .. } => return backend.decode(&rows, samplings),
+        Call::Draft { ref samplings, .. } => return backend.draft(&rows, samplings),
+        Call::Rewind { sequence, count } => backend.rewind(sequence, count)?,
         Call::CopyPage { from, to } => backend.copy_page(from, to)?,
         Call::CopyState { from, to } => backend.copy_state(from, to)?,
         Call::Refused(ref call) => match make(backend, call, tokens) {

@@ -8,9 +8,10 @@ use super::products::Activations;
 use super::sample::sample;
 use super::state::State;
 use super::step::{Buffers, Step};
-use super::{attention, delta_net, dense, experts, indexer, mix, ngram};
+use super::trail::Trail;
+use super::{attention, delta_net, dense, experts, indexer, join, mix, ngram};
 use crate::Result;
-use crate::backend::{Backend, Chunk, Ledger, Limits, Route, Row, Sampling};
+use crate::backend::{Backend, Chunk, Ledger, Limits, Route, Row, Sampling, runs};
 use crate::network::{Buffer, Network, Op};
 
 /// The route of decode steps and of the head.
@@ -22,6 +23,7 @@ struct Workspace {
     attention: attention::Workspace,
     experts: experts::Workspace,
     indexer: indexer::Workspace,
+    join: Aligned<f32>,
     mix: mix::Workspace,
 }
 
@@ -32,6 +34,8 @@ pub(super) struct Loaded {
     buffers: Buffers,
     /// One for each operation of the body.
     states: Vec<State>,
+    /// One for each sequence.
+    trails: Vec<Trail>,
     input: Activations,
     workspace: Workspace,
     sampler: Aligned<f32>,
@@ -40,7 +44,8 @@ pub(super) struct Loaded {
 impl Loaded {
     pub fn new(mut network: Network, limits: Limits, pool: Pool) -> Result<Loaded> {
         let ledger = Ledger::new(&network, limits)?;
-        for op in network.body.iter_mut().chain(&mut network.head) {
+        let tail = network.draft.iter_mut().flat_map(|draft| &mut draft.tail);
+        for op in network.body.iter_mut().chain(&mut network.head).chain(tail) {
             if let Op::Experts(op) = op {
                 experts::widen_router(&mut op.router);
             }
@@ -50,6 +55,7 @@ impl Loaded {
             pool,
             buffers: Buffers::new(&network, &limits)?,
             states: network.body.iter().map(|op| State::new(op, &limits)).collect::<Result<_>>()?,
+            trails: (0..limits.sequences).map(|_| Trail::default()).collect(),
             input: Activations::default(),
             workspace: Workspace::default(),
             sampler: Aligned::default(),
@@ -57,11 +63,18 @@ impl Loaded {
         })
     }
 
-    fn run_body(&mut self, rows: &[Row], route: Route) {
+    /// The sequences in `trailed` may take rows back afterwards.
+    fn run_body(&mut self, rows: &[Row], route: Route, trailed: &[usize]) {
         let Loaded { pool, buffers, ledger, input, .. } = self;
         buffers.select_rows(0..rows.len());
         let mut step = Step { pool, rows, route, buffers, ledger, input };
-        for (op, state) in self.network.body.iter().zip(&mut self.states) {
+        for (place, (op, state)) in self.network.body.iter().zip(&mut self.states).enumerate() {
+            if let Some(slots) = state.slots() {
+                for &sequence in trailed {
+                    slots.save(sequence);
+                    self.trails[sequence].keep_inputs(place, op, step.buffers);
+                }
+            }
             run(op, state, &mut step, &mut self.workspace);
         }
     }
@@ -73,8 +86,37 @@ impl Loaded {
         for op in &network.head {
             run(op, &mut State::None, &mut step, &mut self.workspace);
         }
-        let logits = buffers.get(network.logits).chunks_exact(network.width(network.logits));
-        logits.zip(samplings).map(|(logits, sampling)| sample(pool.isa, logits, sampling, &mut self.sampler)).collect()
+        self.pick(samplings)
+    }
+
+    fn pick(&mut self, samplings: &[Sampling]) -> Vec<u32> {
+        let (isa, logits) = (self.pool.isa, self.network.logits);
+        let logits = self.buffers.get(logits).chunks_exact(self.network.width(logits));
+        logits.zip(samplings).map(|(logits, sampling)| sample(isa, logits, sampling, &mut self.sampler)).collect()
+    }
+
+    /// Draft steps work on a copy of the block's state, which waits in the spare slots between them.
+    fn swap_draft_states(&mut self, rows: &[Row]) {
+        for slots in self.states[self.network.draft_part()].iter_mut().filter_map(State::slots) {
+            rows.iter().for_each(|row| slots.swap(row.sequence));
+        }
+    }
+
+    fn run_draft(&mut self, rows: &[Row]) {
+        let Loaded { pool, buffers, ledger, input, network, states, .. } = self;
+        buffers.select_rows(0..rows.len());
+        let mut step = Step { pool, rows, route: DECODE, buffers, ledger, input };
+        for place in network.draft_part() {
+            run(&network.body[place], &mut states[place], &mut step, &mut self.workspace);
+        }
+        for op in network.draft_tail() {
+            run(op, &mut State::None, &mut step, &mut self.workspace);
+        }
+        let (place, join) = network.join().expect("the ledger has checked for a draft block");
+        let slots = states[place].slots().expect("a join has state");
+        for (row, result) in rows.iter().zip(buffers.get(join.streams).chunks_exact(slots.length)) {
+            slots.values[row.sequence * result.len()..][..result.len()].copy_from_slice(result);
+        }
     }
 }
 
@@ -95,6 +137,7 @@ fn run(op: &Op, state: &mut State, step: &mut Step, workspace: &mut Workspace) {
         }
         (Op::DeltaNet(op), State::Recurrent(taps, slots)) => delta_net::delta_net(op, step, taps, slots),
         (Op::Ngram(op), State::Recurrent(taps, slots)) => ngram::ngram(op, step, taps, slots),
+        (Op::Join(op), State::Join(slots)) => join::join(op, step, slots, &mut workspace.join),
         _ => unreachable!("an operation has its own kind of state"),
     }
 }
@@ -119,7 +162,7 @@ impl Backend for Loaded {
         self.ledger.prompt(chunk)?;
         let row = |(&token, position)| Row { sequence: chunk.sequence, position, token };
         let rows: Vec<Row> = chunk.tokens.iter().zip(chunk.start..).map(row).collect();
-        self.run_body(&rows, chunk.route);
+        self.run_body(&rows, chunk.route, &[]);
         Ok(())
     }
 
@@ -130,8 +173,44 @@ impl Backend for Loaded {
 
     fn decode(&mut self, rows: &[Row], samplings: &[Sampling]) -> Result<Vec<u32>> {
         self.ledger.decode(rows, samplings)?;
-        self.run_body(rows, DECODE);
+        let (mut trailed, mut first_row) = (Vec::new(), 0);
+        for run in runs(rows) {
+            if run.len() > 1 {
+                trailed.push(run[0].sequence);
+                self.trails[run[0].sequence] = Trail::new(run, first_row);
+            }
+            first_row += run.len();
+        }
+        self.run_body(rows, DECODE, &trailed);
         Ok(self.run_head(0, samplings))
+    }
+
+    fn rewind(&mut self, sequence: usize, count: usize) -> Result<()> {
+        self.ledger.rewind(sequence, count)?;
+        let Loaded { pool, buffers, ledger, input, .. } = self;
+        let trail = &mut self.trails[sequence];
+        trail.rows.truncate(trail.rows.len() - count);
+        buffers.select_rows(0..trail.rows.len());
+        let mut step = Step { pool, rows: &trail.rows, route: DECODE, buffers, ledger, input };
+        for (place, (op, state)) in self.network.body.iter().zip(&mut self.states).enumerate() {
+            let Some(slots) = state.slots() else { continue };
+            slots.restore(sequence);
+            trail.restore_inputs(place, step.buffers);
+            run(op, state, &mut step, &mut self.workspace);
+        }
+        Ok(())
+    }
+
+    fn draft(&mut self, rows: &[Row], samplings: &[Sampling]) -> Result<Vec<u32>> {
+        self.ledger.draft(rows, samplings)?;
+        for row in rows.iter().filter(|row| self.ledger.drafts(row.sequence) == 1) {
+            let states = &mut self.states[self.network.draft_part()];
+            states.iter_mut().filter_map(State::slots).for_each(|slots| slots.save(row.sequence));
+        }
+        self.swap_draft_states(rows);
+        self.run_draft(rows);
+        self.swap_draft_states(rows);
+        Ok(self.pick(samplings))
     }
 
     fn copy_page(&mut self, from: u32, to: u32) -> Result<()> {
@@ -142,7 +221,7 @@ impl Backend for Loaded {
 
     fn copy_state(&mut self, from: usize, to: usize) -> Result<()> {
         self.ledger.copy_state(from, to)?;
-        self.states.iter_mut().for_each(|state| state.copy_slot(from, to));
+        self.states.iter_mut().filter_map(State::slots).for_each(|slots| slots.copy(from, to));
         Ok(())
     }
 }

@@ -5,6 +5,7 @@ mod delta_net;
 mod dense;
 mod experts;
 mod indexer;
+mod join;
 mod layouts;
 mod loaded;
 mod math;
@@ -21,6 +22,7 @@ mod state;
 mod step;
 #[cfg(test)]
 mod tests;
+mod trail;
 mod workers;
 
 use std::collections::HashMap;
@@ -86,6 +88,7 @@ impl Cpu {
                     + (gate.columns + gate.count) * size_of::<f32>()
                     + (op.chosen + 1) * slot
             }
+            Op::Join(op) => join::workspace_bytes(self.isa, op),
             Op::Mix(op) => mix::workspace_bytes(self.isa, op),
             _ => 0,
         }

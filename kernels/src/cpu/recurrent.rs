@@ -5,20 +5,40 @@ use std::ops::Range;
 use super::memory::Aligned;
 use super::simd::Floats;
 use crate::Result;
-use crate::backend::{Limits, Row};
+use crate::backend::{self, Limits, Row};
 use crate::network::Convolution;
 
-/// One operation's state, for each sequence and checkpoint.
+/// One operation's state, for each sequence and checkpoint, and then a spare for each sequence.
 pub(super) struct Slots {
     pub values: Aligned<f32>,
     /// Values in a slot.
     pub length: usize,
+    first_spare: usize,
 }
 
 impl Slots {
+    pub fn count(limits: &Limits) -> usize {
+        limits.state_slots() + limits.sequences
+    }
+
     pub fn new(length: usize, limits: &Limits) -> Result<Slots> {
-        let values = Aligned::try_zeroed(length.saturating_mul(limits.state_slots()), "one layer's recurrent state")?;
-        Ok(Slots { values, length })
+        let values = Aligned::try_zeroed(length.saturating_mul(Slots::count(limits)), "one layer's recurrent state")?;
+        Ok(Slots { values, length, first_spare: limits.state_slots() })
+    }
+
+    pub fn save(&mut self, sequence: usize) {
+        self.copy(sequence, self.first_spare + sequence);
+    }
+
+    pub fn restore(&mut self, sequence: usize) {
+        self.copy(self.first_spare + sequence, sequence);
+    }
+
+    /// Exchanges a sequence's state with its spare.
+    pub fn swap(&mut self, sequence: usize) {
+        let (own, spares) = self.values.split_at_mut(self.first_spare * self.length);
+        let part = sequence * self.length..(sequence + 1) * self.length;
+        own[part.clone()].swap_with_slice(&mut spares[part]);
     }
 
     pub fn copy(&mut self, from: usize, to: usize) {
@@ -28,7 +48,7 @@ impl Slots {
     /// Finds the sequences of a step, and empties the state of those that start over.
     pub fn begin(&mut self, rows: &[Row]) -> Vec<Run> {
         let mut runs: Vec<Run> = Vec::new();
-        for own in rows.chunk_by(|row, next| row.sequence == next.sequence) {
+        for own in backend::runs(rows) {
             let (first, state) = (runs.last().map_or(0, |run| run.rows.end), own[0].sequence * self.length);
             if own[0].position == 0 {
                 self.values[state..][..self.length].fill(0.0);

@@ -13,6 +13,7 @@ pub(super) enum State {
     Attention(Cache, Option<Keys>),
     /// Of a delta net or an n-gram embedding.
     Recurrent(Taps, Slots),
+    Join(Slots),
 }
 
 impl State {
@@ -25,6 +26,7 @@ impl State {
             Op::DeltaNet(DeltaNet { convolution, .. }) | Op::Ngram(Ngram { convolution, .. }) => {
                 State::Recurrent(Taps::new(convolution), Slots::new(slot_values(op), limits)?)
             }
+            Op::Join(_) => State::Join(Slots::new(slot_values(op), limits)?),
             _ => State::None,
         })
     }
@@ -35,7 +37,7 @@ impl State {
     }
 
     pub fn slot_bytes(op: &Op, limits: &Limits) -> usize {
-        slot_values(op) * size_of::<f32>() * limits.state_slots()
+        slot_values(op) * size_of::<f32>() * Slots::count(limits)
     }
 
     pub fn copy_page(&mut self, from: usize, to: usize) {
@@ -45,9 +47,11 @@ impl State {
         }
     }
 
-    pub fn copy_slot(&mut self, from: usize, to: usize) {
-        if let State::Attention(_, Some(Keys { open: slots, .. })) | State::Recurrent(_, slots) = self {
-            slots.copy(from, to);
+    pub fn slots(&mut self) -> Option<&mut Slots> {
+        match self {
+            State::Attention(_, keys) => keys.as_mut().map(|keys| &mut keys.open),
+            State::Recurrent(_, slots) | State::Join(slots) => Some(slots),
+            State::None => None,
         }
     }
 }
@@ -57,6 +61,7 @@ fn slot_values(op: &Op) -> usize {
         Op::Attention(Attention { indexer: Some(indexer), .. }) => indexer.width,
         Op::DeltaNet(op) => delta_net::state_values(op),
         Op::Ngram(op) => ngram::state_values(op),
+        Op::Join(op) => op.norm.weight.len(),
         _ => 0,
     }
 }

@@ -39,6 +39,7 @@ conforms! {
     mixers_conform: "mix/",
     delta_nets_conform: "delta_net/",
     ngram_embeddings_conform: "ngram/",
+    joins_conform: "join/",
     whole_layers_conform: "model/",
 }
 

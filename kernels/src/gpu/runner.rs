@@ -14,7 +14,7 @@ use super::driver::{Driver, Graph};
 use super::lower::{Mailbox, Pass, Pick, Program};
 use super::memory::Kind;
 use super::queue::{CachedChunk, Kernels, Segment};
-use crate::backend::{Adjustment, Backend, Chunk, Ledger, MAX_DECODE_ROWS, Row, Sampling, Traffic};
+use crate::backend::{Adjustment, Backend, Chunk, Ledger, MAX_DECODE_ROWS, Row, Sampling, Traffic, runs};
 use crate::network::Buffer;
 use crate::{Error, Result};
 
@@ -26,6 +26,7 @@ pub struct Runner {
     cache: Option<Cache>,
     /// A decode step of each row count, captured when it is first needed. The cache's stops cut it into segments.
     graphs: [Vec<Option<Graph>>; MAX_DECODE_ROWS],
+    draft_graphs: [Option<Graph>; MAX_DECODE_ROWS],
     /// What the card holds, so that unchanged picks are not sent again.
     picks: Vec<Pick>,
 }
@@ -56,8 +57,8 @@ impl Runner {
         })?;
         let cache =
             offload.map(|offload| Cache::load(driver.clone(), &network, &offload, program.cache_regions(&offload)));
-        let (cache, graphs) = (cache.transpose()?, Default::default());
-        let mut runner = Runner { driver, ledger, program, kernels, cache, graphs, picks: Vec::new() };
+        let (cache, graphs, draft_graphs) = (cache.transpose()?, Default::default(), Default::default());
+        let mut runner = Runner { driver, ledger, program, kernels, cache, graphs, draft_graphs, picks: Vec::new() };
         runner.capture(1)?;
         Ok(runner)
     }
@@ -119,6 +120,26 @@ impl Runner {
             }
         }
         Ok(())
+    }
+
+    fn run_draft(&mut self, rows: usize) -> Result<()> {
+        let (graph, mut record) =
+            (&mut self.draft_graphs[rows - 1], || self.program.lower(&mut self.kernels, Pass::Draft, rows));
+        if graph.is_none() {
+            *graph = self.driver.capture(&mut record)?;
+        }
+        graph.map_or_else(record, |graph| self.driver.replay(graph))
+    }
+
+    /// Sends what a decode or draft step needs to know.
+    fn begin_step(&mut self, rows: &[Row], samplings: &[Sampling]) -> Result<()> {
+        self.make_room(rows.len())?;
+        let step_rows: Vec<_> =
+            runs(rows).flat_map(|run| run.iter().enumerate().map(|(index, &row)| step_row(row, index))).collect();
+        let steps = self.program.steps();
+        self.send(steps, &step_rows)?;
+        self.program.forget_halves();
+        self.send_samplings(samplings)
     }
 
     fn picked(&self, count: usize) -> Result<Vec<u32>> {
@@ -190,15 +211,20 @@ impl Backend for Runner {
 
     fn decode(&mut self, rows: &[Row], samplings: &[Sampling]) -> Result<Vec<u32>> {
         self.ledger.decode(rows, samplings)?;
-        self.make_room(rows.len())?;
-        let runs = rows.chunk_by(|row, next| row.sequence == next.sequence);
-        let step_rows: Vec<_> =
-            runs.flat_map(|run| run.iter().enumerate().map(|(index, &row)| step_row(row, index))).collect();
-        let steps = self.program.steps();
-        self.send(steps, &step_rows)?;
-        self.send_samplings(samplings)?;
-        self.program.forget_halves();
+        self.begin_step(rows, samplings)?;
         self.run_decode(rows.len())?;
+        self.picked(rows.len())
+    }
+
+    /// Rings, KV pages and the delta nets' trails all go by position, so the card has nothing to do.
+    fn rewind(&mut self, sequence: usize, count: usize) -> Result<()> {
+        self.ledger.rewind(sequence, count)
+    }
+
+    fn draft(&mut self, rows: &[Row], samplings: &[Sampling]) -> Result<Vec<u32>> {
+        self.ledger.draft(rows, samplings)?;
+        self.begin_step(rows, samplings)?;
+        self.run_draft(rows.len())?;
         self.picked(rows.len())
     }
 

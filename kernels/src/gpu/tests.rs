@@ -120,7 +120,7 @@ macro_rules! on_card {
             #[test]
             #[ignore = "needs an NVIDIA card"]
             fn expert_cache_changes_no_bit() {
-                let cases = "experts/layers/,experts/many/Q8_0/,large/experts/,model/flash_next/Q8_0/repeats";
+                let cases = "experts/layers/,experts/many/Q8_0/,large/experts/,model/flash_next/Q8_0/repeats,model/flash_next/Q8_0/drafts";
                 super::assert_the_cache_changes_no_bit(&super::card(super::Tier::Matrix), cases);
             }
 
@@ -142,7 +142,7 @@ macro_rules! on_card {
     };
 }
 
-on_card!(embed, project, feed_forward, experts, attention, mix, delta_net, ngram, sampling, model, large);
+on_card!(embed, project, feed_forward, experts, attention, mix, delta_net, ngram, join, sampling, model, large);
 
 /// Outside `card`, whose tests run side by side.
 #[test]

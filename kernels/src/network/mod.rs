@@ -8,6 +8,8 @@ mod uses;
 mod validate;
 mod weights;
 
+use std::ops::Range;
+
 pub use ops::*;
 pub use weights::{Bytes, Matrix, Stack, Storage, Vector};
 
@@ -25,8 +27,19 @@ pub struct Network {
     /// unchanged, and it holds no operation with state.
     pub head: Vec<Op>,
     pub residual: Buffer,
-    /// Written by the head alone, so it has only [`crate::backend::MAX_DECODE_ROWS`] rows.
+    /// The body does not write it, so it has only [`crate::backend::MAX_DECODE_ROWS`] rows.
     pub logits: Buffer,
+    pub draft: Option<DraftBlock>,
+}
+
+/// A small model that guesses the token after the next. Its first part ends the body, so that its state and KV cache
+/// follow every token that is read. A draft step runs that part and the tail.
+#[derive(Clone, Debug)]
+pub struct DraftBlock {
+    /// Where it begins in the body: with an embedding, and then the network's only [`Join`].
+    pub first: usize,
+    /// Writes the logits, and holds no operation with state. Its experts are always resident.
+    pub tail: Vec<Op>,
 }
 
 impl Network {
@@ -34,7 +47,23 @@ impl Network {
         self.widths[buffer.0]
     }
 
+    /// The body, the head, and the draft block's tail.
     pub fn ops(&self) -> impl Iterator<Item = &Op> {
-        self.body.iter().chain(&self.head)
+        self.body.iter().chain(&self.head).chain(self.draft_tail())
+    }
+
+    pub fn draft_tail(&self) -> &[Op] {
+        self.draft.as_ref().map_or(&[], |draft| &draft.tail)
+    }
+
+    /// The places in the body that a draft step runs.
+    pub fn draft_part(&self) -> Range<usize> {
+        self.draft.as_ref().map_or(self.body.len(), |draft| draft.first)..self.body.len()
+    }
+
+    /// With its place in the body.
+    pub fn join(&self) -> Option<(usize, &Join)> {
+        let index = self.draft.as_ref()?.first + 1;
+        if let Op::Join(join) = self.body.get(index)? { Some((index, join)) } else { None }
     }
 }

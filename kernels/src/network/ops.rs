@@ -2,7 +2,7 @@
 
 use super::{Buffer, Matrix, Stack, Vector};
 
-/// `Attention`, `DeltaNet` and `Ngram` each own state per sequence, which is empty at position 0.
+/// `Attention`, `DeltaNet`, `Ngram` and `Join` each own state per sequence, which is empty at position 0.
 #[derive(Clone, Debug)]
 #[allow(clippy::large_enum_variant, reason = "a network has few, and they are never moved in a step")]
 pub enum Op {
@@ -14,6 +14,7 @@ pub enum Op {
     Mix(Mix),
     DeltaNet(DeltaNet),
     Ngram(Ngram),
+    Join(Join),
 }
 
 /// `weight * x / sqrt(mean(x^2) + epsilon)`.
@@ -230,4 +231,19 @@ pub struct Ngram {
     pub query_norm: Norm,
     pub convolution_norm: Norm,
     pub convolution: Convolution,
+}
+
+/// Starts a draft block's residual: `streams[c] = matrix . [embedding_norm(embedding) | norm(before)[c]]`, where `before`
+/// is the previous token's `source`, or zeros at position 0. `norm` is stream by stream. No route rounds the product.
+#[derive(Clone, Debug)]
+pub struct Join {
+    /// `[count, width]`, as are `streams` and the weight of `norm`. The width is a multiple of 32.
+    pub source: Buffer,
+    pub count: usize,
+    pub norm: Norm,
+    /// `[width]`.
+    pub embedding: Buffer,
+    pub embedding_norm: Norm,
+    pub matrix: Matrix,
+    pub streams: Buffer,
 }

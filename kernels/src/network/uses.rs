@@ -7,7 +7,7 @@ impl Network {
     pub fn has_recurrent_state(&self) -> bool {
         self.body.iter().any(|op| match op {
             Op::Attention(attention) => attention.indexer.is_some(),
-            _ => matches!(op, Op::DeltaNet(_) | Op::Ngram(_)),
+            _ => matches!(op, Op::DeltaNet(_) | Op::Ngram(_) | Op::Join(_)),
         })
     }
 
@@ -55,7 +55,13 @@ impl Op {
             Op::Mix(_) => "a mixer",
             Op::DeltaNet(_) => "a delta net",
             Op::Ngram(_) => "an n-gram embedding",
+            Op::Join(_) => "a join",
         }
+    }
+
+    /// Whether it looks at a row's token, position or sequence.
+    pub fn needs_sequence(&self) -> bool {
+        !matches!(self, Op::Project(_) | Op::FeedForward(_) | Op::Experts(_) | Op::Mix(_))
     }
 
     /// The buffers whose values the results depend on, with those that it adds to.
@@ -74,6 +80,7 @@ impl Op {
             Op::Mix(op) => vec![op.streams],
             Op::DeltaNet(op) => vec![op.qkv, op.gate, op.alpha, op.beta],
             Op::Ngram(op) => vec![op.streams, op.key, op.value],
+            Op::Join(op) => vec![op.source, op.embedding],
         }
     }
 
@@ -88,6 +95,7 @@ impl Op {
             Op::Mix(op) => [op.output].into_iter().chain(op.inject.iter().map(|(_, weights)| *weights)).collect(),
             Op::DeltaNet(op) => vec![op.output],
             Op::Ngram(op) => vec![op.streams],
+            Op::Join(op) => vec![op.streams],
         }
     }
 
@@ -107,6 +115,7 @@ impl Op {
                 shared.chain([&op.router]).collect()
             }
             Op::Mix(op) => op.inject.iter().map(|(matrix, _)| matrix).chain([&op.down, &op.up]).collect(),
+            Op::Join(op) => vec![&op.matrix],
             Op::Attention(_) | Op::DeltaNet(_) | Op::Ngram(_) => vec![],
         };
         matrices.into_iter().map(|matrix| &matrix.bytes).chain(stacks).collect()

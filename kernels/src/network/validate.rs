@@ -22,13 +22,13 @@ impl Network {
     pub fn validate(&self, limits: &Limits) -> Result<()> {
         limits.validate()?;
         self.check_buffers().map_err(Error::Shape)?;
-        for (part, ops) in [("body", &self.body), ("head", &self.head)] {
+        for (part, ops) in [("body", &self.body[..]), ("head", &self.head), ("draft block", self.draft_tail())] {
             for (index, op) in ops.iter().enumerate() {
                 let place = |complaint| format!("operation {index} of the {part} ({}): {complaint}", op.name());
                 self.check_op(op).map_err(|complaint| Error::Shape(place(complaint)))?;
             }
         }
-        self.check_head().map_err(Error::Shape)
+        self.check_head().and_then(|()| self.check_draft()).map_err(Error::Shape)
     }
 
     fn check_buffers(&self) -> Check {
@@ -45,8 +45,7 @@ impl Network {
         require!(!self.body.iter().any(touches_logits), "the body uses the logits, which are the head's");
         let mut written = Vec::new();
         for op in &self.head {
-            let in_body_only = matches!(op, Op::Embed(_) | Op::Attention(_) | Op::DeltaNet(_) | Op::Ngram(_));
-            require!(!in_body_only, "the head holds {}, which belongs in the body", op.name());
+            require!(!op.needs_sequence(), "the head holds {}, which belongs in the body", op.name());
             for buffer in op.reads() {
                 let known = buffer == self.residual || written.contains(&buffer);
                 require!(known, "the head reads buffer {}, which it has not written", buffer.0);
@@ -55,6 +54,21 @@ impl Network {
         }
         require!(!written.contains(&self.residual), "the head changes the residual");
         require!(written.contains(&self.logits), "the head does not write the logits");
+        Ok(())
+    }
+
+    fn check_draft(&self) -> Check {
+        let Some(DraftBlock { first, tail }) = &self.draft else { return Ok(()) };
+        let starts = self.join().is_some() && matches!(self.body[*first], Op::Embed(_));
+        require!(starts, "the draft block does not begin with an embedding and a join");
+        for op in &self.body[first + 2..] {
+            let allowed = matches!(op, Op::Mix(_) | Op::Project(_) | Op::Attention(_));
+            require!(allowed, "the draft block's part of the body holds {}", op.name());
+        }
+        require!(!tail.iter().any(Op::needs_sequence), "the draft block's tail holds what belongs in the body");
+        let written: Vec<Buffer> = self.body[*first..].iter().chain(tail).flat_map(Op::writes).collect();
+        require!(!written.contains(&self.residual), "the draft block changes the residual");
+        require!(written.contains(&self.logits), "the draft block does not write the logits");
         Ok(())
     }
 
@@ -98,6 +112,10 @@ impl Network {
             Op::Ngram(ngram) => {
                 self.ngram(ngram)?;
                 distinct(&op.reads())
+            }
+            Op::Join(join) => {
+                self.check_join(join)?;
+                distinct(&[op.reads(), op.writes()].concat())
             }
         }
     }
@@ -200,6 +218,16 @@ impl Network {
         }
         length("alpha's bias", op.alpha_bias.len(), &[value_heads])?;
         norm("the norm", &op.norm, width)
+    }
+
+    fn check_join(&self, op: &Join) -> Check {
+        let width = self.width(op.embedding);
+        stream_width(width)?;
+        self.buffer("the source", op.source, &[op.count, width])?;
+        self.buffer("the streams", op.streams, &[op.count, width])?;
+        norm("the norm", &op.norm, self.width(op.source))?;
+        norm("the embedding's norm", &op.embedding_norm, width)?;
+        matrix("the matrix", &op.matrix, width, 2 * width)
     }
 
     fn ngram(&self, op: &Ngram) -> Check {

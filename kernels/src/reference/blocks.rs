@@ -36,7 +36,7 @@ pub fn run(op: &Op, buffers: &mut Buffers, rows: Range<usize>, math: Math) {
             buffers.output(&op.output, rows, experts(op, &input, math));
         }
         Op::Mix(op) => mix(op, buffers, rows, math),
-        Op::Embed(_) | Op::Attention(_) | Op::DeltaNet(_) | Op::Ngram(_) => unreachable!("it needs a sequence"),
+        _ => unreachable!("it needs a sequence"),
     }
 }
 

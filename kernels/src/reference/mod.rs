@@ -71,7 +71,9 @@ impl Device for Reference {
             ledger: Ledger::new(&network, limits)?,
             buffers: Buffers::new(&network.widths),
             caches: vec![Cache::default(); network.body.len()],
-            states: vec![HashMap::new(); limits.state_slots()],
+            states: vec![States::new(); limits.state_slots()],
+            trails: vec![Vec::new(); limits.sequences],
+            draft_states: vec![States::new(); limits.sequences],
             network,
         }))
     }
@@ -83,9 +85,15 @@ struct Loaded {
     buffers: Buffers,
     /// One for each operation of the body; only attention's hold anything.
     caches: Vec<Cache>,
-    /// For each state slot, by the operation's index in the body.
-    states: Vec<HashMap<usize, State>>,
+    /// For each state slot.
+    states: Vec<States>,
+    /// For each sequence: its states after each row of its latest decode step, and the copy that its drafts work on.
+    trails: Vec<Vec<States>>,
+    draft_states: Vec<States>,
 }
+
+/// By the operation's index in the body.
+type States = HashMap<usize, State>;
 
 /// The consecutive tokens that one sequence has in a step.
 struct Run<'a> {
@@ -98,32 +106,50 @@ struct Run<'a> {
 }
 
 impl Loaded {
-    fn run_body(&mut self, rows: &[Row], route: Route) {
+    /// Runs a part of the body on consecutive tokens of one sequence, which lie in the buffers from `first_row` on.
+    fn run_body(&mut self, part: Range<usize>, tokens: &[Row], first_row: usize, route: Route) {
         let math = Math { threads: *THREADS, f16_products: route.f16_products };
-        for row in rows.iter().filter(|row| row.position == 0) {
-            self.states[row.sequence].clear();
+        let Row { sequence, position: start, .. } = tokens[0];
+        if start == 0 {
+            self.states[sequence].clear();
         }
-        for (index, op) in self.network.body.iter().enumerate() {
-            let mut first = 0;
-            for tokens in rows.chunk_by(|row, next| row.sequence == next.sequence) {
-                let Row { sequence, position: start, .. } = tokens[0];
-                let state = self.states[sequence].entry(index).or_default();
-                let run = Run { rows: first..first + tokens.len(), start, pages: self.ledger.pages(sequence), state };
-                first = run.rows.end;
-                match op {
-                    Op::Embed(op) => blocks::embed(op, &mut self.buffers, run.rows, tokens),
-                    Op::Attention(op) => attention::attend(op, &mut self.buffers, run, &mut self.caches[index], math),
-                    Op::DeltaNet(op) => recurrent::delta_net(op, &mut self.buffers, run, math),
-                    Op::Ngram(op) => recurrent::ngram(op, &mut self.buffers, run),
-                    _ => blocks::run(op, &mut self.buffers, run.rows, math),
-                }
+        for (index, op) in part.clone().zip(&self.network.body[part]) {
+            let (rows, state) = (first_row..first_row + tokens.len(), self.states[sequence].entry(index).or_default());
+            let run = Run { rows, start, pages: self.ledger.pages(sequence), state };
+            match op {
+                Op::Embed(op) => blocks::embed(op, &mut self.buffers, run.rows, tokens),
+                Op::Attention(op) => attention::attend(op, &mut self.buffers, run, &mut self.caches[index], math),
+                Op::DeltaNet(op) => recurrent::delta_net(op, &mut self.buffers, run, math),
+                Op::Ngram(op) => recurrent::ngram(op, &mut self.buffers, run),
+                Op::Join(op) => recurrent::join(op, &mut self.buffers, run, math),
+                _ => blocks::run(op, &mut self.buffers, run.rows, math),
             }
         }
     }
 
+    fn run_draft(&mut self, index: usize, row: Row) {
+        if self.ledger.drafts(row.sequence) == 1 {
+            self.draft_states[row.sequence] = self.states[row.sequence].clone();
+        }
+        std::mem::swap(&mut self.states[row.sequence], &mut self.draft_states[row.sequence]);
+        self.run_body(self.network.draft_part(), &[row], index, Route::default());
+        std::mem::swap(&mut self.states[row.sequence], &mut self.draft_states[row.sequence]);
+        for op in self.network.draft_tail() {
+            blocks::run(op, &mut self.buffers, index..index + 1, Math { threads: *THREADS, f16_products: false });
+        }
+        let (place, join) = self.network.join().expect("the ledger has checked for a draft block");
+        let result = self.buffers.get(join.streams, index..index + 1).values;
+        self.draft_states[row.sequence].entry(place).or_default().history = result;
+    }
+
+    fn pick(&mut self, samplings: &[Sampling]) -> Vec<u32> {
+        let logits = self.buffers.get(self.network.logits, 0..samplings.len());
+        logits.iter().zip(samplings).map(|(logits, sampling)| sample(logits, sampling)).collect()
+    }
+
     /// Works in buffers of its own, since it moves its rows to the top.
     fn run_head(&mut self, first_row: usize, samplings: &[Sampling]) -> Vec<u32> {
-        let (Network { residual, logits, .. }, rows) = (&self.network, 0..samplings.len());
+        let (Network { residual, .. }, rows) = (&self.network, 0..samplings.len());
         let mut buffers = Buffers::new(&self.network.widths);
         buffers.set(*residual, 0, &self.buffers.get(*residual, first_row..first_row + rows.len()));
         for op in &self.network.head {
@@ -132,7 +158,7 @@ impl Loaded {
         for buffer in self.network.head.iter().flat_map(Op::writes) {
             self.buffers.set(buffer, 0, &buffers.get(buffer, rows.clone()));
         }
-        buffers.get(*logits, rows).iter().zip(samplings).map(|(logits, sampling)| sample(logits, sampling)).collect()
+        self.pick(samplings)
     }
 }
 
@@ -156,7 +182,7 @@ impl Backend for Loaded {
         self.ledger.prompt(chunk)?;
         let row = |(&token, position)| Row { sequence: chunk.sequence, position, token };
         let rows: Vec<Row> = chunk.tokens.iter().zip(chunk.start..).map(row).collect();
-        self.run_body(&rows, chunk.route);
+        self.run_body(0..self.network.body.len(), &rows, 0, chunk.route);
         Ok(())
     }
 
@@ -167,8 +193,26 @@ impl Backend for Loaded {
 
     fn decode(&mut self, rows: &[Row], samplings: &[Sampling]) -> Result<Vec<u32>> {
         self.ledger.decode(rows, samplings)?;
-        self.run_body(rows, Route::default());
+        rows.iter().for_each(|row| self.trails[row.sequence].clear());
+        for (index, &row) in rows.iter().enumerate() {
+            self.run_body(0..self.network.body.len(), &[row], index, Route::default());
+            self.trails[row.sequence].push(self.states[row.sequence].clone());
+        }
         Ok(self.run_head(0, samplings))
+    }
+
+    fn rewind(&mut self, sequence: usize, count: usize) -> Result<()> {
+        self.ledger.rewind(sequence, count)?;
+        let trail = &mut self.trails[sequence];
+        trail.truncate(trail.len() - count);
+        self.states[sequence] = trail[trail.len() - 1].clone();
+        Ok(())
+    }
+
+    fn draft(&mut self, rows: &[Row], samplings: &[Sampling]) -> Result<Vec<u32>> {
+        self.ledger.draft(rows, samplings)?;
+        rows.iter().enumerate().for_each(|(index, &row)| self.run_draft(index, row));
+        Ok(self.pick(samplings))
     }
 
     fn copy_page(&mut self, from: u32, to: u32) -> Result<()> {

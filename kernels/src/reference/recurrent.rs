@@ -1,14 +1,14 @@
-//! The delta net and the n-gram embedding, a token at a time.
+//! The delta net, the n-gram embedding and the join, a token at a time.
 
 use super::Run;
 use super::math::{Math, add_scaled, dot, multiply, normalise, sigmoid, silu, softplus};
 use super::rows::{Buffers, Rows};
-use crate::network::{Activation, Convolution, DeltaNet, Network, Ngram, Op};
+use crate::network::{Activation, Convolution, DeltaNet, Join, Network, Ngram, Op};
 
 /// What one operation remembers of one sequence outside the KV pages. Empty stands for zeros.
 #[derive(Clone, Default)]
 pub struct State {
-    /// The last inputs of a convolution, `[tokens, channels]`.
+    /// The last inputs of a convolution or a join, `[tokens, channels]`.
     pub history: Vec<f32>,
     /// A delta net's `[value_heads, key, value]`, or the indexer's open block.
     pub sums: Vec<f32>,
@@ -19,6 +19,7 @@ impl State {
         match op {
             Op::DeltaNet(op) => reach(&op.convolution) * network.width(op.qkv) + op.value_heads * op.head_width.pow(2),
             Op::Ngram(op) => reach(&op.convolution) * network.width(op.streams),
+            Op::Join(op) => network.width(op.source),
             Op::Attention(op) => op.indexer.as_ref().map_or(0, |indexer| indexer.width),
             _ => 0,
         }
@@ -100,4 +101,18 @@ pub fn ngram(op: &Ngram, buffers: &mut Buffers, run: Run) {
     let normed = gated.clone().normed(&op.convolution_norm, op.count);
     let embedding = gated.zip(&convolve(&op.convolution, &normed, &mut run.state.history), |u, mixed| u + silu(mixed));
     buffers.set(op.streams, run.rows.start, &streams.zip(&embedding, |stream, embedding| stream + embedding));
+}
+
+pub fn join(op: &Join, buffers: &mut Buffers, run: Run, math: Math) {
+    let [source, embedding] = [op.source, op.embedding].map(|buffer| buffers.get(buffer, run.rows.clone()));
+    run.state.history.resize(source.width, 0.0);
+    let mut values = [&run.state.history[..], &source.values].concat();
+    run.state.history = values.split_off(source.values.len());
+    let before = Rows { width: source.width, values }.normed(&op.norm, op.count);
+    let embedding = embedding.normed(&op.embedding_norm, 1);
+
+    let streams = before.values.chunks_exact(embedding.width).enumerate();
+    let values = streams.flat_map(|(index, stream)| [embedding.row(index / op.count), stream].concat()).collect();
+    let product = Math { f16_products: false, ..math }.product(&op.matrix, &Rows { width: op.matrix.columns, values });
+    buffers.set(op.streams, run.rows.start, &Rows { width: source.width, ..product });
 }

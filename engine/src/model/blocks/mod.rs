@@ -2,6 +2,7 @@
 
 mod attention;
 mod delta_net;
+mod draft;
 mod feed_forward;
 mod ngram;
 mod residual;

@@ -22,10 +22,10 @@ impl Builder<'_> {
     }
 
     /// What the head reads.
-    pub fn final_input(&mut self) -> Result<Input> {
+    pub fn final_input(&mut self, mixer: &str) -> Result<Input> {
         let Some(streams) = self.config.streams else { return self.normed("output_norm") };
-        let down = self.matrix("output_hc_down", streams.rank, self.config.residual_width())?;
-        self.mixed("output_hc", streams, down, None)
+        let down = self.matrix(&format!("{mixer}_down"), streams.rank, self.config.residual_width())?;
+        self.mixed(mixer, streams, down, None)
     }
 
     fn normed(&mut self, norm: &str) -> Result<Input> {

@@ -53,6 +53,17 @@ impl Split {
 
 /// Opens the whole set that `path` belongs to.
 pub fn open(path: &Path) -> Result<Weights> {
+    let (first, metadata, store) = read_set(path)?;
+    Weights::new(
+        ShardName::parse(&path.file_name().unwrap_or_default().to_string_lossy()).stem,
+        &first,
+        metadata,
+        store,
+    )
+}
+
+/// The set's first shard, with its metadata, and all the tensors.
+pub(in crate::weights) fn read_set(path: &Path) -> Result<(PathBuf, Metadata, Store)> {
     let file_name = path.file_name().unwrap_or_default().to_string_lossy();
     let name = ShardName::parse(&file_name);
     let mut store = Store::default();
@@ -107,7 +118,7 @@ pub fn open(path: &Path) -> Result<Weights> {
             "{first}: its set has {found} tensors, not {expected}; the shards are of different models"
         );
     }
-    Weights::new(name.stem, &paths[0], model.unwrap_or_default(), store)
+    Ok((paths[0].clone(), model.unwrap_or_default(), store))
 }
 
 fn read_shard(path: &Path, store: &mut Store) -> Result<(Contents, Split)> {

@@ -9,7 +9,7 @@ use std::path::Path;
 
 use anyhow::{Result, ensure};
 
-use super::{Config, MIX_KEY, Metadata, Recipe, SYNTHETIC_KEY, Store, Weights, gguf};
+use super::{Architecture, Config, MIX_KEY, Metadata, Recipe, SYNTHETIC_KEY, Store, Weights, gguf};
 use mixes::Mix;
 use shapes::Shape;
 
@@ -54,6 +54,10 @@ pub struct Synthesis {
     #[arg(long)]
     pub merged: bool,
 
+    /// Add a draft block, so that the file can also be given as --mtp; for flash-next and tiny-qwen4exp
+    #[arg(long)]
+    pub mtp: bool,
+
     /// The same seed gives the same file
     #[arg(long, value_name = "N", default_value_t = 1)]
     pub seed: u64,
@@ -72,6 +76,7 @@ impl Synthesis {
             routing: Routing::Skewed,
             table_divisor,
             merged: false,
+            mtp: false,
             seed: 1,
         }
     }
@@ -98,7 +103,9 @@ impl Synthesis {
             shape.table_head_rows.is_none_or(|rows| rows >= self.table_divisor),
             "--table-divisor leaves the table no rows"
         );
-        let mut metadata = shape.metadata(self.layers, self.table_divisor);
+        let fits = !self.mtp || shape.architecture == Architecture::Qwen4Exp;
+        ensure!(fits, "--mtp needs the shape flash-next or tiny-qwen4exp, not {}", self.model);
+        let mut metadata = shape.metadata(self.layers, self.table_divisor, self.mtp);
         vocabulary::describe(&shape, &mut metadata);
         metadata.set("general.name", format!("{}, random weights", shape.name).as_str());
         metadata.set(SYNTHETIC_KEY, true);

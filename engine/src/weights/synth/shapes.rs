@@ -190,11 +190,11 @@ impl Shape {
         Shape { keys, table_head_rows: Some(16_000), ..tiny }
     }
 
-    pub fn metadata(&self, layers: Option<u32>, table_divisor: u64) -> Metadata {
+    pub fn metadata(&self, layers: Option<u32>, table_divisor: u64, mtp: bool) -> Metadata {
         let (architecture, layers) = (self.architecture, layers.unwrap_or(self.layers));
         let [heads, kv_heads, head_width] = self.attention;
         let mut counts = vec![
-            ("block_count", layers),
+            ("block_count", layers + u32::from(mtp)),
             ("context_length", self.context),
             ("embedding_length", self.width),
             ("vocab_size", self.vocabulary),
@@ -205,6 +205,7 @@ impl Shape {
             ("rope.dimension_count", if architecture.is_hybrid() { head_width / 4 } else { head_width }),
         ];
         counts.extend(self.keys);
+        counts.extend(mtp.then_some(("nextn_predict_layers", 1)));
         let own_key = self.experts.is_some() && architecture.is_qwen();
         counts.push((if own_key { "expert_feed_forward_length" } else { "feed_forward_length" }, self.feed_forward));
         if let Some([count, chosen]) = self.experts {
@@ -235,7 +236,8 @@ impl Shape {
         metadata.set("general.architecture", architecture.name());
         if let Some(rows) = self.table_head_rows {
             let ratio = |number| if number % ATTENTION_INTERVAL == 0 { INDEXER_BLOCK_TOKENS } else { 0 };
-            metadata.set(architecture.key("attention.compress_ratios"), (1..=layers).map(ratio).collect::<Vec<_>>());
+            let ratios: Vec<_> = (1..=layers).map(ratio).chain(mtp.then_some(INDEXER_BLOCK_TOKENS)).collect();
+            metadata.set(architecture.key("attention.compress_ratios"), ratios);
             if layers > NGRAM_LAYER {
                 self.describe_ngram(rows / table_divisor, &mut metadata);
             }

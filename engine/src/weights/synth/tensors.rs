@@ -51,6 +51,9 @@ pub fn list(synthesis: &Synthesis, shape: &Shape, mix: &Mix, config: &Config) ->
         list.branch(config.architecture.feed_forward_norm(), "hc_ffn");
         list.feed_forward(index, config.experts);
     }
+    if synthesis.mtp {
+        list.draft_block();
+    }
     list.recipes
 }
 
@@ -129,7 +132,7 @@ impl List<'_> {
         let Some(streams) = self.config.streams else { return self.norm(norm, self.config.width) };
         let (wide, down, inject) = (self.config.residual_width(), format!("{mixer}_down"), format!("{mixer}_inject"));
         self.norm(&format!("{mixer}_norm"), wide);
-        if self.prefix.is_empty() {
+        if matches!(mixer, "output_hc" | "nextn.hc_head") {
             self.matrix(&down, self.mix.mixer, &[wide, streams.rank], 2.0);
         } else {
             let parts = [(&*down, self.mix.mixer, streams.rank), (&*inject, self.mix.gates, streams.count)];
@@ -206,6 +209,20 @@ impl List<'_> {
         self.matrix(&format!("ffn_gate{suffix}"), gate, &dims(width, inner), self.input_gain);
         self.matrix(&format!("ffn_up{suffix}"), up, &dims(width, inner), self.input_gain);
         self.matrix(&format!("ffn_down{suffix}"), down, &dims(inner, width), gain * self.branch_gain / GATED_RMS);
+    }
+
+    fn draft_block(&mut self) {
+        let Config { ref layers, width, experts, .. } = *self.config;
+        self.prefix = format!("blk.{}.", layers.len());
+        self.norm("nextn.enorm", width);
+        self.norm("nextn.hnorm", self.config.residual_width());
+        let format = self.dense();
+        self.matrix("nextn.eh_proj", format, &[2 * width, width], 1.0);
+        self.branch("attn_norm", "hc_attn");
+        self.attention(self.config.indexer());
+        self.branch("ffn_norm", "hc_ffn");
+        self.feed_forward(layers.len() - 1, experts);
+        self.branch("output_norm", "nextn.hc_head");
     }
 
     fn ngram(&mut self, ngram: &NgramConfig) {

@@ -2,6 +2,7 @@
 
 mod bad_files;
 mod convert;
+mod draft_block;
 mod hub;
 mod oracle;
 mod synth;
@@ -15,7 +16,7 @@ use safetensors::tensor::TensorView;
 use serde::Deserialize;
 use strata_engine::memory::open_device;
 use strata_engine::model::Model;
-use strata_engine::model::forced::Forcing;
+use strata_engine::model::forced::{Distance, Forcing, Tally};
 use strata_engine::settings::Settings;
 use strata_engine::weights::{self, Weights};
 use strata_kernels::backend::Route;
@@ -29,7 +30,11 @@ fn open(path: &Path) -> anyhow::Result<Weights> {
 }
 
 fn load(weights: &Weights, backend: &str) -> anyhow::Result<Model> {
-    let settings = Settings::parse(&["--backend", backend, "--max-context=256", "--threads=2", "--cache-mib=0"])?;
+    load_with(weights, &["--backend", backend])
+}
+
+fn load_with(weights: &Weights, flags: &[&str]) -> anyhow::Result<Model> {
+    let settings = Settings::parse(&[flags, &["--max-context=256", "--threads=2", "--cache-mib=0"]].concat())?;
     Model::load(weights, &*open_device(&settings)?, &settings, 1)
 }
 
@@ -43,6 +48,16 @@ fn logits(model: &mut Model, tokens: &[u32], chunks: &[usize]) -> Vec<Vec<f32>> 
     };
     forcing.run(model, keep).unwrap();
     rows
+}
+
+/// From the oracle's stored logits, less their first rows.
+fn distance_from(case: &str, skipped: usize, ours: &[Vec<f32>]) -> Distance {
+    let theirs: Vec<f32> =
+        fixture(&format!("{case}.f32")).as_chunks().0.iter().copied().map(f32::from_le_bytes).collect();
+    let (theirs, mut tally) = (theirs.chunks(ours[0].len()).skip(skipped), Tally::default());
+    assert_eq!(theirs.len(), ours.len());
+    ours.iter().zip(theirs).for_each(|(ours, theirs)| tally.add(ours, Some(theirs), 0));
+    tally.scores().distance.unwrap()
 }
 
 /// The error is one line that names `file` and has `cause` in it.

@@ -1,22 +1,16 @@
 //! Our logits against those that `transformers` computed in scripts/oracle_fixtures.py.
 
 use serde::Deserialize;
-use strata_engine::model::forced::{Distance, Tally};
+use strata_engine::model::forced::Distance;
 use strata_engine::weights::{self, Architecture};
 use strata_kernels::backend::{Chunk, Route, Row, Sampling};
 
-use super::{Checkpoint, fixture, load, logits, open};
+use super::{Checkpoint, distance_from, fixture, load, logits, open};
 
 fn distance(architecture: &str, backend: &str, chunks: &[usize]) -> Distance {
     let (checkpoint, scratch) = (Checkpoint::of(architecture), tempfile::tempdir().unwrap());
     let mut model = load(&open(&checkpoint.save(scratch.path())).unwrap(), backend).unwrap();
-    let ours = logits(&mut model, &checkpoint.tokens, chunks);
-    let theirs: Vec<f32> =
-        fixture(&format!("{architecture}.f32")).as_chunks().0.iter().copied().map(f32::from_le_bytes).collect();
-    assert_eq!(theirs.len(), ours.concat().len());
-    let mut tally = Tally::default();
-    ours.iter().zip(theirs.chunks(ours[0].len())).for_each(|(ours, theirs)| tally.add(ours, Some(theirs), 0));
-    tally.scores().distance.unwrap()
+    distance_from(architecture, 0, &logits(&mut model, &checkpoint.tokens, chunks))
 }
 
 #[test]

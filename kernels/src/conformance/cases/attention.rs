@@ -96,6 +96,7 @@ pub fn add(cases: &mut Cases) {
         ("attention/sparse/pages", Layer::sparse([2, 1, 32], [4, 32, 4, 40]), pages()),
         ("attention/sparse/batches", sparse, script::batches()),
         ("attention/sparse/checkpoints", sparse, script::checkpoints()),
+        ("attention/sparse/rejections", Layer::sparse([2, 2, 32], [4, 32, 4, 20]), script::rejections()),
         ("attention/sparse/forked", Layer::sparse([2, 2, 32], [4, 32, 4, 20]), script::forked()),
         ("large/attention/dense", Layer::llama([4, 2, 64]), long()),
         ("large/attention/sparse", Layer::sparse([3, 1, 64], [4, 128, 4, 512]), long()),

@@ -5,10 +5,12 @@ use super::attention::Layer;
 use super::{Cases, F16_ROUTE, KINDS, streams};
 use crate::backend::{Adjustment, Route, Sampling};
 use crate::conformance::builder::{Builder, VOCABULARY};
-use crate::conformance::script::{self, Call, Script};
+use crate::conformance::script::{self, CHECKPOINTS, Call, Script};
 use crate::conformance::tolerance;
 use crate::conformance::trial::{Rerun, Trial};
-use crate::network::{Activation, Buffer, Embed, Experts, FeedForward, Input, Op, Output, Project, SharedExpert};
+use crate::network::{
+    Activation, Buffer, DraftBlock, Embed, Experts, FeedForward, Input, Op, Output, Project, SharedExpert,
+};
 use crate::quant::Format;
 
 const WIDTH: usize = 64;
@@ -43,11 +45,27 @@ pub fn add(cases: &mut Cases) {
             }
         }
     }
+    for format in KINDS {
+        cases.add(format!("model/flash_next/{format}/drafts"), move |builder| {
+            drafting(Model::new(builder, format), drafts())
+        });
+    }
     cases.add("model/granite/refusals", |builder| granite(Model::new(builder, Format::F16), refusals(Script::new())));
     cases.add("model/flash_next/refusals", |builder| {
         let rewind = Call::Prompt { sequence: 1, start: 2, count: 1, route: Route::default() };
         flash_next(Model::new(builder, Format::F16), refusals(Script::new().prompt(1, &[3]).refuse(rewind)))
     });
+}
+
+/// Chains of drafts after each kind of call, alone and in a batch. They must leave no trace in what follows.
+fn drafts() -> Script {
+    let draft = |rows: &[_]| Call::Draft { rows: rows.to_vec(), samplings: vec![Sampling::GREEDY; rows.len()] };
+    let script = Script::new().prompt(0, &[3, 18]).drafts(&[&[0][..]; 8]).refuse(draft(&[(0, 29)])).decode(&[0; 8]);
+    let script = script.reject(0, 5).prompt(2, &[6]).drafts(&[&[2, 0], &[0, 2], &[2]]);
+    let script = script.refuse(Call::Rewind { sequence: 0, count: 1 }).decode(&[0, 0, 0, 2, 2, 2, 2]).reject(2, 3);
+    let script = script.refuse(draft(&[(2, 7), (2, 8)])).refuse(draft(&[(2, 8)])).refuse(draft(&[(1, 0)]));
+    let script = script.drafts(&[&[0, 2]]).copy_state(0, CHECKPOINTS[0]).prompt(0, &[5]).drafts(&[&[0]]);
+    script.copy_state(CHECKPOINTS[0], 0).drafts(&[&[0], &[0]]).decode(&[0, 2])
 }
 
 fn refusals(script: Script) -> Script {
@@ -67,6 +85,8 @@ fn refusals(script: Script) -> Script {
         decode(&[]),
         decode(&[(0, 9), (0, 11)]),
         decode(&(9..18).map(|position| (0, position)).collect::<Vec<_>>()),
+        Call::Rewind { sequence: 0, count: 1 },
+        Call::Draft { rows: vec![(0, 9)], samplings: vec![Sampling::GREEDY] },
         Call::MapPages { sequence: 0, pages: vec![99] },
         Call::CopyPage { from: 0, to: 99 },
         Call::CopyState { from: 99, to: 0 },
@@ -157,31 +177,80 @@ fn granite(mut model: Model, script: Script) -> Trial {
     model.finish(head_start, input, residual, script)
 }
 
+/// The buffers around a block of a model with several streams.
+#[derive(Clone, Copy)]
+struct Branches {
+    streams: Buffer,
+    mixed: Buffer,
+    weights: Buffer,
+    attended: Buffer,
+}
+
+impl Branches {
+    /// Adds a mixer, and gives the two ends of the block that follows.
+    fn mix(self, model: &mut Model, injects: bool) -> (Input, Output) {
+        let Branches { streams, mixed, weights, .. } = self;
+        let (formats, shape) = ([model.format; 3], [STREAMS, WIDTH, 32]);
+        let op = streams::mix(&mut model.builder, formats, shape, [streams, mixed], injects.then_some(weights));
+        model.ops.push(Op::Mix(op));
+        (Input { buffer: mixed, norm: None }, Output::Inject { streams, weights })
+    }
+
+    /// Sparse attention and experts. Returns the place after the attention.
+    fn attention_layer(self, model: &mut Model) -> usize {
+        let attention =
+            Layer::sparse([2, 1, 32], [2, 32, 4, 64]).op(&mut model.builder, Builder::buffer, self.attended);
+        let (input, output) = self.mix(model, true);
+        model.around(input, Op::Attention(attention), output);
+        let after = model.ops.len() - 1;
+        let (input, output) = self.mix(model, true);
+        model.experts(input, true, output);
+        after
+    }
+}
+
 /// Two delta nets with an n-gram embedding between them, then sparse attention and experts.
-fn flash_next(mut model: Model, script: Script) -> Trial {
+fn flash_next_body(model: &mut Model) -> Branches {
     let streams = model.embed(STREAMS);
     let [mixed, weights, attended] = [WIDTH, STREAMS, 64].map(|width| model.builder.buffer(width));
-    let (input, output) = (Input { buffer: mixed, norm: None }, Output::Inject { streams, weights });
-    let mix = |model: &mut Model, weights| {
-        let op = streams::mix(&mut model.builder, [model.format; 3], [STREAMS, WIDTH, 32], [streams, mixed], weights);
-        model.ops.push(Op::Mix(op));
-    };
+    let branches = Branches { streams, mixed, weights, attended };
     let delta_net = streams::delta_net(&mut model.builder, Builder::buffer, attended, [1, 2, 32], Activation::Sigmoid);
-    let attention = Layer::sparse([2, 1, 32], [2, 32, 4, 64]).op(&mut model.builder, Builder::buffer, attended);
-    let blocks = [Op::DeltaNet(delta_net.clone()), Op::DeltaNet(delta_net), Op::Attention(attention)];
-    for (layer, block) in blocks.into_iter().enumerate() {
+    for layer in 0..2 {
         if layer == 1 {
             // Its value is small, because the root in its gate magnifies errors near 0.
             let mut ngram = streams::ngram(&mut model.builder, Builder::fed, streams, [STREAMS, WIDTH]);
             ngram.value = model.builder.fed_with(WIDTH, 0.0, BRANCH_GAIN);
             model.ops.push(Op::Ngram(ngram));
         }
-        mix(&mut model, Some(weights));
-        model.around(input.clone(), block, output);
+        let (input, output) = branches.mix(model, true);
+        model.around(input, Op::DeltaNet(delta_net.clone()), output);
     }
-    mix(&mut model, Some(weights));
-    model.experts(input.clone(), true, output);
-    let head_start = model.ops.len();
-    mix(&mut model, None);
-    model.finish(head_start, input, streams, script)
+    branches.attention_layer(model);
+    branches
+}
+
+fn flash_next_head(mut model: Model, branches: Branches, script: Script) -> Trial {
+    let (head_start, (input, _)) = (model.ops.len(), branches.mix(&mut model, false));
+    model.finish(head_start, input, branches.streams, script)
+}
+
+fn flash_next(mut model: Model, script: Script) -> Trial {
+    let branches = flash_next_body(&mut model);
+    flash_next_head(model, branches, script)
+}
+
+/// With a draft block, which shares the head's product.
+fn drafting(mut model: Model, script: Script) -> Trial {
+    let body = flash_next_body(&mut model);
+    let (first, embedding) = (model.ops.len(), model.embed(1));
+    let draft = Branches { streams: model.builder.buffer(STREAMS * WIDTH), ..body };
+    let join = streams::join(&mut model.builder, model.format, [body.streams, embedding, draft.streams]);
+    model.ops.push(Op::Join(join));
+    let tail_start = draft.attention_layer(&mut model);
+    draft.mix(&mut model, false);
+    let mut tail = model.ops.split_off(tail_start);
+    let mut trial = flash_next_head(model, body, script);
+    tail.extend(trial.network.head.last().cloned());
+    trial.network.draft = Some(DraftBlock { first, tail });
+    trial
 }

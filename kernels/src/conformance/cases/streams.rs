@@ -1,11 +1,11 @@
-//! `mix/`, `delta_net/` and `ngram/`.
+//! `mix/`, `delta_net/`, `ngram/` and `join/`.
 
 use super::{Cases, F16_ROUTE, KINDS};
 use crate::conformance::builder::Builder;
 use crate::conformance::script::{self, Script};
 use crate::conformance::tolerance;
 use crate::conformance::trial::{Rerun, Trial};
-use crate::network::{Activation, Buffer, DeltaNet, Mix, Ngram, Norm, Op};
+use crate::network::{Activation, Buffer, DeltaNet, Join, Mix, Ngram, Norm, Op};
 use crate::quant::Format;
 
 /// Makes an operation's input: fed, or written by another operation.
@@ -14,6 +14,7 @@ type Source = fn(&mut Builder, usize) -> Buffer;
 pub fn add(cases: &mut Cases) {
     add_mix(cases);
     add_delta_net(cases);
+    add_join(cases);
     let scripts = [
         ("chunks", [4, 96], Script::new().prompt(0, &[1, 3, 67, 7, 130]).decodes().prompt(0, &[12])),
         ("two_streams", [2, 160], Script::new().decodes().prompt(0, &[300])),
@@ -21,6 +22,7 @@ pub fn add(cases: &mut Cases) {
         ("batches", [4, 32], script::batches()),
         ("checkpoints", [4, 32], script::checkpoints()),
         ("forked", [4, 32], script::forked()),
+        ("rejections", [4, 32], script::rejections()),
     ];
     for (name, [count, width], script) in scripts {
         cases.add(format!("ngram/{name}"), move |mut builder| {
@@ -93,6 +95,7 @@ fn add_delta_net(cases: &mut Cases) {
         ("delta_net/batches", [2, 4, 32], script::batches()),
         ("delta_net/checkpoints", [2, 4, 32], script::checkpoints()),
         ("delta_net/forked", [1, 2, 32], script::forked()),
+        ("delta_net/rejections", [1, 2, 128], script::rejections()),
         ("large/delta_net", [16, 48, 128], Script::new().prompt(0, &[200, 70]).decodes()),
     ];
     for (name, heads, script) in layers {
@@ -162,4 +165,29 @@ pub fn ngram(builder: &mut Builder, source: Source, streams: Buffer, [count, wid
         convolution_norm: builder.norm(count * width),
         convolution: builder.convolution(count * width, 4, 3),
     }
+}
+
+fn add_join(cases: &mut Cases) {
+    let chunks = || Script::new().prompt(0, &[1, 3, 67]).decodes();
+    let layers = [
+        ("join/Q8_0", Format::Q8_0, [4, 96], chunks()),
+        ("join/batches", Format::F16, [3, 32], script::batches()),
+        ("join/checkpoints", Format::F16, [4, 32], script::checkpoints()),
+        ("join/rejections", Format::F16, [4, 32], script::rejections()),
+        ("large/join", Format::Q8_0, [4, 2560], chunks()),
+    ];
+    for (name, format, [count, width], script) in layers {
+        cases.add(name, move |mut builder| {
+            let buffers = [builder.fed(count * width), builder.fed(width), builder.result(count * width)];
+            let op = join(&mut builder, format, buffers);
+            builder.trial(vec![Op::Join(op)], script.clone(), tolerance::product(format))
+        });
+    }
+}
+
+pub fn join(builder: &mut Builder, format: Format, [source, embedding, streams]: [Buffer; 3]) -> Join {
+    let (wide, width) = (builder.width(source), builder.width(embedding));
+    let (norm, embedding_norm) = (builder.norm(wide), builder.norm(width));
+    let matrix = builder.matrix(format, width, 2 * width);
+    Join { source, count: wide / width, norm, embedding, embedding_norm, matrix, streams }
 }

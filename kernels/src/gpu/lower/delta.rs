@@ -3,10 +3,11 @@
 use super::history::{Filter, History, reach};
 use super::{Launch, Lifetime, Lowering};
 use crate::Result;
+use crate::backend::MAX_DECODE_ROWS;
 use crate::gpu::abi::{Ptr, Rows, Scaling, StepRow, device_structs, family};
 use crate::network::{Activation, DeltaNet};
 
-family!(DELTA_STEP = "delta_step", ["history.cuh", "delta.cuh"], { delta_step(DeltaArgs) });
+family!(DELTA_STEP = "delta_step", ["history.cuh", "delta.cuh"], { delta_step(DeltaArgs), delta_settle(DeltaArgs) });
 family!(DELTA_CHUNKS = "delta_chunks", ["history.cuh", "software_tiles.cuh", "delta.cuh"], {
     delta_convolve(DeltaArgs), delta_solve(DeltaArgs), delta_scan(DeltaArgs), delta_finish(DeltaArgs)
 });
@@ -15,7 +16,20 @@ family!(DELTA_CHUNKS = "delta_chunks", ["history.cuh", "software_tiles.cuh", "de
 const SPAN: usize = 16;
 const STAGES: usize = 4;
 
+/// Rows of a decode step that may be taken back.
+const TRAIL_ROWS: usize = MAX_DECODE_ROWS - 1;
+const WIDEST_HEAD: usize = 128;
+
 device_structs! {
+    /// A value head's updates that its state does not have yet: `S = decay S + change key^T`, row after row.
+    struct DeltaTrail {
+        keys: [f32; TRAIL_ROWS * WIDEST_HEAD],
+        changes: [f32; TRAIL_ROWS * WIDEST_HEAD],
+        decays: [f32; TRAIL_ROWS],
+        /// The tokens that the state has.
+        settled: i32,
+    }
+
     /// T, P and G of `delta_chunks.cu`, for one span and value head.
     struct DeltaSpan {
         changes: [u16; SPAN * SPAN],
@@ -36,6 +50,7 @@ device_structs! {
         decay: Ptr<f32>,
         alpha_bias: Ptr<f32>,
         state: Ptr<f32>,
+        trails: Ptr<DeltaTrail>,
         /// A prompt's convolved queries, keys and values, its spans, and what it read from the state.
         mixed: Rows,
         spans: Ptr<DeltaSpan>,
@@ -63,6 +78,7 @@ impl Lowering<'_> {
             decay: self.program.vector(&op.decay),
             alpha_bias: self.program.vector(&op.alpha_bias),
             state: self.program.state("delta", self.op, op.value_heads * width * width),
+            trails: self.program.state("delta trails", self.op, op.value_heads),
             mixed: Rows::default(),
             spans: Ptr::default(),
             reads: Ptr::default(),
@@ -71,11 +87,14 @@ impl Lowering<'_> {
             value_heads: op.value_heads as i32,
             silu_gate: op.gate_activation == Activation::Silu,
         };
+        let constants = [("WIDTH", width), ("TAPS", op.convolution.taps)];
         if self.is_prompt() {
+            let launch = Launch::new([op.value_heads], 4 * width);
+            self.launch((&DELTA_STEP, "delta_settle"), &constants, launch, &arguments)?;
             return self.delta_chunks(op, arguments);
         }
         let launch = Launch::new([op.value_heads, self.rows], 4 * width);
-        self.launch((&DELTA_STEP, "delta_step"), &[("WIDTH", width), ("TAPS", op.convolution.taps)], launch, &arguments)
+        self.launch((&DELTA_STEP, "delta_step"), &constants, launch, &arguments)
     }
 
     fn delta_chunks(&mut self, op: &DeltaNet, arguments: DeltaArgs) -> Result<()> {

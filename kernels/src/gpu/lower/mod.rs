@@ -9,6 +9,7 @@ mod gemv;
 mod handoff;
 mod history;
 mod indexer;
+mod join;
 mod mix;
 mod ngram;
 mod program;
@@ -29,7 +30,7 @@ use crate::backend::Route;
 use crate::network::{Buffer, Norm, Op, Output};
 use crate::{Error, Result};
 
-pub static FAMILIES: [&Family; 19] = [
+pub static FAMILIES: [&Family; 20] = [
     &attention::APPEND,
     &attention::ATTENTION,
     &decode::EMBED,
@@ -44,6 +45,7 @@ pub static FAMILIES: [&Family; 19] = [
     &handoff::HANDOFF,
     &history::REMEMBER,
     &indexer::INDEXER,
+    &join::JOIN,
     &mix::GEMV_MIX,
     &ngram::NGRAM,
     &prompt::ROWS,
@@ -62,6 +64,8 @@ pub enum Pass {
     Head { first_row: usize },
     /// The body, the head and the pick. Its launches hold no position, so that they can be captured.
     Decode,
+    /// The draft block and the pick, likewise.
+    Draft,
 }
 
 /// The size of a launch.
@@ -99,7 +103,7 @@ struct Lowering<'a> {
     pass: Pass,
     /// Tokens in the step.
     rows: usize,
-    /// The operation at hand, counted through the body and the head.
+    /// The operation at hand, counted as `Network::ops` gives them.
     op: usize,
     /// Bytes that this operation has taken of each scratch region, and how many pieces in all.
     taken: [usize; 2],
@@ -117,9 +121,14 @@ enum Lifetime {
 }
 
 impl Lowering<'_> {
-    fn lower(&mut self, op: &Op) -> Result<()> {
+    fn begin(&mut self, place: usize) {
+        (self.op, self.taken, self.pieces) = (place, [0; 2], 0);
+    }
+
+    fn lower(&mut self, place: usize, op: &Op) -> Result<()> {
+        self.begin(place);
         let prompt = self.is_prompt();
-        if !matches!(op, Op::Project(_) | Op::FeedForward(_) | Op::Experts(_) | Op::Mix(_)) {
+        if op.needs_sequence() {
             self.flush()?;
         }
         match op {
@@ -135,9 +144,8 @@ impl Lowering<'_> {
             Op::Attention(op) => self.attention(op),
             Op::DeltaNet(op) => self.delta_net(op),
             Op::Ngram(op) => self.ngram(op),
-        }?;
-        (self.op, self.taken, self.pieces) = (self.op + 1, [0; 2], 0);
-        Ok(())
+            Op::Join(op) => self.join(op),
+        }
     }
 
     fn is_prompt(&self) -> bool {

@@ -78,6 +78,7 @@ fn dense_formats(op: &Op) -> Vec<Format> {
             let format = |matrix: &Matrix| if splits_by_stream(matrix, op.count) { matrix.format } else { Format::F32 };
             op.inject.iter().map(|(matrix, _)| matrix).chain([&op.down]).map(format).collect()
         }
+        Op::Join(op) => vec![op.matrix.format],
         Op::Embed(_) | Op::Attention(_) | Op::DeltaNet(_) | Op::Ngram(_) => Vec::new(),
     }
 }
@@ -113,6 +114,9 @@ impl Program {
         for rows in [1, 2, MAX_DECODE_ROWS] {
             self.forget_halves();
             self.lower(&mut variants, Pass::Decode, rows)?;
+            if self.network.draft.is_some() {
+                self.lower(&mut variants, Pass::Draft, rows)?;
+            }
         }
         let _ = (self.steps(), self.pages());
         Ok(variants)
@@ -174,14 +178,25 @@ impl Program {
 
     pub fn lower(&mut self, queue: &mut dyn Queue, pass: Pass, rows: usize) -> Result<()> {
         let network = self.network.clone();
-        let first_op = if matches!(pass, Pass::Head { .. }) { network.body.len() } else { 0 };
+        let (head, tail, end) = (network.body.len(), network.body.len() + network.head.len(), network.ops().count());
+        let runs = |place: &usize| match pass {
+            Pass::Prompt { .. } => *place < head,
+            Pass::Head { .. } => (head..tail).contains(place),
+            Pass::Decode => *place < tail,
+            Pass::Draft => network.draft_part().contains(place) || *place >= tail,
+        };
         let mut lowering =
-            Lowering { program: self, queue, pass, rows, op: first_op, taken: [0; 2], pieces: 0, pending: None };
+            Lowering { program: self, queue, pass, rows, op: 0, taken: [0; 2], pieces: 0, pending: None };
+        for (place, op) in network.ops().enumerate().filter(|(place, _)| runs(place)) {
+            lowering.lower(place, op)?;
+        }
         if lowering.is_prompt() {
-            network.body.iter().try_for_each(|op| lowering.lower(op))?;
             return lowering.flush();
         }
-        network.ops().skip(first_op).try_for_each(|op| lowering.lower(op))?;
+        if let Some((place, join)) = network.join().filter(|_| pass == Pass::Draft) {
+            lowering.remember_draft(place, join)?;
+        }
+        lowering.begin(end);
         lowering.sample()
     }
 
@@ -239,8 +254,8 @@ impl Program {
     }
 
     /// An operation's state, with `count` values for each slot.
-    pub(super) fn state(&mut self, name: &'static str, op: usize, count: usize) -> Ptr<f32> {
-        let bytes = count * size_of::<f32>();
+    pub(super) fn state<T>(&mut self, name: &'static str, op: usize, count: usize) -> Ptr<T> {
+        let bytes = count * size_of::<T>();
         Ptr::new(self.memory.place(Key::OfOp(name, op), Kind::State(bytes), bytes * self.limits.state_slots(), || None))
     }
 

@@ -1,0 +1,90 @@
+//! The draft block against `transformers`, and the files that `--mtp` refuses.
+
+use std::path::{Path, PathBuf};
+
+use strata_engine::model::Model;
+use strata_engine::weights::synth::{self, Synthesis};
+use strata_engine::weights::{Recipe, Tensor, Weights, gguf, layer_of};
+use strata_kernels::backend::{Chunk, Route, Row, Sampling};
+use strata_kernels::quant::Format;
+
+use super::convert::copies;
+use super::{Checkpoint, assert_refused, distance_from, load_with, open, uniform};
+
+fn load(model: &Weights, backend: &str, draft: &Path) -> anyhow::Result<Model> {
+    load_with(model, &["--backend", backend, "--mtp", draft.to_str().unwrap()])
+}
+
+/// The block of scripts/oracle_fixtures.py, as a file without an embedding or a head.
+fn write_block(scratch: &Path) -> PathBuf {
+    let donor = open(&Checkpoint::of("qwen4exp-mtp").save(&scratch.join("donor"))).unwrap();
+    let mut tensors = copies(donor.tensors());
+    tensors.retain(|tensor| layer_of(&tensor.name) == Some(4));
+    let parts: [(&str, &[usize]); 6] = [
+        ("eh_proj", &[128, 64]),
+        ("enorm", &[64]),
+        ("hnorm", &[256]),
+        ("hc_head_norm", &[256]),
+        ("hc_head_down", &[256, 32]),
+        ("hc_head_up", &[32, 256]),
+    ];
+    for (stem, dims) in parts {
+        let centre = f32::from(stem.ends_with("norm"));
+        let values = uniform(&format!("nextn.{stem}")).take(dims.iter().product()).map(|value| centre + 0.25 * value);
+        let tensor = Tensor::from_values(dims.into(), &values.collect::<Vec<_>>());
+        tensors.push(Recipe::recode(format!("blk.4.nextn.{stem}.weight"), tensor, Format::F32));
+    }
+    let path = scratch.join("mtp.gguf");
+    gguf::write(&path, donor.metadata(), &tensors).unwrap();
+    path
+}
+
+/// The logits of a first draft at every position but 0, and of a second draft at the last.
+fn draft_logits(model: &mut Model, tokens: &[u32]) -> Vec<Vec<f32>> {
+    let row = |position| Row { sequence: 0, position, token: tokens[position] };
+    let draft = |model: &mut Model, position| {
+        model.draft(&[row(position)], &[Sampling::GREEDY]).unwrap();
+        model.logits(0..1).unwrap()
+    };
+    model.map_all_pages().unwrap();
+    let mut rows = Vec::new();
+    for position in 1..tokens.len() {
+        // Every token comes with a wrong draft that is taken back.
+        let wrong = Row { token: 0, ..row(position) };
+        model.decode(&[row(position - 1), wrong], &[Sampling::GREEDY; 2]).unwrap();
+        model.rewind(0, 1).unwrap();
+        rows.push(draft(model, position));
+    }
+    let read = tokens.len() - 2;
+    model.prompt(&Chunk { sequence: 0, start: 0, tokens: &tokens[..read], route: Route::default() }).unwrap();
+    draft(model, read);
+    rows.push(draft(model, read + 1));
+    rows
+}
+
+#[test]
+fn drafts_have_the_logits_that_transformers_gives() {
+    let (checkpoint, scratch) = (Checkpoint::of("qwen4exp"), tempfile::tempdir().unwrap());
+    let (weights, block) = (open(&checkpoint.save(scratch.path())).unwrap(), write_block(scratch.path()));
+    let [reference, cpu] = ["reference", "cpu"].map(|backend| {
+        let rows = draft_logits(&mut load(&weights, backend, &block).unwrap(), &checkpoint.tokens);
+        distance_from("qwen4exp-mtp", 1, &rows)
+    });
+    println!("reference {:.1e}, cpu {:.1e} nats", reference.largest_relative_error, cpu.mean_kl);
+    assert!(reference.largest_relative_error < 1e-3 && cpu.mean_kl < 1e-3);
+}
+
+#[test]
+fn a_file_that_is_not_the_models_draft_block_is_refused() {
+    let scratch = tempfile::tempdir().unwrap();
+    let [model, other] = ["qwen4exp", "qwen35moe"].map(|architecture| synth::tiny(architecture).unwrap());
+    let block = write_block(scratch.path());
+    assert_refused(load(&other, "cpu", &block), "mtp.gguf", "needs a qwen4exp model");
+    assert_refused(load(&model, "cpu", &block), "mtp.gguf", "but the model's dimensions call for");
+    assert_refused(load(&model, "cpu", &scratch.path().join("absent.gguf")), "absent.gguf", "No such file");
+    for (shape, cause) in [("tiny-qwen4exp", "holds no draft block"), ("tiny-llama", "its architecture is llama")] {
+        let path = scratch.path().join("plain.gguf");
+        Synthesis::new(shape).write(&path).unwrap();
+        assert_refused(load(&model, "cpu", &path), "plain.gguf", cause);
+    }
+}
