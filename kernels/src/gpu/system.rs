@@ -17,6 +17,14 @@ fn compiler_names(vendor: Vendor) -> Vec<String> {
     }
 }
 
+pub fn nvrtc_builtins_name((major, minor): (i32, i32)) -> String {
+    if cfg!(windows) {
+        format!("nvrtc-builtins64_{major}{minor}.dll")
+    } else {
+        format!("libnvrtc-builtins.so.{major}.{minor}")
+    }
+}
+
 /// In the order to try: under the toolkit's variables, on the library path, under `CONDA_PREFIX` and the usual prefix.
 pub fn compiler_paths(vendor: Vendor) -> Vec<PathBuf> {
     let (variables, usual): (&[&str], _) = match vendor {

@@ -1,7 +1,7 @@
 //! The vendors' run-time compilers, NVRTC and hiprtc, which have the same calls. Neither comes with a gaming driver.
 
 use std::ffi::{CString, c_char, c_int, c_void};
-use std::path::PathBuf;
+use std::path::Path;
 use std::ptr::{null, null_mut};
 
 use libloading::Library;
@@ -67,6 +67,8 @@ type Version = unsafe extern "C" fn(*mut c_int, *mut c_int) -> c_int;
 pub struct Rtc {
     dialect: &'static Dialect,
     library: Library,
+    /// NVRTC opens this by its bare name, which finds it off the library path only if it is loaded already.
+    builtins: Option<Library>,
     version: String,
 }
 
@@ -75,11 +77,12 @@ impl Rtc {
         let dialect = if vendor == Vendor::Cuda { &NVRTC } else { &HIPRTC };
         let Dialect { name, remedy, .. } = dialect;
         // SAFETY: loading the vendor's library runs its initialisers, as linking to it would.
-        let open = |path: PathBuf| unsafe { Library::new(path.as_os_str()) }.ok();
-        let library = system::compiler_paths(vendor).into_iter().find_map(open).ok_or_else(|| {
+        let open = |path: &Path| unsafe { Library::new(path.as_os_str()) }.ok();
+        let found = system::compiler_paths(vendor).into_iter().find_map(|path| Some((open(&path)?, path)));
+        let (library, path) = found.ok_or_else(|| {
             Error::MissingLibrary(format!("{name}, the compiler of the GPU's kernels, was not found: {remedy}"))
         })?;
-        let mut rtc = Rtc { dialect, library, version: String::new() };
+        let mut rtc = Rtc { dialect, library, builtins: None, version: String::new() };
         let mut version = (0, 0);
         // SAFETY: this is the function's type, and the out-pointers are to integers.
         unsafe { rtc.symbol::<Version>("Version")?(&mut version.0, &mut version.1) };
@@ -87,8 +90,9 @@ impl Rtc {
         if version < dialect.oldest {
             return Err(Error::MissingLibrary(format!("{} is too old: {remedy}", rtc.name())));
         }
-        if vendor == Vendor::Hip {
-            rtc.version = rtc.ask_release()?;
+        match vendor {
+            Vendor::Cuda => rtc.builtins = open(&path.with_file_name(system::nvrtc_builtins_name(version))),
+            Vendor::Hip => rtc.version = rtc.ask_release()?,
         }
         Ok(rtc)
     }
