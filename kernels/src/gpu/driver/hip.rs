@@ -5,13 +5,16 @@ use std::mem::{transmute, zeroed};
 use std::ptr::null_mut;
 use std::sync::Mutex;
 
-use hip_sys::hiprt::{self as sys, hipError_t, hipMemcpyKind as Direction};
+use hip_sys::hiprt::{self as sys, hipDeviceAttribute_t as Attribute, hipError_t, hipMemcpyKind as Direction};
 
 use super::{Address, Card, Driver, Function, Graph, Lane, Module, Shape};
 use crate::{Error, Result};
 
 /// As `hipRuntimeGetVersion` gives it: 6.0.
 const OLDEST_RUNTIME: i32 = 60_000_000;
+
+/// Processors' own graphics. Early releases of ROCm 6 call no card integrated.
+const INTEGRATED: [&str; 8] = ["gfx1033", "gfx1035", "gfx1036", "gfx1103", "gfx1150", "gfx1151", "gfx1152", "gfx1153"];
 
 /// A function of the runtime, whose status can be had as a number. The bindings' enum lacks the codes of later
 /// releases, and a Rust enum may hold no other value.
@@ -109,13 +112,17 @@ impl Hip {
             }
             let mut properties: sys::hipDeviceProp_t = zeroed();
             call!(hipGetDeviceProperties(&mut properties, device))?;
+            // The runtime leaves this field of the old layout at 0.
+            let mut integrated = 0;
+            call!(hipDeviceGetAttribute(&mut integrated, Attribute::hipDeviceAttributeIntegrated, device))?;
+            // Features follow a colon, and code that names none runs with any.
+            let architecture = text(&properties.gcnArchName).split(':').next().unwrap_or_default().to_owned();
             let card = Card {
                 name: text(&properties.name),
-                // Features follow a colon, and code that names none runs with any.
-                architecture: text(&properties.gcnArchName).split(':').next().unwrap_or_default().into(),
                 // On RDNA the runtime counts pairs of compute units.
                 processors: 2 * properties.multiProcessorCount as usize,
-                unified_memory: properties.integrated != 0,
+                unified_memory: integrated != 0 || INTEGRATED.contains(&&*architecture),
+                architecture,
             };
             call!(hipSetDevice(device))?;
             for stream in &mut streams {
