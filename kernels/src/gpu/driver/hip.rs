@@ -2,7 +2,8 @@
 
 use std::ffi::{CStr, CString, c_char, c_void};
 use std::mem::{transmute, zeroed};
-use std::ptr::null_mut;
+use std::ops::Range;
+use std::ptr::{copy_nonoverlapping, null_mut};
 use std::sync::Mutex;
 
 use hip_sys::hiprt::{self as sys, hipDeviceAttribute_t as Attribute, hipError_t, hipMemcpyKind as Direction};
@@ -15,6 +16,9 @@ const OLDEST_RUNTIME: i32 = 60_000_000;
 
 /// Processors' own graphics. Early releases of ROCm 6 call no card integrated.
 const INTEGRATED: [&str; 8] = ["gfx1033", "gfx1035", "gfx1036", "gfx1103", "gfx1150", "gfx1151", "gfx1152", "gfx1153"];
+
+/// Of each lane that sends pageable memory.
+const STAGING_BYTES: usize = 16 << 20;
 
 /// A function of the runtime, whose status can be had as a number. The bindings' enum lacks the codes of later
 /// releases, and a Rust enum may hold no other value.
@@ -70,9 +74,16 @@ fn text(field: &[c_char]) -> String {
 
 enum Owned {
     Memory(usize),
-    Pinned(usize),
+    Pinned(Range<usize>),
     Module(usize),
     Graph(usize),
+}
+
+/// Pinned memory on a lane's way to the card. Queued copies may still read the `used` bytes.
+#[derive(Default)]
+struct Staging {
+    address: Address,
+    used: usize,
 }
 
 pub struct Hip {
@@ -82,6 +93,8 @@ pub struct Hip {
     streams: [sys::hipStream_t; 2],
     /// A wait is for the record before it, so one event serves every wait.
     event: sys::hipEvent_t,
+    /// By [`Lane`].
+    staging: [Mutex<Staging>; 2],
     owned: Mutex<Vec<Owned>>,
     /// The runtime reads a module's image when a kernel is first used.
     images: Mutex<Vec<Vec<u8>>>,
@@ -129,7 +142,8 @@ impl Hip {
                 call!(hipStreamCreateWithFlags(stream, sys::hipStreamNonBlocking))?;
             }
             call!(hipEventCreateWithFlags(&mut event, sys::hipEventDisableTiming))?;
-            Ok(Hip { card, device, streams, event, owned: Mutex::default(), images: Mutex::default() })
+            let (staging, owned, images) = Default::default();
+            Ok(Hip { card, device, streams, event, staging, owned, images })
         }
     }
 
@@ -142,6 +156,37 @@ impl Hip {
 
     fn own(&self, resource: Owned) {
         self.owned.lock().expect("no holder of this lock panics").push(resource);
+    }
+
+    fn is_pinned(&self, bytes: &[u8]) -> bool {
+        let holds =
+            |resource: &Owned| matches!(resource, Owned::Pinned(range) if range.contains(&bytes.as_ptr().addr()));
+        self.owned.lock().expect("no holder of this lock panics").iter().any(holds)
+    }
+
+    /// Copies to the lane's staging memory, and queues the rest of the way.
+    ///
+    /// # Safety
+    /// `to` has room for `from`, which has at most [`STAGING_BYTES`].
+    unsafe fn stage(&self, lane: Lane, to: Address, from: &[u8]) -> Result<()> {
+        let mut staging = self.staging[lane as usize].lock().expect("no holder of this lock panics");
+        if staging.address == 0 {
+            staging.address = self.allocate_pinned(STAGING_BYTES)?;
+        }
+        if staging.used + from.len() > STAGING_BYTES {
+            let stream = self.bind(lane)?;
+            // SAFETY: the stream is ours.
+            unsafe { call!(hipStreamSynchronize(stream))? };
+            staging.used = 0;
+        }
+        let place = staging.address + staging.used as Address;
+        // The copy engines are slower from unaligned addresses.
+        staging.used = (staging.used + from.len()).next_multiple_of(256);
+        // SAFETY: the place is inside the staging memory, no queued copy reads it, and the caller vouches for `to`.
+        unsafe {
+            copy_nonoverlapping(from.as_ptr(), place as *mut u8, from.len());
+            self.queue_copy(lane, to, place, from.len(), Direction::hipMemcpyHostToDevice)
+        }
     }
 
     /// Free and total bytes.
@@ -196,7 +241,7 @@ impl Driver for Hip {
         // other wrote.
         unsafe {
             call!(hipHostMalloc(&mut pointer, bytes, sys::hipHostMallocMapped | sys::hipHostMallocCoherent))?;
-            self.own(Owned::Pinned(pointer as usize));
+            self.own(Owned::Pinned(pointer as usize..pointer as usize + bytes));
             call!(hipHostGetDevicePointer(&mut on_card, pointer, 0))?;
         }
         if on_card != pointer {
@@ -225,10 +270,18 @@ impl Driver for Hip {
 
     unsafe fn copy_in(&self, to: Address, from: &[u8]) -> Result<()> {
         // SAFETY: the caller vouches for `to`, and `from` is pageable.
-        unsafe { self.send(Lane::Compute, to, from) }
+        unsafe {
+            self.queue_copy(Lane::Compute, to, from.as_ptr() as Address, from.len(), Direction::hipMemcpyHostToDevice)
+        }
     }
 
     unsafe fn send(&self, lane: Lane, to: Address, from: &[u8]) -> Result<()> {
+        // The runtime would pin a mapped file's pages for each copy, which is slow and can hang once RAM is short.
+        if !self.is_pinned(from) {
+            let mut pieces = from.chunks(STAGING_BYTES).zip((to..).step_by(STAGING_BYTES));
+            // SAFETY: the caller vouches for `to`, and each piece goes to its own part of that.
+            return pieces.try_for_each(|(piece, to)| unsafe { self.stage(lane, to, piece) });
+        }
         // SAFETY: the caller vouches for `to`, and for pinned memory, which is freed only when both streams are idle.
         unsafe { self.queue_copy(lane, to, from.as_ptr() as Address, from.len(), Direction::hipMemcpyHostToDevice) }
     }
@@ -325,7 +378,7 @@ impl Drop for Hip {
             for resource in self.owned.get_mut().expect("no holder of this lock panics").drain(..).rev() {
                 match resource {
                     Owned::Memory(pointer) => status!(hipFree(pointer as *mut c_void)),
-                    Owned::Pinned(pointer) => status!(hipHostFree(pointer as *mut c_void)),
+                    Owned::Pinned(range) => status!(hipHostFree(range.start as *mut c_void)),
                     Owned::Module(module) => status!(hipModuleUnload(module as sys::hipModule_t)),
                     Owned::Graph(graph) => status!(hipGraphExecDestroy(graph as sys::hipGraphExec_t)),
                 };
