@@ -113,7 +113,10 @@ impl Hip {
         // with the layout of ROCm 5, which the bindings have, and all of whose fields may be zero.
         unsafe {
             if status!(hipGetDeviceCount(&mut count)) == hipError_t::hipErrorNoDevice as u32 || count == 0 {
-                return Err(Error::NoDevice("the HIP runtime finds no card that it supports".into()));
+                return Err(Error::NoDevice(
+                    "the HIP runtime finds no card that it supports: check HIP_VISIBLE_DEVICES, or try a newer ROCm"
+                        .into(),
+                ));
             }
             call!(hipRuntimeGetVersion(&mut version))?;
             if version < OLDEST_RUNTIME {
