@@ -96,8 +96,13 @@ fn amd_cards(drm: &Path) -> Vec<PathBuf> {
 
 fn describe_amd(card: &Path, topology: &Path) -> Gpu {
     let driver = text(Path::new("/sys/module/amdgpu/version")).or_else(|| sysinfo::System::kernel_version().ok());
-    let rocm = std::env::var_os("ROCM_PATH").map_or("/opt/rocm".into(), PathBuf::from);
-    let rocm = text(&rocm.join(".info/version")).map(|version| format!(", ROCm {version}"));
+    // In the engine's order. A default that the variables overrule would be another ROCm's version.
+    let prefixes: Vec<_> = ["HIP_PATH", "ROCM_PATH"].into_iter().filter_map(std::env::var_os).collect();
+    let prefixes = if prefixes.is_empty() { vec!["/opt/rocm".into()] } else { prefixes };
+    let rocm = prefixes
+        .iter()
+        .find_map(|prefix| text(&Path::new(prefix).join(".info/version")))
+        .map(|version| format!(", ROCm {version}"));
     let by_id = || format!("AMD Radeon {}", text(&card.join("device")).unwrap_or_default());
     Gpu {
         name: text(&card.join("product_name")).unwrap_or_else(by_id),
