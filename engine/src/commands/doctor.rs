@@ -41,7 +41,8 @@ pub fn run(arguments: Arguments) -> Result<()> {
     }
     // The default model's shapes are known, so that a first check downloads nothing.
     let model = (settings.model != DEFAULT_MODEL).then(|| weights::open(&settings.model)).transpose()?;
-    let device = memory::open_device(&settings)?;
+    let mut unusable = Vec::new();
+    let device = memory::open_device_noting(&settings, |why| unusable.push(why.to_string()))?;
     let about = device.description();
 
     let cases = conformance::cases().into_iter().filter(|case| !products_only && !case.name.starts_with("large/"));
@@ -67,6 +68,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
             "kernels": about.kernels,
             "compiler": about.compiler,
             "free_vram_bytes": about.free_vram,
+            "unusable_cards": unusable,
             "checks": checks.len(),
             "failures": failures,
             "products": products,
@@ -74,6 +76,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
         return Ok(writeln!(out, "{report}")?);
     }
     writeln!(out, "strata {}\ndevice: {} ({}, {})", crate::VERSION, about.name, about.backend, about.kernels)?;
+    unusable.iter().try_for_each(|why| writeln!(out, "a card was passed over: {why}"))?;
     about.compiler.iter().try_for_each(|compiler| writeln!(out, "kernel compiler: {compiler}"))?;
     about.free_vram.iter().try_for_each(|bytes| writeln!(out, "free VRAM: {} MiB", bytes >> 20))?;
     if let Some(Bandwidths { vram, link }) = device.bandwidths()? {
@@ -87,7 +90,10 @@ pub fn run(arguments: Arguments) -> Result<()> {
     writeln!(out, "\n{title:<36} {:>7} {:>6} {:>9} {:>8} {:>8}", "weights", "output", "ms", "TFLOP/s", "error")?;
     products.iter().try_for_each(|product| writeln!(out, "{}", row(product)))?;
     let wrong = failures.len() + products.iter().filter(|product| product.error.is_some()).count();
-    ensure!(wrong == 0, "{wrong} checks failed: report them with the text above");
+    let has_fallback = about.free_vram.is_some() && about.kernels != gpu::Tier::Portable.name();
+    let remedy = if has_fallback { ", and try --kernels portable" } else { "" };
+    ensure!(wrong == 0, "{wrong} checks failed: report them with the text above{remedy}");
+    ensure!(unusable.is_empty() || about.free_vram.is_some(), "only the CPU was checked: {}", unusable.join("; "));
     Ok(())
 }
 

@@ -12,7 +12,12 @@ use crate::settings::{BackendChoice, Kernels, Settings};
 type Opened = strata_kernels::Result<Box<dyn Device>>;
 
 pub fn open_device(settings: &Settings) -> Result<Box<dyn Device>> {
-    Ok(choose(settings, |vendor, index| open_gpu(vendor, index, settings.kernels == Kernels::Portable))?)
+    open_device_noting(settings, |unusable| tracing::warn!("{unusable}; going on without this card"))
+}
+
+/// `passed_over` hears why `auto` could not use a card that is there.
+pub fn open_device_noting(settings: &Settings, passed_over: impl FnMut(Error)) -> Result<Box<dyn Device>> {
+    Ok(choose(settings, |vendor, index| open_gpu(vendor, index, settings.kernels == Kernels::Portable), passed_over)?)
 }
 
 /// `vendor` is `Cuda` or `Hip`.
@@ -21,7 +26,11 @@ fn open_gpu(vendor: BackendChoice, index: usize, portable: bool) -> Opened {
 }
 
 /// A named back end works or fails. `auto` takes the first card that works, and says why it passed over any other.
-fn choose(settings: &Settings, open_gpu: impl Fn(BackendChoice, usize) -> Opened) -> Opened {
+fn choose(
+    settings: &Settings,
+    open_gpu: impl Fn(BackendChoice, usize) -> Opened,
+    mut passed_over: impl FnMut(Error),
+) -> Opened {
     let cpu = || -> Opened { Ok(Box::new(Cpu::new(settings.threads))) };
     match settings.backend {
         BackendChoice::Reference => Ok(Box::new(Reference)),
@@ -32,7 +41,7 @@ fn choose(settings: &Settings, open_gpu: impl Fn(BackendChoice, usize) -> Opened
                 match open_gpu(vendor, settings.gpu) {
                     Ok(gpu) => return Ok(gpu),
                     Err(Error::NoDevice(_)) => {}
-                    Err(unusable) => tracing::warn!("{unusable}; going on without this card"),
+                    Err(unusable) => passed_over(unusable),
                 }
             }
             match settings.gpu {
@@ -49,13 +58,15 @@ mod tests {
 
     #[test]
     fn a_card_without_its_compiler_stops_cuda_but_not_auto() {
-        let open = |flags: &[&str]| {
-            let device =
-                choose(&Settings::parse(flags).unwrap(), |_, _| Err(Error::MissingLibrary("install NVRTC".into())));
+        let mut said = Vec::new();
+        let mut open = |flags: &[&str]| {
+            let no_compiler = |_, _| Err(Error::MissingLibrary("install NVRTC".into()));
+            let device = choose(&Settings::parse(flags).unwrap(), no_compiler, |why| said.push(why.to_string()));
             device.map(|device| device.description().backend).map_err(|error| error.to_string())
         };
         assert_eq!(open(&[]), Ok("cpu"));
         assert_eq!(open(&["--backend", "cuda"]), Err("install NVRTC".into()));
         assert!(open(&["--gpu", "3"]).unwrap_err().contains("--gpu 3"));
+        assert_eq!(said, ["install NVRTC"; 4]);
     }
 }

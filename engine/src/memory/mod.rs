@@ -7,7 +7,7 @@ mod ram;
 mod report;
 mod room;
 
-pub use device::open_device;
+pub use device::{open_device, open_device_noting};
 pub use plan::{Plan, plan};
 pub use quirks::capped_prefill;
 pub use ram::check_copies_fit;

@@ -20,11 +20,9 @@ pub struct Cards {
 impl Cards {
     /// `gpu` counts as an engine does: among the cards that the environment leaves visible.
     pub fn open(gpu: Option<usize>) -> Self {
-        let gpu = gpu.unwrap_or(0);
-        let visible = ["CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"].iter().find_map(|name| std::env::var(name).ok());
-        let watched = visible.and_then(|list| list.split(',').nth(gpu)?.trim().parse().ok()).unwrap_or(gpu);
-        let topology = "/sys/class/kfd/kfd/topology/nodes".into();
-        Self { nvml: Nvml::init().ok(), amd: amd_cards(Path::new("/sys/class/drm")), topology, watched }
+        let watched = physical_index(gpu.unwrap_or(0), |name| std::env::var(name).ok());
+        let topology = PathBuf::from("/sys/class/kfd/kfd/topology/nodes");
+        Self { nvml: Nvml::init().ok(), amd: amd_cards(Path::new("/sys/class/drm"), &topology), topology, watched }
     }
 
     fn nvidia(&self) -> Vec<Device<'_>> {
@@ -56,6 +54,15 @@ impl Cards {
     }
 }
 
+/// CUDA's or HIP's list chooses among the cards that ROCr's leaves.
+fn physical_index(gpu: usize, variable: impl Fn(&str) -> Option<String>) -> usize {
+    let through = |index: usize, list: Option<String>| {
+        list.and_then(|list| list.split(',').nth(index)?.trim().parse().ok()).unwrap_or(index)
+    };
+    let outer = ["CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"].into_iter().find_map(&variable);
+    through(through(gpu, outer), variable("ROCR_VISIBLE_DEVICES"))
+}
+
 fn describe_nvidia(card: &Device) -> Gpu {
     Gpu {
         name: card.name().unwrap_or("NVIDIA GPU".into()),
@@ -84,13 +91,14 @@ fn link(generation: Option<u32>, width: Option<u32>) -> Option<Link> {
     Some(Link { generation: generation?, width: width? }).filter(|link| link.generation > 0 && link.width > 0)
 }
 
-/// Largest first, so that a processor's own graphics do not come before the card.
-fn amd_cards(drm: &Path) -> Vec<PathBuf> {
+/// In HIP's order, which is that of their nodes. Those that it does not know follow, largest first.
+fn amd_cards(drm: &Path, topology: &Path) -> Vec<PathBuf> {
     let is_card = |name: &str| name.strip_prefix("card").is_some_and(|number| number.parse::<u32>().is_ok());
     let entries = drm.read_dir().into_iter().flatten().flatten();
     let cards = entries.filter(|entry| is_card(&entry.file_name().to_string_lossy())).map(|e| e.path().join("device"));
     let mut cards: Vec<_> = cards.filter(|card| text(&card.join("vendor")).as_deref() == Some("0x1002")).collect();
-    cards.sort_by_key(|card| (std::cmp::Reverse(number(&card.join("mem_info_vram_total"))), card.clone()));
+    let node = |card: &Path| amd_node(card, topology).map_or(u32::MAX, |(number, _)| number);
+    cards.sort_by_key(|card| (node(card), std::cmp::Reverse(number(&card.join("mem_info_vram_total"))), card.clone()));
     cards
 }
 
@@ -107,7 +115,7 @@ fn describe_amd(card: &Path, topology: &Path) -> Gpu {
     Gpu {
         name: text(&card.join("product_name")).unwrap_or_else(by_id),
         vram_mib: number(&card.join("mem_info_vram_total")).map(|bytes| bytes >> 20),
-        arch: amd_architecture(card, topology),
+        arch: amd_node(card, topology).map(|(_, architecture)| architecture),
         driver: driver.map(|driver| driver + &rocm.unwrap_or_default()),
         power_limit_w: sensor(card, "power1_cap").map(|microwatts| (microwatts / 1_000_000) as f64),
         link: amd_link(card, "max"),
@@ -115,15 +123,14 @@ fn describe_amd(card: &Path, topology: &Path) -> Gpu {
     }
 }
 
-/// The card's own, whatever `HSA_OVERRIDE_GFX_VERSION` says. Its node is the one with its render device.
-fn amd_architecture(card: &Path, topology: &Path) -> Option<String> {
+/// The number of the node with the card's render device, and its architecture, whatever an override says.
+fn amd_node(card: &Path, topology: &Path) -> Option<(u32, String)> {
     topology.read_dir().ok()?.flatten().find_map(|node| {
         let properties = text(&node.path().join("properties"))?;
         let value = |key| properties.lines().find_map(|line| line.strip_prefix(key)?.trim().parse::<u32>().ok());
         let (render, version) = (format!("drm/renderD{}", value("drm_render_minor")?), value("gfx_target_version")?);
-        card.join(render)
-            .exists()
-            .then(|| format!("gfx{}{:x}{:x}", version / 10_000, version / 100 % 100, version % 100))
+        let architecture = format!("gfx{}{:x}{:x}", version / 10_000, version / 100 % 100, version % 100);
+        card.join(render).exists().then_some((node.file_name().to_str()?.parse().ok()?, architecture))
     })
 }
 
@@ -170,11 +177,24 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_radeon_is_read_from_sysfs_and_comes_before_built_in_graphics() {
+    fn the_watched_card_is_the_one_that_the_variables_leave_at_its_index() {
+        let variable = |name: &str| match name {
+            "HIP_VISIBLE_DEVICES" => Some("1, 0".into()),
+            "ROCR_VISIBLE_DEVICES" => Some("2,3".into()),
+            _ => None,
+        };
+        assert_eq!([physical_index(0, variable), physical_index(1, variable), physical_index(1, |_| None)], [3, 2, 1]);
+    }
+
+    #[test]
+    fn radeons_are_read_from_sysfs_in_the_order_that_hip_gives_them() {
         let drm = tempfile::tempdir().unwrap();
         for (path, content) in [
             ("card0/device/vendor", "0x1002"),
             ("card0/device/mem_info_vram_total", "536870912"),
+            ("card0/device/drm/renderD128/dev", "226:128"),
+            ("card2/device/vendor", "0x1002"),
+            ("card2/device/mem_info_vram_total", "17179869184"),
             ("card1/max_link_speed", "8.0 GT/s PCIe"),
             ("card1/max_link_width", "8"),
             ("card1/device/vendor", "0x1002"),
@@ -183,7 +203,7 @@ mod tests {
             ("card1/device/max_link_width", "16"),
             ("card1/device/hwmon/hwmon3/temp1_input", "61000"),
             ("card1/device/drm/renderD129/dev", "226:129"),
-            ("nodes/1/properties", "gfx_target_version 100306\ndrm_render_minor 128"),
+            ("nodes/10/properties", "gfx_target_version 100306\ndrm_render_minor 128"),
             ("nodes/2/properties", "gfx_target_version 100301\ndrm_render_minor 129"),
             ("card1-DP-1/device/vendor", "0x1002"),
         ] {
@@ -191,9 +211,10 @@ mod tests {
             std::fs::create_dir_all(path.parent().unwrap()).unwrap();
             std::fs::write(path, format!("{content}\n")).unwrap();
         }
-        let cards = Cards { nvml: None, amd: amd_cards(drm.path()), topology: drm.path().join("nodes"), watched: 0 };
+        let topology = drm.path().join("nodes");
+        let cards = Cards { nvml: None, amd: amd_cards(drm.path(), &topology), topology, watched: 0 };
         let (gpus, _) = cards.describe();
-        assert_eq!(gpus.iter().map(|gpu| gpu.vram_mib).collect::<Vec<_>>(), [Some(12272), Some(512)]);
+        assert_eq!(gpus.iter().map(|gpu| gpu.vram_mib).collect::<Vec<_>>(), [Some(12272), Some(512), Some(16384)]);
         assert_eq!(gpus[0].arch.as_deref(), Some("gfx1031"));
         assert_eq!(gpus[0].link, Some(Link { generation: 3, width: 8 }));
         assert_eq!(cards.sample(), Sample { gpu_temperature_c: Some(61.0), ..Sample::default() });
