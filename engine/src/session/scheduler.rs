@@ -163,10 +163,9 @@ impl Runner {
             self.tokenizer.end_tokens().iter().copied().filter(|&token| (token as usize) < facts.vocabulary);
         // A further row brings its own experts, and a CPU has little arithmetic to spare.
         let row_cost = match (self.model.device().free_vram, facts.has_experts) {
-            _ if self.model.limits().offload.is_some() => 0.45,
-            (None, true) => 0.45,
+            (_, true) => 0.45,
             (None, false) => 0.3,
-            (Some(_), _) => 0.2,
+            (Some(_), false) => 0.2,
         };
         let drafter = || Drafter::new(row_cost, prompt_tokens + max_tokens, facts.has_draft_block);
         Reply {
