@@ -21,7 +21,7 @@ const FUNCTION_CLOSE: &str = "</function>";
 /// The calls at the start of `text`, and the text after them.
 pub fn parse<'a>(text: &'a str, tools: &[Tool]) -> Result<(Vec<Call>, &'a str), Miss> {
     let text = text.trim_start();
-    let (mut calls, rest) = if text.starts_with(['{', '[']) { json_calls(text)? } else { xml_call(text)? };
+    let (mut calls, rest) = if text.starts_with(['{', '[']) { json_calls(text, tools)? } else { xml_call(text)? };
     for call in &mut calls {
         let tool = tools.iter().find(|tool| tool.name == call.name).ok_or(Miss::Invalid)?;
         let parameters = &tool.definition["function"]["parameters"];
@@ -32,7 +32,7 @@ pub fn parse<'a>(text: &'a str, tools: &[Tool]) -> Result<(Vec<Call>, &'a str), 
     Ok((calls, rest))
 }
 
-fn json_calls(text: &str) -> Result<(Vec<Call>, &str), Miss> {
+fn json_calls<'a>(text: &'a str, tools: &[Tool]) -> Result<(Vec<Call>, &'a str), Miss> {
     let mut values = serde_json::Deserializer::from_str(text).into_iter();
     let objects = match values.next().ok_or(Miss::Incomplete)? {
         Ok(Value::Array(objects)) => objects,
@@ -46,7 +46,12 @@ fn json_calls(text: &str) -> Result<(Vec<Call>, &str), Miss> {
             Some(Value::String(quoted)) => serde_json::from_str(quoted).ok()?,
             Some(arguments) => arguments.as_object()?.clone(),
         };
-        Some(Call { name: object["name"].as_str()?.into(), arguments })
+        let name = match (object.get("name"), tools) {
+            // Granite at times leaves out the name of the only tool.
+            (None, [only]) if object.get("arguments").is_some() => &only.name,
+            (name, _) => name?.as_str()?,
+        };
+        Some(Call { name: name.into(), arguments })
     };
     let calls = objects.iter().map(call).collect::<Option<Vec<_>>>().filter(|calls| !calls.is_empty());
     Ok((calls.ok_or(Miss::Invalid)?, &text[values.byte_offset()..]))

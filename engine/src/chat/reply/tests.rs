@@ -65,6 +65,14 @@ fn granite_writes_a_list_and_never_closes_it() {
 }
 
 #[test]
+fn a_call_without_a_name_means_the_only_tool() {
+    let text = r#"<tool_call>[{"arguments": {"city": "Paris", "days": 1}}]"#;
+    check(&parser(Place::Content, false), text, "", "", &[json!({"city": "Paris", "days": 1})]);
+    let tools = ["weather", "time"].map(|name| Tool { name: name.into(), definition: json!({}) });
+    check(&ReplyParser::new(Place::Content, String::new(), tools.into(), false), text, "", text, &[]);
+}
+
+#[test]
 fn qwen3_writes_one_object_for_each_call() {
     let call =
         |city| format!("<tool_call>\n{{\"name\": \"weather\", \"arguments\": {{\"city\": {city}}}}}\n</tool_call>");

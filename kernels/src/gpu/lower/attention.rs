@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::{Launch, Lowering, Pass};
+use super::{Launch, Lowering};
 use crate::Result;
 use crate::backend::KvType;
 use crate::gpu::Tier;
