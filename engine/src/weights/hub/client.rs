@@ -163,6 +163,11 @@ impl<'a> Client<'a> {
         if response.status() != StatusCode::PARTIAL_CONTENT {
             have = 0;
         }
+        // A proxy's or a login portal's page must not become part of the file.
+        let is_page = |kind: &header::HeaderValue| kind.as_bytes().starts_with(b"text/html");
+        if response.headers().get(header::CONTENT_TYPE).is_some_and(is_page) {
+            return Err(Stop::Failed(anyhow!("the server sent a web page instead; check any proxy, and HF_ENDPOINT")));
+        }
         output.set_len(have).and_then(|()| io::Seek::seek(&mut output, io::SeekFrom::End(0))).map_err(unwritable)?;
         progress.restart_at(have);
         let mut buffer = vec![0; 1 << 20];

@@ -22,6 +22,8 @@ struct Repository {
     ignores_ranges: bool,
     corrupts: bool,
     offline: bool,
+    /// A login portal answers for the weights.
+    intercepted: bool,
     /// Each request's file, first byte and authorization.
     requests: Vec<(String, usize, String)>,
 }
@@ -38,6 +40,10 @@ impl Repository {
         self.requests.push((name.into(), start, header("authorization: ").unwrap_or_default().into()));
         let (status, body, sent) = match self.files.get(name) {
             _ if self.offline => return,
+            _ if self.intercepted && name.ends_with(".safetensors") => {
+                let page = "HTTP/1.1 200 -\r\ncontent-type: text/html\r\nconnection: close\r\n\r\n<html>Log in</html>";
+                return stream.write_all(page.as_bytes()).unwrap();
+            }
             Some(file) => {
                 let mut body = file[start..].to_vec();
                 *body.last_mut().unwrap() ^= u8::from(self.corrupts && name.ends_with(".safetensors"));
@@ -136,6 +142,19 @@ fn a_cut_off_download_leaves_no_entry_and_resumes() {
         mock.open("org/model").unwrap();
         assert_eq!(mock.weight_requests().pop(), Some(if ignores_ranges { 0 } else { 100_000 }));
     }
+}
+
+#[test]
+fn a_web_page_in_place_of_a_file_is_named_and_costs_none_of_the_download() {
+    let mock = Mock::start();
+    mock.repository().cut_at = Some(100_000);
+    assert_refused(mock.open("org/model"), "model.safetensors", "cut off");
+    mock.repository().intercepted = true;
+    assert_refused(mock.open("org/model"), "model.safetensors", "a web page");
+    mock.repository().intercepted = false;
+    mock.repository().cut_at = None;
+    mock.open("org/model").unwrap();
+    assert_eq!(mock.weight_requests().pop(), Some(100_000));
 }
 
 #[test]
