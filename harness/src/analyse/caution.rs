@@ -4,6 +4,7 @@ use std::fmt;
 
 use super::fit::Estimate;
 use super::health::Health;
+use super::parity::Likeness;
 use super::run::metric_name;
 use super::summary::highest;
 use super::verdict::holm;
@@ -29,6 +30,8 @@ pub enum Caution {
     Drift { cell: String, metric: &'static str, per_boot: f64 },
     OtherLoad { cores: f64 },
     HarnessClock,
+    NoCounts { arm: String },
+    ParityOutlier { arm: String, kl: f64, limit: f64 },
 }
 
 impl fmt::Display for Caution {
@@ -80,6 +83,12 @@ impl fmt::Display for Caution {
                 "A server gave no timings, so all rates come from the harness's clock and include HTTP and tokenizing."
                     .into()
             }
+            Self::NoCounts { arm } => format!(
+                "The server of {arm} gave no token counts, so its rates are unknown and only times were measured. Have it send usage in its streams."
+            ),
+            Self::ParityOutlier { arm, kl, limit } => format!(
+                "One prompt's first-token KL in {arm} is {kl:.3}, over the limit of {limit}. The verdict goes by the mean over prompts."
+            ),
         };
         out.write_str(&text)
     }
@@ -106,6 +115,10 @@ pub fn find(analysis: &Analysis) -> Vec<Caution> {
     let cores = highest(run.boots.iter().filter_map(|boot| Health::of(boot).other_load_cores));
     cautions.extend(cores.filter(|&cores| cores >= BUSY_CORES).map(|cores| Caution::OtherLoad { cores }));
     cautions.extend((run.clock == Clock::Harness).then_some(Caution::HarnessClock));
+    cautions.extend(analysis.parity.rows.iter().filter(|row| row.verdict == Likeness::Close).filter_map(|row| {
+        let (kl, limit) = (row.divergence.first_token_kl_max?, analysis.parity.first_token_limit?);
+        (kl > limit).then(|| Caution::ParityOutlier { arm: row.arm.clone(), kl, limit })
+    }));
     cautions
 }
 
@@ -120,6 +133,9 @@ fn about_arm(analysis: &Analysis, index: usize, cautions: &mut Vec<Caution>) {
     let measured = || run.boots_of(index).flat_map(Boot::requests).filter(|request| request.phase == Phase::Measured);
     let requests = measured().filter(|request| request.error.is_some()).count();
     cautions.extend((requests > 0).then(|| Caution::FailedRequests { arm: arm(), requests }));
+    let uncounted = measured()
+        .any(|request| request.error.is_none() && request.prompt_tokens.is_none() && request.timings.is_none());
+    cautions.extend(uncounted.then(|| Caution::NoCounts { arm: arm() }));
     for why in [Exclusion::Cached, Exclusion::WrongLength] {
         let requests = measured().filter(|request| request.excluded == Some(why)).count();
         cautions.extend((requests > 0).then(|| Caution::LeftOut { arm: arm(), requests, why }));

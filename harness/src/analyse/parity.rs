@@ -178,7 +178,7 @@ fn row(run: &Run, arm: usize, limits: &Parity, baseline: &ParityResult) -> Parit
     };
     let skipped = run.skipped().into_iter().find(|(name, _)| *name == "parity").map(|(_, reason)| reason);
     let why_none = probes.iter().find_map(|probe| probe.left_out.as_deref()).or(skipped).unwrap_or("no probe ran");
-    (row.verdict, row.reason) = verdict(&row, limits, baseline, why_none);
+    (row.verdict, row.reason) = verdict(&row, limits, baseline, why_none, !changed.is_empty());
     if let Some(mass) = row.mass_covered {
         row.reason +=
             &format!("; each KL is a lower bound, from top tokens that cover {:.1}% of the mass", 100.0 * mass);
@@ -186,7 +186,13 @@ fn row(run: &Run, arm: usize, limits: &Parity, baseline: &ParityResult) -> Parit
     row
 }
 
-fn verdict(row: &ParityRow, limits: &Parity, baseline: &ParityResult, why_none: &str) -> (Likeness, String) {
+fn verdict(
+    row: &ParityRow,
+    limits: &Parity,
+    baseline: &ParityResult,
+    why_none: &str,
+    took_another_path: bool,
+) -> (Likeness, String) {
     let always_found = |lost: &NeedleCount| {
         let same = |needle: &&NeedleCount| (needle.tokens, needle.depth_pct) == (lost.tokens, lost.depth_pct);
         baseline.baseline_needles.iter().find(same).is_some_and(|needle| needle.found == needle.asked)
@@ -217,8 +223,11 @@ fn verdict(row: &ParityRow, limits: &Parity, baseline: &ParityResult, why_none: 
     match drowned {
         Some(reason) => (Likeness::NotMeasurable, reason),
         None if worst == 0.0 && row.greedy_equal == row.greedy_texts => {
-            let reason =
-                "every KL is exactly 0; if this arm should round differently, its switch probably did not engage";
+            let reason = if took_another_path {
+                "every KL is exactly 0, though this arm read prompts by another route or in other chunks"
+            } else {
+                "every KL is exactly 0; if this arm should round differently, its switch probably did not engage"
+            };
             (Likeness::Identical, reason.to_owned())
         }
         None => (Likeness::Close, "each mean KL is within its limit".to_owned()),

@@ -183,11 +183,23 @@ fn a_switch_that_never_engaged_gets_a_warning() {
 }
 
 /// Events go to the boots of an ABBA run.
-fn parity_of(events: Vec<(usize, Event)>) -> parity::ParityRow {
+fn probed(events: Vec<(usize, Event)>) -> MadeUp {
     let mut made = by_boot("ABBA", &[1.0; 4]);
     made.plan().parity = Some(Parity { first_token_limit: 0.01, forced_limit: 0.03, ..Parity::default() });
     events.into_iter().for_each(|(boot, event)| made.push(Some(boot), event));
-    Analysis::of(&made.records).parity.rows.remove(0)
+    made
+}
+
+fn parity_of(events: Vec<(usize, Event)>) -> parity::ParityRow {
+    Analysis::of(&probed(events).records).parity.rows.remove(0)
+}
+
+#[test]
+fn one_prompt_over_the_limit_is_named_though_the_mean_passes() {
+    let made = probed([0.001, 0.001, 0.025].into_iter().zip(0..).map(|(kl, at)| (1, probe(at, kl, true))).collect());
+    let analysis = Analysis::of(&made.records);
+    assert_eq!(analysis.parity.rows[0].verdict, Likeness::Close);
+    assert!(analysis.cautions.contains(&Caution::ParityOutlier { arm: "b".into(), kl: 0.025, limit: 0.01 }));
 }
 
 fn probe(prompt: u32, kl: f64, path_differs: bool) -> Event {

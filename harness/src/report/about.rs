@@ -1,9 +1,9 @@
 //! Short names for a run, its device and its model.
 
-use super::text::{list, parts};
+use super::text::{list, maybe, parts};
 use crate::analyse::run::Run;
 use crate::analyse::summary::distinct;
-use crate::record::{Gpu, Job, Machine};
+use crate::record::{Gpu, Job, Machine, Server};
 
 pub fn date<'a>(run: &Run<'a>) -> &'a str {
     let started = &run.records.experiment.started;
@@ -19,11 +19,20 @@ pub fn backends<'a>(run: &Run<'a>) -> Vec<&'a str> {
     distinct(run.arms().filter_map(|arm| run.server(arm)?.backend.as_deref()))
 }
 
-/// The card, or the processor if every server said that it ran there.
+fn shared_budget(run: &Run) -> Option<u64> {
+    let budget = |server: &Server| server.settings.get("vram_budget_mib")?.as_u64();
+    match distinct(run.arms().filter_map(|arm| run.server(arm)).map(budget))[..] {
+        [budget] => budget,
+        _ => None,
+    }
+}
+
+/// The card, with any VRAM budget that all arms kept to; or the processor, if every server said that it ran there.
 pub fn device(run: &Run) -> String {
     let machine = &run.records.experiment.machine;
+    let held = maybe(shared_budget(run), |mib| format!(" held to {mib} MiB"));
     let card = || gpu(machine).map(|gpu| gpu.name.clone()).or_else(|| run.server(0)?.device.clone());
-    let card = if backends(run) == ["cpu"] { None } else { card() };
+    let card = if backends(run) == ["cpu"] { None } else { card().map(|card| card + &held) };
     card.or(machine.cpu.clone()).unwrap_or_else(|| "an unknown machine".into())
 }
 

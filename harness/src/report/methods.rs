@@ -145,7 +145,7 @@ fn statistics(page: &mut Page, run: &Run) {
             .to_owned(),
         format!(
             "Each cell and metric is fitted as log y = mean + arm's effect + slope × boot's position. The {} interval is \
-             Student's, on boots − arms − 1 degrees of freedom. A lone ABBA has no slope, and one boot per arm no interval.",
+             Student's, on boots − arms − 1 degrees of freedom. A lone ABBA's ratios need no slope, and one boot per arm has no interval.",
             plain_percent(1.0 - alpha)
         ),
         format!(

@@ -80,13 +80,13 @@ static RULES: LazyLock<Vec<Rule>> = LazyLock::new(|| {
         |glpat-[A-Za-z0-9_-]{16,}|A[KS]IA[A-Z0-9]{16}|AIza[A-Za-z0-9_-]{30,}|xox[a-z]-[A-Za-z0-9-]{10,}\
         |eyJ[A-Za-z0-9_-]{8,}\\.[A-Za-z0-9_-]{8,}\\.[A-Za-z0-9_-]+";
     let key_flag = "(?i:--[a-z-]*(?:api[_-]?key|password|secret|(?:hf|auth|access)-token))|--token|--key|-hft";
-    // Windows and macOS allow spaces in a user's folder; they count only if the path goes on.
+    // Spaces in a user's folder count only if the path goes on.
     let spaced = format!(r"{PART}+(?: \p{{L}}{PART}*){{1,3}}");
     let step = format!(r"{PART}+(?:(?: [\p{{L}}0-9]{PART}*){{1,3}}\\+{PART}+)*");
     let tail = format!("(?<tail>(?:{SLASH}{step})*)");
     let head = format!(r"(?:{EDGE}[A-Za-z]:)?(?:{SLASH}{PART}+)*?");
     let homes = format!(
-        r"{SLASH}(?:(?:Users|Documents and Settings){SLASH}(?:{spaced}{SLASH}(?<first>{step})|{PART}+)|(?:home|media){SLASH}{PART}+)|\\+(?i:users)\\+{PART}+"
+        r"{SLASH}(?:Users|Documents and Settings|home|media){SLASH}(?:{spaced}{SLASH}(?<first>{step})|{PART}+)|\\+(?i:users)\\+{PART}+"
     );
     vec![
         rule(Key, r"(?<x>-----BEGIN [A-Z ]*PRIVATE KEY-----(?s:.*?-----END [A-Z ]*PRIVATE KEY-----)?)", None),

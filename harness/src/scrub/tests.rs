@@ -5,6 +5,7 @@ use super::*;
 const PRIVATE: &[(&str, &str)] = &[
     ("loading /home/alice/models/q8.gguf now", "loading <path>/q8.gguf now"),
     ("cd /home/alice", "cd <path>"),
+    ("/home/dave smith/a/b.gguf", "<path>/b.gguf"),
     ("HOME=/var/home/alice", "HOME=<path>"),
     ("--model=/Users/Ana María/m/q8.gguf", "--model=<path>/q8.gguf"),
     (r"C:\Users\John Smith\My Models\q8.gguf loaded", "<path>/q8.gguf loaded"),

@@ -117,6 +117,7 @@ fn counts_that_a_server_never_gives_are_unknown() {
     let request = &ended.json("results-default.json")["results"]["prompts"]["1K"]["requests"][0];
     assert!(request["ttft_s"].is_f64());
     assert!(["prompt_tokens", "generated_tokens", "prompt_tps", "decode_tps"].iter().all(|key| request[key].is_null()));
+    assert!(ended.json("comparison.json")["warnings"].to_string().contains("gave no token counts"));
 }
 
 #[test]

@@ -102,7 +102,8 @@ fn first_difference(name: &str, text: &str, fresh: &str) -> String {
     }
 }
 
-/// The file is as some `report` wrote it, but not as this one would. Its words may differ; its figures may not.
+/// The file is as some `report` wrote it, but not as this one would. Its words may differ; its figures and verdicts
+/// may not.
 fn reworded(name: &str, text: &str, fresh: &str, manifest: &Manifest, findings: &mut Findings) {
     if !name.ends_with(".md") && !name.ends_with(".txt") {
         return;
@@ -111,6 +112,8 @@ fn reworded(name: &str, text: &str, fresh: &str, manifest: &Manifest, findings: 
     let unknown = numbers::unknown(&generated, &numbers::all(fresh));
     if manifest.release == RELEASE && !unknown.is_empty() {
         findings.fault(format!("{name}: has figures that the records do not give: {}; {REMEDY}", list(unknown)));
+    } else if manifest.release == RELEASE && !verdicts(&generated).eq(verdicts(fresh)) {
+        findings.fault(format!("{name}: has verdicts that the records do not give; {REMEDY}"));
     } else if !unknown.is_empty() {
         findings.warn(format!(
             "{name}: release {} wrote figures that this one does not show: {}",
@@ -118,8 +121,16 @@ fn reworded(name: &str, text: &str, fresh: &str, manifest: &Manifest, findings: 
             list(unknown)
         ));
     } else if manifest.release == RELEASE {
-        findings.warn(format!("{name}: its figures hold, but this build words it differently; {REMEDY}"));
+        findings
+            .warn(format!("{name}: this build words it differently{}; {REMEDY}", first_difference(name, text, fresh)));
     }
+}
+
+/// In their order.
+fn verdicts(text: &str) -> impl Iterator<Item = &str> {
+    const WORDS: [&str; 8] =
+        ["faster", "slower", "equivalent", "undecided", "identical", "close", "differs", "synthetic"];
+    text.split(|letter: char| !letter.is_alphabetic()).filter(|word| WORDS.contains(word))
 }
 
 /// Keys that only one side has belong to another release, or are found by the manifest.

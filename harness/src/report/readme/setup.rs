@@ -120,5 +120,11 @@ fn software(run: &Run) -> Vec<(&'static str, String)> {
         .iter()
         .filter(|(name, value)| run.plan.arms.iter().all(|arm| arm.env.get(*name) == Some(value)));
     let shared: Vec<String> = shared.map(|(name, value)| format!("{name}={value}")).collect();
-    [servers, models, vec![("Environment", text::command(&shared)), ("Date", about::date(run).into())]].concat()
+    let flags = run.records.experiment.command.iter().skip_while(|word| *word != "--").skip(1).cloned();
+    let rest = vec![
+        ("Flags of every arm", text::command(&flags.collect::<Vec<_>>())),
+        ("Environment", text::command(&shared)),
+        ("Date", about::date(run).into()),
+    ];
+    [servers, models, rest].concat()
 }

@@ -135,6 +135,16 @@ fn another_wording_is_no_fault_but_another_figure_is() {
 }
 
 #[test]
+fn another_verdict_is_a_fault_even_under_a_rewritten_manifest() {
+    for (from, to) in [("speed is faster", "speed is slower"), ("are close", "are identical")] {
+        let folder = Folder::of(&full_run());
+        folder.replace("README.md", from, to);
+        reseal(&folder, "README.md", env!("CARGO_PKG_VERSION"));
+        assert_fault(&folder, "verdicts that the records do not give");
+    }
+}
+
+#[test]
 fn a_cut_off_last_line_loses_only_that_line() {
     let folder = Folder::of(&full_run());
     let (before, requests) = (folder.files(), folder.read("requests.jsonl"));

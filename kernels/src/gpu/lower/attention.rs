@@ -163,11 +163,7 @@ impl Lowering<'_> {
         for (rows, selection) in runs {
             let arguments =
                 AttentionArgs { selection, first_row: rows.start as i32, end_row: rows.end as i32, ..arguments };
-            if !self.is_prompt() {
-                self.attend_in_splits(op, arguments)
-            } else {
-                self.attend(op, arguments, rows)
-            }?;
+            if !self.is_prompt() { self.attend_in_splits(op, arguments) } else { self.attend(op, arguments, rows) }?;
         }
         Ok(())
     }
