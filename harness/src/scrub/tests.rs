@@ -14,7 +14,7 @@ const PRIVATE: &[(&str, &str)] = &[
     ("C:/Users/john/q8.gguf", "<path>/q8.gguf"),
     ("/mnt/c/Users/john/q8.gguf", "<path>/q8.gguf"),
     ("/run/media/alice/disk/q8.gguf", "<path>/q8.gguf"),
-    ("/root/.cache/q8.gguf", "<path>/q8.gguf"),
+    ("/root/models/q8.gguf", "<path>/q8.gguf"),
     ("../../home/alice/strata", "..<path>/strata"),
     ("file:///home/alice/q8.gguf", "file:<path>/q8.gguf"),
     (r"D:\Alice Smith\models\q8.gguf", "<path>/q8.gguf"),
