@@ -10,17 +10,26 @@
 constexpr int SPAN = 16;
 
 // Convolves, and brings queries and keys to unit length. Grid: spans; heads of all three kinds in eights, a warp each.
-KERNEL(256, 3) delta_convolve(ARGUMENTS(DeltaArgs)) {
+KERNEL(256, 2) delta_convolve(ARGUMENTS(DeltaArgs)) {
     begin_kernel();
     int head = blockIdx.y * 8 + warp_id();
     if (head >= 2 * args.key_heads + args.value_heads) return;
     Taps<TAPS> taps(args.filter, head * WIDTH + own_column());
     StepRow first = args.steps[0];
-    _Pragma("unroll 4") for (int index = 0; index < SPAN; index++) {
-        int row = min((int)blockIdx.x * SPAN + index, args.rows - 1);
-        float4 x = taps.activate(args.history, StepRow{0, first.sequence, first.position + row, row}, row);
-        if (head < 2 * args.key_heads) x = unit_length(x);
-        if (holds_values()) store4(args.mixed, row, taps.channel, x);
+    constexpr int BATCH = 8;
+    int first_row = blockIdx.x * SPAN;
+    float4 window[TAPS - 1 + BATCH];
+    UNROLL for (int back = 1; back < TAPS; back++) {
+        window[TAPS - 1 - back] = recall(args.history, StepRow{0, first.sequence, first.position + first_row, first_row}, first_row, back, taps.channel);
+    }
+    _Pragma("unroll 1") for (int row = first_row; row < min(first_row + SPAN, args.rows); row += BATCH) {
+        UNROLL for (int i = 0; i < BATCH; i++) window[TAPS - 1 + i] = load4(args.history.rows, min(row + i, args.rows - 1), taps.channel);
+        UNROLL for (int i = 0; i < BATCH; i++) {
+            float4 x = taps.activate([&](int back) { return window[TAPS - 1 + i - back]; });
+            if (head < 2 * args.key_heads) x = unit_length(x);
+            if (holds_values() && row + i < args.rows) store4(args.mixed, row + i, taps.channel, x);
+        }
+        UNROLL for (int i = 0; i < TAPS - 1; i++) window[i] = window[BATCH + i];
     }
 }
 
@@ -78,20 +87,20 @@ struct Stage {
     DeltaSpan span;
 };
 
-DEVICE void stage_span(Stage& stage, const DeltaArgs& args, int span, int head, int first_value) {
-    auto copy_rows = [&](u16* to, int pitch, int first_column) {
-        int pieces = pitch / 8 - 1;
-        UNROLL for (int item = thread_id(); item < SPAN * pieces; item += 32 * WARPS) {
-            int row = min(span * SPAN + item / pieces, args.rows - 1), column = item % pieces * 8;
-            copy16(to + item / pieces * pitch + column, (const u16*)args.mixed.data + index_of(args.mixed, row, first_column + column));
-        }
-    };
+DEVICE void stage_span(Stage& stage, const DeltaArgs& args, int span, int head, int key_head, int first_value) {
+    constexpr int LANES = 32 * WARPS / SPAN, SPAN_PIECES = sizeof(DeltaSpan) / 16;
+    int token = threadIdx.x / LANES, column = threadIdx.x % LANES * 8;
     if (span * SPAN < args.rows) {
-        copy_rows(stage.queries, PITCH, head % args.key_heads * WIDTH);
-        copy_rows(stage.keys, PITCH, (args.key_heads + head % args.key_heads) * WIDTH);
-        copy_rows(stage.values, VALUE_PITCH, (2 * args.key_heads + head) * WIDTH + first_value);
-        const uint4* solved = (const uint4*)(args.spans + (u64)span * args.value_heads + head);
-        for (int piece = thread_id(); piece < (int)sizeof(DeltaSpan) / 16; piece += 32 * WARPS) copy16((uint4*)&stage.span + piece, solved + piece);
+        const u16* row = (const u16*)args.mixed.data + index_of(args.mixed, min(span * SPAN + token, args.rows - 1), column);
+        UNROLL for (int at = 0; at < WIDTH; at += 8 * LANES) {
+            copy16(stage.queries + token * PITCH + column + at, row + key_head * WIDTH + at);
+            copy16(stage.keys + token * PITCH + column + at, row + (args.key_heads + key_head) * WIDTH + at);
+        }
+        copy16(stage.values + token * VALUE_PITCH + column, row + (2 * args.key_heads + head) * WIDTH + first_value);
+        const uint4* solved = (const uint4*)(args.spans + (u64)span * args.value_heads + head) + thread_id();
+        UNROLL for (int piece = 0; piece < SPAN_PIECES; piece += 32 * WARPS) {
+            if (piece + thread_id() < SPAN_PIECES) copy16((uint4*)&stage.span + thread_id() + piece, solved + piece);
+        }
     }
     commit_copies();
 }
@@ -116,9 +125,9 @@ KERNEL(32 * WARPS, 1) delta_scan(ARGUMENTS(DeltaArgs)) {
     await_inputs();
     Stage* stages = (Stage*)shared_memory();
     int head = blockIdx.y, first_value = blockIdx.x * 16 * WARPS, g = lane_id() / 4, t = lane_id() % 4;
-    int value = first_value + 16 * warp_id() + g;
+    int value = first_value + 16 * warp_id() + g, key_head = head % args.key_heads;
     StepRow first = args.steps[0];
-    UNROLL for (int span = 0; span < STAGES - 1; span++) stage_span(stages[span], args, span, head, first_value);
+    UNROLL for (int span = 0; span < STAGES - 1; span++) stage_span(stages[span], args, span, head, key_head, first_value);
 
     float* stored = state_of(args, first.sequence, head) + value * WIDTH + 2 * t;
     float state[WIDTH / 8][4];
@@ -127,7 +136,7 @@ KERNEL(32 * WARPS, 1) delta_scan(ARGUMENTS(DeltaArgs)) {
     _Pragma("unroll 1") for (int span = 0; span * SPAN < args.rows; span++) {
         await_copies<STAGES - 2>();
         __syncthreads();
-        stage_span(stages[(span + STAGES - 1) % STAGES], args, span + STAGES - 1, head, first_value);
+        stage_span(stages[(span + STAGES - 1) % STAGES], args, span + STAGES - 1, head, key_head, first_value);
         const Stage& stage = stages[span % STAGES];
 
         float known[2][4] = {}, reads[2][4] = {}, changes[2][4] = {};
@@ -159,9 +168,10 @@ KERNEL(32 * WARPS, 1) delta_scan(ARGUMENTS(DeltaArgs)) {
             multiply_tiles(state[2 * index], a, b[0], b[1]);
             multiply_tiles(state[2 * index + 1], a, b[2], b[3]);
         }
-        UNROLL for (int entry = 0; entry < 8; entry++) {
-            int row = span * SPAN + entry / 4 * 8 + 2 * t + entry % 2;
-            if (row < args.rows) args.reads[((u64)row * args.value_heads + head) * WIDTH + value + entry % 4 / 2 * 8] = reads[entry / 4][entry % 4];
+        // The buffer has whole spans.
+        UNROLL for (int i = 0; i < 4; i++) {
+            float* to = args.reads + head * WIDTH + value + (u64)(u32)(span * SPAN + i / 2 * 8 + 2 * t + i % 2) * (u32)(args.value_heads * WIDTH);
+            to[0] = reads[i / 2][i % 2], to[8] = reads[i / 2][2 + i % 2];
         }
     }
     start_next_kernel();

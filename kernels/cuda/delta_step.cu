@@ -53,64 +53,72 @@ KERNEL(4 * WIDTH, 1) delta_settle(ARGUMENTS(DeltaArgs)) {
     if (thread_id() == 0) state.trail.settled = step.position + args.rows;
 }
 
-// Grid: value heads; rows.
+// Four warps prepare each of a sequence's rows, so that only the state's updates run in order. Grid: value heads; rows.
 KERNEL(4 * WIDTH, 1) delta_step(ARGUMENTS(DeltaArgs)) {
-    __shared__ float4 vectors[3][WIDTH / 4];  // query, key, value
-    __shared__ float2 reads[WIDTH / 2];
-    __shared__ Gates gates;
+    constexpr int MOST_ROWS = sizeof(DeltaTrail::decays) / sizeof(float) + 1, WARPS = WIDTH / 8;
+    __shared__ float4 vectors[MOST_ROWS][3][WIDTH / 4];  // query, key, and the value, which gives way to what is read
+    __shared__ Gates gates[MOST_ROWS];
     start_next_kernel();
-    int head = blockIdx.x, pair = thread_id() / 8, part = min(warp_id(), 2);
-    StepRow step = args.steps[blockIdx.y];
-    if (step.earlier > 0) return await_inputs();
+    int head = blockIdx.x, first_row = blockIdx.y, pair = thread_id() / 8, role = warp_id() % 4, part = min(role, 2);
+    StepRow first = args.steps[first_row];
+    if (first.earlier > 0) return await_inputs();
+    bool follows = first_row + lane_id() < args.rows && args.steps[first_row + lane_id()].earlier == lane_id();
+    int rows = __popc(ballot(follows));
 
     // The state is from an earlier step, so it can be fetched ahead.
-    HeadState state(args, step.sequence, head);
-    state.load(step.position);
+    HeadState state(args, first.sequence, head);
+    state.load(first.position);
     int source_head = part * args.key_heads + (part < 2 ? head % args.key_heads : head);
     Taps<TAPS> taps(args.filter, source_head * WIDTH + own_column());
     float4 norm_weight = load4(args.norm.weight, own_column());
     if (warp_id() == 3) prefetch(args.decay + head), prefetch(args.alpha_bias + head);
     for (int back = 1; warp_id() < 3 && back < TAPS; back++) {
-        prefetch(ring_row(args.history, step.sequence, step.position - back * taps.dilation) + taps.channel);
+        prefetch(ring_row(args.history, first.sequence, first.position - back * taps.dilation) + taps.channel);
     }
     await_inputs();
 
-    for (int row = blockIdx.y;;) {
-        float4 gate = load4(args.gate, row, head * WIDTH + own_column());
-        if (warp_id() < 3) {
-            float4 x = taps.activate(args.history, step, row);
-            if (part < 2) x = unit_length(x);
-            if (holds_values()) vectors[part][lane_id()] = x;
-            // The ring is long enough that no block still reads this place.
-            if (holds_values() && (part == 2 || head < args.key_heads)) {
-                *(float4*)(ring_row(args.history, step.sequence, step.position) + taps.channel) = load4(args.history.rows, row, taps.channel);
-            }
-        } else if (thread_id() == 96) {
-            gates = gates_of(args, row, head);
+    auto gate_of = [&](int index) { return load4(args.gate, first_row + min(index, rows - 1), head * WIDTH + own_column()); };
+    float4 gate = gate_of(warp_id());
+    for (int index = warp_id() / 4; index < rows; index += WARPS / 4) {
+        int row = first_row + index;
+        if (role == 3) {
+            if (lane_id() == 0) gates[index] = gates_of(args, row, head);
+            continue;
         }
-        __syncthreads();
-        float decay = fast_exp(gates.log_decay), read[2];
-        int entry = step.earlier - 1;
+        StepRow step = {0, first.sequence, first.position + index, index};
+        float4 x = taps.activate(args.history, step, row);
+        if (part < 2) x = unit_length(x);
+        if (holds_values()) vectors[index][part][lane_id()] = x;
+        // The ring is long enough that no block still reads this place.
+        if (holds_values() && (part == 2 || head < args.key_heads)) {
+            *(float4*)(ring_row(args.history, step.sequence, step.position) + taps.channel) = load4(args.history.rows, row, taps.channel);
+        }
+    }
+    __syncthreads();
+
+    for (int index = 0; index < rows; index++) {
+        float decay = fast_exp(gates[index].log_decay), read[2];
+        float* values = (float*)vectors[index][2] + 2 * pair;
+        int entry = index - 1;
         UNROLL for (int i = 0; i < 2; i++) {
-            float change = gates.strength * (((const float*)vectors[2])[2 * pair + i] - decay * state.read(i, vectors[1]));
-            state.update(i, decay, vectors[1], change);
-            read[i] = state.read(i, vectors[0]);
+            float change = gates[index].strength * (values[i] - decay * state.read(i, vectors[index][1]));
+            state.update(i, decay, vectors[index][1], change);
+            read[i] = state.read(i, vectors[index][0]);
             if (entry >= 0 && thread_id() % 8 == 0) state.trail.changes[entry * WIDTH + 2 * pair + i] = change;
         }
         if (entry < 0) {
             state.store();
-            if (thread_id() == 0) state.trail.settled = step.position + 1;
+            if (thread_id() == 0) state.trail.settled = first.position + 1;
         } else if (thread_id() < WIDTH) {
-            state.trail.keys[entry * WIDTH + thread_id()] = ((const float*)vectors[1])[thread_id()];
+            state.trail.keys[entry * WIDTH + thread_id()] = ((const float*)vectors[index][1])[thread_id()];
             if (thread_id() == 0) state.trail.decays[entry] = decay;
         }
-        if (thread_id() % 8 == 0) reads[pair] = make_float2(read[0], read[1]);
-        __syncthreads();
-        if (warp_id() == 0) {
-            float2 low = reads[own_column() / 2], high = reads[own_column() / 2 + 1];
-            finish_head(args, row, head, make_float4(low.x, low.y, high.x, high.y), gate, norm_weight);
-        }
-        if (++row == args.rows || args.steps[row].earlier == 0) break;
-        step = args.steps[row];
+        sync_warp();
+        if (thread_id() % 8 == 0) values[0] = read[0], values[1] = read[1];
+    }
+    __syncthreads();
+    for (int index = warp_id(); index < rows; index += WARPS) {
+        if (index >= WARPS) gate = gate_of(index);
+        finish_head(args, first_row + index, head, vectors[index][2][own_column() / 4], gate, norm_weight);
     }
 }

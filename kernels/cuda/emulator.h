@@ -201,6 +201,7 @@ inline u32 pick_bytes(u32 low, u32 high, u32 selector) {
     return picked;
 }
 
+inline u32 in_register(u32 constant) { return constant; }
 inline float fast_exp2(float x) { return exp2f(x); }
 inline float fast_inverse(float x) { return 1.0f / x; }
 inline void sync_warp() { emulator::exchange(0); }
@@ -277,6 +278,54 @@ template <bool TRANSPOSED> inline void load_tiles(u32 (&tiles)[4], const void* r
     for (int i = 0; i < 4; i++) {
         auto at = [&](int r, int c) -> u32 { return ((const u16*)&rows(8 * i + r))[c]; };
         tiles[i] = TRANSPOSED ? at(2 * t, g) | at(2 * t + 1, g) << 16 : at(g, 2 * t) | at(g, 2 * t + 1) << 16;
+    }
+}
+#endif
+
+#if MATRIX_TIER
+// ---- platform_hopper.cuh. A warp that waits lets the others run up to their next wait.
+
+inline u32 shared_address(const void* pointer) { return (u32)(u64)pointer; }
+template <int COUNT> inline void raise_registers() {}
+template <int COUNT> inline void lower_registers() {}
+inline void publish_to_matrix_units() {}
+inline void await_products(float (&)[16][4]) {}
+
+inline void copy16_if(bool wanted, void* shared, const void* global, u32 index, u32 stride) {
+    if (wanted) copy16(shared, (const u8*)global + (u64)index * stride);
+}
+
+struct Barrier {
+    u16 expected, arrived;
+    u32 ended;
+
+    void expect(int threads) { *this = {(u16)threads, 0, 0}; }
+    void arrive() { if (++arrived == expected) arrived = 0, ended++; }
+    void arrive_after_copies() { commit_copies(), await_copies<0>(), arrive(); }
+    void arrive_as_warp() { if (sync_warp(); threadIdx.x % 32 == 0) arrive(); }
+
+    void await(u32 phase) {
+        for (int turns = 0; ballot(ended <= phase); emulator::pause(emulator::AT_BLOCK_BARRIER)) {
+            if (++turns > 1000) emulator::fail("a barrier's phase never ends");
+        }
+        if (ended > phase + 1) emulator::fail("a barrier has gone on beyond the awaited phase");
+    }
+};
+
+template <int COUNT> inline void start_products(float (&sums)[16][4], const u32 (&a)[4][4], const u8* b) {
+    if ((u64)b % 1024) emulator::fail("an operand of wgmma is not aligned");
+    int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+    for (int sixteen = 0; sixteen < 4; sixteen++) {
+        auto lanes = emulator::exchange(a[sixteen]);
+        for (int k = 0; k < 16; k++) {
+            float weights[2];
+            for (int i = 0; i < 2; i++) weights[i] = from_half(lanes(4 * g + k % 8 / 2)[k / 8 * 2 + i] >> k % 2 * 16);
+            for (int i = 0; i < COUNT / 4; i++) {
+                int row = i / 2 * 8 + 2 * t + i % 2, piece = 2 * sixteen + k / 8;
+                float value = from_half(((const u16*)(b + 128 * row + 16 * (piece ^ row % 8)))[k % 8]);
+                sums[i / 2][i % 2] += weights[0] * value, sums[i / 2][2 + i % 2] += weights[1] * value;
+            }
+        }
     }
 }
 #endif

@@ -140,9 +140,9 @@ template <int FORMAT> DEVICE void unpack_small_block(Group& group, const u8* blo
         u32 words[2];
         load_words<2>(words, block + 2 + 8 * part);
         UNROLL for (int i = 0; i < 4; i++) {
-            constexpr u32 LEVELS = 0x020100FFu;
-            u32 even = pick_bytes(LEVELS, 0, (words[i / 2] & 0x33333333u) >> 16 * (i % 2));
-            u32 odd = pick_bytes(LEVELS, 0, (words[i / 2] >> 2 & 0x33333333u) >> 16 * (i % 2));
+            u32 levels = in_register(0x020100FFu);
+            u32 even = pick_bytes(levels, 0, (words[i / 2] & 0x33333333u) >> 16 * (i % 2));
+            u32 odd = pick_bytes(levels, 0, (words[i / 2] >> 2 & 0x33333333u) >> 16 * (i % 2));
             group.codes[2 * i] = pick_bytes(even, odd, 0x5140);
             group.codes[2 * i + 1] = pick_bytes(even, odd, 0x7362);
         }
@@ -296,13 +296,15 @@ template <int FORMAT> DEVICE void decode(float4 (&values)[8], const u8* row, int
     }
 }
 
+DEVICE u32 halves_from_bf16(u32 pair) { return to_halves(__uint_as_float(pair << 16), __uint_as_float(pair & 0xFFFF0000u)); }
+
 // A group that yields f16 pairs. Quantized ones stay as codes, and so take half the registers, until they are used.
 template <int FORMAT> struct HalfGroup {
     u32 words[is_plain(FORMAT) ? 16 : 8];
     u32 scale[2], offset[2];
 
     DEVICE void clear() {
-        UNROLL for (u32& word : words) word = 0;
+        UNROLL for (u32& word : words) word = is_plain(FORMAT) ? 0 : word;
         scale[0] = scale[1] = offset[0] = offset[1] = 0;
     }
 
@@ -312,13 +314,18 @@ template <int FORMAT> struct HalfGroup {
             load_words<16>(words, row + 64 * index);
         } else if constexpr (FORMAT == BF16) {
             load_words<16>(words, row + 64 * index);
-            UNROLL for (u32& word : words) word = to_halves(__uint_as_float(word << 16), __uint_as_float(word & 0xFFFF0000u));
+            UNROLL for (u32& word : words) word = halves_from_bf16(word);
         } else if constexpr (FORMAT == F32) {
             UNROLL for (int i = 0; i < 8; i++) {
                 float4 values = load_plain<FORMAT>(row, 8 * index + i);
                 if (remainder) values = each(values, [](float value) { return value - round_to_half(value); });
                 words[2 * i] = to_halves(values.x, values.y), words[2 * i + 1] = to_halves(values.z, values.w);
             }
+        } else if constexpr (FORMAT == Q2_0) {
+            const u8* block = row + index / 2 * block_bytes(Q2_0);
+            u32 bits[2];
+            load_words<2>(bits, block + 2 + index % 2 * 8);
+            words[0] = bits[0], words[1] = bits[1], scale[0] = load_u16(block) * 0x10001u;
         } else {
             Group group = unpack<FORMAT>(row, index);
             UNROLL for (int i = 0; i < 8; i++) words[i] = has_minimum(FORMAT) ? group.codes[i] : group.codes[i] ^ 128 * EACH_BYTE;
@@ -333,9 +340,15 @@ template <int FORMAT> struct HalfGroup {
     DEVICE u32 pair(int index) const {
         if constexpr (is_plain(FORMAT)) {
             return words[index];
+        } else if constexpr (FORMAT == Q2_0) {
+            // Each code stays where it is in its byte, which makes it 1024 + code * 4^i. Times 4^-i, less 1024 * 4^-i + 1.
+            u32 twice = pick_bytes(words[index / 8], 0, index / 2 % 4 * 0x1111);
+            u32 biased = (twice & (index % 2 ? 0x00C00030u : 0x000C0003u)) | in_register(0x64006400u);
+            u32 codes = index % 2 ? halves_fma(biased, in_register(0x24002C00u), 0xCC40D410u) : halves_fma(biased, in_register(0x34003C00u), 0xDC04E401u);
+            return halves_fma(codes, scale[0], 0);
         } else {
             // A byte under the high byte 0x64 is the f16 value 1024 + byte.
-            u32 biased = pick_bytes(words[index / 2], 0x64, index % 2 ? 0x4342 : 0x4140);
+            u32 biased = pick_bytes(words[index / 2], in_register(0x64), index % 2 ? 0x4342 : 0x4140);
             u32 codes = halves_subtract(biased, has_minimum(FORMAT) ? 0x64006400u : 0x64806480u);
             return halves_fma(codes, scale[index / 8], offset[index / 8]);
         }

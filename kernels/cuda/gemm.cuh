@@ -1,20 +1,22 @@
-// What the two tiers' products with many tokens share: which tile a block has, and where its results go.
+// What all tiers' products with many tokens share: which tile a block has, and where its results go.
 //
-// Grid: tiles of weight rows; tiles of tokens. A thread ends with "quads", four results for one token: four adjacent
-// rows, or if GATED two rows of the gate and the same two of the up matrix.
-// Constants: FORMAT, SECOND_FORMAT (of a quad's last two rows), TOKENS and QUADS of a tile, GATED, and GROUPED, for
-// experts, where a tile's tokens are a list.
+// Grid: tiles of weight rows; tiles of tokens; splits of the columns, each with its own results. A thread ends with
+// "quads", four results for one token: four adjacent rows; or if GATED two rows of the gate and the same two of the up
+// matrix. If MIXED, four quads in a row have the same rows of a mixer's four streams.
+// Constants: FORMAT, SECOND_FORMAT (of a quad's last two rows), TOKENS and QUADS of a tile, GATED, MIXED, and GROUPED,
+// for experts, where a tile's tokens are a list.
+
+// Output columns that a quad becomes.
+constexpr int QUAD_OUTPUTS = MIXED ? 1 : GATED ? 2 : 4;
 
 // The last token stands in for any beyond it.
 struct alignas(16) TileTokens {
-    u32 inputs[TOKENS];  // where each row begins, in pieces of 16 bytes
+    u32 rows[1 + GROUPED][TOKENS];
     float scales[TOKENS];
-};
 
-DEVICE int* output_rows() {
-    __shared__ int rows[TOKENS];
-    return rows;
-}
+    DEVICE const u32* inputs() const { return rows[0]; }  // where each row begins, in pieces of 16 bytes
+    DEVICE int output_row(int token) const { return rows[GROUPED][token]; }
+};
 
 struct Tile {
     const GemmProduct* product;
@@ -22,34 +24,47 @@ struct Tile {
     int first_quad;
     int first_token;
     int tokens;
+    int split;
+    int width;  // output columns
+
+    DEVICE bool has(int quad) const { return (first_quad + quad) * QUAD_OUTPUTS < width; }
 
     // The row that gives result `member` of a quad, or null beyond the last.
-    DEVICE const u8* row(int quad, int member, int columns) const {
-        int index = GATED ? 2 * (first_quad + quad) + member % 2 : 4 * (first_quad + quad) + member;
-        if (index >= product->rows) return nullptr;
-        int bytes = member < 2 ? bytes_of(FORMAT, columns) : bytes_of(SECOND_FORMAT, columns);
+    DEVICE const u8* row(const GemmArgs& args, int quad, int member) const {
+        int column = QUAD_OUTPUTS * (first_quad + quad) + member % QUAD_OUTPUTS;
+        if (column >= width) return nullptr;
+        u32 bytes = member < 2 ? bytes_of(FORMAT, args.columns) : bytes_of(SECOND_FORMAT, args.columns);
+        u32 index = (MIXED ? quad % 4 * width + column / 4 * 4 + member : column) * args.splits + split;
         return (GATED && member >= 2 ? matrices[1] : matrices[0]) + (u64)index * bytes;
     }
 };
 
-// Ends with a barrier. A tile beyond the list has no tokens.
-DEVICE Tile find_tile(const GemmArgs& args, TileTokens& list) {
+// Threads 0 to TOKENS - 1 fill the list. A tile beyond the experts' last has no tokens.
+DEVICE Tile describe_tile(const GemmArgs& args, TileTokens& list, int row_tile, int token_tile, int split, int thread) {
     int index = 0;
-    while ((int)blockIdx.x >= args.products[index].end_tile) index++;
+    while (row_tile >= args.products[index].end_tile) index++;
     const GemmProduct& product = args.products[index];
-    int first_quad = ((int)blockIdx.x - product.first_tile) * QUADS, first_token = blockIdx.y * TOKENS;
-    Tile tile = {&product, {product.weights[0], product.weights[1]}, first_quad, first_token, min(TOKENS, args.tokens - first_token)};
+    int first_quad = (row_tile - product.first_tile) * QUADS, first_token = token_tile * TOKENS;
+    Tile tile = {&product, {product.weights[0], product.weights[1]}, first_quad, first_token,
+                 min(TOKENS, args.tokens - first_token), split, product.output.width};
     if (GROUPED) {
-        ExpertTile work = args.tiles[blockIdx.y];
+        ExpertTile work = args.tiles[token_tile];
         tile.first_token = work.first, tile.tokens = work.tokens;
         UNROLL for (int side = 0; side <= GATED; side++) tile.matrices[side] = ((const u8* const*)product.weights[side])[work.expert];
     }
-    if (thread_id() < TOKENS && tile.tokens > 0) {
-        int row = tile.first_token + min(thread_id(), tile.tokens - 1);
-        if (GROUPED) row = (output_rows()[thread_id()] = args.assignments[row]) / args.outputs_per_input;
-        list.inputs[thread_id()] = (u32)row * (args.input.width / (args.input.half ? 8 : 4));
-        list.scales[thread_id()] = args.input_scale * (GATED ? 1.0f : product.scale) * (args.row_scales ? args.row_scales[row] : 1.0f);
+    if (thread < TOKENS && tile.tokens > 0) {
+        int row = tile.first_token + min(thread, tile.tokens - 1), piece_values = args.input.half ? 8 : 4;
+        if (GROUPED) row = (list.rows[GROUPED][thread] = args.assignments[row]) / args.outputs_per_input;
+        UNROLL for (int stream = 0; stream < 4 * MIXED; stream++) prefetch(args.streams + (4ull * row + stream) * tile.width + first_quad);
+        list.rows[0][thread] = (u32)row * (args.input.width / piece_values) + split * (args.columns / piece_values);
+        list.scales[thread] = args.input_scale * (GATED ? 1.0f : product.scale) * (args.row_scales ? args.row_scales[row] : 1.0f);
     }
+    return tile;
+}
+
+// The block's own tile. Ends with a barrier.
+DEVICE Tile find_tile(const GemmArgs& args, TileTokens& list) {
+    Tile tile = describe_tile(args, list, blockIdx.x, blockIdx.y, blockIdx.z, thread_id());
     __syncthreads();
     return tile;
 }
@@ -66,11 +81,11 @@ template <class ForEachToken>
 DEVICE void store_quads(const GemmArgs& args, const Tile& tile, const TileTokens& list, int quad, ForEachToken for_each_token) {
     const GemmProduct& product = *tile.product;
     Rows output = product.output;
-    int column = (tile.first_quad + quad) * (GATED ? 2 : 4), width = output.width;
+    int column = (tile.first_quad + quad) * QUAD_OUTPUTS, width = tile.width;
     if (column >= width) return;
     auto store_with = [&](auto put) {
         for_each_token([&](int token, float4 sums) {
-            int row = GROUPED ? output_rows()[token] : tile.first_token + token;
+            int row = GROUPED ? list.output_row(token) : (tile.first_token + token) * args.splits + tile.split;
             put(token < tile.tokens, row, times(sums, list.scales[token]));
         });
     };

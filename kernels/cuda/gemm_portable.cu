@@ -33,7 +33,7 @@ KERNEL(THREADS, 2) gemm_portable(ARGUMENTS(GemmArgs)) {
     if (tile.tokens <= 0) return;
 
     int columns = args.columns, slot = thread_id() % (4 * QUADS), part = thread_id() / (4 * QUADS);
-    const u8* row = tile.row(slot / 4, slot % 4, columns);
+    const u8* row = tile.row(args, slot / 4, slot % 4);
     float sums[MINE][4] = {};
     for (int column = 0; column < columns; column += STEP) {
         __syncthreads();
@@ -45,7 +45,7 @@ KERNEL(THREADS, 2) gemm_portable(ARGUMENTS(GemmArgs)) {
         }
         for (int item = thread_id(); item < tile.tokens * WORDS / 4; item += THREADS) {
             int token = item / (WORDS / 4), piece = item % (WORDS / 4), at = column + piece * STEP / (WORDS / 4);
-            const u8* from = args.input.data + 16ull * list.inputs[token] + at * (EXACT ? 4 : 2);
+            const u8* from = args.input.data + 16ull * list.inputs()[token] + at * (EXACT ? 4 : 2);
             inputs[token][piece] = at < columns ? *(const uint4*)from : make_uint4(0, 0, 0, 0);
         }
         __syncthreads();

@@ -35,7 +35,7 @@ KERNEL(THREADS, 2) gemm_wmma(ARGUMENTS(GemmArgs)) {
 
     int columns = args.columns, slot = thread_id() / 2, part = thread_id() % 2;
     int first_row = warp_id() % 4 * 32, first_token = warp_id() / 4 * 32;
-    const u8* row = tile.row(slot / 4, slot % 4, columns);
+    const u8* row = tile.row(args, slot / 4, slot % 4);
     float sums[2][2][8] = {};
     for (int column = 0; column < columns; column += STEP) {
         __syncthreads();
@@ -45,7 +45,7 @@ KERNEL(THREADS, 2) gemm_wmma(ARGUMENTS(GemmArgs)) {
         else stage_group<SECOND_FORMAT>(weights[slot] + 4 * part, row, group, inside);
         UNROLL for (int item = thread_id(); item < TOKENS * 8; item += THREADS) {
             int at = column + item % 8 * 8;
-            copy16(inputs[item / 8] + item % 8, args.input.data + 16ull * list.inputs[item / 8] + 2 * at, at < columns);
+            copy16(inputs[item / 8] + item % 8, args.input.data + 16ull * list.inputs()[item / 8] + 2 * at, at < columns);
         }
         __syncthreads();
         if (first_token >= tile.tokens) continue;

@@ -1,8 +1,8 @@
 // Several matrices times one input, for up to TOKENS tokens in a block.
 // Grid: tokens in runs of TOKENS (fastest, so that they share a read of the weights) times tiles of rows; streams.
 
-KERNEL(THREADS, TOKENS == 1 ? 2 : 1) gemv(ARGUMENTS(GemvArgs)) {
-    __shared__ float squares[TOKENS][THREADS / 32];
+KERNEL(THREADS, 2) gemv(ARGUMENTS(GemvArgs)) {
+    __shared__ float squares[THREADS / 32];
     start_next_kernel();
     int runs = divide_up(args.tokens, TOKENS), tile = blockIdx.x / runs, first_token = blockIdx.x % runs * TOKENS;
     int index = 0;
@@ -22,26 +22,17 @@ KERNEL(THREADS, TOKENS == 1 ? 2 : 1) gemv(ARGUMENTS(GemvArgs)) {
     if (args.source.norm.weight && 32 * thread_id() < columns) prefetch(args.source.norm.weight + stream * columns + 32 * thread_id());
 
     await_inputs();
-    int tokens = min(TOKENS, args.tokens - first_token);
-    _Pragma("unroll 1") for (int token = 0; token < tokens; token++) {
-        Activations to = {inputs + token * stride, shape.groups};
-        prepare_input(to, shape.plain, args.source, first_token + token, stream * columns, squares[token]);
-    }
+    int mine = warp_id() % TOKENS, prepared = min(first_token + mine, args.tokens - 1);
+    prepare_input<TOKENS>({inputs + mine * stride, shape.groups}, shape, args.source, prepared, stream * columns, squares);
     await_copies<0>();
     __syncthreads();
 
-    float factors[TOKENS];
-    UNROLL for (int token = 0; token < TOKENS; token++) {
-        factors[token] = norm_factor(args.source, squares[min(token, tokens - 1)], columns);
-        bool reports = args.norm_factors && tile == 0 && thread_id() == 0 && token < tokens;
-        if (reports) args.norm_factors[(first_token + token) * gridDim.y + stream] = factors[token];
-    }
-    weights.template multiply<TOKENS>([&](int) { return Activations{inputs, shape.groups}; }, [&](int row, const float (&sums)[TOKENS]) {
-        for (int index = weights.lane(); index < TOKENS * product.sink.streams; index += 1 << shape.lane_bits) {
-            int token = index % TOKENS;
-            float value = 0.0f;
-            UNROLL for (int i = 0; i < TOKENS; i++) value = i == token ? sums[i] * factors[i] : value;
-            if (token < tokens) deliver(product.sink, (first_token + token) * gridDim.y + stream, index / TOKENS, first_row + row, value);
+    int token = first_token + lane_id() % TOKENS, output_row = token * gridDim.y + stream;
+    float factor = norm_factor<TOKENS>(args.source, squares, columns);
+    if (args.norm_factors && tile == 0 && thread_id() < TOKENS && token < args.tokens) args.norm_factors[output_row] = factor;
+    weights.template multiply<TOKENS>([&](int) { return Activations{inputs, shape.groups}; }, [&](int row, float sum) {
+        for (int index = weights.lane(); index < TOKENS * product.sink.streams && token < args.tokens; index += 1 << shape.lane_bits) {
+            deliver(product.sink, output_row, index / TOKENS, first_row + row, sum * factor);
         }
     });
 }

@@ -22,41 +22,64 @@ struct Activations {
     DEVICE float* scales() const { return (float*)(bytes + 40 * groups) + skipped; }
 };
 
+// Q2_0's codes are cheapest to take as every fourth of sixteen, so its inputs are stored in that order.
+DEVICE bool is_interleaved(int format) { return (FORMATS >> Q2_0 & 1) && format == Q2_0; }
+
+// Quantizes a lane's eight values, with the other three lanes of their group.
+DEVICE void store_eight(const Activations& to, bool interleaved, u32 eight, bool wanted, const float4 (&x)[2]) {
+    float largest = warp_max(fmaxf(largest_magnitude(x[0]), largest_magnitude(x[1])), 4), scale = largest * (1.0f / 127);
+    float inverse = largest > 1e-30f ? 127.0f * fast_inverse(largest) : 0.0f;
+    // Adding 1.5 * 2^23 leaves the nearest integer in the low bits.
+    auto code = [&](float value) { return __float_as_uint(fmaf(value, inverse, 12582912.0f)); };
+    u32 codes[2];
+    UNROLL for (int i = 0; i < 2; i++) codes[i] = pick_bytes(pick_bytes(code(x[i].x), code(x[i].y), 0x40), pick_bytes(code(x[i].z), code(x[i].w), 0x40), 0x5410);
+    int sum = warp_sum(dot4(codes[0], EACH_BYTE, dot4(codes[1], EACH_BYTE, 0)), 2);
+    if (interleaved) {
+        bool second = eight % 2;
+        u32 kept = pick_bytes(codes[0], codes[1], second ? 0x7362 : 0x5140);
+        u32 taken = shuffle_xor(pick_bytes(codes[0], codes[1], second ? 0x5140 : 0x7362), 1);
+        codes[0] = pick_bytes(kept, taken, second ? 0x1054 : 0x5410), codes[1] = pick_bytes(kept, taken, second ? 0x3276 : 0x7632);
+    }
+    if (!wanted) return;
+    ((uint2*)(to.codes(eight / 2 % 2) + eight / 4))[eight % 2] = make_uint2(codes[0], codes[1]);
+    if (eight % 2 == 0) ((float*)to.sums())[eight / 2] = scale * sum;
+    if (eight % 4 == 0) to.scales()[eight / 4] = scale;
+}
+
 // `finish(fetch(column))` gives four values. `fetch` only loads, so a batch's loads are all in flight at once.
-template <int BATCH, class Fetch, class Finish> DEVICE void prepare(const Activations& to, bool plain, Fetch fetch, Finish finish) {
-    int quads = 8 * to.groups;
-    for (int first = 32 * warp_id(); first < quads; first += BATCH * THREADS) {
-        decltype(fetch(0)) batch[BATCH];
-        UNROLL for (int i = 0; i < BATCH; i++) batch[i] = fetch(4 * min(first + i * THREADS + lane_id(), quads - 1));
+// Warp w works for input w % INPUTS, so that several tokens take no more trips to memory than one.
+template <int BATCH, int INPUTS = 1, class Fetch, class Finish> DEVICE void prepare(const Activations& to, const RowShape& shape, Fetch fetch, Finish finish) {
+    constexpr u32 TEAM = THREADS / INPUTS;
+    u32 eights = 4 * to.groups;
+    bool plain = shape.plain, interleaved = is_interleaved(shape.format);
+    _Pragma("unroll 1") for (u32 first = (u32)warp_id() / INPUTS * 32; first < eights; first += BATCH * TEAM) {
+        decltype(fetch(0)) batch[BATCH][2];
+        UNROLL for (int i = 0; i < 2 * BATCH; i++) batch[i / 2][i % 2] = fetch(8 * min(first + i / 2 * TEAM + lane_id(), eights - 1) + i % 2 * 4);
         UNROLL for (int i = 0; i < BATCH; i++) {
-            if (first + i * THREADS >= quads) break;
-            int quad = first + i * THREADS + lane_id(), group = quad / 8;
-            float4 x = quad < quads ? finish(batch[i]) : splat(0.0f);
-            if (plain) {
-                if (quad < quads) to.values()[quad] = x;
-                continue;
-            }
-            float largest = warp_max(largest_magnitude(x), 8), scale = largest * (1.0f / 127);
-            x = times(x, largest > 1e-30f ? 127.0f * fast_inverse(largest) : 0.0f);
-            u32 codes = pick_bytes(pick_bytes(__float2int_rn(x.x), __float2int_rn(x.y), 0x40),
-                                   pick_bytes(__float2int_rn(x.z), __float2int_rn(x.w), 0x40), 0x5410);
-            int sum = warp_sum(dot4(codes, EACH_BYTE, 0), 4);
-            if (quad >= quads) continue;
-            ((u32*)(to.codes(quad / 4 % 2) + group))[quad % 4] = codes;
-            if (quad % 4 == 0) ((float*)to.sums())[quad / 4] = scale * sum;
-            if (quad % 8 == 0) to.scales()[group] = scale;
+            if (first + i * TEAM >= eights) break;
+            u32 eight = first + i * TEAM + lane_id();
+            float4 x[2] = {};
+            if (eight < eights) x[0] = finish(batch[i][0]), x[1] = finish(batch[i][1]);
+            if (!plain) store_eight(to, interleaved, eight, eight < eights, x);
+            else if (eight < eights) to.values()[2 * eight] = x[0], to.values()[2 * eight + 1] = x[1];
         }
     }
 }
 
+template <int INPUTS = 1> DEVICE void prepare_values(const Activations& to, const RowShape& shape, const float* values) {
+    prepare<INPUTS == 1 ? 2 : 3, INPUTS>(to, shape, [&](u32 column) { return *(const float4*)(values + column); }, [](float4 x) { return x; });
+}
+
 // Prepares a row of f32, times the norm's weight. The norm's division is left to `norm_factor`, which saves a barrier.
-DEVICE void prepare_input(const Activations& to, bool plain, const Source& source, int row, int first_column, float* squares) {
-    float sum = 0.0f;
+template <int INPUTS = 1>
+DEVICE void prepare_input(const Activations& to, const RowShape& shape, const Source& source, int row, int first_column, float* squares) {
     const float* values = (const float*)source.rows.data + index_of(source.rows, row, first_column);
-    const float* second = source.gated ? values + source.rows.width / 2 : source.norm.weight ? source.norm.weight + first_column : nullptr;
+    if (!source.gated && !source.norm.weight) return prepare_values<INPUTS>(to, shape, values);
+    const float* second = source.gated ? values + source.rows.width / 2 : source.norm.weight + first_column;
     struct Fetched { float4 values, second; };
-    auto fetch = [&](int column) { return Fetched{load4(values, column), second ? load4(second, column) : splat(1.0f)}; };
-    prepare<3>(to, plain, fetch, [&](Fetched fetched) {
+    auto fetch = [&](u32 column) { return Fetched{*(const float4*)(values + column), *(const float4*)(second + column)}; };
+    float sum = 0.0f;
+    prepare<INPUTS == 1 ? 1 : 2, INPUTS>(to, shape, fetch, [&](Fetched fetched) {
         float4 x = source.gated ? each(fetched.values, [](float gate) { return silu(gate); }) : fetched.values;
         sum = dot(x, x, sum);
         return times(x, fetched.second);
@@ -65,10 +88,24 @@ DEVICE void prepare_input(const Activations& to, bool plain, const Source& sourc
     if (lane_id() == 0) squares[warp_id()] = sum;
 }
 
-// For a whole warp.
-DEVICE float norm_factor(const Source& source, const float* squares, int columns) {
+// For a whole warp: lane l gets that of input l % INPUTS.
+template <int INPUTS = 1> DEVICE float norm_factor(const Source& source, const float* squares, int columns) {
     if (!source.norm.weight) return 1.0f;
-    return inverse_rms(warp_sum(squares[lane_id() % (THREADS / 32)], THREADS / 32), columns, source.norm.epsilon);
+    float sum = squares[lane_id() % (THREADS / 32)];
+    UNROLL for (int mask = THREADS / 64; mask >= INPUTS; mask >>= 1) sum += shuffle_xor(sum, mask);
+    return inverse_rms(sum, columns, source.norm.epsilon);
+}
+
+// With codes in the order of the prepared inputs, and for Q2_0 a minimum of one step.
+template <int FORMAT> DEVICE Group unpack_for_inputs(const u8* row, u32 index) {
+    if constexpr (FORMAT != Q2_0) return unpack<FORMAT>(row, index);
+    const u8* block = row + index / 2 * block_bytes(Q2_0);
+    u32 words[2];
+    load_words<2>(words, block + 2 + index % 2 * 8);
+    Group group;
+    UNROLL for (int i = 0; i < 8; i++) group.codes[i] = words[i / 4] >> 2 * (i % 4) & 3 * EACH_BYTE;
+    set_scale(group, load_half(block), load_half(block));
+    return group;
 }
 
 // This lane's share of one row's products with `COUNT` inputs, which lie one after another.
@@ -76,7 +113,8 @@ template <int FORMAT, int COUNT>
 DEVICE void multiply_row(float (&sums)[COUNT], const u8* row, const RowShape& shape, const Activations& first) {
     int lanes = 1 << shape.lane_bits, lane = thread_id() & (lanes - 1), stride = Activations::size(shape.groups, is_plain(FORMAT));
     if constexpr (is_plain(FORMAT)) {
-        _Pragma("unroll 5") for (int quad = lane; quad < 8 * shape.groups; quad += lanes) {
+        constexpr int IN_FLIGHT = COUNT <= 2 ? 5 : 2;
+        _Pragma("unroll IN_FLIGHT") for (int quad = lane; quad < 8 * shape.groups; quad += lanes) {
             float4 weights = load_plain<FORMAT>(row, quad);
             UNROLL for (int token = 0; token < COUNT; token++) {
                 sums[token] += dot(weights, first.moved(token * stride).values()[quad], 0.0f);
@@ -84,7 +122,7 @@ DEVICE void multiply_row(float (&sums)[COUNT], const u8* row, const RowShape& sh
         }
     } else {
         _Pragma("unroll 1") for (int index = lane; index < shape.groups; index += lanes) {
-            Group group = unpack<FORMAT>(row, index);
+            Group group = unpack_for_inputs<FORMAT>(row, index);
             UNROLL for (int token = 0; token < COUNT; token++) {
                 Activations input = first.moved(token * stride);
                 int dots[2];
@@ -96,13 +134,25 @@ DEVICE void multiply_row(float (&sums)[COUNT], const u8* row, const RowShape& sh
                 float product = has_two_scales(FORMAT) ? fmaf(group.scale[0], dots[0], group.scale[1] * dots[1])
                                                        : group.scale[0] * (dots[0] + dots[1]);
                 sums[token] = fmaf(product, input.scales()[index], sums[token]);
-                if constexpr (has_minimum(FORMAT)) {
+                if constexpr (has_minimum(FORMAT) || FORMAT == Q2_0) {
                     float2 x = input.sums()[index];
                     sums[token] = fmaf(-group.minimum[1], x.y, fmaf(-group.minimum[0], x.x, sums[token]));
                 }
             }
         }
     }
+}
+
+// Adds up each of the sums over runs of `lanes` lanes, and gives lane l the total of sum l % COUNT.
+template <int COUNT> DEVICE float deal_sums(float (&sums)[COUNT], int lanes) {
+    UNROLL for (int half = COUNT / 2; half; half /= 2) {
+        bool upper = lane_id() & half;
+        UNROLL for (int i = 0; i < half; i++) sums[i] = (upper ? sums[half + i] : sums[i]) + shuffle_xor(upper ? sums[i] : sums[half + i], half);
+    }
+    UNROLL for (int mask = 16; mask >= COUNT; mask >>= 1) {
+        if (mask < lanes) sums[0] += shuffle_xor(sums[0], mask);
+    }
+    return sums[0];
 }
 
 template <int VALUE> struct Constant { static constexpr int value = VALUE; };
@@ -145,7 +195,8 @@ template <class RowAt> struct RowStream {
         commit_copies();
     }
 
-    // Once the first copies have been awaited. All the lanes of row i call `emit(i, sums)` with its products.
+    // Once the first copies have been awaited. All the lanes of row i call `emit(i, sum)`, lane l with its product with
+    // input l % COUNT.
     template <int COUNT, class InputOf, class Emit> DEVICE void multiply(InputOf input_of, Emit emit) const {
         int first = (thread - lane_id()) >> shape.lane_bits, mine = lane_id() >> shape.lane_bits;
         if (first >= shape.turn_rows) return;
@@ -168,17 +219,17 @@ template <class RowAt> struct RowStream {
             sync_warp();
             if (item + shape.ring_rows < count && shape.pitch) copy(item + shape.ring_rows, slot);
             commit_copies();
-            UNROLL for (float& sum : sums) sum = warp_sum(sum, 1 << shape.lane_bits);
-            if (first + mine < count) emit(item, sums);
+            float sum = deal_sums(sums, 1 << shape.lane_bits);
+            if (first + mine < count) emit(item, sum);
             first_slot += shape.turn_rows;
             if (first_slot >= shape.ring_rows) first_slot -= shape.ring_rows;
         }
     }
 
-    // Leaves row i's one product in `results[i]`.
-    template <class InputOf> DEVICE void multiply_into(float* results, InputOf input_of) const {
-        multiply<1>(input_of, [&](int item, const float (&sums)[1]) {
-            if (lane() == 0) results[item] = sums[0];
+    // Leaves the products in `results[input, row]`.
+    template <int COUNT = 1, class InputOf> DEVICE void multiply_into(float* results, InputOf input_of) const {
+        multiply<COUNT>(input_of, [&](int item, float sum) {
+            if (lane() < COUNT) results[lane() * count + item] = sum;
         });
     }
 };

@@ -1,28 +1,27 @@
 // A decode step's experts in two kernels. Each picks the experts from the router's logits for itself, which lets the
 // second fetch its weights while the first still runs. A token's hidden row is [CHOSEN, hidden], then the shared one's.
 
-// Grid: tiles of hidden values; the chosen experts, then the shared one; tokens.
+// The shared expert's products came with the router's. Grid: tiles of hidden values; the chosen experts; tokens.
 KERNEL(THREADS, 2) experts_gate_up(ARGUMENTS(ExpertsGateUpArgs)) {
     __shared__ float squares[THREADS / 32];
     __shared__ const u8* matrices[2];
     int slot = blockIdx.y, token = blockIdx.z;
-    bool routed = slot < CHOSEN;
-    const GateUp& part = routed ? in_place(args).routed : in_place(args).shared;
-    Share share(part.rows, blockIdx.x, gridDim.x);
+    const RowShape* shapes = in_place(args).shapes;
+    Share share(args.rows, blockIdx.x, gridDim.x);
     int first_row = share.first, rows = share.count, expert = min(thread_id(), args.experts - 1);
     const u8* own[2];
-    UNROLL for (int side = 0; side < 2; side++) own[side] = routed ? ((const u8* const*)part.weights[side])[expert] : part.weights[side];
+    UNROLL for (int side = 0; side < 2; side++) own[side] = args.addresses[side][expert];
 
     // A gate and an up matrix of one format are one run of rows.
-    int sides = part.shapes[0].format == part.shapes[1].format ? 1 : 2, groups = part.shapes[0].groups;
+    int sides = shapes[0].format == shapes[1].format ? 1 : 2, groups = shapes[0].groups;
     SharedCursor cursor;
     float* results = (float*)cursor.take(8 * rows);
-    u8* rings[2] = {cursor.take_ring(part.shapes[0]), cursor.take_ring(part.shapes[1])};
-    u8* inputs[2] = {cursor.take(Activations::size(groups, part.shapes[0].plain)), cursor.next};
+    u8* rings[2] = {cursor.take_ring(shapes[0]), cursor.take_ring(shapes[1])};
+    u8* inputs[2] = {cursor.take(Activations::size(groups, shapes[0].plain)), cursor.next};
     auto input_of = [&](int side) { return Activations{side ? inputs[1] : inputs[0], groups}; };
     auto weights_of = [&](int side) {
-        u32 bytes = part.shapes[side].bytes;
-        return stream_rows(side ? rings[1] : rings[0], part.shapes[side], 2 * rows / sides, [=](int row) {
+        u32 bytes = shapes[side].bytes;
+        return stream_rows(side ? rings[1] : rings[0], shapes[side], 2 * rows / sides, [=](int row) {
             return matrices[side + (row >= rows)] + (u64)(u32)(first_row + row - (row >= rows ? rows : 0)) * bytes;
         });
     };
@@ -30,12 +29,15 @@ KERNEL(THREADS, 2) experts_gate_up(ARGUMENTS(ExpertsGateUpArgs)) {
     await_inputs();
     float logit = args.logits[token * args.experts + expert];
     _Pragma("unroll 1") for (int side = 0; side < sides; side++) {
-        prepare_input(input_of(side), part.shapes[side].plain, args.source, token, 0, squares);
+        prepare_input(input_of(side), shapes[side], args.source, token, 0, squares);
     }
-    if (routed ? rank_expert(logit, args.experts) == slot : thread_id() == 0) matrices[0] = own[0], matrices[1] = own[1];
+    if (rank_expert(logit, args.experts) == slot) matrices[0] = own[0], matrices[1] = own[1];
     __syncthreads();
     _Pragma("unroll 1") for (int side = 0; side < sides; side++) weights_of(side).start();
     start_next_kernel();  // only now, so that the next kernel finds the logits written
+    for (int column = blockIdx.x * THREADS + thread_id(), width = args.shared.width / 2; slot == 0 && column < width; column += gridDim.x * THREADS) {
+        store(args.hidden, token, CHOSEN * args.rows + column, silu(load(args.shared, token, column)) * load(args.shared, token, width + column));
+    }
     await_copies<0>();
     sync_warp();
     _Pragma("unroll 1") for (int side = 0; side < sides; side++) {
@@ -46,7 +48,7 @@ KERNEL(THREADS, 2) experts_gate_up(ARGUMENTS(ExpertsGateUpArgs)) {
     float factor = norm_factor(args.source, squares, 32 * groups);
     for (int row = thread_id(); row < rows; row += THREADS) {
         float value = silu(results[row] * factor) * results[rows + row] * factor;
-        store(args.hidden, token, slot * args.routed.rows + first_row + row, value);
+        store(args.hidden, token, slot * args.rows + first_row + row, value);
     }
 }
 
@@ -86,7 +88,7 @@ KERNEL(THREADS, 2) experts_down(ARGUMENTS(ExpertsDownArgs)) {
         }, part ? THREADS / 32 - min(divide_up(rows << args.shapes[1].lane_bits, 32), THREADS / 32) : 0);
     };
     // Where both parts take their inputs in the same form, one pass prepares them all.
-    bool joined = args.shapes[0].plain == args.shapes[1].plain;
+    bool joined = args.shapes[0].plain == args.shapes[1].plain && is_interleaved(args.shapes[0].format) == is_interleaved(args.shapes[1].format);
     int routed_groups = CHOSEN * args.shapes[0].groups, first_groups = routed_groups + (joined ? args.shapes[1].groups : 0);
     u8* first_inputs = cursor.take(Activations::size(first_groups, args.shapes[0].plain));
     auto inputs_of = [&](int part) {
@@ -97,7 +99,7 @@ KERNEL(THREADS, 2) experts_down(ARGUMENTS(ExpertsDownArgs)) {
     await_inputs();
     _Pragma("unroll 1") for (int part = 0; part < (joined ? 1 : parts); part++) {
         const float* hidden = (const float*)args.hidden.data + index_of(args.hidden, token, part * 32 * routed_groups);
-        prepare<4>(inputs_of(part), in_place(args).shapes[part].plain, [&](int column) { return load4(hidden, column); }, [](float4 x) { return x; });
+        prepare_values(inputs_of(part), in_place(args).shapes[part], hidden);
     }
     await_copies<0>();
     __syncthreads();

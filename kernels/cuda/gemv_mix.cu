@@ -1,49 +1,51 @@
 // The second half of a decode step's mixer, after `gemv` has left each stream's share of the down and inject products.
-// Constants: STREAMS, the streams. Grid: tiles of output values; tokens.
+// Constants: STREAMS, the streams; TOKENS. Grid: tiles of output values; tokens in runs of TOKENS.
 
 KERNEL(THREADS, 2) mix_up(ARGUMENTS(MixUpArgs)) {
     start_next_kernel();
     const RowShape& shape = args.shape;
-    int token = blockIdx.y, width = args.output.width, rank = 32 * shape.groups;
+    int width = args.output.width, rank = 32 * shape.groups, stride = Activations::size(shape.groups, shape.plain);
     Share share(width, blockIdx.x, gridDim.x);
-    int first = share.first, values = share.count;
+    int first = share.first, items = STREAMS * share.count;
+    auto token_of = [&](int index) { return min((int)blockIdx.y * TOKENS + index % TOKENS, args.tokens - 1); };
 
     SharedCursor cursor;
-    Activations input = {cursor.take(Activations::size(shape.groups, shape.plain)), shape.groups};
-    float* results = (float*)cursor.take(4 * STREAMS * values);
+    Activations inputs = {cursor.take(TOKENS * stride), shape.groups};
+    float* results = (float*)cursor.take(4 * TOKENS * items);
     auto column_of = [&](int item) { return item % STREAMS * width + first + item / STREAMS; };
     auto row_at = [&](int item) { return args.weights + (u64)column_of(item) * shape.bytes; };
-    auto weights = stream_rows(cursor.take_ring(shape), shape, STREAMS * values, row_at);
+    auto weights = stream_rows(cursor.take_ring(shape), shape, items, row_at);
     weights.start();
-    int item = min(thread_id(), STREAMS * values - 1);
-    int column = column_of(item);
+    int token = token_of(thread_id()), item = min(thread_id() / TOKENS, items - 1), column = column_of(item);
     float norm_weight = args.norm_weight[column];
 
     await_inputs();
     float residual = load(args.streams, token, column), factor = args.norm_factors[token * STREAMS + item % STREAMS];
-    int target = THREADS - 1 - thread_id();
+    int target = (THREADS - 1 - thread_id()) / TOKENS;
     if (args.inject && blockIdx.x == 0 && target < STREAMS) {
         float sum = 0.0f;
         UNROLL for (int stream = 0; stream < STREAMS; stream++) sum += args.inject[(token * STREAMS + stream) * STREAMS + target];
         args.inject_weights[token * STREAMS + target] = 2.0f * sigmoid(sum / STREAMS);
     }
-    prepare<1>(input, shape.plain, [&](int column) {
+    prepare<1, TOKENS>(inputs.moved(warp_id() % TOKENS * stride), shape, [&](int column) {
         float4 sum = splat(0.0f);
         UNROLL for (int stream = 0; stream < STREAMS; stream++) {
-            sum = add_scaled(sum, load4(args.down, (token * STREAMS + stream) * rank + column), 1.0f / STREAMS);
+            sum = add_scaled(sum, load4(args.down, (token_of(warp_id()) * STREAMS + stream) * rank + column), 1.0f / STREAMS);
         }
         return sum;
     }, [](float4 sum) { return each(sum, [](float x) { return silu(x); }); });
     await_copies<0>();
     __syncthreads();
-    weights.multiply_into(results, [&](int) { return input; });
+    weights.template multiply_into<TOKENS>(results, [&](int) { return inputs; });
     __syncthreads();
-    if (item == thread_id()) results[item] = sigmoid(results[item]) * residual * factor * norm_weight;
+    results += thread_id() % TOKENS * items;
+    if (thread_id() < TOKENS * items) results[item] = sigmoid(results[item]) * residual * factor * norm_weight;
     __syncthreads();
 
-    if (thread_id() < values) {
+    int value = thread_id() / TOKENS;
+    if (value < share.count) {
         float sum = 0.0f;
-        for (int stream = 0; stream < STREAMS; stream++) sum += results[STREAMS * thread_id() + stream];
-        store(args.output, token, first + thread_id(), sum / STREAMS);
+        for (int stream = 0; stream < STREAMS; stream++) sum += results[STREAMS * value + stream];
+        store(args.output, token, first + value, sum / STREAMS);
     }
 }

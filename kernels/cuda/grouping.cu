@@ -22,10 +22,9 @@ KERNEL(32 * ROUTER_WARPS, 1) cut_tiles(ARGUMENTS(CutTilesArgs)) {
     begin_kernel();
     int expert = thread_id(), count = expert < args.experts ? args.counts[expert] : 0;
     int tiles = divide_up(count, args.tile_tokens), total, first_tile = block_sum_below(tiles, total);
-    // Sizes are whole quarters of a tile, the unit in which a product skips work.
-    int quarter = args.tile_tokens / 4, quarters = divide_up(count, quarter);
+    int units = divide_up(count, args.unit);
     for (int tile = 0; tile < tiles; tile++) {
-        int first = quarters * tile / tiles * quarter, last = min(quarters * (tile + 1) / tiles * quarter, count);
+        int first = units * tile / tiles * args.unit, last = min(units * (tile + 1) / tiles * args.unit, count);
         args.tiles[first_tile + tile] = {expert, expert * args.tokens + first, last - first};
     }
     for (int tile = total + thread_id(); tile < args.tile_count; tile += blockDim.x) args.tiles[tile] = {0, 0, 0};

@@ -22,12 +22,14 @@ template <int COUNT> struct Taps {
         }
     }
 
-    // The convolution, through SiLU.
-    DEVICE float4 activate(const History& history, const StepRow& step, int row) const {
+    // The convolution, through SiLU. `input(n)` gives the channels n taps back.
+    template <class Input> DEVICE float4 activate(Input input) const {
         float4 sum = splat(0.0f);
-        UNROLL for (int tap = 0; tap < COUNT; tap++) {
-            sum = add_scaled(sum, times(weights[tap], recall(history, step, row, (COUNT - 1 - tap) * dilation, channel)), 1.0f);
-        }
+        UNROLL for (int tap = 0; tap < COUNT; tap++) sum = add_scaled(sum, times(weights[tap], input(COUNT - 1 - tap)), 1.0f);
         return each(sum, [](float x) { return silu(x); });
+    }
+
+    DEVICE float4 activate(const History& history, const StepRow& step, int row) const {
+        return activate([&](int back) { return recall(history, step, row, back * dilation, channel); });
     }
 };

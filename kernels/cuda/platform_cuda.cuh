@@ -77,6 +77,9 @@ DEVICE u32 pick_bytes(u32 low, u32 high, u32 selector) {
     return low;
 }
 
+// An instruction holds one constant. This keeps a second in one register, which ptxas would load anew for every use.
+DEVICE u32 in_register(u32 constant) { return constant + threadIdx.y; }
+
 DEVICE float fast_exp2(float x) {
     asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
     return x;
@@ -145,8 +148,9 @@ DEVICE void stream16(void* shared, const void* global) {
 #if MATRIX_TIER
     u64 policy;
     asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"((u32)__cvta_generic_to_shared(shared)),
-                 "l"(global), "l"(policy));
+    // If the address is a sum with a uniform term, ptxas 13.0 can write an illegal instruction for sm_90.
+    u32 address = (u32)__cvta_generic_to_shared(shared) | in_register(0);
+    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(address), "l"(global), "l"(policy));
 #else
     copy16(shared, global);
 #endif

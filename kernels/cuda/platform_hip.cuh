@@ -55,6 +55,8 @@ DEVICE u32 pick_bytes(u32 low, u32 high, u32 selector) {
     return __builtin_amdgcn_perm(high, low, (pairs | pairs << 4) & 0x07070707u);
 }
 
+DEVICE u32 in_register(u32 constant) { return constant; }
+
 DEVICE float fast_exp2(float x) { return __builtin_amdgcn_exp2f(x); }
 DEVICE float fast_inverse(float x) { return __builtin_amdgcn_rcpf(x); }
 

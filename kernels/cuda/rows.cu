@@ -96,15 +96,18 @@ KERNEL(THREADS, 4) activate(ARGUMENTS(ActivateArgs)) {
 KERNEL(THREADS, 4) mix_activate(ARGUMENTS(MixActivateArgs)) {
     begin_kernel();
     int row = blockIdx.x;
-    for (int column = thread_id(); column < args.hidden.width; column += THREADS) {
-        store(args.hidden, row, column, silu(load(args.down, row, column) / args.count));
-    }
+    auto mean = [&](const Rows& shares, int column) {
+        float sum = 0.0f;
+        _Pragma("unroll 4") for (int split = 0; split < args.splits; split++) sum += load(shares, row * args.splits + split, column);
+        return sum / args.count;
+    };
+    for (int column = thread_id(); column < args.hidden.width; column += THREADS) store(args.hidden, row, column, silu(mean(args.down, column)));
     if (args.inject_weights && thread_id() < args.count) {
-        args.inject_weights[row * args.count + thread_id()] = 2.0f * sigmoid(load(args.inject, row, thread_id()) / args.count);
+        args.inject_weights[row * args.count + thread_id()] = 2.0f * sigmoid(mean(args.inject, thread_id()));
     }
 }
 
-// After a mixer's second product. Grid: rows.
+// After a mixer's second product, where that does not weigh the streams itself. Grid: rows.
 KERNEL(THREADS, 4) mix_streams(ARGUMENTS(MixStreamsArgs)) {
     begin_kernel();
     int row = blockIdx.x, width = args.output.width, count = args.normed.width / width;

@@ -8,7 +8,7 @@ use strata_kernels::backend::Bandwidths;
 use strata_kernels::quant::Format;
 use strata_kernels::{conformance, gpu};
 
-use crate::settings::{DEFAULT_MODEL, Kernels, Settings};
+use crate::settings::{DEFAULT_MODEL, Settings};
 use crate::timing::{self, ProductTiming};
 use crate::{memory, weights};
 
@@ -99,7 +99,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
 
 fn list_kernels(architecture: &str, cases: &[String], settings: &Settings) -> Result<()> {
     let prefixes: Vec<&str> = cases.iter().map(String::as_str).collect();
-    let listing = gpu::compile_for(architecture, settings.kernels == Kernels::Portable, &prefixes)?;
+    let listing = gpu::compile_for(architecture, settings.kernels.tiers(), &prefixes)?;
     ensure!(!listing.kernels.is_empty(), "no conformance case begins with {}", cases.join(" or "));
     let mut out = std::io::stdout().lock();
     writeln!(out, "{architecture}, {} tier, {}", listing.tier, listing.compiler)?;

@@ -4,10 +4,10 @@ use anyhow::Result;
 use strata_kernels::Error;
 use strata_kernels::backend::Device;
 use strata_kernels::cpu::Cpu;
-use strata_kernels::gpu::{Gpu, Vendor};
+use strata_kernels::gpu::{Gpu, Tiers, Vendor};
 use strata_kernels::reference::Reference;
 
-use crate::settings::{BackendChoice, Kernels, Settings};
+use crate::settings::{BackendChoice, Settings};
 
 type Opened = strata_kernels::Result<Box<dyn Device>>;
 
@@ -17,12 +17,12 @@ pub fn open_device(settings: &Settings) -> Result<Box<dyn Device>> {
 
 /// `passed_over` hears why `auto` could not use a card that is there.
 pub fn open_device_noting(settings: &Settings, passed_over: impl FnMut(Error)) -> Result<Box<dyn Device>> {
-    Ok(choose(settings, |vendor, index| open_gpu(vendor, index, settings.kernels == Kernels::Portable), passed_over)?)
+    Ok(choose(settings, |vendor, index| open_gpu(vendor, index, settings.kernels.tiers()), passed_over)?)
 }
 
 /// `vendor` is `Cuda` or `Hip`.
-fn open_gpu(vendor: BackendChoice, index: usize, portable: bool) -> Opened {
-    Ok(Box::new(Gpu::open(if vendor == BackendChoice::Hip { Vendor::Hip } else { Vendor::Cuda }, index, portable)?))
+fn open_gpu(vendor: BackendChoice, index: usize, allowed: Tiers) -> Opened {
+    Ok(Box::new(Gpu::open(if vendor == BackendChoice::Hip { Vendor::Hip } else { Vendor::Cuda }, index, allowed)?))
 }
 
 /// A named back end works or fails. `auto` takes the first card that works, and says why it passed over any other.

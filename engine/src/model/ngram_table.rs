@@ -16,6 +16,9 @@ use crate::weights::{Tensor, Weights};
 /// Tokens whose rows a thread asks the system for before it waits for the first. Fewer do not earn a thread.
 const TOKENS_IN_FLIGHT: usize = 32;
 
+/// A row that takes longer than this has come from the disk.
+const SLOW_ROW: Duration = Duration::from_micros(40);
+
 /// The latest tokens of a sequence, newest first; enough of them that a decode step can be taken back.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct History([Option<u32>; MAX_NGRAM + MAX_DECODE_ROWS]);
@@ -119,15 +122,25 @@ impl Reader {
         }
     }
 
+    /// Asking ahead costs more than reading a row that is in RAM, so a long lookup starts to at its first slow row.
     fn read(&self, histories: &[History], embeddings: &mut [f32]) {
         let mut outputs = embeddings.chunks_exact_mut(self.config.row_width);
+        let mut asks_ahead = histories.len() <= TOKENS_IN_FLIGHT;
         for batch in histories.chunks(TOKENS_IN_FLIGHT) {
             let numbers = batch.iter().flat_map(|history| history.rows(&self.config));
             let rows: Vec<&[u8]> = numbers.map(|number| self.table.row(number)).collect();
-            rows.iter().for_each(|row| self.advise(row, Hint::Soon));
+            let resident = if asks_ahead { 0 } else { rows.iter().take_while(|row| is_quick_to_touch(row)).count() };
+            asks_ahead = resident < rows.len();
+            rows[resident..].iter().for_each(|row| self.advise(row, Hint::Soon));
             rows.iter().zip(&mut outputs).for_each(|(row, output)| self.table.format.decode(row, output));
         }
     }
+}
+
+fn is_quick_to_touch(row: &[u8]) -> bool {
+    let start = Instant::now();
+    std::hint::black_box([row[0], row[row.len() - 1]]);
+    start.elapsed() < SLOW_ROW
 }
 
 #[cfg(test)]

@@ -4,6 +4,7 @@ use std::fmt;
 use std::str::FromStr;
 
 use strata_kernels::backend::{KvType, Route};
+use strata_kernels::gpu::Tiers;
 
 use super::MAX_CONTEXT;
 
@@ -23,7 +24,18 @@ pub enum BackendChoice {
 pub enum Kernels {
     #[default]
     Auto,
+    Matrix,
     Portable,
+}
+
+impl Kernels {
+    pub fn tiers(self) -> Tiers {
+        match self {
+            Kernels::Auto => Tiers::All,
+            Kernels::Matrix => Tiers::UpToMatrix,
+            Kernels::Portable => Tiers::Portable,
+        }
+    }
 }
 
 /// The aliases are the values of `STRATA_HIP_PROMPT_F16`.

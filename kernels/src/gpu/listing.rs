@@ -4,6 +4,7 @@ use std::collections::HashSet;
 
 use sha2::{Digest, Sha256};
 
+use super::Tiers;
 use super::compile::{Cap, Toolchain, Usage, Variant};
 use super::lower::Program;
 use crate::backend::{Limits, Offload};
@@ -41,8 +42,8 @@ impl CompiledKernel {
 }
 
 /// The kernels of the conformance cases with these prefixes, or of all families if there are none.
-pub fn compile_for(architecture: &str, portable: bool, prefixes: &[&str]) -> Result<Listing> {
-    let toolchain = Toolchain::new(architecture, portable)?;
+pub fn compile_for(architecture: &str, allowed: Tiers, prefixes: &[&str]) -> Result<Listing> {
+    let toolchain = Toolchain::new(architecture, allowed)?;
     let prefixes = if prefixes.is_empty() { &EVERY_KERNEL } else { prefixes };
     let mut variants = HashSet::<Variant>::new();
     for case in conformance::cases().iter().filter(|case| prefixes.iter().any(|prefix| case.name.starts_with(prefix))) {

@@ -23,7 +23,7 @@ use std::sync::Arc;
 pub use cache::Residents;
 pub use compile::Usage;
 pub use listing::{CompiledKernel, Listing, compile_for};
-pub use tier::Tier;
+pub use tier::{Tier, Tiers};
 
 use compile::Toolchain;
 use driver::Driver;
@@ -59,13 +59,13 @@ pub struct Gpu {
 }
 
 impl Gpu {
-    /// With the best tier that the card has, or only the `portable` one.
-    pub fn open(vendor: Vendor, index: usize, portable: bool) -> Result<Gpu> {
+    /// With the best tier that the card has among those allowed.
+    pub fn open(vendor: Vendor, index: usize, allowed: Tiers) -> Result<Gpu> {
         let (backend, connect): (_, Connect) = match vendor {
             Vendor::Cuda => ("cuda", Arc::new(move || Ok(Arc::new(driver::cuda::Cuda::open(index)?)))),
             Vendor::Hip => ("hip", Arc::new(move || amd::connect(index))),
         };
-        Gpu::new(backend, connect, |architecture| Toolchain::new(architecture, portable))
+        Gpu::new(backend, connect, |architecture| Toolchain::new(architecture, allowed))
     }
 
     fn new(backend: &'static str, connect: Connect, toolchain: impl FnOnce(&str) -> Result<Toolchain>) -> Result<Gpu> {

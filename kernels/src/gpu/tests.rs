@@ -2,6 +2,7 @@
 
 use std::process::Command;
 use std::sync::Mutex;
+use std::thread;
 
 use super::cache::tests::*;
 use super::compile::{Compiler, Variant};
@@ -12,14 +13,14 @@ use crate::conformance::{assert_conforms, assert_same_bits, cases};
 use crate::quant::Format;
 
 /// The first card of either vendor.
-fn open(portable: bool) -> Gpu {
-    let found = [Vendor::Cuda, Vendor::Hip].map(|vendor| Gpu::open(vendor, 0, portable));
+fn open(allowed: Tiers) -> Gpu {
+    let found = [Vendor::Cuda, Vendor::Hip].map(|vendor| Gpu::open(vendor, 0, allowed));
     found.into_iter().find(|gpu| !matches!(gpu, Err(Error::NoDevice(_)))).expect("there is no card").unwrap()
 }
 
-fn card(tier: Tier) -> Gpu {
-    let gpu = open(tier == Tier::Portable);
-    assert_eq!(gpu.toolchain.tier == Tier::Portable, tier == Tier::Portable, "this card has no matrix units");
+fn card(allowed: Tiers) -> Gpu {
+    let gpu = open(allowed);
+    assert_eq!(gpu.toolchain.tier == Tier::Portable, allowed == Tiers::Portable, "this card has no matrix units");
     Gpu { separate_allocations: true, ..gpu }
 }
 
@@ -49,7 +50,7 @@ impl Compiler for WrongWhenCapped {
 }
 
 fn a_miscompiled_cap_is_not_used() {
-    let (mut gpu, cache) = (open(true), tempfile::tempdir().unwrap());
+    let (mut gpu, cache) = (open(Tiers::Portable), tempfile::tempdir().unwrap());
     let compiler = Arc::new(WrongWhenCapped(gpu.toolchain.compiler.clone()));
     gpu.toolchain = Toolchain { compiler, doubts_caps: false, cache: Some(cache.path().into()), ..gpu.toolchain };
     let case = cases().into_iter().find(|case| case.name == "experts/Q2_0/fused").unwrap();
@@ -86,6 +87,22 @@ fn assert_spilling_changes_no_bit(gpu: &Gpu, prefixes: &str) {
     prefixes.split(',').for_each(|prefix| assert_same_bits(gpu, &[&Spilling(gpu, 0.0), &Spilling(gpu, 0.5)], prefix));
 }
 
+/// A case's time is nearly all in compiling its kernels.
+fn assert_conforms_on_every_core(gpu: &Gpu, prefix: &str) {
+    let cases: Vec<_> = cases().into_iter().filter(|case| case.name.starts_with(prefix)).collect();
+    assert!(!cases.is_empty(), "no case's name begins with `{prefix}`");
+    let failures = Mutex::new(Vec::new());
+    thread::scope(|scope| {
+        for share in cases.chunks(cases.len().div_ceil(thread::available_parallelism().unwrap().get())) {
+            scope.spawn(|| {
+                let failed = share.iter().filter_map(|case| Some(format!("{}: {}", case.name, case.check(gpu).err()?)));
+                failed.for_each(|line| failures.lock().unwrap().push(line));
+            });
+        }
+    });
+    assert_eq!(failures.into_inner().unwrap(), [""; 0]);
+}
+
 macro_rules! on_card {
     ($($family:ident),*) => {
         mod card {
@@ -95,20 +112,26 @@ macro_rules! on_card {
                 #[test]
                 #[ignore = "needs a card with matrix units"]
                 fn matrix() {
-                    assert_conforms(&card(Tier::Matrix), concat!(stringify!($family), "/"));
+                    assert_conforms_on_every_core(&card(Tiers::UpToMatrix), concat!(stringify!($family), "/"));
+                }
+
+                #[test]
+                #[ignore = "needs a card with matrix units"]
+                fn best_tier() {
+                    assert_conforms_on_every_core(&card(Tiers::All), concat!(stringify!($family), "/"));
                 }
 
                 #[test]
                 #[ignore = "needs a card"]
                 fn portable() {
-                    assert_conforms(&card(Tier::Portable), concat!(stringify!($family), "/"));
+                    assert_conforms_on_every_core(&card(Tiers::Portable), concat!(stringify!($family), "/"));
                 }
             })*
 
             #[test]
             #[ignore = "needs a card"]
             fn whole_models_in_one_arena() {
-                super::assert_conforms(&super::open(false), "model/");
+                super::assert_conforms(&super::open(super::Tiers::All), "model/");
             }
 
             #[test]
@@ -121,13 +144,13 @@ macro_rules! on_card {
             #[ignore = "needs an NVIDIA card"]
             fn expert_cache_changes_no_bit() {
                 let cases = "experts/layers/,experts/many/Q8_0/,large/experts/,model/flash_next/Q8_0/repeats,model/flash_next/Q8_0/drafts";
-                super::assert_the_cache_changes_no_bit(&super::card(super::Tier::Matrix), cases);
+                super::assert_the_cache_changes_no_bit(&super::card(super::Tiers::All), cases);
             }
 
             #[test]
             #[ignore = "needs an NVIDIA card"]
             fn expert_cache_shares_misses_with_the_cpu() {
-                let card = super::card(super::Tier::Matrix);
+                let card = super::card(super::Tiers::All);
                 super::assert_the_cpu_can_take_misses(&card, "experts/layers/,experts/many/Q8_0/decode");
                 super::assert_misses_are_counted_and_become_hits(&card);
             }
@@ -136,7 +159,7 @@ macro_rules! on_card {
             #[ignore = "needs an NVIDIA card"]
             fn kv_pages_in_ram_change_no_bit() {
                 let cases = "attention/sparse/forked/,attention/sparse/group12/,attention/batches/f16,large/attention/sparse/";
-                super::assert_spilling_changes_no_bit(&super::card(super::Tier::Matrix), cases);
+                super::assert_spilling_changes_no_bit(&super::card(super::Tiers::All), cases);
             }
         }
     };
@@ -148,7 +171,7 @@ on_card!(embed, project, feed_forward, experts, attention, mix, delta_net, ngram
 #[test]
 #[ignore = "needs an NVIDIA card to itself"]
 fn kernels_and_graphs_fit_their_part_of_a_budget() {
-    assert_the_driver_stays_within_its_estimate(&Gpu::open(Vendor::Cuda, 0, false).unwrap());
+    assert_the_driver_stays_within_its_estimate(&Gpu::open(Vendor::Cuda, 0, Tiers::All).unwrap());
 }
 
 /// The emulated kernels keep their state in statics.
@@ -165,6 +188,12 @@ fn emulate(tier: Tier, prefixes: &str) {
 #[ignore = "needs a C++ compiler and some minutes"]
 fn emulated_matrix_tier_runs_whole_models() {
     emulate(Tier::Matrix, "model/");
+}
+
+#[test]
+#[ignore = "needs a C++ compiler and some minutes"]
+fn emulated_warpgroups_give_the_references_products() {
+    emulate(Tier::Warpgroup, "project/Q4_K/,mix/BF16,experts/Q2_0/fused,experts/tiles/Q8_0/plain");
 }
 
 #[test]
@@ -204,24 +233,36 @@ fn listings(architectures: &str) -> impl Iterator<Item = (String, Listing)> {
     let architectures = std::env::var("STRATA_ARCHITECTURES").unwrap_or(architectures.into());
     let cases = std::env::var("STRATA_CASES").unwrap_or_default();
     architectures.split(',').map(String::from).collect::<Vec<_>>().into_iter().map(move |architecture| {
-        let listing = compile_for(&architecture, false, &cases.split_terminator(',').collect::<Vec<_>>()).unwrap();
+        let listing = compile_for(&architecture, Tiers::All, &cases.split_terminator(',').collect::<Vec<_>>()).unwrap();
         println!("{architecture}: {} variants", listing.kernels.len());
-        let elsewhere = |name: &str| ["gemm_matrix", "gemm_wmma"].contains(&name) && !name.ends_with(listing.tier);
-        let is_portable_product = |name: &str| name == "gemm_portable" && listing.tier == "matrix";
+        let elsewhere = |name: &str| name.starts_with("gemm_") && !name.ends_with(listing.tier);
         for name in lower::FAMILIES.iter().map(|family| family.name).filter(|_| cases.is_empty()) {
             let built = listing.kernels.iter().any(|kernel| kernel.name.split(' ').next() == Some(name));
-            assert!(built || elsewhere(name) || is_portable_product(name), "{name} was left out");
+            assert!(built || elsewhere(name), "{name} was left out");
         }
         (architecture, listing)
     })
 }
 
 #[test]
-#[ignore = "needs NVRTC"]
+#[ignore = "needs NVRTC and nvdisasm"]
 fn every_kernel_compiles_for_nvidia() {
     for (architecture, listing) in listings("sm_75,sm_86,sm_89,sm_90,sm_120") {
         assert!(listing.kernels.iter().all(|kernel| kernel.code.starts_with(b"\x7fELF")), "{architecture}");
+        // A descriptor takes an even pair of registers: see `stream16`.
+        for kernel in listing.kernels.iter().filter(|kernel| architecture == "sm_90" && kernel.name.starts_with("gemv"))
+        {
+            assert!(!disassemble(&["nvdisasm", "-c"], kernel).contains("desc[UR1]"), "{} is miscompiled", kernel.name);
+        }
     }
+}
+
+fn disassemble(command: &[&str], kernel: &CompiledKernel) -> String {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, &kernel.code).unwrap();
+    let output = Command::new(command[0]).args(&command[1..]).arg(file.path()).output().expect(command[0]);
+    assert!(output.status.success(), "{} cannot read {}", command[0], kernel.name);
+    String::from_utf8(output.stdout).unwrap()
 }
 
 /// What a kernel's products must have become. `None` for the kernels that multiply no weights and no keys.
@@ -244,7 +285,6 @@ fn multiplier(kernel: &str) -> Option<&'static str> {
 #[test]
 #[ignore = "needs hiprtc and llvm-objdump"]
 fn every_kernel_compiles_for_amd() {
-    let file = tempfile::NamedTempFile::new().unwrap();
     for (architecture, listing) in listings("gfx1012,gfx1030,gfx1031,gfx1100,gfx1150,gfx1151,gfx1200,gfx1201") {
         for kernel in &listing.kernels {
             let name = format!("{} on {architecture}", kernel.name);
@@ -253,10 +293,7 @@ fn every_kernel_compiles_for_amd() {
                 "{name} spills"
             );
             let Some(instruction) = multiplier(&kernel.name) else { continue };
-            std::fs::write(&file, &kernel.code).unwrap();
-            let text = Command::new("llvm-objdump").arg("-d").arg(file.path()).output().unwrap().stdout;
-            let text = String::from_utf8(text).unwrap();
-            assert!(text.contains(instruction), "{name} has no {instruction}");
+            assert!(disassemble(&["llvm-objdump", "-d"], kernel).contains(instruction), "{name} has no {instruction}");
         }
     }
 }

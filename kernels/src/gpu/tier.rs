@@ -9,10 +9,21 @@ pub enum Tier {
     Portable,
     /// NVIDIA's matrix units and asynchronous copies.
     Matrix,
+    /// The matrix tier, with a prompt's products on Hopper's `wgmma`.
+    Warpgroup,
     /// The portable tier, with a prompt's products on AMD's matrix units.
     Wmma11,
     /// The same with gfx12's fragments.
     Wmma12,
+}
+
+/// The tiers that a user allows.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Tiers {
+    All,
+    /// Those that gaming cards have.
+    UpToMatrix,
+    Portable,
 }
 
 impl Tier {
@@ -23,6 +34,7 @@ impl Tier {
             return match capability {
                 ..75 => refuse("is too old: the kernels need sm_75 (RTX 20) or later; use --backend cpu"),
                 75..80 => Ok((Vendor::Cuda, Tier::Portable)),
+                90 => Ok((Vendor::Cuda, Tier::Warpgroup)),
                 80.. => Ok((Vendor::Cuda, Tier::Matrix)),
             };
         }
@@ -37,10 +49,23 @@ impl Tier {
         }
     }
 
+    pub(super) fn within(self, allowed: Tiers) -> Tier {
+        match (self, allowed) {
+            (_, Tiers::Portable) => Tier::Portable,
+            (Tier::Warpgroup, Tiers::UpToMatrix) => Tier::Matrix,
+            _ => self,
+        }
+    }
+
+    pub(super) fn has_mma(self) -> bool {
+        matches!(self, Tier::Matrix | Tier::Warpgroup)
+    }
+
     pub fn name(self) -> &'static str {
         match self {
             Tier::Portable => "portable",
             Tier::Matrix => "matrix",
+            Tier::Warpgroup => "warpgroup",
             Tier::Wmma11 | Tier::Wmma12 => "wmma",
         }
     }
@@ -48,7 +73,7 @@ impl Tier {
     /// The kernels' constant `WMMA`.
     pub(super) fn wmma(self) -> u8 {
         match self {
-            Tier::Portable | Tier::Matrix => 0,
+            Tier::Portable | Tier::Matrix | Tier::Warpgroup => 0,
             Tier::Wmma11 => 11,
             Tier::Wmma12 => 12,
         }
@@ -56,7 +81,7 @@ impl Tier {
 
     /// The shared memory that a block can have on every card of the tier.
     pub(super) fn shared_bytes(self) -> usize {
-        if self == Tier::Matrix { 99 << 10 } else { 64 << 10 }
+        if self.has_mma() { 99 << 10 } else { 64 << 10 }
     }
 }
 
@@ -67,9 +92,11 @@ mod tests {
     #[test]
     fn an_architecture_gets_its_best_tier_or_the_reason_why_none() {
         use Tier::*;
-        let tiers =
-            ["sm_75", "sm_120", "gfx1012", "gfx1031", "gfx1151", "gfx1201"].map(|name| Tier::of(name).unwrap().1);
-        assert_eq!(tiers, [Portable, Matrix, Portable, Portable, Wmma11, Wmma12]);
+        let tiers = ["sm_75", "sm_90", "sm_120", "gfx1012", "gfx1031", "gfx1151", "gfx1201"]
+            .map(|name| Tier::of(name).unwrap().1);
+        assert_eq!(tiers, [Portable, Warpgroup, Matrix, Portable, Portable, Wmma11, Wmma12]);
+        let gaming = tiers.map(|tier| tier.within(Tiers::UpToMatrix));
+        assert_eq!(gaming, [Portable, Matrix, Matrix, Portable, Portable, Wmma11, Wmma12]);
         let refused =
             [("sm_61", "too old"), ("gfx90a", "64 lanes"), ("gfx1010", "dot products"), ("gfx1300", "no architecture")];
         for (name, reason) in refused {

@@ -15,7 +15,7 @@ use rtc::Rtc;
 pub use source::{Entry, Family, Variant};
 pub use usage::Usage;
 
-use super::{Tier, Vendor};
+use super::{Tier, Tiers, Vendor};
 use crate::Result;
 use crate::quant::Format;
 
@@ -64,11 +64,10 @@ pub struct Toolchain {
 }
 
 impl Toolchain {
-    /// The vendor's compiler, with the architecture's best tier or only the `portable` one.
-    pub fn new(architecture: &str, portable: bool) -> Result<Toolchain> {
+    /// The vendor's compiler, with the architecture's best tier among those allowed.
+    pub fn new(architecture: &str, allowed: Tiers) -> Result<Toolchain> {
         let (vendor, best) = Tier::of(architecture)?;
-        let tier = if portable { Tier::Portable } else { best };
-        let toolchain = Toolchain::with(Arc::new(Rtc::load(vendor)?), architecture, tier);
+        let toolchain = Toolchain::with(Arc::new(Rtc::load(vendor)?), architecture, best.within(allowed));
         Ok(Toolchain { doubts_caps: vendor == Vendor::Hip, ..toolchain })
     }
 
@@ -103,7 +102,9 @@ impl Toolchain {
         let source = variant.source(self.compiler.platform(), self.tier, cap);
         // An entry is the log, a NUL, and the code.
         let entry = self.remembered(variant.family.name, &source, || {
-            let (code, log) = self.compiler.compile(variant, &source, &self.architecture)?;
+            // NVIDIA's name for a target with instructions that later cards lack.
+            let target = self.architecture.clone() + if variant.family.name == "gemm_warpgroup" { "a" } else { "" };
+            let (code, log) = self.compiler.compile(variant, &source, &target)?;
             Ok([log.as_bytes(), &[0], &code].concat())
         })?;
         let end = entry.iter().position(|&byte| byte == 0).expect("the cache has checked the entry's digest");

@@ -64,7 +64,7 @@ impl Variant {
     }
 
     pub fn source(&self, platform: &str, tier: Tier, cap: Cap) -> String {
-        let (matrix, wmma, capped) = (u8::from(tier == Tier::Matrix), tier.wmma(), u8::from(cap == Cap::Capped));
+        let (matrix, wmma, capped) = (u8::from(tier.has_mma()), tier.wmma(), u8::from(cap == Cap::Capped));
         let mut source = format!("#define MATRIX_TIER {matrix}\n#define WMMA {wmma}\n#define CAPPED {capped}\n");
         source.extend([platform, &STRUCTS]);
         for (name, value) in [("PAGE_TOKENS", PAGE_TOKENS)].iter().chain(&self.constants) {

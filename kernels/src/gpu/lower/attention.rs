@@ -104,7 +104,7 @@ impl Tiling {
 
     /// As large as the registers and the tier's shared memory allow.
     fn shared_keys(width: usize, masked: bool, tier: Tier) -> Tiling {
-        let portable = tier != Tier::Matrix;
+        let portable = !tier.has_mma();
         Tiling {
             single: false,
             masked,

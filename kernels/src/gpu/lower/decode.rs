@@ -6,7 +6,7 @@ use super::program::{Weights, format_bits};
 use super::{Launch, Lifetime, Lowering};
 use crate::Result;
 use crate::gpu::abi::{Ptr, Rows, Sink, StepRow, device_structs, family};
-use crate::network::{Embed, Experts, FeedForward, Project};
+use crate::network::{Embed, Experts, FeedForward, Gated, Matrix, Project};
 
 family!(EMBED = "embed", ["formats.cuh"], { embed(EmbedArgs) });
 family!(GEMV_EXPERTS = "gemv_experts", ["formats.cuh", "routing.cuh", "gemv.cuh"], {
@@ -22,21 +22,17 @@ device_structs! {
         scale: f32,
     }
 
-    /// The gate, then the up matrix. Routed experts have tables of addresses in place of weights.
-    #[derive(Default)]
-    struct GateUp {
-        weights: [Ptr<u8>; 2],
-        shapes: [RowShape; 2],
-        rows: i32,
-    }
-
     struct ExpertsGateUpArgs {
         source: Source,
-        routed: GateUp,
-        shared: GateUp,
+        /// Of each expert's gate, then of its up matrix.
+        addresses: [Ptr<Ptr<u8>>; 2],
+        shapes: [RowShape; 2],
+        /// The shared expert's gate results, then its up results; no columns if there is none.
+        shared: Rows,
         hidden: Rows,
         logits: Ptr<f32>,
         experts: i32,
+        rows: i32,
     }
 
     struct ExpertsDownArgs {
@@ -56,6 +52,10 @@ device_structs! {
 
 /// The router's keys, which go beyond what is set aside for fixed arrays.
 const ROUTER_BYTES: usize = 2048;
+
+/// These bound the shared memory that a block takes for its results.
+const MOST_HIDDEN_ROWS: usize = 1024;
+const MOST_DOWN_ROWS: usize = 128;
 
 /// What `SharedCursor` may add for alignment.
 const PADDING: usize = 32;
@@ -80,13 +80,18 @@ impl Lowering<'_> {
         self.gemv(source, &products, true)
     }
 
-    pub(super) fn feed_forward_decode(&mut self, op: &FeedForward) -> Result<()> {
-        let [gate, up, down] =
-            [&op.weights.gate, &op.weights.up, &op.weights.down].map(|matrix| self.program.matrix(matrix));
+    /// Scratch that holds a gate's results and then an up matrix's in each row, with the products that fill it.
+    fn gate_and_up(&mut self, weights: &Gated<Matrix>) -> (Rows, [(Weights, Sink); 2]) {
+        let [gate, up] = [&weights.gate, &weights.up].map(|matrix| self.program.matrix(matrix));
         let both = self.scratch_rows(Lifetime::Op, self.rows, 2 * gate.rows, false);
         let second_half = Rows { data: both.data.skip(gate.rows * size_of::<f32>()), ..both };
-        let source = self.source(&op.input);
-        self.gemv(source, &[(gate, Sink::store(both)), (up, Sink::store(second_half))], true)?;
+        (both, [(gate, Sink::store(both)), (up, Sink::store(second_half))])
+    }
+
+    pub(super) fn feed_forward_decode(&mut self, op: &FeedForward) -> Result<()> {
+        let ((both, products), source) = (self.gate_and_up(&op.weights), self.source(&op.input));
+        self.gemv(source, &products, true)?;
+        let down = self.program.matrix(&op.weights.down);
         let sink = self.sink(&op.output, down.rows);
         self.gemv(Source { rows: both, gated: true, ..Source::default() }, &[(down, sink)], false)
     }
@@ -95,40 +100,36 @@ impl Lowering<'_> {
         let source = self.source(&op.input);
         let logits = self.scratch_rows(Lifetime::Op, self.rows, op.router.rows, false);
         let mut products = vec![(self.program.exact_matrix(&op.router), Sink::store(logits))];
-        let mut shared_gate = Rows::default();
+        let (mut shared_gate, mut shared) = (Rows::default(), Rows::default());
         if let Some(gate) = op.shared.as_ref().and_then(|shared| shared.gate.as_ref()) {
             shared_gate = self.scratch_rows(Lifetime::Op, self.rows, 1, false);
             products.push((self.program.exact_matrix(gate), Sink::store(shared_gate)));
         }
+        if let Some((both, pair)) = op.shared.as_ref().map(|shared| self.gate_and_up(&shared.weights)) {
+            shared = both;
+            products.extend(pair);
+        }
         self.gemv(source, &products, false)?;
         self.announce(op, source.rows, logits.data.cast())?;
 
-        let routed = self.routed_weights(op);
-        let shared = op.shared.as_ref().map(|shared| {
-            [&shared.weights.gate, &shared.weights.up, &shared.weights.down].map(|matrix| self.program.matrix(matrix))
-        });
-        let formats = format_bits(routed.iter().chain(shared.iter().flatten()).map(|weights| weights.format));
+        let [gate, up, down] = self.routed_weights(op);
+        let shared_down = op.shared.as_ref().map(|shared| self.program.matrix(&shared.weights.down));
+        let formats = format_bits([gate, up, down].iter().chain(&shared_down).map(|weights| weights.format));
         let constants = [&[("FORMATS", formats)], &routing_constants(op)?[..]].concat();
-        let width = op.chosen * routed[0].rows + shared.map_or(0, |shared| shared[0].rows);
+        let width = op.chosen * gate.rows + shared.width as usize / 2;
         let hidden = self.scratch_rows(Lifetime::Op, self.rows, width, false);
         let (experts, logits) = (op.router.rows as i32, logits.data.cast());
 
-        let slots = op.chosen + usize::from(shared.is_some());
-        let tiles = (self.program.processors / slots)
-            .clamp(1, routed[0].rows.min(shared.map_or(usize::MAX, |shared| shared[0].rows)));
-        let (routed_part, routed_bytes) = self.gate_up(&routed, tiles);
-        let (shared_part, shared_bytes) = shared.map(|shared| self.gate_up(&shared, tiles)).unwrap_or_default();
-        let launch = Launch::new([tiles, slots, self.rows], THREADS).spread(true);
-        let arguments = ExpertsGateUpArgs { source, routed: routed_part, shared: shared_part, hidden, logits, experts };
-        self.launch(
-            (&GEMV_EXPERTS, "experts_gate_up"),
-            &constants,
-            launch.shared(routed_bytes.max(shared_bytes)),
-            &arguments,
-        )?;
+        // Every block pays for picking its experts, so all are resident at once. One row leaves room for the next launch.
+        let blocks_per_row = (self.program.processors * self.rows.min(2) / self.rows).max(1);
+        let tiles = (blocks_per_row / op.chosen).max(gate.rows.div_ceil(MOST_HIDDEN_ROWS)).min(gate.rows);
+        let (shapes, bytes) = self.gate_up_shapes(&gate, &up, gate.rows.div_ceil(tiles));
+        let (addresses, rows) = ([gate.address.cast(), up.address.cast()], gate.rows as i32);
+        let arguments = ExpertsGateUpArgs { source, addresses, shapes, shared, hidden, logits, experts, rows };
+        let launch = Launch::new([tiles, op.chosen, self.rows], THREADS).shared(bytes).spread(self.rows == 1);
+        self.launch((&GEMV_EXPERTS, "experts_gate_up"), &constants, launch, &arguments)?;
 
-        let (down, shared_down) = (routed[2], shared.map(|shared| shared[2]));
-        let tiles = self.program.processors.min(down.rows);
+        let tiles = blocks_per_row.max(down.rows.div_ceil(MOST_DOWN_ROWS)).min(down.rows);
         let (shapes, bytes) = self.down_shapes(&down, shared_down.as_ref(), down.rows.div_ceil(tiles), op.chosen);
         let arguments = ExpertsDownArgs {
             hidden,
@@ -146,9 +147,9 @@ impl Lowering<'_> {
         self.add_cpu_results(op, arguments.sink)
     }
 
-    /// With the shared memory that a block takes.
-    fn gate_up(&self, [gate, up, _]: &[Weights; 3], tiles: usize) -> (GateUp, usize) {
-        let (rows, sides) = (gate.rows.div_ceil(tiles), if gate.format == up.format { 1 } else { 2 });
+    /// For a block with `rows` of each, with the shared memory that it takes.
+    fn gate_up_shapes(&self, gate: &Weights, up: &Weights, rows: usize) -> ([RowShape; 2], usize) {
+        let sides = if gate.format == up.format { 1 } else { 2 };
         let inputs: usize = [gate, up][..sides].iter().map(|weights| input_bytes(weights, weights.columns)).sum();
         let fixed = inputs + 2 * rows * size_of::<f32>() + PADDING;
         let room = self.shared_limit().saturating_sub(fixed + ROUTER_BYTES) / sides;
@@ -156,8 +157,7 @@ impl Lowering<'_> {
         let shape = |weights: &Weights| RowShape::new(weights, 2 * rows / sides, weights.columns, room).with_turns(2);
         let shapes =
             [shape(gate), RowShape { ring_bytes: if sides == 2 { shape(up).ring_bytes } else { 0 }, ..shape(up) }];
-        let part = GateUp { weights: [gate.address, up.address], shapes, rows: gate.rows as i32 };
-        (part, fixed + (shapes[0].ring_bytes + shapes[1].ring_bytes) as usize)
+        (shapes, fixed + (shapes[0].ring_bytes + shapes[1].ring_bytes) as usize)
     }
 
     /// Of the routed experts and the shared one, with the shared memory that a block takes.

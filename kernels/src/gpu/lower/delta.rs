@@ -1,7 +1,7 @@
 //! The gated delta net: token by token in a decode step, and in its chunked form for a prompt.
 
 use super::history::{Filter, History, reach};
-use super::{Launch, Lifetime, Lowering};
+use super::{Launch, Lifetime, Lowering, require};
 use crate::Result;
 use crate::backend::MAX_DECODE_ROWS;
 use crate::gpu::abi::{Ptr, Rows, Scaling, StepRow, device_structs, family};
@@ -99,11 +99,12 @@ impl Lowering<'_> {
 
     fn delta_chunks(&mut self, op: &DeltaNet, arguments: DeltaArgs) -> Result<()> {
         let (rows, spans, width) = (self.rows, self.rows.div_ceil(SPAN), op.head_width);
+        require(op.convolution.dilation == 1, || "a delta net that convolves adjacent tokens".into())?;
         let all_heads = 2 * op.key_heads + op.value_heads;
         let arguments = DeltaArgs {
             mixed: self.scratch_rows(Lifetime::Delivery, rows, all_heads * width, true),
             spans: self.scratch_for(Lifetime::Delivery, spans * op.value_heads),
-            reads: self.scratch_for(Lifetime::Delivery, rows * op.value_heads * width),
+            reads: self.scratch_for(Lifetime::Delivery, spans * SPAN * op.value_heads * width),
             ..arguments
         };
         let warps = if width.is_multiple_of(64) { 4 } else { 2 };

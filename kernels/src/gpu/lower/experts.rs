@@ -1,10 +1,10 @@
 //! A prompt's experts: route in f32, group the tokens by expert, and run each group as one tile of a product.
 
-use super::gemm::{ExpertTile, Groups, NARROW_TILE, Product, Staged};
+use super::gemm::{ExpertTile, Groups, Product, Staged};
 use super::prompt::Delivery;
+use super::tiles::{ExpertTiling, NARROW_TILE};
 use super::{Launch, Lifetime, Lowering, require};
 use crate::Result;
-use crate::gpu::Tier;
 use crate::gpu::abi::{Ptr, Rows, device_structs, family};
 use crate::gpu::queue::Stop;
 use crate::network::Experts;
@@ -32,6 +32,8 @@ device_structs! {
         experts: i32,
         tokens: i32,
         tile_tokens: i32,
+        /// Every tile but an expert's last has a multiple of this many tokens.
+        unit: i32,
         tile_count: i32,
     }
 }
@@ -68,7 +70,7 @@ impl Lowering<'_> {
             products.push(Product::new(self.program.exact_matrix(gate), shared_gate));
         }
         // Two f16 terms for each value come close to f32's accuracy on the matrix units.
-        let split = self.program.tier == Tier::Matrix;
+        let split = self.program.tier.has_mma();
         let exact = self.scratch_rows(Lifetime::Op, self.rows, op.router.columns * if split { 2 } else { 1 }, split);
         let input = self.stage_streams(op.input.buffer, op.input.norm.as_ref(), 1, exact)?;
         self.gemm(if split { Staged { rows: exact, ..input } } else { Staged::scaled(exact, 1.0) }, &products, None)?;
@@ -78,14 +80,14 @@ impl Lowering<'_> {
     /// The groups, and each assignment's weight.
     fn group(&mut self, op: &Experts, logits: Ptr<f32>, formats: [Format; 3]) -> Result<(Groups, Ptr<f32>)> {
         let (constants, experts, assigned) = (routing_constants(op)?, op.router.rows, self.rows * op.chosen);
-        let tile_tokens = self.tile_tokens(&formats, true, assigned / experts >= NARROW_TILE * 3 / 4);
+        let ExpertTiling { tokens: tile_tokens, unit } = self.expert_tiling(formats, assigned / experts);
         // Every expert may end with a tile that is not full.
         let most_tiles = |tile_tokens: usize| assigned / tile_tokens + experts.min(assigned);
         let route = RouteArgs {
             logits,
             weights: self.scratch_for(Lifetime::Delivery, assigned),
             assignments: self.scratch(experts * self.rows),
-            counts: self.program.expert_counts(experts),
+            counts: self.program.counters("expert counts", experts),
             experts: experts as i32,
             tokens: self.rows as i32,
         };
@@ -98,6 +100,7 @@ impl Lowering<'_> {
             experts: route.experts,
             tokens: route.tokens,
             tile_tokens: tile_tokens as i32,
+            unit: unit as i32,
             tile_count: tile_count as i32,
         };
         self.launch((&GROUPING, "cut_tiles"), &constants, Launch::new([1], experts.next_multiple_of(32)), &cut)?;

@@ -125,6 +125,12 @@ impl Lowering<'_> {
         Source { rows: self.buffer(input.buffer), norm: self.scaling(input.norm.as_ref()), gated: false }
     }
 
+    /// How many tokens share a block's read of its weights, if each one's input takes these bytes.
+    pub(super) fn tokens_in_a_block(&self, input_bytes: usize) -> usize {
+        let fits = |tokens: &usize| *tokens < 2 * self.rows && tokens * input_bytes <= self.shared_limit() / 2;
+        [4, 2].into_iter().find(fits).unwrap_or(1)
+    }
+
     pub(super) fn gemv(&mut self, source: Source, products: &[(Weights, Sink)], spread: bool) -> Result<()> {
         self.gemv_by_stream(source, products, 1, Ptr::default(), spread)
     }
@@ -140,12 +146,12 @@ impl Lowering<'_> {
         let (limit, columns) = (self.shared_limit(), products[0].0.columns / streams);
         let widest =
             products.iter().map(|(weights, _)| input_bytes(weights, columns)).max().expect("there is a product");
-        let fits = |tokens: &usize| *tokens < 2 * self.rows && tokens * widest <= limit / 2;
-        let tokens = [4, 2].into_iter().find(fits).unwrap_or(1);
+        let tokens = self.tokens_in_a_block(widest);
+        let runs = self.rows.div_ceil(tokens);
 
         for products in products.chunks(MOST_PRODUCTS) {
             let matrices: Vec<_> = products.iter().map(|&(weights, _)| weights).collect();
-            let shares = share_out(&matrices, (self.program.processors / streams).max(1));
+            let shares = share_out(&matrices, (self.program.processors / (streams * runs)).max(1));
             let mut arguments =
                 GemvArgs { source, products: Default::default(), norm_factors, tokens: self.rows as i32 };
             let (mut tiles, mut shared) = (0, 0);
@@ -164,8 +170,7 @@ impl Lowering<'_> {
                 };
                 (tiles, shared) = (end_tile, shared.max(inputs + shape.ring_bytes as usize));
             }
-            let launch =
-                Launch::new([tiles * self.rows.div_ceil(tokens), streams], THREADS).shared(shared).spread(spread);
+            let launch = Launch::new([tiles * runs, streams], THREADS).shared(shared).spread(spread);
             self.launch(
                 (&GEMV, "gemv"),
                 &[("FORMATS", self.program.dense_formats), ("TOKENS", tokens)],

@@ -24,6 +24,7 @@ device_structs! {
         inject: Ptr<f32>,
         inject_weights: Ptr<f32>,
         shape: RowShape,
+        tokens: i32,
     }
 
     struct MixActivateArgs {
@@ -32,6 +33,8 @@ device_structs! {
         hidden: Rows,
         inject_weights: Ptr<f32>,
         count: i32,
+        /// Rows of `down` and of `inject` that add up to a token's.
+        splits: i32,
     }
 
     struct MixStreamsArgs {
@@ -53,21 +56,29 @@ impl Lowering<'_> {
 
     pub(super) fn mix_prompt(&mut self, op: &Mix) -> Result<()> {
         let normed = self.stage_streams(op.streams, Some(&op.norm), op.count, Rows::default())?;
-        let down = self.results(Lifetime::Op, self.rows, op.down.rows);
-        let inject = self.results(Lifetime::Op, self.rows, op.count);
+        let mut matrices = op.inject.iter().map(|(matrix, _)| matrix).chain([&op.down]);
+        let splits = if matrices.all(|matrix| splits_by_stream(matrix, op.count)) { op.count } else { 1 };
+        let down = self.results(Lifetime::Op, self.rows * splits, op.down.rows);
+        let inject = self.results(Lifetime::Op, self.rows * splits, op.count);
         let mut products = vec![Product::new(self.program.matrix(&op.down), down)];
         products.extend(op.inject.iter().map(|(matrix, _)| Product::new(self.program.matrix(matrix), inject)));
-        self.gemm(normed, &products, None)?;
+        self.gemm(Staged { splits, ..normed }, &products, None)?;
 
         let hidden = self.scratch_rows(Lifetime::Op, self.rows, op.down.rows, true);
-        let activate =
-            MixActivateArgs { down, inject, hidden, inject_weights: self.inject_weights(op), count: op.count as i32 };
+        let (inject_weights, count, splits) = (self.inject_weights(op), op.count as i32, splits as i32);
+        let activate = MixActivateArgs { down, inject, hidden, inject_weights, count, splits };
         self.launch((&ROWS, "mix_activate"), &[], Launch::new([self.rows], prompt::THREADS), &activate)?;
 
-        let up = Product::new(self.program.matrix(&op.up), self.results(Lifetime::Delivery, self.rows, op.up.rows));
-        self.gemm(Staged::scaled(hidden, 1.0), &[up], None)?;
-        let streams =
-            MixStreamsArgs { up: up.output, normed: normed.rows, output: self.program.written(op.output, false) };
+        let (hidden, up) = (Staged::scaled(hidden, 1.0), self.program.matrix(&op.up));
+        let output = self.program.written(op.output, false);
+        // On these tiles four neighbouring lanes can weigh four streams themselves.
+        if op.count == 4 && self.program.tier.has_mma() {
+            let product = Product { streams: Some(normed.rows.data.cast()), ..Product::new(up, output) };
+            return self.gemm(hidden, &[product], None);
+        }
+        let up = Product::new(up, self.results(Lifetime::Delivery, self.rows, op.up.rows));
+        self.gemm(hidden, &[up], None)?;
+        let streams = MixStreamsArgs { up: up.output, normed: normed.rows, output };
         self.launch((&ROWS, "mix_streams"), &[], Launch::new([self.rows], prompt::THREADS), &streams)
     }
 
@@ -91,9 +102,12 @@ impl Lowering<'_> {
         self.gemv_by_stream(source, &products, count, norm_factors, false)?;
 
         let up = self.program.matrix(&op.up);
-        let tiles = self.program.processors.max(width.div_ceil(gemv::THREADS / count)).min(width);
+        let input_bytes = gemv::input_bytes(&up, up.columns);
+        let tokens = self.tokens_in_a_block(input_bytes);
+        // A thread finishes each product.
+        let tiles = self.program.processors.max(width.div_ceil(gemv::THREADS / (count * tokens))).min(width);
         let tile_values = width.div_ceil(tiles);
-        let fixed = gemv::input_bytes(&up, up.columns) + (count * tile_values * size_of::<f32>()).next_multiple_of(16);
+        let fixed = tokens * input_bytes + (tokens * count * tile_values * size_of::<f32>()).next_multiple_of(16);
         let shape = RowShape::new(&up, count * tile_values, up.columns, self.shared_limit().saturating_sub(fixed));
         let arguments = MixUpArgs {
             streams: source.rows,
@@ -105,11 +119,13 @@ impl Lowering<'_> {
             inject: inject.data.cast(),
             inject_weights: self.inject_weights(op),
             shape,
+            tokens: self.rows as i32,
         };
-        let launch = Launch::new([tiles, self.rows], gemv::THREADS).shared(fixed + shape.ring_bytes as usize);
+        let launch =
+            Launch::new([tiles, self.rows.div_ceil(tokens)], gemv::THREADS).shared(fixed + shape.ring_bytes as usize);
         self.launch(
             (&GEMV_MIX, "mix_up"),
-            &[("FORMATS", format_bits([up.format])), ("STREAMS", count)],
+            &[("FORMATS", format_bits([up.format])), ("STREAMS", count), ("TOKENS", tokens)],
             launch,
             &arguments,
         )

@@ -16,6 +16,7 @@ mod program;
 mod prompt;
 mod sample;
 mod spill;
+mod tiles;
 
 pub use handoff::{CacheRegions, Mailbox};
 pub use program::Program;
@@ -30,7 +31,7 @@ use crate::backend::Route;
 use crate::network::{Buffer, Norm, Op, Output};
 use crate::{Error, Result};
 
-pub static FAMILIES: [&Family; 20] = [
+pub static FAMILIES: [&Family; 21] = [
     &attention::APPEND,
     &attention::ATTENTION,
     &decode::EMBED,
@@ -40,6 +41,7 @@ pub static FAMILIES: [&Family; 20] = [
     &experts::GROUPING,
     &gemm::GEMM_MATRIX,
     &gemm::GEMM_PORTABLE,
+    &gemm::GEMM_WARPGROUP,
     &gemm::GEMM_WMMA,
     &gemv::GEMV,
     &handoff::HANDOFF,
@@ -74,6 +76,8 @@ struct Launch {
     threads: usize,
     shared: usize,
     spread: bool,
+    /// A block may take more shared memory than other cards of the tier have.
+    whole_processor: bool,
 }
 
 impl Launch {
@@ -83,11 +87,16 @@ impl Launch {
             threads,
             shared: 0,
             spread: false,
+            whole_processor: false,
         }
     }
 
     fn shared(self, shared: usize) -> Launch {
         Launch { shared, ..self }
+    }
+
+    fn whole_processor(self, shared: usize) -> Launch {
+        Launch { shared, whole_processor: true, ..self }
     }
 
     /// See [`Shape::spread`]. Two such launches in a row do not overlap, so it is for the long ones.
@@ -165,12 +174,13 @@ impl Lowering<'_> {
         &mut self,
         (family, entry): (&'static Family, &str),
         constants: &[(&'static str, usize)],
-        Launch { grid, threads, shared, spread }: Launch,
+        Launch { grid, threads, shared, spread, whole_processor }: Launch,
         arguments: &A,
     ) -> Result<()> {
         let index = family.entries.iter().position(|known| known.name == entry).expect("the family lists this kernel");
         assert!(std::any::type_name::<A>().ends_with(family.entries[index].arguments), "{entry} takes other arguments");
-        if shared > self.shared_limit() || grid[1].max(grid[2]) > usize::from(u16::MAX) {
+        let limit = if whole_processor { tiles::WHOLE_PROCESSOR_BYTES } else { self.shared_limit() };
+        if shared > limit || grid[1].max(grid[2]) > usize::from(u16::MAX) {
             return Err(Error::Unsupported(format!(
                 "the model or the chunk is too large for the GPU kernel {entry}: it would take {shared} bytes of shared \
                  memory and a grid of {grid:?}"

@@ -72,7 +72,9 @@ fn dense_formats(op: &Op) -> Vec<Format> {
         Op::Project(op) => op.products.iter().map(|(matrix, _)| matrix.format).collect(),
         Op::FeedForward(op) => vec![op.weights.gate.format, op.weights.up.format, op.weights.down.format],
         Op::Experts(op) => {
-            op.shared.iter().flat_map(|shared| &shared.gate).chain([&op.router]).map(exact_format).collect()
+            let exact = op.shared.iter().flat_map(|shared| &shared.gate).chain([&op.router]).map(exact_format);
+            let shared = op.shared.iter().flat_map(|shared| [shared.weights.gate.format, shared.weights.up.format]);
+            exact.chain(shared).collect()
         }
         Op::Mix(op) => {
             let format = |matrix: &Matrix| if splits_by_stream(matrix, op.count) { matrix.format } else { Format::F32 };
@@ -240,11 +242,11 @@ impl Program {
         Pages { table: self.named("pages", self.limits.sequences * per_sequence), per_sequence: per_sequence as i32 }
     }
 
-    /// A count for each expert, which is 0 between uses.
-    pub(super) fn expert_counts(&mut self, experts: usize) -> Ptr<i32> {
-        let bytes = experts * size_of::<i32>();
+    /// Kernels leave them at 0 between uses.
+    pub(super) fn counters(&mut self, name: &'static str, count: usize) -> Ptr<i32> {
+        let bytes = count * size_of::<i32>();
         let zeros = || Some(Contents::Bytes(vec![0; bytes].into()));
-        Ptr::new(self.memory.place(Key::OfOp("counts", experts), Kind::Scratch, bytes, zeros))
+        Ptr::new(self.memory.place(Key::OfOp(name, count), Kind::Scratch, bytes, zeros))
     }
 
     /// An operation's cache, with `count` values for each page.

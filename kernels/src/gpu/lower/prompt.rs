@@ -82,7 +82,7 @@ impl Lowering<'_> {
         }
         let norm = self.scaling(norm);
         self.settle(Staging { source, norm, halves, exact, row_scales, streams: streams as i32 })?;
-        Ok(Staged { rows: halves, row_scales, scale: 1.0 })
+        Ok(Staged { row_scales, ..Staged::scaled(halves, 1.0) })
     }
 
     fn stage(&mut self, input: &Input) -> Result<Staged> {
@@ -148,7 +148,8 @@ impl Lowering<'_> {
         let hidden = self.scratch_rows(Lifetime::Op, rows, gate.rows, true);
         let results = self.results(Lifetime::Delivery, rows, down.rows.max(2 * gate.rows));
         if fused {
-            self.gemm(input, &[Product { weights: gate, up: Some(up), output: hidden, scale: HIDDEN_SCALE }], groups)?;
+            let product = Product { up: Some(up), scale: HIDDEN_SCALE, ..Product::new(gate, hidden) };
+            self.gemm(input, &[product], groups)?;
         } else {
             // The down product's results come later, so their scratch serves until then.
             let gate_results = Rows { width: hidden.width, ..results };

@@ -1,0 +1,79 @@
+// What the products on NVIDIA's matrix units share. Weights go from their blocks straight to registers.
+//
+// The order of a sum's terms is free as long as both sides agree. So of 128 columns, lane t of each four takes the whole
+// t-th group of 32, which is what a format unpacks at once, and the tokens' columns are taken in the same order.
+// A warp has 8 quads of rows and all the tile's tokens.
+
+constexpr int STEP = 128;  // columns
+constexpr int TOKEN_BYTES = 2 * STEP;
+
+// How a row's blocks lie in shared memory.
+template <int KIND> struct Slab {
+    // Columns that are staged at once: a step, or a whole block where that is longer.
+    static constexpr int COLUMNS = block_values(KIND) > STEP ? block_values(KIND) : STEP, BYTES = bytes_of(KIND, COLUMNS);
+    static constexpr bool ALIGNED = block_bytes(KIND) % 16 == 0 || is_plain(KIND);
+    // Pieces of 16 bytes that hold those columns wherever they begin. An odd pitch spreads the rows over the banks.
+    static constexpr int PIECES = divide_up(ALIGNED ? BYTES : BYTES + 15, 16), PITCH = 16 * (PIECES | 1);
+
+    // All the pieces are copied even at the end of a row, which saves working out how many are left.
+    DEVICE static const u8* first_piece(const u8* row, u32 column) {
+        u64 start = (u64)row + column / COLUMNS * BYTES;
+        return (const u8*)(ALIGNED ? start : start & ~15ull);
+    }
+
+    // This lane's group of the step at `column`.
+    DEVICE static void read(HalfGroup<KIND>& group, const u8* slab, const u8* row, u32 column, u32 columns, bool remainder = false) {
+        u32 mine = column + lane_id() % 4 * 32, skew = ALIGNED ? 0 : ((u32)(u64)row + column / COLUMNS * BYTES) & 15;
+        group.read(slab + skew, mine % COLUMNS / 32, remainder);
+        if (COLUMNS == STEP && mine >= columns) group.clear();
+    }
+};
+
+// An input twice as wide as the matrix holds two terms of a sum, and both meet the same weights. F32 weights are then
+// two terms as well, and their second meets the input's first.
+DEVICE int terms_of(const GemmArgs& args) { return args.input.width == args.splits * args.columns ? 1 : FORMAT == F32 ? 3 : 2; }
+
+// [first or last two rows of the quad, eight tokens, place in a tile of sums]
+typedef float Sums[2][TOKENS / 8][4];
+
+DEVICE int token_of(int index) { return index / 2 * 8 + lane_id() % 4 * 2 + index % 2; }
+
+DEVICE float4 quad_of(const Sums& sums, int index) {
+    int eight = index / 2, i = index % 2;
+    return make_float4(sums[0][eight][i], sums[0][eight][2 + i], sums[1][eight][i], sums[1][eight][2 + i]);
+}
+
+// Weighs four columns of this lane's stream, and adds up the streams so that each lane is left with one column.
+DEVICE void store_mixed(const GemmArgs& args, const Tile& tile, const Sums& sums) {
+    constexpr int BATCH = 16;
+    int column = tile.first_quad + thread_id() / 4, stream = column % 4;
+    if (column >= tile.width) return;
+    const u16* normed = args.streams + (4ull * tile.first_token + stream) * tile.width + column - stream;
+    float* output = (float*)tile.product->output.data + (u64)tile.first_token * tile.width + column;
+    UNROLL for (int first = 0; first < TOKENS / 4; first += BATCH) {
+        uint2 batch[BATCH];
+        UNROLL for (int i = 0; i < BATCH; i++) batch[i] = *(const uint2*)(normed + (u32)(4 * tile.width * min(token_of(first + i), tile.tokens - 1)));
+        UNROLL for (int i = 0; i < BATCH; i++) {
+            float4 x = times(each(quad_of(sums, first + i), [](float sum) { return sigmoid(sum); }), from_halves(batch[i]));
+            float low = (stream & 2 ? x.z : x.x) + shuffle_xor(stream & 2 ? x.x : x.z, 8);
+            float high = (stream & 2 ? x.w : x.y) + shuffle_xor(stream & 2 ? x.y : x.w, 8);
+            float total = (stream & 1 ? high : low) + shuffle_xor(stream & 1 ? low : high, 4);
+            if (token_of(first + i) < tile.tokens) output[(u32)(token_of(first + i) * tile.width)] = 0.25f * total;
+        }
+    }
+}
+
+DEVICE void store_sums(const GemmArgs& args, const Tile& tile, const TileTokens& list, Sums& sums) {
+    if constexpr (MIXED) {
+        if (args.rounds) {
+            UNROLL for (int i = 0; i < TOKENS; i++) sums[i % 2][i / 8][i / 2 % 4] = round_to_half(sums[i % 2][i / 8][i / 2 % 4]);
+        }
+        return store_mixed(args, tile, sums);
+    }
+    store_quads(args, tile, list, thread_id() / 4, [&](auto visit) {
+        UNROLL for (int index = 0; index < TOKENS / 4; index++) {
+            if (GROUPED && index % 8 == 0 && 4 * index >= tile.tokens) break;
+            visit(token_of(index), quad_of(sums, index));
+        }
+    });
+}

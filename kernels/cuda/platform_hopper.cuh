@@ -1,0 +1,81 @@
+// What only the warpgroup tier uses: barriers in shared memory, and `wgmma`. The emulator has its own of each.
+
+#ifdef __CUDA_ARCH__
+DEVICE u32 shared_address(const void* pointer) { return (u32)__cvta_generic_to_shared(pointer); }
+
+// A phase ends when the expected number of threads have arrived. What they wrote before is then visible to who awaits it.
+struct Barrier {
+    u64 state;
+
+    DEVICE void expect(int threads) { asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(threads) : "memory"); }
+    DEVICE void arrive() { asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(shared_address(this)) : "memory"); }
+
+    // Arrives when this thread's copies have landed, and does not wait for that.
+    DEVICE void arrive_after_copies() {
+        asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(this)) : "memory");
+    }
+
+    DEVICE void arrive_as_warp() {
+        sync_warp();
+        if (lane_id() == 0) arrive();
+    }
+
+    // Phases count from 0. The one after `phase` must not have ended.
+    DEVICE void await(u32 phase) {
+        asm volatile("{ .reg .pred ended; AGAIN: mbarrier.try_wait.parity.shared.b64 ended, [%0], %1; @!ended bra AGAIN; }"
+                     ::"r"(shared_address(this)), "r"(phase % 2) : "memory");
+    }
+};
+
+// `copy16` from `index * stride` bytes further on. As one statement it is not spread over registers ahead of its loop.
+DEVICE void copy16_if(bool wanted, void* shared, const void* global, u32 index, u32 stride) {
+    asm volatile("{ .reg .pred wanted; .reg .b64 from; setp.ne.u32 wanted, %0, 0; mad.wide.u32 from, %3, %4, %2;"
+                 "@wanted cp.async.cg.shared.global [%1], [from], 16; }"
+                 ::"r"((u32)wanted), "r"(shared_address(shared)), "l"(global), "r"(index), "r"(stride));
+}
+
+// Warpgroups share out the block's registers.
+template <int COUNT> DEVICE void raise_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+template <int COUNT> DEVICE void lower_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+
+// Comes between a thread's writes to shared memory and the barrier after which `wgmma` reads them.
+DEVICE void publish_to_matrix_units() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+#define SUMS_16 "%0, %1, %2, %3, %4, %5, %6, %7"
+#define SUMS_32 SUMS_16 ", %8, %9, %10, %11, %12, %13, %14, %15"
+#define SUMS_48 SUMS_32 ", %16, %17, %18, %19, %20, %21, %22, %23"
+#define SUMS_64 SUMS_48 ", %24, %25, %26, %27, %28, %29, %30, %31"
+#define SUMS_80 SUMS_64 ", %32, %33, %34, %35, %36, %37, %38, %39"
+#define SUMS_96 SUMS_80 ", %40, %41, %42, %43, %44, %45, %46, %47"
+#define SUMS_112 SUMS_96 ", %48, %49, %50, %51, %52, %53, %54, %55"
+#define SUMS_128 SUMS_112 ", %56, %57, %58, %59, %60, %61, %62, %63"
+#define EIGHT_SUMS(i) "+f"(sums[i][0]), "+f"(sums[i][1]), "+f"(sums[i][2]), "+f"(sums[i][3]), \
+                      "+f"(sums[i + 1][0]), "+f"(sums[i + 1][1]), "+f"(sums[i + 1][2]), "+f"(sums[i + 1][3])
+#define FOUR_PAIRS(i) "r"(a[i][0]), "r"(a[i][1]), "r"(a[i][2]), "r"(a[i][3])
+#define WGMMA(n, pairs, offset) \
+    "add.u64 tile, %80, " #offset "; wgmma.mma_async.sync.aligned.m64n" #n "k16.f32.f16.f16 {" SUMS_##n "}, {" pairs "}, tile, adds, 1, 1, 0;"
+#define START_IF(n)                                                                                               \
+    if constexpr (COUNT == n)                                                                                     \
+        asm volatile("{ .reg .b64 tile; .reg .pred adds; setp.eq.u32 adds, 0, 0; wgmma.fence.sync.aligned;"       \
+                     WGMMA(n, "%64, %65, %66, %67", 0) WGMMA(n, "%68, %69, %70, %71", 2)                          \
+                     WGMMA(n, "%72, %73, %74, %75", 4) WGMMA(n, "%76, %77, %78, %79", 6)                          \
+                     "wgmma.commit_group.sync.aligned; }"                                                         \
+                     : EIGHT_SUMS(0), EIGHT_SUMS(2), EIGHT_SUMS(4), EIGHT_SUMS(6), EIGHT_SUMS(8), EIGHT_SUMS(10), \
+                       EIGHT_SUMS(12), EIGHT_SUMS(14)                                                             \
+                     : FOUR_PAIRS(0), FOUR_PAIRS(1), FOUR_PAIRS(2), FOUR_PAIRS(3), "l"(descriptor)                \
+                     : "memory");
+
+// Starts, for each of four warps, sums[16, COUNT] += a[16, 64] . b[COUNT, 64]^T, with fragments as in `multiply_tiles`.
+// `b` is aligned to 1,024 bytes, and has piece p of row r at 128 r + 16 (p ^ r % 8).
+template <int COUNT> DEVICE void start_products(float (&sums)[16][4], const u32 (&a)[4][4], const u8* b) {
+    // In units of 16 bytes: the start, an unused stride, and that of eight rows. Then the 128-byte swizzle.
+    u64 descriptor = shared_address(b) % (1 << 18) / 16 | 1 << 16 | 64ull << 32 | 1ull << 62;
+    START_IF(16) START_IF(32) START_IF(48) START_IF(64) START_IF(80) START_IF(96) START_IF(112) START_IF(128)
+}
+
+// Until then the operands are in use.
+DEVICE void await_products(float (&sums)[16][4]) {
+    asm volatile("wgmma.wait_group.sync.aligned 0;"
+                 : EIGHT_SUMS(0), EIGHT_SUMS(2), EIGHT_SUMS(4), EIGHT_SUMS(6), EIGHT_SUMS(8), EIGHT_SUMS(10), EIGHT_SUMS(12), EIGHT_SUMS(14)::"memory");
+}
+#endif
