@@ -55,7 +55,9 @@ DEVICE Tile describe_tile(const GemmArgs& args, TileTokens& list, int row_tile, 
     if (thread < TOKENS && tile.tokens > 0) {
         int row = tile.first_token + min(thread, tile.tokens - 1), piece_values = args.input.half ? 8 : 4;
         if (GROUPED) row = (list.rows[GROUPED][thread] = args.assignments[row]) / args.outputs_per_input;
-        UNROLL for (int stream = 0; stream < 4 * MIXED; stream++) prefetch(args.streams + (4ull * row + stream) * tile.width + first_quad);
+        UNROLL for (int sector = 0; sector < MIXED * QUADS / 4; sector++) {
+            prefetch(args.streams + (4ull * row + sector % 4) * tile.width + first_quad + sector / 4 * 16);
+        }
         list.rows[0][thread] = (u32)row * (args.input.width / piece_values) + split * (args.columns / piece_values);
         list.scales[thread] = args.input_scale * (GATED ? 1.0f : product.scale) * (args.row_scales ? args.row_scales[row] : 1.0f);
     }

@@ -45,7 +45,7 @@ DEVICE float4 quad_of(const Sums& sums, int index) {
 
 // Weighs four columns of this lane's stream, and adds up the streams so that each lane is left with one column.
 DEVICE void store_mixed(const GemmArgs& args, const Tile& tile, const Sums& sums) {
-    constexpr int BATCH = 16;
+    constexpr int BATCH = 8;
     int column = tile.first_quad + thread_id() / 4, stream = column % 4;
     if (column >= tile.width) return;
     const u16* normed = args.streams + (4ull * tile.first_token + stream) * tile.width + column - stream;

@@ -34,7 +34,7 @@ struct Pipeline {
     PairRing<FORMAT> first;
     PairRing<SECOND_FORMAT> second;
     Work works[WORKS];
-    Barrier landed[STAGES], ordered[STAGES], released[STAGES], started[2], listed;
+    Barrier landed[STAGES], ordered[STAGES], released[STAGES], listed;
     int next_tiles[2];
 };
 
@@ -130,19 +130,16 @@ DEVICE void order_tiles(Pipeline& pipeline, const GemmArgs& args) {
 // Tokens are multiplied in whole units.
 constexpr int UNIT = GROUPED ? 16 : 64;
 
-// Calls `started` half way, which gives the other team time to wake.
-template <int FEWEST = UNIT, int MOST = TOKENS, class Started>
-DEVICE void multiply_tokens(float (&sums)[TOKENS / 8][4], const u32 (&a)[2][4][4], const u8* from, int tokens, Started started) {
+template <int FEWEST = UNIT, int MOST = TOKENS>
+DEVICE void multiply_tokens(float (&sums)[TOKENS / 8][4], const u32 (&a)[2][4][4], const u8* from, int tokens) {
     constexpr int MIDDLE = (FEWEST + MOST) / (2 * UNIT) * UNIT;
     if constexpr (FEWEST == MOST) {
-        start_products<MOST>(sums, a[0], from);
-        started();
-        start_products<MOST>(sums, a[1], from + HALF_BYTES);
+        UNROLL for (int half = 0; half < 2; half++) start_products<MOST>(sums, a[half], from + half * HALF_BYTES);
         await_products(sums);
     } else if (tokens <= MIDDLE) {
-        multiply_tokens<FEWEST, MIDDLE>(sums, a, from, tokens, started);
+        multiply_tokens<FEWEST, MIDDLE>(sums, a, from, tokens);
     } else {
-        multiply_tokens<MIDDLE + UNIT, MOST>(sums, a, from, tokens, started);
+        multiply_tokens<MIDDLE + UNIT, MOST>(sums, a, from, tokens);
     }
 }
 
@@ -164,29 +161,24 @@ template <int KIND> DEVICE void unpack_pair(u32 (&a)[2][4][4], PairRing<KIND>& r
     }
 }
 
-// Left alone, the two teams unpack at the same time and then queue for the matrix units. So they take turns.
 DEVICE void multiply_work(Pipeline& pipeline, const GemmArgs& args, int team) {
-    for (u32 count = 0, step = 0, turns = 0;; count++) {
+    for (u32 count = 0, step = 0;; count++) {
         pipeline.ordered[step % STAGES].await(step / STAGES);
         const Work& work = pipeline.works[count % WORKS];
         int tokens = shuffle(work.tile.tokens, 0), column = 0;
         if (tokens <= 0) return;
-        bool both_have_rows = ballot(work.tile.has(QUADS / 2));
+        bool has_rows = ballot(work.tile.has(team * QUADS / 2));
         const u8* rows[4];
         UNROLL for (int member = 0; member < 4; member++) rows[member] = work.tile.row(args, thread_id() / 4, member);
         auto multiply = [&](float (&sums)[TOKENS / 8][4], auto& ring, int first_member) {
             u32 a[2][4][4];
             unpack_pair(a, ring, rows + first_member, step, column, args.columns);
-            if (both_have_rows && turns + team > 0) pipeline.started[1 - team].await(turns + team - 1);
-            multiply_tokens(sums, a, pipeline.tokens[step % STAGES], tokens, [&] {
-                if (both_have_rows && lane_id() == 0) pipeline.started[team].arrive();
-            });
-            turns += both_have_rows;
+            multiply_tokens(sums, a, pipeline.tokens[step % STAGES], tokens);
         };
         Sums sums = {};
         _Pragma("unroll 1") for (int left = steps_of(args); left; left--, step++) {
             pipeline.ordered[step % STAGES].await(step / STAGES);
-            if (both_have_rows || team == 0) multiply(sums[0], pipeline.first, 0), multiply(sums[1], pipeline.second, 2);
+            if (has_rows) multiply(sums[0], pipeline.first, 0), multiply(sums[1], pipeline.second, 2);
             pipeline.released[step % STAGES].arrive_as_warp();
             column = column + STEP < args.columns ? column + STEP : 0;
         }
@@ -202,7 +194,6 @@ KERNEL(THREADS, 1) gemm_warpgroup(ARGUMENTS(GemmArgs)) {
         pipeline.landed[thread_id()].expect(TEAM);
         pipeline.ordered[thread_id()].expect(TEAM / 32);
         pipeline.released[thread_id()].expect(2 * TEAM / 32);
-        if (thread_id() < 2) pipeline.started[thread_id()].expect(TEAM / 32);
         if (thread_id() == 0) pipeline.listed.expect(TEAM);
     }
     __syncthreads();

@@ -1,13 +1,13 @@
 // A decode step's experts in two kernels. Each picks the experts from the router's logits for itself, which lets the
 // second fetch its weights while the first still runs. A token's hidden row is [CHOSEN, hidden], then the shared one's.
 
-// The shared expert's products came with the router's. Grid: tiles of hidden values; the chosen experts; tokens.
+// The shared expert's products came with the router's. Grid: tiles of hidden values, dealt to the chosen experts; tokens.
 KERNEL(THREADS, 2) experts_gate_up(ARGUMENTS(ExpertsGateUpArgs)) {
     __shared__ float squares[THREADS / 32];
     __shared__ const u8* matrices[2];
-    int slot = blockIdx.y, token = blockIdx.z;
+    int slot = blockIdx.x % CHOSEN, tile = blockIdx.x / CHOSEN, tiles = divide_up(gridDim.x - slot, CHOSEN), token = blockIdx.y;
     const RowShape* shapes = in_place(args).shapes;
-    Share share(args.rows, blockIdx.x, gridDim.x);
+    Share share(args.rows, tile, tiles);
     int first_row = share.first, rows = share.count, expert = min(thread_id(), args.experts - 1);
     const u8* own[2];
     UNROLL for (int side = 0; side < 2; side++) own[side] = args.addresses[side][expert];
@@ -35,7 +35,7 @@ KERNEL(THREADS, 2) experts_gate_up(ARGUMENTS(ExpertsGateUpArgs)) {
     __syncthreads();
     _Pragma("unroll 1") for (int side = 0; side < sides; side++) weights_of(side).start();
     start_next_kernel();  // only now, so that the next kernel finds the logits written
-    for (int column = blockIdx.x * THREADS + thread_id(), width = args.shared.width / 2; slot == 0 && column < width; column += gridDim.x * THREADS) {
+    for (int column = tile * THREADS + thread_id(), width = args.shared.width / 2; slot == 0 && column < width; column += tiles * THREADS) {
         store(args.hidden, token, CHOSEN * args.rows + column, silu(load(args.shared, token, column)) * load(args.shared, token, width + column));
     }
     await_copies<0>();

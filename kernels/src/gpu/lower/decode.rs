@@ -122,11 +122,11 @@ impl Lowering<'_> {
 
         // Every block pays for picking its experts, so all are resident at once. One row leaves room for the next launch.
         let blocks_per_row = (self.program.processors * self.rows.min(2) / self.rows).max(1);
-        let tiles = (blocks_per_row / op.chosen).max(gate.rows.div_ceil(MOST_HIDDEN_ROWS)).min(gate.rows);
-        let (shapes, bytes) = self.gate_up_shapes(&gate, &up, gate.rows.div_ceil(tiles));
+        let tiles = blocks_per_row.clamp(op.chosen * gate.rows.div_ceil(MOST_HIDDEN_ROWS), op.chosen * gate.rows);
+        let (shapes, bytes) = self.gate_up_shapes(&gate, &up, gate.rows.div_ceil(tiles / op.chosen));
         let (addresses, rows) = ([gate.address.cast(), up.address.cast()], gate.rows as i32);
         let arguments = ExpertsGateUpArgs { source, addresses, shapes, shared, hidden, logits, experts, rows };
-        let launch = Launch::new([tiles, op.chosen, self.rows], THREADS).shared(bytes).spread(self.rows == 1);
+        let launch = Launch::new([tiles, self.rows], THREADS).shared(bytes).spread(self.rows == 1);
         self.launch((&GEMV_EXPERTS, "experts_gate_up"), &constants, launch, &arguments)?;
 
         let tiles = blocks_per_row.max(down.rows.div_ceil(MOST_DOWN_ROWS)).min(down.rows);
