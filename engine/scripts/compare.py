@@ -2,35 +2,21 @@
 """Times Strata and llama.cpp on one GGUF file, in turns, and prints the ratios with their ranges over the rounds.
 
 Both read random tokens, are fed random tokens in decode, and drop a run that warms up. llama.cpp gets its best prompt
-rate and its best decode rate among the batch sizes, even if they come from different ones. Needs llama-cpp-python, or
+rate and its best decode rate among the settings, even if they come from different ones. Needs llama-cpp-python, or
 for the CPU a llama-bench program.
 """
 
 import argparse
-import importlib
 import json
 import multiprocessing
-import random
 import statistics
 import subprocess
 import sys
-import time
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-
-@dataclass(frozen=True)
-class Rates:
-    """Tokens per second."""
-
-    prompt: float
-    decode: float
-
-
-def best(candidates: list[Rates]) -> Rates:
-    return Rates(max(rates.prompt for rates in candidates), max(rates.decode for rates in candidates))
+from peer import Rates, best_rates
 
 
 def output_of(command: list[object]) -> Any:
@@ -43,9 +29,10 @@ def output_of(command: list[object]) -> Any:
 def time_strata(options: argparse.Namespace) -> dict[int, Rates]:
     lengths = ",".join(map(str, options.prompts))
     sizes = ["--prompts", lengths, "--decode", options.decode, "--runs", options.runs, "--threads", options.threads]
-    report = output_of(
-        [options.strata, "bench", "--model", options.model, "--backend", options.backend, "--json", *sizes]
-    )
+    flags = ["--backend", options.backend, *sizes]
+    flags += ["--vram-budget-mib", options.vram_budget_mib] if options.vram_budget_mib else []
+    report = output_of([options.strata, "bench", "--model", options.model, "--json", *flags])
+    print(f"Strata: loaded in {report['load_s']:.1f} s", file=sys.stderr)
     return {row["prompt_tokens"]: Rates(row["prompt_tps"], row["decode_tps"]) for row in report["rows"]}
 
 
@@ -63,64 +50,12 @@ def time_llama_bench(options: argparse.Namespace) -> dict[int, Rates]:
     return rates
 
 
-def time_context(llama: Any, context: Any, vocabulary: int, length: int, options: argparse.Namespace) -> Rates:
-    def step(tokens: Any, count: int) -> None:
-        if llama.llama_decode(context, llama.llama_batch_get_one(tokens, count)):
-            raise SystemExit("llama.cpp could not run a batch")
-        llama.llama_get_logits_ith(context, -1)  # waits for the result
-
-    def draw(count: int) -> Any:
-        return (llama.llama_token * count)(*random.choices(range(vocabulary), k=count))
-
-    runs = []
-    for _ in range(options.runs + 1):
-        prompt, feed = draw(length), [draw(1) for _ in range(options.decode)]
-        llama.llama_memory_clear(llama.llama_get_memory(context), False)
-        began = time.perf_counter()
-        step(prompt, length)
-        turned = time.perf_counter()
-        for token in feed:
-            step(token, 1)
-        runs.append(Rates(length / (turned - began), options.decode / (time.perf_counter() - turned)))
-    return Rates(statistics.median(run.prompt for run in runs[1:]), statistics.median(run.decode for run in runs[1:]))
-
-
-def time_llama_package(options: argparse.Namespace) -> dict[int, Rates]:
-    sys.path.insert(0, str(options.peer))
-    llama = importlib.import_module("llama_cpp")
-    silence = llama.llama_log_callback(lambda *_: None)
-    llama.llama_log_set(silence, None)
-    llama.llama_backend_init()
-    loading = llama.llama_model_default_params()
-    loading.n_gpu_layers = 0 if options.backend == "cpu" else 999
-    model = llama.llama_model_load_from_file(bytes(options.model), loading)
-    if not model:
-        raise SystemExit(f"{options.model}: llama.cpp could not load it")
-    vocabulary = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(model))
-    rates = {}
-    for length in options.prompts:
-        candidates = []
-        for batch in sorted({min(batch, length) for batch in options.batches}):
-            settings = llama.llama_context_default_params()
-            settings.n_ctx = settings.n_batch = length + options.decode
-            settings.n_ubatch, settings.n_outputs_max = batch, 1
-            settings.n_threads = settings.n_threads_batch = options.threads
-            context = llama.llama_init_from_model(model, settings)
-            if not context:
-                raise SystemExit(f"llama.cpp could not make a context for {length} tokens in batches of {batch}")
-            candidates.append(time_context(llama, context, vocabulary, length, options))
-            llama.llama_free(context)
-            print(f"llama.cpp, {length} tokens in batches of {batch}: {candidates[-1]}", file=sys.stderr)
-        rates[length] = best(candidates)
-    return rates
-
-
 def time_peer(options: argparse.Namespace) -> dict[int, Rates]:
     if options.peer.is_file():
         return time_llama_bench(options)
     # A process of its own gives the card back when it ends.
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        return process.submit(time_llama_package, options).result()
+        return process.submit(best_rates, options).result()
 
 
 def main() -> None:
@@ -138,7 +73,13 @@ def main() -> None:
     parser.add_argument("--runs", type=int, default=3, help="in each round")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--threads", type=int, default=multiprocessing.cpu_count())
+    parser.add_argument("--vram-budget-mib", type=int, help="experts stay in RAM; nothing else may use the first card")
+    parser.add_argument(
+        "--shares", type=float, nargs="+", default=[0, 0.5, 0.95], help="of misses, for llama.cpp's CPU"
+    )
     options = parser.parse_args()
+    if options.vram_budget_mib and (options.peer.is_file() or options.backend != "cuda"):
+        parser.error("--vram-budget-mib needs --backend cuda, and llama-cpp-python as the peer")
 
     ours, theirs = [], []
     for turn in range(2 * options.rounds):
