@@ -85,7 +85,7 @@ def main() -> None:
             return dict(json.loads(subprocess.check_output(command)))
 
         if not oracle.exists():
-            score("--backend", "reference", "--save", oracle)
+            score("--backend", "reference", "--prefill", str(POSITIONS), "--save", oracle)
         for route in args.routes:
             scores = score("--backend", args.backend, "--oracle", oracle, *ROUTES[route].split())
             print(f"Strata, {route}: mean KL {scores['mean_kl']:.3g}", flush=True)
