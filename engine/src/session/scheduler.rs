@@ -163,6 +163,7 @@ impl Runner {
             self.tokenizer.end_tokens().iter().copied().filter(|&token| (token as usize) < facts.vocabulary);
         // A further row brings its own experts, and a CPU has little arithmetic to spare.
         let row_cost = match (self.model.device().free_vram, facts.has_experts) {
+            (Some(_), true) if self.model.traffic().is_none() => 0.3,
             (_, true) => 0.45,
             (None, false) => 0.3,
             (Some(_), false) => 0.2,
