@@ -246,7 +246,9 @@ fn home_path(before: &str, found: &Captures) -> Option<String> {
 }
 
 fn unix_path(before: &str, found: &Captures) -> Option<String> {
-    home_path(before, found).filter(|_| !PUBLIC_ROOTS.contains(&&found["root"]))
+    // People keep models on this RAM disk.
+    let is_public = PUBLIC_ROOTS.contains(&&found["root"]) && !found["x"].starts_with("/dev/shm/");
+    home_path(before, found).filter(|_| !is_public)
 }
 
 /// Six pairs of decimal digits with dashes are more likely a date and a time.

@@ -15,6 +15,7 @@ const PRIVATE: &[(&str, &str)] = &[
     ("/mnt/c/Users/john/q8.gguf", "<path>/q8.gguf"),
     ("/run/media/alice/disk/q8.gguf", "<path>/q8.gguf"),
     ("/root/models/q8.gguf", "<path>/q8.gguf"),
+    ("--model /dev/shm/alice/q8.gguf", "--model <path>/q8.gguf"),
     ("../../home/alice/strata", "..<path>/strata"),
     ("file:///home/alice/q8.gguf", "file:<path>/q8.gguf"),
     (r"D:\Alice Smith\models\q8.gguf", "<path>/q8.gguf"),
