@@ -1,6 +1,6 @@
 // A product with many tokens on Hopper's `wgmma`. Blocks stay resident and draw tiles from a counter.
 //
-// Each step passes through a ring of STAGES in shared memory, and through three teams of whole warpgroups: one copies
+// Each step passes through a ring of STAGES in shared memory, and through four teams, each a warpgroup: one copies
 // tokens and weights, one puts the tokens' columns in the weights' order, and two unpack and multiply.
 
 constexpr int TEAM = 128, THREADS = 4 * TEAM;
