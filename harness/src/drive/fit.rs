@@ -5,6 +5,11 @@ use super::Fault;
 /// No tokenizer makes fewer tokens of our text than one for this many bytes.
 pub const MAX_BYTES_PER_TOKEN: usize = 12;
 
+/// A search ends as soon as it is exact, so these bound only the rare slow one, and one whose length cannot be reached.
+pub const FREE_TRIES: usize = 64;
+/// Where each count runs the prompt.
+pub const COSTLY_TRIES: usize = 24;
+
 /// Each is one more token in most vocabularies, for when one more character gives two.
 const FILLERS: [&str; 4] = [" a", ".", "7", "\n"];
 
@@ -74,11 +79,19 @@ mod tests {
     use super::*;
 
     fn fitted(target: u32, tries: usize, tokenizer: impl Fn(&str) -> usize) -> u32 {
-        let text = strata_suites::notes(target.into(), target as usize * MAX_BYTES_PER_TOKEN);
+        fitted_with(target.into(), target, tries, tokenizer)
+    }
+
+    fn fitted_with(seed: u64, target: u32, tries: usize, tokenizer: impl Fn(&str) -> usize) -> u32 {
+        let text = strata_suites::notes(seed, target as usize * MAX_BYTES_PER_TOKEN);
         let count = async |cut: &Cut| Ok(40 + tokenizer(&cut.of(&text)) as u32);
         let (cut, tokens) = fit(target, tries, count).now_or_never().unwrap().unwrap();
         assert_eq!(tokens, 40 + tokenizer(&cut.of(&text)) as u32);
         tokens
+    }
+
+    fn words(text: &str) -> usize {
+        text.split_whitespace().count()
     }
 
     fn pieces(text: &str) -> usize {
@@ -87,13 +100,19 @@ mod tests {
 
     #[test]
     fn lengths_are_exact_under_unlike_tokenizers() {
-        let words = |text: &str| text.split_whitespace().count();
         let two_for_a_long_word = |text: &str| words(text) + 2 * text.split(' ').filter(|word| word.len() > 6).count();
         for target in (41..3000).step_by(97).chain([4095, 4096, 4097]) {
             for tokenizer in [&str::len as &dyn Fn(&str) -> usize, &words, &pieces, &two_for_a_long_word] {
-                assert_eq!(fitted(target, 64, tokenizer), target);
+                assert_eq!(fitted(target, FREE_TRIES, tokenizer), target);
             }
         }
+    }
+
+    #[test]
+    fn texts_that_take_many_counts_are_exact_too() {
+        let missed = |tries| (0..200).filter(|&seed| fitted_with(seed, 4096, tries, words) != 4096).count();
+        assert!(missed(10) > 0);
+        assert_eq!(missed(COSTLY_TRIES), 0);
     }
 
     #[test]
@@ -103,7 +122,7 @@ mod tests {
 
     #[test]
     fn a_server_that_cuts_prompts_or_a_length_below_the_template_ends_the_search() {
-        assert_eq!(fitted(16_384, 64, |text| pieces(text).min(2008)), 2048);
-        assert_eq!(fitted(8, 64, pieces), 40);
+        assert_eq!(fitted(16_384, FREE_TRIES, |text| pieces(text).min(2008)), 2048);
+        assert_eq!(fitted(8, FREE_TRIES, pieces), 40);
     }
 }

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 use strata_suites::running_text;
 
-use super::fit::{Cut, MAX_BYTES_PER_TOKEN, fit};
+use super::fit::{Cut, FREE_TRIES, MAX_BYTES_PER_TOKEN, fit};
 use super::prompts::Key;
 use super::ruler::{ids_of, tokenize};
 use super::{Client, Fault, Profile, Work};
@@ -62,7 +62,7 @@ pub async fn probe_prompts(
         let request = |cut: &Cut| json!({"content": tail(cut), "add_special": true});
         let cut = match tokenize(client, "a").await {
             Ok(ids) if !ids.is_empty() => {
-                fit(tokens, 64, async |cut| Ok(ids_of(client, &request(cut)).await?.len() as u32)).await?.0
+                fit(tokens, FREE_TRIES, async |cut| Ok(ids_of(client, &request(cut)).await?.len() as u32)).await?.0
             }
             _ => Cut::at(profile.bytes_for(tokens) * 9 / 10),
         };

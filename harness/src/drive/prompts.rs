@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 use strata_suites::{notes, script};
 
-use super::fit::{Cut, MAX_BYTES_PER_TOKEN, fit};
+use super::fit::{COSTLY_TRIES, Cut, FREE_TRIES, MAX_BYTES_PER_TOKEN, fit};
 use super::ruler::Ruler;
 use super::{Client, Fault, Profile};
 
@@ -102,7 +102,7 @@ impl Gauge<'_> {
     pub async fn message(&self, seed: u64, tokens: u32, frame: impl Fn(&str) -> String) -> Result<String, Fault> {
         let text = notes(seed, tokens as usize * MAX_BYTES_PER_TOKEN);
         let cut = if self.profile.ruler.is_free() {
-            fit(tokens, 64, async |cut| self.count(from_user(&frame(&cut.of(&text)))).await).await?.0
+            fit(tokens, FREE_TRIES, async |cut| self.count(from_user(&frame(&cut.of(&text)))).await).await?.0
         } else {
             let bytes = self.profile.bytes_for(tokens.saturating_sub(self.profile.template_tokens.unwrap_or(0)));
             Cut::at((bytes * 19 / 20).saturating_sub(frame("").len()))
@@ -149,7 +149,7 @@ impl Prompts {
             Err(fault) if fault.kind == super::FaultKind::Rejected && cut.bytes > 0 => Ok(tokens + tokens / 16 + 1),
             Err(fault) => Err(fault),
         };
-        let (cut, _) = fit(tokens, 10, count).await?;
+        let (cut, _) = fit(tokens, COSTLY_TRIES, count).await?;
         self.cuts.borrow_mut().insert((profile.sample_tokens, tokens), cut.clone());
         Ok(cut)
     }

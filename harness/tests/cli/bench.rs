@@ -14,6 +14,9 @@ use sysinfo::{Pid, ProcessStatus, ProcessesToUpdate, System};
 
 use crate::scripted::Script;
 
+/// Without it each run draws new prompts, and a test could fail on one draw in many.
+pub const SEED: &str = "--seed 1";
+
 pub struct Bench {
     folder: Rc<tempfile::TempDir>,
 }
@@ -86,11 +89,11 @@ impl Bench {
     }
 
     pub fn lone(&self, script: Value, flags: &str) -> Ended {
-        self.run(&format!("--command '{}' {flags}", self.server("lone", script)))
+        self.run(&format!("--command '{}' {SEED} {flags}", self.server("lone", script)))
     }
 
     pub fn abba_line(&self, a: Value, b: Value, flags: &str) -> String {
-        format!("abba --command-a '{}' --command-b '{}' {flags}", self.server("a", a), self.server("b", b))
+        format!("abba --command-a '{}' --command-b '{}' {SEED} {flags}", self.server("a", a), self.server("b", b))
     }
 
     pub fn abba(&self, a: Value, b: Value, flags: &str) -> Ended {

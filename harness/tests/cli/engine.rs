@@ -3,7 +3,7 @@
 use serde_json::json;
 use strata_bench::record::{Event, Records};
 
-use crate::bench::Bench;
+use crate::bench::{Bench, SEED};
 
 fn with_model() -> Bench {
     let bench = Bench::new();
@@ -13,7 +13,10 @@ fn with_model() -> Bench {
 
 #[test]
 fn the_quick_suite_compares_two_arms_on_prompts_of_exact_lengths() {
-    let ended = with_model().run("--quick --arms default,f16 -- --backend cpu --threads 1").exits(0).passes_check();
+    let ended = with_model()
+        .run(&format!("--quick --arms default,f16 {SEED} -- --backend cpu --threads 1"))
+        .exits(0)
+        .passes_check();
     assert!(ended.row("f16", "1K", "prompt_tps")["low"].is_f64());
     let records: Records = ended.records();
     for boot in records.boots() {
@@ -36,7 +39,8 @@ fn the_quick_suite_compares_two_arms_on_prompts_of_exact_lengths() {
 fn a_threshold_shows_in_the_routes_and_is_probed_at_the_cells_own_length() {
     let arm = |name, tokens| format!("--arm '{name}=--prompt-gemm f16 --switch-min-tokens {tokens}'");
     let flags = "--boots 1 --runs 1 --needles none -- --backend cpu --threads 1 --max-context 300";
-    let ended = with_model().run(&format!("--cells 255,256 {} {} {flags}", arm("high", 256), arm("low", 128))).exits(0);
+    let ended =
+        with_model().run(&format!("--cells 255,256 {} {} {SEED} {flags}", arm("high", 256), arm("low", 128))).exits(0);
     let takes_f16 =
         |request: &strata_bench::record::Request| request.routes.iter().flatten().any(|r| r.ends_with("f16"));
     assert_eq!(ended.requests().iter().map(takes_f16).collect::<Vec<_>>(), [false, true, true, true]);
@@ -48,7 +52,7 @@ fn a_threshold_shows_in_the_routes_and_is_probed_at_the_cells_own_length() {
 #[test]
 fn cold_prompts_are_read_whole_so_a_layout_control_holds_in_every_boot() {
     let flags = "--control layout --no-parity --boots 2 -- --backend cpu --threads 1 --prefill 128";
-    let ended = with_model().run(&format!("--arms unequal,equal --cells 300 {flags}")).exits(0);
+    let ended = with_model().run(&format!("--arms unequal,equal --cells 300 {SEED} {flags}")).exits(0);
     for request in ended.requests() {
         assert_eq!(request.layout.unwrap().iter().sum::<u32>(), request.target_tokens.unwrap());
     }
@@ -65,7 +69,7 @@ fn a_damaged_model_differs() {
     std::fs::write(bench.path("damaged.gguf"), model).unwrap();
     let arms = "--arms default --arm 'damaged=--model damaged.gguf' --needles none --fail-on parity";
     let parity = bench
-        .run(&format!("parity {arms} -- --backend cpu --threads 1 --max-context 200"))
+        .run(&format!("parity {arms} {SEED} -- --backend cpu --threads 1 --max-context 200"))
         .exits(3)
         .json("parity.json");
     assert_eq!((&parity["rows"][0]["verdict"], &parity["floor"]["forced_kl"]), (&json!("differs"), &json!(0.0)));

@@ -73,8 +73,9 @@ fn pings_and_silence_meet_the_deadline() {
 #[test]
 fn a_prompt_that_a_cache_has_seen_is_left_out_and_a_new_run_has_new_prompts() {
     let bench = Bench::new();
+    let server = bench.server("lone", json!({"remembers": true}));
     let exclusions = |flags: &str| {
-        let ended = bench.lone(json!({"remembers": true}), &format!("--cells 600 --boots 2 --runs 2 {flags}"));
+        let ended = bench.run(&format!("--command '{server}' --cells 600 --boots 2 --runs 2 {flags}"));
         ended.requests().iter().map(|request| request.excluded).collect::<Vec<_>>()
     };
     for fresh in ["--seed 5", "", ""] {
