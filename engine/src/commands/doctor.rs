@@ -1,4 +1,4 @@
-//! `strata doctor`: the device, its kernels against the reference, and the speed of its raw products.
+//! `strata doctor`: the machine's cards, the chosen device's kernels against the reference, and the speed of its raw products.
 
 use std::io::Write;
 
@@ -41,6 +41,10 @@ pub fn run(arguments: Arguments) -> Result<()> {
     }
     // The default model's shapes are known, so that a first check downloads nothing.
     let model = (settings.model != DEFAULT_MODEL).then(|| weights::open(&settings.model)).transpose()?;
+    let cards: Vec<String> = if products_only { Vec::new() } else { gpu::inventory().iter().map(card_line).collect() };
+    let mut out = std::io::stdout().lock();
+    // At once, since a card that is broken may end or hang what follows.
+    cards.iter().filter(|_| !json).try_for_each(|card| writeln!(out, "{card}"))?;
     let mut unusable = Vec::new();
     let device = memory::open_device_noting(&settings, |why| unusable.push(why.to_string()))?;
     let about = device.description();
@@ -58,7 +62,6 @@ pub fn run(arguments: Arguments) -> Result<()> {
         }
     }
 
-    let mut out = std::io::stdout().lock();
     if json {
         let report = json!({
             "schema": 1,
@@ -68,6 +71,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
             "kernels": about.kernels,
             "compiler": about.compiler,
             "free_vram_bytes": about.free_vram,
+            "cards": cards,
             "unusable_cards": unusable,
             "checks": checks.len(),
             "failures": failures,
@@ -95,6 +99,12 @@ pub fn run(arguments: Arguments) -> Result<()> {
     ensure!(wrong == 0, "{wrong} checks failed: report them with the text above{remedy}");
     ensure!(unusable.is_empty() || about.free_vram.is_some(), "only the CPU was checked: {}", unusable.join("; "));
     Ok(())
+}
+
+fn card_line(card: &gpu::FoundCard) -> String {
+    let about = card.about.as_ref().map(|about| format!("{about}; ")).unwrap_or_default();
+    let state = card.tier.as_ref().map_or_else(|why| format!("unusable: {why}"), |tier| format!("{tier} tier"));
+    format!("--backend {} --gpu {}: {about}{state}", card.vendor.backend(), card.index)
 }
 
 fn list_kernels(architecture: &str, cases: &[String], settings: &Settings) -> Result<()> {

@@ -9,6 +9,8 @@ use super::driver::Driver;
 use super::system;
 use crate::{Error, Result};
 
+const TOPOLOGY: &str = "/sys/class/kfd/kfd/topology/nodes";
+
 const OVERRIDE: &str = "HSA_OVERRIDE_GFX_VERSION";
 
 const CONTAINER_REMEDY: &str = "in a container, pass in /dev/kfd and /dev/dri";
@@ -24,8 +26,17 @@ struct Node {
     render_device: String,
 }
 
+/// The runtime's count, or where it has none, the driver's.
+pub fn count() -> Result<usize> {
+    #[cfg(feature = "hip")]
+    if let Ok(count) = super::driver::hip::Hip::count() {
+        return Ok(count);
+    }
+    Ok(cards(properties(Path::new(TOPOLOGY)))?.len())
+}
+
 pub fn connect(index: usize) -> Result<Arc<dyn Driver>> {
-    let cards = cards(properties(Path::new("/sys/class/kfd/kfd/topology/nodes")))?;
+    let cards = cards(properties(Path::new(TOPOLOGY)))?;
     let renumbered = FILTERS.iter().any(|name| std::env::var_os(name).is_some());
     // Those that `index` may mean.
     let candidates = cards.get(index..=index).filter(|_| !renumbered).unwrap_or(&cards);
@@ -38,8 +49,10 @@ pub fn connect(index: usize) -> Result<Arc<dyn Driver>> {
         access("/dev/kfd")?;
         candidates.iter().map(|card| access(&card.render_device)).reduce(Result::or).transpose()?;
     }
-    let present =
-        cards.first().map(|card| &*card.architecture).or(system::has_amd_windows_driver().then_some("by its driver"));
+    let present = candidates
+        .first()
+        .map(|card| &*card.architecture)
+        .or(system::has_amd_windows_driver().then_some("by its driver"));
     open(index).map_err(|error| match (error, present) {
         (Error::NoDevice(why), Some(card)) => Error::MissingLibrary(format!("an AMD card is here ({card}), but {why}")),
         (error, _) => error,

@@ -7,6 +7,7 @@ mod cache;
 mod caps;
 mod compile;
 mod driver;
+mod inventory;
 mod listing;
 mod lower;
 mod memory;
@@ -22,6 +23,7 @@ use std::sync::Arc;
 
 pub use cache::Residents;
 pub use compile::Usage;
+pub use inventory::{FoundCard, inventory};
 pub use listing::{CompiledKernel, Listing, compile_for};
 pub use tier::{Tier, Tiers};
 
@@ -44,6 +46,24 @@ pub enum Vendor {
     Hip,
 }
 
+impl Vendor {
+    /// As `--backend` spells it.
+    pub fn backend(self) -> &'static str {
+        if self == Vendor::Cuda { "cuda" } else { "hip" }
+    }
+
+    fn count(self) -> Result<usize> {
+        if self == Vendor::Cuda { driver::cuda::Cuda::count() } else { amd::count() }
+    }
+
+    fn connect(self, index: usize) -> Result<Arc<dyn Driver>> {
+        match self {
+            Vendor::Cuda => Ok(Arc::new(driver::cuda::Cuda::open(index)?)),
+            Vendor::Hip => amd::connect(index),
+        }
+    }
+}
+
 /// Opens a new handle to a card, which frees what was allocated through it when it is dropped.
 type Connect = Arc<dyn Fn() -> Result<Arc<dyn Driver>> + Send + Sync>;
 
@@ -61,11 +81,8 @@ pub struct Gpu {
 impl Gpu {
     /// With the best tier that the card has among those allowed.
     pub fn open(vendor: Vendor, index: usize, allowed: Tiers) -> Result<Gpu> {
-        let (backend, connect): (_, Connect) = match vendor {
-            Vendor::Cuda => ("cuda", Arc::new(move || Ok(Arc::new(driver::cuda::Cuda::open(index)?)))),
-            Vendor::Hip => ("hip", Arc::new(move || amd::connect(index))),
-        };
-        Gpu::new(backend, connect, |architecture| Toolchain::new(architecture, allowed))
+        let connect = Arc::new(move || vendor.connect(index));
+        Gpu::new(vendor.backend(), connect, |architecture| Toolchain::new(architecture, allowed))
     }
 
     fn new(backend: &'static str, connect: Connect, toolchain: impl FnOnce(&str) -> Result<Toolchain>) -> Result<Gpu> {

@@ -48,7 +48,8 @@ unsafe impl Send for Cuda {}
 unsafe impl Sync for Cuda {}
 
 impl Cuda {
-    pub fn open(index: usize) -> Result<Cuda> {
+    /// Starts the driver, and counts its cards.
+    pub fn count() -> Result<usize> {
         // SAFETY: loading the vendor's library runs its initialisers, as linking to it would.
         if !unsafe { sys::is_culib_present() } {
             return Err(Error::NoDevice("no NVIDIA driver is installed".into()));
@@ -60,13 +61,18 @@ impl Cuda {
             }
             Err(error) => return Err(describe("cuInit", error)),
         }
-        let (mut count, mut device, mut context, mut stream) = (0, 0, null_mut(), null_mut());
+        result::device::get_count().map(|count| count as usize).map_err(|error| describe("cuDeviceGetCount", error))
+    }
+
+    pub fn open(index: usize) -> Result<Cuda> {
+        let count = Cuda::count()?;
+        if index >= count {
+            return Err(Error::Device(format!("there is no CUDA card {index}: the driver counts {count}, from 0")));
+        }
+        let (mut version, mut device, mut context, mut stream) = (0, 0, null_mut(), null_mut());
         // SAFETY: the driver is initialised, and each out-pointer is to a local of the right type.
         unsafe {
-            call!(cuDeviceGetCount(&mut count))?;
-            if index >= count as usize {
-                return Err(Error::Device(format!("there is no CUDA card {index}: the driver counts {count}, from 0")));
-            }
+            call!(cuDriverGetVersion(&mut version))?;
             call!(cuDeviceGet(&mut device, index as i32))?;
             let attribute = |which| {
                 let mut value = 0;
@@ -77,6 +83,7 @@ impl Cuda {
             let card = Card {
                 name: result::device::get_name(device).map_err(|error| describe("cuDeviceGetName", error))?,
                 architecture: format!("sm_{capability}"),
+                runtime: format!("CUDA {}.{}", version / 1000, version % 1000 / 10),
                 processors: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize,
                 unified_memory: attribute(Attribute::CU_DEVICE_ATTRIBUTE_INTEGRATED)? != 0,
             };

@@ -55,7 +55,8 @@ pub struct Emulator {
 
 impl Emulator {
     pub fn new() -> Emulator {
-        let card = Card { name: "emulator".into(), architecture: "host".into(), processors: 4, unified_memory: false };
+        let [name, architecture, runtime] = ["emulator", "host", "none"].map(String::from);
+        let card = Card { name, architecture, runtime, processors: 4, unified_memory: false };
         Emulator { card, allocations: Mutex::default(), libraries: Mutex::default(), in_flight: Mutex::default() }
     }
 }

@@ -106,24 +106,30 @@ unsafe impl Send for Hip {}
 unsafe impl Sync for Hip {}
 
 impl Hip {
+    /// Starts the runtime, and counts its cards.
+    pub fn count() -> Result<usize> {
+        let mut count = 0;
+        // SAFETY: the out-pointer is to a local.
+        if unsafe { status!(hipGetDeviceCount(&mut count)) } == hipError_t::hipErrorNoDevice as u32 || count == 0 {
+            return Err(Error::NoDevice(
+                "the HIP runtime finds no card that it supports: check HIP_VISIBLE_DEVICES, or try a newer ROCm".into(),
+            ));
+        }
+        Ok(count as usize)
+    }
+
     pub fn open(index: usize) -> Result<Hip> {
-        let (mut version, mut count, device) = (0, 0, index as i32);
+        let (mut version, count, device) = (0, Hip::count()?, index as i32);
         let (mut streams, mut event) = ([null_mut(); 2], null_mut());
         // SAFETY: each out-pointer is to a local of the right type. Every release exports `hipGetDeviceProperties`
         // with the layout of ROCm 5, which the bindings have, and all of whose fields may be zero.
         unsafe {
-            if status!(hipGetDeviceCount(&mut count)) == hipError_t::hipErrorNoDevice as u32 || count == 0 {
-                return Err(Error::NoDevice(
-                    "the HIP runtime finds no card that it supports: check HIP_VISIBLE_DEVICES, or try a newer ROCm"
-                        .into(),
-                ));
-            }
             call!(hipRuntimeGetVersion(&mut version))?;
+            let runtime = format!("ROCm {}.{}", version / 10_000_000, version / 100_000 % 100);
             if version < OLDEST_RUNTIME {
-                let (major, minor) = (version / 10_000_000, version / 100_000 % 100);
-                return Err(Error::MissingLibrary(format!("ROCm {major}.{minor} is too old: install 6.3 or later")));
+                return Err(Error::MissingLibrary(format!("{runtime} is too old: install 6.3 or later")));
             }
-            if index >= count as usize {
+            if index >= count {
                 return Err(Error::Device(format!("there is no HIP card {index}: the runtime counts {count}, from 0")));
             }
             let mut properties: sys::hipDeviceProp_t = zeroed();
@@ -139,6 +145,7 @@ impl Hip {
                 processors: 2 * properties.multiProcessorCount as usize,
                 unified_memory: integrated != 0 || INTEGRATED.contains(&&*architecture),
                 architecture,
+                runtime,
             };
             call!(hipSetDevice(device))?;
             for stream in &mut streams {

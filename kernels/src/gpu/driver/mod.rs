@@ -27,6 +27,8 @@ pub struct Card {
     pub name: String,
     /// As the compiler spells it, such as `sm_86`.
     pub architecture: String,
+    /// The vendor's library with its version, such as `CUDA 13.0`.
+    pub runtime: String,
     pub processors: usize,
     pub unified_memory: bool,
 }
