@@ -3,6 +3,7 @@
 use anyhow::{Result, bail, ensure};
 use strata_kernels::backend::{Footprint, KvType, Limits, Offload, PAGE_TOKENS, STREAMING_TOKENS};
 
+use super::ram::UNPINNED_RAM;
 use super::report::mib;
 use super::room::Room;
 use crate::model::Facts;
@@ -20,8 +21,6 @@ const STREAMED_CHUNK: usize = 32_768;
 const LEAST_CHUNK: usize = 512;
 const LEAST_CHECKPOINTS: usize = 2;
 
-/// RAM that pinning the experts must leave to the rest of the engine and to the system.
-const UNPINNED_RAM: usize = 3 << 30;
 /// For the buffers that weights pass through on their way to a card.
 const STAGING_RAM: usize = 256 << 20;
 

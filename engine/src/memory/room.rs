@@ -3,7 +3,7 @@
 use anyhow::Result;
 use strata_kernels::backend::{Description, Footprint, KvType, Limits};
 
-use super::ram::available_ram;
+use super::ram::{Ram, UNPINNED_RAM, ram};
 use super::report::{mib, parts};
 use crate::settings::{Prefill, Settings};
 
@@ -27,16 +27,17 @@ pub enum Room {
 
 impl Room {
     pub fn of(device: &Description, settings: &Settings) -> Result<Room> {
+        let ram = ram()?;
         Ok(match device.free_vram {
             Some(free) => Room::Vram {
-                free,
+                free: if device.unified_memory { free_when_unified(free, ram) } else { free },
                 reserve: settings.vram_reserve_mib << 20,
                 budget: settings.vram_budget_mib.map(|mib| mib << 20),
                 driver: device.driver_vram,
-                ram: available_ram()?,
+                ram: ram.available,
                 unified: device.unified_memory,
             },
-            None => Room::Ram(available_ram()?),
+            None => Room::Ram(ram.available),
         })
     }
 
@@ -97,5 +98,25 @@ impl Room {
             Room::Vram { budget: Some(_), driver, .. } => format!(" beside the driver's {}", mib(driver)),
             _ => String::new(),
         }
+    }
+}
+
+/// A card that takes its memory from the system's reports its own limit, whatever other programs hold. One that reports
+/// more than the system has was given RAM of its own by the firmware.
+fn free_when_unified(reported: usize, ram: Ram) -> usize {
+    if reported > ram.total { reported } else { reported.min(ram.available.saturating_sub(UNPINNED_RAM)) }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_card_that_shares_the_ram_gets_only_what_other_programs_leave() {
+        let gib = |reported: usize, total: usize, available: usize| {
+            free_when_unified(reported << 30, Ram { total: total << 30, available: available << 30 }) >> 30
+        };
+        assert_eq!([gib(62, 124, 120), gib(120, 124, 90), gib(62, 124, 2)], [62, 87, 0]);
+        assert_eq!(gib(96, 31, 20), 96);
     }
 }
