@@ -303,6 +303,7 @@ template <int FORMAT> struct HalfGroup {
     u32 words[is_plain(FORMAT) ? 16 : 8];
     u32 scale[2], offset[2];
 
+    // Makes every value 0. Codes stay as they are, so they must have been set.
     DEVICE void clear() {
         UNROLL for (u32& word : words) word = is_plain(FORMAT) ? 0 : word;
         scale[0] = scale[1] = offset[0] = offset[1] = 0;

@@ -17,7 +17,7 @@ template <int KIND> DEVICE void stage_group(u32* to, const u8* row, int group, b
         decode<KIND>(values, row, group);
         UNROLL for (int i = 0; i < 32; i++) to[i * 4 * QUADS] = __float_as_uint(((const float*)values)[i]);
     } else {
-        HalfGroup<KIND> halves;
+        HalfGroup<KIND> halves = {};
         if (inside) halves.read(row, group);
         else halves.clear();
         UNROLL for (int i = 0; i < 16; i++) to[i * 4 * QUADS] = halves.pair(i);

@@ -18,7 +18,7 @@ DEVICE void load_fragment(u32 (&words)[FRAGMENT_WORDS], const u32* columns) {
 }
 
 template <int KIND> DEVICE void stage_group(uint4* to, const u8* row, int group, bool inside) {
-    HalfGroup<KIND> halves;
+    HalfGroup<KIND> halves = {};
     if (inside) halves.read(row, group);
     else halves.clear();
     UNROLL for (int i = 0; i < 4; i++) {

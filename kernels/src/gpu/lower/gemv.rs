@@ -104,6 +104,12 @@ impl RowShape {
     }
 }
 
+/// The `runs` of tokens share the processors. But every matrix takes a whole block, however small it is, so on a small
+/// card a run gets enough of them to still cut up the large matrices.
+fn blocks_in_a_run(processors: usize, runs: usize, matrices: usize) -> usize {
+    (processors / runs).max(4 * matrices).min(processors).max(1)
+}
+
 /// Blocks for each matrix, so that the dearest block is as cheap as `blocks` of them allow.
 fn share_out(matrices: &[Weights], blocks: usize) -> Vec<usize> {
     let mut shares = vec![1; matrices.len()];
@@ -151,7 +157,7 @@ impl Lowering<'_> {
 
         for products in products.chunks(MOST_PRODUCTS) {
             let matrices: Vec<_> = products.iter().map(|&(weights, _)| weights).collect();
-            let shares = share_out(&matrices, (self.program.processors / (streams * runs)).max(1));
+            let shares = share_out(&matrices, blocks_in_a_run(self.program.processors / streams, runs, matrices.len()));
             let mut arguments =
                 GemvArgs { source, products: Default::default(), norm_factors, tokens: self.rows as i32 };
             let (mut tiles, mut shared) = (0, 0);
@@ -179,5 +185,16 @@ impl Lowering<'_> {
             )?;
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_small_card_keeps_blocks_to_cut_up_its_large_matrices() {
+        let blocks = |processors, runs| blocks_in_a_run(processors, runs, 5);
+        assert_eq!([blocks(132, 1), blocks(132, 4), blocks(22, 1), blocks(22, 4), blocks(0, 4)], [132, 33, 22, 20, 1]);
     }
 }
