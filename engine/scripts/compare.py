@@ -92,6 +92,9 @@ def main() -> None:
     for length in options.prompts:
         for phase in ("prompt", "decode"):
             own, peer = ([getattr(rates[length], phase) for rates in rounds] for rounds in (ours, theirs))
+            if not all(peer):
+                print(f"{length:7} {phase:7} {statistics.median(own):9.1f}  no setting of llama.cpp fits")
+                continue
             ratios = [mine / other for mine, other in zip(own, peer, strict=True)]
             medians = f"{statistics.median(own):9.1f} {statistics.median(peer):9.1f} {statistics.median(ratios):6.2f}"
             print(f"{length:7} {phase:7} {medians}  {min(ratios):.2f} to {max(ratios):.2f}")

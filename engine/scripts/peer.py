@@ -9,7 +9,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -35,6 +35,10 @@ class Setting:
     threads: int
     cache_mib: int = 0
     cpu_share: float = 0.0
+
+
+class NoRoom(Exception):
+    """llama.cpp could not make a context."""
 
 
 def used_vram_mib() -> int:
@@ -75,9 +79,11 @@ class Peer:
         chosen.moe_cache_size, chosen.moe_cache_cpu_share = setting.cache_mib << 20, setting.cpu_share
         context = self.llama.llama_init_from_model(self.model, chosen)
         if not context:
-            raise SystemExit(f"llama.cpp could not make a context for {setting}")
-        yield context
-        self.llama.llama_free(context)
+            raise NoRoom
+        try:
+            yield context
+        finally:
+            self.llama.llama_free(context)
 
     def run(self, context: Any, prompt: int, decode: int) -> Rates:
         def draw(count: int) -> Any:
@@ -98,11 +104,15 @@ class Peer:
         return Rates(prompt / (turned - began), decode / (time.perf_counter() - turned))
 
     def time(self, setting: Setting) -> Rates:
-        """A run that passes the budget is repeated with a smaller cache."""
+        """A run that passes the budget is repeated with a smaller cache. A setting that cannot fit has rates of 0."""
         budget = self.options.vram_budget_mib
-        with self.context(setting) as context:
-            runs = [self.run(context, setting.prompt, setting.decode) for _ in range(self.options.runs + 1)][1:]
-            used = used_vram_mib() if budget else 0
+        try:
+            with self.context(setting) as context:
+                runs = [self.run(context, setting.prompt, setting.decode) for _ in range(self.options.runs + 1)][1:]
+                used = used_vram_mib() if budget else 0
+        except NoRoom:
+            print(f"llama.cpp, {setting}: no context could be made", file=sys.stderr)
+            return Rates(0, 0)
         rates = Rates(statistics.median(run.prompt for run in runs), statistics.median(run.decode for run in runs))
         print(f"llama.cpp, {setting}: {rates}" + (f" in {used} MiB" if budget else ""), file=sys.stderr)
         if budget and used > budget:
@@ -111,10 +121,12 @@ class Peer:
         return rates
 
     def with_largest_cache(self, setting: Setting) -> Setting:
-        with self.context(replace(setting, cache_mib=TRIAL_CACHE_MIB)) as context:
-            self.run(context, setting.batch, 2)
-            spare = self.options.vram_budget_mib - used_vram_mib() - MARGIN_MIB
-        return replace(setting, cache_mib=max(TRIAL_CACHE_MIB + spare, 0))
+        for trial_mib in (TRIAL_CACHE_MIB, 0):
+            with suppress(NoRoom), self.context(replace(setting, cache_mib=trial_mib)) as context:
+                self.run(context, setting.batch, 2)
+                spare = self.options.vram_budget_mib - used_vram_mib() - MARGIN_MIB
+                return replace(setting, cache_mib=max(trial_mib + spare, 0))
+        return setting
 
     def best_cached_decode(self) -> float:
         setting = self.with_largest_cache(
