@@ -6,6 +6,7 @@ It starts one server with `--spec 1` and one with drafts, asks them in turn, and
 """
 
 import json
+import random
 import statistics
 import subprocess
 import sys
@@ -15,7 +16,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-ROUNDS = 3
+# Pairs of requests for each task. Chat needs many, since its bound is a few percent.
+PAIRS = {"file edit": 12, "chat": 96}
 
 SOURCE = '''def read_orders(path):
     """Return the orders in a CSV file, as dictionaries."""
@@ -43,9 +45,18 @@ def print_report(path):
 
 TASKS = {
     "file edit": [f'```python\n{SOURCE}```\n\nRewrite this file with the key "cost" renamed to "amount".'],
-    "chat": ["Why is the sky blue?", "Suggest a plan for a weekend in Lisbon.", "How does a hash table work?"],
+    "chat": [
+        "Why is the sky blue?",
+        "Suggest a plan for a weekend in Lisbon.",
+        "How does a hash table work?",
+        "Compare trains and planes for a trip of 800 km.",
+        "How do I bake a simple loaf of bread?",
+        "Write a short story about a lighthouse keeper.",
+        "What caused the fall of the Roman Empire?",
+        "Give me advice for a first job interview.",
+    ],
 }
-MAX_TOKENS = {"file edit": 200, "chat": 100}
+MAX_TOKENS = {"file edit": 200, "chat": 128}
 
 
 @contextmanager
@@ -67,11 +78,21 @@ def timings(url: str, prompt: str, max_tokens: int) -> Any:
         return json.load(response)["timings"]
 
 
+def mean_ratio(ratios: list[float]) -> str:
+    """The geometric mean, with the middle 95% of those of 2,000 resamplings."""
+    draws = random.Random(0)
+    means = [statistics.geometric_mean(draws.choices(ratios, k=len(ratios))) for _ in range(2000)]
+    low, *_, high = statistics.quantiles(means, n=40)
+    return f"{statistics.geometric_mean(ratios):.3f} ({low:.3f} to {high:.3f})"
+
+
 def main() -> None:
     with server(["--spec", "1"]) as plain, server([]) as drafting:
         for task, prompts in TASKS.items():
             runs: dict[str, list[Any]] = {plain: [], drafting: []}
-            for index, prompt in enumerate(prompts * ROUNDS):
+            for index in range(PAIRS[task]):
+                # Each prompt is asked in both orders.
+                prompt = prompts[index // 2 % len(prompts)]
                 for url in [plain, drafting] if index % 2 else [drafting, plain]:
                     runs[url].append(timings(url, prompt, MAX_TOKENS[task]))
             without, drafted = ([run["predicted_per_second"] for run in runs[url]] for url in (plain, drafting))
@@ -79,8 +100,7 @@ def main() -> None:
             accepted, tried = (sum(run[key] for run in runs[drafting]) for key in ("draft_n_accepted", "draft_n"))
             print(
                 f"{task}: {statistics.median(without):.1f} tok/s without drafts, {statistics.median(drafted):.1f} with;"
-                f" median ratio {statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f});"
-                f" {accepted} of {tried} drafts accepted"
+                f" ratio {mean_ratio(ratios)}; {accepted} of {tried} drafts accepted"
             )
 
 
