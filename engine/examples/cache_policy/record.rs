@@ -89,6 +89,7 @@ pub fn record(model: &str) -> Result<Traces> {
         pages,
         kv: KvType::F16,
         resident_pages: None,
+        spilled_checkpoints: 0,
         offload: None,
     };
     let mut backend = Cpu::new(None).load(network, limits)?;

@@ -20,7 +20,7 @@ pub use text::TextStream;
 pub use tokenizer::Tokenizer;
 
 use crate::weights::Weights;
-use markup::{CallForm, THINK_OPEN};
+use markup::{CallForm, THINK_CLOSE, THINK_OPEN};
 use reply::Place;
 use template::Template;
 
@@ -39,6 +39,8 @@ pub struct Prompt {
     pub text: String,
     /// How many of its last tokens the next turn's prompt will not share, up to a decode pass.
     pub rewritten_tail: usize,
+    /// The last message is a user's. At the next such message, Qwen's templates drop the reasoning of every reply since.
+    pub answers_user: bool,
     pub parser: ReplyParser,
 }
 
@@ -57,7 +59,7 @@ impl Chat {
         let source = source.unwrap_or_default();
         let call_form = CallForm::of_template(source);
         let writes_calls = call_form.is_some() && source.contains("tool_calls");
-        let reasons = [THINK_OPEN, markup::THINK_CLOSE, "enable_thinking"].iter().any(|sign| source.contains(sign));
+        let reasons = [THINK_OPEN, THINK_CLOSE, "enable_thinking"].iter().any(|sign| source.contains(sign));
         Self { tokenizer, template, call_form, writes_calls, reasons }
     }
 
@@ -88,21 +90,20 @@ impl Chat {
         let mut text = self.render(&conversation.messages, tools, &variables, now)?;
 
         let thinking = text.trim_end().ends_with(THINK_OPEN);
-        let place = match (opening.is_empty(), thinking) {
+        // Some templates open the reasoning whatever they are told.
+        let unwanted = thinking && variables.get("enable_thinking") == Some(&Value::Bool(false));
+        let place = match (opening.is_empty() && !unwanted, thinking) {
             (true, true) => Place::BeforeReasoning,
             (true, false) if self.reasons => Place::Start,
-            (false, true) => {
-                text += "\n</think>\n\n";
-                Place::Content
-            }
             _ => Place::Content,
         };
-        text += &opening;
+        let added = if unwanted { format!("\n{THINK_CLOSE}\n\n{opening}") } else { opening.clone() };
+        text += &added;
         let single_call = conversation.single_call || matches!(tool_choice, ToolChoice::Named(_));
-        let rewritten =
-            self.rewritten_tail(&variables, now).unwrap_or(0) + self.tokenizer.encode(&opening, false).len();
+        let rewritten = self.rewritten_tail(&variables, now).unwrap_or(0) + self.tokenizer.encode(&added, false).len();
+        let answers_user = conversation.messages.last().is_some_and(|message| message.role == Role::User);
         let parser = ReplyParser::new(place, opening, tools.to_vec(), single_call);
-        Ok(Prompt { text, rewritten_tail: rewritten.min(MAX_DECODE_ROWS), parser })
+        Ok(Prompt { text, rewritten_tail: rewritten.min(MAX_DECODE_ROWS), answers_user, parser })
     }
 
     /// Compares a first turn with the same turn as history. Qwen's templates, for one, drop its `<think>`.

@@ -153,3 +153,17 @@ fn a_template_that_raises_gives_its_own_message() {
     let error = chat("qwen35").prompt(&conversation, &jiff::ZonedDateTime::now()).err().unwrap();
     assert!(error.to_string().ends_with("System message must be at the beginning."), "{error}");
 }
+
+#[test]
+fn thinking_is_off_even_where_the_template_always_opens_it() {
+    let chat = Chat::with_template(chat("qwen3").tokenizer().clone(), Some("{{ messages[0].content }}<think>"));
+    let reply = |enabled: bool| {
+        let variables = Map::from_iter([("enable_thinking".into(), enabled.into())]);
+        let conversation =
+            Conversation { messages: vec![Message::new(Role::User, "Hi")], variables, ..Default::default() };
+        let mut prompt = chat.prompt(&conversation, &jiff::ZonedDateTime::now()).unwrap();
+        (prompt.text, prompt.parser.push("Yes").content)
+    };
+    assert_eq!(reply(true), ("Hi<think>".into(), "".into()));
+    assert_eq!(reply(false), ("Hi<think>\n</think>\n\n".into(), "Yes".into()));
+}

@@ -104,7 +104,6 @@ pub fn run(arguments: Arguments) -> Result<()> {
     let (device, synthetic) = (model.device().clone(), if weights.is_synthetic() { ", random weights" } else { "" });
     tracing::info!("model: {} ({}, {}{synthetic})", weights.name(), weights.architecture(), weights.quantization());
     tracing::info!("device: {} ({}, {})", device.name, device.backend, device.kernels);
-    model.memory_lines().iter().for_each(|line| tracing::info!("{line}"));
 
     if !json {
         println!("  prompt   prompt tok/s   decode rows   decode tok/s   weight GB/s");

@@ -100,7 +100,7 @@ fn answer(engine: &Engine, arguments: &Arguments, conversation: &mut Conversatio
         (text.to_owned(), ReplyParser::default())
     } else {
         let prompt = engine.chat.prompt(conversation, &jiff::ZonedDateTime::now())?;
-        generation.rewritten_tail = prompt.rewritten_tail;
+        (generation.rewritten_tail, generation.answers_user) = (prompt.rewritten_tail, prompt.answers_user);
         (prompt.text, prompt.parser)
     };
     let context = engine.limits.context;

@@ -20,6 +20,8 @@ const CPU_CHUNK: usize = 512;
 const STREAMED_CHUNK: usize = 32_768;
 const LEAST_CHUNK: usize = 512;
 const LEAST_CHECKPOINTS: usize = 2;
+/// Tiny models have tiny states, of which this many are plenty.
+const MOST_IDLE_CHECKPOINTS: usize = 64;
 
 /// For the buffers that weights pass through on their way to a card.
 const STAGING_RAM: usize = 256 << 20;
@@ -36,7 +38,7 @@ pub struct Plan {
 type Candidate = (Limits, Footprint);
 
 /// What nobody chose gives way until the model fits: first the chunk, then the experts' place in VRAM, then the
-/// checkpoints, then the context. What is left goes to the expert cache, or else to pages for idle conversations.
+/// checkpoints, then the context. What is left goes to the expert cache, or else to idle conversations.
 pub fn plan(
     settings: &Settings,
     checkpoints: usize,
@@ -96,9 +98,11 @@ pub fn plan(
         }
         _ => {}
     }
-    if limits.offload.is_none() {
-        (limits, footprint) = planning.with_idle_pages(limits, footprint)?;
-    } else if limits.chunk < wanted.chunk && footprint.cache.is_some_and(|cache| cache.pool_bytes < footprint.kv) {
+    (limits, footprint) = match limits.offload {
+        None => planning.with_idle_room((limits, footprint))?,
+        Some(_) => planning.with_spilled_checkpoints((limits, footprint))?,
+    };
+    if limits.chunk < wanted.chunk && footprint.cache.is_some_and(|cache| cache.pool_bytes < footprint.kv) {
         let int8 = if limits.kv == KvType::F16 { " or --kv int8" } else { "" };
         notes.push(format!(
             "the KV cache takes more VRAM than the experts get; a smaller --max-context or --kv-resident{int8} is faster"
@@ -167,14 +171,39 @@ impl Planning<'_> {
         Ok(best)
     }
 
-    fn with_idle_pages(&self, limits: Limits, footprint: Footprint) -> Result<Candidate> {
-        let with_more = |pages: usize| self.resident(Limits { pages: limits.pages + pages, ..limits });
-        let everywhere = |footprint: Footprint| footprint.total() + footprint.spilled_kv;
-        let page_bytes = everywhere(with_more(1)?.1).saturating_sub(everywhere(footprint));
+    /// Spends `--cache-mib` of the device's memory: up to half on checkpoints, and the rest on pages.
+    fn with_idle_room(&self, (limits, footprint): Candidate) -> Result<Candidate> {
         let spare = self.room.bytes().saturating_sub(footprint.total()).min(self.settings.cache_mib << 20);
+        let checkpoints = limits.checkpoints + self.checkpoints_in(spare / 2, (limits, footprint))?;
+        let with_more = |pages: usize| self.resident(Limits { pages: limits.pages + pages, checkpoints, ..limits });
+        let bytes = |footprint: Footprint| footprint.total() + footprint.spilled_kv;
+        let before_pages = bytes(with_more(0)?.1);
+        let page_bytes = bytes(with_more(1)?.1).saturating_sub(before_pages);
+        let pages = (spare + bytes(footprint)).saturating_sub(before_pages).checked_div(page_bytes).unwrap_or(0);
         // Tiny models have tiny pages, of which some contexts' worth is plenty.
-        let roomy = with_more(spare.checked_div(page_bytes).unwrap_or(0).min(16 * limits.pages))?;
+        let roomy = with_more(pages.min(16 * limits.pages))?;
         Ok(if self.room.holds(&roomy.1) { roomy } else { (limits, footprint) })
+    }
+
+    /// The expert cache leaves no VRAM, so `--cache-mib` goes to checkpoints in the RAM that pinned experts leave.
+    fn with_spilled_checkpoints(&self, (limits, footprint): Candidate) -> Result<Candidate> {
+        let (Room::Vram { ram, unified: false, .. }, Some(cache)) = (self.room, footprint.cache) else {
+            return Ok((limits, footprint));
+        };
+        let spare = ram.saturating_sub(cache.host_bytes + footprint.spilled_kv + UNPINNED_RAM);
+        let count = self.checkpoints_in(spare.min(self.settings.cache_mib << 20), (limits, footprint))?;
+        let roomy =
+            self.cached(Limits { checkpoints: limits.checkpoints + count, spilled_checkpoints: count, ..limits })?;
+        Ok(if self.room.holds(&roomy.1) { roomy } else { (limits, footprint) })
+    }
+
+    /// How many further checkpoints `bytes` hold; none for a caller that wished for none.
+    fn checkpoints_in(&self, bytes: usize, (limits, footprint): Candidate) -> Result<usize> {
+        if limits.checkpoints == 0 {
+            return Ok(0);
+        }
+        let (_, with_one_more) = self.resident(Limits { checkpoints: limits.checkpoints + 1, ..limits })?;
+        Ok(bytes.checked_div(with_one_more.state - footprint.state).unwrap_or(0).min(MOST_IDLE_CHECKPOINTS))
     }
 }
 
@@ -197,6 +226,7 @@ fn wanted_limits(settings: &Settings, checkpoints: usize, facts: &Facts, room: R
             .kv_resident
             .filter(|_| matches!(room, Room::Vram { .. }))
             .map(|tokens| tokens.div_ceil(PAGE_TOKENS)),
+        spilled_checkpoints: 0,
         offload: None,
     };
     with_context(limits, settings.max_context.unwrap_or(DEFAULT_CONTEXT).min(facts.trained_context))

@@ -49,6 +49,10 @@ impl Plan {
             let (tokens, bytes) = (limits.spilled_pages() * PAGE_TOKENS, mib(footprint.spilled_kv));
             lines.push(format!("memory: {tokens} tokens of the KV cache take {bytes} of pinned RAM"));
         }
+        if footprint.spilled_state > 0 {
+            let (count, bytes) = (limits.spilled_checkpoints, mib(footprint.spilled_state));
+            lines.push(format!("memory: {count} of the checkpoints take {bytes} of pinned RAM"));
+        }
         if let Some((offload, cache)) = limits.offload.zip(footprint.cache) {
             lines.push(format!(
                 "experts: {} in {}; VRAM holds {} of each layer's {}, and {} during the largest chunk",

@@ -50,6 +50,8 @@ impl Model {
         }
         let footprint = |limits: &Limits| Ok(device.footprint(&blueprint.network, limits)?);
         let plan = memory::plan(&settings, checkpoints, &blueprint.facts, room, footprint);
+        // Before the load, which may take minutes or fail.
+        plan.iter().flat_map(|plan| plan.lines(&blueprint.facts)).for_each(|line| tracing::info!("{line}"));
         let loaded = plan.and_then(|plan| Model::place(blueprint, device, plan));
         loaded.with_context(|| weights.path().display().to_string())
     }
@@ -88,11 +90,6 @@ impl Model {
 
     pub fn footprint(&self) -> Footprint {
         self.plan.footprint
-    }
-
-    /// Where the memory went, and what was cut to fit, for the log.
-    pub fn memory_lines(&self) -> Vec<String> {
-        self.plan.lines(&self.facts)
     }
 
     pub fn map_pages(&mut self, sequence: usize, pages: &[u32]) -> Result<()> {

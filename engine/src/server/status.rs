@@ -49,6 +49,7 @@ pub async fn props(Loaded(engine): Loaded) -> Json<Value> {
             "kv_bytes": footprint.kv,
             "kv_host_bytes": footprint.spilled_kv,
             "state_bytes": footprint.state,
+            "state_host_bytes": footprint.spilled_state,
             "scratch_bytes": footprint.scratch,
             "expert_cache": footprint.cache.zip(engine.limits.offload).map(|(cache, offload)| json!({
                 "vram_bytes": cache.pool_bytes,

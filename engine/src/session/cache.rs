@@ -7,6 +7,9 @@ use strata_kernels::backend::{Limits, PAGE_TOKENS};
 /// Bounds the time of a search.
 const MOST_IDLE: usize = 32;
 
+/// A checkpoint that a conversation has left behind serves only a branch, so what it saves is divided by this.
+const BRANCH_DISCOUNT: usize = 4;
+
 /// What a conversation has on the device.
 #[derive(Debug, Default)]
 pub(super) struct Holding {
@@ -19,6 +22,22 @@ pub(super) struct Holding {
 struct Checkpoint {
     position: usize,
     slot: usize,
+    /// It follows a user's message. The next one may make the template rewrite all that came in between.
+    anchors: bool,
+}
+
+impl Holding {
+    fn anchor(&self) -> Option<usize> {
+        self.checkpoints.iter().rfind(|checkpoint| checkpoint.anchors).map(|checkpoint| checkpoint.position)
+    }
+
+    /// The tokens that one of its checkpoints alone saves from being read again.
+    fn saving(&self, place: usize) -> usize {
+        let position = self.checkpoints[place].position;
+        let tokens = position - self.checkpoints[..place].last().map_or(0, |before| before.position);
+        let left_behind = place + 2 < self.checkpoints.len() && Some(position) != self.anchor();
+        if left_behind { tokens / BRANCH_DISCOUNT } else { tokens }
+    }
 }
 
 /// Where a prompt starts, and the copies to make first.
@@ -37,8 +56,10 @@ struct Idle {
     /// A prompt that shares this many tokens is the conversation's next turn, and replaces it.
     stable: usize,
     holding: Holding,
-    /// The least goes first. It is the length plus the worth of the last one evicted before it came (GreedyDual), so a
-    /// long conversation outlives many short ones, but not for ever.
+    /// The worth of the last thing evicted before it came. A thing's worth is this plus the tokens that it saves, and
+    /// the least goes first (GreedyDual). So a long conversation outlives many short ones, but not for ever.
+    floor: usize,
+    /// Of its pages.
     worth: usize,
 }
 
@@ -67,21 +88,25 @@ impl Cache {
     }
 
     /// Finds the longest start of `prompt` that need not be read. Its last token always is, for the logits.
-    pub fn resume(&mut self, prompt: &[u32]) -> Resume {
-        let offers = self.idle.iter().enumerate().map(|(index, idle)| {
-            let common = idle.tokens.iter().zip(prompt).take_while(|(a, b)| a == b).count();
-            (self.last_restart(&idle.holding, common.min(prompt.len() - 1)), common >= idle.stable, index)
+    /// `running` are the tokens that the running conversations have read, and their holdings.
+    pub fn resume(&mut self, prompt: &[u32], running: &[(&[u32], &Holding)]) -> Resume {
+        let idle = self.idle.iter().map(|idle| (&idle.tokens[..], &idle.holding, idle.stable));
+        let sources = idle.chain(running.iter().map(|&(tokens, holding)| (tokens, holding, usize::MAX)));
+        let offers = sources.enumerate().map(|(index, (tokens, holding, stable))| {
+            let common = tokens.iter().zip(prompt).take_while(|(a, b)| a == b).count();
+            (self.last_restart(holding, common.min(prompt.len() - 1)), common >= stable, index)
         });
         let Some((position @ 1.., continues, index)) = offers.max() else { return Resume::default() };
 
-        let source = &self.idle[index].holding;
+        let source = self.idle.get(index).map_or_else(|| running[index - self.idle.len()].1, |idle| &idle.holding);
         let checkpoint = source.checkpoints.iter().find(|checkpoint| checkpoint.position == position);
         let state_slot = checkpoint.map(|checkpoint| checkpoint.slot);
         let mut holding = if continues {
             let mut holding = self.idle.remove(index).holding;
             self.truncate(&mut holding, position);
-            let older = holding.checkpoints.len().saturating_sub(1);
-            self.free_slots.extend(holding.checkpoints.drain(..older).map(|checkpoint| checkpoint.slot));
+            let kept = [Some(position), holding.anchor()];
+            let passed = |checkpoint: &mut Checkpoint| !kept.contains(&Some(checkpoint.position));
+            self.free_slots.extend(holding.checkpoints.extract_if(.., passed).map(|checkpoint| checkpoint.slot));
             holding
         } else {
             let pages = source.pages[..position.div_ceil(PAGE_TOKENS)].to_vec();
@@ -129,21 +154,16 @@ impl Cache {
     }
 
     /// The slot to which the state of `position` should be copied, if one is needed and can be had.
-    pub fn checkpoint(&mut self, holding: &mut Holding, position: usize) -> Option<usize> {
+    pub fn checkpoint(&mut self, holding: &mut Holding, position: usize, anchors: bool) -> Option<usize> {
         if !self.recurrent || position <= holding.checkpoints.last().map_or(0, |last| last.position) {
             return None;
         }
-        // The third-latest checkpoint of a conversation is a luxury, which goes before anyone's latest two.
-        if self.free_slots.is_empty() {
-            let idle = self.idle.iter_mut().map(|idle| &mut idle.holding).find(|other| other.checkpoints.len() > 2);
-            match idle.or(Some(&mut *holding).filter(|own| own.checkpoints.len() >= 2)) {
-                Some(rich) => self.free_slots.push(rich.checkpoints.remove(0).slot),
-                None => self.shorten(self.least_worth()?, |tokens| tokens - 1),
-            }
-        }
-        let slot = self.free_slots.pop()?;
-        holding.checkpoints.push(Checkpoint { position, slot });
-        Some(slot)
+        // It joins before it has a slot, since it changes what the earlier ones are worth.
+        holding.checkpoints.push(Checkpoint { position, slot: 0, anchors });
+        let slot = self.free_slots.pop().or_else(|| self.evict_checkpoint(holding));
+        holding.checkpoints.pop();
+        holding.checkpoints.push(Checkpoint { position, slot: slot?, anchors });
+        slot
     }
 
     /// Keeps a finished conversation, of which `tokens` have been read. See [`Idle::stable`].
@@ -156,11 +176,11 @@ impl Cache {
         if self.idle.len() == MOST_IDLE
             && let Some(index) = self.least_worth()
         {
-            self.shorten(index, |_| 0);
+            self.evict(index, self.idle[index].worth, 0);
         }
         tokens.shrink_to_fit();
-        let worth = self.evicted_worth + tokens.len();
-        self.idle.push(Idle { stable: stable.min(tokens.len()), tokens, holding, worth });
+        let (floor, worth) = (self.evicted_worth, self.evicted_worth + tokens.len());
+        self.idle.push(Idle { stable: stable.min(tokens.len()), tokens, holding, floor, worth });
     }
 
     fn least_worth(&self) -> Option<usize> {
@@ -170,13 +190,31 @@ impl Cache {
     /// Takes a page from a conversation's end, since its start is what the next turn needs.
     fn evict_page(&mut self) {
         let index = self.least_worth().expect("running sequences alone cannot fill the pages");
-        self.shorten(index, |tokens| (tokens - 1) / PAGE_TOKENS * PAGE_TOKENS);
+        let Idle { worth, tokens, .. } = &self.idle[index];
+        self.evict(index, *worth, (tokens.len() - 1) / PAGE_TOKENS * PAGE_TOKENS);
     }
 
-    fn shorten(&mut self, index: usize, new_length: fn(usize) -> usize) {
+    /// Takes the slot of least worth, among the idle conversations' and all but the last two of `own`.
+    fn evict_checkpoint(&mut self, own: &mut Holding) -> Option<usize> {
+        let idle = self.idle.iter().enumerate().flat_map(|(index, Idle { holding, floor, .. })| {
+            (0..holding.checkpoints.len()).map(move |place| (floor + holding.saving(place), Some(index), place))
+        });
+        let earlier = 0..own.checkpoints.len().saturating_sub(2);
+        let earlier = earlier.map(|place| (self.evicted_worth + own.saving(place), None, place));
+        let (worth, index, place) = idle.chain(earlier).min_by_key(|&(worth, ..)| worth)?;
+        let slot = index.map_or(own, |index| &mut self.idle[index].holding).checkpoints.remove(place).slot;
+        match index {
+            Some(index) => self.evict(index, worth, usize::MAX),
+            None => self.evicted_worth = worth,
+        }
+        Some(slot)
+    }
+
+    /// Cuts a conversation to its last restart up to `limit`, at the loss of `worth`.
+    fn evict(&mut self, index: usize, worth: usize, limit: usize) {
         let mut idle = self.idle.remove(index);
-        self.evicted_worth = idle.worth;
-        let length = self.last_restart(&idle.holding, new_length(idle.tokens.len()));
+        self.evicted_worth = self.evicted_worth.max(worth);
+        let length = self.last_restart(&idle.holding, limit);
         self.truncate(&mut idle.holding, length);
         if length > 0 {
             idle.tokens.truncate(length);

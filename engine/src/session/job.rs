@@ -38,6 +38,8 @@ pub struct Generation {
     pub reuse_cache: bool,
     /// See [`crate::chat::Prompt::rewritten_tail`].
     pub rewritten_tail: usize,
+    /// See [`crate::chat::Prompt::answers_user`].
+    pub answers_user: bool,
 }
 
 impl Generation {
@@ -50,6 +52,7 @@ impl Generation {
             logprobs: None,
             reuse_cache: true,
             rewritten_tail: 0,
+            answers_user: false,
         }
     }
 }

@@ -106,12 +106,12 @@ impl Engine {
             activity: Arc::default(),
             settings,
         };
-        engine.log(&model);
+        engine.log();
         let scheduler = Scheduler::new(model, receiver, &engine);
         Ok((engine, scheduler))
     }
 
-    fn log(&self, model: &Model) {
+    fn log(&self) {
         let Description { backend, name, kernels, compiler, .. } = &self.device;
         let compiler = compiler.as_ref().map(|compiler| format!(", {compiler}")).unwrap_or_default();
         tracing::info!("device: {backend}, {name}, {kernels} kernels{compiler}");
@@ -123,7 +123,6 @@ impl Engine {
             0 => tracing::info!("routes: {routes}"),
             least => tracing::info!("routes: {routes} for prompts of {least} tokens or more"),
         }
-        model.memory_lines().iter().for_each(|line| tracing::info!("{line}"));
         tracing::info!("settings: {}", self.resolved_settings());
     }
 

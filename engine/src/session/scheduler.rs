@@ -83,7 +83,7 @@ impl Scheduler {
         while let Some(slot) = (0..self.runner.settings.batch).find(|&slot| self.running.iter().all(|s| s.slot != slot))
             && let Some(ticket) = self.waiting.pop_front()
         {
-            self.running.push(self.runner.start(slot, ticket)?);
+            self.running.push(self.runner.start(slot, ticket, &self.running)?);
             self.activity.running.fetch_add(1, Ordering::Relaxed);
         }
         Ok(())
@@ -92,9 +92,9 @@ impl Scheduler {
     fn retire(&mut self) -> Result<()> {
         while let Some(index) = self.running.iter().position(Sequence::is_over) {
             self.runner.checkpoint(&mut self.running[index])?;
-            let Sequence { mut tokens, read, stable, holding, output, summary, events, place, .. } =
-                self.running.remove(index);
-            tokens.truncate(if matches!(output, Output::Reply(_)) { read } else { 0 });
+            let reusable = self.running[index].reusable().len();
+            let Sequence { mut tokens, stable, holding, summary, events, place, .. } = self.running.remove(index);
+            tokens.truncate(reusable);
             self.runner.cache.store(tokens, stable, holding);
 
             // All is settled before the client hears, so its next request finds its place free and the counters true.
@@ -110,14 +110,16 @@ impl Scheduler {
 }
 
 impl Runner {
-    fn start(&mut self, slot: usize, ticket: Ticket) -> Result<Sequence> {
+    fn start(&mut self, slot: usize, ticket: Ticket, running: &[Sequence]) -> Result<Sequence> {
         let started = Instant::now();
         let Ticket { job: Job { prompt: mut tokens, task }, events, place } = ticket;
         let prompt_tokens = tokens.len();
         let (resume, rewritten_tail, output) = match task {
             Task::Logits(positions) => (Resume::default(), 0, Output::Logits(positions)),
             Task::Generate(generation) => {
-                let resume = if generation.reuse_cache { self.cache.resume(&tokens) } else { Resume::default() };
+                let running: Vec<_> = running.iter().map(|other| (other.reusable(), &other.holding)).collect();
+                let resume =
+                    if generation.reuse_cache { self.cache.resume(&tokens, &running) } else { Resume::default() };
                 // The same prompt may come again, and then its last token must be read for the logits.
                 let rewritten_tail = generation.rewritten_tail.max(generation.reuse_cache.into());
                 let reply = self.reply(*generation, prompt_tokens);
@@ -174,6 +176,7 @@ impl Runner {
             drafter: (self.settings.spec > 1).then(drafter),
             text: TextStream::new(generation.stops),
             until_call: generation.until_call,
+            answers_user: generation.answers_user,
             max_tokens,
             logprobs: generation.logprobs,
         }
@@ -191,9 +194,9 @@ impl Runner {
     }
 
     fn checkpoint(&mut self, sequence: &mut Sequence) -> Result<()> {
-        if matches!(sequence.output, Output::Reply(_))
-            && let Some(slot) = self.cache.checkpoint(&mut sequence.holding, sequence.read)
-        {
+        let Output::Reply(reply) = &sequence.output else { return Ok(()) };
+        let anchors = reply.answers_user && sequence.read <= sequence.stable;
+        if let Some(slot) = self.cache.checkpoint(&mut sequence.holding, sequence.read, anchors) {
             self.model.copy_state(sequence.slot, slot)?;
         }
         Ok(())

@@ -43,6 +43,7 @@ pub(super) struct Reply {
     pub drafter: Option<Drafter>,
     pub text: TextStream,
     pub until_call: Option<ReplyParser>,
+    pub answers_user: bool,
     pub max_tokens: usize,
     pub logprobs: Option<usize>,
 }
@@ -63,6 +64,11 @@ impl Sequence {
 
     pub fn is_decoding(&self) -> bool {
         self.chunks.is_empty() && !self.is_over()
+    }
+
+    /// The tokens whose reading another prompt may take over.
+    pub fn reusable(&self) -> &[u32] {
+        if matches!(self.output, Output::Reply(_)) { &self.tokens[..self.read] } else { &[] }
     }
 
     pub fn wants_logprobs(&self) -> bool {

@@ -246,3 +246,45 @@ fn the_route_follows_the_whole_prompt_even_when_little_of_it_is_read() {
     assert!(!short.route.f16_products && !short.route.fused_experts);
     assert!(long.route.f16_products && long.route.fused_experts && long.chunks == [1]);
 }
+
+#[test]
+fn a_request_goes_on_from_a_conversation_that_is_still_running() {
+    let folder = tempfile::tempdir().unwrap();
+    let mtp = mtp_flag(&folder);
+    for (architecture, flag) in [("granitemoe", "--spec=8"), ("qwen4exp", &mtp)] {
+        let mut rig = Rig::new(architecture, &["--batch=2", "--spec=8", flag]);
+        let first = rig.submit(&prompt(1, 300), generation(40));
+        (0..4).for_each(|_| rig.scheduler.turn().unwrap());
+        let next = [prompt(1, 300), vec![256; 20]].concat();
+        let rewritten = if architecture == "qwen4exp" { 1 } else { 0 };
+        let second = rig.ask(&next, generation(4));
+        assert_eq!((second.summary().cached_tokens, rig.engine.occupancy()), (300 - rewritten, (1, 0)));
+        rig.finish(first).assert_equals(&rig.ask(&prompt(1, 300), cold(generation(40))));
+        second.assert_equals(&rig.ask(&next, cold(generation(4))));
+    }
+}
+
+#[test]
+fn a_failed_pass_ends_every_job_and_the_scheduler() {
+    let mut rig = Rig::new("llama", &["--batch=2"]);
+    let mut decoding = rig.submit(&prompt(1, 5), generation(100));
+    rig.scheduler.turn().unwrap();
+    Reply::default().collect(&mut decoding);
+    // The back end refuses a token beyond the vocabulary.
+    let [reading, mut waiting] = [u32::MAX, 1].map(|token| rig.submit(&[token], generation(1)));
+    assert!(rig.scheduler.run().is_err());
+    for mut running in [decoding, reading] {
+        assert!(matches!([running.blocking_recv(), running.blocking_recv()], [Some(Event::Failed(_)), None]));
+    }
+    assert!(waiting.blocking_recv().is_none());
+    let late = Job { prompt: vec![1], task: Task::Generate(generation(1).into()) };
+    assert_eq!(rig.engine.submit(late).err(), Some(Refusal::Stopped));
+}
+
+#[test]
+fn a_reply_that_nobody_reads_holds_up_no_other() {
+    let mut rig = Rig::new("llama", &[]);
+    let unread = rig.submit(&prompt(1, 5), generation(1000));
+    assert_eq!(rig.ask(&prompt(2, 5), generation(3)).tokens.len(), 3);
+    assert_eq!(unread.len(), 1000 + 1);
+}

@@ -143,14 +143,14 @@ impl Settings {
             "fused_experts": self.fused_experts,
             "switch_min_tokens": self.switch_min_tokens,
             "kv": if limits.kv == KvType::Int8 { "int8" } else { "f16" },
-            "kv_resident": self.kv_resident,
+            "kv_resident": self.kv_resident.filter(|_| limits.resident_pages.is_some()),
             "vram_reserve_mib": self.vram_reserve_mib,
             "vram_budget_mib": self.vram_budget_mib,
             "cpu_share": self.cpu_share.to_string(),
             "pool_tasks": self.pool_tasks,
             "batch": limits.sequences,
             "spec": self.spec,
-            "mtp": self.mtp.as_ref().and_then(|path| path.file_name()).map(|name| name.to_string_lossy()),
+            "mtp": self.mtp.as_ref().filter(|_| self.spec > 1).and_then(|path| path.file_name()).map(|name| name.to_string_lossy()),
             "cache_mib": self.cache_mib,
         })
     }

@@ -64,6 +64,7 @@ impl Operation {
             pages,
             kv: KvType::F16,
             resident_pages: None,
+            spilled_checkpoints: 0,
             offload: None,
         };
         let mut backend = device.load(self.network.clone(), limits)?;

@@ -34,6 +34,7 @@ impl Limits {
         {
             require!(limit > 0, "the {name} is 0, where it must be at least 1");
         }
+        require!(self.spilled_checkpoints <= self.checkpoints, "more checkpoints are spilled than there are");
         Ok(())
     }
 }

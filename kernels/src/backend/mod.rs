@@ -44,6 +44,8 @@ pub struct Limits {
     pub kv: KvType,
     /// Only for a card: pages from this number on keep their keys and values in pinned RAM.
     pub resident_pages: Option<usize>,
+    /// Only for a card: this many of the checkpoints, the last, are in pinned RAM.
+    pub spilled_checkpoints: usize,
     /// Only for a card. Without it, all weights are resident.
     pub offload: Option<Offload>,
 }
@@ -58,6 +60,8 @@ pub struct Footprint {
     pub scratch: usize,
     /// Of the KV cache in pinned RAM, which is no part of the total.
     pub spilled_kv: usize,
+    /// Of checkpoints, likewise.
+    pub spilled_state: usize,
     /// With an [`Offload`]. The routed experts are then no part of `weights`.
     pub cache: Option<CacheFootprint>,
 }

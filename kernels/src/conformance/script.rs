@@ -179,6 +179,7 @@ impl Script {
                 pages,
                 kv: self.kv,
                 resident_pages: None,
+                spilled_checkpoints: 0,
                 offload: None,
             },
         )

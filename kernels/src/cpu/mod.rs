@@ -119,6 +119,7 @@ impl Device for Cpu {
             scratch: Buffers::lengths(network, limits).sum::<usize>() * size_of::<f32>()
                 + workspaces.values().sum::<usize>(),
             spilled_kv: 0,
+            spilled_state: 0,
             cache: None,
         })
     }

@@ -115,7 +115,10 @@ impl Memory {
                 Kind::Pool => (&mut footprint.scratch, region.padded() - region.bytes),
             };
             *part += bytes;
-            footprint.spilled_kv += region.spill_bytes;
+            match region.kind {
+                Kind::State(_) => footprint.spilled_state += region.spill_bytes,
+                _ => footprint.spilled_kv += region.spill_bytes,
+            }
         }
         footprint
     }
@@ -128,11 +131,12 @@ impl Memory {
             region.address = if self.separate { driver.allocate((region.bytes + slack).max(1))? } else { next };
             next += region.padded() as Address;
             if region.spill_bytes > 0 {
-                region.spill_address = driver.allocate_pinned(region.spill_bytes).map_err(|error| {
-                    Error::Device(format!(
-                        "cannot pin RAM for the KV cache ({error}); keep more of it with --kv-resident"
-                    ))
-                })?;
+                let (what, remedy) = match region.kind {
+                    Kind::State(_) => ("checkpoints", "try --cache-mib 0"),
+                    _ => ("the KV cache", "keep more of it with --kv-resident"),
+                };
+                let refused = |error| Error::Device(format!("cannot pin RAM for {what} ({error}); {remedy}"));
+                region.spill_address = driver.allocate_pinned(region.spill_bytes).map_err(refused)?;
             }
         }
         self.allocated = true;

@@ -59,12 +59,14 @@ fn a_miscompiled_cap_is_not_used() {
     case.check(&gpu).unwrap();
 }
 
-/// Keeps this share of every network's KV pages in VRAM.
+/// Keeps this share of every network's KV pages and checkpoints in VRAM.
 struct Spilling<'a>(&'a Gpu, f64);
 
 impl Spilling<'_> {
     fn limits(&self, limits: Limits) -> Limits {
-        Limits { resident_pages: Some((self.1 * limits.pages as f64) as usize), ..limits }
+        let resident = |count: usize| (self.1 * count as f64) as usize;
+        let spilled_checkpoints = limits.checkpoints - resident(limits.checkpoints);
+        Limits { resident_pages: Some(resident(limits.pages)), spilled_checkpoints, ..limits }
     }
 }
 
@@ -78,7 +80,8 @@ impl Device for Spilling<'_> {
     }
 
     fn load(&self, network: Network, limits: Limits) -> Result<Box<dyn Backend>> {
-        assert!(self.footprint(&network, &limits)?.spilled_kv > 0);
+        let footprint = self.footprint(&network, &limits)?;
+        assert!(footprint.spilled_kv + footprint.spilled_state > 0);
         self.0.load(network, self.limits(limits))
     }
 }
@@ -157,8 +160,8 @@ macro_rules! on_card {
 
             #[test]
             #[ignore = "needs an NVIDIA card"]
-            fn kv_pages_in_ram_change_no_bit() {
-                let cases = "attention/sparse/forked/,attention/sparse/group12/,attention/batches/f16,large/attention/sparse/";
+            fn pages_and_checkpoints_in_ram_change_no_bit() {
+                let cases = "delta_net/checkpoints,attention/sparse/checkpoints,attention/sparse/forked/,attention/sparse/group12/,attention/batches/f16,large/attention/sparse/";
                 super::assert_spilling_changes_no_bit(&super::card(super::Tiers::All), cases);
             }
         }
@@ -214,9 +217,9 @@ fn emulated_expert_cache_changes_no_bit_and_shares_misses_with_the_cpu() {
 
 #[test]
 #[ignore = "needs a C++ compiler and some minutes"]
-fn emulated_kv_pages_in_ram_change_no_bit() {
+fn emulated_pages_and_checkpoints_in_ram_change_no_bit() {
     let _alone = ONE_EMULATION.lock();
-    let cases = std::env::var("STRATA_CASES").unwrap_or("attention/sparse/forked/".into());
+    let cases = std::env::var("STRATA_CASES").unwrap_or("attention/sparse/forked/,delta_net/checkpoints".into());
     assert_spilling_changes_no_bit(&emulator(Tier::Matrix), &cases);
 }
 

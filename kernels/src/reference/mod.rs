@@ -62,6 +62,7 @@ impl Device for Reference {
             // The buffers, and about three times as much for an operation's copies and results.
             scratch: 4 * bytes(body_width) * limits.buffer_rows(),
             spilled_kv: 0,
+            spilled_state: 0,
             cache: None,
         })
     }

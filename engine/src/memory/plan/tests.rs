@@ -11,15 +11,24 @@ fn planned_with(has_experts: bool, flags: &[&str], room: Room) -> Result<Plan> {
     let facts = Facts { trained_context: 65_536, recurrent: true, has_experts, ..Facts::default() };
     plan(&Settings::parse(flags).unwrap(), 8, &facts, room, |limits| {
         let spilled_kv = limits.spilled_pages() * 8 * MIB;
-        let (kv, state) = (limits.pages * 8 * MIB - spilled_kv, (limits.sequences + limits.checkpoints) * 100 * MIB);
+        let spilled_state = limits.spilled_checkpoints * 100 * MIB;
+        let (kv, state) = (limits.pages * 8 * MIB - spilled_kv, limits.state_slots() * 100 * MIB - spilled_state);
         let (weights, scratch, host_bytes) =
             (1000 * MIB, limits.chunk * MIB / 8, usize::from(has_experts) * EXPERT_MIB * MIB);
         let Some(Offload { pool_bytes, .. }) = limits.offload else {
-            return Ok(Footprint { weights: weights + host_bytes, kv, state, scratch, spilled_kv, cache: None });
+            return Ok(Footprint {
+                weights: weights + host_bytes,
+                kv,
+                state,
+                scratch,
+                spilled_kv,
+                spilled_state,
+                cache: None,
+            });
         };
         let cache =
             CacheFootprint { pool_bytes, least_pool_bytes: scratch + 600 * MIB, host_bytes, ..Default::default() };
-        Ok(Footprint { weights, kv, state, scratch: 0, spilled_kv, cache: Some(cache) })
+        Ok(Footprint { weights, kv, state, scratch: 0, spilled_kv, spilled_state, cache: Some(cache) })
     })
 }
 
@@ -43,7 +52,7 @@ fn what_nobody_chose_gives_way_in_order() {
         assert!(footprint.total() <= mib * MIB);
         (limits.chunk, limits.checkpoints, limits.context, limits.pages)
     };
-    assert_eq!(sizes(20_000), (8192, 8, 32_768, 128 + 128));
+    assert_eq!(sizes(20_000), (8192, 8 + 5, 32_768, 128 + 65));
     assert_eq!(sizes(3510), (4608, 8, 32_768, 128 + 1));
     assert_eq!(sizes(2588), (512, 4, 32_768, 128));
     assert_eq!(sizes(1620), (512, 2, 8192, 32));
@@ -95,6 +104,17 @@ fn kv_beyond_the_resident_tokens_counts_against_ram() {
     assert!(!planned_with(true, &flags, card(6000, None, EXPERT_MIB + 4000)).unwrap().limits.offload.unwrap().pins);
     let error = planned_with(true, &flags, card(6000, None, 2000)).unwrap_err().to_string();
     assert!(error.contains("needs 2048 MiB of RAM") && error.contains("a larger --kv-resident"), "{error}");
+}
+
+#[test]
+fn beside_an_expert_cache_further_checkpoints_take_only_spare_ram() {
+    let sizes = |flags, ram| {
+        let Plan { limits, footprint, .. } = planned_with(true, flags, card(6000, None, ram)).unwrap();
+        assert!(limits.offload.unwrap().pins && footprint.state == 900 * MIB);
+        (limits.checkpoints, footprint.spilled_state / MIB)
+    };
+    assert_eq!([sizes(&[], 64_000), sizes(&["--cache-mib=0"], 64_000)], [(8 + 10, 1000), (8, 0)]);
+    assert_eq!(sizes(&[], EXPERT_MIB + UNPINNED_RAM / MIB + 250), (8 + 2, 200));
 }
 
 #[test]

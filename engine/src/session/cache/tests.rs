@@ -27,14 +27,16 @@ impl Rig {
             pages,
             kv: KvType::F16,
             resident_pages: None,
+            spilled_checkpoints: 0,
             offload: None,
         };
         let states = vec![Vec::new(); sequences + checkpoints];
         Self { cache: Cache::new(&limits, recurrent), pages: vec![[0; PAGE_TOKENS]; pages], states }
     }
 
-    fn start(&mut self, prompt: &[u32]) -> Running {
-        let Resume { position, holding, copy_page, state_slot } = self.cache.resume(prompt);
+    fn start(&mut self, prompt: &[u32], others: &[Running], anchors: bool) -> Running {
+        let others: Vec<_> = others.iter().map(|other| (&other.tokens[..], &other.holding)).collect();
+        let Resume { position, holding, copy_page, state_slot } = self.cache.resume(prompt, &others);
         if let Some((from, to)) = copy_page {
             self.pages[to as usize] = self.pages[from as usize];
         }
@@ -43,11 +45,11 @@ impl Rig {
         }
         let mut running =
             Running { tokens: prompt[..position].into(), prompt: prompt.len(), reused: position, holding };
-        self.read(&mut running, &prompt[position..]);
+        self.read(&mut running, &prompt[position..], anchors);
         running
     }
 
-    fn read(&mut self, running: &mut Running, tokens: &[u32]) {
+    fn read(&mut self, running: &mut Running, tokens: &[u32], anchors: bool) {
         self.cache.grow(&mut running.holding, running.tokens.len() + tokens.len());
         let page = |position: usize| running.holding.pages[position / PAGE_TOKENS] as usize;
         for (position, &token) in (running.tokens.len()..).zip(tokens) {
@@ -56,23 +58,31 @@ impl Rig {
         }
         running.tokens.extend(tokens);
         assert!((0..).zip(&running.tokens).all(|(at, &token)| self.pages[page(at)][at % PAGE_TOKENS] == token));
-        if let Some(slot) = self.cache.checkpoint(&mut running.holding, running.tokens.len()) {
+        if let Some(slot) = self.cache.checkpoint(&mut running.holding, running.tokens.len(), anchors) {
             self.states[slot] = running.tokens.clone();
         }
     }
 
     fn end(&mut self, mut running: Running, reply: &[u32]) {
-        self.read(&mut running, reply);
+        self.read(&mut running, reply, false);
         self.cache.store(running.tokens, running.prompt, running.holding);
     }
 
     /// Runs a request with a reply of ten 9s, and returns the tokens reused.
     fn request(&mut self, runs: &[(u32, usize)]) -> usize {
-        let running = self.start(&runs.iter().flat_map(|&(token, count)| vec![token; count]).collect::<Vec<_>>());
+        self.turn(runs, false)
+    }
+
+    fn turn(&mut self, runs: &[(u32, usize)], anchors: bool) -> usize {
+        let running = self.start(&tokens(runs), &[], anchors);
         let reused = running.reused;
         self.end(running, &[9; 10]);
         reused
     }
+}
+
+fn tokens(runs: &[(u32, usize)]) -> Vec<u32> {
+    runs.iter().flat_map(|&(token, count)| vec![token; count]).collect()
 }
 
 #[test]
@@ -83,7 +93,54 @@ fn side_requests_do_not_cost_an_agent_its_prefix() {
         for side in 10..60 {
             assert_eq!(rig.request(&[(1, 300), (side, 1000)]), if recurrent { 0 } else { 300 });
         }
-        assert_eq!(rig.request(&[(1, 100_000), (9, 10), (2, 500)]), 100_010);
+        // The checkpoint after its reply saves ten tokens, and the side requests' save 1,300.
+        assert_eq!(rig.request(&[(1, 100_000), (9, 10), (2, 500)]), if recurrent { 100_000 } else { 100_010 });
+    }
+}
+
+#[test]
+fn a_side_request_that_extends_the_history_leaves_it_to_the_agent() {
+    for (recurrent, at_once) in [(false, false), (false, true), (true, false), (true, true)] {
+        let mut rig = Rig::new(32_768, 1 + usize::from(at_once), recurrent);
+        rig.request(&[(1, 20_000)]);
+        let mut side = vec![rig.start(&tokens(&[(1, 20_000), (9, 10), (2, 50)]), &[], true)];
+        if !at_once {
+            rig.end(side.remove(0), &[9; 10]);
+            (3..8).for_each(|other| assert_eq!(rig.request(&[(other, 1000)]), 0));
+        }
+        assert_eq!(rig.start(&tokens(&[(1, 20_000), (9, 10), (8, 500)]), &side, false).reused, 20_010);
+    }
+}
+
+#[test]
+fn a_users_message_after_a_tool_loop_goes_on_from_the_one_before() {
+    let mut rig = Rig::new(32_768, 1, true);
+    let mut history = vec![(1, 5000)];
+    rig.turn(&history, true);
+    for user in 2..6 {
+        let anchor = tokens(&history).len();
+        let mut with_reasoning = history.clone();
+        for round in 0..6 {
+            with_reasoning.extend([(9, 10), (7, 300)]);
+            assert_eq!(rig.turn(&with_reasoning, false), anchor + round * 310 + 10);
+            history.extend([(8, 5), (7, 300)]);
+        }
+        history.push((user, 20));
+        assert_eq!(rig.turn(&history, true), anchor);
+    }
+}
+
+#[test]
+fn more_chats_than_pairs_of_checkpoints_read_only_their_last_turn_again() {
+    let mut rig = Rig::new(131_072, 1, true);
+    rig.request(&[(1, 100_000)]);
+    let mut chats = [2, 3].map(|chat| vec![(chat, 5000)]);
+    for turn in 0..10 {
+        for chat in &mut chats {
+            let read = tokens(chat).len() - rig.request(chat);
+            assert!(turn == 0 || read <= 110, "{read} tokens in turn {turn}");
+            chat.extend([(9, 10), (4, 100)]);
+        }
     }
 }
 
@@ -122,7 +179,8 @@ fn no_conversation_ever_sees_another_and_nothing_leaks() {
                 let mut prompt = seen[random.usize(seen.len().saturating_sub(8)..seen.len())].clone();
                 prompt.truncate(random.usize(..1400));
                 prompt.extend((0..random.usize(1..=100)).map(|_| random.u32(..)));
-                running.push(rig.start(&prompt));
+                let started = rig.start(&prompt, &running, random.bool());
+                running.push(started);
                 reused += usize::from(running[running.len() - 1].reused > 0);
             }
         }

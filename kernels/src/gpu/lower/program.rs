@@ -174,7 +174,7 @@ impl Program {
             footprint.scratch += if offload.pins { cache.host_bytes / PINNED_PER_TABLE_BYTE } else { 0 };
             footprint.cache = Some(cache);
         }
-        footprint.scratch += footprint.spilled_kv / PINNED_PER_TABLE_BYTE;
+        footprint.scratch += (footprint.spilled_kv + footprint.spilled_state) / PINNED_PER_TABLE_BYTE;
         footprint
     }
 
@@ -257,8 +257,11 @@ impl Program {
 
     /// An operation's state, with `count` values for each slot.
     pub(super) fn state<T>(&mut self, name: &'static str, op: usize, count: usize) -> Ptr<T> {
-        let bytes = count * size_of::<T>();
-        Ptr::new(self.memory.place(Key::OfOp(name, op), Kind::State(bytes), bytes * self.limits.state_slots(), || None))
+        let (key, bytes, spilled) = (Key::OfOp(name, op), count * size_of::<T>(), self.limits.spilled_checkpoints);
+        let address =
+            self.memory.place(key, Kind::State(bytes), bytes * (self.limits.state_slots() - spilled), || None);
+        self.memory.spill(key, bytes * spilled);
+        Ptr::new(address)
     }
 
     fn weights<T>(&mut self, key: Key, bytes: usize, contents: impl FnOnce() -> Contents) -> Ptr<T> {
