@@ -3,6 +3,7 @@
 use serde_json::{Map, Value};
 
 use super::conversation::{Call, Tool};
+use super::markup::CALL_CLOSE;
 
 /// Why text is not a call. More text can only change `Incomplete`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -21,12 +22,20 @@ const FUNCTION_CLOSE: &str = "</function>";
 /// The calls at the start of `text`, and the text after them.
 pub fn parse<'a>(text: &'a str, tools: &[Tool]) -> Result<(Vec<Call>, &'a str), Miss> {
     let text = text.trim_start();
-    let (mut calls, rest) = if text.starts_with(['{', '[']) { json_calls(text, tools)? } else { xml_call(text)? };
+    let is_json = text.starts_with(['{', '[']);
+    let (mut calls, rest) = if is_json { json_calls(text, tools)? } else { xml_call(text)? };
     for call in &mut calls {
         let tool = tools.iter().find(|tool| tool.name == call.name).ok_or(Miss::Invalid)?;
         let parameters = &tool.definition["function"]["parameters"];
+        if !is_json && lacks_a_closing_tag(&call.arguments, &parameters["properties"]) {
+            return Err(Miss::Invalid);
+        }
         for (key, value) in &mut call.arguments {
-            retype(value, &allowed_types(&parameters["properties"][key], parameters, 0));
+            let allowed = allowed_types(&parameters["properties"][key], parameters, 0);
+            if !is_json {
+                read_unquoted(value, &allowed);
+            }
+            retype(value, &allowed);
         }
     }
     Ok((calls, rest))
@@ -42,6 +51,10 @@ fn json_calls<'a>(text: &'a str, tools: &[Tool]) -> Result<(Vec<Call>, &'a str),
     };
     let call = |object: &Value| {
         let arguments = match object.get("arguments").or(object.get("parameters")) {
+            // Any other key is an argument that stands in the wrong place.
+            None if object.as_object()?.keys().any(|key| !["name", "type", "id"].contains(&key.as_str())) => {
+                return None;
+            }
             None | Some(Value::Null) => Map::new(),
             Some(Value::String(quoted)) => serde_json::from_str(quoted).ok()?,
             Some(arguments) => arguments.as_object()?.clone(),
@@ -79,6 +92,17 @@ fn xml_call(text: &str) -> Result<(Vec<Call>, &str), Miss> {
     }
 }
 
+/// Whether a value has swallowed the end of its call, or a parameter that the call then lacks.
+fn lacks_a_closing_tag(arguments: &Map<String, Value>, declared: &Value) -> bool {
+    let is_lost = |key: &str| declared.get(key).is_some() && !arguments.contains_key(key);
+    arguments.values().filter_map(Value::as_str).any(|value| {
+        value.split(PARAMETER_CLOSE).skip(1).any(|next| after(next, CALL_CLOSE).is_ok())
+            || value
+                .lines()
+                .any(|line| line.strip_prefix(PARAMETER).and_then(|tag| tag.split('>').next()).is_some_and(is_lost))
+    })
+}
+
 /// The text after white space and `tag`.
 pub fn after<'a>(text: &'a str, tag: &str) -> Result<&'a str, Miss> {
     let text = text.trim_start();
@@ -107,6 +131,15 @@ fn type_of(value: &Value) -> &str {
         Value::String(_) => "string",
         Value::Array(_) => "array",
         Value::Object(_) => "object",
+    }
+}
+
+/// XML has no quotes, so its text is not taken for a string where it spells an allowed null, or a structure of no declared type.
+fn read_unquoted(value: &mut Value, allowed: &[&str]) {
+    match allowed {
+        [] => retype(value, &["object", "array"]),
+        _ if allowed.contains(&"null") => retype(value, &["null"]),
+        _ => {}
     }
 }
 

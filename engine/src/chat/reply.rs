@@ -27,13 +27,15 @@ pub(super) enum Place {
     Start,
     BeforeReasoning,
     Reasoning,
+    /// The held text starts with a call's marker. It is reasoning, unless the reply ends with nothing but calls in it.
+    CallInReasoning,
     BeforeContent,
     #[default]
     Content,
     /// The held text is white space, an opening marker and a call so far.
     Call,
     AfterCall,
-    /// The only call that was allowed has been made.
+    /// Nothing more counts, as after the only call that was allowed.
     Ended,
 }
 
@@ -61,7 +63,7 @@ impl ReplyParser {
         self.held += text;
         let mut parts = Parts::default();
         // Parsing a long call again for every token would take quadratic time.
-        if self.place != Place::Call || text.contains(['}', ']', '>']) {
+        if !matches!(self.place, Place::Call | Place::CallInReasoning) || text.contains(['}', ']', '>']) {
             while self.advance(false, &mut parts).is_some() {}
         }
         parts
@@ -82,10 +84,14 @@ impl ReplyParser {
             },
             Place::BeforeReasoning => self.skip_space().map(|()| Place::Reasoning)?,
             Place::Reasoning => {
-                self.emit_until(&[THINK_CLOSE], ended, &mut parts.reasoning)?;
-                self.skip(THINK_CLOSE, ended)?;
-                Place::BeforeContent
+                let markers = if self.tools.is_empty() { &[THINK_CLOSE][..] } else { &[THINK_CLOSE, CALL_OPENERS[0]] };
+                self.emit_until(markers, ended, &mut parts.reasoning)?;
+                if self.skip(THINK_CLOSE, ended)? { Place::BeforeContent } else { Place::CallInReasoning }
             }
+            Place::CallInReasoning if self.held.contains(THINK_CLOSE) => {
+                self.emit_until(&[THINK_CLOSE], ended, &mut parts.reasoning).map(|()| Place::Reasoning)?
+            }
+            Place::CallInReasoning => ended.then(|| self.end_in_reasoning(parts))?,
             Place::BeforeContent => self.skip_space().map(|()| Place::Content)?,
             Place::Content if self.tools.is_empty() => {
                 parts.content += &std::mem::take(&mut self.held);
@@ -129,12 +135,25 @@ impl ReplyParser {
         found.map(|_| ())
     }
 
+    fn end_in_reasoning(&mut self, parts: &mut Parts) -> Place {
+        let Parts { content, calls, .. } = Self { place: Place::Content, single_call: false, ..self.clone() }.finish();
+        if content.is_empty() {
+            parts.calls.extend(calls.into_iter().take(self.most_calls()));
+        } else {
+            parts.reasoning += &self.held;
+        }
+        Place::Ended
+    }
+
+    fn most_calls(&self) -> usize {
+        if self.single_call { 1 } else { usize::MAX }
+    }
+
     fn take_calls(&mut self, ended: bool, parts: &mut Parts) -> Option<Place> {
         let body = CALL_OPENERS.iter().find_map(|opener| after(&self.held, opener).ok())?;
         match calls::parse(body, &self.tools) {
-            Ok((mut calls, rest)) => {
-                calls.truncate(if self.single_call { 1 } else { usize::MAX });
-                parts.calls.extend(calls);
+            Ok((calls, rest)) => {
+                parts.calls.extend(calls.into_iter().take(self.most_calls()));
                 self.keep_last(rest.len());
                 Some(if self.single_call { Place::Ended } else { Place::AfterCall })
             }

@@ -1,6 +1,6 @@
 //! The parameters of a chat: messages, tools and reasoning.
 
-use std::collections::HashSet;
+use std::collections::HashMap;
 
 use serde_json::{Map, Value};
 
@@ -32,7 +32,8 @@ fn messages(fields: &mut Fields) -> Result<Vec<Message>> {
     if !(1..=MOST_MESSAGES).contains(&entries.len()) {
         return Err(fields.invalid("messages", format_args!("must be a list of 1 to {MOST_MESSAGES} messages")));
     }
-    let (mut messages, mut open_calls) = (Vec::new(), HashSet::new());
+    // Each tool result goes with the place of its call in that call's message.
+    let (mut messages, mut call_places) = (Vec::new(), HashMap::new());
     for mut entry in entries {
         let role = match entry.require::<String>("role")?.as_str() {
             "system" | "developer" => Role::System,
@@ -45,24 +46,34 @@ fn messages(fields: &mut Fields) -> Result<Vec<Message>> {
             return Err(entry.invalid("content", "is missing"));
         }
         let mut message = Message::new(role, content(&mut entry)?);
+        let mut place = 0;
         if role == Role::Assistant {
-            message.reasoning = entry.take("reasoning_content")?;
+            let other_spelling = entry.value("reasoning").and_then(|text| text.as_str().map(String::from));
+            message.reasoning = entry.take("reasoning_content")?.or(other_spelling);
+            if entry.has("function_call") {
+                return Err(entry.invalid("function_call", "is not supported: use tool_calls"));
+            }
             for mut call in entry.objects("tool_calls")? {
-                open_calls.insert(call.take::<String>("id")?);
+                call_places.insert(call.take::<String>("id")?, message.calls.len());
                 message.calls.push(earlier_call(call.object("function")?)?);
             }
-        } else if role == Role::Tool && !open_calls.contains(&entry.take("tool_call_id")?) {
-            return Err(entry.invalid("tool_call_id", "matches no earlier tool call"));
+        } else if role == Role::Tool {
+            let call = call_places.get(&entry.take("tool_call_id")?);
+            place = *call.ok_or_else(|| entry.invalid("tool_call_id", "matches no earlier tool call"))?;
         }
         match messages.as_mut_slice() {
             // A system message and a developer message open many requests, and templates take only one.
-            [first @ Message { role: Role::System, .. }] if role == Role::System => {
+            [(first @ Message { role: Role::System, .. }, _)] if role == Role::System => {
                 first.content.extend(["\n\n", &message.content]);
             }
-            _ => messages.push(message),
+            _ => messages.push((message, place)),
         }
     }
-    Ok(messages)
+    // Templates drop the ids, so only their order pairs results with calls.
+    for results in messages.chunk_by_mut(|(one, _), (next, _)| one.role == Role::Tool && next.role == Role::Tool) {
+        results.sort_by_key(|&(_, place)| place);
+    }
+    Ok(messages.into_iter().map(|(message, _)| message).collect())
 }
 
 fn content(message: &mut Fields) -> Result<String> {
@@ -117,7 +128,7 @@ fn tools(fields: &mut Fields) -> Result<Vec<Tool>> {
             if !schema.is_object() || schema.get("type").is_some_and(|kind| kind != "object") {
                 return Err(function.invalid("parameters", "must be the JSON Schema of an object"));
             }
-            check_schema(schema, &function.path("parameters"))?;
+            check_schema(schema.clone(), &function.path("parameters"), &schema)?;
         }
         tools.push(Tool { name, definition });
     }
@@ -125,7 +136,7 @@ fn tools(fields: &mut Fields) -> Result<Vec<Tool>> {
 }
 
 /// Checks the keywords by which arguments are typed.
-fn check_schema(schema: Value, path: &str) -> Result<()> {
+fn check_schema(schema: Value, path: &str, root: &Value) -> Result<()> {
     if schema.is_boolean() {
         return Ok(());
     }
@@ -136,16 +147,23 @@ fn check_schema(schema: Value, path: &str) -> Result<()> {
     }
     schema.take::<Vec<String>>("required")?;
     schema.list("enum")?;
-    for (name, property) in schema.entries("properties")? {
-        check_schema(property, &format!("{path}.properties.{}", &name[..name.floor_char_boundary(64)]))?;
+    // An escaped pointer or a reference to another document is not followed, and leaves its argument untyped.
+    let reference = schema.take::<String>("$ref")?.unwrap_or_default();
+    if reference.starts_with("#/") && !reference.contains('%') && root.pointer(&reference[1..]).is_none() {
+        return Err(schema.invalid("$ref", "points to nothing in the schema"));
+    }
+    for keyword in ["properties", "$defs", "definitions"] {
+        for (name, entry) in schema.entries(keyword)? {
+            check_schema(entry, &format!("{path}.{keyword}.{}", &name[..name.floor_char_boundary(64)]), root)?;
+        }
     }
     for keyword in ["anyOf", "oneOf", "allOf"] {
         for (index, branch) in schema.list(keyword)?.into_iter().enumerate() {
-            check_schema(branch, &format!("{path}.{keyword}[{index}]"))?;
+            check_schema(branch, &format!("{path}.{keyword}[{index}]"), root)?;
         }
     }
     let items = schema.value("items").filter(|items| !items.is_array());
-    items.map_or(Ok(()), |items| check_schema(items, &schema.path("items")))
+    items.map_or(Ok(()), |items| check_schema(items, &schema.path("items"), root))
 }
 
 fn tool_choice(fields: &mut Fields, tools: &[Tool]) -> Result<ToolChoice> {
@@ -169,6 +187,10 @@ fn variables(fields: &mut Fields, chat: &Chat) -> Result<Map<String, Value>> {
     }
     if variables.get("enable_thinking").is_some_and(|value| !value.is_boolean()) {
         return Err(fields.invalid("chat_template_kwargs.enable_thinking", "must be true or false"));
+    }
+    if variables.get("enable_thinking") == Some(&Value::Bool(true)) && !chat.reasons() {
+        return Err(fields
+            .invalid("chat_template_kwargs.enable_thinking", "can only be false, since this model does not reason"));
     }
     let Some(effort) = fields.take::<String>("reasoning_effort")? else { return Ok(variables) };
     if !EFFORTS.contains(&effort.as_str()) {

@@ -36,8 +36,9 @@ pub fn read(mut fields: Fields, engine: &Engine) -> Result<(Generation, Delivery
     }
     generation.stops = stops(&mut fields)?;
     generation.reuse_cache = fields.take("cache_prompt")?.unwrap_or(true);
-    let usage_chunk =
-        fields.has("stream_options") && fields.object("stream_options")?.take("include_usage")? == Some(true);
+    let mut options = Fields::of(fields.entries("stream_options")?.into(), "stream_options")?;
+    let usage_chunk = options.take("include_usage")? == Some(true);
+    options.finish(|_, value| *value == false)?;
     let stream = fields.take("stream")?.unwrap_or(false);
     let delivery = Delivery { stream, usage_chunk, token_ids: fields.take("return_token_ids")?.unwrap_or(false) };
     fields.finish(asks_for_nothing)?;

@@ -64,7 +64,8 @@ impl Writer {
             chunks.push(self.envelope(vec![choice], None));
         }
         let choice = self.choice(Parts::default(), &[], Some(summary.finish));
-        chunks.push(self.envelope(vec![choice], Some(summary)));
+        // Some clients add up every `usage` of a stream.
+        chunks.push(self.envelope(vec![choice], Some(summary).filter(|_| !self.delivery.usage_chunk)));
         chunks.extend(self.delivery.usage_chunk.then(|| self.envelope(Vec::new(), Some(summary))));
         chunks
     }

@@ -8,6 +8,7 @@ fn parser(place: Place, single_call: bool) -> ReplyParser {
             "city": {"type": "string"},
             "days": {"type": "integer"},
             "metric": {"anyOf": [{"type": "boolean"}, {"type": "null"}]},
+            "note": {"type": ["string", "null"]},
             "hours": {"$ref": "#/$defs/hours"},
         },
         "$defs": {"hours": {"type": "array"}},
@@ -91,6 +92,42 @@ fn xml_parameters_are_typed_by_the_schema() {
 }
 
 #[test]
+fn xml_spells_null_and_undeclared_structures_as_text() {
+    let call = |key, value| format!("<tool_call><function=weather><parameter={key}>\n{value}\n</parameter></function>");
+    for (key, text, value) in [
+        ("note", "None", json!(null)),
+        ("note", "null", json!(null)),
+        ("note", "[1]", json!("[1]")),
+        ("city", "None", json!("None")),
+        ("other", "{\"a\": [1]}", json!({"a": [1]})),
+        ("other", "007", json!("007")),
+    ] {
+        check(&parser(Place::Content, false), &call(key, text), "", "", &[json!({key: value})]);
+    }
+    let quoted = r#"<tool_call>{"name": "weather", "arguments": {"note": "None", "other": "[1]"}}"#;
+    check(&parser(Place::Content, false), quoted, "", "", &[json!({"note": "None", "other": "[1]"})]);
+}
+
+#[test]
+fn a_call_that_lacks_its_end_does_not_swallow_the_next() {
+    let call = |city, end| {
+        format!("<tool_call>\n<function=weather>\n<parameter=city>\n{city}\n</parameter>\n{end}</tool_call>")
+    };
+    let text = format!("{}\n{}", call("Oslo", ""), call("Rome", "</function>\n"));
+    check(&parser(Place::Content, false), &text, "", &call("Oslo", ""), &[json!({"city": "Rome"})]);
+}
+
+#[test]
+fn calls_count_within_reasoning_only_if_the_reply_ends_with_them() {
+    let (open, call) =
+        (parser(Place::BeforeReasoning, false), "<tool_call>\n<function=weather>\n</function>\n</tool_call>");
+    check(&open, &format!("Hm.\n{call}\n{call}\n"), "Hm.", "", &[json!({}), json!({})]);
+    check(&parser(Place::BeforeReasoning, true), &format!("Hm.\n{call}\n{call}"), "Hm.", "", &[json!({})]);
+    check(&open, &format!("Hm.\n{call}\n</think>\nNo."), &format!("Hm.\n{call}"), "No.", &[]);
+    check(&open, &format!("Hm.\n{call} or not"), &format!("Hm.\n{call} or not"), "", &[]);
+}
+
+#[test]
 fn a_call_that_cannot_be_parsed_stays_text() {
     for text in [
         "See \n<tool_call>{\"name\": \"weather\", \"arguments\": {\"city\": }}</tool_call> ",
@@ -99,6 +136,8 @@ fn a_call_that_cannot_be_parsed_stays_text() {
         "<tool_call>\n<function=weather>\n<parameter=city>\nOslo",
         "The <tool_call> tag, and <tool_ca",
         "<tool_call>[]",
+        "<tool_call>[{\"name\": \"weather\", \"city\": \"Oslo\"}]",
+        "<tool_call><function=weather><parameter=city>\nOslo\n<parameter=days>\n3\n</parameter></function>",
     ] {
         check(&parser(Place::Content, false), text, "", text, &[]);
     }

@@ -30,6 +30,12 @@ fn an_impossible_request_gets_a_400_that_names_the_field() {
             "tools[0].function.parameters.properties.a.type",
             tool(json!({"name": "f", "parameters": {"properties": {"a": {"type": "str"}}}})),
         ),
+        (
+            "tools[0].function.parameters.$defs.a.$ref",
+            tool(json!({"name": "f", "parameters": {"$defs": {"a": {"$ref": "#/$defs/b"}}}})),
+        ),
+        ("stream_options.include_usages", json!({"stream_options": {"include_usages": true}})),
+        ("messages[0].function_call", message(json!({"role": "assistant", "function_call": {"name": "f"}}))),
         ("messages", json!({"messages": []})),
         ("messages", message(json!({"role": "user", "content": "\u{1}".repeat(600)}))),
         ("messages[0].role", message(json!({"role": "narrator", "content": ""}))),

@@ -15,7 +15,11 @@ pub const TEXT: &str = "/v1/completions";
 
 pub static TINY: LazyLock<PathBuf> = LazyLock::new(|| {
     let path = Path::new(env!("CARGO_TARGET_TMPDIR")).join("serving-tiny.gguf");
-    Synthesis::new("tiny-granitemoe").write(&path).unwrap();
+    // Other test processes write the same bytes there.
+    let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+    let own = folder.path().join("serving-tiny.gguf");
+    Synthesis::new("tiny-granitemoe").write(&own).unwrap();
+    std::fs::rename(own, &path).unwrap();
     path
 });
 

@@ -44,6 +44,7 @@ fn a_stream_says_what_a_whole_reply_says() {
     let last = chunks.last().unwrap();
     assert_eq!((&last["choices"], &last["usage"]), (&json!([]), &whole["usage"]));
     assert_eq!((&whole["usage"]["completion_tokens"], &last["timings"]["predicted_n"]), (&json!(12), &json!(12)));
+    assert_eq!(chunks.iter().filter(|chunk| chunk.get("usage").is_some()).count(), 1);
     assert_ne!(server.ask(CHAT, &with(&request, json!({"seed": 2})))["choices"], whole["choices"]);
     assert_eq!(server.metric("generated_tokens_total"), 36.0);
 }
@@ -72,6 +73,45 @@ fn parts_and_the_developer_role_mean_what_strings_and_system_do() {
         {"role": "user", "content": [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]}]);
     let strings = json!([{"role": "system", "content": "Be brief."}, {"role": "user", "content": "a\nb"}]);
     assert_eq!(tokenize(parts), tokenize(strings));
+}
+
+#[test]
+fn tool_results_follow_the_order_of_their_calls() {
+    let server = Server::start(&[]);
+    let prompt = |order: [&str; 2]| {
+        let calls = ["a", "b"].map(|id| json!({"id": id, "function": {"name": "f"}}));
+        let [one, two] = order.map(|id| json!({"role": "tool", "tool_call_id": id, "content": format!("result {id}")}));
+        let messages = json!([{"role": "user", "content": "Go"}, {"role": "assistant", "tool_calls": calls}, one, two]);
+        server.ask("/tokenize", &json!({"messages": messages}))["prompt"].as_str().unwrap().to_owned()
+    };
+    let swapped = prompt(["b", "a"]);
+    assert!(swapped.find("result a").unwrap() < swapped.find("result b").unwrap() && swapped == prompt(["a", "b"]));
+}
+
+#[test]
+fn tool_choice_hides_the_tools_or_opens_the_call() {
+    let server = Server::start(&[]);
+    let prompt = |choice: Value| {
+        let tools = ["first_tool", "second_tool"].map(|name| json!({"type": "function", "function": {"name": name}}));
+        let request = with(&question("Hi"), json!({"tools": tools, "tool_choice": choice}));
+        server.ask("/tokenize", &request)["prompt"].as_str().unwrap().to_owned()
+    };
+    let auto = prompt(json!("auto"));
+    assert!(auto.contains("first_tool") && !prompt(json!("none")).contains("first_tool"));
+    let named = prompt(json!({"type": "function", "function": {"name": "second_tool"}}));
+    assert!(named.rsplit("<tool_call>").next().unwrap().contains("second_tool") && named.len() > auto.len(), "{named}");
+}
+
+#[test]
+fn timings_and_metrics_count_drafts() {
+    let server = Server::start(&[]);
+    let timings =
+        server.ask(TEXT, &json!({"prompt": vec![7; 20], "max_tokens": 30, "logit_bias": {"7": 100}}))["timings"].take();
+    assert!(
+        timings["draft_n"].as_u64().unwrap() > 10 && timings["draft_n_accepted"] == timings["draft_n"],
+        "{timings}"
+    );
+    assert_eq!(timings["draft_n"].as_f64(), Some(server.metric("draft_tokens_accepted_total")));
 }
 
 #[test]
