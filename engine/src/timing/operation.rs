@@ -30,9 +30,50 @@ pub struct Operation {
 pub struct Timed {
     /// Each run after the first, in order.
     pub ms: Vec<f64>,
+    /// The first timed run's, followed by that of the first run to differ from it. So runs that disagree never have
+    /// the hash of ones that agree.
     pub output: Vec<f32>,
     /// The root mean square of the difference from the reference, over that of the reference.
     pub relative_error: f64,
+    /// The same between two runs, in the row where it is largest.
+    disagreement: f64,
+}
+
+/// The outputs of an operation's runs, which should all be the same.
+#[derive(Default)]
+struct Outputs {
+    first: Vec<f32>,
+    first_to_differ: Vec<f32>,
+    disagreement: f64,
+    not_finite: bool,
+}
+
+impl Outputs {
+    fn add(&mut self, output: Vec<f32>, width: usize) {
+        if bytemuck::cast_slice::<f32, u8>(&output) == bytemuck::cast_slice::<f32, u8>(&self.first) {
+            return;
+        }
+        self.not_finite |= !output.iter().all(|value| value.is_finite());
+        let rows = self.first.chunks(width).zip(output.chunks(width));
+        self.disagreement = rows.map(|(first, row)| relative_error(first, row)).fold(self.disagreement, f64::max);
+        if let Some(kept) = [&mut self.first, &mut self.first_to_differ].into_iter().find(|kept| kept.is_empty()) {
+            *kept = output;
+        }
+    }
+
+    /// `error` is the first output's.
+    fn timed(self, ms: Vec<f64>, error: f64) -> Timed {
+        let Self { first: mut output, first_to_differ, disagreement, not_finite } = self;
+        output.extend(first_to_differ);
+        Timed { ms, output, relative_error: if not_finite { f64::NAN } else { error }, disagreement }
+    }
+}
+
+fn relative_error(wanted: &[f32], got: &[f32]) -> f64 {
+    let squares =
+        wanted.iter().zip(got).map(|(&wanted, &got)| (f64::from(got - wanted).powi(2), f64::from(wanted).powi(2)));
+    let (difference, size) = squares.fold((0.0, 0.0), |sums, square| (sums.0 + square.0, sums.1 + square.1));
+    (difference / size).sqrt()
 }
 
 impl Operation {
@@ -72,7 +113,7 @@ impl Operation {
         Ok(backend)
     }
 
-    /// Runs a chunk once to warm up, then 3 to 25 times, stopping early once `budget` is spent.
+    /// Runs a chunk once to warm up, then 3 to 25 times, stopping early once those have taken `budget`.
     pub fn time(&self, backend: &mut dyn Backend, tokens: usize, route: Route, budget: Duration) -> Result<Timed> {
         let (inputs, outputs) = (self.network.width(SOURCE), self.network.width(RESULT));
         let mut source = vec![0.0; tokens * inputs];
@@ -82,13 +123,13 @@ impl Operation {
         backend.write(SOURCE, &source)?;
         let chunk = Chunk { sequence: 0, start: 0, tokens: &vec![0; tokens], route };
         backend.prompt(&chunk)?;
-        let (mut ms, began) = (Vec::new(), Instant::now());
-        while ms.len() < 3 || (ms.len() < 25 && began.elapsed() < budget) {
+        let (mut ms, mut results) = (Vec::new(), Outputs::default());
+        while ms.len() < 3 || (ms.len() < 25 && ms.iter().sum::<f64>() < budget.as_secs_f64() * 1e3) {
             let start = Instant::now();
             backend.prompt(&chunk)?;
             ms.push(start.elapsed().as_nanos() as f64 / 1e6);
+            results.add(backend.read(RESULT, 0..tokens)?, outputs);
         }
-        let output = backend.read(RESULT, 0..tokens)?;
 
         let rows = CHECKED_ROWS.min(tokens);
         let checked = |values: &[f32], width: usize| -> Vec<f32> {
@@ -98,11 +139,8 @@ impl Operation {
         let mut reference = self.load(&Reference, rows)?;
         reference.write(SOURCE, &checked(&source, inputs))?;
         reference.prompt(&Chunk { tokens: &vec![0; rows], route: Route::default(), ..chunk })?;
-        let pairs = reference.read(RESULT, 0..rows)?.into_iter().zip(checked(&output, outputs));
-        let squares = pairs.map(|(wanted, got)| (f64::from(got - wanted).powi(2), f64::from(wanted).powi(2)));
-        let (difference, size) = squares.fold((0.0, 0.0), |sums, square| (sums.0 + square.0, sums.1 + square.1));
-        let finite = output.iter().all(|value| value.is_finite());
-        Ok(Timed { ms, output, relative_error: if finite { (difference / size).sqrt() } else { f64::NAN } })
+        let error = relative_error(&reference.read(RESULT, 0..rows)?, &checked(&results.first, outputs));
+        Ok(results.timed(ms, error))
     }
 }
 
@@ -111,8 +149,12 @@ impl Timed {
     pub fn fault(&self, tolerance: f32) -> Option<String> {
         match self.relative_error {
             error if error.is_nan() => Some("the output is not finite".into()),
-            error => (error > tolerance.into())
-                .then(|| format!("the error is {error:.2e}, and rounding explains {tolerance:.2e}")),
+            error if error > tolerance.into() => {
+                Some(format!("the error is {error:.2e}, and rounding explains {tolerance:.2e}"))
+            }
+            _ => (self.disagreement > tolerance.into()).then(|| {
+                format!("two runs differ by {:.2e} in a row, and rounding explains {tolerance:.2e}", self.disagreement)
+            }),
         }
     }
 
@@ -139,5 +181,24 @@ mod tests {
         };
         assert_eq!(fault(7), None);
         assert!(fault(8).unwrap().starts_with("the error is 1."));
+    }
+
+    #[test]
+    fn one_odd_run_among_sound_ones_is_caught() {
+        let sound = [1.0, 2.0, 3.0, 4.0];
+        let with = |odd_run: usize, value: f32| {
+            let mut outputs = Outputs::default();
+            for run in 0..3 {
+                outputs.add(if run == odd_run { vec![1.0, 2.0, 3.0, value] } else { sound.into() }, 2);
+            }
+            outputs.timed(Vec::new(), 0.0)
+        };
+        for run in 0..3 {
+            let [same, rounded, wrong, broken] = [4.0, 4.0_f32.next_up(), 0.0, f32::NAN].map(|value| with(run, value));
+            assert!(same.output == sound && same.fault(1e-6).is_none());
+            assert!(rounded.output != sound && rounded.fault(1e-6).is_none());
+            assert!(wrong.output != sound && wrong.fault(1e-6).unwrap().starts_with("two runs differ"));
+            assert_eq!(broken.fault(1e-6).unwrap(), "the output is not finite");
+        }
     }
 }
