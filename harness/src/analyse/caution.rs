@@ -3,7 +3,7 @@
 use std::fmt;
 
 use super::fit::Estimate;
-use super::health::Health;
+use super::health::{Health, failures_in};
 use super::parity::Likeness;
 use super::run::metric_name;
 use super::summary::highest;
@@ -19,6 +19,7 @@ const LEAST_DRIFT: f64 = 0.001;
 #[derive(Clone, Debug, PartialEq)]
 pub enum Caution {
     Unfinished { missing: usize, planned: usize },
+    Interrupted { arm: String, boot: usize, is_redone: bool, failures: usize },
     Synthetic,
     OneBoot,
     SameSettings { arm: String, baseline: String },
@@ -43,6 +44,11 @@ impl fmt::Display for Caution {
                     "The run is unfinished: {missing} of {planned} boots are missing. Finish it with strata-bench resume."
                 )
             }
+            Self::Interrupted { arm, boot, is_redone, failures } => format!(
+                "Boot {} of {arm} was interrupted{}. Failures in the interrupted attempt: {failures}. It is listed apart, and is in no comparison.",
+                boot + 1,
+                if *is_redone { " and done again" } else { "" }
+            ),
             Self::Synthetic => {
                 "The model is synthetic: its weights are random, so its text and its routing are not a real model's."
                     .into()
@@ -99,6 +105,12 @@ pub fn find(analysis: &Analysis) -> Vec<Caution> {
     let mut cautions = Vec::new();
     let missing = run.missing_boots().len();
     cautions.extend((missing > 0).then_some(Caution::Unfinished { missing, planned: run.plan.schedule.len() }));
+    cautions.extend(run.interrupted.iter().map(|attempt| Caution::Interrupted {
+        arm: run.name(attempt.arm).to_owned(),
+        boot: attempt.number,
+        is_redone: run.is_redone(attempt),
+        failures: failures_in(attempt).count(),
+    }));
     cautions.extend(run.is_synthetic().then_some(Caution::Synthetic));
     let compares_speed = !analysis.rows.is_empty() || analysis.kernel.iter().any(|row| row.change.is_some());
     cautions.extend((compares_speed && run.arms().any(|arm| run.loaded_count(arm) == 1)).then_some(Caution::OneBoot));

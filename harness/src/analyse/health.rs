@@ -74,9 +74,12 @@ pub struct Failure<'a> {
 }
 
 pub fn failures<'a>(run: &Run<'a>) -> Vec<Failure<'a>> {
-    let outside = run.records.entries.iter().filter(|entry| entry.boot.is_none()).map(|entry| (None, &entry.event));
-    let inside = run.boots.iter().flat_map(|boot| boot.events().map(move |event| (Some(boot), event)));
-    outside.chain(inside).filter_map(|(boot, event)| failure(boot, event)).collect()
+    let outside = run.records.entries.iter().filter(|entry| entry.boot.is_none());
+    outside.filter_map(|entry| failure(None, &entry.event)).chain(run.boots.iter().flat_map(failures_in)).collect()
+}
+
+pub fn failures_in<'a>(boot: &Boot<'a>) -> impl Iterator<Item = Failure<'a>> {
+    boot.events().filter_map(move |event| failure(Some(boot), event))
 }
 
 fn failure<'a>(boot: Option<&Boot>, event: &'a Event) -> Option<Failure<'a>> {

@@ -18,10 +18,11 @@ pub struct KernelRow<'a> {
     pub error: Option<&'a str>,
     /// The time over the baseline's; `None` in the baseline's own rows.
     pub change: Option<Judgement>,
+    /// `None` too if the baseline does not repeat itself, since nothing could match it.
     pub same_bits: Option<bool>,
 }
 
-fn timings<'a>(boot: &Boot<'a>) -> impl Iterator<Item = &'a KernelTiming> {
+pub fn timings<'a>(boot: &Boot<'a>) -> impl Iterator<Item = &'a KernelTiming> {
     boot.events().filter_map(|event| if let Event::Kernel(timing) = event { Some(timing) } else { None })
 }
 
@@ -50,8 +51,8 @@ pub fn compare<'a>(run: &Run<'a>) -> Vec<KernelRow<'a>> {
                 same_bits: None,
             };
             if let Some(baseline) = rows.get(baseline) {
-                let both_hashed = !row.hashes.is_empty() && !baseline.hashes.is_empty();
-                row.same_bits = both_hashed.then(|| row.hashes.len() == 1 && row.hashes == baseline.hashes);
+                let comparable = !row.hashes.is_empty() && baseline.hashes.len() == 1;
+                row.same_bits = comparable.then(|| row.hashes == baseline.hashes);
                 family.push(match (fit.contrast(arm, 0), row.error.or(baseline.error)) {
                     (Some(estimate), None) => Evidence::Measured(estimate),
                     (estimate, error) => {

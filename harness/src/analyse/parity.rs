@@ -152,9 +152,9 @@ fn needles(run: &Run, arm: usize) -> Vec<NeedleCount> {
 fn row(run: &Run, arm: usize, limits: &Parity, baseline: &ParityResult) -> ParityRow {
     let probes = probes(run, arm);
     let (changed, same): (Vec<&Probe>, Vec<&Probe>) = probes.iter().partition(|probe| probe.path_differs == Some(true));
-    let (divergence, same_path) = match (Divergence::of(&changed), Divergence::of(&same)) {
-        (changed, same) if changed.prompts == 0 => (same, None),
-        (changed, same) => (changed, Some(same).filter(|same| same.prompts > 0)),
+    let (divergence, same_path) = match Divergence::of(&same) {
+        same if changed.is_empty() => (same, None),
+        same => (Divergence::of(&changed), Some(same).filter(|same| same.prompts > 0)),
     };
     let prompts =
         |test: fn(&Probe) -> bool| distinct(probes.iter().filter(|probe| test(probe)).map(|probe| probe.prompt)).len();
@@ -178,7 +178,7 @@ fn row(run: &Run, arm: usize, limits: &Parity, baseline: &ParityResult) -> Parit
     };
     let skipped = run.skipped().into_iter().find(|(name, _)| *name == "parity").map(|(_, reason)| reason);
     let why_none = probes.iter().find_map(|probe| probe.left_out.as_deref()).or(skipped).unwrap_or("no probe ran");
-    (row.verdict, row.reason) = verdict(&row, limits, baseline, why_none, !changed.is_empty());
+    (row.verdict, row.reason) = verdict(&row, limits, baseline, why_none, &probes);
     if let Some(mass) = row.mass_covered {
         row.reason +=
             &format!("; each KL is a lower bound, from top tokens that cover {:.1}% of the mass", 100.0 * mass);
@@ -186,13 +186,32 @@ fn row(run: &Run, arm: usize, limits: &Parity, baseline: &ParityResult) -> Parit
     row
 }
 
+/// Why the prompts that have a KL cannot speak for the arm: one that could have shown the change has none.
+fn blind_spot(probes: &[&Probe]) -> Option<String> {
+    let is_measured = |prompt: u32| probes.iter().any(|probe| probe.prompt == prompt && has_kl(probe));
+    probes.iter().filter(|probe| !is_measured(probe.prompt)).find_map(|probe| {
+        let which = match probe {
+            Probe { path_differs: Some(true), .. } => "that it reads by another route or in other chunks",
+            Probe { cell: Some(_), .. } => "of a cell's own length",
+            Probe { failed: true, .. } => "on which it failed",
+            _ => return None,
+        };
+        Some(format!("a prompt {which} has no KL: {}", probe.left_out.as_deref().unwrap_or("no odds were recorded")))
+    })
+}
+
 fn verdict(
     row: &ParityRow,
     limits: &Parity,
     baseline: &ParityResult,
     why_none: &str,
-    took_another_path: bool,
+    probes: &[&Probe],
 ) -> (Likeness, String) {
+    let not_finite = distinct(probes.iter().filter(|probe| probe.not_finite).map(|probe| probe.prompt)).len();
+    if not_finite > 0 {
+        let reason = format!("its odds are not finite on {not_finite} of the prompts, where the baseline's are");
+        return (Likeness::Differs, reason);
+    }
     let always_found = |lost: &NeedleCount| {
         let same = |needle: &&NeedleCount| (needle.tokens, needle.depth_pct) == (lost.tokens, lost.depth_pct);
         baseline.baseline_needles.iter().find(same).is_some_and(|needle| needle.found == needle.asked)
@@ -204,7 +223,7 @@ fn verdict(
             format!("it misses the needle at {depth_pct}% of {tokens} tokens, which the baseline finds"),
         );
     }
-    if row.divergence.prompts == 0 {
+    if row.divergence.prompts == 0 && row.same_path.is_none() {
         return (Likeness::NotMeasurable, format!("no KL could be measured: {why_none}"));
     }
     let groups = || std::iter::once(&row.divergence).chain(&row.same_path);
@@ -220,10 +239,10 @@ fn verdict(
             return (Likeness::Differs, format!("the mean {kind} KL is over its limit of {limit}"));
         }
     }
-    match drowned {
+    match blind_spot(probes).or(drowned) {
         Some(reason) => (Likeness::NotMeasurable, reason),
         None if worst == 0.0 && row.greedy_equal == row.greedy_texts => {
-            let reason = if took_another_path {
+            let reason = if probes.iter().any(|probe| probe.path_differs == Some(true)) {
                 "every KL is exactly 0, though this arm read prompts by another route or in other chunks"
             } else {
                 "every KL is exactly 0; if this arm should round differently, its switch probably did not engage"

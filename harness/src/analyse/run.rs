@@ -1,4 +1,4 @@
-//! The raw records as the analysis sees them: only boots that ended, with one clock and one standard.
+//! The raw records as the analysis sees them: the boots that ended, with one clock and one standard.
 
 use super::stopping;
 use super::verdict::Standard;
@@ -11,6 +11,8 @@ pub struct Run<'a> {
     pub plan: &'a Plan,
     /// In order of time. An interrupted boot is not among them, since `resume` redoes it.
     pub boots: Vec<Boot<'a>>,
+    /// Attempts without an end. They are shown apart, and enter no median and no comparison.
+    pub interrupted: Vec<Boot<'a>>,
     /// Those that were not skipped.
     pub cells: Vec<&'a Cell>,
     pub control: Option<&'a str>,
@@ -26,7 +28,8 @@ impl<'a> Run<'a> {
         let reached = boots.last().map_or(0, |boot| boot.number + 1);
         let standard = Standard { alpha: stopping::threshold(&plan.looks, reached), margin: plan.margin_pct / 100.0 };
         let (cells, control, clock) = (Vec::new(), records.control(), records.clock());
-        let mut run = Self { records, plan, boots, cells, control, clock, standard };
+        let mut run =
+            Self { records, plan, boots, interrupted: records.interrupted(), cells, control, clock, standard };
         let skipped = run.skipped();
         run.cells =
             records.cells().into_iter().filter(|cell| !skipped.iter().any(|(name, _)| *name == cell.name)).collect();
@@ -45,6 +48,12 @@ impl<'a> Run<'a> {
         self.boots.iter().filter(move |boot| boot.arm == arm)
     }
 
+    /// Whether a later attempt has taken this one's place.
+    pub fn is_redone(&self, attempt: &Boot) -> bool {
+        let mut attempts = self.boots.iter().chain(&self.interrupted);
+        attempts.any(|other| other.number == attempt.number && other.voided > attempt.voided)
+    }
+
     /// The boots whose server came up, each with its position for the fit.
     pub fn loaded(&self) -> impl Iterator<Item = (usize, &Boot<'a>)> {
         self.boots.iter().filter(|boot| boot.outcome() != Some(Outcome::FailedToLoad)).enumerate()
@@ -55,7 +64,7 @@ impl<'a> Run<'a> {
     }
 
     pub fn server(&self, arm: usize) -> Option<&'a Server> {
-        self.boots_of(arm).find_map(Boot::server)
+        self.boots.iter().chain(&self.interrupted).filter(|boot| boot.arm == arm).find_map(Boot::server)
     }
 
     /// The fullest account of an arm's model: servers that load the same file describe it in more or less detail.
@@ -76,7 +85,7 @@ impl<'a> Run<'a> {
     }
 
     pub fn is_synthetic(&self) -> bool {
-        self.boots.iter().filter_map(Boot::server).any(|server| server.model.synthetic)
+        self.boots.iter().chain(&self.interrupted).filter_map(Boot::server).any(|server| server.model.synthetic)
     }
 
     /// The requests of a cell that are in its speeds, over all boots of an arm.

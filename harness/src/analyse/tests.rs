@@ -40,6 +40,17 @@ fn a_control_gives_the_known_correction_and_one_boot_no_interval() {
 }
 
 #[test]
+fn a_control_that_moved_gets_a_warning() {
+    for (gain, warnings) in [(1.0, vec![]), (1.1, vec!["The control 8K itself moved by +10.0% in b"])] {
+        let mut made = MadeUp::new("ABBA", &["4K", "8K"]);
+        made.plan().control = Some(Control::Cell { cell: "8K".into() });
+        let made = made.run(|boot, arm, cell| [100.0, 100.1, 100.0, 100.1][boot] * [1.0, [1.2, gain][cell]][arm]);
+        let cautions: Vec<_> = Analysis::of(&made.records).cautions.iter().map(ToString::to_string).collect();
+        assert_eq!(cautions.iter().filter_map(|text| text.split(". ").next()).collect::<Vec<_>>(), warnings);
+    }
+}
+
+#[test]
 fn swapping_the_arms_gives_the_reciprocal() {
     let made = by_boot("ABBABA", &[100.0, 109.0, 112.0, 97.0, 108.0, 103.0]);
     let run = Run::new(&made.records);
@@ -233,6 +244,23 @@ fn probes_without_logprobs_are_counted_and_never_a_zero() {
     assert_eq!((row.verdict, row.divergence.first_token_kl), (Likeness::NotMeasurable, None));
     let row = parity_of(vec![left_out(), (1, probe(0, 0.004, false))]);
     assert_eq!((row.verdict, row.left_out, row.divergence.first_token_kl), (Likeness::Close, 1, Some(0.004)));
+}
+
+#[test]
+fn prompts_on_the_same_route_do_not_stand_in_for_one_that_has_no_kl() {
+    let lost = Probe { prompt: 1, left_out: Some("out of memory".into()), ..Probe::default() };
+    let beside = |kl, other: &Probe| parity_of(vec![(1, probe(0, kl, false)), (1, Event::Probe(other.clone()))]);
+    let changed = Probe { path_differs: Some(true), ..lost.clone() };
+    let failed = Probe { failed: true, ..lost.clone() };
+    for lost in [&changed, &failed, &Probe { cell: Some("4K".into()), ..lost }] {
+        let verdicts = [0.0, 0.004, 0.5].map(|kl| beside(kl, lost).verdict);
+        assert_eq!(verdicts, [Likeness::NotMeasurable, Likeness::NotMeasurable, Likeness::Differs], "{lost:?}");
+        assert!(beside(0.0, lost).reason.contains("out of memory"));
+    }
+    assert_eq!(beside(0.0, &changed).divergence.first_token_kl, None);
+    assert_eq!(beside(0.0, &Probe { not_finite: true, ..changed }).verdict, Likeness::Differs);
+    let made_up_for = parity_of(vec![(1, Event::Probe(failed)), (2, probe(1, 0.004, true))]);
+    assert_eq!(made_up_for.verdict, Likeness::Close);
 }
 
 #[test]

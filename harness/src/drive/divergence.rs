@@ -13,6 +13,11 @@ pub fn whole(p: &[f32], q: &[f32]) -> Option<f64> {
     Some(p.iter().zip(q).map(term).sum::<f64>().max(0.0))
 }
 
+/// Whether a row holds odds at all. It may rule out some tokens, but not every one.
+pub fn is_finite(row: &[f32]) -> bool {
+    row.iter().all(|&value| value < f32::INFINITY) && row.iter().any(|value| value.is_finite())
+}
+
 fn log_total(row: &[f32]) -> Option<f64> {
     let largest = f64::from(row[most_likely(row)?]);
     let total = largest + row.iter().map(|&value| (f64::from(value) - largest).exp()).sum::<f64>().ln();

@@ -19,6 +19,9 @@ pub struct Continuation {
     pub prompt_tokens: Option<u32>,
     /// The first token's alternatives with their log-probabilities, the most likely first.
     pub top: Vec<(String, f64)>,
+    /// Every alternative's log-probability is null, which is how JSON writes a NaN.
+    #[serde(default)]
+    pub not_finite: bool,
 }
 
 impl Session<'_> {
@@ -57,24 +60,25 @@ impl Continuation {
     fn from_reply(reply: &Value) -> Self {
         let choice = &reply["choices"][0];
         let logprobs = &choice["logprobs"];
-        let (tokens, mut top): (_, Vec<(String, f64)>) = match logprobs["content"].as_array() {
+        let (tokens, listed): (_, Vec<(&str, &Value)>) = match logprobs["content"].as_array() {
             Some(content) => {
-                let pair = |entry: &Value| Some((entry["token"].as_str()?.into(), entry["logprob"].as_f64()?));
                 let alternatives = logprobs["content"][0]["top_logprobs"].as_array().into_iter().flatten();
                 (
                     Some(content.iter().map(|entry| entry["token"].clone()).collect()),
-                    alternatives.filter_map(pair).collect(),
+                    alternatives.filter_map(|entry| entry["token"].as_str().zip(entry.get("logprob"))).collect(),
                 )
             }
             None => {
                 let alternatives = logprobs["top_logprobs"][0].as_object().into_iter().flatten();
-                let top = alternatives.filter_map(|(token, log)| Some((token.clone(), log.as_f64()?))).collect();
-                (logprobs["tokens"].as_array().cloned(), top)
+                (logprobs["tokens"].as_array().cloned(), alternatives.map(|(token, log)| (&**token, log)).collect())
             }
         };
+        let not_finite = !listed.is_empty() && listed.iter().all(|(_, log)| log.is_null());
+        let mut top: Vec<(String, f64)> =
+            listed.into_iter().filter_map(|(token, log)| Some((token.into(), log.as_f64()?))).collect();
         top.sort_by(|a, b| b.1.total_cmp(&a.1));
         let text = choice["text"].as_str().or(choice["message"]["content"].as_str()).unwrap_or_default().into();
-        Self { text, tokens, prompt_tokens: super::stream::count(&reply["usage"]["prompt_tokens"]), top }
+        Self { text, tokens, prompt_tokens: super::stream::count(&reply["usage"]["prompt_tokens"]), top, not_finite }
     }
 
     /// Why the odds cannot be compared.

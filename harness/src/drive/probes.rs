@@ -7,8 +7,10 @@ use serde::{Deserialize, Serialize};
 
 use super::odds::Continuation;
 use super::probe_prompts::GREEDY_PROMPTS;
-use super::{Fault, Path, ProbePrompt, Session, ask_path, divergence};
+use super::{Fault, FaultKind, Path, ProbePrompt, Session, ask_path, divergence};
 use crate::record::{Coverage, Event, Forced, Greedy, Probe, short_hash};
+
+const NOT_FINITE: &str = "the odds are not finite";
 
 /// One boot's answer to one prompt.
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -20,6 +22,23 @@ struct Answer {
     /// Whole rows of log-probabilities, kept in a file of their own.
     #[serde(skip)]
     rows: Vec<u8>,
+}
+
+impl Answer {
+    fn is_finite(&self, prompt: &ProbePrompt) -> bool {
+        let width = (self.rows.len() / (prompt.forced + 1)).max(1);
+        // Rows of a broken length are a fault of another kind.
+        let rows = !width.is_multiple_of(4) || self.rows.chunks(width).all(|row| divergence::is_finite(&floats(row)));
+        rows && self.continuation.as_ref().is_none_or(|continuation| !continuation.not_finite)
+    }
+
+    fn has_odds(&self) -> bool {
+        !self.rows.is_empty() || self.continuation.as_ref().is_some_and(|continuation| continuation.defect().is_none())
+    }
+}
+
+fn floats(row: &[u8]) -> Vec<f32> {
+    row.as_chunks().0.iter().map(|&bytes| f32::from_le_bytes(bytes)).collect()
 }
 
 /// The baseline's answers, which are too large for a result folder.
@@ -64,11 +83,23 @@ impl Session<'_> {
         let mut answer = Answer { prompt_hash: short_hash(&prompt.text), path, ..Answer::default() };
         let fault = self.fill(&mut answer, prompt, whole).await.err();
         answer.failure = fault.as_ref().map(|fault| fault.message.clone());
+        // Another server may simply have no logprobs to give.
+        let is_failure = |fault: &&Fault| whole || !matches!(fault.kind, FaultKind::NoRoute | FaultKind::Rejected);
+        let failure = fault.as_ref().filter(is_failure).map(|fault| fault.message.as_str());
+        let failure = if answer.is_finite(prompt) { failure } else { Some(NOT_FINITE) };
+        if let Some(error) = failure {
+            let error = format!("at {} tokens: {error}", prompt.tokens);
+            self.observer.event(Event::Failure { place: Probe::PLACE.into(), error })?;
+        }
         match answers {
             Answers::Store(reference) => reference.store(prompt, &answer)?,
             Answers::Compare(reference) => {
                 let probe = compare(prompt, reference.load(prompt).as_ref(), &answer);
-                self.observer.event(Event::Probe(Probe { reference_boot: reference.boot, ..probe }))?;
+                self.observer.event(Event::Probe(Probe {
+                    reference_boot: reference.boot,
+                    failed: failure.is_some(),
+                    ..probe
+                }))?;
             }
         }
         self.observer.outcome(fault.as_ref())
@@ -102,7 +133,11 @@ fn compare(prompt: &ProbePrompt, reference: Option<&Answer>, answer: &Answer) ->
     probe.path_differs = reference.path.as_ref().zip(answer.path.as_ref()).map(|(theirs, ours)| theirs != ours);
     let continuations = reference.continuation.as_ref().zip(answer.continuation.as_ref());
     probe.greedy = continuations.filter(|_| prompt.number < GREEDY_PROMPTS).map(|(theirs, ours)| greedy(theirs, ours));
+    let [theirs_finite, ours_finite] = [reference, answer].map(|answer| answer.is_finite(prompt));
+    probe.not_finite = !ours_finite && theirs_finite && reference.has_odds();
     let compared = match (answer.failure.as_ref().or(reference.failure.as_ref()), continuations) {
+        _ if !theirs_finite => Err("the baseline's odds are not finite"),
+        _ if !ours_finite => Err(NOT_FINITE),
         (Some(failure), _) => Err(failure.as_str()),
         (None, Some((theirs, ours))) if answer.rows.is_empty() => compare_tops(theirs, ours, &mut probe),
         (None, _) => compare_rows(&reference.rows, &answer.rows, prompt.forced + 1, &mut probe),
@@ -114,14 +149,13 @@ fn compare_rows(theirs: &[u8], ours: &[u8], rows: usize, probe: &mut Probe) -> R
     if theirs.len() != ours.len() || ours.is_empty() || !ours.len().is_multiple_of(4 * rows) {
         return Err("the vocabularies differ");
     }
-    let floats = |row: &[u8]| row.as_chunks().0.iter().map(|&bytes| f32::from_le_bytes(bytes)).collect::<Vec<_>>();
     let row = |(theirs, ours)| {
         let (p, q) = (floats(theirs), floats(ours));
         Some((divergence::whole(&p, &q)?, divergence::most_likely(&p) == divergence::most_likely(&q)))
     };
     let width = ours.len() / rows;
     let rows: Option<Vec<_>> = theirs.chunks(width).zip(ours.chunks(width)).map(row).collect();
-    let (&(kl, same), forced) = rows.as_deref().and_then(<[_]>::split_last).ok_or("the logprobs hold a NaN")?;
+    let (&(kl, same), forced) = rows.as_deref().and_then(<[_]>::split_last).ok_or(NOT_FINITE)?;
     (probe.coverage, probe.first_token_kl, probe.same_first_token) = (Some(Coverage::Vocabulary), Some(kl), Some(same));
     let same_top = forced.iter().filter(|(_, same)| *same).count() as u32;
     probe.forced = Some(Forced { kl: forced.iter().map(|(kl, _)| *kl).collect(), same_top });
@@ -147,5 +181,49 @@ fn greedy(theirs: &Continuation, ours: &Continuation) -> Greedy {
         reference_hash: short_hash(&theirs.text),
         first_difference: tokens
             .map(|(theirs, ours)| theirs.iter().zip(ours).take_while(|(a, b)| a == b).count() as u32),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn compared(reference: Answer, answer: Answer) -> Probe {
+        let prompt = ProbePrompt { number: 0, tokens: 9, cell: None, forced: 1, text: String::new(), ids: None };
+        compare(&prompt, Some(&reference), &answer)
+    }
+
+    /// Two rows over a vocabulary of two.
+    fn rows(values: [f32; 4]) -> Answer {
+        Answer { rows: values.into_iter().flat_map(f32::to_le_bytes).collect(), ..Answer::default() }
+    }
+
+    #[test]
+    fn odds_that_are_not_finite_count_against_the_side_that_gave_them() {
+        let (sound, never) = ([-1.0, -2.0, -1.0, -2.0], f32::NEG_INFINITY);
+        for broken in [[f32::NAN, 0.0, 0.0, 0.0], [0.0, 0.0, 0.0, f32::INFINITY], [0.0, 0.0, never, never]] {
+            let blamed = |theirs, ours| {
+                let probe = compared(rows(theirs), rows(ours));
+                assert!(probe.left_out.is_some() && probe.first_token_kl.is_none(), "{probe:?}");
+                probe.not_finite
+            };
+            assert_eq!([blamed(sound, broken), blamed(broken, sound), blamed(broken, broken)], [true, false, false]);
+        }
+        let ruled_out = compared(rows(sound), rows([0.0, never, 0.0, never]));
+        assert!(!ruled_out.not_finite && ruled_out.first_token_kl > Some(1.0), "{ruled_out:?}");
+    }
+
+    #[test]
+    fn greedy_texts_are_hashed_and_part_at_their_first_differing_token() {
+        let writing = |text: &str| {
+            let tokens = Some(text.split(' ').map(Into::into).collect());
+            let continuation = Continuation { text: text.into(), tokens, ..Continuation::default() };
+            Answer { continuation: Some(continuation), ..Answer::default() }
+        };
+        for (text, first_difference) in [("a b c", None), ("x b c", Some(0)), ("a b x", Some(2)), ("a", Some(1))] {
+            let greedy = compared(writing("a b c"), writing(text)).greedy.unwrap();
+            assert_eq!((greedy.hash, greedy.reference_hash), (short_hash(text), short_hash("a b c")));
+            assert_eq!(greedy.first_difference, first_difference, "{text}");
+        }
     }
 }

@@ -1,23 +1,21 @@
 //! What the arms' programs and their model are.
 
-use std::fs::File;
-use std::io::{Read, Seek, SeekFrom};
-use std::path::Path;
 use std::process::Stdio;
 use std::sync::mpsc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use serde::Deserialize;
-use sha2::{Digest, Sha256};
 
-use super::{Process, process};
+use super::{Hashes, Process, process};
 use crate::plan::{Kind, Launcher};
-use crate::record::{Build, hex};
+use crate::record::Build;
 
 /// The hash of the arm's program, and what a `strata` build says of itself. Nothing else is run to ask.
-pub async fn describe_build(launcher: &Launcher, mark: &str) -> Result<Option<Build>> {
+pub async fn describe_build(launcher: &Launcher, hashes: &Hashes, mark: &str) -> Result<Option<Build>> {
     let Some(program) = &launcher.program else { return Ok(None) };
+    // First, so that a build which lands between the two is noticed before the first boot.
+    let sha256 = hashes.of(program);
     let version = match launcher.kind {
         Kind::OwnEngine => strata_engine::VERSION.into(),
         Kind::Build => {
@@ -27,7 +25,7 @@ pub async fn describe_build(launcher: &Launcher, mark: &str) -> Result<Option<Bu
         _ => String::new(),
     };
     let file_name = program.file_name().unwrap_or_default().to_string_lossy().into();
-    Ok(Some(Build { file_name, sha256: file_hash(program), ..Build::from_version(&version) }))
+    Ok(Some(Build { file_name, sha256, ..Build::from_version(&version) }))
 }
 
 impl Build {
@@ -54,32 +52,6 @@ pub async fn output(launcher: &Launcher, mark: &str, patience: Duration) -> Resu
     Ok(lines.try_iter().collect())
 }
 
-pub fn file_hash(path: &Path) -> Option<String> {
-    let mut hasher = Sha256::new();
-    feed(&mut hasher, File::open(path).ok()?).ok()?;
-    Some(hex(&hasher.finalize()))
-}
-
-/// See [`crate::record::Model::fingerprint`].
-pub fn fingerprint(path: &Path) -> Option<String> {
-    const END_BYTES: u64 = 16 << 20;
-    let (mut file, mut hasher) = (File::open(path).ok()?, Sha256::new());
-    feed(&mut hasher, (&file).take(END_BYTES)).ok()?;
-    file.seek(SeekFrom::Start(file.metadata().ok()?.len().saturating_sub(END_BYTES))).ok()?;
-    feed(&mut hasher, file).ok()?;
-    Some(hex(&hasher.finalize()))
-}
-
-fn feed(hasher: &mut Sha256, mut source: impl Read) -> std::io::Result<()> {
-    let mut buffer = vec![0; 1 << 20];
-    loop {
-        match source.read(&mut buffer)? {
-            0 => return Ok(()),
-            read => hasher.update(&buffer[..read]),
-        }
-    }
-}
-
 /// The answer of `strata fetch --json`.
 #[derive(Clone, Debug, Deserialize)]
 pub struct ModelFile {
@@ -97,6 +69,8 @@ pub fn fetch_model(model: &str, show: bool) -> Result<Option<ModelFile>> {
         env: Launcher::inherited().collect(),
         folder: std::env::current_dir()?,
         fingerprint: None,
+        model_file: None,
+        script_hashes: Vec::new(),
     };
     let errors = if show { Stdio::inherit() } else { Stdio::null() };
     let output = process::command(&launcher, 0)?.stderr(errors).output().context("starting the engine")?;

@@ -26,7 +26,14 @@ pub fn select(job: Job, options: &Options) -> Result<Selection> {
             refuse!("parity times nothing: leave out --control and --until-decided");
         }
         let suite = load(options)?;
-        let named = options.cells.iter().map(|name| Ok(named_cell(name, &suite)?.name)).collect::<Result<_>>()?;
+        let cells = options.cells.iter().map(|name| named_cell(name, &suite)).collect::<Result<Vec<_>>>()?;
+        if let Some(cell) = cells.iter().find(|cell| !matches!(cell.kind, CellKind::Prompt { .. })) {
+            refuse!("{} cannot run: parity takes only prompt lengths in --cells, such as 4K", cell.name);
+        }
+        if !cells.is_empty() && options.parity_text.is_some() {
+            refuse!("--parity-text probes windows of one length: leave out --cells");
+        }
+        let named = cells.into_iter().map(|cell| cell.name).collect();
         return Ok(Selection { suite: "parity".into(), cells: Vec::new(), control: None, named });
     }
     let suite = load(options)?;

@@ -15,6 +15,8 @@ use crate::record::Arm;
 const TUNING_PREFIXES: [&str; 8] =
     ["STRATA_", "GGML_", "LLAMA_ARG_", "HSA_", "OMP_", "CUDA_VISIBLE_", "HIP_VISIBLE_", "ROCR_VISIBLE_"];
 
+const SCRIPT_ENDINGS: [&str; 3] = [".py", ".sh", ".js"];
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Kind {
     /// This program, as the engine.
@@ -40,6 +42,12 @@ pub struct Launcher {
     pub folder: PathBuf,
     /// Of the model file that it is given.
     pub fingerprint: Option<String>,
+    /// The file that the fingerprint is of.
+    #[serde(default)]
+    pub model_file: Option<PathBuf>,
+    /// Each of [`Launcher::scripts`] with its hash when the run began.
+    #[serde(default)]
+    pub script_hashes: Vec<(String, String)>,
 }
 
 impl Kind {
@@ -56,6 +64,16 @@ impl Launcher {
     /// The model that its own flags name.
     pub fn own_model(&self) -> Option<&str> {
         model_flag(&self.words)
+    }
+
+    /// The words that name a script or a configuration. Any other file in a command may be one that the server writes.
+    pub fn scripts(&self) -> Vec<String> {
+        let mut words = self.words.clone();
+        if self.kind == Kind::Shell {
+            words.splice(..1, shlex::split(&self.words[0]).unwrap_or_default());
+        }
+        let scripts = words.iter().filter(|word| SCRIPT_ENDINGS.iter().any(|ending| word.ends_with(ending)));
+        scripts.cloned().chain(flag_value(&words, "--config").map(String::from)).collect()
     }
 
     /// The same engine with another subcommand in place of `serve` and its port.
@@ -87,7 +105,16 @@ pub struct Server {
 impl Server {
     fn new(kind: Kind, name: &str, program: Option<PathBuf>) -> Result<Self> {
         let folder = std::env::current_dir().context("the working directory")?;
-        let launcher = Launcher { kind, program, words: Vec::new(), env: BTreeMap::new(), folder, fingerprint: None };
+        let launcher = Launcher {
+            kind,
+            program,
+            words: Vec::new(),
+            env: BTreeMap::new(),
+            folder,
+            fingerprint: None,
+            model_file: None,
+            script_hashes: Vec::new(),
+        };
         Ok(Self { launcher, name: name.into(), config: None })
     }
 

@@ -86,6 +86,9 @@ pub fn kernel(options: &KernelOptions) -> Result<Setup> {
         Some(b) => vec![("a", options.binary_a.as_deref()), ("b", Some(b.as_str()))],
         None => vec![("default", options.binary_a.as_deref())],
     };
+    if builds.len() == 1 && !options.fail_on.is_empty() {
+        refuse!("--fail-on compares builds, and there is only one: add --binary-b");
+    }
     let arms = builds.iter().map(|(name, binary)| Ok(Server::engine(*binary)?.timing_kernels(name, &flags)));
     let (arms, launchers) = arms.collect::<Result<_>>()?;
     let boots = options.boots.unwrap_or(if builds.len() == 1 { 1 } else { 3 });

@@ -17,11 +17,20 @@ pub struct Probe {
     pub path_differs: Option<bool>,
     /// Why the prompt has no KL. It is left out and counted.
     pub left_out: Option<String>,
+    /// This boot's request failed, which a server that merely has no logprobs does not count as.
+    pub failed: bool,
+    /// This boot's odds are not finite, and the reference's are.
+    pub not_finite: bool,
     pub coverage: Option<Coverage>,
     pub first_token_kl: Option<f64>,
     pub same_first_token: Option<bool>,
     pub forced: Option<Forced>,
     pub greedy: Option<Greedy>,
+}
+
+impl Probe {
+    /// The place of a probe's [`super::Event::Failure`].
+    pub const PLACE: &str = "parity probe";
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

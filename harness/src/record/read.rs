@@ -23,7 +23,7 @@ pub struct Records {
     pub cut_off: bool,
 }
 
-/// The last attempt at a planned boot.
+/// An attempt at a planned boot.
 #[derive(Clone, Debug)]
 pub struct Boot<'a> {
     /// Its index in the schedule.
@@ -79,21 +79,30 @@ impl Records {
         self.entries.iter().map(|entry| &entry.event)
     }
 
-    /// The boots that started, in order.
+    /// The last attempt at each boot that started, in order.
     pub fn boots(&self) -> Vec<Boot<'_>> {
-        let mut boots = BTreeMap::new();
+        self.attempts().into_values().filter_map(|mut attempts| attempts.pop()).collect()
+    }
+
+    /// The attempts that have no end, whether or not they were done again.
+    pub fn interrupted(&self) -> Vec<Boot<'_>> {
+        self.attempts().into_values().flatten().filter(|attempt| attempt.outcome().is_none()).collect()
+    }
+
+    fn attempts(&self) -> BTreeMap<usize, Vec<Boot<'_>>> {
+        let mut boots: BTreeMap<usize, Vec<Boot>> = BTreeMap::new();
         for entry in &self.entries {
             let Some(number) = entry.boot else { continue };
-            let slot = self.experiment.plan.schedule[number];
-            let fresh = || Boot { number, arm: slot.arm, round: slot.round, voided: 0, entries: Vec::new() };
-            let boot = boots.entry(number).or_insert_with(fresh);
-            if entry.event == Event::BootStarted && !boot.entries.is_empty() {
-                boot.voided += 1;
-                boot.entries.clear();
+            let (slot, attempts) = (self.experiment.plan.schedule[number], boots.entry(number).or_default());
+            match attempts.last_mut() {
+                Some(attempt) if entry.event != Event::BootStarted => attempt.entries.push(entry),
+                _ => {
+                    let voided = attempts.len();
+                    attempts.push(Boot { number, arm: slot.arm, round: slot.round, voided, entries: vec![entry] });
+                }
             }
-            boot.entries.push(entry);
         }
-        boots.into_values().collect()
+        boots
     }
 
     /// The plan's cells, skipped or not, and then the layout control.

@@ -1,7 +1,7 @@
 //! The two short forms of a report: the table that closes a run, and the text of a pull request.
 
 use super::page::Page;
-use super::readme::{kernel, layouts, parity, setup, speed, untested};
+use super::readme::{interrupted, kernel, layouts, parity, setup, speed, untested};
 use super::{about, finding, text};
 use crate::analyse::Analysis;
 
@@ -18,6 +18,7 @@ pub fn table(analysis: &Analysis) -> String {
     page.table(&layouts::control(analysis));
     page.table(&kernel::table(analysis));
     page.table(&parity::table(analysis));
+    page.table(&interrupted::table(run));
     let failures = analysis.failures.iter().take(MOST_FAILURES).map(|failure| {
         let arm = text::maybe(failure.arm, |arm| format!("{}, ", run.name(arm)));
         format!("Failed: {arm}{}: {}", failure.place, text::shortened(failure.error, 300))

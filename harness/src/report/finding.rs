@@ -1,7 +1,9 @@
 //! The one sentence that opens a report. It is made of verdicts, and gives a figure only to a decided change.
 
+use super::readme::interrupted;
 use super::text::{self, count, list};
 use crate::analyse::Analysis;
+use crate::analyse::kernel::KernelRow;
 use crate::analyse::parity::Likeness;
 use crate::analyse::summary::{Summary, median};
 use crate::analyse::verdict::{Judgement, Verdict};
@@ -28,6 +30,7 @@ pub fn sentence(analysis: &Analysis) -> String {
         let is_corrected = analysis.rows.iter().any(|row| row.corrected.is_some());
         opening.push(format!("against {}{}", run.name(0), if is_corrected { " and after the control" } else { "" }));
     }
+    clauses.extend(run.arms().flat_map(|arm| kernel_faults(analysis, arm)));
     let broken = run.boots.iter().filter(|boot| boot.outcome() != Some(Outcome::Completed)).count();
     if broken > 0 {
         clauses.push(format!("{broken} of {} crashed or failed to load", count(run.boots.len(), "boot")));
@@ -84,6 +87,20 @@ fn compared(analysis: &Analysis, arm: usize) -> Option<String> {
     (!claims.is_empty()).then(|| format!("{}'s {}", run.name(arm), claims.join(", and its ")))
 }
 
+/// What is wrong with a build's kernels in themselves, whatever the other build does.
+fn kernel_faults(analysis: &Analysis, arm: usize) -> impl Iterator<Item = String> {
+    let shapes =
+        |test: fn(&KernelRow) -> bool| analysis.kernel.iter().filter(|row| row.arm == arm && test(row)).count();
+    let faults = [
+        ("gives wrong output", shapes(|row| row.error.is_some() && row.ms.is_some())),
+        ("could not run", shapes(|row| row.error.is_some() && row.ms.is_none())),
+        ("does not repeat its own output", shapes(|row| row.hashes.len() > 1)),
+    ];
+    let name = if analysis.run.plan.arms.len() == 1 { "the build" } else { analysis.run.name(arm) };
+    let found = faults.into_iter().filter(|(_, shapes)| *shapes > 0);
+    found.map(move |(fault, shapes)| format!("{name} {fault} in {}", count(shapes, "shape")))
+}
+
 /// "faster at 4K and 16K (+5.0% to +7.1%) and undecided at chat".
 fn verdicts(rows: &[(String, &Judgement)], shown: &[Verdict], noun: &str) -> Option<String> {
     let group = |&verdict: &Verdict| {
@@ -112,7 +129,8 @@ fn alone(analysis: &Analysis) -> String {
         .cells
         .iter()
         .find_map(|&cell| Some(format!("decode speed is {} at {}", speed(cell, Metric::DecodeTps)?, cell.name)));
-    let times = Summary::of(analysis.kernel.iter().filter_map(|row| Some(row.ms?.median)));
+    let times =
+        Summary::of(analysis.kernel.iter().filter(|row| row.error.is_none()).filter_map(|row| Some(row.ms?.median)));
     let claims = [
         (!reads.is_empty()).then(|| format!("prompt speed is {reads}")),
         writes,
@@ -127,7 +145,9 @@ fn alone(analysis: &Analysis) -> String {
             .map(|kl| format!("first-token KL between boots is {}", text::figure(kl))),
     ];
     match claims.into_iter().flatten().collect::<Vec<_>>().join(", and the ") {
-        nothing if nothing.is_empty() => "no speed was measured".into(),
-        claims => format!("over {}, the {claims}", count(run.loaded_count(0), "boot")),
+        claims if !claims.is_empty() => format!("over {}, the {claims}", count(run.loaded_count(0), "boot")),
+        _ if analysis.kernel.iter().any(|row| row.ms.is_some()) => "no time counts".into(),
+        _ if !interrupted::table(run).is_empty() => "the only speeds are those of an interrupted boot".into(),
+        _ => "no speed was measured".into(),
     }
 }

@@ -77,7 +77,7 @@ impl Agenda {
         if cells.is_empty() && !plan.cells.is_empty() {
             refuse!("no cell of the suite can run: choose others with --cells");
         }
-        if plan.parity.is_some() && (plan.schedule.len() == 1 || survey.arms[0].is_none() || survey.probes.is_empty()) {
+        if plan.parity.is_some() && (plan.schedule.len() == 1 || survey.probes.is_empty()) {
             skip("parity".into(), "there are no answers of an earlier boot of the baseline to compare with".into());
         }
         if plan.control == Some(Control::Layout) {

@@ -3,6 +3,7 @@
 mod agenda;
 mod boot;
 mod folder;
+mod identity;
 mod kernel;
 mod model;
 mod prime;
@@ -17,7 +18,7 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 
-use crate::launch::{self, Cards, Members};
+use crate::launch::{self, Cards, Hashes, Members};
 use crate::plan::Setup;
 use crate::record::{Event, Experiment, FORMAT, Finding, Job, Machine, Recorder, Records, Tool};
 use crate::scrub::Scrubber;
@@ -35,6 +36,7 @@ struct Run {
     mark: String,
     resumed: bool,
     cards: Arc<Cards>,
+    hashes: Hashes,
     progress: Progress,
 }
 
@@ -46,7 +48,7 @@ struct Folder {
 
 pub fn start(mut setup: Setup) -> Result<ExitCode> {
     let (began, started) = (Instant::now(), jiff::ZonedDateTime::now());
-    launch::free_port(setup.port)?;
+    launch::Port::claim(setup.port)?;
     folder::check_writable(&setup.out)?;
     let progress = Progress::new(setup.quiet);
     if !model::prepare(&mut setup, &progress)? {
@@ -56,7 +58,7 @@ pub fn start(mut setup: Setup) -> Result<ExitCode> {
     let mut run = Run::new(setup, &id, progress);
     let mut folder = None;
     let ended = until_interrupted(async {
-        run.describe_builds().await?;
+        identity::note(&mut run).await?;
         let survey = prime::survey(&run, &[]).await?;
         let (agenda, decisions) = Agenda::decide(&run, &survey)?;
         let own = record::Build::from_version(strata_engine::VERSION);
@@ -91,13 +93,9 @@ pub fn resume(path: &Path, quiet: bool) -> Result<ExitCode> {
     let Experiment { id, machine, .. } = &records.experiment;
     // Only a run whose guard was killed with it has left anything.
     Members::marked(&format!("{id}-")).kill();
-    for (arm, launcher) in setup.plan.arms.iter().zip(&setup.launchers) {
-        let recorded = arm.build.as_ref().and_then(|build| build.sha256.clone());
-        let same = launcher.program.as_deref().and_then(launch::file_hash) == recorded;
-        ensure!(same, "the program of arm {} has changed since the run began: restore it, or start anew", arm.name);
-    }
 
     let run = Run { resumed: true, ..Run::new(setup, id, Progress::new(quiet)) };
+    (0..run.setup.launchers.len()).try_for_each(|arm| identity::verify(&run, arm))?;
     let hardware = |machine: &Machine| {
         let names = machine.gpus.iter().map(|gpu| &gpu.name).chain(&machine.cpu);
         names.map(|name| run.scrubber().text(name)).collect::<Vec<_>>()
@@ -118,7 +116,14 @@ pub fn resume(path: &Path, quiet: bool) -> Result<ExitCode> {
 impl Run {
     fn new(setup: Setup, experiment_id: &str, progress: Progress) -> Self {
         let mark = format!("{experiment_id}-{:08x}", fastrand::u32(..));
-        Self { cards: Arc::new(Cards::open(setup.gpu)), setup, mark, resumed: false, progress }
+        Self {
+            cards: Arc::new(Cards::open(setup.gpu)),
+            hashes: Hashes::default(),
+            setup,
+            mark,
+            resumed: false,
+            progress,
+        }
     }
 
     fn scrubber(&self) -> Scrubber {
@@ -132,17 +137,6 @@ impl Run {
         &self.setup.plan.arms[arm].name
     }
 
-    async fn describe_builds(&mut self) -> Result<()> {
-        let Setup { plan, launchers, .. } = &mut self.setup;
-        for (arm, launcher) in launchers.iter().enumerate() {
-            plan.arms[arm].build = match launchers[..arm].iter().position(|other| other.program == launcher.program) {
-                Some(other) => plan.arms[other].build.clone(),
-                None => launch::describe_build(launcher, &self.mark).await?,
-            };
-        }
-        Ok(())
-    }
-
     /// Runs the boots that have not ended yet.
     async fn boots(&self, folder: &Folder, agenda: &Agenda) -> Result<()> {
         let (plan, recorder) = (&self.setup.plan, &folder.recorder);
@@ -152,6 +146,7 @@ impl Run {
         for number in 0..plan.schedule.len() {
             let records = recorder.records();
             if let Some(boot) = agenda.remaining(&records, &folder.private).iter().find(|boot| boot.number == number) {
+                identity::verify(self, boot.arm)?;
                 self.progress.begin_boot(plan, boot);
                 match plan.job {
                     Job::Kernel => kernel::run(self, recorder, boot).await?,

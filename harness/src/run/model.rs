@@ -30,10 +30,10 @@ pub fn prepare(setup: &mut Setup, progress: &Progress) -> Result<bool> {
             if is_ours && file.is_none() {
                 return Ok(false);
             }
-            let fingerprint = launch::fingerprint(Path::new(file.as_ref().map_or(&name, |file| &file.path)));
-            fetched.insert(name.clone(), (file, fingerprint));
+            let path = std::path::absolute(file.as_ref().map_or(&name, |file| &file.path))?;
+            fetched.insert(name.clone(), (file, launch::fingerprint(&path).map(|fingerprint| (fingerprint, path))));
         }
-        launcher.fingerprint.clone_from(&fetched[&name].1);
+        (launcher.fingerprint, launcher.model_file) = fetched[&name].1.clone().unzip();
     }
     let files = || fetched.values().filter_map(|(file, _)| file.as_ref());
     let file = shared.and_then(|name| fetched.get(&name)?.0.as_ref()).or(files().next());

@@ -8,9 +8,9 @@ use std::time::Duration;
 use anyhow::{Result, bail};
 use serde::Deserialize;
 
-use super::Run;
 use super::progress::Pace;
 use super::server::{Down, Running, with_tail, wrong_key};
+use super::{Run, kernel};
 use crate::drive::{self, Client, FaultKind, Gauge, Layouts, Path, ProbePrompt, Profile, Prompts};
 use crate::launch;
 use crate::plan::{beyond, context_needed, prompt_cell, refuse};
@@ -62,7 +62,7 @@ pub async fn survey(run: &Run, dropped: &[usize]) -> Result<Survey> {
     let mut survey = Survey { prompts: Prompts::new(plan.seed), ..Survey::default() };
     for arm in 0..plan.arms.len() {
         let primed = match plan.job {
-            Job::Kernel => Some(Primed::default()),
+            Job::Kernel => kernel::try_out(run, arm).await.map(|()| Some(Primed::default()))?,
             _ if dropped.contains(&arm) => None,
             _ => prime(run, arm, dropped, &mut survey).await?,
         };
@@ -100,9 +100,13 @@ async fn prime(run: &Run, arm: usize, dropped: &[usize], survey: &mut Survey) ->
     let reason = with_tail(&reason, tail.as_deref());
     let lost =
         |other: &usize| *other == arm || dropped.contains(other) || matches!(survey.arms.get(*other), Some(None));
-    if (0..run.setup.launchers.len()).filter(|other| !lost(other)).count() < 2 {
+    // Every row compares with the baseline.
+    if arm == 0 || (0..run.setup.launchers.len()).filter(|other| !lost(other)).count() < 2 {
         match &run.setup.plan.arms[arm].url {
             Some(url) => bail!("{url}: {reason}"),
+            None if arm == 0 && run.setup.launchers.len() > 1 => {
+                bail!("arm {name}, the baseline, cannot load: {reason}")
+            }
             None => bail!("arm {name} cannot load: {reason}"),
         }
     }

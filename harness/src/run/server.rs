@@ -6,7 +6,7 @@ use anyhow::Result;
 
 use super::Run;
 use crate::drive::{Client, Fault, FaultKind, Readiness};
-use crate::launch::{self, Lines, Process};
+use crate::launch::{Lines, Port, Process};
 use crate::plan::{Kind, Usage};
 
 /// Dropping it stops the server, unless it was there before.
@@ -14,6 +14,7 @@ pub struct Running {
     pub client: Client,
     pub process: Option<Process>,
     started: Instant,
+    _port: Option<Port>,
 }
 
 /// The server is of no more use in this boot.
@@ -26,11 +27,12 @@ impl Running {
         let (setup, started) = (&run.setup, Instant::now());
         let client = |root: &str| Client::new(root, setup.api_key.clone(), setup.request_timeout_s);
         if let Kind::Url(url) = &setup.launchers[arm].kind {
-            return Ok(Self { client: client(url)?, process: None, started });
+            return Ok(Self { client: client(url)?, process: None, started, _port: None });
         }
-        let port = launch::free_port(setup.port)?;
-        let process = Process::start(&setup.launchers[arm], port, &run.mark, log)?;
-        Ok(Self { client: client(&format!("http://127.0.0.1:{port}"))?, process: Some(process), started })
+        let port = Port::claim(setup.port)?;
+        let process = Process::start(&setup.launchers[arm], port.number, &run.mark, log)?;
+        let client = client(&format!("http://127.0.0.1:{}", port.number))?;
+        Ok(Self { client, process: Some(process), started, _port: Some(port) })
     }
 
     /// The seconds that it took to load, if the harness started it. Fails with [`Down`] if it does not load.

@@ -2,7 +2,6 @@
 
 use std::fs;
 use std::net::TcpListener;
-use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output};
 use std::rc::Rc;
@@ -54,8 +53,14 @@ impl Bench {
     }
 
     pub fn program(&self, name: &str, body: &str) {
-        fs::write(self.path(name), format!("#!/bin/sh\n{body}\n")).unwrap();
-        fs::set_permissions(self.path(name), fs::Permissions::from_mode(0o755)).unwrap();
+        self.executable(name, &format!("#!/bin/sh\n{body}\n"));
+    }
+
+    /// A shell writes it. Were it open here, another test's fork could hold it open too, and it could not be run.
+    pub fn executable(&self, name: &str, text: &str) {
+        let mut shell = Command::new("sh");
+        shell.args(["-c", r#"printf %s "$1" > "$0" && chmod 755 "$0""#]).arg(self.path(name)).arg(text);
+        assert!(shell.status().unwrap().success());
     }
 
     /// Serves the script from this process, and returns its port.

@@ -1,7 +1,7 @@
 //! The main jobs on our own engine, with a tiny random model.
 
 use serde_json::json;
-use strata_bench::record::{Event, Records};
+use strata_bench::record::{Event, Product, Records};
 
 use crate::bench::{Bench, SEED};
 
@@ -29,8 +29,9 @@ fn the_quick_suite_compares_two_arms_on_prompts_of_exact_lengths() {
             assert!(request.cell != "agent" || request.item == 0 || request.reused_tokens > Some(100), "{request:?}");
         }
     }
+    let is_sound = |row: &Product| row.error.is_none() && row.ms.is_some() && row.relative_error.is_some();
     let checked =
-        |event: &Event| matches!(event, Event::Products { rows, .. } if rows.iter().all(|row| row.error.is_none()));
+        |event: &Event| matches!(event, Event::Products { rows, .. } if !rows.is_empty() && rows.iter().all(is_sound));
     assert!(records.events().any(checked));
     assert!(ended.text("engine-log-f16.txt").contains("f16"));
 }
@@ -59,18 +60,29 @@ fn cold_prompts_are_read_whole_so_a_layout_control_holds_in_every_boot() {
     assert_ne!(ended.row("equal", "300", "prompt_tps")["corrected"]["verdict"], "invalid");
 }
 
-#[test]
-fn a_damaged_model_differs() {
+/// `parity.json` for a model whose last tensors, which are the layers', hold only this byte.
+fn parity_when_filled_with(byte: u8) -> serde_json::Value {
     let bench = with_model();
     let mut model = std::fs::read(bench.path("model.gguf")).unwrap();
-    // The last tensors are the layers'. Zeros are valid in every format.
     let kept = model.len() - model.len() / 4;
-    model[kept..].fill(0);
+    model[kept..].fill(byte);
     std::fs::write(bench.path("damaged.gguf"), model).unwrap();
     let arms = "--arms default --arm 'damaged=--model damaged.gguf' --needles none --fail-on parity";
-    let parity = bench
+    bench
         .run(&format!("parity {arms} {SEED} -- --backend cpu --threads 1 --max-context 200"))
         .exits(3)
-        .json("parity.json");
+        .json("parity.json")
+}
+
+#[test]
+fn a_damaged_model_differs() {
+    // Zeros are valid in every format.
+    let parity = parity_when_filled_with(0);
     assert_eq!((&parity["rows"][0]["verdict"], &parity["floor"]["forced_kl"]), (&json!("differs"), &json!(0.0)));
+}
+
+#[test]
+fn a_model_that_gives_nan_differs() {
+    let row = &parity_when_filled_with(0xff)["rows"][0];
+    assert!(row["verdict"] == "differs" && row["reason"].as_str().unwrap().contains("not finite"), "{row}");
 }

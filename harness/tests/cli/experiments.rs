@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use serde_json::json;
 use strata_bench::record::{Event, Phase};
 
-use crate::bench::{Bench, assert_near};
+use crate::bench::{Bench, SEED, assert_near};
 
 #[test]
 fn boots_run_in_abba_order_on_the_same_prompts_and_find_the_true_gain() {
@@ -65,7 +65,7 @@ fn a_needle_that_one_arm_misses_fails_parity() {
     bench.server("x", json!({}));
     bench.server("y", json!({"fault": "forgets"}));
     let line = "parity --command './$WHICH {port}' --arm x=WHICH=x --arm y=WHICH=y --needles 2K:10,90 --fail-on parity";
-    let ended = bench.run(line).exits(3).passes_check();
+    let ended = bench.run(&format!("{line} {SEED}")).exits(3).passes_check();
     assert_eq!(bench.starts(), "xy".to_owned() + "xyx");
     assert_eq!(
         ended.json("parity.json")["baseline_needles"][1],
@@ -91,7 +91,8 @@ fn the_originals_config_gives_folder_port_key_and_environment() {
     std::fs::write(bench.path("original/strata-x.json"), format!("\u{feff}{config}\r\n")).unwrap();
     bench.program("python", r#"echo "$* with $HSA_OVERRIDE_GFX_VERSION,$STRATA_HIP_PROMPT_F16"; exec ../real $7"#);
 
-    let mut command = bench.command("--config original/strata-x.json --arms default,f16 --quick --cells 300 --boots 1");
+    let mut command = bench
+        .command(&format!("--config original/strata-x.json --arms default,f16 --quick --cells 300 --boots 1 {SEED}"));
     command.env("PATH", format!("{}:{}", bench.path("").display(), std::env::var("PATH").unwrap()));
     let ended = bench.ended(command.output().unwrap()).exits(0).passes_check();
     let log = ended.text("engine-log-f16.txt");
@@ -101,20 +102,4 @@ fn the_originals_config_gives_folder_port_key_and_environment() {
     );
     assert!(!ended.text("experiment.json").contains("from-the-file"));
     assert!(!ended.records().experiment.plan.arms[0].env.contains_key("UNSET"));
-}
-
-#[test]
-fn kernel_alternates_two_builds_and_compares_their_times_and_hashes() {
-    let bench = Bench::new();
-    for (name, ms) in [("before", 10.0), ("after", 8.0)] {
-        let timing =
-            json!({"timing": {"formats": "IQ3_S/IQ4_NL", "tokens": 2048, "ms": [ms, ms], "output_hash": "ab12"}});
-        let body = format!("[ $1 = bench ] || exit 1; echo start {name}, >> journal; echo \"$*\"; echo '{timing}'");
-        bench.program(name, &body);
-    }
-    let ended =
-        bench.run("kernel --binary-a ./before --binary-b ./after --chunks 2048,3584,8192").exits(0).passes_check();
-    assert_eq!(bench.starts(), "before,after,after,before,after,before,");
-    assert!(ended.text("engine-log-b.txt").contains("bench --kernel --json --chunks 2048,3584,8192"));
-    ended.says("faster");
 }

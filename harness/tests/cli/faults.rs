@@ -3,7 +3,9 @@
 use serde_json::json;
 use strata_bench::record::{Clock, Exclusion, Metric, Outcome, Request, short_hash};
 
-use crate::bench::{Bench, assert_near};
+use crate::bench::{Bench, SEED, assert_near};
+
+const SWEEP: &str = "sweep --set WHICH=x,y,z --command './$WHICH {port}' --cells 300 --no-parity";
 
 /// The one measured request of a server that has no timings of its own, and writes 24 tokens.
 fn reply(manner: &str) -> Request {
@@ -134,7 +136,8 @@ fn one_arm_without_timings_puts_all_on_the_harness_clock() {
 #[test]
 fn a_wrong_or_missing_key_stops_at_once_and_the_right_one_is_not_recorded() {
     let bench = Bench::new();
-    let url = format!("--url http://127.0.0.1:{}/v1 --cells chat", bench.listening(json!({"key": "open-sesame"})));
+    let url =
+        format!("--url http://127.0.0.1:{}/v1 --cells chat {SEED}", bench.listening(json!({"key": "open-sesame"})));
     for key in ["", "--api-key wrong"] {
         assert!(bench.run(&format!("{url} {key}")).exits(2).says("--api-key").folder.is_none());
     }
@@ -149,7 +152,7 @@ fn a_listener_on_the_port_is_refused_and_left_alone() {
     let port = bench.listening(json!({}));
     bench.lone(json!({}), &format!("--port {port}")).exits(1).says(&format!("port {port} is in use"));
     assert_eq!(bench.journal(), "");
-    bench.run(&format!("--url 127.0.0.1:{port} --cells chat")).exits(0);
+    bench.run(&format!("--url 127.0.0.1:{port} --cells chat {SEED}")).exits(0);
 }
 
 #[test]
@@ -167,9 +170,31 @@ fn an_arm_that_cannot_load_is_dropped_while_two_others_remain() {
     for (name, script) in [("x", json!({})), ("y", json!({"fault": "dies loading"})), ("z", json!({"gain_pct": 10}))] {
         bench.server(name, script);
     }
-    let ended = bench.run("sweep --set WHICH=x,y,z --command './$WHICH {port}' --cells 300 --no-parity").exits(1);
+    let ended = bench.run(&format!("{SWEEP} {SEED}")).exits(1);
     assert_eq!(bench.starts(), "xyzxzzx");
     assert_near(&ended.says("arm y is dropped").passes_check().row("z", "300", "prompt_tps")["ratio"], 1.1);
+}
+
+#[test]
+fn a_baseline_that_cannot_load_stops_the_run() {
+    let bench = Bench::new();
+    for (name, script) in [("x", json!({"fault": "dies loading"})), ("y", json!({})), ("z", json!({}))] {
+        bench.server(name, script);
+    }
+    bench.run(&format!("{SWEEP} {SEED}")).exits(1).says("arm x, the baseline, cannot load").says("device memory");
+    assert!(bench.starts() == "x" && !bench.path("bench").exists());
+}
+
+#[test]
+fn a_boot_that_fails_to_load_after_priming_is_counted_and_its_probes_pass_to_the_next() {
+    let failing = json!({"fault": "dies loading", "faulty_start": 4, "gain_pct": 10});
+    let ended = Bench::new().abba(json!({}), failing, "--cells 300 --boots 2 --needles none").exits(1).passes_check();
+    let outcomes: Vec<_> = ended.records().boots().iter().map(|boot| boot.outcome().unwrap()).collect();
+    assert_eq!(outcomes, [Outcome::Completed, Outcome::FailedToLoad, Outcome::Completed, Outcome::Completed]);
+    assert_near(&ended.row("b", "300", "prompt_tps")["ratio"], 1.1);
+    assert_eq!(ended.json("parity.json")["rows"][0]["prompts"], 12);
+    assert!(ended.text("README.md").contains("out of device memory"));
+    ended.says("b crashed or failed to load in 1 of 2 boots");
 }
 
 #[test]
@@ -197,7 +222,10 @@ fn drift_gives_a_ratio_of_one_and_is_reported() {
 fn arms_with_the_same_settings_get_a_warning() {
     let bench = Bench::new();
     let server = bench.server("same", json!({"settings": {"prompt_gemm": "f32"}}));
-    bench.run(&format!("--command '{server}' --arms default,f16 --quick --cells 300")).exits(0).says("same settings");
+    bench
+        .run(&format!("--command '{server}' --arms default,f16 --quick --cells 300 {SEED}"))
+        .exits(0)
+        .says("same settings");
 }
 
 #[test]
@@ -208,6 +236,26 @@ fn a_reply_without_logprobs_is_left_out_and_the_others_stand() {
     assert_eq!((&row["left_out"], &row["prompts"], &row["verdict"]), (&json!(1), &json!(11), &json!("differs")));
     assert_near(&row["first_token_kl"], 0.25 * 2f64.ln());
     assert_near(&row["mass_covered"], 0.75);
+}
+
+#[test]
+fn probes_that_break_on_the_changed_route_are_failures_and_the_others_do_not_vouch_for_it() {
+    for (logprobs, verdict) in [("long ones are NaN", "differs"), ("long ones fail", "not-measurable")] {
+        let b = json!({"chunk": 5000, "equal_chunks": true, "logprobs": logprobs});
+        let ended = Bench::new().abba(json!({"chunk": 5000}), b, "--cells 6000 --boots 1 --needles none");
+        let row = &ended.json("parity.json")["rows"][0];
+        assert!(row["verdict"] == verdict && row["first_token_kl"].is_null(), "{row}");
+        assert_eq!((&row["left_out"], &row["same_path"]["prompts"]), (&json!(3), &json!(12)));
+        assert_eq!(ended.json("results-b.json")["results"]["failures"].as_array().unwrap().len(), 3);
+        ended.exits(1).says("b, boot 2, parity probe: at 6000 tokens").passes_check();
+    }
+}
+
+#[test]
+fn a_server_that_refuses_logprobs_has_not_failed() {
+    let refusing = json!({"logprobs": "refused"});
+    let ended = Bench::new().abba(refusing.clone(), refusing, "--cells 300 --boots 1 --needles none").exits(0);
+    assert_eq!(ended.json("parity.json")["rows"][0]["verdict"], "not-measurable");
 }
 
 #[test]

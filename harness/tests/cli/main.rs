@@ -9,6 +9,7 @@ mod engine;
 mod experiments;
 mod faults;
 mod http;
+mod kernel;
 mod processes;
 mod scripted;
 mod usage;

@@ -8,7 +8,7 @@ use nix::unistd::{Pid, getpgid};
 use serde_json::json;
 use strata_bench::record::Records;
 
-use crate::bench::{Bench, assert_near, eventually, survivors};
+use crate::bench::{Bench, SEED, assert_near, eventually, survivors};
 
 /// A run whose third boot hangs.
 fn stuck_run(bench: &Bench, orphans: bool) -> Child {
@@ -28,6 +28,7 @@ fn resume_finishes(bench: &Bench) {
     assert_eq!(bench.starts(), ["ab", "abb", "ab", "ba"].concat(), "priming, the first sitting, priming, the rest");
     assert_eq!(ended.records().boots().iter().map(|boot| boot.voided).collect::<Vec<_>>(), [0, 0, 1, 0]);
     assert_near(&ended.row("b", "600", "prompt_tps")["ratio"], 1.1);
+    assert!(ended.text("README.md").contains("Boot 3 of b was interrupted and done again"));
     assert_eq!(ended.json("parity.json")["floor"]["prompts"], 12, "the baseline's answers outlast the interruption");
     assert!(!bench.journal().contains("survivor") && survivors(&bench.journal()).is_empty());
 }
@@ -46,6 +47,45 @@ fn ctrl_c_leaves_no_process_and_a_report_and_resume_redoes_only_the_open_boot() 
 }
 
 #[test]
+fn ctrl_c_in_the_only_boot_still_shows_the_cells_before_it() {
+    let bench = Bench::new();
+    let server = bench.server("lone", json!({"fault": "silent with tools"}));
+    let mut command = bench.command(&format!("--command '{server}' --cells 300,agent --runs 1 {SEED}"));
+    let child = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    eventually(|| bench.journal().contains("stuck"));
+    kill(Pid::from_raw(child.id().cast_signed()), Signal::SIGINT).unwrap();
+    let ended = bench.ended(child.wait_with_output().unwrap()).exits(130).says("1 (unfinished)");
+    assert!(ended.text("README.md").contains("| 1 (unfinished) | default | 300 | 1000 |"), "{}", ended.stdout);
+}
+
+#[test]
+fn a_file_that_changes_during_a_run_stops_it_until_it_is_restored() {
+    for (file, cause) in [
+        ("wrapper", "the program of arm default has changed"),
+        ("server.py", "the file server.py of arm default has changed"),
+        ("settings.json", "the file settings.json of arm default has changed"),
+        ("model.gguf", "the model of arm default has changed"),
+    ] {
+        let bench = Bench::new();
+        bench.server("real", json!({}));
+        // Changes the file in the first boot, which is the second start.
+        let change = format!("[ \"$(grep -c ^start journal)\" = 1 ] && echo '#' >> {file}");
+        bench.program("wrapper", &format!("{change}\nexec ./real $1"));
+        for name in ["server.py", "settings.json", "model.gguf"] {
+            bench.executable(name, "#\n");
+        }
+        let original = std::fs::read_to_string(bench.path(file)).unwrap();
+        let command = "./wrapper {port} server.py --config settings.json -m {model}";
+        let ended = bench.run(&format!("--command '{command}' --cells 300 --boots 2 {SEED}")).exits(1).says(cause);
+        let resume = format!("resume '{}'", ended.folder().display());
+        bench.run(&resume).exits(1).says(cause);
+        assert_eq!(bench.starts(), "real".repeat(2), "priming and one boot");
+        bench.executable(file, &original);
+        bench.run(&resume).exits(0).passes_check();
+    }
+}
+
+#[test]
 fn kill_9_leaves_no_process_and_a_cut_off_line_loses_nothing_else() {
     let bench = Bench::new();
     let mut bystander = std::process::Command::new("sleep").arg("600").spawn().unwrap();
@@ -56,10 +96,10 @@ fn kill_9_leaves_no_process_and_a_cut_off_line_loses_nothing_else() {
 
     let mut records = std::fs::File::options().append(true).open(only_folder(&bench).join("requests.jsonl")).unwrap();
     records.write_all(br#"{"format":1,"at_s":9.5,"boot":2,"eve"#).unwrap();
-    let original = std::fs::read(bench.path("b")).unwrap();
-    std::fs::write(bench.path("b"), [&original[..], b"# rebuilt"].concat()).unwrap();
+    let original = std::fs::read_to_string(bench.path("b")).unwrap();
+    bench.executable("b", &format!("{original}# rebuilt"));
     bench.run(&format!("resume '{}'", only_folder(&bench).display())).exits(1).says("arm b has changed");
-    std::fs::write(bench.path("b"), original).unwrap();
+    bench.executable("b", &original);
     resume_finishes(&bench);
 
     assert!(bystander.try_wait().unwrap().is_none());

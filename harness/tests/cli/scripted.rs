@@ -42,7 +42,8 @@ pub struct Script {
     chunk: Option<usize>,
     equal_chunks: bool,
     settings: Value,
-    /// `real`, `tilted`, `placeholder`, or `patchy`, which leaves them out of some replies.
+    /// `real`, `tilted`, `placeholder`, `refused`, `long ones fail`, `long ones are NaN`, or `patchy`, which leaves
+    /// them out of some replies.
     logprobs: String,
     /// See [`Script::chat`] and [`serve`].
     fault: String,
@@ -96,6 +97,11 @@ fn piece(text: &str) -> Value {
     json!({"choices": [{"delta": {"content": text}}]})
 }
 
+/// Longer than any probe but those at a cell's own length.
+fn is_long(prompt: &str) -> bool {
+    prompt.split_whitespace().count() > 5000
+}
+
 impl Script {
     pub fn listen(self, listener: TcpListener) {
         for stream in listener.incoming().flatten() {
@@ -139,6 +145,10 @@ impl Script {
             "/plan" if self.chunk.is_some() => {
                 json!({"chunks": self.chunks(body["tokens"].as_u64().unwrap() as usize, self.equal_chunks)})
             }
+            "/v1/completions" if self.logprobs == "refused" => return exchange.json(400, refusal("no logprobs")),
+            "/v1/completions" if self.logprobs == "long ones fail" && is_long(body["prompt"].as_str().unwrap()) => {
+                return exchange.json(500, refusal("out of device memory"));
+            }
             "/v1/completions" => self.completion(body["prompt"].as_str().unwrap()),
             "/v1/chat/completions" => return self.chat(exchange, &text, tokens),
             _ => return exchange.json(404, refusal("no such route")),
@@ -157,7 +167,7 @@ impl Script {
         let seen = self.remembers && tokens >= FAULTY_TOKENS && self.history().contains(key);
         self.note(&format!("prompt {} {key} {tokens} {asked}", self.name));
         let fault = if tokens >= FAULTY_TOKENS { self.fault() } else { "" };
-        if fault == "silent" {
+        if fault == "silent" || (fault == "silent with tools" && exchange.body["tools"].is_array()) {
             self.note("stuck");
             std::thread::sleep(Duration::MAX);
         }
@@ -248,6 +258,7 @@ impl Script {
             "placeholder" => {
                 choice["logprobs"] = json!({"content": [{"token": "yes", "logprob": 0.0, "top_logprobs": []}]})
             }
+            "long ones are NaN" if is_long(prompt) => choice["logprobs"] = odds(f64::NAN, f64::NAN),
             "patchy" if prompt.split_whitespace().count() == 1536 => {}
             _ => choice["logprobs"] = odds(0.5, 0.25),
         }

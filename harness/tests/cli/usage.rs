@@ -10,6 +10,8 @@ fn each_mistake_gets_one_line_and_leaves_nothing() {
     let server = format!("--command '{}'", bench.server("server", json!({})));
     std::fs::write(bench.path("suite.toml"), "[chat]\nquestoins = 2\n").unwrap();
     std::fs::write(bench.path("empty.toml"), "").unwrap();
+    bench.program("old", "echo 'error: what is --kernel?'; echo 'Try --help.'; exit 2");
+    bench.program("mute", "");
     for (line, cause) in [
         ("--arms default,f17", "unknown arm `f17`"),
         ("--arms f16,f16", "named twice"),
@@ -29,6 +31,15 @@ fn each_mistake_gets_one_line_and_leaves_nothing() {
         ("--command ./server", "{port}"),
         ("abba --binary-a ./server --binary-b ./absent", "./absent: no such program"),
         ("kernel --binary-a ./suite.toml", "not an executable"),
+        ("kernel --fail-on slower,parity", "only one"),
+        ("kernel --only IQ9/Q2_0", "unknown format `IQ9`"),
+        (
+            "kernel --binary-a ./old",
+            "cannot run `bench --kernel`: the engine ended (exit status: 2): what is --kernel?",
+        ),
+        ("kernel --binary-a ./mute", "cannot run `bench --kernel`: the engine printed no timing"),
+        ("parity --arms default,f16 --cells 4K,chat", "chat cannot run"),
+        ("parity --arms default,f16 --cells 4K --parity-text suite.toml", "leave out --cells"),
         ("sweep --set prefill=4096,8192 --baseline 6144", "6144 is not among"),
         ("sweep --set prefill=4096,4096", "named twice"),
         (&format!("{server} --out suite.toml/results"), "--out"),
@@ -82,6 +93,8 @@ fn output_is_plain_off_a_terminal_and_quiet_leaves_only_the_table() {
     assert!(!(ended.stdout.clone() + &ended.stderr).contains(['\x1b', '\r']));
     let again = bench.lone(json!({}), &format!("--quick --quiet --compare '{}'", ended.folder().display())).exits(0);
     assert_eq!(again.stderr, "");
-    assert_eq!(again.folder().to_str().unwrap(), format!("{}-2", ended.folder().display()));
+    let [first, second] = [&ended, &again].map(|run| run.folder().file_name().unwrap().to_str().unwrap().split_at(10));
+    // After midnight the dates differ, and the names do not collide.
+    assert_eq!(second.1, format!("{}{}", first.1, if first.0 == second.0 { "-2" } else { "" }));
     bench.run("completions bash").exits(0).says("--until-decided");
 }

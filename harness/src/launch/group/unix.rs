@@ -56,9 +56,7 @@ impl Drop for Group {
     fn drop(&mut self) {
         let group = Pid::from_raw(self.guard.id().cast_signed());
         let _ = killpg(group, Signal::SIGTERM);
-        if !self.members.outlast(GRACE, |_| {}) {
-            self.members.kill();
-        }
+        self.members.end(GRACE);
         let _ = killpg(group, Signal::SIGKILL);
         let _ = (self.child.wait(), self.guard.wait());
     }

@@ -7,7 +7,7 @@ use crate::analyse::Analysis;
 use crate::analyse::caution::Caution;
 use crate::analyse::parity::Likeness;
 use crate::analyse::run::Run;
-use crate::record::{Boot, CellKind, Event, Job, Outcome, Phase, REQUESTS_FILE, Records};
+use crate::record::{Boot, CellKind, Event, Job, Outcome, Phase, Probe, REQUESTS_FILE, Records};
 use crate::report::text::list;
 
 pub fn check(analysis: &Analysis, findings: &mut Findings) {
@@ -43,7 +43,7 @@ pub fn check(analysis: &Analysis, findings: &mut Findings) {
 
 /// A completed boot has each planned request exactly once, unless a failure explains why not.
 fn gaps(run: &Run, boot: &Boot) -> Vec<String> {
-    let has_failure = boot.events().any(|event| matches!(event, Event::Failure { .. }));
+    let has_failure = boot.events().any(|event| matches!(event, Event::Failure { place, .. } if place != Probe::PLACE));
     if boot.outcome() != Some(Outcome::Completed) || has_failure {
         return Vec::new();
     }

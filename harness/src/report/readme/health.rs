@@ -1,7 +1,8 @@
 //! Memory, the card's state and failures, boot by boot.
 
 use crate::analyse::Analysis;
-use crate::analyse::health::{Health, MEMORIES, Usage, outcome_name};
+use crate::analyse::health::{Failure, Health, MEMORIES, Usage, outcome_name};
+use crate::analyse::run::Run;
 use crate::analyse::summary::Summary;
 use crate::record::Outcome;
 use crate::report::page::{Page, Table};
@@ -44,21 +45,24 @@ pub fn section(page: &mut Page, analysis: &Analysis) {
     failures(page, analysis);
 }
 
-fn failures(page: &mut Page, analysis: &Analysis) {
-    let shown = || analysis.failures.iter().take(MOST_FAILURES);
+pub fn failure_table(run: &Run, failures: &[Failure]) -> Table {
     let mut table = Table::new(["Arm", "Where", "Failure"]);
-    for failure in shown() {
+    for failure in failures.iter().take(MOST_FAILURES) {
         table.row([
-            maybe(failure.arm, |arm| analysis.run.name(arm).into()),
+            maybe(failure.arm, |arm| run.name(arm).into()),
             failure.place.clone(),
             text::shortened(failure.error, 400),
         ]);
     }
-    page.table(&table);
+    table
+}
+
+fn failures(page: &mut Page, analysis: &Analysis) {
+    page.table(&failure_table(&analysis.run, &analysis.failures));
     if analysis.failures.len() > MOST_FAILURES {
         page.text(&format!("The results files list all {} failures.", analysis.failures.len()));
     }
-    for failure in shown() {
+    for failure in analysis.failures.iter().take(MOST_FAILURES) {
         if let Some(tail) = failure.log_tail.filter(|tail| !tail.trim().is_empty()) {
             page.text(&format!("The end of the log of {}:", failure.place));
             page.code(tail);

@@ -2,6 +2,7 @@
 
 mod agent;
 mod health;
+pub mod interrupted;
 pub mod kernel;
 pub mod layouts;
 pub mod parity;
@@ -34,6 +35,7 @@ pub fn page(analysis: &Analysis, plots: &[Plot]) -> String {
     agent::sections(&mut page, run);
     kernel::sections(&mut page, analysis);
     parity::section(&mut page, analysis);
+    interrupted::section(&mut page, run);
     health::section(&mut page, analysis);
     show(&mut page, &[plots::MEMORY]);
     page.heading(2, "What was not tested");

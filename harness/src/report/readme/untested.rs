@@ -10,11 +10,10 @@ pub fn list(analysis: &Analysis) -> Vec<String> {
     let run = &analysis.run;
     let mut gaps: Vec<String> =
         run.skipped().into_iter().map(|(cell, reason)| format!("The skipped {cell}: {reason}.")).collect();
-    gaps.extend(
-        run.arms()
-            .filter(|&arm| run.loaded_count(arm) == 0)
-            .map(|arm| format!("The arm {}, which never ran.", run.name(arm))),
-    );
+    gaps.extend(run.arms().filter(|&arm| run.loaded_count(arm) == 0).map(|arm| {
+        let began = run.interrupted.iter().any(|boot| boot.arm == arm);
+        format!("The arm {}, which {}.", run.name(arm), if began { "finished no boot" } else { "never ran" })
+    }));
     match run.plan.job {
         Job::Kernel => gaps.push("A whole model or a server: this is one expert layer on random data.".into()),
         Job::Parity => gaps.push("Speed: only the probes ran.".into()),

@@ -165,6 +165,61 @@ fn a_run_cut_short_at_any_line_is_reported() {
 }
 
 #[test]
+fn an_interrupted_boot_is_shown_apart_and_keeps_its_failures_once_it_is_done_again() {
+    let mut made = MadeUp::new("A", &["4K", "16K"]);
+    made.boot(0, |_| 777.0);
+    made.records.entries.pop();
+    made.edit_requests(|_, request| request.error = (request.cell == "16K").then(|| "out of memory".into()));
+    let failure = "| a | boot 1, 16K | out of memory |";
+    let folder = Folder::of(&made);
+    let readme = folder.read("README.md");
+    for words in ["the only speeds are those of an interrupted boot", "| 1 (unfinished) | a | 4K | 777.0 |", failure] {
+        assert!(readme.contains(words), "no `{words}` in {readme}");
+    }
+    assert_eq!(folder.json("results-a.json")["results"]["prompts"], json!({}));
+
+    made.boot(0, |_| 500.0);
+    let readme = Folder::of(&made).read("README.md");
+    let warning = "Boot 1 of a was interrupted and done again. Failures in the interrupted attempt: 1.";
+    for words in ["is 500.0 tokens/s at 4K", "| 1 (done again) | a | 4K | 777.0 |", warning, failure] {
+        assert!(readme.contains(words), "no `{words}` in {readme}");
+    }
+}
+
+/// The finding and the rows of a `kernel` run, from each timing's boot, tokens, hash and error. It takes a millisecond
+/// for each token.
+fn kernel_report(order: &str, timings: &[(usize, u32, &str, Option<&str>)]) -> (String, serde_json::Value) {
+    let mut made = MadeUp::new(order, &[]).run(|_, _, _| 1.0);
+    made.plan().job = Job::Kernel;
+    for &(boot, tokens, hash, error) in timings {
+        let (ms, output_hash, error) = (vec![tokens.into()], Some(hash.into()), error.map(Into::into));
+        made.push(Some(boot), Event::Kernel(KernelTiming { tokens, ms, output_hash, error, ..Default::default() }));
+    }
+    let comparison = Folder::of(&made).json("comparison.json");
+    (comparison["finding"].as_str().unwrap().into(), comparison["kernel"].clone())
+}
+
+#[test]
+fn the_time_of_a_wrong_kernel_makes_no_headline() {
+    let wrong = (0, 10, "x", Some("the output is not finite"));
+    assert_eq!(
+        kernel_report("A", &[wrong, (0, 20, "y", None)]).0,
+        "Over 1 boot, the time of one expert layer is 20.0 ms; the build gives wrong output in 1 shape."
+    );
+    assert_eq!(kernel_report("A", &[wrong]).0, "No time counts; the build gives wrong output in 1 shape.");
+}
+
+#[test]
+fn the_build_that_does_not_repeat_its_output_is_the_one_that_is_named() {
+    let report = |hashes: [&str; 4]| kernel_report("ABBA", &[0, 1, 2, 3].map(|boot| (boot, 10, hashes[boot], None)));
+    let (finding, rows) = report(["x", "x", "x", "y"]);
+    assert!(finding.contains("; a does not repeat its own output") && !finding.contains("differs"), "{finding}");
+    assert!(rows[1]["same_bits"].is_null());
+    let (finding, rows) = report(["x", "x", "y", "x"]);
+    assert!(finding.contains("; b does not repeat its own output") && rows[1]["same_bits"] == false, "{finding}");
+}
+
+#[test]
 fn absurd_numbers_in_the_records_cause_no_panic() {
     fn numbers<'a>(value: &'a mut serde_json::Value, found: &mut Vec<&'a mut serde_json::Value>) {
         match value {
