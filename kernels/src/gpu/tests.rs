@@ -2,6 +2,7 @@
 
 use std::process::Command;
 use std::sync::Mutex;
+use std::sync::atomic::AtomicUsize;
 use std::thread;
 
 use super::cache::tests::*;
@@ -25,7 +26,11 @@ fn card(allowed: Tiers) -> Gpu {
 }
 
 fn emulator(tier: Tier) -> Gpu {
-    let connect: Connect = Arc::new(|| Ok(Arc::new(Emulator::new())));
+    emulator_that_pins(tier, Arc::new(usize::MAX.into()))
+}
+
+fn emulator_that_pins(tier: Tier, pinnable: Arc<AtomicUsize>) -> Gpu {
+    let connect: Connect = Arc::new(move || Ok(Arc::new(Emulator::new(pinnable.clone()))));
     Gpu::new("emulator", connect, |architecture| Ok(Toolchain::with(Arc::new(HostCompiler), architecture, tier)))
         .unwrap()
 }
@@ -213,6 +218,14 @@ fn emulated_expert_cache_changes_no_bit_and_shares_misses_with_the_cpu() {
     assert_the_cache_changes_no_bit(&gpu, &cases);
     assert_the_cpu_can_take_misses(&gpu, &cases);
     assert_misses_are_counted_and_become_hits(&gpu);
+}
+
+#[test]
+#[ignore = "needs a C++ compiler and some minutes"]
+fn emulated_layers_that_the_system_will_not_pin_change_no_bit() {
+    let (_alone, pinnable) = (ONE_EMULATION.lock(), Arc::new(AtomicUsize::new(0)));
+    let scarce = emulator_that_pins(Tier::Matrix, pinnable.clone());
+    assert_a_refused_pin_changes_no_bit(&emulator(Tier::Matrix), &scarce, &pinnable);
 }
 
 #[test]

@@ -1,5 +1,7 @@
 //! A card with an expert cache, held against the same card with resident experts and against the reference.
 
+use std::sync::atomic::{AtomicUsize, Ordering};
+
 use crate::Result;
 use crate::backend::{
     Backend, Chunk, Description, Device, Footprint, Limits, MAX_DECODE_ROWS, Offload, Route, Row, Sampling,
@@ -52,6 +54,40 @@ pub fn assert_the_cache_changes_no_bit(gpu: &Gpu, prefixes: &str) {
     });
     let others = cached.each_ref().map(|cached| cached as &dyn Device);
     prefixes.split(',').for_each(|prefix| assert_same_bits(gpu, &others, prefix));
+}
+
+/// Each load may pin one byte less than it wants, so its last layer is refused.
+struct OneByteShort<'a> {
+    cached: Cached<'a>,
+    pinnable: &'a AtomicUsize,
+}
+
+impl Device for OneByteShort<'_> {
+    fn description(&self) -> &Description {
+        self.cached.description()
+    }
+
+    fn footprint(&self, network: &Network, limits: &Limits) -> Result<Footprint> {
+        self.cached.footprint(network, limits)
+    }
+
+    fn load(&self, network: Network, limits: Limits) -> Result<Box<dyn Backend>> {
+        self.pinnable.store(usize::MAX, Ordering::Relaxed);
+        self.cached.load(network.clone(), limits)?;
+        let wanted = usize::MAX - self.pinnable.load(Ordering::Relaxed);
+        self.pinnable.store(wanted - 1, Ordering::Relaxed);
+        let experts = self.footprint(&network, &limits)?.cache.unwrap().host_bytes;
+        let backend = self.cached.load(network, limits)?;
+        // Some layers are pinned and some are not. Nothing that comes later may need to pin.
+        assert!((1..experts - 1).contains(&self.pinnable.swap(0, Ordering::Relaxed)));
+        Ok(backend)
+    }
+}
+
+/// `pinnable` is what the system will still pin for `scarce`.
+pub fn assert_a_refused_pin_changes_no_bit(gpu: &Gpu, scarce: &Gpu, pinnable: &AtomicUsize) {
+    let cached = Cached { gpu: scarce, spare: 0.3, pins: true, cpu_share: Some(0.0) };
+    assert_same_bits(gpu, &[&OneByteShort { cached, pinnable }], "experts/layers/Q8_0");
 }
 
 pub fn assert_the_cpu_can_take_misses(gpu: &Gpu, prefixes: &str) {

@@ -3,7 +3,8 @@
 use std::alloc::{self, Layout};
 use std::ffi::c_void;
 use std::process::Command;
-use std::sync::Mutex;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex};
 use std::{fs, ptr};
 
 use libloading::Library;
@@ -51,13 +52,16 @@ pub struct Emulator {
     libraries: Mutex<Vec<(Library, tempfile::TempPath)>>,
     /// The copy lane's bytes, which arrive only when they are waited for.
     in_flight: Mutex<Vec<(Address, Vec<u8>)>>,
+    /// The bytes that the system will still pin.
+    pinnable: Arc<AtomicUsize>,
 }
 
 impl Emulator {
-    pub fn new() -> Emulator {
+    pub fn new(pinnable: Arc<AtomicUsize>) -> Emulator {
         let [name, architecture, runtime] = ["emulator", "host", "none"].map(String::from);
         let card = Card { name, architecture, runtime, processors: 4, unified_memory: false };
-        Emulator { card, allocations: Mutex::default(), libraries: Mutex::default(), in_flight: Mutex::default() }
+        let (allocations, libraries, in_flight) = Default::default();
+        Emulator { card, allocations, libraries, in_flight, pinnable }
     }
 }
 
@@ -89,6 +93,8 @@ impl Driver for Emulator {
     }
 
     fn allocate_pinned(&self, bytes: usize) -> Result<Address> {
+        let taken = self.pinnable.try_update(Ordering::Relaxed, Ordering::Relaxed, |left| left.checked_sub(bytes));
+        taken.map_err(|_| Error::Device("no more memory can be pinned".into()))?;
         self.allocate(bytes)
     }
 

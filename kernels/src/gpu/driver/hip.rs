@@ -153,7 +153,12 @@ impl Hip {
             }
             call!(hipEventCreateWithFlags(&mut event, sys::hipEventDisableTiming))?;
             let (staging, owned, images) = Default::default();
-            Ok(Hip { card, device, streams, event, staging, owned, images })
+            let hip = Hip { card, device, streams, event, staging, owned, images };
+            // Now, since it is needed most when the experts have taken all that the system will pin.
+            for staging in &hip.staging {
+                staging.lock().expect("no holder of this lock panics").address = hip.allocate_pinned(STAGING_BYTES)?;
+            }
+            Ok(hip)
         }
     }
 
@@ -180,9 +185,6 @@ impl Hip {
     /// `to` has room for `from`, which has at most [`STAGING_BYTES`].
     unsafe fn stage(&self, lane: Lane, to: Address, from: &[u8]) -> Result<()> {
         let mut staging = self.staging[lane as usize].lock().expect("no holder of this lock panics");
-        if staging.address == 0 {
-            staging.address = self.allocate_pinned(STAGING_BYTES)?;
-        }
         if staging.used + from.len() > STAGING_BYTES {
             let stream = self.bind(lane)?;
             // SAFETY: the stream is ours.
