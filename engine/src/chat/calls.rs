@@ -4,6 +4,7 @@ use serde_json::{Map, Value};
 
 use super::conversation::{Call, Tool};
 use super::markup::CALL_CLOSE;
+use super::unquoted::Unquoted;
 
 /// Why text is not a call. More text can only change `Incomplete`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -31,11 +32,17 @@ pub fn parse<'a>(text: &'a str, tools: &[Tool]) -> Result<(Vec<Call>, &'a str), 
             return Err(Miss::Invalid);
         }
         for (key, value) in &mut call.arguments {
-            let allowed = allowed_types(&parameters["properties"][key], parameters, 0);
-            if !is_json {
-                read_unquoted(value, &allowed);
+            let schema = &parameters["properties"][key];
+            let allowed = allowed_types(schema, parameters, 0);
+            match (tool.is_strict(), is_json) {
+                (true, true) => {}
+                (true, false) => read_strict(value, &Unquoted::of(schema, parameters)),
+                (false, true) => retype(value, &allowed),
+                (false, false) => {
+                    read_unquoted(value, &allowed);
+                    retype(value, &allowed);
+                }
             }
-            retype(value, &allowed);
         }
     }
     Ok((calls, rest))
@@ -131,6 +138,18 @@ fn type_of(value: &Value) -> &str {
         Value::String(_) => "string",
         Value::Array(_) => "array",
         Value::Object(_) => "object",
+    }
+}
+
+/// Undoes the spelling that the grammar held a value to.
+fn read_strict(value: &mut Value, spelling: &Unquoted) {
+    let text = value.as_str().unwrap_or_default();
+    let parsed = match spelling {
+        Unquoted::Text { nullable, .. } => (*nullable && ["None", "null"].contains(&text)).then_some(Value::Null),
+        Unquoted::Words(words) => serde_json::from_str(text).ok().filter(|_| !words.contains(&text)),
+    };
+    if let Some(parsed) = parsed {
+        *value = parsed;
     }
 }
 

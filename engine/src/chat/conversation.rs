@@ -1,7 +1,7 @@
 //! A checked chat, before any template.
 
 use serde::Serialize;
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 
 #[derive(Clone, Debug, Default)]
 pub struct Conversation {
@@ -10,6 +10,8 @@ pub struct Conversation {
     pub tool_choice: ToolChoice,
     /// The reply ends with its first call.
     pub single_call: bool,
+    /// The JSON Schema that the reply's content must fit.
+    pub format: Option<Value>,
     /// More variables for the template, such as `enable_thinking`.
     pub variables: Map<String, Value>,
 }
@@ -48,6 +50,22 @@ pub struct Tool {
     pub name: String,
     /// `{"type": "function", "function": {...}}`, as the client sent it.
     pub definition: Value,
+}
+
+impl Tool {
+    pub fn is_strict(&self) -> bool {
+        self.definition["function"]["strict"] == true
+    }
+
+    /// The schema that a strict tool's arguments must fit. One that declares no parameters takes none.
+    pub(super) fn strict_parameters(&self) -> Option<Value> {
+        let declared = Some(&self.definition["function"]["parameters"]).filter(|schema| schema.is_object());
+        self.is_strict().then(|| {
+            let mut schema = declared.cloned().unwrap_or(json!({"additionalProperties": false}));
+            schema["type"] = "object".into();
+            schema
+        })
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]

@@ -2,24 +2,30 @@
 
 mod calls;
 mod conversation;
+mod grammar;
+mod guide;
 mod markup;
 mod reply;
 mod template;
 mod text;
 mod tokenizer;
+mod unquoted;
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use anyhow::{Context, Result, anyhow};
 use serde_json::{Map, Value, json};
 use strata_kernels::backend::MAX_DECODE_ROWS;
 
 pub use conversation::{Call, Conversation, Message, Role, Tool, ToolChoice};
+pub use guide::{Guide, Unenforceable};
 pub use reply::{Parts, ReplyParser};
 pub use text::TextStream;
 pub use tokenizer::Tokenizer;
 
 use crate::weights::Weights;
+use grammar::Grammar;
+use guide::Guides;
 use markup::{CallForm, THINK_CLOSE, THINK_OPEN};
 use reply::Place;
 use template::Template;
@@ -32,6 +38,8 @@ pub struct Chat {
     call_form: Option<CallForm>,
     writes_calls: bool,
     reasons: bool,
+    /// Made for the first reply that needs one.
+    guides: OnceLock<Result<Guides>>,
 }
 
 /// A rendered conversation.
@@ -42,6 +50,8 @@ pub struct Prompt {
     /// The last message is a user's. At the next such message, Qwen's templates drop the reasoning of every reply since.
     pub answers_user: bool,
     pub parser: ReplyParser,
+    /// There if a call is forced, a tool is strict or the content has a format.
+    pub guide: Option<Guide>,
 }
 
 impl Chat {
@@ -60,7 +70,7 @@ impl Chat {
         let call_form = CallForm::of_template(source);
         let writes_calls = call_form.is_some() && source.contains("tool_calls");
         let reasons = [THINK_OPEN, THINK_CLOSE, "enable_thinking"].iter().any(|sign| source.contains(sign));
-        Self { tokenizer, template, call_form, writes_calls, reasons }
+        Self { tokenizer, template, call_form, writes_calls, reasons, guides: OnceLock::new() }
     }
 
     pub fn tokenizer(&self) -> &Arc<Tokenizer> {
@@ -102,8 +112,15 @@ impl Chat {
         let single_call = conversation.single_call || matches!(tool_choice, ToolChoice::Named(_));
         let rewritten = self.rewritten_tail(&variables, now).unwrap_or(0) + self.tokenizer.encode(&added, false).len();
         let answers_user = conversation.messages.last().is_some_and(|message| message.role == Role::User);
+        let grammar = Grammar { place, form, tools, format: conversation.format.as_ref() };
+        let is_guided = !opening.is_empty() || grammar.format.is_some() || tools.iter().any(Tool::is_strict);
+        let guide = is_guided.then(|| self.guides()?.start(grammar, &opening)).transpose()?;
         let parser = ReplyParser::new(place, opening, tools.to_vec(), single_call);
-        Ok(Prompt { text, rewritten_tail: rewritten.min(MAX_DECODE_ROWS), answers_user, parser })
+        Ok(Prompt { text, rewritten_tail: rewritten.min(MAX_DECODE_ROWS), answers_user, parser, guide })
+    }
+
+    fn guides(&self) -> Result<&Guides> {
+        self.guides.get_or_init(|| Guides::new(self.tokenizer.clone())).as_ref().map_err(|error| anyhow!("{error}"))
     }
 
     /// Compares a first turn with the same turn as history. Qwen's templates, for one, drop its `<think>`.

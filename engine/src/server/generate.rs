@@ -47,7 +47,8 @@ pub fn read_chat(mut fields: Fields, engine: &Engine) -> Result<(Request, String
     let (generation, delivery) = parameters::read(fields, engine)?;
     let until_call = rendered.parser.takes_single_call().then(|| rendered.parser.clone());
     let (rewritten_tail, answers_user) = (rendered.rewritten_tail, rendered.answers_user);
-    let generation = Generation { logprobs, until_call, rewritten_tail, answers_user, ..generation };
+    let generation =
+        Generation { logprobs, until_call, guide: rendered.guide, rewritten_tail, answers_user, ..generation };
     let prompt = parameters::encode("messages", &rendered.text, true, engine)?;
     Ok((Request { prompt, generation, delivery, parser: Some(rendered.parser) }, rendered.text))
 }

@@ -1,12 +1,12 @@
-//! The parameters of a chat: messages, tools and reasoning.
+//! The parameters of a chat: messages, tools, reasoning and the reply's format.
 
 use std::collections::HashMap;
 
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 
 use super::error::ApiError;
 use super::fields::{Fields, Result};
-use crate::chat::{Call, Chat, Conversation, Message, Prompt, Role, Tool, ToolChoice};
+use crate::chat::{Call, Chat, Conversation, Message, Prompt, Role, Tool, ToolChoice, Unenforceable};
 
 /// Some templates take time that grows with the square of the count.
 const MOST_MESSAGES: usize = 16_384;
@@ -21,10 +21,36 @@ pub fn prompt(fields: &mut Fields, chat: &Chat) -> Result<Prompt> {
         tool_choice: tool_choice(fields, &tools)?,
         tools,
         single_call: fields.take("parallel_tool_calls")? == Some(false),
+        format: format(fields)?,
         variables: variables(fields, chat)?,
     };
     let prompt = chat.prompt(&conversation, &jiff::ZonedDateTime::now());
-    prompt.map_err(|error| fields.invalid("messages", format_args!("cannot be rendered: {error:#}")))
+    prompt.map_err(|error| match error.downcast_ref::<Unenforceable>() {
+        Some(schema) => ApiError::invalid(&schema.field, schema),
+        None => fields.invalid("messages", format_args!("cannot be rendered: {error:#}")),
+    })
+}
+
+/// The schema of `response_format`.
+fn format(fields: &mut Fields) -> Result<Option<Value>> {
+    if !fields.has("response_format") {
+        return Ok(None);
+    }
+    let mut format = fields.object("response_format")?;
+    let schema = match format.require::<String>("type")?.as_str() {
+        "text" => None,
+        // llama.cpp's clients put a schema here.
+        "json_object" => Some(format.value("schema").unwrap_or(json!({"type": "object"}))),
+        "json_schema" => {
+            let mut described = format.object("json_schema")?;
+            let schema = described.require("schema")?;
+            described.finish(|name, _| ["name", "description", "strict"].contains(&name))?;
+            Some(schema)
+        }
+        _ => return Err(format.invalid("type", "must be text, json_object or json_schema")),
+    };
+    format.finish(|_, _| false)?;
+    Ok(schema)
 }
 
 fn messages(fields: &mut Fields) -> Result<Vec<Message>> {
@@ -124,6 +150,7 @@ fn tools(fields: &mut Fields) -> Result<Vec<Tool>> {
             return Err(function.invalid("name", format_args!("repeats `{name}`")));
         }
         function.take::<String>("description")?;
+        function.take::<bool>("strict")?;
         if let Some(schema) = function.value("parameters") {
             if !schema.is_object() || schema.get("type").is_some_and(|kind| kind != "object") {
                 return Err(function.invalid("parameters", "must be the JSON Schema of an object"));

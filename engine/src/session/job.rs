@@ -8,7 +8,7 @@ use tokio::sync::OwnedSemaphorePermit;
 use tokio::sync::mpsc::UnboundedSender;
 
 use super::SamplingOptions;
-use crate::chat::ReplyParser;
+use crate::chat::{Guide, ReplyParser};
 use crate::model::Facts;
 use crate::settings::{PromptGemm, Settings};
 
@@ -25,7 +25,7 @@ pub enum Task {
     Logits(Vec<usize>),
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub struct Generation {
     /// At least 1. The context may end the reply sooner.
     pub max_tokens: usize,
@@ -33,6 +33,7 @@ pub struct Generation {
     pub stops: Vec<String>,
     /// The reply ends when this parser finds a call.
     pub until_call: Option<ReplyParser>,
+    pub guide: Option<Guide>,
     /// Report each token's log-probability, with this many alternatives.
     pub logprobs: Option<usize>,
     pub reuse_cache: bool,
@@ -49,6 +50,7 @@ impl Generation {
             sampling,
             stops: Vec::new(),
             until_call: None,
+            guide: None,
             logprobs: None,
             reuse_cache: true,
             rewritten_tail: 0,

@@ -2,9 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use strata_kernels::backend::{Adjustment, Sampling};
+use strata_kernels::reference::sample;
 
+use crate::chat::Guide;
 use crate::weights::Metadata;
 
 #[derive(Clone, Debug)]
@@ -124,6 +126,21 @@ impl Sampler {
         });
         all
     }
+}
+
+/// Picks among the tokens that `guide` allows, and moves it on. The noise is that of the pick that it refused, so
+/// the result is what masking first would give, but for the cuts of top-k, top-p and min-p.
+pub(super) fn pick_again(mut logits: Vec<f32>, sampling: Sampling, guide: &mut Guide) -> Result<u32> {
+    guide.mask(&mut logits)?;
+    // Where the request bans all that the grammar allows, the grammar wins.
+    let unadjusted = Sampling { adjustments: Vec::new(), ..sampling };
+    for sampling in [sampling, unadjusted] {
+        let token = sample(&logits, &sampling);
+        if logits[token as usize].is_finite() && guide.accept(token)? {
+            return Ok(token);
+        }
+    }
+    bail!("no token can go on with it")
 }
 
 #[cfg(test)]

@@ -176,6 +176,7 @@ impl Runner {
             drafter: (self.settings.spec > 1).then(drafter),
             text: TextStream::new(generation.stops),
             until_call: generation.until_call,
+            guide: generation.guide,
             answers_user: generation.answers_user,
             max_tokens,
             logprobs: generation.logprobs,
@@ -248,7 +249,7 @@ impl Runner {
     fn pick_first_token(&mut self, sequence: &mut Sequence, chunk_rows: usize, sampling: Sampling) -> Result<()> {
         let row = |position| Row { sequence: sequence.slot, position, token: sequence.tokens[position] };
         let tail: Vec<Row> = (sequence.read..sequence.tokens.len()).map(row).collect();
-        let picks = if tail.is_empty() {
+        let mut picks = if tail.is_empty() {
             self.model.head(chunk_rows - 1, &[sampling])?
         } else {
             self.checkpoint(sequence)?;
@@ -259,6 +260,7 @@ impl Runner {
         let row = picks.len() - 1;
         let logits = sequence.wants_logprobs().then(|| self.model.logits(row..row + 1)).transpose()?;
         sequence.read = sequence.tokens.len();
+        sequence.steer(sequence.read - 1, &mut picks[row..], |_| self.model.logits(row..row + 1))?;
         sequence.emit(picks[row], logits.as_deref(), &self.tokenizer);
         if tail.is_empty() { self.checkpoint(sequence) } else { Ok(()) }
     }
@@ -272,7 +274,7 @@ impl Runner {
             .flat_map(|sequence| (sequence.read..sequence.tokens.len()).map(|position| sequence.step_at(position)))
             .unzip();
         let before = self.model.traffic();
-        let picks = self.model.decode(&rows, &samplings)?;
+        let mut picks = self.model.decode(&rows, &samplings)?;
         let mut first = 0;
         for sequence in decoding {
             sequence.summary.count_experts(self.traffic_since(before));
@@ -280,6 +282,8 @@ impl Runner {
             let own = first..first + end - sequence.read;
             first = own.end;
             let logits = sequence.wants_logprobs().then(|| self.model.logits(own.clone())).transpose()?;
+            let row_logits = |row| self.model.logits(own.start + row..own.start + row + 1);
+            sequence.steer(sequence.read, &mut picks[own.clone()], row_logits)?;
             sequence.verify(&picks[own], logits.as_deref(), &self.tokenizer);
             if sequence.read < end {
                 self.model.rewind(sequence.slot, end - sequence.read)?;

@@ -3,15 +3,16 @@
 use std::collections::VecDeque;
 use std::time::Instant;
 
+use anyhow::Result;
 use strata_kernels::backend::{Row, Sampling};
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::sync::mpsc::UnboundedSender;
 
 use super::cache::Holding;
 use super::drafts::Drafter;
-use super::sampler::Sampler;
+use super::sampler::{self, Sampler};
 use super::{Event, Finish, Logprobs, Summary, Token};
-use crate::chat::{ReplyParser, TextStream, Tokenizer};
+use crate::chat::{Guide, ReplyParser, TextStream, Tokenizer};
 
 pub(super) struct Sequence {
     /// The back end's sequence.
@@ -43,6 +44,7 @@ pub(super) struct Reply {
     pub drafter: Option<Drafter>,
     pub text: TextStream,
     pub until_call: Option<ReplyParser>,
+    pub guide: Option<Guide>,
     pub answers_user: bool,
     pub max_tokens: usize,
     pub logprobs: Option<usize>,
@@ -93,6 +95,37 @@ impl Sequence {
         let Output::Reply(reply) = &self.output else { unreachable!("logits end with their prompt") };
         let row = Row { sequence: self.slot, position, token: self.tokens[position] };
         (row, reply.sampler.sampling(&self.tokens[..=position]))
+    }
+
+    /// Replaces the picks that the grammar forbids, as far as the drafts hold. The first pick follows the token at
+    /// `position`, and `logits` gives a pick's row. A grammar that fails ends this reply and no other.
+    pub fn steer(
+        &mut self,
+        position: usize,
+        picks: &mut [u32],
+        mut logits: impl FnMut(usize) -> Result<Vec<f32>>,
+    ) -> Result<()> {
+        let Output::Reply(reply) = &mut self.output else { return Ok(()) };
+        let Some(guide) = &mut reply.guide else { return Ok(()) };
+        for (row, pick) in picks.iter_mut().enumerate() {
+            let (history, drafts) = self.tokens.split_at(position + row + 1);
+            let steered = match guide.accept(*pick) {
+                Ok(false) => sampler::pick_again(logits(row)?, reply.sampler.sampling(history), guide),
+                accepted => accepted.map(|_| *pick),
+            };
+            match steered {
+                Ok(token) => *pick = token,
+                Err(cause) => {
+                    self.summary.finish = Finish::Length;
+                    self.send(Event::Failed(format!("the reply could not be held to its schema: {cause}")));
+                    break;
+                }
+            }
+            if drafts.first() != Some(pick) {
+                break;
+            }
+        }
+        Ok(())
     }
 
     /// Adds a token to the reply and sends it. `logits` are its row's, if log-probabilities are wanted.

@@ -2,6 +2,7 @@
 //! So whatever the cache, a batch or a draft does, replies must be equal.
 
 use super::*;
+use crate::chat::{Conversation, Message, Role};
 use crate::weights::synth;
 
 struct Rig {
@@ -187,6 +188,39 @@ fn drafts_change_no_pick_for_any_seed() {
             accepted += reply.summary().drafts_accepted;
         }
         assert!(accepted > 100 && drafted > accepted + 20, "{architecture} {flag}: {accepted} of {drafted}");
+    }
+}
+
+/// A list of 40 sevens and eights, mostly sevens. The end token and token 7, which the request favours, are forbidden.
+fn guided(rig: &Rig, seed: u64) -> Generation {
+    let format = serde_json::json!({"type": "array", "items": {"enum": [7, 8]}, "minItems": 40, "maxItems": 40});
+    let conversation =
+        Conversation { messages: vec![Message::new(Role::User, "Hi")], format: Some(format), ..Default::default() };
+    let guide = rig.engine.chat.prompt(&conversation, &jiff::ZonedDateTime::now()).unwrap().guide;
+    let token = |text| rig.engine.chat.tokenizer().encode(text, false)[0];
+    let logit_bias = vec![(7, 50.0), (token(","), 50.0), (token("]"), 40.0), (token("7"), 33.0), (token("8"), 30.0)];
+    Generation { guide, sampling: SamplingOptions { seed, logit_bias, ..generation(1).sampling }, ..generation(200) }
+}
+
+#[test]
+fn a_guided_reply_fits_its_schema_and_is_the_same_with_drafts_in_a_batch() {
+    let folder = tempfile::tempdir().unwrap();
+    let mtp = mtp_flag(&folder);
+    for (architecture, flag) in [("granitemoe", "--spec=8"), ("qwen4exp", &mtp)] {
+        let (mut plain, mut drafting) =
+            (Rig::new(architecture, &[]), Rig::new(architecture, &["--spec=8", "--batch=2", flag]));
+        let pending = [0, 1, 2, 3].map(|seed| (seed, drafting.submit(&prompt(seed, 9), guided(&drafting, seed))));
+        let (mut drafted, mut accepted) = (0, 0);
+        for (seed, events) in pending {
+            let reply = drafting.finish(events);
+            reply.assert_equals(&plain.ask(&prompt(seed, 9), guided(&plain, seed)));
+            let list: Vec<u8> = serde_json::from_str(&reply.text).unwrap();
+            assert!(list.len() == 40 && list.iter().all(|item| [7, 8].contains(item)), "{list:?}");
+            assert_eq!(reply.summary().finish, Finish::Stop);
+            drafted += reply.summary().drafted;
+            accepted += reply.summary().drafts_accepted;
+        }
+        assert!(accepted > 20 && drafted > accepted, "{architecture}: {accepted} of {drafted}");
     }
 }
 

@@ -135,6 +135,10 @@ impl Tokenizer {
         if self.silent.get(token as usize) == Some(&false) { self.spelling(token) } else { &[] }
     }
 
+    pub fn token_count(&self) -> usize {
+        self.spellings.len()
+    }
+
     pub fn end_tokens(&self) -> &[u32] {
         &self.end_tokens
     }

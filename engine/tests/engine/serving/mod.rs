@@ -6,4 +6,5 @@ mod real_model;
 mod reasoning;
 mod rig;
 mod routes;
+mod schemas;
 mod soak;

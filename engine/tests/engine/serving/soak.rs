@@ -6,14 +6,27 @@ use std::time::Duration;
 use serde_json::{Value, json};
 use sysinfo::{Pid, ProcessesToUpdate, System};
 
-use super::rig::{Server, TEXT, chunks, joined, with};
+use super::rig::{CHAT, Server, TEXT, chunks, joined, with};
 
 const CLIENTS: usize = 16;
 
 struct Soak {
     server: Server,
     /// Requests that branch from a common start, and their answers.
-    cases: Vec<(Value, Value)>,
+    cases: Vec<(Value, String)>,
+}
+
+/// The route of a request, and where the text is in its whole reply and in its chunks.
+fn places(request: &Value) -> [&'static str; 3] {
+    match request.get("messages") {
+        Some(_) => [CHAT, "/choices/0/message/content", "/choices/0/delta/content"],
+        None => [TEXT, "/choices/0/text", "/choices/0/text"],
+    }
+}
+
+fn answer_to(server: &Server, request: &Value) -> String {
+    let [route, text, _] = places(request);
+    joined(&[server.ask(route, request)], text)
 }
 
 impl Soak {
@@ -25,8 +38,14 @@ impl Soak {
         let case = |seed| {
             let mut prompt = trunk[..[0, 20, 250, 280][seed % 4]].to_vec();
             prompt.extend((0..random.usize(1..20)).map(|_| random.u32(..256)));
-            let request = json!({"prompt": prompt, "seed": seed, "max_tokens": random.usize(1..12)});
-            let answer = server.ask(TEXT, &with(&request, json!({"cache_prompt": false})))["choices"][0]["text"].take();
+            let messages = json!([{"role": "user", "content": format!("{:?}", &prompt[..prompt.len() / 8])}]);
+            let request = match seed % 3 {
+                0 => json!({"prompt": prompt}),
+                1 => json!({"messages": messages}),
+                _ => json!({"messages": messages, "response_format": {"type": "json_object"}}),
+            };
+            let request = with(&request, json!({"seed": seed, "max_tokens": random.usize(1..12)}));
+            let answer = answer_to(&server, &with(&request, json!({"cache_prompt": false})));
             (request, answer)
         };
         Self { cases: (0..case_count).map(case).collect(), server }
@@ -34,20 +53,20 @@ impl Soak {
 
     fn request(&self, random: &mut fastrand::Rng) {
         let (server, (request, answer)) = (&self.server, &self.cases[random.usize(..self.cases.len())]);
-        let streamed = with(request, json!({"stream": true}));
+        let ([route, _, piece], streamed) = (places(request), with(request, json!({"stream": true})));
         match random.u8(..10) {
-            0 => assert_eq!(server.post(TEXT, &with(request, json!({"top_p": 7}))).status(), 400),
+            0 => assert_eq!(server.post(route, &with(request, json!({"top_p": 7}))).status(), 400),
             1 => {
-                let _socket = server.open(TEXT, &with(request, json!({"max_tokens": 200, "stream": random.bool()})));
+                let _socket = server.open(route, &with(request, json!({"max_tokens": 200, "stream": random.bool()})));
                 std::thread::sleep(Duration::from_millis(random.u64(..50)));
             }
             2 => {
-                let unread = server.post(TEXT, &streamed);
+                let unread = server.post(route, &streamed);
                 std::thread::sleep(Duration::from_millis(100));
-                assert_eq!(joined(&chunks(&unread.text().unwrap()), "/choices/0/text"), *answer);
+                assert_eq!(joined(&chunks(&unread.text().unwrap()), piece), *answer);
             }
-            3..6 => assert_eq!(joined(&server.stream(TEXT, request), "/choices/0/text"), *answer),
-            _ => assert_eq!(server.ask(TEXT, request)["choices"][0]["text"], *answer),
+            3..6 => assert_eq!(joined(&server.stream(route, request), piece), *answer),
+            _ => assert_eq!(answer_to(server, request), *answer),
         }
     }
 

@@ -1,0 +1,202 @@
+use serde_json::Map;
+
+use super::super::guide::Guides;
+use super::super::{Call, Guide, Parts, ReplyParser, Tokenizer, Unenforceable};
+use super::*;
+use crate::weights::synth;
+
+const FORMS: [CallForm; 3] = [CallForm::Json, CallForm::JsonList, CallForm::Xml];
+
+struct Bench {
+    tokenizer: std::sync::Arc<Tokenizer>,
+    guides: Guides,
+}
+
+impl Bench {
+    fn new() -> Self {
+        let tokenizer = std::sync::Arc::new(Tokenizer::new(&synth::tiny("qwen3").unwrap()).unwrap());
+        Self { guides: Guides::new(tokenizer.clone()).unwrap(), tokenizer }
+    }
+
+    /// Whether `text` is a whole reply.
+    fn admits(&self, grammar: Grammar, text: &str) -> bool {
+        let mut guide = self.guides.start(grammar, "").unwrap();
+        let mut tokens = self.tokenizer.encode(text, false).into_iter().chain([self.tokenizer.end_tokens()[0]]);
+        tokens.all(|token| guide.accept(token).unwrap())
+    }
+
+    /// Random allowed tokens, with a taste for those that close something.
+    fn ramble(&self, mut guide: Guide, random: &mut fastrand::Rng) -> String {
+        let closers: Vec<u32> =
+            ["\n</parameter>", "\"", "}", "]"].map(|text| self.tokenizer.encode(text, false)).concat();
+        let (mut text, mut closing) = (Vec::new(), 0);
+        loop {
+            let mut logits = vec![0.0; self.tokenizer.token_count()];
+            guide.mask(&mut logits).unwrap();
+            let allowed = |token: &u32| logits[*token as usize] == 0.0;
+            if self.tokenizer.end_tokens().iter().any(allowed) {
+                return String::from_utf8(text).unwrap();
+            }
+            closing = if closing > 0 || random.u8(..8) == 0 { closing + 1 } else { 0 } % (closers.len() + 1);
+            let closer = closers.get(closing.wrapping_sub(1)).copied().filter(allowed);
+            let token = closer.or(random.choice(Vec::from_iter((0..logits.len() as u32).filter(allowed)))).unwrap();
+            assert!(guide.accept(token).unwrap(), "{token} after {}", String::from_utf8_lossy(&text));
+            text.extend(self.tokenizer.reply_bytes(token));
+        }
+    }
+}
+
+fn tool(name: &str, strict: bool, parameters: Value) -> Tool {
+    Tool { name: name.into(), definition: json!({"function": {"strict": strict, "parameters": parameters}}) }
+}
+
+fn trip_schema() -> Value {
+    let stop = json!({"type": "object", "properties": {"at": {"type": "boolean"}}, "required": ["at"], "additionalProperties": false});
+    json!({
+        "type": "object",
+        "properties": {
+            "city": {"type": "string", "minLength": 2, "maxLength": 6, "description": "A name"},
+            "days": {"type": "integer", "minimum": 1, "maximum": 9},
+            "class": {"$ref": "#/$defs/class"},
+            "code": {"type": "string", "pattern": "^[A-Z]{3}$"},
+            "stops": {"type": "array", "items": {"$ref": "#/$defs/stop"}, "maxItems": 2},
+            "note": {"anyOf": [{"type": "string"}, {"type": "null"}]},
+        },
+        "required": ["city", "days", "class", "code", "stops"],
+        "additionalProperties": false,
+        "$defs": {"class": {"type": "string", "enum": ["1", "second"]}, "stop": stop},
+    })
+}
+
+fn fits_trip(trip: &Map<String, Value>) -> Option<bool> {
+    let (code, stops) = (trip.get("code")?.as_str()?, trip.get("stops")?.as_array()?);
+    let checks = [
+        (2..=6).contains(&trip.get("city")?.as_str()?.chars().count()),
+        (1..=9).contains(&trip.get("days")?.as_u64()?),
+        ["1", "second"].contains(&trip.get("class")?.as_str()?),
+        code.len() == 3 && code.bytes().all(|letter| letter.is_ascii_uppercase()),
+        stops.len() <= 2 && stops.iter().all(|stop| *stop == json!({"at": true}) || *stop == json!({"at": false})),
+        trip.get("note").map_or(trip.len() == 5, |note| trip.len() == 6 && (note.is_string() || note.is_null())),
+    ];
+    Some(checks.iter().all(|&holds| holds))
+}
+
+fn parsed(place: Place, tools: &[Tool], text: &str) -> Parts {
+    let mut parser = ReplyParser::new(place, String::new(), tools.to_vec(), false);
+    let mut parts = parser.push(text);
+    parts.append(parser.finish());
+    parts
+}
+
+#[test]
+fn whatever_a_model_picks_parses_and_fits_its_schema() {
+    let (bench, mut random) = (Bench::new(), fastrand::Rng::with_seed(1));
+    let (schema, tools) = (trip_schema(), [tool("trip", true, trip_schema()), tool("tri", true, Value::Null)]);
+    for form in FORMS {
+        let grammar = Grammar { place: Place::Content, form, tools: &tools, format: None };
+        let (opening, mut names) = (form.opening(None), std::collections::BTreeSet::new());
+        let guide = bench.guides.start(grammar, &opening).unwrap();
+        for _ in 0..20 {
+            let text = opening.clone() + &bench.ramble(guide.clone(), &mut random);
+            let calls = parsed(Place::Content, &tools, &text).calls;
+            assert!(!calls.is_empty(), "{text}");
+            for Call { name, arguments } in calls {
+                assert!(
+                    if name == "tri" { arguments.is_empty() } else { fits_trip(&arguments) == Some(true) },
+                    "{text}"
+                );
+                names.insert(name);
+            }
+        }
+        assert_eq!(names.len(), 2);
+    }
+    let grammar = Grammar { place: Place::Content, form: CallForm::Json, tools: &[], format: Some(&schema) };
+    let guide = bench.guides.start(grammar, "").unwrap();
+    for _ in 0..20 {
+        let text = bench.ramble(guide.clone(), &mut random);
+        assert_eq!(fits_trip(&serde_json::from_str(&text).unwrap()), Some(true), "{text}");
+    }
+}
+
+#[test]
+fn what_models_write_unaided_is_left_alone() {
+    let bench = Bench::new();
+    let tools = [tool("trip", true, trip_schema()), tool("loose", false, trip_schema())];
+    let trip = json!({"city": "Å <b>", "days": 3, "class": "1", "code": "OSL", "stops": [{"at": true}], "note": null});
+    let json = r#"{"name": "trip", "arguments": {"city": "\u00c5 <b>", "days": 3, "class": "1", "code": "OSL", "stops": [{"at": true}], "note": null}}"#;
+    let loose = r#"{"name":"loose","arguments":{"days":"many"}}"#;
+    let xml = |name: &str, values: &[(&str, &str)]| {
+        let element = |(key, value): &(&str, &str)| format!("<parameter={key}>\n{value}\n</parameter>\n");
+        format!(
+            "<tool_call>\n<function={name}>\n{}</function>\n</tool_call>",
+            String::from_iter(values.iter().map(element))
+        )
+    };
+    let values = [
+        ("city", "Å <b>"),
+        ("days", "3"),
+        ("class", "1"),
+        ("code", r#""OSL""#),
+        ("stops", r#"[{"at": true}]"#),
+        ("note", "None"),
+    ];
+    let replies = [
+        (CallForm::Json, format!("<tool_call>\n{json}\n</tool_call>\n<tool_call>\n{loose}\n</tool_call>")),
+        (CallForm::JsonList, format!("<|tool_call|>[{json}, {loose}]")),
+        (CallForm::Xml, format!("{}\n{}", xml("trip", &values), xml("loose", &[("days", "many")]))),
+    ];
+    let thoughts = [
+        (Place::Content, ""),
+        (Place::Start, ""),
+        (Place::Start, "<think>\nA <tool_call> will do.\n</think>\n\n"),
+        (Place::BeforeReasoning, "A <tool_call> will do.\n</think>\n\n"),
+    ];
+    let schema = json!({"type": "array"});
+    for (form, calls) in replies {
+        for (place, thought) in thoughts {
+            for (format, lead) in [(None, ""), (None, "Let me see.\n\n"), (Some(&schema), "")] {
+                let (grammar, text) =
+                    (Grammar { place, form, tools: &tools, format }, format!("{thought}{lead}{calls}"));
+                assert!(bench.admits(grammar, &text), "{text}");
+                let arguments = parsed(place, &tools, &text).calls.into_iter().map(|call| Value::from(call.arguments));
+                assert_eq!(Vec::from_iter(arguments), [trip.clone(), json!({"days": "many"})]);
+                for (right, wrong) in [("3", "30"), ("OSL", "Oslo"), ("trip", "trap"), ("city", "town"), ("true", "1")]
+                {
+                    assert!(!bench.admits(grammar, &text.replace(right, wrong)), "{wrong} in {text}");
+                }
+                assert!(bench.admits(grammar, &format!("{thought}[1, 2]")));
+                assert_eq!(bench.admits(grammar, &format!("{thought}No call is needed.")), format.is_none());
+            }
+        }
+    }
+}
+
+#[test]
+fn a_schema_that_cannot_be_enforced_is_named_with_its_cause() {
+    let bench = Bench::new();
+    let refusal = |form, parameters: Value| {
+        let tools = [tool("fine", true, trip_schema()), tool("hard", true, parameters)];
+        let error =
+            bench.guides.start(Grammar { place: Place::Content, form, tools: &tools, format: None }, "").err()?;
+        assert_eq!(error.downcast_ref::<Unenforceable>().unwrap().field, "tools[1].function.parameters");
+        Some(error.to_string())
+    };
+    let with = |schema: Value| json!({"properties": {"a": schema}, "required": ["a"]});
+    for form in FORMS {
+        for (parameters, cause) in [
+            (with(json!({"type": "array", "uniqueItems": true})), "uniqueItems"),
+            (with(json!({"type": "integer", "minimum": 2, "maximum": 1})), "Unsatisfiable"),
+            (with(json!({"type": "string", "minLength": 2, "maxLength": 1})), "Unsatisfiable"),
+            (with(json!({"$ref": "other.json"})), "other.json"),
+            (with(json!({"description": "a".repeat(MOST_SCHEMA_BYTES)})), "over 128 KiB"),
+        ] {
+            let message = refusal(form, parameters).unwrap();
+            assert!(message.contains(cause) && !message.contains("%json"), "{message}");
+        }
+        let link =
+            |link: usize| (link.to_string(), json!({"items": {"$ref": format!("#/$defs/{}", (link + 1) % 2500)}}));
+        let chain = json!({"properties": {"a": {"$ref": "#/$defs/0"}}, "$defs": Map::from_iter((0..2500).map(link))});
+        assert_eq!(refusal(form, chain), None);
+    }
+    assert!(refusal(CallForm::Xml, json!({"minProperties": 1})).unwrap().contains("minProperties"));
+}
