@@ -51,7 +51,8 @@ pub fn run(mut arguments: Arguments) -> Result<()> {
         arguments.prompt = Some(text.trim_start_matches('\u{FEFF}').into());
     }
     ensure!(arguments.prompt.as_ref().is_none_or(|prompt| !prompt.is_empty()), "the prompt is empty");
-    let (engine, scheduler) = Engine::load(arguments.settings.clone(), 0)?;
+    let (engine, mut scheduler) = Engine::load(arguments.settings.clone(), 0)?;
+    scheduler.logs_summaries = false;
     let terminal = std::thread::spawn(move || converse(&engine, &arguments));
     scheduler.run()?;
     match terminal.join().map_err(|_| anyhow!("the terminal's thread crashed"))? {

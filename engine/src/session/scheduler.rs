@@ -25,6 +25,8 @@ pub struct Scheduler {
     running: Vec<Sequence>,
     activity: Arc<Activity>,
     runner: Runner,
+    /// Off where the log shares a terminal with the reply, which is still being printed when its job ends.
+    pub logs_summaries: bool,
 }
 
 /// Takes sequences through the model.
@@ -45,7 +47,14 @@ impl Scheduler {
             planner: engine.planner,
             settings: engine.settings.clone(),
         };
-        Self { queue, waiting: VecDeque::new(), running: Vec::new(), activity: engine.activity.clone(), runner }
+        Self {
+            queue,
+            waiting: VecDeque::new(),
+            running: Vec::new(),
+            activity: engine.activity.clone(),
+            runner,
+            logs_summaries: true,
+        }
     }
 
     /// Serves until the engine is dropped. A device that has failed once cannot be trusted, so an error ends all jobs.
@@ -102,7 +111,9 @@ impl Scheduler {
             let experts = self.runner.model.traffic().unwrap_or_default();
             self.activity.totals.lock().expect("no holder panics").add(&summary, experts);
             drop(place);
-            tracing::info!("{summary}");
+            if self.logs_summaries {
+                tracing::info!("{summary}");
+            }
             let _ = events.send(Event::Done(summary));
         }
         Ok(())

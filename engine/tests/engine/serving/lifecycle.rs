@@ -73,5 +73,6 @@ fn run_prints_what_the_server_answers() {
     let content = reply["choices"][0]["message"]["content"].as_str().unwrap();
     assert!(!content.is_empty());
     assert_eq!(String::from_utf8(output.stdout).unwrap(), format!("{content}\n"));
+    assert_eq!(String::from_utf8(output.stderr).unwrap().matches("wrote 12").count(), 1);
     assert!(only_error_line(strata("run").output().unwrap()).contains("the prompt is empty"));
 }
