@@ -4,7 +4,8 @@ use serde_json::{Map, Value};
 
 use super::conversation::{Call, Tool};
 use super::markup::CALL_CLOSE;
-use super::unquoted::Unquoted;
+use super::schema::target;
+use super::unquoted::{self, Unquoted};
 
 /// Why text is not a call. More text can only change `Incomplete`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -27,22 +28,24 @@ pub fn parse<'a>(text: &'a str, tools: &[Tool]) -> Result<(Vec<Call>, &'a str), 
     let (mut calls, rest) = if is_json { json_calls(text, tools)? } else { xml_call(text)? };
     for call in &mut calls {
         let tool = tools.iter().find(|tool| tool.name == call.name).ok_or(Miss::Invalid)?;
+        if let Some(root) = tool.strict_parameters() {
+            // A grammar has held the call to this schema.
+            for (key, value) in call.arguments.iter_mut().filter(|_| !is_json) {
+                let unquoted = Unquoted::of(&unquoted::top(&root)["properties"][key], &root);
+                *value = value.as_str().and_then(|text| unquoted.read(text)).ok_or(Miss::Invalid)?;
+            }
+            continue;
+        }
         let parameters = &tool.definition["function"]["parameters"];
         if !is_json && lacks_a_closing_tag(&call.arguments, &parameters["properties"]) {
             return Err(Miss::Invalid);
         }
         for (key, value) in &mut call.arguments {
-            let schema = &parameters["properties"][key];
-            let allowed = allowed_types(schema, parameters, 0);
-            match (tool.is_strict(), is_json) {
-                (true, true) => {}
-                (true, false) => read_strict(value, &Unquoted::of(schema, parameters)),
-                (false, true) => retype(value, &allowed),
-                (false, false) => {
-                    read_unquoted(value, &allowed);
-                    retype(value, &allowed);
-                }
+            let allowed = allowed_types(&parameters["properties"][key], parameters, 0);
+            if !is_json {
+                read_unquoted(value, &allowed);
             }
+            retype(value, &allowed);
         }
     }
     Ok((calls, rest))
@@ -122,14 +125,14 @@ fn allowed_types<'a>(schema: &'a Value, root: &'a Value, depth: usize) -> Vec<&'
     let mut types: Vec<&str> = list("type").chain([&schema["type"]]).filter_map(Value::as_str).collect();
     types.extend(list("enum").chain(schema.get("const")).map(type_of));
     // References may form cycles, so only the first steps follow them.
-    let target = schema["$ref"].as_str().filter(|_| depth < 2).and_then(|path| root.pointer(path.strip_prefix('#')?));
+    let target = target(schema, root).filter(|_| depth < 2);
     for branch in list("anyOf").chain(list("oneOf")).chain(list("allOf")).take(MOST_BRANCHES).chain(target) {
         types.extend(allowed_types(branch, root, depth + 1));
     }
     types
 }
 
-fn type_of(value: &Value) -> &str {
+pub fn type_of(value: &Value) -> &str {
     match value {
         Value::Null => "null",
         Value::Bool(_) => "boolean",
@@ -138,18 +141,6 @@ fn type_of(value: &Value) -> &str {
         Value::String(_) => "string",
         Value::Array(_) => "array",
         Value::Object(_) => "object",
-    }
-}
-
-/// Undoes the spelling that the grammar held a value to.
-fn read_strict(value: &mut Value, spelling: &Unquoted) {
-    let text = value.as_str().unwrap_or_default();
-    let parsed = match spelling {
-        Unquoted::Text { nullable, .. } => (*nullable && ["None", "null"].contains(&text)).then_some(Value::Null),
-        Unquoted::Words(words) => serde_json::from_str(text).ok().filter(|_| !words.contains(&text)),
-    };
-    if let Some(parsed) = parsed {
-        *value = parsed;
     }
 }
 
@@ -162,9 +153,13 @@ fn read_unquoted(value: &mut Value, allowed: &[&str]) {
     }
 }
 
+pub fn is_among(value: &Value, types: &[&str]) -> bool {
+    types.contains(&type_of(value)) || value.is_number() && types.contains(&"number")
+}
+
 /// Changes a value to an allowed type where its text permits, and otherwise leaves it as the model wrote it.
 fn retype(value: &mut Value, allowed: &[&str]) {
-    let fits = |value: &Value| allowed.contains(&type_of(value)) || value.is_number() && allowed.contains(&"number");
+    let fits = |value: &Value| is_among(value, allowed);
     if fits(value) {
         return;
     }

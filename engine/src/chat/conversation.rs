@@ -3,6 +3,8 @@
 use serde::Serialize;
 use serde_json::{Map, Value, json};
 
+use super::schema::normalised;
+
 #[derive(Clone, Debug, Default)]
 pub struct Conversation {
     pub messages: Vec<Message>,
@@ -61,7 +63,7 @@ impl Tool {
     pub(super) fn strict_parameters(&self) -> Option<Value> {
         let declared = Some(&self.definition["function"]["parameters"]).filter(|schema| schema.is_object());
         self.is_strict().then(|| {
-            let mut schema = declared.cloned().unwrap_or(json!({"additionalProperties": false}));
+            let mut schema = declared.map(normalised).unwrap_or(json!({"additionalProperties": false}));
             schema["type"] = "object".into();
             schema
         })

@@ -2,19 +2,31 @@
 //!
 //! It accepts only text that [`ReplyParser`](super::ReplyParser) reads in the same way.
 
+mod xml;
+
 use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 
 use super::conversation::Tool;
 use super::markup::{CALL_CLOSE, CALL_OPENERS, CallForm, THINK_CLOSE, THINK_OPEN};
 use super::reply::Place;
-use super::unquoted::{self, Unquoted};
+use super::schema::normalised;
 
 const MOST_SCHEMA_BYTES: usize = 128 << 10;
 const MOST_GRAMMAR_BYTES: usize = 2 << 20;
 
 /// Bounded, or a model that may not write what it wants could write white space for ever.
 const SPACE: &str = r"[ \t\r\n]{1,64}";
+
+/// Calls as JSON, but for `named`. llguidance's own JSON lacks the escape `\/`.
+const JSON_CALLS: &str = r#"
+calls: call | SPACE? "[" call ("," call)* SPACE? "]"
+call: SPACE? "{" SPACE? "\"name\":" SPACE? "\"" named SPACE? "}"
+ARGUMENTS: "," SPACE? "\"arguments\":" " "?
+any_arguments: "{" (member ("," member)* | SPACE?) "}"
+member: SPACE? STRING SPACE? ":" value
+value: SPACE? (STRING | NUMBER | "true" | "false" | "null" | any_arguments | "[" (value ("," value)* | SPACE?) "]") SPACE?
+STRING: /"([^"\\\x00-\x1F]|\\["\\\/bfnrt]|\\u[0-9a-fA-F]{4})*"/"#;
 
 #[derive(Clone, Copy)]
 pub struct Grammar<'a> {
@@ -30,27 +42,13 @@ impl Grammar<'_> {
     pub fn lark(&self) -> Result<String> {
         let mut rules = Rules::default();
         rules.add(format!("SPACE: /{SPACE}/\nTEXT: /(?s:.*)/"))?;
-        rules.add(format!("OPENER: {}", CALL_OPENERS.map(literal).join(" | ")))?;
-        rules.add(format!("thought[lazy]: TEXT {}", literal(THINK_CLOSE)))?;
-        rules.add(format!("THINKING: SPACE? {} TEXT", literal(THINK_OPEN)))?;
-        rules.add(format!("whole_thought[lazy]: THINKING {}", literal(THINK_CLOSE)))?;
-        let start = match (self.place, self.format) {
-            (Place::BeforeReasoning, _) => "thought answer",
-            (Place::Start, Some(_)) => "whole_thought? answer",
-            (Place::Start, None) => "whole_thought answer | UNTHINKING? | unthinking_lead calls answer",
-            _ => "answer",
-        };
-        rules.add(format!("start: {start}"))?;
+        rules.add(r"INTEGER: /-?(0|[1-9][0-9]*)/".into())?;
+        rules.add(r"NUMBER: INTEGER /(\.[0-9]+)?([eE][+-]?[0-9]+)?/".into())?;
+        rules.add(format!("OPENER: {}\nlead[lazy]: TEXT OPENER", CALL_OPENERS.map(literal).join(" | ")))?;
         match self.format {
-            None => {
-                rules.add("answer: (lead calls)* TEXT?\nlead[lazy]: TEXT OPENER".into())?;
-                rules.add("UNTHINKING: TEXT & ~THINKING\nunthinking_lead[lazy]: (TEXT OPENER) & ~THINKING".into())?;
-            }
-            Some(schema) => {
-                let or_calls = format!(" | SPACE? (OPENER calls SPACE? ({} SPACE?)?)+", literal(CALL_CLOSE));
-                rules.add(format!("answer: SPACE? content{}", if self.tools.is_empty() { "" } else { &or_calls }))?;
-                rules.add(format!("content: {}", json_rule(schema)?))?;
-            }
+            // Reasoning may end with a call, so a call is held to its schema there too.
+            None => rules.add("start: (lead calls)* TEXT?".into())?,
+            Some(schema) => self.add_formatted(schema, &mut rules)?,
         }
         if !self.tools.is_empty() {
             self.add_calls(&mut rules)?;
@@ -58,32 +56,38 @@ impl Grammar<'_> {
         Ok(rules.0)
     }
 
+    fn add_formatted(&self, schema: &Value, rules: &mut Rules) -> Result<()> {
+        let start = match self.place {
+            Place::BeforeReasoning => "reasoned".into(),
+            Place::Start => format!("SPACE? {} reasoned | answer", literal(THINK_OPEN)),
+            _ => "answer".into(),
+        };
+        rules.add(format!("start: {start}\nthought[lazy]: TEXT {}", literal(THINK_CLOSE)))?;
+        check_size(schema)?;
+        rules.add(format!("content: {}", json_rule(normalised(schema))))?;
+        if self.tools.is_empty() {
+            return rules.add("reasoned: thought answer\nanswer: SPACE? content".into());
+        }
+        let close = literal(CALL_CLOSE);
+        rules.add(format!("ENDING: SPACE? {close} SPACE? | SPACE"))?;
+        rules.add("reasoned: (lead calls)* thought answer | (lead calls)+ ENDING?".into())?;
+        rules.add(format!("answer: SPACE? (content | (OPENER calls SPACE? ({close} SPACE?)?)+)"))
+    }
+
     fn add_calls(&self, rules: &mut Rules) -> Result<()> {
+        let is_xml = self.form == CallForm::Xml;
         let mut choices = Vec::new();
         for (index, tool) in self.tools.iter().enumerate() {
-            let rule = format!("arguments_{index}");
-            let parameters = tool.strict_parameters();
-            let (end_of_name, arguments) = match (self.form, &parameters) {
-                (CallForm::Xml, Some(parameters)) => (">\n", xml_arguments(&rule, parameters, rules)?),
-                (CallForm::Xml, None) => (">\n", "(KEY any_value SPACE?)*".into()),
-                (_, Some(parameters)) => ("\"", json_rule(parameters)?),
-                (_, None) => ("\"", "any_object".into()),
-            };
-            rules.add(format!("{rule}: {arguments}"))?;
-            let key = if self.form == CallForm::Xml { "" } else { "ARGUMENTS" };
+            let mut rule = format!("arguments_{index}");
+            match tool.strict_parameters().map(|schema| check_size(&schema).map(|()| schema)).transpose()? {
+                Some(schema) if is_xml => xml::add_arguments(&rule, &schema, rules)?,
+                Some(schema) => rules.add(format!("{rule}: {}", json_rule(schema)))?,
+                None => rule = "any_arguments".into(),
+            }
+            let (end_of_name, key) = if is_xml { (">\n", "") } else { ("\"", "ARGUMENTS") };
             choices.push(format!("{} {key} {rule}", literal(&format!("{}{end_of_name}", tool.name))));
         }
-        rules.add(format!("named: {}", choices.join(" | ")))?;
-        if self.form == CallForm::Xml {
-            rules.add(r#"KEY: /<parameter=[^<>\s]+>/"#.into())?;
-            rules.add(r#"any_value[lazy]: TEXT "</parameter>""#.into())?;
-            rules.add(r#"UNCLOSED: ~(TEXT "</parameter>" TEXT)"#.into())?;
-            return rules.add(r#"calls: SPACE? "<function=" named "</function>""#.into());
-        }
-        rules.add(format!("any_object: {}", json_rule(&json!({"type": "object"}))?))?;
-        rules.add(r#"ARGUMENTS: "," SPACE? "\"arguments\":" " "?"#.into())?;
-        rules.add(r#"call: SPACE? "{" SPACE? "\"name\":" SPACE? "\"" named SPACE? "}""#.into())?;
-        rules.add(r#"calls: call | SPACE? "[" call ("," call)* SPACE? "]""#.into())
+        rules.add(format!("named: {}{}", choices.join(" | "), if is_xml { xml::CALLS } else { JSON_CALLS }))
     }
 }
 
@@ -107,47 +111,11 @@ fn check_size(schema: &Value) -> Result<()> {
     Ok(())
 }
 
-fn json_rule(schema: &Value) -> Result<String> {
-    check_size(schema)?;
-    let mut schema = if schema.is_object() { schema.clone() } else { json!({"allOf": [schema]}) };
-    schema["x-guidance"] = json!({"whitespace_pattern": SPACE, "json_allow_general_unicode_escapes": true});
-    Ok(format!("%json {schema}"))
-}
-
-/// The declared parameters in their order, each as a rule whose name starts with `rule`.
-fn xml_arguments(rule: &str, parameters: &Value, rules: &mut Rules) -> Result<String> {
-    check_size(parameters)?;
-    let mut elements = Vec::new();
-    for (index, (key, schema, is_required)) in unquoted::parameters(parameters)?.into_iter().enumerate() {
-        let (rule, close) = (format!("{rule}_{index}"), literal("\n</parameter>"));
-        let value = match Unquoted::of(schema, parameters) {
-            Unquoted::Text { least, most, nullable } => {
-                let (terminal, most) = (rule.to_uppercase(), most.map(|most| most.to_string()).unwrap_or_default());
-                let or_null = if nullable { r#"| "None" | "null""# } else { "" };
-                rules.add(format!("{terminal}: (/(?s:.{{{least},{most}}})/ & UNCLOSED {or_null}) {close}"))?;
-                terminal
-            }
-            Unquoted::Words(words) => {
-                rules.add(format!("{rule}_json: {}", json_rule(&apart_from(parameters, schema)?)?))?;
-                words.iter().fold(format!("{rule}_json {close}"), |others, word| {
-                    format!("{others} | {}", literal(&format!("{word}\n</parameter>")))
-                })
-            }
-        };
-        rules.add(format!(r#"{rule}: {} ({value}) "\n""#, literal(&format!("<parameter={key}>\n"))))?;
-        elements.push(if is_required { rule } else { format!("{rule}?") });
-    }
-    Ok(if elements.is_empty() { r#""\n"?"#.into() } else { elements.join(" ") })
-}
-
-/// A part of `root` as a schema of its own, whose references still lead where they did.
-fn apart_from(root: &Value, part: &Value) -> Result<Value> {
-    const REFERENCE: &str = r##""$ref":"#"##;
-    if !part.to_string().contains(REFERENCE) {
-        return Ok(part.clone());
-    }
-    let text = json!({"$defs": {"root": root}, "allOf": [part]}).to_string();
-    Ok(serde_json::from_str(&text.replace(REFERENCE, &format!("{REFERENCE}/$defs/root")))?)
+fn json_rule(schema: Value) -> String {
+    let mut schema = if schema.is_object() { schema } else { json!({"allOf": [schema]}) };
+    schema["x-guidance"] =
+        json!({"whitespace_pattern": SPACE, "json_allow_general_unicode_escapes": true, "coerce_one_of": true});
+    format!("%json {schema}")
 }
 
 #[cfg(test)]

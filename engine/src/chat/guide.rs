@@ -84,7 +84,10 @@ impl Guides {
 fn cause(error: &anyhow::Error) -> String {
     let text = error.to_string();
     let line = text.lines().next().unwrap_or_default();
-    line.strip_prefix("at ").and_then(|placed| placed.split_once("): ")).map_or(line, |(_, cause)| cause).into()
+    let cause = line.strip_prefix("at ").and_then(|placed| placed.split_once("): ")).map_or(line, |(_, cause)| cause);
+    // What is wrong with a regular expression comes on a later line.
+    let details = text.lines().skip(1).filter_map(|line| line.strip_prefix("error:"));
+    [cause].into_iter().chain(details.take(1)).collect()
 }
 
 impl Guide {

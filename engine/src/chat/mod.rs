@@ -6,6 +6,7 @@ mod grammar;
 mod guide;
 mod markup;
 mod reply;
+mod schema;
 mod template;
 mod text;
 mod tokenizer;
@@ -112,10 +113,14 @@ impl Chat {
         let single_call = conversation.single_call || matches!(tool_choice, ToolChoice::Named(_));
         let rewritten = self.rewritten_tail(&variables, now).unwrap_or(0) + self.tokenizer.encode(&added, false).len();
         let answers_user = conversation.messages.last().is_some_and(|message| message.role == Role::User);
-        let grammar = Grammar { place, form, tools, format: conversation.format.as_ref() };
-        let is_guided = !opening.is_empty() || grammar.format.is_some() || tools.iter().any(Tool::is_strict);
+        let format = conversation.format.as_ref();
+        // Or a model that is refused its prose would flee into reasoning.
+        let may_think = variables.get("enable_thinking") != Some(&Value::Bool(false));
+        let grammar = Grammar { place: if may_think { place } else { Place::Content }, form, tools, format };
+        let is_guided = !opening.is_empty() || format.is_some() || tools.iter().any(Tool::is_strict);
         let guide = is_guided.then(|| self.guides()?.start(grammar, &opening)).transpose()?;
-        let parser = ReplyParser::new(place, opening, tools.to_vec(), single_call);
+        let mut parser = ReplyParser::new(place, opening, tools.to_vec(), single_call);
+        parser.content_is_json = format.is_some();
         Ok(Prompt { text, rewritten_tail: rewritten.min(MAX_DECODE_ROWS), answers_user, parser, guide })
     }
 

@@ -46,12 +46,14 @@ pub struct ReplyParser {
     held: String,
     tools: Vec<Tool>,
     single_call: bool,
+    /// Then a marker inside the content is part of a string.
+    pub(super) content_is_json: bool,
 }
 
 impl ReplyParser {
     /// `opening` is the start of the reply that the prompt already holds.
     pub(super) fn new(place: Place, opening: String, tools: Vec<Tool>, single_call: bool) -> Self {
-        Self { place, held: opening, tools, single_call }
+        Self { place, held: opening, tools, single_call, content_is_json: false }
     }
 
     /// Whether the reply ends with its first call.
@@ -97,6 +99,10 @@ impl ReplyParser {
                 parts.content += &std::mem::take(&mut self.held);
                 return None;
             }
+            Place::Content if self.content_is_json && self.held.trim_start().starts_with(|first| first != '<') => {
+                self.tools.clear();
+                Place::Content
+            }
             Place::Content => self.emit_until(&CALL_OPENERS, ended, &mut parts.content).map(|()| Place::Call)?,
             Place::Call => self.take_calls(ended, parts)?,
             Place::AfterCall => self.skip(CALL_CLOSE, ended).map(|_| Place::BeforeContent)?,
@@ -136,7 +142,8 @@ impl ReplyParser {
     }
 
     fn end_in_reasoning(&mut self, parts: &mut Parts) -> Place {
-        let Parts { content, calls, .. } = Self { place: Place::Content, single_call: false, ..self.clone() }.finish();
+        let Parts { content, calls, .. } =
+            Self { place: Place::Content, single_call: false, content_is_json: false, ..self.clone() }.finish();
         if content.is_empty() {
             parts.calls.extend(calls.into_iter().take(self.most_calls()));
         } else {

@@ -140,6 +140,22 @@ fn a_forced_call_is_opened_in_the_prompt_and_parsed_whole() {
 }
 
 #[test]
+fn formatted_content_holds_no_call_and_no_unwanted_reasoning() {
+    let chat = chat("qwen3");
+    for thinks in [false, true] {
+        let variables = Map::from_iter([("enable_thinking".into(), thinks.into())]);
+        let conversation = Conversation { format: Some(json!({"type": "array"})), variables, ..round_trip() };
+        let mut parser = chat.prompt(&conversation, &jiff::ZonedDateTime::now()).unwrap().parser;
+        let content = r#"["see <tool_call><function=weather></function> ok"]"#;
+        assert_eq!(parser.push(content), Parts { content: content.into(), ..Default::default() });
+
+        let toolless = Conversation { tools: Vec::new(), ..conversation };
+        let mut guide = chat.prompt(&toolless, &jiff::ZonedDateTime::now()).unwrap().guide.unwrap();
+        assert_eq!(guide.accept(chat.tokenizer().encode("<", false)[0]).unwrap(), thinks);
+    }
+}
+
+#[test]
 fn only_a_template_that_drops_its_think_tag_needs_an_early_checkpoint() {
     let tail = |name| chat(name).prompt(&round_trip(), &jiff::ZonedDateTime::now()).unwrap().rewritten_tail;
     assert_eq!([tail("smollm2"), tail("qwen3")], [0, 0]);

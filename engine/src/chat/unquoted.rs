@@ -3,77 +3,175 @@
 use anyhow::{Result, bail, ensure};
 use serde_json::Value;
 
-/// Keywords that rule out no value.
-const REMARKS: [&str; 9] =
-    ["title", "description", "default", "examples", "deprecated", "$comment", "$schema", "$defs", "definitions"];
+use super::calls::{is_among, type_of};
+use super::schema::target;
 
-pub enum Unquoted<'a> {
-    /// Any text of so many characters. If it is nullable, `None` and `null` are no text.
-    Text { least: u64, most: Option<u64>, nullable: bool },
-    /// One of these strings, bare, or else the value's JSON.
-    Words(Vec<&'a str>),
+/// Keywords by which one schema depends on others.
+const COMBINERS: [&str; 6] = ["$ref", "anyOf", "oneOf", "allOf", "not", "if"];
+
+/// Keywords that tie an object's properties to each other.
+const TIES: [&str; 9] = [
+    "enum",
+    "const",
+    "minProperties",
+    "maxProperties",
+    "patternProperties",
+    "propertyNames",
+    "dependencies",
+    "dependentRequired",
+    "dependentSchemas",
+];
+
+const NUMBER_LIMITS: [&str; 5] = ["minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"];
+
+/// Bounds the work that a schema's alternatives can cause. Those beyond it are not offered.
+const MOST_STEPS: usize = 4096;
+
+/// The ways to write a value of one schema.
+#[derive(Default)]
+pub struct Unquoted<'a> {
+    /// Scalars that the schema lists, or of which there are only a few.
+    pub words: Vec<(String, Value)>,
+    /// The strings, which are bare.
+    pub texts: Vec<Text<'a>>,
+    /// The types that are written as JSON. Beside a text, they hold a number only if it has no limits.
+    pub kinds: Vec<&'a str>,
+}
+
+/// Lengths are in characters.
+pub struct Text<'a> {
+    pub least: u64,
+    pub most: Option<u64>,
+    pub pattern: Option<&'a str>,
 }
 
 impl<'a> Unquoted<'a> {
     pub fn of(schema: &'a Value, root: &'a Value) -> Self {
-        let (mut lengths, mut words, mut nullable, mut only_text) = (None, Vec::new(), false, true);
-        // Two steps reach `anyOf` a reference, and a reference to an `anyOf`.
-        for branch in branches(schema, root).into_iter().flat_map(|branch| branches(branch, root)) {
-            let kinds = branch["type"].as_array().map_or(std::slice::from_ref(&branch["type"]), Vec::as_slice);
-            let allows = |wanted: &str| kinds.iter().any(|kind| kind.is_null() || kind == wanted);
-            if has_only(branch, &["type", "minLength", "maxLength"]) {
-                let length = |keyword: &str| branch[keyword].as_f64().map(|count| count as u64);
-                lengths = lengths.or(allows("string").then(|| (length("minLength").unwrap_or(0), length("maxLength"))));
-                nullable |= allows("null");
-                only_text &= kinds.iter().all(|kind| kind == "string" || kind == "null");
-                continue;
-            }
-            only_text = false;
-            if allows("string") && (has_only(branch, &["type", "enum"]) || has_only(branch, &["type", "const"])) {
-                let listed = branch["enum"].as_array().into_iter().flatten().chain([&branch["const"]]);
-                words.extend(listed.filter_map(Value::as_str).filter(|word| !word.contains("</parameter>")));
+        let (mut unquoted, mut free_numbers, mut waiting) = (Self::default(), Vec::new(), vec![schema]);
+        for _ in 0..MOST_STEPS {
+            let Some(schema) = waiting.pop() else { break };
+            if let Some(branches) = branches(schema, root) {
+                waiting.extend(branches);
+            } else if schema != false {
+                let kinds = unquoted.add(schema);
+                free_numbers.extend(kinds.iter().copied().filter(|_| !has_any(schema, &[&NUMBER_LIMITS, &COMBINERS])));
+                unquoted.kinds.extend(kinds);
             }
         }
-        match lengths {
-            Some((least, most)) if only_text && most.is_none_or(|most| least <= most) => {
-                Self::Text { least, most, nullable }
-            }
-            _ => Self::Words(words),
+        if !unquoted.texts.is_empty() {
+            unquoted.kinds.retain(|kind| ["array", "object"].contains(kind) || free_numbers.contains(kind));
         }
+        unquoted.kinds.sort_unstable();
+        unquoted.kinds.dedup();
+        unquoted.words.sort_by_key(|(_, value)| !value.is_string());
+        unquoted
+    }
+
+    /// Adds the words and texts of a schema without branches, and returns its other types.
+    fn add(&mut self, schema: &'a Value) -> Vec<&'a str> {
+        let mut kinds: Vec<&str> = listed(&schema["type"]).filter_map(Value::as_str).collect();
+        if has_any(schema, &[&COMBINERS]) {
+            return vec!["null", "boolean", "number", "array", "object"];
+        }
+        if has_any(schema, &[&["enum", "const"]]) {
+            let values = schema["enum"].as_array().into_iter().flatten().chain(schema.get("const"));
+            let fits = |value: &&Value| kinds.is_empty() || is_among(value, &kinds);
+            let (structures, scalars): (Vec<_>, Vec<_>) =
+                values.filter(fits).partition(|value| value.is_array() || value.is_object());
+            scalars.into_iter().for_each(|value| self.add_word(value));
+            return structures.into_iter().map(type_of).collect();
+        }
+        if kinds.is_empty() {
+            kinds = vec!["string", "array", "object"];
+        }
+        let length = |keyword: &str| schema[keyword].as_f64().map(|count| count as u64);
+        let (least, most) = (length("minLength").unwrap_or(0), length("maxLength"));
+        kinds.retain(|&kind| {
+            match kind {
+                "string" if most.is_some_and(|most| most < least) => {}
+                "string" => self.texts.push(Text { least, most, pattern: schema["pattern"].as_str() }),
+                "null" => self.add_word(&Value::Null),
+                "boolean" => [true, false].into_iter().for_each(|truth| self.add_word(&truth.into())),
+                _ => return true,
+            }
+            false
+        });
+        kinds
+    }
+
+    /// Templates write earlier calls' values in Python's spelling, and models copy it.
+    fn add_word(&mut self, value: &Value) {
+        let python = match value {
+            Value::Null => Some("None"),
+            Value::Bool(truth) => Some(if *truth { "True" } else { "False" }),
+            _ => None,
+        };
+        let spellings = [value.as_str().map_or(value.to_string(), String::from)].into_iter();
+        self.words.extend(spellings.chain(python.map(String::from)).map(|spelling| (spelling, value.clone())));
+    }
+
+    /// The brackets that open a value as JSON, so that no text may start with them.
+    pub fn openers(&self) -> impl Iterator<Item = char> {
+        [("array", '['), ("object", '{')]
+            .into_iter()
+            .filter(|(kind, _)| self.kinds.contains(kind))
+            .map(|(_, sign)| sign)
+    }
+
+    /// The value of a spelling that the grammar admitted.
+    pub fn read(&self, text: &str) -> Option<Value> {
+        let word = self.words.iter().find(|(spelling, _)| spelling == text).map(|(_, value)| value.clone());
+        let parsed = || serde_json::from_str(text).ok().filter(|value| is_among(value, &self.kinds));
+        let is_text = !self.texts.is_empty() && !self.openers().any(|sign| text.trim_start().starts_with(sign));
+        word.or_else(parsed).or(is_text.then(|| text.into()))
     }
 }
 
-/// Schemas whose values are all values of `schema`.
-fn branches<'a>(schema: &'a Value, root: &'a Value) -> Vec<&'a Value> {
-    let target = schema["$ref"].as_str().and_then(|path| root.pointer(path.strip_prefix('#')?));
-    match (schema["anyOf"].as_array(), target) {
-        (Some(branches), _) if has_only(schema, &["anyOf"]) => branches.iter().collect(),
-        (_, Some(target)) if has_only(schema, &["$ref"]) => vec![target],
-        _ => vec![schema],
+fn listed(value: &Value) -> impl Iterator<Item = &Value> {
+    value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice).iter()
+}
+
+fn has_any(schema: &Value, lists: &[&[&str]]) -> bool {
+    lists.concat().iter().any(|keyword| schema.get(keyword).is_some())
+}
+
+/// The schemas that `schema` is just a choice among, or a name for.
+fn branches<'a>(schema: &'a Value, root: &'a Value) -> Option<Vec<&'a Value>> {
+    let [keyword] = Vec::from_iter(COMBINERS.into_iter().filter(|keyword| schema.get(keyword).is_some()))[..] else {
+        return None;
+    };
+    match (keyword, schema[keyword].as_array()) {
+        _ if has_any(schema, &[&NUMBER_LIMITS, &["enum", "const", "minLength", "maxLength", "pattern"]]) => None,
+        ("$ref", _) => Some(vec![target(schema, root)?]),
+        ("anyOf" | "oneOf", Some(choices)) => Some(choices.iter().collect()),
+        ("allOf", Some(only)) if only.len() == 1 => Some(vec![&only[0]]),
+        _ => None,
     }
 }
 
-fn has_only(schema: &Value, keywords: &[&str]) -> bool {
-    schema.as_object().map_or(*schema == true, |_| other_keyword(schema, keywords).is_none())
-}
-
-fn other_keyword<'a>(schema: &'a Value, keywords: &[&str]) -> Option<&'a str> {
-    schema.as_object()?.keys().map(String::as_str).find(|key| !keywords.contains(key) && !REMARKS.contains(key))
+/// The schema whose properties are a tool's parameters.
+pub fn top(root: &Value) -> &Value {
+    target(root, root).filter(|_| root.get("properties").is_none()).unwrap_or(root)
 }
 
 /// Each parameter's key and schema, and whether it is required.
-pub fn parameters(schema: &Value) -> Result<Vec<(&str, &Value, bool)>> {
-    if let Some(keyword) = other_keyword(schema, &["type", "properties", "required", "additionalProperties"]) {
+pub fn parameters(root: &Value) -> Result<Vec<(&str, &Value, bool)>> {
+    let schema = top(root);
+    if let Some(keyword) = COMBINERS.into_iter().chain(TIES).find(|keyword| schema.get(keyword).is_some()) {
         bail!("this model's XML calls allow no `{keyword}` at the top of the schema");
     }
-    let required = schema["required"].as_array().map_or(&[][..], Vec::as_slice);
-    for key in required.iter().filter_map(Value::as_str) {
+    ensure!(
+        schema.get("properties").is_some() || !schema["additionalProperties"].is_object(),
+        "this model's XML calls need their parameters declared in `properties`"
+    );
+    let required: Vec<&str> = listed(&schema["required"]).filter_map(Value::as_str).collect();
+    for key in &required {
         ensure!(schema["properties"].get(key).is_some(), "`{key}` is required, but is not among the properties");
     }
     let mut parameters = Vec::new();
     for (key, schema) in schema["properties"].as_object().into_iter().flatten() {
         ensure!(!key.contains('>') && key.trim() == key, "`{key}` cannot name a parameter in this model's XML calls");
-        parameters.push((key.as_str(), schema, required.iter().any(|name| name == key)));
+        parameters.push((key.as_str(), schema, required.contains(&key.as_str())));
     }
     Ok(parameters)
 }

@@ -136,7 +136,7 @@ fn what_models_write_unaided_is_left_alone() {
         ("city", "Å <b>"),
         ("days", "3"),
         ("class", "1"),
-        ("code", r#""OSL""#),
+        ("code", "OSL"),
         ("stops", r#"[{"at": true}]"#),
         ("note", "None"),
     ];
@@ -148,8 +148,8 @@ fn what_models_write_unaided_is_left_alone() {
     let thoughts = [
         (Place::Content, ""),
         (Place::Start, ""),
-        (Place::Start, "<think>\nA <tool_call> will do.\n</think>\n\n"),
-        (Place::BeforeReasoning, "A <tool_call> will do.\n</think>\n\n"),
+        (Place::Start, "<think>\nA call will do.\n</think>\n\n"),
+        (Place::BeforeReasoning, "A call will do.\n</think>\n\n"),
     ];
     let schema = json!({"type": "array"});
     for (form, calls) in replies {
@@ -186,7 +186,7 @@ fn a_schema_that_cannot_be_enforced_is_named_with_its_cause() {
         for (parameters, cause) in [
             (with(json!({"type": "array", "uniqueItems": true})), "uniqueItems"),
             (with(json!({"type": "integer", "minimum": 2, "maximum": 1})), "Unsatisfiable"),
-            (with(json!({"type": "string", "minLength": 2, "maxLength": 1})), "Unsatisfiable"),
+            (with(json!({"type": "string", "pattern": "^(?!a)"})), "look-around"),
             (with(json!({"$ref": "other.json"})), "other.json"),
             (with(json!({"description": "a".repeat(MOST_SCHEMA_BYTES)})), "over 128 KiB"),
         ] {
@@ -198,5 +198,118 @@ fn a_schema_that_cannot_be_enforced_is_named_with_its_cause() {
         let chain = json!({"properties": {"a": {"$ref": "#/$defs/0"}}, "$defs": Map::from_iter((0..2500).map(link))});
         assert_eq!(refusal(form, chain), None);
     }
-    assert!(refusal(CallForm::Xml, json!({"minProperties": 1})).unwrap().contains("minProperties"));
+    let many = Map::from_iter((0..65).map(|key| (key.to_string(), json!({}))));
+    for (parameters, cause) in [
+        (json!({"minProperties": 1}), "minProperties"),
+        (json!({"additionalProperties": {"type": "string"}}), "declared"),
+        (json!({"properties": many}), "64 parameters"),
+        (with(json!({"type": "string", "minLength": 2, "maxLength": 1})), "no value fits `a`"),
+    ] {
+        assert!(refusal(CallForm::Xml, parameters).unwrap().contains(cause));
+    }
+}
+
+#[test]
+fn an_xml_value_is_bare_and_reads_as_what_its_schema_allows() {
+    let bench = Bench::new();
+    let either = |one: Value, other: &str| json!({"anyOf": [one, {"type": other}]});
+    let (text, integer) = (json!({"type": "string"}), json!({"type": "integer"}));
+    let many = Value::from_iter((0..3000).map(|word| format!("w{word}")));
+    // A schema, spellings with their values, and spellings that it forbids.
+    let cases: [(Value, Value, &[&str]); _] = [
+        (either(integer.clone(), "null"), json!({"None": null, "null": null, "-4": -4}), &["4.5", "four", ""]),
+        (json!({"type": "boolean"}), json!({"True": true, "false": false}), &["None", "1"]),
+        (
+            either(json!({"enum": ["None", "2", 3]}), "null"),
+            json!({"None": "None", "null": null, "2": "2", "3": 3}),
+            &["4"],
+        ),
+        (either(text.clone(), "integer"), json!({"main": "main", "5": 5, "5 cats": "5 cats", "5.5": "5.5"}), &[]),
+        (either(json!({"type": "integer", "maximum": 3}), "string"), json!({"5": "5"}), &[]),
+        (
+            either(json!({"type": "array", "items": text}), "string"),
+            json!({"[\"a\"]": ["a"], "a": "a"}),
+            &["[1]", " [a"],
+        ),
+        (either(json!({"type": "string", "format": "date"}), "null"), json!({"2024-05-01": "2024-05-01"}), &[]),
+        (json!({"type": "string", "pattern": "^/", "x-note": 1}), json!({"/a\nb": "/a\nb"}), &["a/", "\"/a\""]),
+        (json!({"type": "string", "pattern": "\\d$"}), json!({"a1": "a1"}), &["1a"]),
+        (json!({"type": "string", "pattern": "^a$|^b$"}), json!({"b": "b"}), &["ab"]),
+        (json!({"type": "string", "minLength": 2, "nullable": true}), json!({"a\nb": "a\nb", "None": null}), &["a"]),
+        (
+            json!({"type": "string", "maxLength": 9007199254740991_u64}),
+            json!({"": "", "<parameter=b>": "<parameter=b>"}),
+            &[],
+        ),
+        (json!({}), json!({"{\"k\": 1}": {"k": 1}, "1": "1"}), &["{k"]),
+        (json!({"oneOf": [{"const": "a", "title": "A"}, {"const": "b"}]}), json!({"b": "b"}), &["c"]),
+        (json!({"enum": many}), json!({"w2999": "w2999"}), &["w3000"]),
+        (json!({"$ref": "#"}), json!({"{\"a\": {}}": {"a": {}}}), &["{\"b\": 1}"]),
+    ];
+    for (schema, values, forbidden) in cases {
+        let tools = [tool("f", true, json!({"$id": "f", "properties": {"a": schema, "b": text}}))];
+        let grammar = Grammar { place: Place::Content, form: CallForm::Xml, tools: &tools, format: None };
+        for close in ["\n</parameter>\n", "</parameter>"] {
+            let call = |value: &str| format!("<tool_call>\n<function=f>\n<parameter=a>\n{value}{close}</function>");
+            for (spelling, value) in values.as_object().unwrap() {
+                assert!(bench.admits(grammar, &call(spelling)), "{spelling} for {schema}");
+                assert_eq!(parsed(Place::Content, &tools, &call(spelling)).calls[0].arguments["a"], *value);
+            }
+            for spelling in forbidden {
+                assert!(!bench.admits(grammar, &call(spelling)), "{spelling} for {schema}");
+            }
+        }
+    }
+}
+
+#[test]
+fn xml_parameters_come_once_each_in_any_order() {
+    let node = json!({"properties": {"a": {}, "b": {}, "c": {}}, "required": ["b"]});
+    let (bench, tools) = (Bench::new(), [tool("f", true, json!({"$ref": "#/$defs/node", "$defs": {"node": node}}))]);
+    let grammar = Grammar { place: Place::Content, form: CallForm::Xml, tools: &tools, format: None };
+    let admits = |keys: &str| {
+        let parameters = String::from_iter(keys.chars().map(|key| format!("<parameter={key}>\nx\n</parameter>\n")));
+        bench.admits(grammar, &format!("<tool_call>\n<function=f>\n{parameters}</function>"))
+    };
+    assert_eq!((["b", "ba", "cab"].map(admits), ["", "ac", "bb", "bd"].map(admits)), ([true; 3], [false; 4]));
+}
+
+#[test]
+fn what_schema_generators_emit_is_enforced() {
+    let bench = Bench::new();
+    for (schema, fitting, unfitting) in [
+        (json!({"type": "string", "format": "path"}), r#""/a""#, "1"),
+        (json!({"type": "string", "format": "date"}), r#""2024-05-01""#, r#""May""#),
+        (
+            json!({"propertyNames": {"type": "string"}, "additionalProperties": {"const": 1}}),
+            r#"{"a":1}"#,
+            r#"{"a":2}"#,
+        ),
+        (json!({"anyOf": [{"not": {}}, {"type": "integer"}]}), "1", "null"),
+        (json!({"type": "integer", "minimum": i64::MIN, "maximum": i64::MAX}), "-12", "99999999999999999999"),
+        (json!({"type": "number", "minimum": f64::MIN, "maximum": f64::MAX}), "0.5", "null"),
+        (json!({"type": "integer", "nullable": true}), "null", "true"),
+    ] {
+        let grammar = Grammar { place: Place::Content, form: CallForm::Json, tools: &[], format: Some(&schema) };
+        assert!(bench.admits(grammar, fitting) && !bench.admits(grammar, unfitting), "{schema}");
+    }
+}
+
+#[test]
+fn a_call_that_ends_the_reasoning_is_held_to_its_schema_too() {
+    let (bench, schema) = (Bench::new(), json!({"type": "object"}));
+    let tools = [tool("f", true, json!({"properties": {"a": {"type": "integer"}}})), tool("loose", false, Value::Null)];
+    let reply = |name: &str, value: &str| {
+        format!("Hm.\n<tool_call>\n{{\"name\": \"{name}\", \"arguments\": {{\"a\": {value}}}}}\n</tool_call>")
+    };
+    for format in [None, Some(&schema)] {
+        let grammar = Grammar { place: Place::BeforeReasoning, form: CallForm::Json, tools: &tools, format };
+        let replies = [
+            reply("f", "3"),
+            reply("f", r#""many""#),
+            reply("loose", r#"[ "a\/b", {}, -1.5e3 ]"#),
+            reply("loose", "[,]"),
+        ];
+        assert_eq!(replies.map(|reply| bench.admits(grammar, &reply)), [true, false, true, false]);
+    }
 }

@@ -1,0 +1,76 @@
+//! The grammar of calls in the XML form.
+
+use anyhow::{Result, ensure};
+use serde_json::Value;
+
+use super::{Rules, json_rule, literal};
+use crate::chat::schema::apart_from;
+use crate::chat::unquoted::{self, Text, Unquoted};
+
+/// A rule remembers which parameters it has seen in 64 bits.
+const MOST_PARAMETERS: usize = 64;
+
+/// All but the rule `named`.
+pub const CALLS: &str = r#"
+calls: SPACE? "<function=" named "</function>"
+any_arguments: (/<parameter=[^<>\n]+>/ any_value SPACE?)*
+any_value[lazy]: TEXT "</parameter>"
+UNCLOSED: ~(TEXT "</parameter>" TEXT)"#;
+
+/// Each declared parameter at most once, in any order. The required ones have the lowest bits.
+pub fn add_arguments(rule: &str, root: &Value, rules: &mut Rules) -> Result<()> {
+    let mut parameters = unquoted::parameters(root)?;
+    ensure!(parameters.len() <= MOST_PARAMETERS, "this model's XML calls allow {MOST_PARAMETERS} parameters");
+    parameters.sort_by_key(|&(_, _, is_required)| !is_required);
+    let mut steps = vec![match parameters.iter().filter(|&&(_, _, is_required)| is_required).count() {
+        0 => r#""""#.into(),
+        count => format!(r#""" %if is_ones([0:{count}])"#),
+    }];
+    for (bit, &(key, schema, _)) in parameters.iter().enumerate() {
+        let values = spellings(&format!("{rule}_{bit}"), schema, root, rules)?;
+        ensure!(!values.is_empty(), "no value fits `{key}`");
+        let tag = literal(&format!("<parameter={key}>\n"));
+        rules.add(format!("{rule}_{bit}: {tag} ({}) SPACE?", values.join(" | ")))?;
+        steps.push(format!("{rule}_{bit} {rule}_rest::set_bit({bit}) %if bit_clear({bit})"));
+    }
+    if parameters.is_empty() {
+        return rules.add(format!("{rule}: SPACE?"));
+    }
+    rules.add(format!("{rule}: SPACE? {rule}_rest::0x0\n{rule}_rest::_: {}", steps.join("\n| ")))
+}
+
+/// The ways to write a parameter's value and its closing tag. The rules that they need start with `name`.
+fn spellings(name: &str, schema: &Value, root: &Value, rules: &mut Rules) -> Result<Vec<String>> {
+    let (unquoted, mut values) = (Unquoted::of(schema, root), Vec::new());
+    let not_json = String::from_iter(unquoted.openers().map(|sign| format!(r#" & ~(/\s*/ "{sign}" TEXT)"#)));
+    let mut bare = Vec::from_iter(unquoted.words.iter().map(|(spelling, _)| literal(spelling)));
+    bare.extend(unquoted.texts.iter().map(|text| text_expression(text) + &not_json));
+    let mut kinds = unquoted.kinds.clone();
+    if !unquoted.texts.is_empty() {
+        // The lexer does not go back, so it could not leave a text that starts like a number for a rule.
+        bare.extend(kinds.extract_if(.., |kind| ["integer", "number"].contains(kind)).map(str::to_uppercase));
+    }
+    if !bare.is_empty() {
+        let name = name.to_uppercase();
+        rules.add(format!("{name}_BARE: ({}) & UNCLOSED", bare.join(" | ")))?;
+        // A line break before the tag is no part of the value.
+        rules.add(format!(r#"{name}: ({name}_BARE "\n" | {name}_BARE & ~(TEXT "\n")) "</parameter>""#))?;
+        values.push(name);
+    }
+    if !kinds.is_empty() {
+        let mut schema = apart_from(root, schema);
+        schema["type"] = kinds.into();
+        rules.add(format!("{name}_json: {}", json_rule(schema)))?;
+        values.push(format!(r"{name}_json /\n?<\/parameter>/"));
+    }
+    Ok(values)
+}
+
+fn text_expression(Text { least, most, pattern }: &Text) -> String {
+    let length = format!("/(?s:.{{{least},{}}})/", most.map(|most| most.to_string()).unwrap_or_default());
+    let Some(pattern) = pattern.filter(|pattern| !pattern.is_empty()) else { return length };
+    // A pattern may match anywhere, unless it is anchored.
+    let is_anchored = [pattern.starts_with('^'), pattern.ends_with('$') && !pattern.ends_with(r"\$")];
+    let [before, after] = is_anchored.map(|is_anchored| if is_anchored { "" } else { "TEXT" });
+    format!("{length} & ({before} /{}/ {after})", llguidance::regex_to_lark(pattern, "dw"))
+}
