@@ -3,8 +3,8 @@
 use serde_json::{Map, Value};
 
 use super::conversation::{Call, Tool};
-use super::markup::CALL_CLOSE;
-use super::schema::target;
+use super::markup::{CALL_CLOSE, PYTHON_WORDS};
+use super::schema::{is_among, target, type_of};
 use super::unquoted::{self, Unquoted};
 
 /// Why text is not a call. More text can only change `Incomplete`.
@@ -132,18 +132,6 @@ fn allowed_types<'a>(schema: &'a Value, root: &'a Value, depth: usize) -> Vec<&'
     types
 }
 
-pub fn type_of(value: &Value) -> &str {
-    match value {
-        Value::Null => "null",
-        Value::Bool(_) => "boolean",
-        Value::Number(number) if number.is_f64() => "number",
-        Value::Number(_) => "integer",
-        Value::String(_) => "string",
-        Value::Array(_) => "array",
-        Value::Object(_) => "object",
-    }
-}
-
 /// XML has no quotes, so its text is not taken for a string where it spells an allowed null, or a structure of no declared type.
 fn read_unquoted(value: &mut Value, allowed: &[&str]) {
     match allowed {
@@ -153,10 +141,6 @@ fn read_unquoted(value: &mut Value, allowed: &[&str]) {
     }
 }
 
-pub fn is_among(value: &Value, types: &[&str]) -> bool {
-    types.contains(&type_of(value)) || value.is_number() && types.contains(&"number")
-}
-
 /// Changes a value to an allowed type where its text permits, and otherwise leaves it as the model wrote it.
 fn retype(value: &mut Value, allowed: &[&str]) {
     let fits = |value: &Value| is_among(value, allowed);
@@ -164,13 +148,10 @@ fn retype(value: &mut Value, allowed: &[&str]) {
         return;
     }
     let other = match &*value {
-        Value::String(text) => match text.trim() {
-            // Templates write earlier calls' values in Python's spelling, and models copy it.
-            "True" => Some(true.into()),
-            "False" => Some(false.into()),
-            "None" => Some(Value::Null),
-            text => serde_json::from_str(text).ok(),
-        },
+        Value::String(text) => {
+            let python = PYTHON_WORDS.into_iter().find(|(word, _)| *word == text.trim());
+            python.map(|(_, value)| value).or_else(|| serde_json::from_str(text.trim()).ok())
+        }
         Value::Number(_) | Value::Bool(_) => Some(value.to_string().into()),
         _ => None,
     };

@@ -11,6 +11,10 @@ pub const THINK_CLOSE: &str = "</think>";
 pub const CALL_OPENERS: [&str; 2] = ["<tool_call>", "<|tool_call|>"];
 pub const CALL_CLOSE: &str = "</tool_call>";
 
+/// Templates write earlier calls' values in Python's spelling, and models copy it.
+pub const PYTHON_WORDS: [(&str, Value); 3] =
+    [("None", Value::Null), ("True", Value::Bool(true)), ("False", Value::Bool(false))];
+
 /// Whether a control token must reach the reply's parser.
 pub fn is_marker(name: &str) -> bool {
     [THINK_OPEN, THINK_CLOSE, CALL_CLOSE].contains(&name) || CALL_OPENERS.contains(&name)

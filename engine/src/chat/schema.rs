@@ -1,4 +1,4 @@
-//! Readies a client's JSON Schema for llguidance.
+//! A client's JSON Schema: its types and references, and the form that llguidance takes.
 
 use serde_json::{Map, Value, json};
 
@@ -40,6 +40,22 @@ pub fn normalised(schema: &Value) -> Value {
         }
     });
     schema
+}
+
+pub fn type_of(value: &Value) -> &str {
+    match value {
+        Value::Null => "null",
+        Value::Bool(_) => "boolean",
+        Value::Number(number) if number.is_f64() => "number",
+        Value::Number(_) => "integer",
+        Value::String(_) => "string",
+        Value::Array(_) => "array",
+        Value::Object(_) => "object",
+    }
+}
+
+pub fn is_among(value: &Value, types: &[&str]) -> bool {
+    types.contains(&type_of(value)) || value.is_number() && types.contains(&"number")
 }
 
 /// What the `$ref` of `schema` points to.

@@ -3,8 +3,8 @@
 use anyhow::{Result, bail, ensure};
 use serde_json::Value;
 
-use super::calls::{is_among, type_of};
-use super::schema::target;
+use super::markup::PYTHON_WORDS;
+use super::schema::{is_among, target, type_of};
 
 /// Keywords by which one schema depends on others.
 const COMBINERS: [&str; 6] = ["$ref", "anyOf", "oneOf", "allOf", "not", "if"];
@@ -99,15 +99,10 @@ impl<'a> Unquoted<'a> {
         kinds
     }
 
-    /// Templates write earlier calls' values in Python's spelling, and models copy it.
     fn add_word(&mut self, value: &Value) {
-        let python = match value {
-            Value::Null => Some("None"),
-            Value::Bool(truth) => Some(if *truth { "True" } else { "False" }),
-            _ => None,
-        };
-        let spellings = [value.as_str().map_or(value.to_string(), String::from)].into_iter();
-        self.words.extend(spellings.chain(python.map(String::from)).map(|spelling| (spelling, value.clone())));
+        self.words.push((value.as_str().map_or(value.to_string(), String::from), value.clone()));
+        let python = PYTHON_WORDS.into_iter().filter(|(_, meaning)| meaning == value);
+        self.words.extend(python.map(|(word, meaning)| (word.into(), meaning)));
     }
 
     /// The brackets that open a value as JSON, so that no text may start with them.
