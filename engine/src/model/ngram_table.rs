@@ -60,6 +60,8 @@ pub struct NgramTable {
     pub time: Duration,
     reader: Reader,
     threads: usize,
+    /// The last lookup waited for the disk.
+    cold: bool,
     embeddings: Vec<f32>,
 }
 
@@ -77,7 +79,7 @@ impl NgramTable {
         let reader = Reader { table, config, files };
         reader.table.pieces().for_each(|piece| reader.advise(piece, Hint::Scattered));
         let threads = thread::available_parallelism().map_or(1, NonZero::get);
-        NgramTable { buffer, time: Duration::ZERO, reader, threads, embeddings: Vec::new() }
+        NgramTable { buffer, time: Duration::ZERO, reader, threads, cold: true, embeddings: Vec::new() }
     }
 
     /// Makes the next lookups read from the disk.
@@ -90,6 +92,7 @@ impl NgramTable {
     pub fn look_up(&mut self, histories: &[History]) -> &[f32] {
         let start = Instant::now();
         let (reader, width) = (&self.reader, self.reader.config.embedding_width());
+        let asks_ahead = self.cold && histories.len() <= TOKENS_IN_FLIGHT;
         if self.embeddings.len() < histories.len() * width {
             // Fresh zeroes cost nothing until the threads write them.
             self.embeddings = vec![0.0; histories.len() * width];
@@ -98,13 +101,11 @@ impl NgramTable {
         let share = histories.len().div_ceil(self.threads).max(TOKENS_IN_FLIGHT);
         let mut shares = histories.chunks(share).zip(embeddings.chunks_mut(share * width));
         let own = shares.next();
-        thread::scope(|scope| {
+        self.cold = thread::scope(|scope| {
             for (histories, embeddings) in shares {
-                scope.spawn(move || reader.read(histories, embeddings));
+                scope.spawn(move || reader.read(histories, embeddings, asks_ahead));
             }
-            if let Some((histories, embeddings)) = own {
-                reader.read(histories, embeddings);
-            }
+            own.is_some_and(|(histories, embeddings)| reader.read(histories, embeddings, asks_ahead))
         });
         self.time += start.elapsed();
         embeddings
@@ -122,18 +123,20 @@ impl Reader {
         }
     }
 
-    /// Asking ahead costs more than reading a row that is in RAM, so a long lookup starts to at its first slow row.
-    fn read(&self, histories: &[History], embeddings: &mut [f32]) {
-        let mut outputs = embeddings.chunks_exact_mut(self.config.row_width);
-        let mut asks_ahead = histories.len() <= TOKENS_IN_FLIGHT;
+    /// Asking ahead costs more than reading a row that is in RAM, so unless told to, this starts at its first slow row.
+    /// Returns whether it met one.
+    fn read(&self, histories: &[History], embeddings: &mut [f32], mut asks_ahead: bool) -> bool {
+        let (mut outputs, mut waited) = (embeddings.chunks_exact_mut(self.config.row_width), false);
         for batch in histories.chunks(TOKENS_IN_FLIGHT) {
             let numbers = batch.iter().flat_map(|history| history.rows(&self.config));
             let rows: Vec<&[u8]> = numbers.map(|number| self.table.row(number)).collect();
             let resident = if asks_ahead { 0 } else { rows.iter().take_while(|row| is_quick_to_touch(row)).count() };
-            asks_ahead = resident < rows.len();
             rows[resident..].iter().for_each(|row| self.advise(row, Hint::Soon));
+            waited = waited || !rows[resident..].iter().all(|row| is_quick_to_touch(row));
+            asks_ahead = resident < rows.len();
             rows.iter().zip(&mut outputs).for_each(|(row, output)| self.table.format.decode(row, output));
         }
+        waited
     }
 }
 
