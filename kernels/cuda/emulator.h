@@ -9,6 +9,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <ucontext.h>
+#include <unistd.h>
 
 #define DEVICE inline
 #define OUT_OF_LINE static
@@ -143,6 +144,7 @@ template <class T> inline auto exchange(const T& value) {
 }  // namespace emulator
 
 #define EMULATE(entry, Type)                                                                                     \
+    extern "C" const u64 argument_bytes_##entry = sizeof(Type);                                                  \
     extern "C" void emulate_##entry(const u32* grid, u32 threads, u32 shared_bytes, const void* args) {          \
         emulator::launch([](const void* args) { entry(*(const Type*)args); }, grid, threads, shared_bytes, args); \
     }
@@ -161,6 +163,8 @@ inline int __popc(u32 bits) { return __builtin_popcount(bits); }
 inline int __ffs(u32 bits) { return __builtin_ffs(bits); }
 inline u32 __funnelshift_r(u32 low, u32 high, u32 shift) { return ((u64)high << 32 | low) >> (shift & 31); }
 inline void __syncthreads() { emulator::pause(emulator::AT_BLOCK_BARRIER); }
+inline void __threadfence() { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
+#define __threadfence_system __threadfence
 #define __sinf sinf
 #define __cosf cosf
 
@@ -231,6 +235,11 @@ inline u32 warp_sum_bits(u32 value) {
 inline void await_inputs() {}
 inline void start_next_kernel() {}
 inline void prefetch(const void*) {}
+
+inline u64 poll(const u64* address) {
+    usleep(100);
+    return __atomic_load_n(address, __ATOMIC_ACQUIRE);
+}
 
 inline void copy16(void* shared, const void* global, bool valid = true) {
     uint4 value = valid ? *(const uint4*)global : uint4{};

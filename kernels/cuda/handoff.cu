@@ -1,5 +1,19 @@
 // What passes between the card and the host in a decode step whose experts are cached. The host's side is pinned memory.
 
+// Waits for the host's next signal. False if either side has given the step up.
+// Reads of one pinned address queue up, at a microsecond each, so only one thread on the card may look.
+DEVICE bool await_host(const Wait& wait) {
+    for (u32 left = wait.polls;; left--) {
+        u64 both = poll((const u64*)wait.signals);
+        u32 served = both, abandoned = both >> 32;
+        if (!abandoned && served >= wait.stage) return __threadfence(), true;
+        if (abandoned || !left) break;
+    }
+    *(volatile u32*)&wait.signals->abandoned = 1;
+    __threadfence_system();
+    return false;
+}
+
 // Tells the host a token's experts, as the expert kernels will rank them, and gives it the input. Grid: tokens.
 KERNEL(32 * ROUTER_WARPS, 1) announce(ARGUMENTS(AnnounceArgs)) {
     __shared__ float logits[CHOSEN];
@@ -17,13 +31,64 @@ KERNEL(32 * ROUTER_WARPS, 1) announce(ARGUMENTS(AnnounceArgs)) {
         float weight = chosen_weight(logits);
         if (lane_id() < CHOSEN) args.choices[token * CHOSEN + lane_id()] = {experts[lane_id()], weight};
     }
+    __syncthreads();
+    if (thread_id() == 0) {
+        __threadfence_system();
+        *(volatile u32*)&args.signals->announced[token] = args.layer + 1;
+    }
 }
 
-// Adds the CPU's results, which the host wrote before it launched this. Grid: tiles of columns; tokens.
-KERNEL(256, 1) add_results(ARGUMENTS(AddResultsArgs)) {
-    start_next_kernel();
-    int token = blockIdx.y, column = 256 * blockIdx.x + thread_id(), width = args.sink.width;
-    float result = ((const volatile float*)args.results)[token * width + min(column, width - 1)];
+// Puts the step's experts in the table, and leaves a copy of their placements in VRAM. One block, with a thread for each.
+KERNEL(256, 1) take_placements(ARGUMENTS(TakePlacementsArgs)) {
+    __shared__ bool served;
+    if (args.fetch_follows) start_next_kernel();  // the experts' kernels read the table as soon as they start
     await_inputs();
-    for (int stream = 0; column < width && stream < args.sink.streams; stream++) deliver(args.sink, token, stream, column, result);
+    if (thread_id() == 0) served = await_host(args.wait);
+    __syncthreads();
+    for (int word = thread_id(); word < args.count * (int)sizeof(Placement) / 8; word += 256) {
+        ((u64*)args.copy)[word] = served ? ((const volatile u64*)args.placements)[word] : 0;
+    }
+    __syncthreads();
+    Placement mine = args.copy[min(thread_id(), args.count - 1)];
+    UNROLL for (int part = 0; part < 3; part++) {
+        if (thread_id() < args.count && mine.to) args.table[part * args.experts + mine.expert] = mine.to + args.offsets[part];
+    }
+    __threadfence();
+}
+
+// Brings over the experts that the host left to the card. Grid: shares of each expert.
+KERNEL(512, 2) fetch(ARGUMENTS(FetchArgs)) {
+    constexpr int IN_FLIGHT = 6;
+    await_inputs();
+    start_next_kernel();
+    u32 stride = gridDim.x * 512;
+    for (int index = 0; index < args.count && args.placements[index].from; index++) {
+        const uint4* from = (const uint4*)args.placements[index].from;
+        uint4* to = (uint4*)args.placements[index].to;
+        for (u32 first = blockIdx.x * 512 + thread_id(); first < args.pieces; first += IN_FLIGHT * stride) {
+            uint4 pieces[IN_FLIGHT];
+            UNROLL for (int i = 0; i < IN_FLIGHT; i++) {
+                if (first + i * stride < args.pieces) pieces[i] = from[first + i * stride];
+            }
+            UNROLL for (int i = 0; i < IN_FLIGHT; i++) {
+                if (first + i * stride < args.pieces) to[first + i * stride] = pieces[i];
+            }
+        }
+    }
+}
+
+// One warp.
+KERNEL(32, 1) await_results(ARGUMENTS(Wait)) {
+    start_next_kernel();
+    if (thread_id() == 0) await_host(args);
+    await_inputs();
+}
+
+// Adds the CPU's results. Grid: tiles of columns; tokens.
+KERNEL(256, 1) add_results(ARGUMENTS(AddResultsArgs)) {
+    begin_kernel();
+    int token = blockIdx.y, column = 256 * blockIdx.x + thread_id(), width = args.sink.width;
+    if (column >= width) return;
+    float result = ((const volatile float*)args.results)[token * width + column];
+    for (int stream = 0; stream < args.sink.streams; stream++) deliver(args.sink, token, stream, column, result);
 }

@@ -132,6 +132,9 @@ DEVICE void start_next_kernel() {
 
 DEVICE void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
+// Reads pinned memory that the host may be writing.
+DEVICE u64 poll(const u64* address) { return *(const volatile u64*)address; }
+
 // ---- Copies of 16 aligned bytes to shared memory, or of zeros unless `valid`. They land by `await_copies`.
 
 DEVICE void copy16(void* shared, const void* global, bool valid = true) {

@@ -81,6 +81,8 @@ DEVICE u32 warp_sum_bits(u32 value) {
     return value;
 }
 
+DEVICE u64 poll(const u64* address) { return *(const volatile u64*)address; }
+
 // Launches do not overlap, and copies land at once.
 DEVICE void await_inputs() {}
 DEVICE void start_next_kernel() {}

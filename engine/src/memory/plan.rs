@@ -1,7 +1,7 @@
 //! Turns what the user asked for into limits that fit, or into a refusal that says what would help.
 
 use anyhow::{Result, bail, ensure};
-use strata_kernels::backend::{Footprint, KvType, Limits, Offload, PAGE_TOKENS, STREAMING_TOKENS};
+use strata_kernels::backend::{Footprint, KvType, Limits, Offload, PAGE_TOKENS, RUN_AHEAD_POLLS, STREAMING_TOKENS};
 
 use super::ram::UNPINNED_RAM;
 use super::report::mib;
@@ -140,9 +140,11 @@ impl Planning<'_> {
 
     /// With all the room that is left as an expert cache; or with the least that would do, if that is more.
     fn cached(&self, limits: Limits) -> Result<Candidate> {
-        let Settings { cpu_share, threads, pool_tasks, .. } = *self.settings;
+        let Settings { cpu_share, threads, pool_tasks, run_ahead, .. } = *self.settings;
         let (cpu_share, streaming_tokens) = (cpu_share.fixed(), STREAMING_TOKENS);
-        let offload = Offload { pool_bytes: 0, pins: true, streaming_tokens, cpu_share, threads, pool_tasks };
+        let run_ahead_polls = (run_ahead == Some(true)).then_some(RUN_AHEAD_POLLS);
+        let offload =
+            Offload { pool_bytes: 0, pins: true, streaming_tokens, cpu_share, threads, pool_tasks, run_ahead_polls };
         let fixed = (self.footprint_of)(&Limits { offload: Some(offload), ..limits })?;
         let cache = fixed.cache.unwrap_or_default();
         let pool_bytes = self.room.bytes().saturating_sub(fixed.total()).max(cache.least_pool_bytes);

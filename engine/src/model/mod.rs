@@ -40,7 +40,7 @@ impl Model {
         let draft = settings.mtp.as_ref().map(|path| weights.open_draft(path)).transpose()?;
         let blueprint = Blueprint::with_draft(weights, draft.as_ref().filter(|_| settings.spec > 1))?;
         let room = memory::Room::of(device.description(), settings)?;
-        let mut settings = settings.clone();
+        let mut settings = Settings { run_ahead: Some(settings.runs_ahead(device.description())), ..settings.clone() };
         if let Description { architecture: Some(architecture), compiler: Some(compiler), .. } = device.description()
             && let Some((prefill, warning)) =
                 memory::capped_prefill(settings.prefill, architecture, std::env::consts::OS, compiler)

@@ -87,6 +87,10 @@ pub struct Settings {
     #[arg(long, value_name = "N", value_parser = within(1, 65_536))]
     pub pool_tasks: Option<usize>,
 
+    /// With an expert cache, queue each decode step whole [default: on with CUDA on Linux]
+    #[arg(long, value_name = "on|off", value_parser = values::switch)]
+    pub run_ahead: Option<bool>,
+
     /// Conversations served at once
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = within(1, MAX_DECODE_ROWS))]
     pub batch: usize,
@@ -122,6 +126,11 @@ impl Settings {
         self.prefill_equal.unwrap_or(matches!(self.prefill, Prefill::Auto { .. }))
     }
 
+    /// A driver that holds work back, or waits for a kernel, would stall such a step. CUDA on Linux does neither.
+    pub fn runs_ahead(&self, device: &Description) -> bool {
+        self.run_ahead.unwrap_or(device.backend == "cuda" && cfg!(target_os = "linux"))
+    }
+
     /// The route of every chunk of a prompt. The whole prompt's length decides, never a chunk's or what a cache left.
     pub fn route(&self, prompt_tokens: usize) -> Route {
         let fast = prompt_tokens >= self.switch_min_tokens;
@@ -148,6 +157,7 @@ impl Settings {
             "vram_budget_mib": self.vram_budget_mib,
             "cpu_share": self.cpu_share.to_string(),
             "pool_tasks": self.pool_tasks,
+            "run_ahead": limits.offload.is_some_and(|offload| offload.pins && offload.run_ahead_polls.is_some()),
             "batch": limits.sequences,
             "spec": self.spec,
             "mtp": self.mtp.as_ref().filter(|_| self.spec > 1).and_then(|path| path.file_name()).map(|name| name.to_string_lossy()),

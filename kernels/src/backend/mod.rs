@@ -7,7 +7,7 @@ mod sampling;
 use std::ops::Range;
 
 pub use ledger::Ledger;
-pub use offload::{CacheFootprint, Offload, STREAMING_TOKENS, Traffic};
+pub use offload::{CacheFootprint, Offload, RUN_AHEAD_POLLS, STREAMING_TOKENS, Traffic};
 pub use sampling::{Adjustment, Sampling};
 
 use crate::Result;

@@ -5,6 +5,9 @@ use std::ops::{AddAssign, Sub};
 /// A chunk of this many tokens or more streams the absent experts, so its cost is nearly fixed.
 pub const STREAMING_TOKENS: usize = 1024;
 
+/// A look over the link takes one or two microseconds, so a card waits about half a minute for a host that has stalled.
+pub const RUN_AHEAD_POLLS: u32 = 1 << 24;
+
 /// Keeps the routed experts in RAM, with a cache of them in VRAM.
 #[derive(Clone, Copy, Debug)]
 pub struct Offload {
@@ -19,6 +22,8 @@ pub struct Offload {
     pub threads: Option<usize>,
     /// The most tasks that a phase of the CPU's work is cut into.
     pub pool_tasks: Option<usize>,
+    /// Queues a decode step whole, if all experts are pinned. Its kernels look this often for each answer of the host.
+    pub run_ahead_polls: Option<u32>,
 }
 
 /// The sizes of an expert cache.

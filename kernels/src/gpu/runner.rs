@@ -24,8 +24,8 @@ pub struct Runner {
     program: Program,
     kernels: Kernels,
     cache: Option<Cache>,
-    /// A decode step of each row count, captured when it is first needed. The cache's stops cut it into segments.
-    graphs: [Vec<Option<Graph>>; MAX_DECODE_ROWS],
+    /// A decode step of each row count, captured when it is first needed. The cache may cut it into segments.
+    graphs: [Vec<Graph>; MAX_DECODE_ROWS],
     draft_graphs: [Option<Graph>; MAX_DECODE_ROWS],
     /// What the card holds, so that unchanged picks are not sent again.
     picks: Vec<Pick>,
@@ -99,8 +99,12 @@ impl Runner {
     }
 
     fn capture(&mut self, rows: usize) -> Result<()> {
-        for segment in self.graphs[rows - 1].len()..=self.cache.as_ref().map_or(0, Cache::layers) {
-            let mut record = || self.program.lower(&mut Segment::new(&mut self.kernels, segment), Pass::Decode, rows);
+        let segments = self.cache.as_ref().map_or(1, Cache::segments);
+        for segment in self.graphs[rows - 1].len()..segments {
+            let mut record = || match segments {
+                1 => self.program.lower(&mut self.kernels, Pass::Decode, rows),
+                _ => self.program.lower(&mut Segment::new(&mut self.kernels, segment), Pass::Decode, rows),
+            };
             self.graphs[rows - 1].push(self.driver.capture(&mut record)?);
         }
         Ok(())
@@ -108,27 +112,19 @@ impl Runner {
 
     fn run_decode(&mut self, rows: usize) -> Result<()> {
         self.capture(rows)?;
-        for (segment, graph) in self.graphs[rows - 1].iter().enumerate() {
-            match *graph {
-                Some(graph) => self.driver.replay(graph)?,
-                None => self.program.lower(&mut Segment::new(&mut self.kernels, segment), Pass::Decode, rows)?,
-            }
-            match &mut self.cache {
-                Some(cache) if segment < cache.layers() => cache.serve_rows(segment, rows)?,
-                Some(cache) => cache.end_decode()?,
-                None => {}
-            }
+        match &mut self.cache {
+            Some(cache) => cache.decode(&self.graphs[rows - 1], rows),
+            None => self.driver.replay(self.graphs[rows - 1][0]),
         }
-        Ok(())
     }
 
     fn run_draft(&mut self, rows: usize) -> Result<()> {
-        let (graph, mut record) =
-            (&mut self.draft_graphs[rows - 1], || self.program.lower(&mut self.kernels, Pass::Draft, rows));
-        if graph.is_none() {
-            *graph = self.driver.capture(&mut record)?;
-        }
-        graph.map_or_else(record, |graph| self.driver.replay(graph))
+        let graph = match self.draft_graphs[rows - 1] {
+            Some(graph) => graph,
+            None => self.driver.capture(&mut || self.program.lower(&mut self.kernels, Pass::Draft, rows))?,
+        };
+        self.draft_graphs[rows - 1] = Some(graph);
+        self.driver.replay(graph)
     }
 
     /// Sends what a decode or draft step needs to know.

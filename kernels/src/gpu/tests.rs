@@ -2,12 +2,12 @@
 
 use std::process::Command;
 use std::sync::Mutex;
-use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering;
 use std::thread;
 
 use super::cache::tests::*;
 use super::compile::{Compiler, Variant};
-use super::driver::emulator::{Emulator, HostCompiler};
+use super::driver::emulator::{Emulator, Faults, HostCompiler};
 use super::*;
 use crate::Error;
 use crate::conformance::{assert_conforms, assert_same_bits, cases};
@@ -26,11 +26,11 @@ fn card(allowed: Tiers) -> Gpu {
 }
 
 fn emulator(tier: Tier) -> Gpu {
-    emulator_that_pins(tier, Arc::new(usize::MAX.into()))
+    faulty_emulator(tier, Faults::none())
 }
 
-fn emulator_that_pins(tier: Tier, pinnable: Arc<AtomicUsize>) -> Gpu {
-    let connect: Connect = Arc::new(move || Ok(Arc::new(Emulator::new(pinnable.clone()))));
+fn faulty_emulator(tier: Tier, faults: Arc<Faults>) -> Gpu {
+    let connect: Connect = Arc::new(move || Ok(Arc::new(Emulator::new(faults.clone()))));
     Gpu::new("emulator", connect, |architecture| Ok(Toolchain::with(Arc::new(HostCompiler), architecture, tier)))
         .unwrap()
 }
@@ -111,6 +111,14 @@ fn assert_conforms_on_every_core(gpu: &Gpu, prefix: &str) {
     assert_eq!(failures.into_inner().unwrap(), [""; 0]);
 }
 
+fn assert_the_cache_works(run_ahead_polls: Option<u32>) {
+    let (card, models) = (card(Tiers::All), "model/flash_next/Q8_0/repeats,model/flash_next/Q8_0/drafts");
+    let cases = format!("experts/layers/,experts/many/Q8_0/,large/experts/,{models}");
+    assert_the_cache_changes_no_bit(&card, &cases, run_ahead_polls);
+    assert_the_cpu_can_take_misses(&card, "experts/layers/,experts/many/Q8_0/decode", run_ahead_polls);
+    assert_misses_are_counted_and_become_hits(&card, run_ahead_polls);
+}
+
 macro_rules! on_card {
     ($($family:ident),*) => {
         mod card {
@@ -150,17 +158,8 @@ macro_rules! on_card {
 
             #[test]
             #[ignore = "needs an NVIDIA card"]
-            fn expert_cache_changes_no_bit() {
-                let cases = "experts/layers/,experts/many/Q8_0/,large/experts/,model/flash_next/Q8_0/repeats,model/flash_next/Q8_0/drafts";
-                super::assert_the_cache_changes_no_bit(&super::card(super::Tiers::All), cases);
-            }
-
-            #[test]
-            #[ignore = "needs an NVIDIA card"]
-            fn expert_cache_shares_misses_with_the_cpu() {
-                let card = super::card(super::Tiers::All);
-                super::assert_the_cpu_can_take_misses(&card, "experts/layers/,experts/many/Q8_0/decode");
-                super::assert_misses_are_counted_and_become_hits(&card);
+            fn expert_cache_changes_no_bit_and_shares_misses_with_the_cpu() {
+                super::assert_the_cache_works(super::STOPPING);
             }
 
             #[test]
@@ -175,11 +174,21 @@ macro_rules! on_card {
 
 on_card!(embed, project, feed_forward, experts, attention, mix, delta_net, ngram, join, sampling, model, large);
 
-/// Outside `card`, whose tests run side by side.
-#[test]
-#[ignore = "needs an NVIDIA card to itself"]
-fn kernels_and_graphs_fit_their_part_of_a_budget() {
-    assert_the_driver_stays_within_its_estimate(&Gpu::open(Vendor::Cuda, 0, Tiers::All).unwrap());
+/// Apart from `card`, whose tests may run side by side.
+mod card_alone {
+    use super::*;
+
+    #[test]
+    #[ignore = "needs an NVIDIA card to itself"]
+    fn kernels_and_graphs_fit_their_part_of_a_budget() {
+        assert_the_driver_stays_within_its_estimate(&Gpu::open(Vendor::Cuda, 0, Tiers::All).unwrap());
+    }
+
+    #[test]
+    #[ignore = "needs an NVIDIA card to itself"]
+    fn steps_that_run_ahead_change_no_bit_and_share_misses_with_the_cpu() {
+        assert_the_cache_works(RUNNING_AHEAD);
+    }
 }
 
 /// The emulated kernels keep their state in statics.
@@ -215,17 +224,30 @@ fn emulated_portable_tier_runs_whole_models() {
 fn emulated_expert_cache_changes_no_bit_and_shares_misses_with_the_cpu() {
     let _alone = ONE_EMULATION.lock();
     let (gpu, cases) = (emulator(Tier::Matrix), std::env::var("STRATA_CASES").unwrap_or("experts/layers/Q8_0".into()));
-    assert_the_cache_changes_no_bit(&gpu, &cases);
-    assert_the_cpu_can_take_misses(&gpu, &cases);
-    assert_misses_are_counted_and_become_hits(&gpu);
+    for run_ahead_polls in [STOPPING, RUNNING_AHEAD] {
+        assert_the_cache_changes_no_bit(&gpu, &cases, run_ahead_polls);
+        assert_the_cpu_can_take_misses(&gpu, &cases, run_ahead_polls);
+        assert_misses_are_counted_and_become_hits(&gpu, run_ahead_polls);
+    }
+}
+
+#[test]
+#[ignore = "needs a C++ compiler and some minutes"]
+fn emulated_steps_that_run_ahead_end_when_either_side_fails() {
+    let (_alone, faults) = (ONE_EMULATION.lock(), Faults::none());
+    let gpu = faulty_emulator(Tier::Matrix, faults.clone());
+    let error = error_of_a_spoiled_step(&gpu, 10, |on| faults.graphs_block.store(on, Ordering::Relaxed));
+    assert!(error.ends_with("use --run-ahead off"), "{error}");
+    let error = error_of_a_spoiled_step(&gpu, u32::MAX, |on| faults.copy_lane_fails.store(on, Ordering::Relaxed));
+    assert_eq!(error, "the transfer failed");
 }
 
 #[test]
 #[ignore = "needs a C++ compiler and some minutes"]
 fn emulated_layers_that_the_system_will_not_pin_change_no_bit() {
-    let (_alone, pinnable) = (ONE_EMULATION.lock(), Arc::new(AtomicUsize::new(0)));
-    let scarce = emulator_that_pins(Tier::Matrix, pinnable.clone());
-    assert_a_refused_pin_changes_no_bit(&emulator(Tier::Matrix), &scarce, &pinnable);
+    let (_alone, faults) = (ONE_EMULATION.lock(), Faults::none());
+    let scarce = faulty_emulator(Tier::Matrix, faults.clone());
+    assert_a_refused_pin_changes_no_bit(&emulator(Tier::Matrix), &scarce, &faults.pinnable);
 }
 
 #[test]

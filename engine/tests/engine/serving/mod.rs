@@ -1,6 +1,7 @@
 //! `strata serve` and `strata run`, as clients meet them: the real binary, on a tiny random model unless said otherwise.
 
 mod bad_input;
+mod expert_cache;
 mod lifecycle;
 mod real_model;
 mod reasoning;

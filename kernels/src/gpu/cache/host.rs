@@ -41,6 +41,11 @@ impl Home {
         self.pinned.is_some()
     }
 
+    /// Where kernels can read the whole expert.
+    pub fn pinned_address(&self, expert: usize) -> Option<Address> {
+        self.pinned.as_ref().map(|pinned| pinned[expert * self.shape.bytes..].as_ptr() as Address)
+    }
+
     fn pin(&mut self, driver: &Arc<dyn Driver>) -> Result<()> {
         let LayerShape { experts, offsets, bytes: stride, .. } = self.shape;
         let (address, length) = (driver.allocate_pinned(experts * stride)?, experts * stride);

@@ -20,7 +20,7 @@ pub struct LayerShape {
 }
 
 impl LayerShape {
-    fn of(op: &Experts) -> LayerShape {
+    pub fn of(op: &Experts) -> LayerShape {
         let Gated { gate, up, down } = &op.routed;
         let [gate, up, down] = [gate, up, down].map(|stack| stack.expert_bytes().next_multiple_of(ALIGNMENT));
         LayerShape {

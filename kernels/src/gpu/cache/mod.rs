@@ -1,8 +1,10 @@
 //! The expert cache: all routed experts in RAM, the hottest in slots of VRAM. `docs/memory.md` explains it.
 //!
-//! Kernels find an expert through a table of addresses. A step stops after each router, and goes on once every expert
+//! Kernels find an expert through a table of addresses. A step waits after each router, and goes on once every expert
 //! that was chosen has its address and is on its way there. So no result depends on what the slots hold.
 
+mod decode;
+mod handshake;
 mod host;
 mod layout;
 mod policy;
@@ -13,20 +15,17 @@ pub mod tests;
 use std::ops::Range;
 use std::sync::Arc;
 
-pub use layout::{Layout, cached_ops};
+pub use layout::{LayerShape, Layout, cached_ops};
 pub use policy::Residents;
 
 use super::driver::{Address, Driver, Lane};
 use super::lower::{CacheRegions, Mailbox};
 use crate::backend::{MAX_DECODE_ROWS, Offload, Traffic};
-use crate::cpu::Assignment;
 use crate::network::{Experts, Network, Norm};
 use crate::{Error, Result};
+use handshake::Handshake;
 use host::Home;
 use sharing::Sharing;
-
-/// A layer that is not pinned promotes an expert only once in this many decode steps, since the host waits for it.
-const UNPINNED_PROMOTION_STEPS: usize = 8;
 
 struct Layer {
     home: Home,
@@ -35,10 +34,8 @@ struct Layer {
     residents: Residents,
     first_slot: Address,
     row_bytes: usize,
-    /// `[3, experts]`, as the card has it unless `changed`. Only the entries of a step's experts are kept right.
-    table: Vec<Address>,
-    table_address: Address,
-    changed: bool,
+    /// `[3, experts]` addresses on the card. Only the entries of a step's experts are kept right.
+    table: Address,
 }
 
 impl Layer {
@@ -50,28 +47,8 @@ impl Layer {
         self.residents.fill().into_iter().map(|(expert, slot)| (expert, self.slot_address(slot))).collect()
     }
 
-    fn point_matrices(&mut self, expert: usize, addresses: [Address; 3]) {
-        for (entry, address) in self.table[expert..].iter_mut().step_by(self.home.shape.experts).zip(addresses) {
-            self.changed |= std::mem::replace(entry, address) != address;
-        }
-    }
-
-    fn point(&mut self, expert: usize, address: Address) {
-        self.point_matrices(expert, self.home.shape.offsets.map(|offset| address + offset as Address));
-    }
-
-    /// Points the step's resident experts at their slots, and sends the table. The compute lane is idle.
-    fn send_table(&mut self, driver: &dyn Driver) -> Result<()> {
-        for expert in self.residents.wanted().collect::<Vec<_>>() {
-            if let Some(slot) = self.residents.slot(expert) {
-                self.point(expert, self.slot_address(slot));
-            }
-        }
-        if !std::mem::take(&mut self.changed) {
-            return Ok(());
-        }
-        // SAFETY: the region was placed with three addresses for each expert.
-        unsafe { driver.copy_in(self.table_address, bytemuck::cast_slice(&self.table)) }
+    fn wanted_residents(&self) -> impl Iterator<Item = (usize, Address)> + use<'_> {
+        self.residents.wanted().filter_map(|expert| Some((expert, self.slot_address(self.residents.slot(expert)?))))
     }
 }
 
@@ -80,9 +57,11 @@ pub struct Cache {
     layout: Layout,
     layers: Vec<Layer>,
     pool: Address,
-    /// A matrix of zeros, which stands in for the experts that the CPU takes.
+    /// An expert of zeros, which stands in for those that the CPU takes.
     zeros: Address,
     mailbox: Mailbox,
+    handshake: Handshake,
+    runs_ahead: bool,
     sharing: Option<Sharing>,
     /// In the pool, for the step at hand.
     landing: Range<usize>,
@@ -102,34 +81,45 @@ impl Cache {
         if offload.pins {
             host::pin_all(&mut homes, &driver);
         }
+        let runs_ahead = offload.run_ahead_polls.is_some() && homes.iter().all(Home::is_pinned);
         // SAFETY: the least pool, which the caller has checked for, holds any one expert, and is still unused.
-        let share = || unsafe { Sharing::new(offload, &homes, &*driver, pool) };
+        let share = || unsafe { Sharing::new(offload, runs_ahead, &homes, &*driver, pool) };
         let sharing = mailbox.serves_cpu().then(share).transpose()?;
         let layer = |(index, (home, op)): (usize, (Home, &Experts))| Layer {
             norm: op.input.norm.clone(),
             residents: Residents::new(home.shape.experts),
             first_slot: pool + layout.column(index) as Address,
             row_bytes: layout.row_bytes(),
-            table: vec![zeros; 3 * home.shape.experts],
-            table_address: tables[index],
-            changed: true,
+            table: tables[index],
             home,
         };
         let layers = homes.into_iter().zip(ops()).enumerate().map(layer).collect();
-        let (landing, landed, traffic) = Default::default();
-        let mut cache =
-            Cache { driver, layout, layers, pool, zeros, mailbox, sharing, landing, landed, decode_steps: 0, traffic };
+        // SAFETY: the mailbox belongs to the driver, which the cache keeps.
+        let handshake = unsafe { Handshake::new(mailbox.signals) };
+        let (landing, landed, decode_steps, traffic) = Default::default();
+        let mut cache = Cache {
+            driver,
+            layout,
+            layers,
+            pool,
+            zeros,
+            mailbox,
+            handshake,
+            runs_ahead,
+            sharing,
+            landing,
+            landed,
+            decode_steps,
+            traffic,
+        };
         cache.make_room(MAX_DECODE_ROWS, 0)?;
         for index in 0..cache.layers.len() {
             let moves = cache.layers[index].fill();
             cache.fetch(index, Lane::Compute, &moves)?;
+            cache.send_table(index)?;
         }
         cache.driver.synchronize()?;
         Ok(cache)
-    }
-
-    pub fn layers(&self) -> usize {
-        self.layers.len()
     }
 
     /// Lends or takes back slots, for steps of `tokens`. Gives the address of their scratch.
@@ -158,8 +148,8 @@ impl Cache {
         Ok((moves.len() * home.shape.bytes) as u64)
     }
 
-    /// Fetches a step's misses ahead of its kernels: to slots if they are hot enough, or else to the landing zone.
-    fn fetch_misses(&mut self, index: usize, misses: &[usize]) -> Result<u64> {
+    /// Addresses for a step's misses: slots if they are hot enough, or else the landing zone.
+    fn find_room(&mut self, index: usize, misses: &[usize]) -> Vec<(usize, Address)> {
         let (layer, mut moves, mut passing) = (&mut self.layers[index], Vec::new(), Vec::new());
         for &expert in misses {
             match layer.residents.admit(expert) {
@@ -170,68 +160,23 @@ impl Cache {
         passing.sort_unstable();
         let span = layout::ring_span(&self.landing, 0, passing.len() * layer.home.shape.bytes);
         self.landed = places(passing, self.pool, span, layer.home.shape.bytes);
-        self.landed.iter().for_each(|&(expert, address)| layer.point(expert, address));
-        layer.send_table(&*self.driver)?;
         moves.extend(&self.landed);
-        self.fetch(index, Lane::Compute, &moves)
+        moves
     }
 
-    /// Waits for a layer's router, and sees to the experts that the `rows` of a decode step chose.
-    pub fn serve_rows(&mut self, index: usize, rows: usize) -> Result<()> {
-        self.driver.synchronize()?;
-        let (mailbox, layer) = (self.mailbox, &mut self.layers[index]);
-        let (shape, stacks) = (layer.home.shape, &layer.home.stacks);
-        let (columns, outputs) = (stacks.gate.columns, stacks.down.rows);
-        // SAFETY: the mailbox is sized for any layer and step, and no kernel runs until this function has returned.
-        let choices = unsafe { mailbox.choices.on_host(rows * shape.chosen) };
-        let mut counts = vec![0; shape.experts];
-        choices.iter().for_each(|choice| counts[choice.expert as usize] += 1);
-        layer.residents.observe(&counts, rows);
-
-        // The link takes the hottest misses, since those may stay.
-        let misses = layer.residents.misses();
-        let taken = self.sharing.as_ref().map_or(0, |sharing| sharing.taken(index, misses.len()));
-        let (for_link, for_cpu) = misses.split_at(misses.len() - taken);
-        for_cpu.iter().for_each(|&expert| layer.point_matrices(expert, [self.zeros; 3]));
-        self.traffic.hits += (layer.residents.wanted().count() - misses.len()) as u64;
-        self.traffic.link_misses += for_link.len() as u64;
-        self.traffic.cpu_misses += for_cpu.len() as u64;
-        self.traffic.decode_bytes += self.fetch_misses(index, for_link)?;
-        self.promote(index)?;
-
-        let Some(sharing) = &mut self.sharing else { return Ok(()) };
-        let assignments_of = |&expert: &usize| {
-            let own = choices.iter().enumerate().filter(move |(_, choice)| choice.expert as usize == expert);
-            own.map(move |(at, choice)| Assignment { expert, token: (at / shape.chosen) as u32, weight: choice.weight })
-        };
-        let (layer, work) = (&self.layers[index], for_cpu.iter().flat_map(assignments_of).collect::<Vec<_>>());
-        // SAFETY: as above.
-        let (inputs, results) =
-            unsafe { (mailbox.inputs.on_host(rows * columns), mailbox.results.on_host(rows * outputs)) };
-        sharing.workers.run(&layer.home.stacks, layer.norm.as_ref(), inputs, &work, results);
-        Ok(())
-    }
-
-    /// The link is idle while the dense weights are multiplied, which is about long enough for one expert.
-    fn promote(&mut self, index: usize) -> Result<()> {
-        if !self.layers[index].home.is_pinned() && !(self.decode_steps + index).is_multiple_of(UNPINNED_PROMOTION_STEPS)
-        {
-            return Ok(());
-        }
-        let Some((expert, slot)) = self.layers[index].residents.promote() else { return Ok(()) };
-        self.driver.order(Lane::Compute, Lane::Copy)?;
-        self.traffic.decode_bytes +=
-            self.fetch(index, Lane::Copy, &[(expert, self.layers[index].slot_address(slot))])?;
-        Ok(())
-    }
-
-    /// Whatever follows a decode step finds the experts that it promoted.
-    pub fn end_decode(&mut self) -> Result<()> {
-        self.decode_steps += 1;
-        self.driver.order(Lane::Copy, Lane::Compute)
+    /// Points the experts that a chunk wants at their slots or the landing zone, and the others at zeros.
+    fn send_table(&self, index: usize) -> Result<()> {
+        let layer = &self.layers[index];
+        let mut starts = vec![self.zeros; layer.home.shape.experts];
+        layer.wanted_residents().chain(self.landed.iter().copied()).for_each(|(expert, start)| starts[expert] = start);
+        let matrices = |&offset: &usize| starts.iter().map(move |start| start + offset as Address);
+        let table: Vec<_> = layer.home.shape.offsets.iter().flat_map(matrices).collect();
+        // SAFETY: the region was placed with three addresses for each expert.
+        unsafe { self.driver.copy_in(layer.table, bytemuck::cast_slice(&table)) }
     }
 
     pub fn begin_chunk(&mut self, tokens: usize) -> Result<()> {
+        self.handshake.check()?;
         if !self.layout.streams(tokens) {
             return Ok(());
         }
@@ -246,12 +191,13 @@ impl Cache {
         // SAFETY: the mailbox is sized for any layer, and no kernel runs.
         layer.residents.observe(unsafe { self.mailbox.counts.on_host(layer.home.shape.experts) }, tokens);
         if self.layout.streams(tokens) {
-            self.landed.iter().for_each(|&(expert, address)| layer.point(expert, address));
-            layer.send_table(&*self.driver)?;
+            self.send_table(index)?;
             return self.driver.order(Lane::Copy, Lane::Compute);
         }
         let misses = layer.residents.misses();
-        self.traffic.prompt_bytes += self.fetch_misses(index, &misses)?;
+        let moves = self.find_room(index, &misses);
+        self.send_table(index)?;
+        self.traffic.prompt_bytes += self.fetch(index, Lane::Compute, &moves)?;
         Ok(())
     }
 

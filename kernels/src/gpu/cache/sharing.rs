@@ -12,23 +12,30 @@ use crate::gpu::driver::{Address, Driver, Lane};
 const TRIAL_EXPERTS: usize = 3;
 const TRIAL_ROUNDS: usize = 5;
 
-/// What starting costs the CPU, in experts: it begins only once the link's copies are queued, and must gather its threads.
+/// What starting costs the CPU, in experts, unless the step runs ahead: it begins only once the link's copies are queued.
 const CPU_START: f32 = 0.5;
 
 pub struct Sharing {
     pub workers: ExpertWorkers,
     /// By layer, since formats differ in what they cost the CPU.
     shares: Vec<f32>,
-    measured: bool,
+    /// What starting costs the CPU, if the shares were measured.
+    start: Option<f32>,
 }
 
 impl Sharing {
     /// # Safety
     /// `spare` has room for any one expert, and nothing uses it.
-    pub unsafe fn new(offload: &Offload, homes: &[Home], driver: &dyn Driver, spare: Address) -> Result<Sharing> {
+    pub unsafe fn new(
+        offload: &Offload,
+        runs_ahead: bool,
+        homes: &[Home],
+        driver: &dyn Driver,
+        spare: Address,
+    ) -> Result<Sharing> {
         let mut workers = ExpertWorkers::new(offload.threads, offload.pool_tasks)?;
         if let Some(share) = offload.cpu_share {
-            return Ok(Sharing { workers, shares: vec![share; homes.len()], measured: false });
+            return Ok(Sharing { workers, shares: vec![share; homes.len()], start: None });
         }
         // Each layer's best times, on the link and on the CPU. Every round takes other experts, which no cache holds.
         let mut best = vec![[Duration::MAX; 2]; homes.len()];
@@ -58,20 +65,20 @@ impl Sharing {
         tracing::info!(
             "experts: the link moves {link:.1} GB/s, the CPU multiplies {cpu:.1} GB/s and takes about {percent:.0}% of misses"
         );
-        Ok(Sharing { workers, shares, measured: true })
+        Ok(Sharing { workers, shares, start: Some(if runs_ahead { 0.0 } else { CPU_START }) })
     }
 
     /// How many of a layer's misses the CPU takes.
     pub fn taken(&self, layer: usize, misses: usize) -> usize {
         let share = self.shares[layer];
-        if self.measured { quickest_split(share, misses) } else { (share * misses as f32).round() as usize }
+        self.start.map_or((share * misses as f32).round() as usize, |start| quickest_split(share, start, misses))
     }
 }
 
 /// An expert takes the link `share` of some time, and the CPU the rest. Ties go to the link, whose experts may stay.
-fn quickest_split(share: f32, misses: usize) -> usize {
+fn quickest_split(share: f32, start: f32, misses: usize) -> usize {
     let time = |taken: usize| {
-        let cpu = if taken == 0 { 0.0 } else { (1.0 - share) * (taken as f32 + CPU_START) };
+        let cpu = if taken == 0 { 0.0 } else { (1.0 - share) * (taken as f32 + start) };
         cpu.max(share * (misses - taken) as f32)
     };
     (0..=misses).min_by(|&a, &b| time(a).total_cmp(&time(b))).unwrap_or(0)
@@ -88,7 +95,7 @@ mod tests {
 
     #[test]
     fn a_lone_miss_goes_to_the_cpu_only_if_that_is_much_faster() {
-        let splits = |share| [0, 1, 2, 3, 4, 10].map(|misses| quickest_split(share, misses));
+        let splits = |share| [0, 1, 2, 3, 4, 10].map(|misses| quickest_split(share, CPU_START, misses));
         assert_eq!(splits(0.51), [0, 0, 1, 1, 2, 5]);
         assert_eq!(splits(0.75), [0, 1, 2, 2, 3, 8]);
         assert_eq!((splits(0.0), splits(1.0)), ([0; 6], [0, 1, 2, 3, 4, 10]));

@@ -4,7 +4,8 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use crate::Result;
 use crate::backend::{
-    Backend, Chunk, Description, Device, Footprint, Limits, MAX_DECODE_ROWS, Offload, Route, Row, Sampling,
+    Backend, Chunk, Description, Device, Footprint, Limits, MAX_DECODE_ROWS, Offload, RUN_AHEAD_POLLS, Route, Row,
+    Sampling,
 };
 use crate::conformance::{assert_conforms, assert_same_bits, example};
 use crate::gpu::{CODE_BYTES, Gpu};
@@ -16,7 +17,13 @@ struct Cached<'a> {
     spare: f64,
     pins: bool,
     cpu_share: Option<f32>,
+    run_ahead_polls: Option<u32>,
 }
+
+/// For `run_ahead_polls`. A step that runs ahead needs the card to itself: another thread's call could wait for it,
+/// and hold up the host's.
+pub const RUNNING_AHEAD: Option<u32> = Some(RUN_AHEAD_POLLS);
+pub const STOPPING: Option<u32> = None;
 
 impl Device for Cached<'_> {
     fn description(&self) -> &Description {
@@ -35,9 +42,16 @@ impl Device for Cached<'_> {
 
 impl Cached<'_> {
     fn limits(&self, network: &Network, limits: Limits) -> Result<Limits> {
-        let Cached { pins, cpu_share, .. } = *self;
-        let offload =
-            Offload { pool_bytes: 0, pins, streaming_tokens: 32, cpu_share, threads: Some(2), pool_tasks: Some(3) };
+        let Cached { pins, cpu_share, run_ahead_polls, .. } = *self;
+        let offload = Offload {
+            pool_bytes: 0,
+            pins,
+            streaming_tokens: 32,
+            cpu_share,
+            threads: Some(2),
+            pool_tasks: Some(3),
+            run_ahead_polls,
+        };
         let sizes = self.gpu.footprint(network, &Limits { offload: Some(offload), ..limits })?.cache.unwrap();
         let pool_bytes = sizes.least_pool_bytes + (self.spare * sizes.host_bytes as f64) as usize;
         Ok(Limits { offload: Some(Offload { pool_bytes, ..offload }), ..limits })
@@ -45,12 +59,13 @@ impl Cached<'_> {
 }
 
 /// `prefixes` name cases, separated by commas.
-pub fn assert_the_cache_changes_no_bit(gpu: &Gpu, prefixes: &str) {
+pub fn assert_the_cache_changes_no_bit(gpu: &Gpu, prefixes: &str, run_ahead_polls: Option<u32>) {
     let cached = [(0.0, true), (0.3, true), (0.3, false), (1.0, true)].map(|(spare, pins)| Cached {
         gpu,
         spare,
         pins,
         cpu_share: Some(0.0),
+        run_ahead_polls,
     });
     let others = cached.each_ref().map(|cached| cached as &dyn Device);
     prefixes.split(',').for_each(|prefix| assert_same_bits(gpu, &others, prefix));
@@ -86,25 +101,25 @@ impl Device for OneByteShort<'_> {
 
 /// `pinnable` is what the system will still pin for `scarce`.
 pub fn assert_a_refused_pin_changes_no_bit(gpu: &Gpu, scarce: &Gpu, pinnable: &AtomicUsize) {
-    let cached = Cached { gpu: scarce, spare: 0.3, pins: true, cpu_share: Some(0.0) };
+    let cached = Cached { gpu: scarce, spare: 0.3, pins: true, cpu_share: Some(0.0), run_ahead_polls: RUNNING_AHEAD };
     assert_same_bits(gpu, &[&OneByteShort { cached, pinnable }], "experts/layers/Q8_0");
 }
 
-pub fn assert_the_cpu_can_take_misses(gpu: &Gpu, prefixes: &str) {
+pub fn assert_the_cpu_can_take_misses(gpu: &Gpu, prefixes: &str, run_ahead_polls: Option<u32>) {
     for (cpu_share, pins) in [(Some(1.0), false), (Some(0.5), true), (None, true)] {
-        prefixes
-            .split(',')
-            .for_each(|prefix| drop(assert_conforms(&Cached { gpu, spare: 0.0, pins, cpu_share }, prefix)));
+        prefixes.split(',').for_each(|prefix| {
+            drop(assert_conforms(&Cached { gpu, spare: 0.0, pins, cpu_share, run_ahead_polls }, prefix))
+        });
     }
 }
 
 /// The same token again and again, after a chunk that borrowed every slot.
-pub fn assert_misses_are_counted_and_become_hits(gpu: &Gpu) {
+pub fn assert_misses_are_counted_and_become_hits(gpu: &Gpu, run_ahead_polls: Option<u32>) {
     let (network, limits) = example("experts/layers/Q8_0");
     let inputs: Vec<_> =
         super::cached_ops(&network).map(|(_, op)| (op.input.buffer, op.router.columns, op.chosen)).collect();
     let uses = inputs.iter().map(|&(_, _, chosen)| chosen as u64).sum::<u64>();
-    let cached = Cached { gpu, spare: 0.0, pins: true, cpu_share: Some(0.5) };
+    let cached = Cached { gpu, spare: 0.0, pins: true, cpu_share: Some(0.5), run_ahead_polls };
     let host_bytes = cached.footprint(&network, &limits).unwrap().cache.unwrap().host_bytes;
     let mut backend = cached.load(network, limits).unwrap();
     let feed = |backend: &mut dyn Backend, rows: usize| {
@@ -126,13 +141,40 @@ pub fn assert_misses_are_counted_and_become_hits(gpu: &Gpu) {
     assert_eq!((steps[3].hits, steps[3].misses(), steps[3].decode_bytes), (uses, 0, 0));
 }
 
+/// The error of a decode step with the fault that `spoil` turns on. Nothing runs after it, or hangs.
+pub fn error_of_a_spoiled_step(gpu: &Gpu, polls: u32, spoil: impl Fn(bool)) -> String {
+    let (network, limits) = example("experts/layers/Q8_0");
+    let inputs: Vec<_> = super::cached_ops(&network).map(|(_, op)| (op.input.buffer, op.router.columns)).collect();
+    let cached = Cached { gpu, spare: 0.0, pins: true, cpu_share: Some(1.0), run_ahead_polls: Some(polls) };
+    let mut backend = cached.load(network, limits).unwrap();
+    let feed = |backend: &mut dyn Backend, rows: usize| {
+        inputs.iter().for_each(|&(buffer, width)| backend.write(buffer, &vec![0.5; rows * width]).unwrap());
+    };
+    let step = |backend: &mut dyn Backend, position: usize| {
+        feed(backend, 1);
+        backend
+            .decode(&[Row { sequence: 0, position, token: 0 }], &[Sampling::GREEDY])
+            .map_err(|error| error.to_string())
+    };
+    // This borrows every slot, so that the step has experts to promote.
+    let chunk = Chunk { sequence: 0, start: 0, tokens: &vec![0; limits.chunk], route: Route::default() };
+    feed(&mut *backend, limits.chunk);
+    backend.prompt(&chunk).unwrap();
+    spoil(true);
+    let error = step(&mut *backend, 0).unwrap_err();
+    spoil(false);
+    assert!(step(&mut *backend, 1).unwrap_err().contains("lost each other"));
+    assert!(backend.prompt(&chunk).unwrap_err().to_string().contains("lost each other"));
+    error
+}
+
 /// A deep model has a graph for each layer and count of rows. Nothing else may use the card meanwhile.
 pub fn assert_the_driver_stays_within_its_estimate(gpu: &Gpu) {
     let (mut network, limits) = example("model/flash_next/Q8_0/turn");
     // The last attention block and the experts, each after its mixer.
     let layer = network.body[network.body.len() - 6..].to_vec();
     (1..48).for_each(|_| network.body.extend(layer.iter().cloned()));
-    let cached = Cached { gpu, spare: 0.3, pins: true, cpu_share: Some(0.5) };
+    let cached = Cached { gpu, spare: 0.3, pins: true, cpu_share: Some(0.5), run_ahead_polls: STOPPING };
     let (planned, free) = (cached.footprint(&network, &limits).unwrap().total(), gpu.driver.free_bytes().unwrap());
     let mut backend = cached.load(network, limits).unwrap();
     backend.map_pages(0, &[0]).unwrap();

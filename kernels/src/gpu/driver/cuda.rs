@@ -251,7 +251,7 @@ impl Driver for Cuda {
         unsafe { call!(cuLaunchKernelEx(&config, function.0 as sys::CUfunction, parameters.as_mut_ptr(), null_mut())) }
     }
 
-    fn capture(&self, record: &mut dyn FnMut() -> Result<()>) -> Result<Option<Graph>> {
+    fn capture(&self, record: &mut dyn FnMut() -> Result<()>) -> Result<Graph> {
         self.bind()?;
         let (mut graph, mut executable) = (null_mut(), null_mut());
         // SAFETY: the stream is ours, the capture is ended on every path, and the out-pointers are to locals.
@@ -267,7 +267,7 @@ impl Driver for Cuda {
             built?;
         }
         self.own(Owned::Graph(executable as usize));
-        Ok(Some(Graph(executable as usize)))
+        Ok(Graph(executable as usize))
     }
 
     fn replay(&self, graph: Graph) -> Result<()> {
@@ -280,6 +280,15 @@ impl Driver for Cuda {
         self.bind()?;
         // SAFETY: the stream is ours.
         unsafe { call!(cuStreamSynchronize(self.stream)) }
+    }
+
+    fn is_idle(&self) -> Result<bool> {
+        self.bind()?;
+        // SAFETY: the stream is ours.
+        match unsafe { sys::cuStreamQuery(self.stream) } {
+            CUresult::CUDA_ERROR_NOT_READY => Ok(false),
+            status => status.result().map(|()| true).map_err(|error| describe("cuStreamQuery", error)),
+        }
     }
 }
 

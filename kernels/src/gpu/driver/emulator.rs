@@ -3,8 +3,9 @@
 use std::alloc::{self, Layout};
 use std::ffi::c_void;
 use std::process::Command;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
+use std::thread::{self, JoinHandle};
 use std::{fs, ptr};
 
 use libloading::Library;
@@ -45,6 +46,36 @@ impl Compiler for HostCompiler {
     }
 }
 
+/// What a test can make the system and the driver do wrong.
+#[derive(Default)]
+pub struct Faults {
+    /// The bytes that the system will still pin.
+    pub pinnable: AtomicUsize,
+    /// A graph has ended when its launch returns, as under some profilers.
+    pub graphs_block: AtomicBool,
+    pub copy_lane_fails: AtomicBool,
+}
+
+impl Faults {
+    pub fn none() -> Arc<Faults> {
+        Arc::new(Faults { pinnable: usize::MAX.into(), ..Faults::default() })
+    }
+}
+
+struct Launch {
+    entry: Entry,
+    shape: Shape,
+    arguments: Vec<u64>,
+}
+
+impl Launch {
+    fn run(&self) {
+        let Shape { grid, threads, shared, .. } = self.shape;
+        // SAFETY: the entry's library is still loaded, and the caller of `launch` vouched for the arguments.
+        unsafe { (self.entry)(grid.as_ptr(), threads, shared, self.arguments.as_ptr().cast()) };
+    }
+}
+
 pub struct Emulator {
     card: Card,
     allocations: Mutex<Vec<(Address, Layout)>>,
@@ -52,16 +83,21 @@ pub struct Emulator {
     libraries: Mutex<Vec<(Library, tempfile::TempPath)>>,
     /// The copy lane's bytes, which arrive only when they are waited for.
     in_flight: Mutex<Vec<(Address, Vec<u8>)>>,
-    /// The bytes that the system will still pin.
-    pinnable: Arc<AtomicUsize>,
+    /// Each kernel, with the bytes of its arguments.
+    functions: Mutex<Vec<(Entry, usize)>>,
+    recording: Mutex<Option<Vec<Launch>>>,
+    graphs: Mutex<Vec<Arc<Vec<Launch>>>>,
+    /// A graph runs beside the host. All else on the compute lane waits for it, and then runs at once.
+    running: Mutex<Option<JoinHandle<()>>>,
+    faults: Arc<Faults>,
 }
 
 impl Emulator {
-    pub fn new(pinnable: Arc<AtomicUsize>) -> Emulator {
+    pub fn new(faults: Arc<Faults>) -> Emulator {
         let [name, architecture, runtime] = ["emulator", "host", "none"].map(String::from);
         let card = Card { name, architecture, runtime, processors: 4, unified_memory: false };
-        let (allocations, libraries, in_flight) = Default::default();
-        Emulator { card, allocations, libraries, in_flight, pinnable }
+        let (allocations, libraries, in_flight, functions, recording, graphs, running) = Default::default();
+        Emulator { card, allocations, libraries, in_flight, functions, recording, graphs, running, faults }
     }
 }
 
@@ -93,7 +129,8 @@ impl Driver for Emulator {
     }
 
     fn allocate_pinned(&self, bytes: usize) -> Result<Address> {
-        let taken = self.pinnable.try_update(Ordering::Relaxed, Ordering::Relaxed, |left| left.checked_sub(bytes));
+        let taken =
+            self.faults.pinnable.try_update(Ordering::Relaxed, Ordering::Relaxed, |left| left.checked_sub(bytes));
         taken.map_err(|_| Error::Device("no more memory can be pinned".into()))?;
         self.allocate(bytes)
     }
@@ -108,10 +145,13 @@ impl Driver for Emulator {
     }
 
     fn function(&self, module: Module, entry: &str) -> Result<Function> {
-        let libraries = self.libraries.lock().unwrap();
-        // SAFETY: `EMULATE` defines the symbol with this type.
-        let symbol = unsafe { libraries[module.0].0.get::<Entry>(format!("emulate_{entry}").as_bytes()) }.unwrap();
-        Ok(Function(*symbol as usize))
+        let (library, mut functions) = (&self.libraries.lock().unwrap()[module.0].0, self.functions.lock().unwrap());
+        // SAFETY: `EMULATE` defines the symbols with these types.
+        functions.push(unsafe {
+            let bytes = **library.get::<*const usize>(format!("argument_bytes_{entry}").as_bytes()).unwrap();
+            (*library.get::<Entry>(format!("emulate_{entry}").as_bytes()).unwrap(), bytes)
+        });
+        Ok(Function(functions.len() - 1))
     }
 
     unsafe fn copy_in(&self, to: Address, from: &[u8]) -> Result<()> {
@@ -125,6 +165,9 @@ impl Driver for Emulator {
             // SAFETY: the caller vouches for `to`.
             return unsafe { self.copy_in(to, from) };
         }
+        if self.faults.copy_lane_fails.load(Ordering::Relaxed) {
+            return Err(Error::Device("the transfer failed".into()));
+        }
         self.in_flight.lock().unwrap().push((to, from.to_vec()));
         // SAFETY: as above.
         unsafe { (to as *mut u8).write_bytes(0xFF, from.len()) };
@@ -133,7 +176,7 @@ impl Driver for Emulator {
 
     fn order(&self, earlier: Lane, _later: Lane) -> Result<()> {
         if earlier == Lane::Compute {
-            return Ok(());
+            return self.synchronize();
         }
         // SAFETY: the callers of `send` vouched for these addresses.
         self.in_flight.lock().unwrap().drain(..).try_for_each(|(to, bytes)| unsafe { self.copy_in(to, &bytes) })
@@ -150,34 +193,52 @@ impl Driver for Emulator {
     }
 
     unsafe fn copy(&self, to: Address, from: Address, bytes: usize) -> Result<()> {
+        self.synchronize()?;
         // SAFETY: the caller vouches for both ranges, and addresses are the host's.
         unsafe { ptr::copy_nonoverlapping(from as *const u8, to as *mut u8, bytes) };
         Ok(())
     }
 
     unsafe fn launch(&self, function: Function, shape: Shape, arguments: *const c_void) -> Result<()> {
-        // SAFETY: `function` came from an `Entry` of a library that is still loaded; the caller vouches for the rest.
-        unsafe {
-            std::mem::transmute::<usize, Entry>(function.0)(shape.grid.as_ptr(), shape.threads, shape.shared, arguments)
-        };
+        let (entry, bytes) = self.functions.lock().unwrap()[function.0];
+        let mut launch = Launch { entry, shape, arguments: vec![0; bytes.div_ceil(8)] };
+        // SAFETY: the caller vouches that `arguments` is the kernel's parameter.
+        unsafe { ptr::copy_nonoverlapping(arguments.cast::<u8>(), launch.arguments.as_mut_ptr().cast(), bytes) };
+        match &mut *self.recording.lock().unwrap() {
+            Some(launches) => launches.push(launch),
+            None => self.synchronize().map(|()| launch.run())?,
+        }
         Ok(())
     }
 
-    fn capture(&self, _record: &mut dyn FnMut() -> Result<()>) -> Result<Option<Graph>> {
-        Ok(None)
+    fn capture(&self, record: &mut dyn FnMut() -> Result<()>) -> Result<Graph> {
+        *self.recording.lock().unwrap() = Some(Vec::new());
+        let recorded = record();
+        let mut graphs = self.graphs.lock().unwrap();
+        graphs.push(Arc::new(self.recording.lock().unwrap().take().unwrap()));
+        recorded.map(|()| Graph(graphs.len() - 1))
     }
 
-    fn replay(&self, _graph: Graph) -> Result<()> {
-        unreachable!("the emulator hands out no graph")
+    fn replay(&self, graph: Graph) -> Result<()> {
+        self.synchronize()?;
+        let launches = self.graphs.lock().unwrap()[graph.0].clone();
+        *self.running.lock().unwrap() = Some(thread::spawn(move || launches.iter().for_each(Launch::run)));
+        if self.faults.graphs_block.load(Ordering::Relaxed) { self.synchronize() } else { Ok(()) }
     }
 
     fn synchronize(&self) -> Result<()> {
+        self.running.lock().unwrap().take().map_or(Ok(()), JoinHandle::join).unwrap();
         Ok(())
+    }
+
+    fn is_idle(&self) -> Result<bool> {
+        Ok(self.running.lock().unwrap().as_ref().is_none_or(JoinHandle::is_finished))
     }
 }
 
 impl Drop for Emulator {
     fn drop(&mut self) {
+        self.synchronize().unwrap();
         for &(address, layout) in self.allocations.get_mut().unwrap().iter() {
             // SAFETY: each was allocated with this layout, and is freed once.
             unsafe { alloc::dealloc(address as *mut u8, layout) };

@@ -347,7 +347,7 @@ impl Driver for Hip {
         }
     }
 
-    fn capture(&self, record: &mut dyn FnMut() -> Result<()>) -> Result<Option<Graph>> {
+    fn capture(&self, record: &mut dyn FnMut() -> Result<()>) -> Result<Graph> {
         let stream = self.bind(Lane::Compute)?;
         let (mut graph, mut executable) = (null_mut(), null_mut());
         // SAFETY: the stream is ours, the capture is ended on every path, and the out-pointers are to locals.
@@ -364,7 +364,7 @@ impl Driver for Hip {
             built?;
         }
         self.own(Owned::Graph(executable as usize));
-        Ok(Some(Graph(executable as usize)))
+        Ok(Graph(executable as usize))
     }
 
     fn replay(&self, graph: Graph) -> Result<()> {
@@ -377,6 +377,15 @@ impl Driver for Hip {
         let stream = self.bind(Lane::Compute)?;
         // SAFETY: the stream is ours.
         unsafe { call!(hipStreamSynchronize(stream)) }
+    }
+
+    fn is_idle(&self) -> Result<bool> {
+        let stream = self.bind(Lane::Compute)?;
+        // SAFETY: the stream is ours.
+        match unsafe { status!(hipStreamQuery(stream)) } {
+            status if status == hipError_t::hipErrorNotReady as u32 => Ok(false),
+            status => checked("hipStreamQuery", status).map(|()| true),
+        }
     }
 }
 

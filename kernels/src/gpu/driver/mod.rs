@@ -108,11 +108,14 @@ pub trait Driver: Send + Sync {
     /// `arguments` points to the kernel's one parameter, and all that the kernel touches is allocated.
     unsafe fn launch(&self, function: Function, shape: Shape, arguments: *const c_void) -> Result<()>;
 
-    /// Records the launches that `record` makes, without running them; `None` if this driver has no graphs.
-    fn capture(&self, record: &mut dyn FnMut() -> Result<()>) -> Result<Option<Graph>>;
+    /// Records the launches that `record` makes, without running them.
+    fn capture(&self, record: &mut dyn FnMut() -> Result<()>) -> Result<Graph>;
 
     fn replay(&self, graph: Graph) -> Result<()>;
 
     /// Waits for the compute lane.
     fn synchronize(&self) -> Result<()>;
+
+    /// Whether the compute lane has run dry. Reports a fault as `synchronize` does.
+    fn is_idle(&self) -> Result<bool>;
 }

@@ -110,7 +110,7 @@ impl Lowering<'_> {
             products.extend(pair);
         }
         self.gemv(source, &products, false)?;
-        self.announce(op, source.rows, logits.data.cast())?;
+        self.place_experts(op, source.rows, logits.data.cast())?;
 
         let [gate, up, down] = self.routed_weights(op);
         let shared_down = op.shared.as_ref().map(|shared| self.program.matrix(&shared.weights.down));

@@ -6,19 +6,50 @@ use super::{Launch, Lowering};
 use crate::Result;
 use crate::backend::{MAX_DECODE_ROWS, Offload};
 use crate::gpu::abi::{Ptr, Rows, Sink, device_structs, family};
-use crate::gpu::cache::{Layout, cached_ops};
+use crate::gpu::cache::{LayerShape, Layout, cached_ops};
 use crate::gpu::driver::{Address, Driver};
 use crate::gpu::memory::{Key, Kind};
 use crate::gpu::queue::Stop;
 use crate::gpu::upload::Contents;
 use crate::network::{Experts, Gated, Network};
 
-family!(HANDOFF = "handoff", ["routing.cuh"], { announce(AnnounceArgs), add_results(AddResultsArgs) });
+family!(HANDOFF = "handoff", ["routing.cuh"], {
+    announce(AnnounceArgs), take_placements(TakePlacementsArgs), fetch(FetchArgs), await_results(Wait), add_results(AddResultsArgs)
+});
+
+/// So many have a megabyte on its way, which fills the link.
+const FETCH_BLOCKS: usize = 32;
 
 device_structs! {
     struct Choice {
         expert: i32,
         weight: f32,
+    }
+
+    /// How far each side has come in a step.
+    struct Signals {
+        /// By the host: twice the layers that it has finished, plus one once the next has its placements.
+        served: u32,
+        /// By either side, for good.
+        abandoned: u32,
+        /// By the card, for each row: the layers whose choices it has written.
+        announced: [u32; MAX_DECODE_ROWS],
+    }
+
+    struct Wait {
+        signals: Ptr<Signals>,
+        /// Of `served`.
+        stage: u32,
+        /// How often the card looks again before it gives up.
+        polls: u32,
+    }
+
+    /// Where an expert lies in this step. Those that the card must bring over come first, and those with no `to` last.
+    #[derive(Default)]
+    struct Placement {
+        from: u64,
+        to: u64,
+        expert: i32,
     }
 
     struct AnnounceArgs {
@@ -27,12 +58,46 @@ device_structs! {
         logits: Ptr<f32>,
         choices: Ptr<Choice>,
         inputs: Ptr<f32>,
+        signals: Ptr<Signals>,
         experts: i32,
+        layer: u32,
+    }
+
+    struct TakePlacementsArgs {
+        wait: Wait,
+        placements: Ptr<Placement>,
+        copy: Ptr<Placement>,
+        table: Ptr<u64>,
+        /// Of an expert's three matrices.
+        offsets: [u64; 3],
+        count: i32,
+        experts: i32,
+        fetch_follows: bool,
+    }
+
+    struct FetchArgs {
+        placements: Ptr<Placement>,
+        count: i32,
+        /// Of 16 bytes in an expert.
+        pieces: u32,
     }
 
     struct AddResultsArgs {
         results: Ptr<f32>,
         sink: Sink,
+    }
+}
+
+/// What the host has done for a layer.
+#[derive(Clone, Copy)]
+pub enum Stage {
+    Placed = 1,
+    Multiplied,
+}
+
+impl Stage {
+    pub fn served(self, layer: usize) -> u32 {
+        2 * layer as u32 + self as u32
     }
 }
 
@@ -43,6 +108,8 @@ pub struct Mailbox {
     pub counts: Ptr<u32>,
     /// `[rows, chosen]`, of a decode step.
     pub choices: Ptr<Choice>,
+    pub placements: Ptr<Placement>,
+    pub signals: Ptr<Signals>,
     /// `[rows, width]`: what the CPU's experts read, before any norm, and their weighted sum. Null if it takes none.
     pub inputs: Ptr<f32>,
     pub results: Ptr<f32>,
@@ -51,9 +118,12 @@ pub struct Mailbox {
 impl Mailbox {
     pub fn allocate(driver: &dyn Driver, network: &Network, offload: &Offload) -> Result<Mailbox> {
         let most = |size: fn(&Experts) -> usize| cached_ops(network).map(|(_, op)| size(op)).max().unwrap_or(1);
+        let choices = MAX_DECODE_ROWS * most(|op| op.chosen);
         let mut mailbox = Mailbox {
             counts: Ptr::new(driver.allocate_pinned(most(|op| op.router.rows) * size_of::<u32>())?),
-            choices: Ptr::new(driver.allocate_pinned(MAX_DECODE_ROWS * most(|op| op.chosen) * size_of::<Choice>())?),
+            choices: Ptr::new(driver.allocate_pinned(choices * size_of::<Choice>())?),
+            placements: Ptr::new(driver.allocate_pinned(choices * size_of::<Placement>())?),
+            signals: Ptr::new(driver.allocate_pinned(size_of::<Signals>())?),
             ..Mailbox::default()
         };
         if involves_cpu(offload) {
@@ -76,7 +146,7 @@ fn involves_cpu(offload: &Offload) -> bool {
 /// The memory that the cache manages.
 pub struct CacheRegions {
     pub pool: Address,
-    /// As many as any expert's matrix has bytes. In every format they make a product of 0.
+    /// As many as any expert has bytes. In every format they make a product of 0.
     pub zeros: Address,
     /// By layer: `[3, experts]` addresses.
     pub tables: Vec<Address>,
@@ -127,23 +197,58 @@ impl Lowering<'_> {
         self.cached_layer().map_or(Ok(()), |layer| self.queue.stop(stop(layer)))
     }
 
-    /// Hands a decode step's routing to the cache, if there is one.
-    pub(super) fn announce(&mut self, op: &Experts, source: Rows, logits: Ptr<f32>) -> Result<()> {
+    fn run_ahead_polls(&self) -> Option<u32> {
+        self.program.limits.offload?.run_ahead_polls
+    }
+
+    fn wait(&self, layer: usize, stage: Stage) -> Wait {
+        let polls = self.run_ahead_polls().unwrap_or(0);
+        Wait { signals: self.program.mailbox.signals, stage: stage.served(layer), polls }
+    }
+
+    /// Hands a decode step's routing to the cache, if there is one, and takes the experts from it.
+    pub(super) fn place_experts(&mut self, op: &Experts, source: Rows, logits: Ptr<f32>) -> Result<()> {
         let Some(layer) = self.cached_layer() else { return Ok(()) };
-        let (Mailbox { choices, inputs, .. }, experts) = (self.program.mailbox, op.router.rows);
-        let arguments = AnnounceArgs { source, logits, choices, inputs, experts: experts as i32 };
-        let launch = Launch::new([self.rows], experts.next_multiple_of(32));
-        self.launch((&HANDOFF, "announce"), &routing_constants(op)?, launch, &arguments)?;
-        self.queue.stop(Stop::Routed(layer))
+        let Mailbox { choices, inputs, placements, signals, .. } = self.program.mailbox;
+        let (shape, constants) = (LayerShape::of(op), routing_constants(op)?);
+        let experts = shape.experts as i32;
+        let arguments = AnnounceArgs { source, logits, choices, inputs, signals, experts, layer: layer as u32 };
+        let launch = Launch::new([self.rows], shape.experts.next_multiple_of(32));
+        self.launch((&HANDOFF, "announce"), &constants, launch, &arguments)?;
+        self.queue.stop(Stop::Routed(layer))?;
+
+        let (count, fetch_follows) = (self.rows * op.chosen, self.run_ahead_polls().is_some());
+        let arguments = TakePlacementsArgs {
+            wait: self.wait(layer, Stage::Placed),
+            placements,
+            copy: self.scratch(count),
+            table: self.program.expert_table(self.op, op),
+            offsets: shape.offsets.map(|offset| offset as u64),
+            count: count as i32,
+            experts,
+            fetch_follows,
+        };
+        self.launch((&HANDOFF, "take_placements"), &constants, Launch::new([1], 256), &arguments)?;
+        if !fetch_follows {
+            return Ok(());
+        }
+        let arguments =
+            FetchArgs { placements: arguments.copy, count: count as i32, pieces: (shape.bytes / 16) as u32 };
+        let launch = Launch::new([self.program.processors.clamp(1, FETCH_BLOCKS)], 512);
+        self.launch((&HANDOFF, "fetch"), &constants, launch, &arguments)
     }
 
     /// Adds the experts that the CPU took, if it may take any, to what the card's have delivered to `sink`.
     pub(super) fn add_cpu_results(&mut self, op: &Experts, sink: Sink) -> Result<()> {
-        if self.cached_layer().is_none() || !self.program.limits.offload.as_ref().is_some_and(involves_cpu) {
-            return Ok(());
+        let shares = self.program.limits.offload.as_ref().is_some_and(involves_cpu);
+        let Some(layer) = self.cached_layer().filter(|_| shares) else { return Ok(()) };
+        let constants = routing_constants(op)?;
+        if self.run_ahead_polls().is_some() {
+            let wait = self.wait(layer, Stage::Multiplied);
+            self.launch((&HANDOFF, "await_results"), &constants, Launch::new([1], 32), &wait)?;
         }
         let arguments = AddResultsArgs { results: self.program.mailbox.results, sink: Sink { adds: true, ..sink } };
         let launch = Launch::new([op.routed.down.rows.div_ceil(256), self.rows], 256);
-        self.launch((&HANDOFF, "add_results"), &routing_constants(op)?, launch, &arguments)
+        self.launch((&HANDOFF, "add_results"), &constants, launch, &arguments)
     }
 }

@@ -18,7 +18,7 @@ mod sample;
 mod spill;
 mod tiles;
 
-pub use handoff::{CacheRegions, Mailbox};
+pub use handoff::{CacheRegions, Mailbox, Placement, Signals, Stage};
 pub use program::Program;
 pub use sample::Pick;
 

@@ -1,0 +1,37 @@
+use serde_json::{Value, json};
+use strata_engine::weights::synth::Synthesis;
+
+use super::rig::{Server, TEXT};
+
+#[test]
+#[ignore = "needs an NVIDIA card to itself"]
+fn on_a_card_too_small_for_the_model_replies_and_metrics_report_the_cache() {
+    let folder = tempfile::tempdir().unwrap();
+    let model = folder.path().join("granite.gguf");
+    Synthesis::new("granite").write(&model).unwrap();
+    let serve =
+        |flags: &[&str]| Server::start(&[&["--backend=cuda", "--model", model.to_str().unwrap()], flags].concat());
+    let request = json!({"prompt": (1000..1040).collect::<Vec<_>>(), "max_tokens": 32, "seed": 1, "ignore_eos": true});
+    let resident = serve(&["--spec=1"]).ask(TEXT, &request);
+    assert_eq!(resident["strata"]["expert_cache"], Value::Null);
+
+    for (run_ahead, share) in [("on", "0"), ("off", "0"), ("on", "0.5")] {
+        let server = serve(&["--spec=1", "--vram-budget-mib=1300", "--run-ahead", run_ahead, "--cpu-share", share]);
+        let props: Value = server.get("/props").json().unwrap();
+        assert_eq!(props["settings"]["run_ahead"], run_ahead == "on");
+        let reply = server.ask(TEXT, &request);
+        if share == "0" {
+            assert_eq!(reply["choices"], resident["choices"]);
+        }
+        let [hits, misses, on_cpu, prompt_bytes, decode_bytes] =
+            ["hits", "misses", "cpu_misses", "prompt_bytes", "decode_bytes"]
+                .map(|name| server.metric(&format!("expert_{name}_total")));
+        // Each token but the first takes a pass through 24 layers, with 8 experts in each.
+        assert_eq!(hits + misses, f64::from(31 * 24 * 8));
+        assert!(hits > 0.0 && misses > 0.0 && (on_cpu > 0.0) == (share != "0"), "{hits} {misses} {on_cpu}");
+        let reported = |field: &str| reply["strata"]["expert_cache"][field].as_f64().unwrap();
+        assert!((reported("hit_rate") - hits / (hits + misses)).abs() < 1e-9);
+        assert!((reported("cpu_share") - on_cpu / misses).abs() < 1e-9);
+        assert_eq!([reported("prompt_bytes_moved"), reported("decode_bytes_moved")], [prompt_bytes, decode_bytes]);
+    }
+}

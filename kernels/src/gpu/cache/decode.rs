@@ -1,0 +1,119 @@
+//! A decode step behind the cache: the host places each layer's experts as soon as the card has chosen them.
+//!
+//! A step that runs ahead is one graph, whose kernels wait for the host and fetch the misses themselves. Otherwise it
+//! has a graph up to each router, and the driver copies the misses in between.
+
+use super::Cache;
+use crate::Result;
+use crate::cpu::Assignment;
+use crate::gpu::driver::{Graph, Lane};
+use crate::gpu::lower::{Placement, Stage};
+
+/// A layer that is not pinned promotes an expert only once in this many decode steps, since the host waits for it.
+const UNPINNED_PROMOTION_STEPS: usize = 8;
+
+impl Cache {
+    /// How many graphs a decode step is cut into.
+    pub fn segments(&self) -> usize {
+        if self.runs_ahead { 1 } else { self.layers.len() + 1 }
+    }
+
+    /// Runs a step of `rows`, and waits for it.
+    pub fn decode(&mut self, segments: &[Graph], rows: usize) -> Result<()> {
+        self.decode_steps += 1;
+        self.handshake.pace(|| {
+            self.driver.replay(segments[0])?;
+            for index in 0..self.layers.len() {
+                self.serve_rows(index, rows)?;
+                segments.get(index + 1).map_or(Ok(()), |&next| self.driver.replay(next))?;
+            }
+            // Whatever follows finds the experts that this step promoted.
+            self.driver.order(Lane::Copy, Lane::Compute)?;
+            self.driver.synchronize()
+        })
+    }
+
+    fn serve_rows(&mut self, index: usize, rows: usize) -> Result<()> {
+        if self.runs_ahead {
+            self.handshake.await_choices(&*self.driver, index, rows)?;
+        } else {
+            self.driver.synchronize()?;
+        }
+        let shape = self.layers[index].home.shape;
+        // SAFETY: the mailbox is sized for any layer and step. The card writes it again only after this layer's
+        // signals, or after it has given the step up, which is checked before anything is made of these.
+        let choices = unsafe { self.mailbox.choices.on_host(rows * shape.chosen) }.to_vec();
+        self.handshake.check()?;
+        let mut counts = vec![0; shape.experts];
+        choices.iter().for_each(|choice| counts[choice.expert as usize] += 1);
+        self.layers[index].residents.observe(&counts, rows);
+        let for_cpu = self.place(index, choices.len())?;
+        self.handshake.signal(index, Stage::Placed);
+
+        // A promotion follows the misses over the link: in the lane's order, or by the time that the CPU takes.
+        if !self.runs_ahead {
+            self.promote(index)?;
+        }
+        let assignments_of = |&expert: &usize| {
+            let own = choices.iter().enumerate().filter(move |(_, choice)| choice.expert as usize == expert);
+            own.map(move |(at, choice)| Assignment { expert, token: (at / shape.chosen) as u32, weight: choice.weight })
+        };
+        self.multiply(index, rows, &for_cpu.iter().flat_map(assignments_of).collect::<Vec<_>>());
+        self.handshake.signal(index, Stage::Multiplied);
+        if self.runs_ahead { self.promote(index) } else { Ok(()) }
+    }
+
+    /// Fills the mailbox's `count` placements with the experts that the step wants, and gives those left to the CPU.
+    fn place(&mut self, index: usize, count: usize) -> Result<Vec<usize>> {
+        let layer = &self.layers[index];
+        let hits: Vec<_> = layer.wanted_residents().collect();
+        // The link takes the hottest misses, since those may stay.
+        let mut for_link = layer.residents.misses();
+        let taken = self.sharing.as_ref().map_or(0, |sharing| sharing.taken(index, for_link.len()));
+        let for_cpu = for_link.split_off(for_link.len() - taken);
+        let moves = self.find_room(index, &for_link);
+        if !self.runs_ahead {
+            self.fetch(index, Lane::Compute, &moves)?;
+        }
+
+        let home = &self.layers[index].home;
+        let source = |expert: usize| home.pinned_address(expert).filter(|_| self.runs_ahead).unwrap_or(0);
+        let moved = moves.iter().map(|&(expert, to)| Placement { from: source(expert), to, expert: expert as i32 });
+        let unmoved = hits.iter().copied().chain(for_cpu.iter().map(|&expert| (expert, self.zeros)));
+        let mut all = moved.chain(unmoved.map(|(expert, to)| Placement { from: 0, to, expert: expert as i32 }));
+        // SAFETY: there is one for each choice, and no kernel reads them before the signal.
+        unsafe { self.mailbox.placements.on_host(count) }.fill_with(|| all.next().unwrap_or_default());
+
+        self.traffic.hits += hits.len() as u64;
+        self.traffic.link_misses += moves.len() as u64;
+        self.traffic.cpu_misses += for_cpu.len() as u64;
+        self.traffic.decode_bytes += (moves.len() * home.shape.bytes) as u64;
+        Ok(for_cpu)
+    }
+
+    fn multiply(&mut self, index: usize, rows: usize, work: &[Assignment]) {
+        let (Some(sharing), layer) = (&mut self.sharing, &self.layers[index]) else { return };
+        let (stacks, mailbox) = (&layer.home.stacks, self.mailbox);
+        // SAFETY: the card has written the inputs, and reads the results only after the signal.
+        let (inputs, results) = unsafe {
+            (mailbox.inputs.on_host(rows * stacks.gate.columns), mailbox.results.on_host(rows * stacks.down.rows))
+        };
+        sharing.workers.run(stacks, layer.norm.as_ref(), inputs, work, results);
+    }
+
+    /// The link is idle while the dense weights are multiplied, which is about long enough for one expert.
+    fn promote(&mut self, index: usize) -> Result<()> {
+        let layer = &mut self.layers[index];
+        if !layer.home.is_pinned() && !(self.decode_steps + index).is_multiple_of(UNPINNED_PROMOTION_STEPS) {
+            return Ok(());
+        }
+        // No kernel of this step reads the slot, since its resident is idle.
+        let Some((expert, slot)) = layer.residents.promote() else { return Ok(()) };
+        let address = layer.slot_address(slot);
+        if !self.runs_ahead {
+            self.driver.order(Lane::Compute, Lane::Copy)?;
+        }
+        self.traffic.decode_bytes += self.fetch(index, Lane::Copy, &[(expert, address)])?;
+        Ok(())
+    }
+}
