@@ -27,9 +27,10 @@ KERNEL(THREADS, 2) gemv(ARGUMENTS(GemvArgs)) {
     await_copies<0>();
     __syncthreads();
 
-    int token = first_token + lane_id() % TOKENS, output_row = token * gridDim.y + stream;
+    int token = first_token + row_lane() % TOKENS, output_row = token * gridDim.y + stream;
     float factor = norm_factor<TOKENS>(args.source, squares, columns);
-    if (args.norm_factors && tile == 0 && thread_id() < TOKENS && token < args.tokens) args.norm_factors[output_row] = factor;
+    if (PAIRED) factor = shuffle(factor, row_lane());
+    if (args.norm_factors && tile == 0 && warp_id() == 0 && row_lane() < TOKENS && token < args.tokens) args.norm_factors[output_row] = factor;
     weights.template multiply<TOKENS>([&](int) { return Activations{inputs, shape.groups}; }, [&](int row, float sum) {
         for (int index = weights.lane(); index < TOKENS * product.sink.streams && token < args.tokens; index += 1 << shape.lane_bits) {
             deliver(product.sink, output_row, index / TOKENS, first_row + row, sum * factor);

@@ -3,7 +3,7 @@
 // A launch has one block for each processor, with half its registers and shared memory, so that the next launch fits
 // beside it. A block first starts copying rows of weights to a ring in shared memory, which needs no input and so
 // overlaps the kernel before it. It then quantizes the input for itself, and a few lanes multiply each row.
-// Constants: FORMATS, a bit for each format that the kernel must know.
+// Constants: FORMATS, a bit for each format that the kernel must know; PAIRED, as `row_lane` explains.
 
 constexpr int THREADS = 512;
 
@@ -108,10 +108,15 @@ template <int FORMAT> DEVICE Group unpack_for_inputs(const u8* row, u32 index) {
     return group;
 }
 
+// A lane's number among those that multiply rows. With PAIRED, neighbours take the same columns of two rows: shared
+// memory then serves both with one read of the inputs, which is what bounds a product with several tokens.
+DEVICE int row_lane() { return PAIRED ? lane_id() / 2 + lane_id() % 2 * 16 : lane_id(); }
+DEVICE float shuffle_row_lanes(float value, int mask) { return shuffle_xor(value, PAIRED ? 2 * mask % 31 : mask); }
+
 // This lane's share of one row's products with `COUNT` inputs, which lie one after another.
 template <int FORMAT, int COUNT>
 DEVICE void multiply_row(float (&sums)[COUNT], const u8* row, const RowShape& shape, const Activations& first) {
-    int lanes = 1 << shape.lane_bits, lane = thread_id() & (lanes - 1), stride = Activations::size(shape.groups, is_plain(FORMAT));
+    int lanes = 1 << shape.lane_bits, lane = row_lane() & (lanes - 1), stride = Activations::size(shape.groups, is_plain(FORMAT));
     if constexpr (is_plain(FORMAT)) {
         constexpr int IN_FLIGHT = COUNT <= 2 ? 5 : 2;
         _Pragma("unroll IN_FLIGHT") for (int quad = lane; quad < 8 * shape.groups; quad += lanes) {
@@ -146,11 +151,11 @@ DEVICE void multiply_row(float (&sums)[COUNT], const u8* row, const RowShape& sh
 // Adds up each of the sums over runs of `lanes` lanes, and gives lane l the total of sum l % COUNT.
 template <int COUNT> DEVICE float deal_sums(float (&sums)[COUNT], int lanes) {
     UNROLL for (int half = COUNT / 2; half; half /= 2) {
-        bool upper = lane_id() & half;
-        UNROLL for (int i = 0; i < half; i++) sums[i] = (upper ? sums[half + i] : sums[i]) + shuffle_xor(upper ? sums[i] : sums[half + i], half);
+        bool upper = row_lane() & half;
+        UNROLL for (int i = 0; i < half; i++) sums[i] = (upper ? sums[half + i] : sums[i]) + shuffle_row_lanes(upper ? sums[i] : sums[half + i], half);
     }
     UNROLL for (int mask = 16; mask >= COUNT; mask >>= 1) {
-        if (mask < lanes) sums[0] += shuffle_xor(sums[0], mask);
+        if (mask < lanes) sums[0] += shuffle_row_lanes(sums[0], mask);
     }
     return sums[0];
 }
@@ -175,7 +180,7 @@ template <class RowAt> struct RowStream {
     RowAt row_at;
     int thread;  // this one, counted from the warp that takes the first rows
 
-    DEVICE int lane() const { return thread_id() & ((1 << shape.lane_bits) - 1); }
+    DEVICE int lane() const { return row_lane() & ((1 << shape.lane_bits) - 1); }
 
     DEVICE void copy(int item, int slot) const {
         const u8* row = row_at(item);
@@ -198,7 +203,7 @@ template <class RowAt> struct RowStream {
     // Once the first copies have been awaited. All the lanes of row i call `emit(i, sum)`, lane l with its product with
     // input l % COUNT.
     template <int COUNT, class InputOf, class Emit> DEVICE void multiply(InputOf input_of, Emit emit) const {
-        int first = (thread - lane_id()) >> shape.lane_bits, mine = lane_id() >> shape.lane_bits;
+        int first = (thread - row_lane()) >> shape.lane_bits, mine = row_lane() >> shape.lane_bits;
         if (first >= shape.turn_rows) return;
         for (int first_slot = first; first < count; first += shape.turn_rows) {
             if (first >= shape.ring_rows) {
@@ -235,7 +240,7 @@ template <class RowAt> struct RowStream {
 };
 
 template <class RowAt> DEVICE RowStream<RowAt> stream_rows(u8* ring, const RowShape& shape, int count, RowAt row_at, int first_warp = 0) {
-    return {ring, shape, count, row_at, (thread_id() + THREADS - 32 * first_warp) % THREADS};
+    return {ring, shape, count, row_at, (thread_id() - lane_id() + row_lane() + THREADS - 32 * first_warp) % THREADS};
 }
 
 // Hands out shared memory in the order in which the launcher added it up.

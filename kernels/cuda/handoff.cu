@@ -66,12 +66,14 @@ KERNEL(512, 2) fetch(ARGUMENTS(FetchArgs)) {
         const uint4* from = (const uint4*)args.placements[index].from;
         uint4* to = (uint4*)args.placements[index].to;
         for (u32 first = blockIdx.x * 512 + thread_id(); first < args.pieces; first += IN_FLIGHT * stride) {
-            uint4 pieces[IN_FLIGHT];
+            u32 pieces[IN_FLIGHT][4];  // hiprtc would spill an array of uint4
             UNROLL for (int i = 0; i < IN_FLIGHT; i++) {
-                if (first + i * stride < args.pieces) pieces[i] = from[first + i * stride];
+                if (first + i * stride >= args.pieces) continue;
+                uint4 piece = from[first + i * stride];
+                pieces[i][0] = piece.x, pieces[i][1] = piece.y, pieces[i][2] = piece.z, pieces[i][3] = piece.w;
             }
             UNROLL for (int i = 0; i < IN_FLIGHT; i++) {
-                if (first + i * stride < args.pieces) to[first + i * stride] = pieces[i];
+                if (first + i * stride < args.pieces) to[first + i * stride] = {pieces[i][0], pieces[i][1], pieces[i][2], pieces[i][3]};
             }
         }
     }

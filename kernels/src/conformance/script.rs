@@ -108,9 +108,9 @@ impl Script {
         self.call(Call::Decode { rows, samplings })
     }
 
-    /// Steps of 1, 2, 3 and 8 rows of sequence 0, then 1 again, which replays what a back end may have captured.
+    /// Steps of 1, 2, 3, 5 and 8 rows of sequence 0, then 1 again, which replays what a back end may have captured.
     pub fn decodes(self) -> Script {
-        [1, 2, 3, 8, 1].into_iter().fold(self, |script, rows| script.decode(&vec![0; rows]))
+        [1, 2, 3, 5, 8, 1].into_iter().fold(self, |script, rows| script.decode(&vec![0; rows]))
     }
 
     pub fn copy_state(mut self, from: usize, to: usize) -> Script {

@@ -115,7 +115,7 @@ impl Lowering<'_> {
         let [gate, up, down] = self.routed_weights(op);
         let shared_down = op.shared.as_ref().map(|shared| self.program.matrix(&shared.weights.down));
         let formats = format_bits([gate, up, down].iter().chain(&shared_down).map(|weights| weights.format));
-        let constants = [&[("FORMATS", formats)], &routing_constants(op)?[..]].concat();
+        let constants = [&[("FORMATS", formats), ("PAIRED", 0)], &routing_constants(op)?[..]].concat();
         let width = op.chosen * gate.rows + shared.width as usize / 2;
         let hidden = self.scratch_rows(Lifetime::Op, self.rows, width, false);
         let (experts, logits) = (op.router.rows as i32, logits.data.cast());
@@ -154,7 +154,8 @@ impl Lowering<'_> {
         let fixed = inputs + 2 * rows * size_of::<f32>() + PADDING;
         let room = self.shared_limit().saturating_sub(fixed + ROUTER_BYTES) / sides;
         // Nothing is fetched ahead, so a short ring lets the products begin while most rows are still on their way.
-        let shape = |weights: &Weights| RowShape::new(weights, 2 * rows / sides, weights.columns, room).with_turns(2);
+        let shape =
+            |weights: &Weights| RowShape::new(weights, 2 * rows / sides, weights.columns, room, 1).with_turns(2);
         let shapes =
             [shape(gate), RowShape { ring_bytes: if sides == 2 { shape(up).ring_bytes } else { 0 }, ..shape(up) }];
         (shapes, fixed + (shapes[0].ring_bytes + shapes[1].ring_bytes) as usize)
@@ -173,9 +174,14 @@ impl Lowering<'_> {
         let fixed = inputs + (chosen + 1) * tile_rows * size_of::<f32>() + PADDING;
         let room = self.shared_limit().saturating_sub(fixed + ROUTER_BYTES);
         let shared =
-            shared.map(|shared| RowShape::new(shared, tile_rows, shared.columns, room / 4)).unwrap_or_default();
-        let routed =
-            RowShape::new(routed, chosen * tile_rows, routed.columns, room.saturating_sub(shared.ring_bytes as usize));
+            shared.map(|shared| RowShape::new(shared, tile_rows, shared.columns, room / 4, 1)).unwrap_or_default();
+        let routed = RowShape::new(
+            routed,
+            chosen * tile_rows,
+            routed.columns,
+            room.saturating_sub(shared.ring_bytes as usize),
+            1,
+        );
         ([routed, shared], fixed + (routed.ring_bytes + shared.ring_bytes) as usize)
     }
 }

@@ -65,14 +65,19 @@ pub fn input_bytes(weights: &Weights, columns: usize) -> usize {
     columns / 32 * if weights.format.is_quantized() { 48 } else { 128 }
 }
 
+/// Whether neighbouring lanes share their reads of the inputs, as `row_lane` has it. A warp then needs two rows.
+pub fn pairs_lanes(tokens: usize) -> bool {
+    tokens > 1
+}
+
 impl RowShape {
-    /// For `rows` rows of `columns` values, in a block that has `room` bytes for their ring.
-    pub fn new(weights: &Weights, rows: usize, columns: usize, room: usize) -> RowShape {
+    /// For `rows` rows of `columns` values, in a block that has `room` bytes for their ring and multiplies `tokens`.
+    pub fn new(weights: &Weights, rows: usize, columns: usize, room: usize, tokens: usize) -> RowShape {
         let (plain, bytes) = (!weights.format.is_quantized(), weights.format.row_bytes(columns));
         // A lane takes a group at a time, or four plain values: the most lanes that leave the fewest idle.
         let pieces = if plain { columns / 4 } else { columns / 32 };
-        let lane_bits =
-            (2..=5).rev().min_by_key(|bits| pieces.next_multiple_of(1 << bits)).expect("the range has values");
+        let bits = tokens.max(4).ilog2() as i32..=if pairs_lanes(tokens) { 4 } else { 5 };
+        let lane_bits = bits.rev().min_by_key(|bits| pieces.next_multiple_of(1 << bits)).expect("the range has values");
         let (warp_rows, most_rows) = (32 >> lane_bits, THREADS >> lane_bits);
         // Room for the offset within 16 bytes and for reads just beyond the end; odd, to spread rows over the banks.
         let mut pitch = 16 * ((bytes + if bytes % 16 == 0 { 4 } else { 19 }).div_ceil(16) | 1);
@@ -131,10 +136,10 @@ impl Lowering<'_> {
         Source { rows: self.buffer(input.buffer), norm: self.scaling(input.norm.as_ref()), gated: false }
     }
 
-    /// How many tokens share a block's read of its weights, if each one's input takes these bytes.
-    pub(super) fn tokens_in_a_block(&self, input_bytes: usize) -> usize {
+    /// How many tokens share a block's read of its weights: the first of `counts` whose inputs fit, or one.
+    pub(super) fn tokens_in_a_block(&self, input_bytes: usize, counts: &[usize]) -> usize {
         let fits = |tokens: &usize| *tokens < 2 * self.rows && tokens * input_bytes <= self.shared_limit() / 2;
-        [4, 2].into_iter().find(fits).unwrap_or(1)
+        counts.iter().copied().find(fits).unwrap_or(1)
     }
 
     pub(super) fn gemv(&mut self, source: Source, products: &[(Weights, Sink)], spread: bool) -> Result<()> {
@@ -152,19 +157,27 @@ impl Lowering<'_> {
         let (limit, columns) = (self.shared_limit(), products[0].0.columns / streams);
         let widest =
             products.iter().map(|(weights, _)| input_bytes(weights, columns)).max().expect("there is a product");
-        let tokens = self.tokens_in_a_block(widest);
+        let tokens = self.tokens_in_a_block(widest, &[8, 4, 2]);
         let runs = self.rows.div_ceil(tokens);
+        // With this many rows arithmetic outweighs the fetch, so a second block gains more than the next launch would.
+        let blocks_per_processor = if self.rows > 4 { 2 } else { 1 };
+        let (places, spread) = (self.program.processors * blocks_per_processor, spread && blocks_per_processor == 1);
 
         for products in products.chunks(MOST_PRODUCTS) {
             let matrices: Vec<_> = products.iter().map(|&(weights, _)| weights).collect();
-            let shares = share_out(&matrices, blocks_in_a_run(self.program.processors / streams, runs, matrices.len()));
+            let shares = share_out(&matrices, blocks_in_a_run(places / streams, runs, matrices.len()));
             let mut arguments =
                 GemvArgs { source, products: Default::default(), norm_factors, tokens: self.rows as i32 };
             let (mut tiles, mut shared) = (0, 0);
             for ((place, &(weights, sink)), share) in arguments.products.iter_mut().zip(products).zip(shares) {
                 let inputs = tokens * input_bytes(&weights, columns);
-                let shape =
-                    RowShape::new(&weights, weights.rows.div_ceil(share), columns, limit.saturating_sub(inputs));
+                let shape = RowShape::new(
+                    &weights,
+                    weights.rows.div_ceil(share),
+                    columns,
+                    limit.saturating_sub(inputs),
+                    tokens,
+                );
                 let end_tile = tiles + share;
                 *place = GemvProduct {
                     weights: weights.address,
@@ -179,7 +192,7 @@ impl Lowering<'_> {
             let launch = Launch::new([tiles * runs, streams], THREADS).shared(shared).spread(spread);
             self.launch(
                 (&GEMV, "gemv"),
-                &[("FORMATS", self.program.dense_formats), ("TOKENS", tokens)],
+                &[("FORMATS", self.program.dense_formats), ("TOKENS", tokens), ("PAIRED", pairs_lanes(tokens).into())],
                 launch,
                 &arguments,
             )?;

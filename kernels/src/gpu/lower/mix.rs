@@ -103,12 +103,13 @@ impl Lowering<'_> {
 
         let up = self.program.matrix(&op.up);
         let input_bytes = gemv::input_bytes(&up, up.columns);
-        let tokens = self.tokens_in_a_block(input_bytes);
+        let tokens = self.tokens_in_a_block(input_bytes, &[4, 2]);
         // A thread finishes each product.
         let tiles = self.program.processors.max(width.div_ceil(gemv::THREADS / (count * tokens))).min(width);
         let tile_values = width.div_ceil(tiles);
         let fixed = tokens * input_bytes + (tokens * count * tile_values * size_of::<f32>()).next_multiple_of(16);
-        let shape = RowShape::new(&up, count * tile_values, up.columns, self.shared_limit().saturating_sub(fixed));
+        let shape =
+            RowShape::new(&up, count * tile_values, up.columns, self.shared_limit().saturating_sub(fixed), tokens);
         let arguments = MixUpArgs {
             streams: source.rows,
             output: self.program.written(op.output, false),
@@ -125,7 +126,12 @@ impl Lowering<'_> {
             Launch::new([tiles, self.rows.div_ceil(tokens)], gemv::THREADS).shared(fixed + shape.ring_bytes as usize);
         self.launch(
             (&GEMV_MIX, "mix_up"),
-            &[("FORMATS", format_bits([up.format])), ("STREAMS", count), ("TOKENS", tokens)],
+            &[
+                ("FORMATS", format_bits([up.format])),
+                ("STREAMS", count),
+                ("TOKENS", tokens),
+                ("PAIRED", gemv::pairs_lanes(tokens).into()),
+            ],
             launch,
             &arguments,
         )

@@ -113,7 +113,7 @@ impl Program {
             self.loan = None;
         }
         self.survey_prompts(&mut variants, chunk.min(self.held_rows()))?;
-        for rows in [1, 2, MAX_DECODE_ROWS] {
+        for rows in [1, 2, 4, MAX_DECODE_ROWS] {
             self.forget_halves();
             self.lower(&mut variants, Pass::Decode, rows)?;
             if self.network.draft.is_some() {
