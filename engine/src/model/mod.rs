@@ -170,7 +170,10 @@ impl Model {
             histories[row.sequence].push(row.position, row.token);
             windows.push(histories[row.sequence]);
         }
-        self.backend.write(table.buffer, table.look_up(&windows))?;
+        let width = table.embedding_width();
+        self.backend.fill(table.buffer, windows.len() * width, &mut |first, embeddings| {
+            table.look_up(&windows[first..][..embeddings.len() / width], embeddings);
+        })?;
         Ok(histories)
     }
 }

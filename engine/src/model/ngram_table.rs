@@ -62,7 +62,6 @@ pub struct NgramTable {
     threads: usize,
     /// The last lookup waited for the disk.
     cold: bool,
-    embeddings: Vec<f32>,
 }
 
 struct Reader {
@@ -79,7 +78,7 @@ impl NgramTable {
         let reader = Reader { table, config, files };
         reader.table.pieces().for_each(|piece| reader.advise(piece, Hint::Scattered));
         let threads = thread::available_parallelism().map_or(1, NonZero::get);
-        NgramTable { buffer, time: Duration::ZERO, reader, threads, cold: true, embeddings: Vec::new() }
+        NgramTable { buffer, time: Duration::ZERO, reader, threads, cold: true }
     }
 
     /// Makes the next lookups read from the disk.
@@ -88,16 +87,15 @@ impl NgramTable {
         self.reader.table.pieces().try_for_each(|piece| evict(piece))
     }
 
-    /// One embedding for the newest token of each history.
-    pub fn look_up(&mut self, histories: &[History]) -> &[f32] {
+    pub fn embedding_width(&self) -> usize {
+        self.reader.config.embedding_width()
+    }
+
+    /// Writes one embedding for the newest token of each history.
+    pub fn look_up(&mut self, histories: &[History], embeddings: &mut [f32]) {
         let start = Instant::now();
-        let (reader, width) = (&self.reader, self.reader.config.embedding_width());
+        let (reader, width) = (&self.reader, self.embedding_width());
         let asks_ahead = self.cold && histories.len() <= TOKENS_IN_FLIGHT;
-        if self.embeddings.len() < histories.len() * width {
-            // Fresh zeroes cost nothing until the threads write them.
-            self.embeddings = vec![0.0; histories.len() * width];
-        }
-        let embeddings = &mut self.embeddings[..histories.len() * width];
         let share = histories.len().div_ceil(self.threads).max(TOKENS_IN_FLIGHT);
         let mut shares = histories.chunks(share).zip(embeddings.chunks_mut(share * width));
         let own = shares.next();
@@ -108,7 +106,6 @@ impl NgramTable {
             own.is_some_and(|(histories, embeddings)| reader.read(histories, embeddings, asks_ahead))
         });
         self.time += start.elapsed();
-        embeddings
     }
 }
 

@@ -107,9 +107,9 @@ impl Ledger {
         Ok(())
     }
 
-    /// The count of rows that `values` fills.
-    pub fn write(&self, buffer: Buffer, values: &[f32]) -> Result<usize> {
-        let (width, length) = (self.read(buffer, &(0..0))?, values.len());
+    /// The count of rows that `length` values fill.
+    pub fn fill(&self, buffer: Buffer, length: usize) -> Result<usize> {
+        let width = self.read(buffer, &(0..0))?;
         require!(length.is_multiple_of(width), "{length} values are not whole rows of {width}");
         self.read(buffer, &(0..length / width))?;
         Ok(length / width)
@@ -300,8 +300,8 @@ mod tests {
         assert!(prompt(ledger, 0, &[32]).unwrap_err().to_string().contains("token 32 is beyond the vocabulary of 32"));
         let rows = [(0, 0), (1, 0), (0, 1)].map(|(sequence, position)| Row { sequence, position, token: 0 });
         assert!(ledger.decode(&rows, &[Sampling::GREEDY; 3]).unwrap_err().to_string().contains("are apart"));
-        assert_eq!(ledger.write(Buffer(0), &[0.0; 128]).unwrap(), 2);
-        assert!(ledger.write(Buffer(0), &[0.0; 65]).is_err());
+        assert_eq!(ledger.fill(Buffer(0), 128).unwrap(), 2);
+        assert!(ledger.fill(Buffer(0), 65).is_err());
         assert!(ledger.read(ledger.logits, &(0..9)).is_err());
         assert!(ledger.read(Buffer(99), &(0..1)).is_err());
     }

@@ -159,7 +159,15 @@ pub trait Backend: Send {
 
     /// Fills the first rows of a buffer for the next step, as with n-gram rows that were looked up on the host.
     /// With an [`Offload`] they must be as many as that step has, and what buffers held before may be lost.
-    fn write(&mut self, buffer: Buffer, values: &[f32]) -> Result<()>;
+    /// `fill` makes the `length` values in place: it gets runs of whole rows in order, each with its first row's number.
+    fn fill(&mut self, buffer: Buffer, length: usize, fill: &mut dyn FnMut(usize, &mut [f32])) -> Result<()>;
+
+    fn write(&mut self, buffer: Buffer, values: &[f32]) -> Result<()> {
+        let mut left = values;
+        self.fill(buffer, values.len(), &mut |_, run| {
+            run.copy_from_slice(left.split_off(..run.len()).expect("the runs add up to the length"));
+        })
+    }
 
     /// Rows of the logits, or of a buffer that the last operation to touch it wrote.
     fn read(&mut self, buffer: Buffer, rows: Range<usize>) -> Result<Vec<f32>>;

@@ -147,9 +147,9 @@ impl Backend for Loaded {
         self.ledger.map_pages(sequence, pages)
     }
 
-    fn write(&mut self, buffer: Buffer, values: &[f32]) -> Result<()> {
-        self.ledger.write(buffer, values)?;
-        self.buffers.whole_mut(buffer)[..values.len()].copy_from_slice(values);
+    fn fill(&mut self, buffer: Buffer, length: usize, fill: &mut dyn FnMut(usize, &mut [f32])) -> Result<()> {
+        self.ledger.fill(buffer, length)?;
+        fill(0, &mut self.buffers.whole_mut(buffer)[..length]);
         Ok(())
     }
 

@@ -10,13 +10,16 @@ use half::slice::HalfFloatSliceExt;
 use super::abi::{Ptr, StepRow};
 use super::cache::{Cache, cached_ops};
 use super::compile::Toolchain;
-use super::driver::{Driver, Graph};
+use super::driver::{Driver, Graph, Lane};
 use super::lower::{Mailbox, Pass, Pick, Program};
 use super::memory::Kind;
 use super::queue::{CachedChunk, Kernels, Segment};
 use crate::backend::{Adjustment, Backend, Chunk, Ledger, MAX_DECODE_ROWS, Row, Sampling, Traffic, runs};
 use crate::network::Buffer;
 use crate::{Error, Result};
+
+/// The most values that the host makes for one transfer: 4,096 rows of Flash-Next's n-grams, or so few that tests need several.
+const STAGED_VALUES: usize = if cfg!(test) { 1 << 14 } else { 10 << 20 };
 
 pub struct Runner {
     driver: Arc<dyn Driver>,
@@ -29,6 +32,9 @@ pub struct Runner {
     draft_graphs: [Option<Graph>; MAX_DECODE_ROWS],
     /// What the card holds, so that unchanged picks are not sent again.
     picks: Vec<Pick>,
+    /// Pinned memory, through which the host fills buffers.
+    staging: Ptr<f32>,
+    staged_values: usize,
 }
 
 impl Runner {
@@ -51,6 +57,9 @@ impl Runner {
             program.mailbox = Mailbox::allocate(&*driver, &network, &offload)?;
         }
         program.picked = Ptr::new(driver.allocate_pinned(MAX_DECODE_ROWS * size_of::<u32>())?);
+        let widest = network.widths.iter().copied().max().unwrap_or(1);
+        let staged_values = STAGED_VALUES.clamp(widest, widest * program.limits.buffer_rows());
+        let staging = Ptr::new(driver.allocate_pinned(staged_values * size_of::<f32>())?);
         let kernels = thread::scope(|scope| {
             let kernels = scope.spawn(|| Kernels::load(driver.clone(), toolchain, variants));
             program.memory.allocate(&*driver).and(kernels.join().expect("the compiler's thread panicked"))
@@ -58,7 +67,18 @@ impl Runner {
         let cache =
             offload.map(|offload| Cache::load(driver.clone(), &network, &offload, program.cache_regions(&offload)));
         let (cache, graphs, draft_graphs) = (cache.transpose()?, Default::default(), Default::default());
-        let mut runner = Runner { driver, ledger, program, kernels, cache, graphs, draft_graphs, picks: Vec::new() };
+        let mut runner = Runner {
+            driver,
+            ledger,
+            program,
+            kernels,
+            cache,
+            graphs,
+            draft_graphs,
+            picks: Vec::new(),
+            staging,
+            staged_values,
+        };
         runner.capture(1)?;
         Ok(runner)
     }
@@ -161,11 +181,19 @@ impl Backend for Runner {
         self.send(table.table.skip(sequence * table.per_sequence as usize), pages)
     }
 
-    fn write(&mut self, buffer: Buffer, values: &[f32]) -> Result<()> {
-        let count = self.ledger.write(buffer, values)?;
+    fn fill(&mut self, buffer: Buffer, length: usize, fill: &mut dyn FnMut(usize, &mut [f32])) -> Result<()> {
+        let (count, width) = (self.ledger.fill(buffer, length)?, self.program.network.width(buffer));
         self.make_room(count)?;
-        let rows = self.program.written(buffer, false);
-        self.send(rows.data, values)
+        let (rows, run_rows) = (self.program.written(buffer, false), self.staged_values / width);
+        for first in (0..count).step_by(run_rows) {
+            self.driver.synchronize()?;
+            // SAFETY: the staging memory holds `run_rows` rows, and the last copy from it has ended.
+            let run = unsafe { self.staging.on_host(run_rows.min(count - first) * width) };
+            fill(first, run);
+            // SAFETY: the ledger has checked that the buffer has these rows.
+            unsafe { self.driver.send(Lane::Compute, rows.skip(first).data.0, bytemuck::cast_slice(run))? };
+        }
+        Ok(())
     }
 
     fn read(&mut self, buffer: Buffer, range: Range<usize>) -> Result<Vec<f32>> {

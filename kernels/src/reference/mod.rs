@@ -168,9 +168,11 @@ impl Backend for Loaded {
         self.ledger.map_pages(sequence, pages)
     }
 
-    fn write(&mut self, buffer: Buffer, values: &[f32]) -> Result<()> {
-        self.ledger.write(buffer, values)?;
-        self.buffers.set(buffer, 0, &Rows { width: self.network.width(buffer), values: values.to_vec() });
+    fn fill(&mut self, buffer: Buffer, length: usize, fill: &mut dyn FnMut(usize, &mut [f32])) -> Result<()> {
+        self.ledger.fill(buffer, length)?;
+        let mut values = vec![0.0; length];
+        fill(0, &mut values);
+        self.buffers.set(buffer, 0, &Rows { width: self.network.width(buffer), values });
         Ok(())
     }
 
