@@ -89,6 +89,14 @@ fn broken_deep_or_huge_bodies_are_refused_and_the_server_lives() {
 }
 
 #[test]
+fn only_a_server_beyond_loopback_without_a_key_warns() {
+    let warns = |flags: &[&str]| Server::start(flags).log.contains("can use this server: set --api-key");
+    assert!(warns(&["--host=0.0.0.0"]));
+    assert!(!warns(&["--host=0.0.0.0", "--api-key=secret"]));
+    assert!(!warns(&[]));
+}
+
+#[test]
 fn the_key_guards_every_route_but_health() {
     let server = Server::start(&["--api-key=secret"]);
     assert_eq!(server.get("/health").status(), 200);
