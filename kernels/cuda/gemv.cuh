@@ -118,7 +118,7 @@ template <int FORMAT, int COUNT>
 DEVICE void multiply_row(float (&sums)[COUNT], const u8* row, const RowShape& shape, const Activations& first) {
     int lanes = 1 << shape.lane_bits, lane = row_lane() & (lanes - 1), stride = Activations::size(shape.groups, is_plain(FORMAT));
     if constexpr (is_plain(FORMAT)) {
-        constexpr int IN_FLIGHT = COUNT <= 2 ? 5 : 2;
+        constexpr int IN_FLIGHT = COUNT == 1 ? 5 : COUNT <= 4 ? 2 : 1;  // more would spill registers
         _Pragma("unroll IN_FLIGHT") for (int quad = lane; quad < 8 * shape.groups; quad += lanes) {
             float4 weights = load_plain<FORMAT>(row, quad);
             UNROLL for (int token = 0; token < COUNT; token++) {
