@@ -17,7 +17,7 @@ pub fn normalised(schema: &Value) -> Value {
     let mut schema = schema.clone();
     visit(&mut schema, &mut |keywords| {
         keywords.retain(|keyword, value| match keyword.as_str() {
-            "format" => FORMATS.iter().any(|known| value == known),
+            "format" => known_format(value).is_some(),
             "propertyNames" => *value != json!({"type": "string"}),
             "maxLength" | "maxItems" => value.as_f64().is_none_or(|most| most <= LONGEST),
             _ => true,
@@ -40,6 +40,10 @@ pub fn normalised(schema: &Value) -> Value {
         }
     });
     schema
+}
+
+pub fn known_format(name: &Value) -> Option<&str> {
+    name.as_str().filter(|name| FORMATS.contains(name))
 }
 
 pub fn type_of(value: &Value) -> &str {

@@ -4,7 +4,7 @@ use anyhow::{Result, bail, ensure};
 use serde_json::Value;
 
 use super::markup::PYTHON_WORDS;
-use super::schema::{is_among, target, type_of};
+use super::schema::{is_among, known_format, target, type_of};
 
 /// Keywords by which one schema depends on others.
 const COMBINERS: [&str; 6] = ["$ref", "anyOf", "oneOf", "allOf", "not", "if"];
@@ -42,18 +42,20 @@ pub struct Unquoted<'a> {
 pub struct Text<'a> {
     pub least: u64,
     pub most: Option<u64>,
+    pub format: Option<&'a str>,
     pub pattern: Option<&'a str>,
 }
 
 impl<'a> Unquoted<'a> {
     pub fn of(schema: &'a Value, root: &'a Value) -> Self {
-        let (mut unquoted, mut free_numbers, mut waiting) = (Self::default(), Vec::new(), vec![schema]);
+        let (mut unquoted, mut free_numbers, mut waiting) = (Self::default(), Vec::new(), vec![(schema, None)]);
         for _ in 0..MOST_STEPS {
-            let Some(schema) = waiting.pop() else { break };
+            let Some((schema, outer_format)) = waiting.pop() else { break };
+            let format = known_format(&schema["format"]).or(outer_format);
             if let Some(branches) = branches(schema, root) {
-                waiting.extend(branches);
+                waiting.extend(branches.into_iter().map(|branch| (branch, format)));
             } else if schema != false {
-                let kinds = unquoted.add(schema);
+                let kinds = unquoted.add(schema, format);
                 free_numbers.extend(kinds.iter().copied().filter(|_| !has_any(schema, &[&NUMBER_LIMITS, &COMBINERS])));
                 unquoted.kinds.extend(kinds);
             }
@@ -68,7 +70,7 @@ impl<'a> Unquoted<'a> {
     }
 
     /// Adds the words and texts of a schema without branches, and returns its other types.
-    fn add(&mut self, schema: &'a Value) -> Vec<&'a str> {
+    fn add(&mut self, schema: &'a Value, format: Option<&'a str>) -> Vec<&'a str> {
         let mut kinds: Vec<&str> = listed(&schema["type"]).filter_map(Value::as_str).collect();
         if has_any(schema, &[&COMBINERS]) {
             return vec!["null", "boolean", "number", "array", "object"];
@@ -89,7 +91,7 @@ impl<'a> Unquoted<'a> {
         kinds.retain(|&kind| {
             match kind {
                 "string" if most.is_some_and(|most| most < least) => {}
-                "string" => self.texts.push(Text { least, most, pattern: schema["pattern"].as_str() }),
+                "string" => self.texts.push(Text { least, most, format, pattern: schema["pattern"].as_str() }),
                 "null" => self.add_word(&Value::Null),
                 "boolean" => [true, false].into_iter().for_each(|truth| self.add_word(&truth.into())),
                 _ => return true,

@@ -263,6 +263,49 @@ fn an_xml_value_is_bare_and_reads_as_what_its_schema_allows() {
 }
 
 #[test]
+fn a_format_holds_in_every_form() {
+    let bench = Bench::new();
+    // A format, texts that have it, and texts that do not.
+    let cases: [(&str, &[&str], &[&str]); _] = [
+        ("date", &["2024-02-29", "1999-12-31", "0001-04-30"], &["2024-02-30", "2024-04-31", "2024-13-01", "24-01-01"]),
+        ("time", &["23:59:60Z", "08:30:00.25-05:30"], &["24:00:00Z", "08:30Z", "08:30:00"]),
+        ("date-time", &["2024-05-01T08:30:00Z"], &["2024-05-01", "2024-05-01 08:30:00Z"]),
+        ("duration", &["P1Y2M3DT4H5M6S", "PT90M", "P2W"], &["P", "PT", "P1S", "P1WT1H", "1D"]),
+        ("uuid", &["0123abcd-4567-89ef-ABCD-0123456789ab"], &["0123abcd456789efABCD0123456789ab"]),
+        ("hostname", &["a", "x-1.example.org"], &["-a.org", "a..org", "a_b", ""]),
+        ("email", &["a.b+c/d@example.org", "a@[192.0.2.1]"], &["a", "a..b@example.org", ".a@b", "a@b@c"]),
+        ("ipv4", &["192.0.2.255", "0.10.100.249"], &["192.0.2.256", "192.0.02.1", "192.0.2"]),
+        (
+            "ipv6",
+            &["::", "::1", "2001:db8::", "1:2:3:4:5:6:7:8", "1:2:3::5:6:7:8"],
+            &["1:2:3:4:5:6:7", "1:2:3:4::5:6:7:8", "1::2::3", "12345::", ":::"],
+        ),
+        (
+            "uri",
+            &["https://me:x@example.org:8080/a%20b/?q=1/2#top", "urn:isbn:1", "file:///a", "http://[::1]/"],
+            &["example.org/a", "https://a b", "a:%2", "a:#b#c", "https://a:port"],
+        ),
+    ];
+    for (format, fitting, unfitting) in cases {
+        let own = json!({"type": "string", "format": format});
+        let outer = json!({"anyOf": [{"type": "string"}, {"type": "null"}], "format": format});
+        for (form, schema) in [(CallForm::Json, &own), (CallForm::Xml, &own), (CallForm::Xml, &outer)] {
+            let tools = [tool("f", true, json!({"properties": {"a": schema}}))];
+            let admits = |text: &str| {
+                let call = match form {
+                    CallForm::Xml => format!("<function=f>\n<parameter=a>\n{text}\n</parameter>\n</function>"),
+                    _ => json!({"name": "f", "arguments": {"a": text}}).to_string(),
+                };
+                let grammar = Grammar { place: Place::Content, form, tools: &tools, format: None };
+                bench.admits(grammar, &format!("<tool_call>\n{call}"))
+            };
+            fitting.iter().for_each(|text| assert!(admits(text), "{text} for {schema} in {form:?}"));
+            unfitting.iter().for_each(|text| assert!(!admits(text), "{text} for {schema} in {form:?}"));
+        }
+    }
+}
+
+#[test]
 fn xml_parameters_come_once_each_in_any_order() {
     let node = json!({"properties": {"a": {}, "b": {}, "c": {}}, "required": ["b"]});
     let (bench, tools) = (Bench::new(), [tool("f", true, json!({"$ref": "#/$defs/node", "$defs": {"node": node}}))]);

@@ -11,11 +11,15 @@ use crate::chat::unquoted::{self, Text, Unquoted};
 const MOST_PARAMETERS: usize = 64;
 
 /// All but the rule `named`.
-pub const CALLS: &str = r#"
+pub const CALLS: &str = concat!(
+    r#"
 calls: SPACE? "<function=" named "</function>"
 any_arguments: (/<parameter=[^<>\n]+>/ any_value SPACE?)*
 any_value[lazy]: TEXT "</parameter>"
-UNCLOSED: ~(TEXT "</parameter>" TEXT)"#;
+UNCLOSED: ~(TEXT "</parameter>" TEXT)
+"#,
+    include_str!("formats.lark")
+);
 
 /// Each declared parameter at most once, in any order. The required ones have the lowest bits.
 pub fn add_arguments(rule: &str, root: &Value, rules: &mut Rules) -> Result<()> {
@@ -66,11 +70,12 @@ fn spellings(name: &str, schema: &Value, root: &Value, rules: &mut Rules) -> Res
     Ok(values)
 }
 
-fn text_expression(Text { least, most, pattern }: &Text) -> String {
-    let length = format!("/(?s:.{{{least},{}}})/", most.map(|most| most.to_string()).unwrap_or_default());
-    let Some(pattern) = pattern.filter(|pattern| !pattern.is_empty()) else { return length };
+fn text_expression(Text { least, most, format, pattern }: &Text) -> String {
+    let mut text = format!("/(?s:.{{{least},{}}})/", most.map(|most| most.to_string()).unwrap_or_default());
+    text.extend(format.map(|format| format!(" & FORMAT_{}", format.to_uppercase().replace('-', "_"))));
+    let Some(pattern) = pattern.filter(|pattern| !pattern.is_empty()) else { return text };
     // A pattern may match anywhere, unless it is anchored.
     let is_anchored = [pattern.starts_with('^'), pattern.ends_with('$') && !pattern.ends_with(r"\$")];
     let [before, after] = is_anchored.map(|is_anchored| if is_anchored { "" } else { "TEXT" });
-    format!("{length} & ({before} /{}/ {after})", llguidance::regex_to_lark(pattern, "dw"))
+    format!("{text} & ({before} /{}/ {after})", llguidance::regex_to_lark(pattern, "dw"))
 }
