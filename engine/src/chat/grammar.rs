@@ -10,10 +10,13 @@ use serde_json::{Value, json};
 use super::conversation::Tool;
 use super::markup::{CALL_CLOSE, CALL_OPENERS, CallForm, THINK_CLOSE, THINK_OPEN};
 use super::reply::Place;
-use super::schema::normalised;
+use super::schema::{most_optional_properties, normalised};
 
 const MOST_SCHEMA_BYTES: usize = 128 << 10;
 const MOST_GRAMMAR_BYTES: usize = 2 << 20;
+
+/// The parser weighs every property that may come next, at a cost that grows with their square. Near 500 it gives up.
+const MOST_OPTIONAL_PROPERTIES: usize = 256;
 
 /// Bounded, or a model that may not write what it wants could write white space for ever.
 const SPACE: &str = r"[ \t\r\n]{1,64}";
@@ -108,6 +111,11 @@ fn literal(text: &str) -> String {
 
 fn check_size(schema: &Value) -> Result<()> {
     ensure!(schema.to_string().len() <= MOST_SCHEMA_BYTES, "the schema is over {} KiB", MOST_SCHEMA_BYTES >> 10);
+    let count = most_optional_properties(schema);
+    ensure!(
+        count <= MOST_OPTIONAL_PROPERTIES,
+        "an object has {count} optional properties, and the limit is {MOST_OPTIONAL_PROPERTIES}"
+    );
     Ok(())
 }
 

@@ -1,5 +1,7 @@
 //! A client's JSON Schema: its types and references, and the form that llguidance takes.
 
+use std::collections::HashSet;
+
 use serde_json::{Map, Value, json};
 
 /// Those that llguidance knows. Any other is a remark, as JSON Schema has it.
@@ -40,6 +42,18 @@ pub fn normalised(schema: &Value) -> Value {
         }
     });
     schema
+}
+
+/// Among all the objects that `schema` describes.
+pub fn most_optional_properties(schema: &Value) -> usize {
+    let mut most = 0;
+    visit(&mut schema.clone(), &mut |keywords| {
+        let Some(Value::Object(properties)) = keywords.get("properties") else { return };
+        let listed = keywords.get("required").and_then(Value::as_array).into_iter().flatten();
+        let required: HashSet<&str> = listed.filter_map(Value::as_str).collect();
+        most = most.max(properties.keys().filter(|key| !required.contains(key.as_str())).count());
+    });
+    most
 }
 
 pub fn known_format(name: &Value) -> Option<&str> {

@@ -1,8 +1,10 @@
 //! The scheduler on tiny models and the reference back end, whose results depend neither on chunks nor on batches.
 //! So whatever the cache, a batch or a draft does, replies must be equal.
 
+use serde_json::json;
+
 use super::*;
-use crate::chat::{Conversation, Message, Role};
+use crate::chat::{Conversation, Guide, Message, Role};
 use crate::weights::synth;
 
 struct Rig {
@@ -191,12 +193,15 @@ fn drafts_change_no_pick_for_any_seed() {
     }
 }
 
-/// A list of 40 sevens and eights, mostly sevens. The end token and token 7, which the request favours, are forbidden.
-fn guided(rig: &Rig, seed: u64) -> Generation {
-    let format = serde_json::json!({"type": "array", "items": {"enum": [7, 8]}, "minItems": 40, "maxItems": 40});
+fn guide_for(rig: &Rig, format: serde_json::Value) -> Option<Guide> {
     let conversation =
         Conversation { messages: vec![Message::new(Role::User, "Hi")], format: Some(format), ..Default::default() };
-    let guide = rig.engine.chat.prompt(&conversation, &jiff::ZonedDateTime::now()).unwrap().guide;
+    rig.engine.chat.prompt(&conversation, &jiff::ZonedDateTime::now()).unwrap().guide
+}
+
+/// A list of 40 sevens and eights, mostly sevens. The end token and token 7, which the request favours, are forbidden.
+fn guided(rig: &Rig, seed: u64) -> Generation {
+    let guide = guide_for(rig, json!({"type": "array", "items": {"enum": [7, 8]}, "minItems": 40, "maxItems": 40}));
     let token = |text| rig.engine.chat.tokenizer().encode(text, false)[0];
     let logit_bias = vec![(7, 50.0), (token(","), 50.0), (token("]"), 40.0), (token("7"), 33.0), (token("8"), 30.0)];
     Generation { guide, sampling: SamplingOptions { seed, logit_bias, ..generation(1).sampling }, ..generation(200) }
@@ -222,6 +227,23 @@ fn a_guided_reply_fits_its_schema_and_is_the_same_with_drafts_in_a_batch() {
         }
         assert!(accepted > 20 && drafted > accepted, "{architecture}: {accepted} of {drafted}");
     }
+}
+
+#[test]
+fn a_grammar_that_gives_up_fails_its_own_reply_and_no_other() {
+    let mut rig = Rig::new("qwen4exp", &["--batch=2"]);
+    let alone = rig.ask(&prompt(1, 9), cold(generation(100)));
+    // Each choice is within the limits, but after the brace the parser would have to weigh them all.
+    let choice = |choice| {
+        let properties = (0..100).map(|key| (format!("{choice}.{key}"), json!({"type": "null"})));
+        json!({"type": "object", "properties": serde_json::Map::from_iter(properties)})
+    };
+    let guide = guide_for(&rig, json!({"anyOf": Vec::from_iter((0..8).map(choice))}));
+    let mut failing = rig.submit(&prompt(2, 9), Generation { guide, ..generation(100) });
+    rig.ask(&prompt(1, 9), cold(generation(100))).assert_equals(&alone);
+    let ending = std::iter::from_fn(|| failing.try_recv().ok()).find(|event| !matches!(event, Event::Token(_)));
+    assert!(matches!(ending, Some(Event::Failed(cause)) if cause.contains("could not be held to its schema")));
+    assert_eq!(rig.ask(&prompt(0, 9), guided(&rig, 0)).summary().finish, Finish::Stop);
 }
 
 #[test]

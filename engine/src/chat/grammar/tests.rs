@@ -171,6 +171,18 @@ fn what_models_write_unaided_is_left_alone() {
     }
 }
 
+fn optional_properties(count: usize) -> Value {
+    json!({"properties": Map::from_iter((0..count).map(|key| (format!("k{key}"), json!({"type": "integer"}))))})
+}
+
+#[test]
+fn an_object_may_have_as_many_optional_properties_as_the_limit_says() {
+    let mut schema = optional_properties(MOST_OPTIONAL_PROPERTIES + 1);
+    schema["required"] = json!(["k256"]);
+    let grammar = Grammar { place: Place::Content, form: CallForm::Json, tools: &[], format: Some(&schema) };
+    assert!(Bench::new().admits(grammar, r#"{"k0": 1, "k200": 2, "k256": 3}"#));
+}
+
 #[test]
 fn a_schema_that_cannot_be_enforced_is_named_with_its_cause() {
     let bench = Bench::new();
@@ -188,6 +200,7 @@ fn a_schema_that_cannot_be_enforced_is_named_with_its_cause() {
             (with(json!({"type": "integer", "minimum": 2, "maximum": 1})), "Unsatisfiable"),
             (with(json!({"type": "string", "pattern": "^(?!a)"})), "look-around"),
             (with(json!({"$ref": "other.json"})), "other.json"),
+            (with(optional_properties(MOST_OPTIONAL_PROPERTIES + 1)), "257 optional properties"),
             (with(json!({"description": "a".repeat(MOST_SCHEMA_BYTES)})), "over 128 KiB"),
         ] {
             let message = refusal(form, parameters).unwrap();
