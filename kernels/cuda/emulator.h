@@ -298,7 +298,8 @@ inline u32 shared_address(const void* pointer) { return (u32)(u64)pointer; }
 template <int COUNT> inline void raise_registers() {}
 template <int COUNT> inline void lower_registers() {}
 inline void publish_to_matrix_units() {}
-inline void await_products(float (&)[16][4]) {}
+template <int EIGHTS> inline void await_products(float (&)[EIGHTS][4]) {}
+inline void await_earlier_products() {}
 
 inline void copy16_if(bool wanted, void* shared, const void* global, u32 index, u32 stride) {
     if (wanted) copy16(shared, (const u8*)global + (u64)index * stride);
@@ -311,6 +312,7 @@ struct Barrier {
     void expect(int threads) { *this = {(u16)threads, 0, 0}; }
     void arrive() { if (++arrived == expected) arrived = 0, ended++; }
     void arrive_after_copies() { commit_copies(), await_copies<0>(), arrive(); }
+    void arrive_after_bulk_copy(void* shared, const void* global, u32 bytes) { memcpy(shared, global, bytes), arrive(); }
     void arrive_as_warp() { if (sync_warp(); threadIdx.x % 32 == 0) arrive(); }
 
     void await(u32 phase) {
@@ -321,8 +323,23 @@ struct Barrier {
     }
 };
 
+inline float operand_value(const u8* rows, int row, int column) {
+    if ((u64)rows % 1024) emulator::fail("an operand of wgmma is not aligned");
+    return from_half(((const u16*)(rows + 128 * row + 16 * (column / 8 ^ row % 8)))[column % 8]);
+}
+
+template <int COUNT> inline void start_shared_products(float (&sums)[32][4], const u8* a, const u8* b) {
+    int row = threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+    for (int k = 0; k < 64; k++) {
+        float upper = operand_value(a, row, k), lower = operand_value(a, row + 8, k);
+        for (int i = 0; i < COUNT / 4; i++) {
+            float value = operand_value(b, i / 2 * 8 + 2 * t + i % 2, k);
+            sums[i / 2][i % 2] += upper * value, sums[i / 2][2 + i % 2] += lower * value;
+        }
+    }
+}
+
 template <int COUNT> inline void start_products(float (&sums)[16][4], const u32 (&a)[4][4], const u8* b) {
-    if ((u64)b % 1024) emulator::fail("an operand of wgmma is not aligned");
     int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
     for (int sixteen = 0; sixteen < 4; sixteen++) {
         auto lanes = emulator::exchange(a[sixteen]);
@@ -330,8 +347,7 @@ template <int COUNT> inline void start_products(float (&sums)[16][4], const u32 
             float weights[2];
             for (int i = 0; i < 2; i++) weights[i] = from_half(lanes(4 * g + k % 8 / 2)[k / 8 * 2 + i] >> k % 2 * 16);
             for (int i = 0; i < COUNT / 4; i++) {
-                int row = i / 2 * 8 + 2 * t + i % 2, piece = 2 * sixteen + k / 8;
-                float value = from_half(((const u16*)(b + 128 * row + 16 * (piece ^ row % 8)))[k % 8]);
+                float value = operand_value(b, i / 2 * 8 + 2 * t + i % 2, 16 * sixteen + k);
                 sums[i / 2][i % 2] += weights[0] * value, sums[i / 2][2 + i % 2] += weights[1] * value;
             }
         }

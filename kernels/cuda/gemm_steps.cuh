@@ -49,7 +49,8 @@ DEVICE void store_mixed(const GemmArgs& args, const Tile& tile, const Sums& sums
     int column = tile.first_quad + thread_id() / 4, stream = column % 4;
     if (column >= tile.width) return;
     const u16* normed = args.streams + (4ull * tile.first_token + stream) * tile.width + column - stream;
-    float* output = (float*)tile.product->output.data + (u64)tile.first_token * tile.width + column;
+    bool half = tile.product->output.half;
+    u8* output = tile.product->output.data + ((u64)tile.first_token * tile.width + column) * (half ? 2 : 4);
     UNROLL for (int first = 0; first < TOKENS / 4; first += BATCH) {
         uint2 batch[BATCH];
         UNROLL for (int i = 0; i < BATCH; i++) batch[i] = *(const uint2*)(normed + (u32)(4 * tile.width * min(token_of(first + i), tile.tokens - 1)));
@@ -58,7 +59,9 @@ DEVICE void store_mixed(const GemmArgs& args, const Tile& tile, const Sums& sums
             float low = (stream & 2 ? x.z : x.x) + shuffle_xor(stream & 2 ? x.x : x.z, 8);
             float high = (stream & 2 ? x.w : x.y) + shuffle_xor(stream & 2 ? x.y : x.w, 8);
             float total = (stream & 1 ? high : low) + shuffle_xor(stream & 1 ? low : high, 4);
-            if (token_of(first + i) < tile.tokens) output[(u32)(token_of(first + i) * tile.width)] = 0.25f * total;
+            u32 at = token_of(first + i) * tile.width;
+            if (token_of(first + i) < tile.tokens && half) ((u16*)output)[at] = to_finite_half(0.25f * total);
+            if (token_of(first + i) < tile.tokens && !half) ((float*)output)[at] = 0.25f * total;
         }
     }
 }

@@ -3,7 +3,7 @@
 // A launch has one block for each processor, with half its registers and shared memory, so that the next launch fits
 // beside it. A block first starts copying rows of weights to a ring in shared memory, which needs no input and so
 // overlaps the kernel before it. It then quantizes the input for itself, and a few lanes multiply each row.
-// Constants: FORMATS, a bit for each format that the kernel must know; PAIRED, as `row_lane` explains.
+// Constants: FORMATS; PAIRED, as `row_lane` explains.
 
 constexpr int THREADS = 512;
 
@@ -158,17 +158,6 @@ template <int COUNT> DEVICE float deal_sums(float (&sums)[COUNT], int lanes) {
         if (mask < lanes) sums[0] += shuffle_row_lanes(sums[0], mask);
     }
     return sums[0];
-}
-
-template <int VALUE> struct Constant { static constexpr int value = VALUE; };
-
-template <int FORMAT = 0, class Action> DEVICE void with_format(int format, Action action) {
-    if constexpr (FORMATS >> FORMAT != 0) {
-        if constexpr (FORMATS >> FORMAT & 1) {
-            if (format == FORMAT) return action(Constant<FORMAT>{});
-        }
-        with_format<FORMAT + 1>(format, action);
-    }
 }
 
 // A block's `count` rows of one shape, the i-th at `row_at(i)`. The lanes that multiply a row also copy it, so the ring

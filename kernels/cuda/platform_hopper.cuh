@@ -15,6 +15,13 @@ struct Barrier {
         asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(this)) : "memory");
     }
 
+    // Arrives, and makes the phase last until the copy engine has moved these bytes, a multiple of 16.
+    DEVICE void arrive_after_bulk_copy(void* shared, const void* global, u32 bytes) {
+        asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %3;"
+                     "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%1], [%2], %3, [%0];"
+                     ::"r"(shared_address(this)), "r"(shared_address(shared)), "l"(global), "r"(bytes) : "memory");
+    }
+
     DEVICE void arrive_as_warp() {
         sync_warp();
         if (lane_id() == 0) arrive();
@@ -49,8 +56,14 @@ DEVICE void publish_to_matrix_units() { asm volatile("fence.proxy.async.shared::
 #define SUMS_96 SUMS_80 ", %40, %41, %42, %43, %44, %45, %46, %47"
 #define SUMS_112 SUMS_96 ", %48, %49, %50, %51, %52, %53, %54, %55"
 #define SUMS_128 SUMS_112 ", %56, %57, %58, %59, %60, %61, %62, %63"
+#define SUMS_160 SUMS_128 ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79"
+#define SUMS_192 SUMS_160 ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
+#define SUMS_224 SUMS_192 ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111"
+#define SUMS_256 SUMS_224 ", %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
 #define EIGHT_SUMS(i) "+f"(sums[i][0]), "+f"(sums[i][1]), "+f"(sums[i][2]), "+f"(sums[i][3]), \
                       "+f"(sums[i + 1][0]), "+f"(sums[i + 1][1]), "+f"(sums[i + 1][2]), "+f"(sums[i + 1][3])
+#define MANY_SUMS(i) EIGHT_SUMS(i), EIGHT_SUMS(i + 2), EIGHT_SUMS(i + 4), EIGHT_SUMS(i + 6), \
+                     EIGHT_SUMS(i + 8), EIGHT_SUMS(i + 10), EIGHT_SUMS(i + 12), EIGHT_SUMS(i + 14)
 #define FOUR_PAIRS(i) "r"(a[i][0]), "r"(a[i][1]), "r"(a[i][2]), "r"(a[i][3])
 #define WGMMA(n, pairs, offset) \
     "add.u64 tile, %80, " #offset "; wgmma.mma_async.sync.aligned.m64n" #n "k16.f32.f16.f16 {" SUMS_##n "}, {" pairs "}, tile, adds, 1, 1, 0;"
@@ -60,22 +73,37 @@ DEVICE void publish_to_matrix_units() { asm volatile("fence.proxy.async.shared::
                      WGMMA(n, "%64, %65, %66, %67", 0) WGMMA(n, "%68, %69, %70, %71", 2)                          \
                      WGMMA(n, "%72, %73, %74, %75", 4) WGMMA(n, "%76, %77, %78, %79", 6)                          \
                      "wgmma.commit_group.sync.aligned; }"                                                         \
-                     : EIGHT_SUMS(0), EIGHT_SUMS(2), EIGHT_SUMS(4), EIGHT_SUMS(6), EIGHT_SUMS(8), EIGHT_SUMS(10), \
-                       EIGHT_SUMS(12), EIGHT_SUMS(14)                                                             \
-                     : FOUR_PAIRS(0), FOUR_PAIRS(1), FOUR_PAIRS(2), FOUR_PAIRS(3), "l"(descriptor)                \
+                     : MANY_SUMS(0)                                                                               \
+                     : FOUR_PAIRS(0), FOUR_PAIRS(1), FOUR_PAIRS(2), FOUR_PAIRS(3), "l"(describe_operand(b))       \
                      : "memory");
+#define SHARED_WGMMA(n, offset)                                        \
+    "add.u64 left, %128, " #offset "; add.u64 right, %129, " #offset ";" \
+    "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32.f16.f16 {" SUMS_##n "}, left, right, adds, 1, 1, 0, 0;"
+#define START_SHARED_IF(n)                                                                                          \
+    if constexpr (COUNT == n)                                                                                       \
+        asm volatile("{ .reg .b64 left, right; .reg .pred adds; setp.eq.u32 adds, 0, 0; wgmma.fence.sync.aligned;"  \
+                     SHARED_WGMMA(n, 0) SHARED_WGMMA(n, 2) SHARED_WGMMA(n, 4) SHARED_WGMMA(n, 6)                    \
+                     "wgmma.commit_group.sync.aligned; }"                                                           \
+                     : MANY_SUMS(0), MANY_SUMS(16) : "l"(describe_operand(a)), "l"(describe_operand(b)) : "memory");
+
+// Rows of 64 values that are aligned to 1,024 bytes, with piece p of row r at 128 r + 16 (p ^ r % 8). The result has, in
+// units of 16 bytes, the start, an unused stride, and that of eight rows. Then comes the 128-byte swizzle.
+DEVICE u64 describe_operand(const u8* rows) { return shared_address(rows) % (1 << 18) / 16 | 1 << 16 | 64ull << 32 | 1ull << 62; }
 
 // Starts, for each of four warps, sums[16, COUNT] += a[16, 64] . b[COUNT, 64]^T, with fragments as in `multiply_tiles`.
-// `b` is aligned to 1,024 bytes, and has piece p of row r at 128 r + 16 (p ^ r % 8).
 template <int COUNT> DEVICE void start_products(float (&sums)[16][4], const u32 (&a)[4][4], const u8* b) {
-    // In units of 16 bytes: the start, an unused stride, and that of eight rows. Then the 128-byte swizzle.
-    u64 descriptor = shared_address(b) % (1 << 18) / 16 | 1 << 16 | 64ull << 32 | 1ull << 62;
     START_IF(16) START_IF(32) START_IF(48) START_IF(64) START_IF(80) START_IF(96) START_IF(112) START_IF(128)
 }
 
-// Until then the operands are in use.
-DEVICE void await_products(float (&sums)[16][4]) {
-    asm volatile("wgmma.wait_group.sync.aligned 0;"
-                 : EIGHT_SUMS(0), EIGHT_SUMS(2), EIGHT_SUMS(4), EIGHT_SUMS(6), EIGHT_SUMS(8), EIGHT_SUMS(10), EIGHT_SUMS(12), EIGHT_SUMS(14)::"memory");
+// The same with the four warps' 64 rows of `a` in shared memory.
+template <int COUNT> DEVICE void start_shared_products(float (&sums)[32][4], const u8* a, const u8* b) {
+    START_SHARED_IF(160) START_SHARED_IF(192) START_SHARED_IF(224) START_SHARED_IF(256)
 }
+
+// Until then the operands are in use.
+DEVICE void await_products(float (&sums)[16][4]) { asm volatile("wgmma.wait_group.sync.aligned 0;" : MANY_SUMS(0)::"memory"); }
+DEVICE void await_products(float (&sums)[32][4]) { asm volatile("wgmma.wait_group.sync.aligned 0;" : MANY_SUMS(0), MANY_SUMS(16)::"memory"); }
+
+// All but those that were started last.
+DEVICE void await_earlier_products() { asm volatile("wgmma.wait_group.sync.aligned 1;" ::: "memory"); }
 #endif

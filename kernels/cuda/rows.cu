@@ -2,15 +2,9 @@
 
 constexpr int THREADS = 256;
 
-template <int COUNT> DEVICE void add_parts(float4& sum, const Delivery& delivery, int first, int column) {
-    float4 parts[COUNT];
-    UNROLL for (int i = 0; i < COUNT; i++) parts[i] = load4(delivery.parts, first + i, column);
-    UNROLL for (int i = 0; i < COUNT; i++) sum = add_scaled(sum, parts[i], delivery.part_weights ? delivery.part_weights[first + i] : 1.0f);
-}
-
 DEVICE void deliver_row(const Delivery& delivery, int row) {
     const Sink& sink = delivery.sink;
-    float shared_weight = delivery.shared_gate ? sigmoid(delivery.shared_gate[row]) : 1.0f;
+    float shared_weight = shared_weight_of(delivery, row);
     if (sink.width % 4) {
         for (int at = thread_id(); at < sink.streams * sink.width; at += THREADS) {
             int column = at % sink.width;
@@ -23,11 +17,7 @@ DEVICE void deliver_row(const Delivery& delivery, int row) {
         return;
     }
     for (int column = 4 * thread_id(); column < sink.width; column += 4 * THREADS) {
-        float4 sum = delivery.shared.data ? times(load4(delivery.shared, row, column), shared_weight) : splat(0.0f);
-        int part = row * delivery.part_count, end = part + delivery.part_count;
-        for (; part + 4 <= end; part += 4) add_parts<4>(sum, delivery, part, column);
-        for (; part + 2 <= end; part += 2) add_parts<2>(sum, delivery, part, column);
-        if (part < end) add_parts<1>(sum, delivery, part, column);
+        float4 sum = result_of(delivery, row, column, shared_weight);
         for (int first = 0; first < sink.streams; first += 4) {
             float4 before[4];
             UNROLL for (int i = 0; i < 4; i++) {
@@ -36,8 +26,7 @@ DEVICE void deliver_row(const Delivery& delivery, int row) {
             }
             UNROLL for (int i = 0; i < 4; i++) {
                 if (first + i >= sink.streams) break;
-                float scale = sink.weights ? sink.weights[row * sink.streams + first + i] : sink.scale;
-                store4(sink.rows, row, (first + i) * sink.width + column, add_scaled(before[i], sum, scale));
+                store4(sink.rows, row, (first + i) * sink.width + column, add_scaled(before[i], sum, stream_weight(sink, row, first + i)));
             }
         }
     }
@@ -64,13 +53,7 @@ DEVICE void stage_row(const Staging& staging, int row) {
         _Pragma("unroll 3") for (int column = first + 4 * thread_id(); column < first + width; column += 4 * THREADS) {
             float4 x = load4(staging.source, row, column);
             if (weight) x = times(times(x, factor), load4(weight, column));
-            if (staging.exact.data && !staging.exact.half) store4(staging.exact, row, column, x);
-            x = times(x, fit);
-            store4(staging.halves, row, column, x);
-            if (staging.exact.data && staging.exact.half) {
-                store4(staging.exact, row, column, x);
-                store4(staging.exact, row, staging.source.width + column, each(x, [](float value) { return value - round_to_half(value); }));
-            }
+            stage_values(staging, row, column, x, fit);
         }
     }
 }

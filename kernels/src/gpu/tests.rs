@@ -215,6 +215,13 @@ fn emulated_warpgroups_give_the_references_products() {
 
 #[test]
 #[ignore = "needs a C++ compiler and some minutes"]
+fn emulated_warpgroups_multiply_long_chunks_by_unpacked_bands() {
+    let dense = "project/long/,project/f16_route/F16/long,feed_forward/long/";
+    emulate(Tier::Warpgroup, &format!("{dense},mix/long/,mix/chained,experts/routing/long/BF16/fused"));
+}
+
+#[test]
+#[ignore = "needs a C++ compiler and some minutes"]
 fn emulated_portable_tier_runs_whole_models() {
     emulate(Tier::Portable, "model/flash_next/");
 }
@@ -273,7 +280,9 @@ fn listings(architectures: &str) -> impl Iterator<Item = (String, Listing)> {
     architectures.split(',').map(String::from).collect::<Vec<_>>().into_iter().map(move |architecture| {
         let listing = compile_for(&architecture, Tiers::All, &cases.split_terminator(',').collect::<Vec<_>>()).unwrap();
         println!("{architecture}: {} variants", listing.kernels.len());
-        let elsewhere = |name: &str| name.starts_with("gemm_") && !name.ends_with(listing.tier);
+        let tier_of =
+            |name: &'static str| if name.ends_with("_bands") { Some("warpgroup") } else { name.strip_prefix("gemm_") };
+        let elsewhere = |name| tier_of(name).is_some_and(|tier| tier != listing.tier);
         for name in lower::FAMILIES.iter().map(|family| family.name).filter(|_| cases.is_empty()) {
             let built = listing.kernels.iter().any(|kernel| kernel.name.split(' ').next() == Some(name));
             assert!(built || elsewhere(name), "{name} was left out");

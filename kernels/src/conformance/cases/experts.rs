@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::{Cases, F16_ROUTE, KINDS};
+use super::{Cases, F16_ROUTE, KINDS, LONG};
 use crate::backend::Route;
 use crate::conformance::builder::{Builder, Sink, fill_normal};
 use crate::conformance::script::Script;
@@ -90,6 +90,11 @@ pub fn add(cases: &mut Cases) {
             format!("experts/routing/close_calls/{router}"),
             Layer { router, margin: 5e-5..3e-4, chosen: 2, ..small() },
         );
+    }
+    for router in [Format::F32, Format::BF16] {
+        let (shared, margin) = (Some((Format::F16, 32, true)), 5e-5..3e-3);
+        let layer = Layer { router, shared, margin, shape: [40, 96, 32], chosen: 2, chunks: &[LONG], ..small() };
+        add(format!("experts/routing/long/{router}"), layer);
     }
     let (formats, shared) = ([Format::IQ2_S, Format::IQ3_XXS, Format::IQ4_NL], Some((Format::Q5_0, 96, true)));
     add("experts/mixed_formats".into(), Layer { formats, shared, shape: [6, 256, 160], ..Layer::of(Format::IQ2_S) });

@@ -1,6 +1,6 @@
 //! `embed/`, `project/` and `feed_forward/`.
 
-use super::{Cases, F16_ROUTE, KINDS};
+use super::{Cases, F16_ROUTE, KINDS, LONG};
 use crate::backend::Route;
 use crate::conformance::builder::{Builder, Sink, VOCABULARY};
 use crate::conformance::script::Script;
@@ -23,6 +23,8 @@ pub fn add(cases: &mut Cases) {
         add("project/*/decode", [&awkward[..], &[[37, 2560], [4, 10240]]].concat(), Script::new().decodes());
         add("project/*/awkward", awkward, Script::new().prompt(0, &[1, 3, 67]));
         add("project/*/tiles", vec![[200, 256]], Script::new().prompt(0, &[130, 300]));
+        let short_row = 3 * format.block_values().max(32);
+        add("project/*/long", vec![[21, short_row]], Script::new().prompt(0, &[LONG]));
         add("large/project/*", vec![[1100, 2560]], Script::new().prompt(0, &[150]).decodes());
     }
     for format in KINDS {
@@ -33,8 +35,20 @@ pub fn add(cases: &mut Cases) {
             let script = Script::new().route(F16_ROUTE).prompt(0, &[1, 3, 67]);
             project(builder, format, &awkward_shapes(format), script).with_rerun(Rerun::DefaultRouteDiffers)
         });
+        cases.add(format!("project/f16_route/{format}/long"), move |builder| {
+            let script = Script::new().route(F16_ROUTE).prompt(0, &[LONG]);
+            project(builder, format, &[[21, 96], [40, 64]], script).with_rerun(Rerun::DefaultRouteDiffers)
+        });
     }
-    cases.add("project/mixed_formats", mixed_formats);
+    cases.add("project/mixed_formats", |builder| {
+        mixed_formats(builder, 48, Script::new().prompt(0, &[3, 67]).decodes())
+    });
+    cases.add("project/long/mixed_formats", |builder| mixed_formats(builder, 9, Script::new().prompt(0, &[LONG])));
+    // On 132 processors these take each width of tile, and the last several rounds.
+    cases.add("large/project/long", |builder| {
+        let shapes = [324, 1280, 1536, 1792, 3600].map(|rows| [rows, 96]);
+        project(builder, Format::Q8_0, &shapes, Script::new().prompt(0, &[2200]))
+    });
     add_feed_forward(cases);
     for format in [Format::Q8_0, Format::Q4_K, Format::F16, Format::BF16] {
         for (name, route) in [("default", Route::default()), ("f16_route", F16_ROUTE)] {
@@ -80,11 +94,11 @@ fn merged(mut builder: Builder, format: Format, normed: bool) -> Trial {
     builder.trial(vec![op], Script::new().prompt(0, &[3, 67, 130]).decodes(), tolerance::product(format))
 }
 
-fn mixed_formats(mut builder: Builder) -> Trial {
+fn mixed_formats(mut builder: Builder, rows: usize, script: Script) -> Trial {
     let formats = [Format::Q4_K, Format::BF16, Format::Q8_0, Format::IQ4_XS, Format::F32, Format::Q2_0];
-    let products = formats.map(|format| (builder.matrix(format, 48, 512), builder.output(Sink::Store, 48)));
+    let products = formats.map(|format| (builder.matrix(format, rows, 512), builder.output(Sink::Store, rows)));
     let op = Op::Project(Project { input: builder.input(512, true), products: products.into() });
-    builder.trial(vec![op], Script::new().prompt(0, &[3, 67]).decodes(), tolerance::product(Format::Q4_K))
+    builder.trial(vec![op], script, tolerance::product(Format::Q4_K))
 }
 
 /// Inputs that f16 just holds, and outputs that it does not.
@@ -134,6 +148,12 @@ fn add_feed_forward(cases: &mut Cases) {
         cases.add(format!("feed_forward/f16_route/{format}"), move |builder| {
             let script = Script::new().route(F16_ROUTE).prompt(0, &[3, 300]);
             feed_forward(builder, [format; 3], [96, 160], Sink::Store, script).with_rerun(Rerun::DefaultRouteDiffers)
+        });
+    }
+    for (name, route) in [("default", Route::default()), ("f16_route", F16_ROUTE)] {
+        cases.add(format!("feed_forward/long/{name}"), move |builder| {
+            let formats = [Format::F16, Format::BF16, Format::F32];
+            feed_forward(builder, formats, [64, 160], Sink::Add, Script::new().route(route).prompt(0, &[LONG]))
         });
     }
     cases.add("feed_forward/mixed_formats", |builder| {

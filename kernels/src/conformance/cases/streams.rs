@@ -1,11 +1,11 @@
 //! `mix/`, `delta_net/`, `ngram/` and `join/`.
 
-use super::{Cases, F16_ROUTE, KINDS};
+use super::{Cases, F16_ROUTE, KINDS, LONG};
 use crate::conformance::builder::Builder;
 use crate::conformance::script::{self, Script};
 use crate::conformance::tolerance;
 use crate::conformance::trial::{Rerun, Trial};
-use crate::network::{Activation, Buffer, DeltaNet, Join, Mix, Ngram, Norm, Op};
+use crate::network::{Activation, Buffer, DeltaNet, Input, Join, Mix, Ngram, Norm, Op, Output, Project};
 use crate::quant::Format;
 
 /// Makes an operation's input: fed, or written by another operation.
@@ -45,6 +45,9 @@ fn add_mix(cases: &mut Cases) {
         cases.add(format!("mix/tiles/{format}"), move |builder| {
             mixer(builder, [format; 3], [4, 64, 32], true, Script::new().prompt(0, &[130, 300]))
         });
+        cases.add(format!("mix/long/{format}"), move |builder| {
+            mixer(builder, [format; 3], [4, 96, 32], true, Script::new().prompt(0, &[LONG]))
+        });
         cases.add(format!("mix/f16_route/{format}"), move |builder| {
             let script = Script::new().route(F16_ROUTE).prompt(0, &[3, 67]);
             mixer(builder, [format; 3], [4, 96, 64], true, script).with_rerun(Rerun::DefaultRouteDiffers)
@@ -53,6 +56,21 @@ fn add_mix(cases: &mut Cases) {
     let mixed = [Format::Q6_K, Format::Q8_0, Format::F32];
     cases.add("mix/mixed_formats", move |builder| mixer(builder, mixed, [4, 64, 320], true, short()));
     cases.add("large/mix", move |builder| mixer(builder, [Format::BF16; 3], [4, 2560, 320], true, short()));
+    cases.add("mix/chained", |builder| chained_mixers(builder, 160, &[67, LONG]));
+    cases.add("large/mix/chained", |builder| chained_mixers(builder, 2560, &[19]));
+}
+
+/// A product that reads a mixer's output and adds to its streams, and a second mixer that norms those.
+fn chained_mixers(mut builder: Builder, width: usize, chunks: &[usize]) -> Trial {
+    let (formats, shape @ [count, ..]) = ([Format::F16; 3], [4, width, 32]);
+    let [streams, buffer, weights] = [builder.fed(count * width), builder.buffer(width), builder.buffer(count)];
+    let first = mix(&mut builder, formats, shape, [streams, buffer], Some(weights));
+    let products = vec![(builder.matrix(Format::F16, width, width), Output::Inject { streams, weights })];
+    let product = Project { input: Input { buffer, norm: None }, products };
+    let output = builder.result(width);
+    let second = mix(&mut builder, formats, shape, [streams, output], None);
+    let ops = vec![Op::Mix(first), Op::Project(product), Op::Mix(second)];
+    builder.trial(ops, Script::new().prompt(0, chunks), 1.5 * tolerance::product(Format::F16))
 }
 
 fn mixer(mut builder: Builder, formats: [Format; 3], shape: [usize; 3], injects: bool, script: Script) -> Trial {

@@ -103,7 +103,8 @@ impl Toolchain {
         // An entry is the log, a NUL, and the code.
         let entry = self.remembered(variant.family.name, &source, || {
             // NVIDIA's name for a target with instructions that later cards lack.
-            let target = self.architecture.clone() + if variant.family.name == "gemm_warpgroup" { "a" } else { "" };
+            let for_hopper = variant.family.files.iter().any(|(name, _)| *name == "platform_hopper.cuh");
+            let target = self.architecture.clone() + if for_hopper { "a" } else { "" };
             let (code, log) = self.compiler.compile(variant, &source, &target)?;
             Ok([log.as_bytes(), &[0], &code].concat())
         })?;

@@ -9,7 +9,7 @@ use crate::gpu::abi::{Ptr, Rows, Sink, StepRow, device_structs, family};
 use crate::network::{Embed, Experts, FeedForward, Gated, Matrix, Project};
 
 family!(EMBED = "embed", ["formats.cuh"], { embed(EmbedArgs) });
-family!(GEMV_EXPERTS = "gemv_experts", ["formats.cuh", "routing.cuh", "gemv.cuh"], {
+family!(GEMV_EXPERTS = "gemv_experts", ["formats.cuh", "known_formats.cuh", "routing.cuh", "gemv.cuh"], {
     experts_gate_up(ExpertsGateUpArgs), experts_down(ExpertsDownArgs)
 });
 

@@ -113,6 +113,9 @@ pub struct Groups {
 
 impl Lowering<'_> {
     pub(super) fn gemm(&mut self, input: Staged, products: &[Product], groups: Option<Groups>) -> Result<()> {
+        if groups.is_none() && self.takes_bands(input, products) {
+            return self.gemm_in_bands(input, products);
+        }
         let mut products = products.to_vec();
         products.sort_by_key(Product::formats);
         let mut alike = products.chunk_by(|product, next| product.formats() == next.formats());

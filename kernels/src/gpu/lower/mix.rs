@@ -7,9 +7,9 @@ use super::prompt::{self, ROWS};
 use super::{Launch, Lifetime, Lowering, require};
 use crate::Result;
 use crate::gpu::abi::{Ptr, Rows, Sink, device_structs, family};
-use crate::network::{Matrix, Mix};
+use crate::network::{Buffer, Matrix, Mix, Op};
 
-family!(GEMV_MIX = "gemv_mix", ["formats.cuh", "gemv.cuh"], { mix_up(MixUpArgs) });
+family!(GEMV_MIX = "gemv_mix", ["formats.cuh", "known_formats.cuh", "gemv.cuh"], { mix_up(MixUpArgs) });
 
 device_structs! {
     struct MixUpArgs {
@@ -54,6 +54,15 @@ impl Lowering<'_> {
         op.inject.as_ref().map(|&(_, buffer)| self.program.written(buffer, false).data.cast()).unwrap_or_default()
     }
 
+    /// Whether the next operation, and no other, reads this value of a buffer, and would round it to f16 as it is.
+    fn is_only_projected(&self, buffer: Buffer) -> bool {
+        let mut later = self.program.network.body[self.op + 1..].iter();
+        let projected =
+            matches!(later.next(), Some(Op::Project(op)) if op.input.buffer == buffer && op.input.norm.is_none());
+        let next_use = later.find(|op| op.reads().contains(&buffer) || op.writes().contains(&buffer));
+        projected && next_use.is_none_or(|op| !op.reads().contains(&buffer))
+    }
+
     pub(super) fn mix_prompt(&mut self, op: &Mix) -> Result<()> {
         let normed = self.stage_streams(op.streams, Some(&op.norm), op.count, Rows::default())?;
         let mut matrices = op.inject.iter().map(|(matrix, _)| matrix).chain([&op.down]);
@@ -70,7 +79,7 @@ impl Lowering<'_> {
         self.launch((&ROWS, "mix_activate"), &[], Launch::new([self.rows], prompt::THREADS), &activate)?;
 
         let (hidden, up) = (Staged::scaled(hidden, 1.0), self.program.matrix(&op.up));
-        let output = self.program.written(op.output, false);
+        let output = self.program.written(op.output, self.is_only_projected(op.output));
         // On these tiles four neighbouring lanes can weigh four streams themselves.
         if op.count == 4 && self.program.tier.has_mma() {
             let product = Product { streams: Some(normed.rows.data.cast()), ..Product::new(up, output) };

@@ -1,6 +1,7 @@
 //! Turns operations into launches. Each file holds the launchers of some kernel families, with their arguments.
 
 mod attention;
+mod bands;
 mod decode;
 mod delta;
 mod experts;
@@ -31,9 +32,11 @@ use crate::backend::Route;
 use crate::network::{Buffer, Norm, Op, Output};
 use crate::{Error, Result};
 
-pub static FAMILIES: [&Family; 21] = [
+pub static FAMILIES: [&Family; 24] = [
     &attention::APPEND,
     &attention::ATTENTION,
+    &bands::GEMM_BANDS,
+    &bands::UNPACK_BANDS,
     &decode::EMBED,
     &decode::GEMV_EXPERTS,
     &delta::DELTA_CHUNKS,
@@ -50,6 +53,7 @@ pub static FAMILIES: [&Family; 21] = [
     &join::JOIN,
     &mix::GEMV_MIX,
     &ngram::NGRAM,
+    &prompt::ADD_AND_NORM,
     &prompt::ROWS,
     &sample::SAMPLE,
     &spill::SPILL,
@@ -117,8 +121,8 @@ struct Lowering<'a> {
     /// Bytes that this operation has taken of each scratch region, and how many pieces in all.
     taken: [usize; 2],
     pieces: usize,
-    /// A prompt's last result, which the next operation's first kernel will deliver.
-    pending: Option<prompt::Delivery>,
+    /// A prompt's last result, which the next operation's first kernel will deliver to that buffer.
+    pending: Option<(prompt::Delivery, Buffer)>,
 }
 
 /// How long a piece of scratch must last.

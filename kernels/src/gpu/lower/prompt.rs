@@ -8,7 +8,8 @@ use crate::Result;
 use crate::gpu::abi::{Ptr, Rows, Scaling, Sink, device_structs, family};
 use crate::network::{Buffer, FeedForward, Gated, Input, Matrix, Norm, Output, Project};
 
-family!(ROWS = "rows", [], {
+family!(ADD_AND_NORM = "add_and_norm", ["settle.cuh"], { add_and_norm(SettleArgs) });
+family!(ROWS = "rows", ["settle.cuh"], {
     settle(SettleArgs), activate(ActivateArgs), mix_activate(MixActivateArgs), mix_streams(MixStreamsArgs)
 });
 
@@ -56,13 +57,24 @@ device_structs! {
 }
 
 impl Lowering<'_> {
-    fn settle(&mut self, staging: Staging) -> Result<()> {
-        let arguments = SettleArgs { delivery: self.pending.take().unwrap_or_default(), staging };
+    /// Delivers what is pending, and stages a buffer.
+    fn settle(&mut self, staging: Staging, staged: Option<Buffer>) -> Result<()> {
+        let (delivery, target) = self.pending.take().unzip();
+        let arguments = SettleArgs { delivery: delivery.unwrap_or_default(), staging };
+        let sink = arguments.delivery.sink;
+        let (streams, threads) = (sink.streams as usize, (sink.width as usize / 4).next_multiple_of(32));
+        let norms_the_sum =
+            target == staged && sink.adds && sink.streams == staging.streams && staging.norm.weight.0 != 0;
+        if norms_the_sum && streams <= 4 && threads <= 1024 && sink.width % 4 == 0 && !sink.rows.half {
+            let constants = [("STREAMS", streams), ("THREADS", threads)];
+            let launch = Launch::new([self.rows], threads);
+            return self.launch((&ADD_AND_NORM, "add_and_norm"), &constants, launch, &arguments);
+        }
         self.launch((&ROWS, "settle"), &[], Launch::new([self.rows], THREADS), &arguments)
     }
 
     pub(super) fn flush(&mut self) -> Result<()> {
-        if self.pending.is_some() { self.settle(Staging::default()) } else { Ok(()) }
+        if self.pending.is_some() { self.settle(Staging::default(), None) } else { Ok(()) }
     }
 
     /// Brings a buffer to f16, and fills `exact` if it is not null.
@@ -81,7 +93,7 @@ impl Lowering<'_> {
             return Ok(Staged::scaled(source, 1.0));
         }
         let norm = self.scaling(norm);
-        self.settle(Staging { source, norm, halves, exact, row_scales, streams: streams as i32 })?;
+        self.settle(Staging { source, norm, halves, exact, row_scales, streams: streams as i32 }, Some(buffer))?;
         Ok(Staged { row_scales, ..Staged::scaled(halves, 1.0) })
     }
 
@@ -96,12 +108,8 @@ impl Lowering<'_> {
 
     fn deliver_later(&mut self, parts: Rows, output: &Output) -> Result<()> {
         self.flush()?;
-        self.pending = Some(Delivery {
-            parts,
-            part_count: 1,
-            sink: self.sink(output, parts.width as usize),
-            ..Delivery::default()
-        });
+        let sink = self.sink(output, parts.width as usize);
+        self.pending = Some((Delivery { parts, part_count: 1, sink, ..Delivery::default() }, output.buffer()));
         Ok(())
     }
 

@@ -1,0 +1,206 @@
+// A product of very many tokens with weights that `unpack_bands` has left in f16, on Hopper's `wgmma`.
+//
+// Resident blocks take tiles of 128 tokens and up to 16 bands, through a ring of steps in shared memory. Two warpgroups
+// multiply 64 tokens each. Of the third, two warps copy and one hands what has landed to the matrix units.
+// Constants: PARTS, the bands in a row that make the same outputs: 1; 2 for a gate and up; 4 for a mixer's streams.
+
+constexpr int TEAM = 128, THREADS = 3 * TEAM, COPIERS = 64;
+constexpr int TOKENS = 128, MOST_BANDS = 16, STEP = 64, STAGES = 4;
+constexpr int ROW_BYTES = 2 * STEP, BAND_BYTES = 16 * ROW_BYTES;
+
+// So many tiles of tokens stay in the L2 cache while all the weights pass.
+constexpr int RUN = 16;
+
+struct Ring {
+    u8 tokens[STAGES][TOKENS * ROW_BYTES], weights[STAGES][MOST_BANDS * BAND_BYTES];
+    Barrier landed[STAGES], ready[STAGES], released[STAGES];
+};
+
+struct Tile {
+    int first_token, first_band, bands, split;
+};
+
+template <class Visit> DEVICE void for_each_tile(const BandsArgs& args, Visit visit) {
+    u32 token_tiles = divide_up(args.tokens, TOKENS), band_tiles = divide_up(args.bands, args.tile_bands);
+    u32 across = band_tiles * args.splits;
+    _Pragma("unroll 1") for (u32 index = blockIdx.x; index < token_tiles * across; index += gridDim.x) {
+        u32 first = index / (RUN * across) * RUN, run = min((u32)RUN, token_tiles - first), within = index - first * across;
+        int first_band = within / run % band_tiles * args.tile_bands;
+        visit(Tile{(int)(first + within % run) * TOKENS, first_band, min(args.tile_bands, args.bands - first_band), (int)(within / run / band_tiles)});
+    }
+}
+
+DEVICE int steps_of(const BandsArgs& args) { return args.terms * divide_up(args.columns, STEP); }
+
+// What the ring holds beyond the last token or band only makes results that are dropped.
+DEVICE void copy_tiles(Ring& ring, const BandsArgs& args) {
+    u32 step = 0;
+    int piece = thread_id() % 8, own = thread_id() % COPIERS / 8, steps = divide_up(args.columns, STEP);
+    for_each_tile(args, [&](Tile tile) {
+        int first = tile.first_token + own;
+        _Pragma("unroll 1") for (int index = 0; index < args.terms * steps; index++, step++) {
+            int stage = step % STAGES, term = index >= steps, column = (index - term * steps) * STEP;
+            if (step >= STAGES) ring.released[stage].await(step / STAGES - 1);
+            if (thread_id() % COPIERS == 0) {
+                u64 band = (u64)(tile.split * steps + column / STEP) * args.bands + tile.first_band;
+                ring.landed[stage].arrive_after_bulk_copy(ring.weights[stage], args.weights + band * BAND_BYTES, tile.bands * BAND_BYTES);
+            }
+            u8* to = ring.tokens[stage] + own * ROW_BYTES + 16 * (piece ^ own);
+            if (column + 8 * piece < args.columns) {
+                const u8* from = args.input.data + 2 * index_of(args.input, first, (tile.split + term) * args.columns + column + 8 * piece);
+                UNROLL for (int token = 0; token < TOKENS; token += 8) {
+                    copy16_if(token < args.tokens - first, to + token * ROW_BYTES, from, token, 2 * args.input.width);
+                }
+            } else {
+                _Pragma("unroll 1") for (int token = 0; token < TOKENS; token += 8) copy16(to + token * ROW_BYTES, args.input.data, false);
+            }
+            ring.landed[stage].arrive_after_copies();
+        }
+    });
+}
+
+// In a warp that multiplies, this fence would also wait for its own loads and stores.
+DEVICE void publish_tiles(Ring& ring, const BandsArgs& args) {
+    u32 step = 0;
+    for_each_tile(args, [&](Tile) {
+        _Pragma("unroll 1") for (int left = steps_of(args); left; left--, step++) {
+            ring.landed[step % STAGES].await(step / STAGES);
+            publish_to_matrix_units();
+            ring.ready[step % STAGES].arrive_as_warp();
+        }
+    });
+}
+
+typedef float Sums[2 * MOST_BANDS][4];
+
+template <int BANDS> DEVICE void multiply_steps(Sums& sums, Ring& ring, u32 first, int count, int team) {
+    _Pragma("unroll 1") for (u32 step = first; step < first + count; step++) {
+        ring.ready[step % STAGES].await(step / STAGES);
+        start_shared_products<16 * BANDS>(sums, ring.tokens[step % STAGES] + team * 64 * ROW_BYTES, ring.weights[step % STAGES]);
+        await_earlier_products();
+        if (step > first) ring.released[(step - 1) % STAGES].arrive_as_warp();
+    }
+    await_products(sums);
+    ring.released[(first + count - 1) % STAGES].arrive_as_warp();
+}
+
+// A lane has two tokens, and four adjacent results of each band.
+DEVICE int token_of(const Tile& tile, int second) { return tile.first_token + 16 * warp_id() + lane_id() / 4 + 8 * second; }
+DEVICE int column_of(int band) { return band / PARTS * 16 + lane_id() % 4 * 4; }
+
+DEVICE float4 quad_of(const Sums& sums, int band, int second) {
+    const float *low = sums[2 * band] + 2 * second, *high = sums[2 * band + 1] + 2 * second;
+    return make_float4(low[0], low[1], high[0], high[1]);
+}
+
+DEVICE float4 rounded_if(bool rounds, float4 sums) { return rounds ? from_halves(to_finite_halves(sums)) : sums; }
+
+// What a tile's results need besides the sums. It is fetched before they are made.
+struct Factors {
+    float scales[2];
+    uint2 streams[PARTS == 4 ? MOST_BANDS : 1][2];
+
+    DEVICE Factors(const BandsArgs& args, const Tile& tile) {
+        UNROLL for (int second = 0; second < 2; second++) {
+            int token = min(token_of(tile, second), args.tokens - 1), width = args.products[0].output.width;
+            scales[second] = args.input_scale * (args.row_scales ? args.row_scales[token] : 1.0f);
+            UNROLL for (int band = 0; PARTS == 4 && band < MOST_BANDS; band++) {
+                int column = min(column_of(tile.first_band + band / 4 * 4), width - 4);
+                streams[band][second] = *(const uint2*)(args.streams + 4ull * token * width + (u32)(band % 4 * width + column));
+            }
+        }
+    }
+};
+
+DEVICE void store_plain(const BandsProduct& product, int row, int column, float4 values) {
+    const Rows& output = product.output;
+    // A product saturates before it is scaled, as on every back end.
+    float largest = 65504.0f * fabsf(product.scale);
+    if (output.half) values = each(values, [&](float value) { return fminf(fmaxf(value, -largest), largest); });
+    if (output.width % 4 == 0) return store4(output, row, column, values);
+    _Pragma("unroll 1") for (int end = min(column + 4, output.width); column < end; column++) {
+        store(output, row, column, values.x);
+        values = make_float4(values.y, values.z, values.w, 0.0f);
+    }
+}
+
+// The usual tile lies within one product in f32, and needs no choice for each band.
+DEVICE bool store_usual(const BandsProduct& product, const BandsArgs& args, const Tile& tile, const Factors& factors, const Sums& sums) {
+    if (product.output.half || product.output.width % 16 || tile.first_band + tile.bands > product.end_band) return false;
+    UNROLL for (int second = 0; second < 2; second++) {
+        int token = token_of(tile, second), bands = token < args.tokens ? tile.bands : 0;
+        float* to = (float*)product.output.data + index_of(product.output, token * args.splits + tile.split, column_of(tile.first_band - product.first_band));
+        float scale = factors.scales[second] * product.scale;
+        UNROLL for (int band = 0; band < MOST_BANDS; band++) {
+            if (band < bands) *(float4*)(to + 16 * band) = times(quad_of(sums, band, second), scale);
+        }
+    }
+    return true;
+}
+
+DEVICE void store_sums(const BandsArgs& args, const Tile& tile, const Factors& factors, const Sums& sums) {
+    int index = 0;
+    while (PARTS == 1 && tile.first_band >= args.products[index].end_band) index++;
+    if (PARTS == 1 && store_usual(args.products[index], args, tile, factors, sums)) return;
+    UNROLL for (int band = 0; band < MOST_BANDS; band += PARTS) {
+        if (band >= tile.bands) break;
+        while (PARTS == 1 && tile.first_band + band >= args.products[index].end_band) index++;
+        const BandsProduct& product = args.products[index];
+        int column = column_of(tile.first_band + band - product.first_band);
+        UNROLL for (int second = 0; second < 2; second++) {
+            int token = token_of(tile, second);
+            if (token >= args.tokens || column >= product.output.width) continue;
+            auto part = [&](int part) { return rounded_if(args.rounds, times(quad_of(sums, band + part, second), factors.scales[second])); };
+            if constexpr (PARTS == 1) {
+                store_plain(product, token * args.splits + tile.split, column, times(quad_of(sums, band, second), factors.scales[second] * product.scale));
+            } else if constexpr (PARTS == 2) {
+                store4(product.output, token, column, times(times(each(part(0), [](float x) { return silu(x); }), part(1)), product.scale));
+            } else {
+                float4 mean = splat(0.0f);
+                UNROLL for (int stream = 0; stream < 4; stream++) {
+                    float4 share = each(part(stream), [](float x) { return sigmoid(x); });
+                    mean = add_scaled(mean, times(share, from_halves(factors.streams[band + stream][second])), 0.25f);
+                }
+                store4(product.output, token, column, mean);
+            }
+        }
+    }
+}
+
+DEVICE void multiply_all(Ring& ring, const BandsArgs& args, int team) {
+    u32 step = 0;
+    for_each_tile(args, [&](Tile tile) {
+        Factors factors(args, tile);
+        Sums sums = {};
+        int steps = steps_of(args);
+        if (PARTS == 4 || args.tile_bands == 16) multiply_steps<16>(sums, ring, step, steps, team);
+        else if (args.tile_bands == 14) multiply_steps<14>(sums, ring, step, steps, team);
+        else if (args.tile_bands == 12) multiply_steps<12>(sums, ring, step, steps, team);
+        else multiply_steps<10>(sums, ring, step, steps, team);
+        step += steps;
+        store_sums(args, tile, factors, sums);
+    });
+}
+
+// Grid: at most a block for each processor.
+KERNEL(THREADS, 1) gemm_bands(ARGUMENTS(BandsArgs)) {
+    Ring& ring = *(Ring*)(shared_memory() + (-shared_address(shared_memory()) & 1023));
+    static_assert(sizeof(Ring) + 1024 <= SHARED_BYTES, "the launcher adds up the same parts");
+    if (thread_id() < STAGES) {
+        ring.landed[thread_id()].expect(COPIERS + 1);
+        ring.ready[thread_id()].expect(1);
+        ring.released[thread_id()].expect(2 * TEAM / 32);
+        publish_to_matrix_units();
+    }
+    __syncthreads();
+    begin_kernel();
+    int warp = shuffle(warp_id(), 0);
+    if (warp < 8) {
+        raise_registers<232>();
+        multiply_all(ring, args, warp / 4);
+    } else {
+        lower_registers<40>();
+        if (warp < 10) copy_tiles(ring, args);
+        else if (warp == 10) publish_tiles(ring, args);
+    }
+}

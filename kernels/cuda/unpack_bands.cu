@@ -1,0 +1,38 @@
+// Writes matrices out in f16, as `gemm_bands` reads them: [splits, steps of 64 columns, bands of 16 rows, 128 bytes].
+//
+// A band's rows are ordered so that a lane of `wgmma` ends with four adjacent ones, and have its 128-byte swizzle.
+// What lies beyond a matrix's rows or a split's columns is 0.
+
+constexpr int WARPS = 8, BAND_PIECES = 16 * 8;
+
+// Grid: each matrix's bands in turn; the splits' steps in eights, a warp each.
+KERNEL(32 * WARPS, 4) unpack_bands(ARGUMENTS(UnpackBandsArgs)) {
+    __shared__ uint4 pieces[WARPS][BAND_PIECES];
+    start_next_kernel();
+    int index = 0;
+    while ((int)blockIdx.x >= args.matrices[index].end_block) index++;
+    const BandedMatrix& matrix = args.matrices[index];
+    int band = blockIdx.x - matrix.first_block, place = lane_id() / 2;
+    int row = 16 * band + place % 8 / 2 * 4 + place / 8 * 2 + place % 2;
+    int groups = args.columns / 32, steps = divide_up(groups, 2), step = blockIdx.y * WARPS + warp_id();
+    int split = step / steps, group = step % steps * 2 + lane_id() % 2;
+
+    u32 pairs[16] = {};
+    if (row < matrix.rows && split < args.splits && group < groups) {
+        with_format(matrix.format, [&](auto known) {
+            constexpr int FORMAT = decltype(known)::value;
+            HalfGroup<FORMAT> values;
+            values.read(matrix.weights + (u64)row * bytes_of(FORMAT, args.splits * args.columns), split * groups + group);
+            UNROLL for (int i = 0; i < 16; i++) pairs[i] = values.pair(i);
+        });
+    }
+    // By way of shared memory, the warp's stores fill whole lines.
+    UNROLL for (int i = 0; i < 4; i++) {
+        pieces[warp_id()][8 * place + ((lane_id() % 2 * 4 + i) ^ place % 8)] = make_uint4(pairs[4 * i], pairs[4 * i + 1], pairs[4 * i + 2], pairs[4 * i + 3]);
+    }
+    sync_warp();
+    await_inputs();
+    if (split >= args.splits) return;
+    uint4* to = (uint4*)args.output + ((u64)step * args.bands + matrix.first_band + band * matrix.bands_apart) * BAND_PIECES;
+    UNROLL for (int i = 0; i < 4; i++) to[32 * i + lane_id()] = pieces[warp_id()][32 * i + lane_id()];
+}

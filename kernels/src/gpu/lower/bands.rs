@@ -1,0 +1,183 @@
+//! Dense products with so many tokens that it pays to unpack their weights once, to scratch, in bands of 16 rows.
+
+use super::gemm::{Product, Staged};
+use super::program::{Weights, format_bits};
+use super::{Launch, Lowering};
+use crate::Result;
+use crate::gpu::Tier;
+use crate::gpu::abi::{Ptr, Rows, device_structs, family};
+use crate::gpu::memory::{Key, Kind};
+use crate::quant::Format;
+
+family!(UNPACK_BANDS = "unpack_bands", ["formats.cuh", "known_formats.cuh"], { unpack_bands(UnpackBandsArgs) });
+family!(GEMM_BANDS = "gemm_bands", ["platform_hopper.cuh"], { gemm_bands(BandsArgs) });
+
+const FEWEST_TOKENS: usize = 1024;
+const MOST_MATRICES: usize = 6;
+
+const BAND_ROWS: usize = 16;
+const STEP: usize = 64;
+const TILE_TOKENS: usize = 128;
+
+/// What `gemm_bands.cu` has instructions for, widest first.
+const TILE_BANDS: [usize; 4] = [16, 14, 12, 10];
+
+/// Its `Ring`, with room to align it.
+const SHARED_BYTES: usize = 4 * (TILE_TOKENS + TILE_BANDS[0] * BAND_ROWS) * STEP * size_of::<u16>() + 128 + 1024;
+
+device_structs! {
+    #[derive(Default)]
+    struct BandedMatrix {
+        weights: Ptr<u8>,
+        format: i32,
+        rows: i32,
+        first_block: i32,
+        end_block: i32,
+        first_band: i32,
+        /// The matrices of one product take turns.
+        bands_apart: i32,
+    }
+
+    struct UnpackBandsArgs {
+        matrices: [BandedMatrix; MOST_MATRICES],
+        output: Ptr<u8>,
+        bands: i32,
+        /// Of one split.
+        columns: i32,
+        splits: i32,
+    }
+
+    #[derive(Default)]
+    struct BandsProduct {
+        output: Rows,
+        scale: f32,
+        first_band: i32,
+        end_band: i32,
+    }
+
+    /// The fields that `GemmArgs` has too mean the same.
+    struct BandsArgs {
+        input: Rows,
+        row_scales: Ptr<f32>,
+        weights: Ptr<u8>,
+        products: [BandsProduct; MOST_MATRICES],
+        streams: Ptr<u16>,
+        input_scale: f32,
+        tokens: i32,
+        columns: i32,
+        splits: i32,
+        /// 2 where the input holds two terms of a sum, which meet the same weights.
+        terms: i32,
+        bands: i32,
+        tile_bands: i32,
+        rounds: bool,
+    }
+}
+
+/// The matrices whose rows of one number make one output.
+fn parts(product: &Product) -> Vec<Weights> {
+    let weights = product.weights;
+    if product.streams.is_none() {
+        return [weights].into_iter().chain(product.up).collect();
+    }
+    let rows = weights.rows / 4;
+    let bytes = rows * weights.format.row_bytes(weights.columns);
+    (0..4).map(|stream| Weights { address: weights.address.skip(stream * bytes), rows, ..weights }).collect()
+}
+
+/// The width of tile with which the busiest processor ends first. A tile's tokens cost about as much as two bands.
+fn quickest_tile(bands: usize, tiles_across: usize, processors: usize) -> usize {
+    let time = |&width: &usize| (bands.div_ceil(width) * tiles_across).div_ceil(processors) * (width + 2);
+    TILE_BANDS.into_iter().min_by_key(time).expect("there are widths")
+}
+
+impl Lowering<'_> {
+    pub(super) fn takes_bands(&self, input: Staged, products: &[Product]) -> bool {
+        // F32 weights that meet two terms are two terms themselves.
+        let one_term = |Product { weights, .. }: &Product| {
+            weights.format != Format::F32 || weights.columns == input.rows.width as usize
+        };
+        self.program.tier == Tier::Warpgroup
+            && self.rows >= FEWEST_TOKENS
+            && input.rows.half
+            && products.iter().all(one_term)
+    }
+
+    /// A gated or a mixer's product comes alone.
+    pub(super) fn gemm_in_bands(&mut self, input: Staged, products: &[Product]) -> Result<()> {
+        products.chunks(MOST_MATRICES).try_for_each(|products| self.launch_bands(input, products))
+    }
+
+    fn launch_bands(&mut self, input: Staged, products: &[Product]) -> Result<()> {
+        let (mut listed, mut matrices, mut bands) = (<[BandsProduct; MOST_MATRICES]>::default(), Vec::new(), 0);
+        for (place, product) in listed.iter_mut().zip(products) {
+            let (parts, first_band) = (parts(product), bands);
+            for (part, weights) in (0..).zip(&parts) {
+                let first_block = bands;
+                bands += weights.rows.div_ceil(BAND_ROWS) as i32;
+                matrices.push(BandedMatrix {
+                    weights: weights.address,
+                    format: weights.format as i32,
+                    rows: weights.rows as i32,
+                    first_block,
+                    end_block: bands,
+                    first_band: first_band + part,
+                    bands_apart: parts.len() as i32,
+                });
+            }
+            *place = BandsProduct { output: product.output, scale: product.scale, first_band, end_band: bands };
+        }
+
+        let (first, splits) = (products[0], input.splits);
+        let columns = first.weights.columns / splits;
+        let steps = splits * columns.div_ceil(STEP);
+        let bytes = steps * bands as usize * BAND_ROWS * STEP * size_of::<u16>();
+        let unpack = UnpackBandsArgs {
+            matrices: std::array::from_fn(|index| matrices.get(index).copied().unwrap_or_default()),
+            output: Ptr::new(self.program.step_memory().place(Key::Named("bands"), Kind::Scratch, bytes, || None)),
+            bands,
+            columns: columns as i32,
+            splits: splits as i32,
+        };
+        // With the formats of the other products, few variants serve them all.
+        let formats = format_bits(products.iter().flat_map(parts).map(|weights| weights.format));
+        let usual = self.program.dense_formats;
+        let constants = [("FORMATS", if formats & !usual == 0 { usual } else { formats })];
+        let launch = Launch::new([bands as usize, steps.div_ceil(8)], 256);
+        self.launch((&UNPACK_BANDS, "unpack_bands"), &constants, launch, &unpack)?;
+
+        let (across, processors) = (self.rows.div_ceil(TILE_TOKENS) * splits, self.program.processors);
+        let tile_bands =
+            if first.streams.is_some() { TILE_BANDS[0] } else { quickest_tile(bands as usize, across, processors) };
+        let arguments = BandsArgs {
+            input: input.rows,
+            row_scales: input.row_scales,
+            weights: unpack.output,
+            products: listed,
+            streams: first.streams.unwrap_or_default(),
+            input_scale: input.scale,
+            tokens: self.rows as i32,
+            columns: unpack.columns,
+            splits: unpack.splits,
+            terms: input.rows.width / first.weights.columns as i32,
+            bands,
+            tile_bands: tile_bands as i32,
+            rounds: self.route().f16_products,
+        };
+        let blocks = processors.min((bands as usize).div_ceil(tile_bands) * across);
+        let constants = [("PARTS", parts(&first).len()), ("SHARED_BYTES", SHARED_BYTES)];
+        let launch = Launch::new([blocks], 384).whole_processor(SHARED_BYTES);
+        self.launch((&GEMM_BANDS, "gemm_bands"), &constants, launch, &arguments)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn narrow_tiles_fill_the_last_round_of_a_small_product() {
+        let on_an_h100 = |rows: usize, tokens: usize| quickest_tile(rows / BAND_ROWS, tokens / TILE_TOKENS, 132);
+        assert_eq!([on_an_h100(16480, 4096), on_an_h100(2560, 4096), on_an_h100(2560, 32768)], [16, 14, 16]);
+    }
+}
