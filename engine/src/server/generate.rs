@@ -57,9 +57,14 @@ fn read_completion(mut fields: Fields, engine: &Engine) -> Result<Request> {
     let prompt = parameters::prompt(&mut fields, engine)?;
     let logprobs = fields.whole("logprobs", 0..=MOST_ALTERNATIVES)?.map(|count| count as usize);
     let (generation, delivery) = parameters::read(fields, engine)?;
-    // No template tells how much of this prompt the client will rewrite.
-    let rewritten_tail = if engine.facts.recurrent && generation.reuse_cache { MAX_DECODE_ROWS } else { 0 };
+    let rewritten_tail = if engine.facts.recurrent && generation.reuse_cache { text_tail(prompt.len()) } else { 0 };
     Ok(Request { prompt, generation: Generation { logprobs, rewritten_tail, ..generation }, delivery, parser: None })
+}
+
+/// No template tells how much of a text prompt its client will rewrite. Four tokens cover Qwen's empty reasoning block;
+/// a long prompt has more to lose, and hardly notices a wider pass.
+fn text_tail(prompt_tokens: usize) -> usize {
+    if prompt_tokens < 8192 { 4 } else { MAX_DECODE_ROWS }
 }
 
 async fn answer(
@@ -117,4 +122,14 @@ fn streamed(events: UnboundedReceiver<Event>, writer: Writer) -> Response {
     let events =
         batches.flat_map(stream::iter).map(|data: String| Ok::<_, Infallible>(sse::Event::default().data(data)));
     Sse::new(events).keep_alive(KeepAlive::default()).into_response()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_long_text_prompt_keeps_a_longer_tail() {
+        assert_eq!([40, 8191, 8192].map(text_tail), [4, 4, 8]);
+    }
 }
