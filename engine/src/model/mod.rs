@@ -11,7 +11,7 @@ use std::ops::Range;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use strata_kernels::backend::{Backend, Chunk, Description, Device, Footprint, Limits, Row, Sampling, Traffic};
+use strata_kernels::backend::{Backend, Chunk, Description, Device, Fill, Footprint, Limits, Row, Sampling, Traffic};
 use strata_kernels::network::Buffer;
 
 use crate::memory::{self, Plan};
@@ -104,10 +104,11 @@ impl Model {
 
     pub fn prompt(&mut self, chunk: &Chunk) -> Result<()> {
         let row = |(position, &token)| Row { sequence: chunk.sequence, position, token };
-        let histories = self.look_up_ngrams((chunk.start..).zip(chunk.tokens).map(row))?;
-        self.backend.prompt(chunk)?;
-        self.histories = histories;
-        Ok(())
+        let rows = (chunk.start..).zip(chunk.tokens).map(row);
+        self.with_ngrams(rows, |backend, embeddings| match embeddings {
+            Some((buffer, length, fill)) => backend.fill_and_prompt(buffer, length, fill, chunk),
+            None => backend.prompt(chunk),
+        })
     }
 
     pub fn head(&mut self, first_row: usize, samplings: &[Sampling]) -> Result<Vec<u32>> {
@@ -115,10 +116,10 @@ impl Model {
     }
 
     pub fn decode(&mut self, rows: &[Row], samplings: &[Sampling]) -> Result<Vec<u32>> {
-        let histories = self.look_up_ngrams(rows.iter().copied())?;
-        let tokens = self.backend.decode(rows, samplings)?;
-        self.histories = histories;
-        Ok(tokens)
+        self.with_ngrams(rows.iter().copied(), |backend, embeddings| {
+            embeddings.map_or(Ok(()), |(buffer, length, fill)| backend.fill(buffer, length, fill))?;
+            backend.decode(rows, samplings)
+        })
     }
 
     pub fn rewind(&mut self, sequence: usize, count: usize) -> Result<()> {
@@ -160,20 +161,25 @@ impl Model {
         self.ngram_table.as_ref().context("the model has no n-gram table")?.evict()
     }
 
-    /// Feeds the back end the rows' n-gram embeddings. Returns the histories that hold once the step has run.
-    fn look_up_ngrams(&mut self, rows: impl Iterator<Item = Row>) -> Result<Vec<History>> {
-        let mut histories = self.histories.clone();
-        let Some(table) = &mut self.ngram_table else { return Ok(histories) };
-        let mut windows = Vec::new();
+    /// Gives a step what [`Backend::fill`] takes for its rows' n-gram embeddings. The histories move only if it succeeds.
+    fn with_ngrams<T>(
+        &mut self,
+        rows: impl Iterator<Item = Row>,
+        step: impl FnOnce(&mut dyn Backend, Option<(Buffer, usize, Fill)>) -> strata_kernels::Result<T>,
+    ) -> Result<T> {
+        let Some(table) = &mut self.ngram_table else { return Ok(step(&mut *self.backend, None)?) };
+        let (mut histories, mut windows) = (self.histories.clone(), Vec::new());
         for row in rows {
             ensure!(row.sequence < self.plan.limits.sequences, "there is no sequence {}", row.sequence);
             histories[row.sequence].push(row.position, row.token);
             windows.push(histories[row.sequence]);
         }
-        let width = table.embedding_width();
-        self.backend.fill(table.buffer, windows.len() * width, &mut |first, embeddings| {
+        let (buffer, width) = (table.buffer, table.embedding_width());
+        let mut fill = |first: usize, embeddings: &mut [f32]| {
             table.look_up(&windows[first..][..embeddings.len() / width], embeddings);
-        })?;
-        Ok(histories)
+        };
+        let result = step(&mut *self.backend, Some((buffer, windows.len() * width, &mut fill)))?;
+        self.histories = histories;
+        Ok(result)
     }
 }

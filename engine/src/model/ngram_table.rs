@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use strata_kernels::backend::MAX_DECODE_ROWS;
+use strata_kernels::cpu::prefetch;
 use strata_kernels::network::Buffer;
 
 use crate::weights::config::{MAX_NGRAM, NgramConfig};
@@ -127,6 +128,8 @@ impl Reader {
         for batch in histories.chunks(TOKENS_IN_FLIGHT) {
             let numbers = batch.iter().flat_map(|history| history.rows(&self.config));
             let rows: Vec<&[u8]> = numbers.map(|number| self.table.row(number)).collect();
+            // Timing a row keeps its misses from overlapping those of the next.
+            rows.iter().for_each(|row| prefetch(row, 0, row.len() + 63));
             let resident = if asks_ahead { 0 } else { rows.iter().take_while(|row| is_quick_to_touch(row)).count() };
             rows[resident..].iter().for_each(|row| self.advise(row, Hint::Soon));
             waited = waited || !rows[resident..].iter().all(|row| is_quick_to_touch(row));

@@ -149,6 +149,9 @@ pub struct Bandwidths {
     pub link: f64,
 }
 
+/// See [`Backend::fill`].
+pub type Fill<'a> = &'a mut dyn FnMut(usize, &mut [f32]);
+
 /// A loaded network with its caches.
 ///
 /// A sequence continues at its next position, or starts over at 0. It may also continue from an earlier position if the
@@ -160,7 +163,7 @@ pub trait Backend: Send {
     /// Fills the first rows of a buffer for the next step, as with n-gram rows that were looked up on the host.
     /// With an [`Offload`] they must be as many as that step has, and what buffers held before may be lost.
     /// `fill` makes the `length` values in place: it gets runs of whole rows in order, each with its first row's number.
-    fn fill(&mut self, buffer: Buffer, length: usize, fill: &mut dyn FnMut(usize, &mut [f32])) -> Result<()>;
+    fn fill(&mut self, buffer: Buffer, length: usize, fill: Fill) -> Result<()>;
 
     fn write(&mut self, buffer: Buffer, values: &[f32]) -> Result<()> {
         let mut left = values;
@@ -174,6 +177,12 @@ pub trait Backend: Send {
 
     /// Runs the body on a chunk, and returns when it is done.
     fn prompt(&mut self, chunk: &Chunk) -> Result<()>;
+
+    /// [`Backend::fill`], then [`Backend::prompt`]. What comes before the buffer's first use may run during the fill.
+    fn fill_and_prompt(&mut self, buffer: Buffer, length: usize, fill: Fill, chunk: &Chunk) -> Result<()> {
+        self.fill(buffer, length, fill)?;
+        self.prompt(chunk)
+    }
 
     /// Runs the head on `samplings.len()` rows of the last chunk, from `first_row` on, and picks a token for each.
     /// Their logits are then the first rows of the logits buffer, without the samplings' adjustments.

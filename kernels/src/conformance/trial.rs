@@ -60,8 +60,7 @@ impl Trial {
         let mut backend = device.load(self.network.clone(), self.limits)?;
         let mut observations = Vec::new();
         for (step, Step { call, tokens, inputs }) in self.steps.iter().enumerate() {
-            inputs.iter().try_for_each(|(buffer, values)| backend.write(*buffer, values))?;
-            let picks = make(&mut *backend, call, tokens)?;
+            let picks = feed_and_make(&mut *backend, inputs, call, tokens)?;
             if let Call::Prompt { .. } | Call::Decode { .. } = call {
                 for &buffer in &self.observed {
                     observations.push(Observation { step, buffer, values: backend.read(buffer, 0..tokens.len())? });
@@ -92,6 +91,25 @@ impl Trial {
         }
         Ok(shortest)
     }
+}
+
+/// A prompt gets its last input as a model's gets its n-gram rows.
+fn feed_and_make(
+    backend: &mut dyn Backend,
+    inputs: &[(Buffer, Vec<f32>)],
+    call: &Call,
+    tokens: &[u32],
+) -> Result<Vec<u32>> {
+    let mut write = |(buffer, values): &(Buffer, Vec<f32>)| backend.write(*buffer, values);
+    let (&Call::Prompt { sequence, start, route, .. }, [others @ .., (buffer, values)]) = (call, inputs) else {
+        inputs.iter().try_for_each(&mut write)?;
+        return make(backend, call, tokens);
+    };
+    others.iter().try_for_each(write)?;
+    let width = values.len() / tokens.len();
+    let mut fill = |first: usize, run: &mut [f32]| run.copy_from_slice(&values[first * width..][..run.len()]);
+    backend.fill_and_prompt(*buffer, values.len(), &mut fill, &Chunk { sequence, start, tokens, route })?;
+    Ok(Vec::new())
 }
 
 /// The tokens that the call picks.

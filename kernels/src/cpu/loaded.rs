@@ -11,7 +11,7 @@ use super::step::{Buffers, Step};
 use super::trail::Trail;
 use super::{attention, delta_net, dense, experts, indexer, join, mix, ngram};
 use crate::Result;
-use crate::backend::{Backend, Chunk, Ledger, Limits, Route, Row, Sampling, runs};
+use crate::backend::{Backend, Chunk, Fill, Ledger, Limits, Route, Row, Sampling, runs};
 use crate::network::{Buffer, Network, Op};
 
 /// The route of decode steps and of the head.
@@ -147,7 +147,7 @@ impl Backend for Loaded {
         self.ledger.map_pages(sequence, pages)
     }
 
-    fn fill(&mut self, buffer: Buffer, length: usize, fill: &mut dyn FnMut(usize, &mut [f32])) -> Result<()> {
+    fn fill(&mut self, buffer: Buffer, length: usize, fill: Fill) -> Result<()> {
         self.ledger.fill(buffer, length)?;
         fill(0, &mut self.buffers.whole_mut(buffer)[..length]);
         Ok(())

@@ -29,6 +29,7 @@ use std::collections::HashMap;
 use std::mem::discriminant;
 
 pub use simd::Isa;
+pub use simd::prefetch;
 pub(crate) use workers::{Assignment, ExpertWorkers};
 
 use crate::Result;

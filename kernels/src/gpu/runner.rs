@@ -14,7 +14,7 @@ use super::driver::{Driver, Graph, Lane};
 use super::lower::{Mailbox, Pass, Pick, Program};
 use super::memory::Kind;
 use super::queue::{CachedChunk, Kernels, Segment};
-use crate::backend::{Adjustment, Backend, Chunk, Ledger, MAX_DECODE_ROWS, Row, Sampling, Traffic, runs};
+use crate::backend::{Adjustment, Backend, Chunk, Fill, Ledger, MAX_DECODE_ROWS, Row, Sampling, Traffic, runs};
 use crate::network::Buffer;
 use crate::{Error, Result};
 
@@ -147,6 +147,41 @@ impl Runner {
         self.driver.replay(graph)
     }
 
+    /// No copy from the staging memory may be under way.
+    fn send_rows(&mut self, buffer: Buffer, count: usize, fill: Fill) -> Result<()> {
+        let width = self.program.network.width(buffer);
+        let (rows, run_rows) = (self.program.written(buffer, false), self.staged_values / width);
+        for first in (0..count).step_by(run_rows) {
+            if first > 0 {
+                self.driver.synchronize()?;
+            }
+            // SAFETY: the staging memory holds `run_rows` rows, and the last copy from it has ended.
+            let run = unsafe { self.staging.on_host(run_rows.min(count - first) * width) };
+            fill(first, run);
+            // SAFETY: the ledger has checked that the buffer has these rows.
+            unsafe { self.driver.send(Lane::Compute, rows.skip(first).data.0, bytemuck::cast_slice(run))? };
+        }
+        Ok(())
+    }
+
+    fn begin_chunk(&mut self, chunk: &Chunk) -> Result<()> {
+        self.ledger.prompt(chunk)?;
+        let &Chunk { sequence, start, tokens, .. } = chunk;
+        self.make_room(tokens.len())?;
+        let row = |(index, &token): (usize, &u32)| step_row(Row { sequence, position: start + index, token }, index);
+        let steps = self.program.steps();
+        self.send(steps, &tokens.iter().enumerate().map(row).collect::<Vec<_>>())?;
+        self.cache.as_mut().map_or(Ok(()), |cache| cache.begin_chunk(tokens.len()))
+    }
+
+    fn run_body(&mut self, &Chunk { start, tokens, route, .. }: &Chunk, ops: Range<usize>) -> Result<()> {
+        let (pass, tokens, kernels) = (Pass::Prompt { start, route }, tokens.len(), &mut self.kernels);
+        match &mut self.cache {
+            Some(cache) => self.program.lower_part(&mut CachedChunk { kernels, cache, tokens }, pass, tokens, ops),
+            None => self.program.lower_part(kernels, pass, tokens, ops),
+        }
+    }
+
     /// Sends what a decode or draft step needs to know.
     fn begin_step(&mut self, rows: &[Row], samplings: &[Sampling]) -> Result<()> {
         self.make_room(rows.len())?;
@@ -181,19 +216,11 @@ impl Backend for Runner {
         self.send(table.table.skip(sequence * table.per_sequence as usize), pages)
     }
 
-    fn fill(&mut self, buffer: Buffer, length: usize, fill: &mut dyn FnMut(usize, &mut [f32])) -> Result<()> {
-        let (count, width) = (self.ledger.fill(buffer, length)?, self.program.network.width(buffer));
+    fn fill(&mut self, buffer: Buffer, length: usize, fill: Fill) -> Result<()> {
+        let count = self.ledger.fill(buffer, length)?;
         self.make_room(count)?;
-        let (rows, run_rows) = (self.program.written(buffer, false), self.staged_values / width);
-        for first in (0..count).step_by(run_rows) {
-            self.driver.synchronize()?;
-            // SAFETY: the staging memory holds `run_rows` rows, and the last copy from it has ended.
-            let run = unsafe { self.staging.on_host(run_rows.min(count - first) * width) };
-            fill(first, run);
-            // SAFETY: the ledger has checked that the buffer has these rows.
-            unsafe { self.driver.send(Lane::Compute, rows.skip(first).data.0, bytemuck::cast_slice(run))? };
-        }
-        Ok(())
+        self.driver.synchronize()?;
+        self.send_rows(buffer, count, fill)
     }
 
     fn read(&mut self, buffer: Buffer, range: Range<usize>) -> Result<Vec<f32>> {
@@ -208,20 +235,20 @@ impl Backend for Runner {
     }
 
     fn prompt(&mut self, chunk: &Chunk) -> Result<()> {
-        self.ledger.prompt(chunk)?;
-        let &Chunk { sequence, start, tokens, route } = chunk;
-        self.make_room(tokens.len())?;
-        let row = |(index, &token): (usize, &u32)| step_row(Row { sequence, position: start + index, token }, index);
-        let steps = self.program.steps();
-        self.send(steps, &tokens.iter().enumerate().map(row).collect::<Vec<_>>())?;
-        let (pass, tokens, kernels) = (Pass::Prompt { start, route }, tokens.len(), &mut self.kernels);
-        match &mut self.cache {
-            Some(cache) => {
-                cache.begin_chunk(tokens)?;
-                self.program.lower(&mut CachedChunk { kernels, cache, tokens }, pass, tokens)?;
-            }
-            None => self.program.lower(kernels, pass, tokens)?,
-        }
+        self.begin_chunk(chunk)?;
+        self.run_body(chunk, 0..usize::MAX)?;
+        self.driver.synchronize()
+    }
+
+    fn fill_and_prompt(&mut self, buffer: Buffer, length: usize, fill: Fill, chunk: &Chunk) -> Result<()> {
+        let count = self.ledger.fill(buffer, length)?;
+        let first_use = self.program.network.body.iter().position(|op| op.uses(buffer)).unwrap_or(0);
+        self.driver.synchronize()?;
+        self.begin_chunk(chunk)?;
+        self.check_held(count)?;
+        self.run_body(chunk, 0..first_use)?;
+        self.send_rows(buffer, count, fill)?;
+        self.run_body(chunk, first_use..usize::MAX)?;
         self.driver.synchronize()
     }
 

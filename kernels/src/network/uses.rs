@@ -99,6 +99,10 @@ impl Op {
         }
     }
 
+    pub fn uses(&self, buffer: Buffer) -> bool {
+        self.reads().contains(&buffer) || self.writes().contains(&buffer)
+    }
+
     /// The bytes of its matrices and stacks.
     pub fn matrices(&self) -> Vec<&Bytes> {
         fn three<Weights>(weights: &Gated<Weights>) -> [&Weights; 3] {

@@ -22,7 +22,7 @@ pub use sample::sample;
 
 use crate::Result;
 use crate::backend::{
-    Backend, Chunk, Description, Device, Footprint, Ledger, Limits, PAGE_TOKENS, Route, Row, Sampling,
+    Backend, Chunk, Description, Device, Fill, Footprint, Ledger, Limits, PAGE_TOKENS, Route, Row, Sampling,
 };
 use crate::network::{Buffer, Network, Op};
 use attention::Cache;
@@ -168,7 +168,7 @@ impl Backend for Loaded {
         self.ledger.map_pages(sequence, pages)
     }
 
-    fn fill(&mut self, buffer: Buffer, length: usize, fill: &mut dyn FnMut(usize, &mut [f32])) -> Result<()> {
+    fn fill(&mut self, buffer: Buffer, length: usize, fill: Fill) -> Result<()> {
         self.ledger.fill(buffer, length)?;
         let mut values = vec![0.0; length];
         fill(0, &mut values);

@@ -210,7 +210,7 @@ pub(crate) use unrolled;
 /// Asks for the cache lines of `length` bytes, `ahead` bytes after the start of `bytes`. They need not exist.
 #[inline(always)]
 #[cfg_attr(not(target_arch = "x86_64"), allow(unused_variables))]
-pub(crate) fn prefetch(bytes: &[u8], ahead: usize, length: usize) {
+pub fn prefetch(bytes: &[u8], ahead: usize, length: usize) {
     #[cfg(target_arch = "x86_64")]
     for line in 0..length.div_ceil(64) {
         use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};

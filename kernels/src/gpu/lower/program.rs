@@ -1,6 +1,7 @@
 //! A network with the memory that its launches use.
 
 use std::collections::HashSet;
+use std::ops::Range;
 use std::sync::Arc;
 
 use super::attention::Pages;
@@ -179,6 +180,11 @@ impl Program {
     }
 
     pub fn lower(&mut self, queue: &mut dyn Queue, pass: Pass, rows: usize) -> Result<()> {
+        self.lower_part(queue, pass, rows, 0..usize::MAX)
+    }
+
+    /// Only those of the pass's operations that are among `ops`.
+    pub fn lower_part(&mut self, queue: &mut dyn Queue, pass: Pass, rows: usize, ops: Range<usize>) -> Result<()> {
         let network = self.network.clone();
         let (head, tail, end) = (network.body.len(), network.body.len() + network.head.len(), network.ops().count());
         let runs = |place: &usize| match pass {
@@ -189,7 +195,7 @@ impl Program {
         };
         let mut lowering =
             Lowering { program: self, queue, pass, rows, op: 0, taken: [0; 2], pieces: 0, pending: None };
-        for (place, op) in network.ops().enumerate().filter(|(place, _)| runs(place)) {
+        for (place, op) in network.ops().enumerate().filter(|(place, _)| runs(place) && ops.contains(place)) {
             lowering.lower(place, op)?;
         }
         if lowering.is_prompt() {
