@@ -99,7 +99,7 @@ pub fn add(cases: &mut Cases) {
         ("attention/sparse/rejections", Layer::sparse([2, 2, 32], [4, 32, 4, 20]), script::rejections()),
         ("attention/sparse/forked", Layer::sparse([2, 2, 32], [4, 32, 4, 20]), script::forked()),
         ("large/attention/dense", Layer::llama([4, 2, 64]), long()),
-        ("large/attention/wide_pages", Layer::sparse([3, 1, 256], [4, 32, 4, 40]), pages()),
+        ("large/attention/wide_pages", Layer::sparse([3, 1, 256], [4, 128, 4, 40]), pages()),
         ("large/attention/sparse", Layer::sparse([3, 1, 64], [4, 128, 4, 512]), long()),
     ];
     for (name, layer, script) in layers {
