@@ -11,8 +11,11 @@ constexpr int QUERIES = 16 * TILES * WARPS;
 constexpr int PIECES = WIDTH / 8;  // of 16 bytes, in a row of f16
 constexpr float NO_SCORE = -1e30f;
 
+// The branch that skips scaling the outputs takes registers, which the portable tier lacks.
+constexpr bool SKIPS_SCALING = MATRIX_TIER && !SINGLE;
+
 // Weights may reach two to this power before what they are relative to moves, so the outputs are seldom scaled.
-constexpr float HEADROOM = SINGLE ? 0.0f : 6.0f;
+constexpr float HEADROOM = SKIPS_SCALING ? 6.0f : 0.0f;
 
 DEVICE int keys_per_split(int keys, int splits) { return divide_up(divide_up(keys, splits), KEYS) * KEYS; }
 
@@ -140,15 +143,16 @@ KERNEL(THREADS, SINGLE ? 4 : WARPS > 4 ? 1 : 2) attention(ARGUMENTS(AttentionArg
                 }
             }
         };
-        if (MASKED) hide([&](int i, int offset) { return !(masks[i] & 1u << (offset >> args.selection.block_bits)); });
-        if (key + KEYS > all_see) hide([&](int i, int offset) { return key + offset >= limits[i]; });
+        auto masked = [&](int i, int offset) { return MASKED && !(masks[i] >> (offset >> args.selection.block_bits) & 1); };
+        if (key + KEYS > all_see || (MASKED && !MATRIX_TIER)) hide([&](int i, int offset) { return key + offset >= limits[i] || masked(i, offset); });
+        else if (MASKED) hide(masked);
         UNROLL for (int i = 0; i < 2 * TILES; i++) {
             auto score = [&](int entry) -> float& { return scores[i / 2][entry / 2][i % 2 * 2 + entry % 2]; };
             float top = MINUS_INFINITY;
             UNROLL for (int entry = 0; entry < KEYS / 4; entry++) top = fmaxf(top, score(entry));
             top = warp_max(top, 4) * scale;
             top = top > largest[i] + HEADROOM ? top : largest[i];
-            if (SINGLE || ballot(top != largest[i])) {
+            if (!SKIPS_SCALING || ballot(top != largest[i])) {
                 float fade = fast_exp2(largest[i] - top);
                 largest[i] = top, totals[i] *= fade;
                 UNROLL for (int entry = 0; entry < WIDTH / 4; entry++) outputs[i / 2][entry / 2][i % 2 * 2 + entry % 2] *= fade;
