@@ -61,10 +61,10 @@ fn read_completion(mut fields: Fields, engine: &Engine) -> Result<Request> {
     Ok(Request { prompt, generation: Generation { logprobs, rewritten_tail, ..generation }, delivery, parser: None })
 }
 
-/// No template tells how much of a text prompt its client will rewrite. Four tokens cover Qwen's empty reasoning block;
-/// a long prompt has more to lose, and hardly notices a wider pass.
+/// No template tells how much of a text prompt its client will rewrite. Four tokens cover Qwen's empty reasoning block.
+/// A long prompt has more to lose and hardly notices a wider pass, and one that fits a pass then needs no chunk.
 fn text_tail(prompt_tokens: usize) -> usize {
-    if prompt_tokens < 8192 { 4 } else { MAX_DECODE_ROWS }
+    if (MAX_DECODE_ROWS + 1..8192).contains(&prompt_tokens) { 4 } else { MAX_DECODE_ROWS }
 }
 
 async fn answer(
@@ -129,7 +129,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_long_text_prompt_keeps_a_longer_tail() {
-        assert_eq!([40, 8191, 8192].map(text_tail), [4, 4, 8]);
+    fn a_long_or_tiny_text_prompt_has_a_whole_pass_as_its_tail() {
+        assert_eq!([8, 9, 8191, 8192].map(text_tail), [8, 4, 4, 8]);
     }
 }
