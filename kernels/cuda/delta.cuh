@@ -1,7 +1,5 @@
 // What the two forms of the gated delta net share. A head's state is [value index, key index], in f32.
-// Constants: WIDTH.
-
-constexpr int SPAN = 16;  // tokens that the chunked form takes at once
+// Constants: WIDTH, TAPS.
 
 struct Gates {
     float log_decay;

@@ -35,7 +35,7 @@ pub struct Variant {
 
 impl PartialEq for Variant {
     fn eq(&self, other: &Variant) -> bool {
-        std::ptr::eq(self.family, other.family) && self.constants == other.constants
+        self.family.name == other.family.name && self.constants == other.constants
     }
 }
 

@@ -35,7 +35,6 @@ device_structs! {
         count: i32,
         /// Rows of `down` and of `inject` that add up to a token's.
         splits: i32,
-        tokens: i32,
     }
 
     struct MixStreamsArgs {
@@ -60,7 +59,7 @@ impl Lowering<'_> {
         let mut later = self.program.network.body[self.op + 1..].iter();
         let projected =
             matches!(later.next(), Some(Op::Project(op)) if op.input.buffer == buffer && op.input.norm.is_none());
-        let next_use = later.find(|op| op.uses(buffer));
+        let next_use = later.find(|op| op.reads().contains(&buffer) || op.writes().contains(&buffer));
         projected && next_use.is_none_or(|op| !op.reads().contains(&buffer))
     }
 
@@ -76,10 +75,8 @@ impl Lowering<'_> {
 
         let hidden = self.scratch_rows(Lifetime::Op, self.rows, op.down.rows, true);
         let (inject_weights, count, splits) = (self.inject_weights(op), op.count as i32, splits as i32);
-        let activate =
-            MixActivateArgs { down, inject, hidden, inject_weights, count, splits, tokens: self.rows as i32 };
-        let blocks = (self.rows * op.down.rows / 4).div_ceil(prompt::THREADS);
-        self.launch((&ROWS, "mix_activate"), &[], Launch::new([blocks], prompt::THREADS), &activate)?;
+        let activate = MixActivateArgs { down, inject, hidden, inject_weights, count, splits };
+        self.launch((&ROWS, "mix_activate"), &[], Launch::new([self.rows], prompt::THREADS), &activate)?;
 
         let (hidden, up) = (Staged::scaled(hidden, 1.0), self.program.matrix(&op.up));
         let output = self.program.written(op.output, self.is_only_projected(op.output));
