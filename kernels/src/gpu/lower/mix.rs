@@ -59,7 +59,7 @@ impl Lowering<'_> {
         let mut later = self.program.network.body[self.op + 1..].iter();
         let projected =
             matches!(later.next(), Some(Op::Project(op)) if op.input.buffer == buffer && op.input.norm.is_none());
-        let next_use = later.find(|op| op.reads().contains(&buffer) || op.writes().contains(&buffer));
+        let next_use = later.find(|op| op.uses(buffer));
         projected && next_use.is_none_or(|op| !op.reads().contains(&buffer))
     }
 
