@@ -5,7 +5,7 @@ use std::path::Path;
 use anyhow::{Result, ensure};
 use strata_kernels::quant::Format;
 
-use super::{MIX_KEY, Metadata, NGRAM_TABLE, Recipe, Tensor, Value, Weights, gguf, layer_of};
+use super::{FILE_TYPE_KEY, MIX_KEY, Metadata, NGRAM_TABLE, Recipe, Tensor, Value, Weights, gguf, layer_of};
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Conversion {
@@ -44,7 +44,7 @@ impl Conversion {
             metadata.get("general.name").ok().flatten().unwrap_or(weights.name()).to_owned().as_str(),
         );
         if let Some(format) = self.format {
-            metadata.set("general.file_type", file_type(format));
+            metadata.set(FILE_TYPE_KEY, file_type(format));
             metadata.set("general.quantization_version", 2u32);
             metadata.set(MIX_KEY, format.name());
         }
@@ -106,7 +106,7 @@ pub(super) fn fitting(wanted: Format, columns: usize) -> Format {
 }
 
 /// ggml's label for a file that is mostly of one format.
-fn file_type(format: Format) -> u32 {
+pub(super) fn file_type(format: Format) -> u32 {
     match format {
         Format::F16 => 1,
         Format::Q4_0 => 2,

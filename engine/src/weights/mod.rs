@@ -19,6 +19,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
+use strata_kernels::quant::Format;
 
 pub use architecture::Architecture;
 pub use config::Config;
@@ -32,6 +33,7 @@ pub use tensor::{Recipe, Tensor};
 const SYNTHETIC_KEY: &str = "strata.synthetic";
 /// The name of the type or mix of types that Strata stored a file in.
 const MIX_KEY: &str = "strata.mix";
+const FILE_TYPE_KEY: &str = "general.file_type";
 /// The n-gram table, which is looked up on the host and never loaded.
 pub const NGRAM_TABLE: &str = "per_layer_token_embd.weight";
 
@@ -124,7 +126,11 @@ impl Weights {
 
     /// The mix that Strata wrote, or else the format that holds the most weights.
     pub fn quantization(&self) -> String {
-        if let Ok(Some(mix)) = self.metadata.get::<&str>(MIX_KEY) {
+        // `llama-quantize` copies our key into a file of other formats, but rewrites ggml's.
+        let file_type = self.metadata.get::<u32>(FILE_TYPE_KEY).ok().flatten();
+        if let Ok(Some(mix)) = self.metadata.get::<&str>(MIX_KEY)
+            && (file_type.is_none() || file_type == Format::from_name(mix).map(convert::file_type))
+        {
             return mix.into();
         }
         let mut values = BTreeMap::new();

@@ -59,6 +59,25 @@ fn quantizing_leaves_what_chooses_in_floats() {
 }
 
 #[test]
+fn a_file_that_another_tool_quantized_again_is_named_by_what_it_holds() {
+    let scratch = tempfile::tempdir().unwrap();
+    let [ours, theirs] = ["ours.gguf", "theirs.gguf"].map(|name| scratch.path().join(name));
+    Conversion { format: Some(Format::Q4_0), layers: None }.write(&synth::tiny("llama").unwrap(), &ours).unwrap();
+    let ours = open(&ours).unwrap();
+    let mut metadata = ours.metadata().clone();
+    metadata.set("general.file_type", 1u32);
+    let recode = |(name, tensor): (&str, &Tensor)| {
+        Recipe::recode(
+            name.into(),
+            tensor.clone(),
+            if tensor.format.is_quantized() { Format::F16 } else { tensor.format },
+        )
+    };
+    gguf::write(&theirs, &metadata, &ours.tensors().map(recode).collect::<Vec<_>>()).unwrap();
+    assert_eq!([ours.quantization(), open(&theirs).unwrap().quantization()], ["Q4_0", "F16"]);
+}
+
+#[test]
 fn the_first_layers_make_a_model_of_their_own() {
     let (whole, scratch) = (synth::tiny("qwen4exp").unwrap(), tempfile::tempdir().unwrap());
     let file = scratch.path().join("out.gguf");
