@@ -9,4 +9,4 @@ mod text;
 pub use length::{Length, MAX_TOKENS};
 pub use script::{AgentScript, Script, ToolText, script};
 pub use suite::{Agent, Chat, Clients, Error, NamedArm, Prompts, Suite, named_arms};
-pub use text::{notes, running_text};
+pub use text::{notes, rest_of_running_text, running_text};

@@ -21,11 +21,23 @@ pub fn notes(seed: u64, bytes: usize) -> String {
 /// next is then neither fixed by a template nor a copy. Consecutive values of `ending` stop in different passages.
 pub fn running_text(seed: u64, ending: usize, bytes: usize) -> String {
     let mut random = Random(seed);
-    let last = &PROSE[ending % PROSE.len()];
-    let words: Vec<&str> = last.split(' ').collect();
-    let kept = words.len() / 2 + random.below(words.len() / 3);
+    let (last, cut) = cut_passage(&mut random, ending);
     let others = PROSE.iter().chain(CODE.iter()).filter(|passage| *passage != last).collect();
-    shuffled(&mut random, others, bytes) + &words[..kept].join(" ")
+    shuffled(&mut random, others, bytes) + &last[..cut]
+}
+
+/// What would follow [`running_text`], to the end of its last passage.
+pub fn rest_of_running_text(seed: u64, ending: usize) -> &'static str {
+    let (last, cut) = cut_passage(&mut Random(seed), ending);
+    &last[cut..]
+}
+
+/// A passage, and the place of a space late in it.
+fn cut_passage(random: &mut Random, ending: usize) -> (&'static String, usize) {
+    let passage = &PROSE[ending % PROSE.len()];
+    let words: Vec<&str> = passage.split(' ').collect();
+    let kept = words.len() / 2 + random.below(words.len() / 3);
+    (passage, words[..kept].join(" ").len())
 }
 
 fn shuffled(random: &mut Random, passages: Vec<&String>, bytes: usize) -> String {
@@ -89,6 +101,8 @@ mod tests {
             let text = running_text(ending as u64, ending, 100_000);
             let tail = &text[text.floor_char_boundary(text.len() - 200)..];
             assert_eq!(text.matches(tail).count(), 1);
+            let rest = rest_of_running_text(ending as u64, ending);
+            assert!((text + rest).ends_with(PROSE[ending].as_str()) && rest.split(' ').count() > 14, "{rest}");
         }
     }
 }

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use super::fields::{Fields, Result};
 use super::parameters::{self, asks_for_nothing};
 use super::{Loaded, aside, generate, replies};
-use crate::session::{Engine, Event, Job, Task, log_softmax};
+use crate::session::{Engine, Event, Job, Scoring, Task, log_softmax};
 use crate::settings::PromptGemm;
 
 /// The most values in a reply of `/logprobs`: 256 MiB.
@@ -85,6 +85,7 @@ fn logits_job(mut fields: Fields, engine: &Engine) -> Result<Job> {
     if positions.len() > most {
         return Err(fields.invalid("positions", format_args!("may have at most {most} entries with this vocabulary")));
     }
+    let decoded = fields.whole("decode", 0..=last as i64)?.unwrap_or(0) as usize;
     fields.finish(asks_for_nothing)?;
-    Ok(Job { prompt, task: Task::Logits(positions) })
+    Ok(Job { prompt, task: Task::Logits(Scoring { positions, decoded }) })
 }

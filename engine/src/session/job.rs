@@ -21,8 +21,15 @@ pub struct Job {
 pub enum Task {
     /// The prompt must leave room for one token.
     Generate(Box<Generation>),
-    /// The logits at these ascending positions, from a cold cache.
-    Logits(Vec<usize>),
+    Logits(Scoring),
+}
+
+/// Logits of a prompt that is read from a cold cache.
+pub struct Scoring {
+    /// Ascending.
+    pub positions: Vec<usize>,
+    /// How many of the prompt's last tokens take a decode step each. At least one token comes before them.
+    pub decoded: usize,
 }
 
 #[derive(Clone)]

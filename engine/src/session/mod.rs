@@ -17,7 +17,7 @@ use strata_kernels::backend::{Description, Footprint, Limits};
 use tokio::sync::Semaphore;
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 
-pub use job::{Event, Finish, Generation, Job, Logprobs, Summary, Task, Token, Totals, log_softmax};
+pub use job::{Event, Finish, Generation, Job, Logprobs, Scoring, Summary, Task, Token, Totals, log_softmax};
 pub use planner::{GRAIN_TOKENS, Planner};
 pub use sampler::SamplingOptions;
 pub use scheduler::Scheduler;

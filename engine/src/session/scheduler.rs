@@ -126,7 +126,7 @@ impl Runner {
         let Ticket { job: Job { prompt: mut tokens, task }, events, place } = ticket;
         let prompt_tokens = tokens.len();
         let (resume, rewritten_tail, output) = match task {
-            Task::Logits(positions) => (Resume::default(), 0, Output::Logits(positions)),
+            Task::Logits(scoring) => (Resume::default(), 0, Output::Logits(scoring)),
             Task::Generate(generation) => {
                 let running: Vec<_> = running.iter().map(|other| (other.reusable(), &other.holding)).collect();
                 let resume =
@@ -147,11 +147,12 @@ impl Runner {
         }
         self.model.map_pages(slot, &holding.pages)?;
 
-        let chunks = self.planner.chunks(prompt_tokens - position);
+        let chunked = prompt_tokens - if let Output::Logits(scoring) = &output { scoring.decoded } else { 0 };
+        let chunks = self.planner.chunks(chunked - position);
         // Recurrent state goes back only within a pass, so the next turn needs a checkpoint from before what it will rewrite.
         let checkpoint_tail =
             if self.model.facts().recurrent { rewritten_tail.min(prompt_tokens - position) } else { 0 };
-        let route = job::route(&self.settings, self.model.facts(), prompt_tokens);
+        let route = job::route(&self.settings, self.model.facts(), chunked);
         let summary = Summary { prompt_tokens, cached_tokens: position, route, checkpoint_tail, ..Summary::default() };
         let stable = prompt_tokens.saturating_sub(rewritten_tail);
         Ok(Sequence {
@@ -215,7 +216,7 @@ impl Runner {
     }
 
     fn read_chunk(&mut self, sequence: &mut Sequence) -> Result<()> {
-        let Some(size) = sequence.chunks.pop_front() else { return Ok(()) };
+        let Some(size) = sequence.chunks.pop_front() else { return self.score_step(sequence) };
         let Summary { prompt_tokens, checkpoint_tail, route, .. } = sequence.summary;
         let (start, last) = (sequence.read, sequence.chunks.is_empty());
         let end = (start + size).min(prompt_tokens - checkpoint_tail);
@@ -232,9 +233,9 @@ impl Runner {
         sequence.summary.chunks.push(size);
         sequence.summary.prompt_time = sequence.started.elapsed();
         match &sequence.output {
-            Output::Logits(positions) => {
-                self.send_logits(sequence, positions, start..end)?;
-                if last {
+            Output::Logits(scoring) => {
+                self.send_logits(sequence, &scoring.positions, start..end)?;
+                if end == prompt_tokens {
                     sequence.summary.finish = Finish::Stop;
                 }
             }
@@ -252,6 +253,22 @@ impl Runner {
         for rows in positions[first..end].chunk_by(|a, b| a + 1 == *b).flat_map(|run| run.chunks(MAX_DECODE_ROWS)) {
             self.model.head(rows[0] - chunk.start, &vec![Sampling::GREEDY; rows.len()])?;
             sequence.send(Event::Logits(self.model.logits(0..rows.len())?));
+        }
+        Ok(())
+    }
+
+    /// Reads one of the tokens that are scored in decode. It has the pass to itself, so that its bits repeat.
+    fn score_step(&mut self, sequence: &mut Sequence) -> Result<()> {
+        let Output::Logits(scoring) = &sequence.output else { return Ok(()) };
+        let position = sequence.read;
+        let row = Row { sequence: sequence.slot, position, token: sequence.tokens[position] };
+        self.model.decode(&[row], &[Sampling::GREEDY])?;
+        if scoring.positions.binary_search(&position).is_ok() {
+            sequence.send(Event::Logits(self.model.logits(0..1)?));
+        }
+        sequence.read += 1;
+        if sequence.read == sequence.tokens.len() {
+            sequence.summary.finish = Finish::Stop;
         }
         Ok(())
     }

@@ -11,7 +11,7 @@ use tokio::sync::mpsc::UnboundedSender;
 use super::cache::Holding;
 use super::drafts::Drafter;
 use super::sampler::{self, Sampler};
-use super::{Event, Finish, Logprobs, Summary, Token};
+use super::{Event, Finish, Logprobs, Scoring, Summary, Token};
 use crate::chat::{Guide, ReplyParser, TextStream, Tokenizer};
 
 pub(super) struct Sequence {
@@ -35,8 +35,7 @@ pub(super) struct Sequence {
 
 pub(super) enum Output {
     Reply(Box<Reply>),
-    /// The positions whose logits are still to be sent.
-    Logits(Vec<usize>),
+    Logits(Scoring),
 }
 
 pub(super) struct Reply {
@@ -61,11 +60,12 @@ impl Sequence {
     }
 
     pub fn is_reading(&self) -> bool {
-        !self.chunks.is_empty() && !self.is_over()
+        !self.is_over() && !self.is_decoding()
     }
 
+    /// Whether it is writing a reply.
     pub fn is_decoding(&self) -> bool {
-        self.chunks.is_empty() && !self.is_over()
+        matches!(self.output, Output::Reply(_)) && self.chunks.is_empty() && !self.is_over()
     }
 
     /// The tokens whose reading another prompt may take over.

@@ -287,11 +287,15 @@ fn logits_at_chosen_positions_are_those_that_generation_saw() {
     let mut rig = Rig::new("qwen4exp", &["--prefill=16"]);
     let reply = rig.ask(&prompt(1, 10), generation(25));
     let positions: Vec<usize> = [9].into_iter().chain(12..34).collect();
-    let job = Job { prompt: [&prompt(1, 10)[..], &reply.tokens].concat(), task: Task::Logits(positions.clone()) };
-    let logits = rig.finish(rig.engine.submit(job).unwrap()).logprobs;
-    assert_eq!(logits.len(), positions.len() * rig.engine.facts.vocabulary);
-    for (row, position) in logits.chunks(rig.engine.facts.vocabulary).zip(positions) {
-        assert_eq!(log_softmax(row).nth(reply.tokens[position - 9] as usize), Some(reply.logprobs[position - 9]));
+    for (decoded, chunks) in [(0, &[16, 16, 3][..]), (1, &[16, 16, 2]), (25, &[10]), (34, &[1])] {
+        let task = Task::Logits(Scoring { positions: positions.clone(), decoded });
+        let job = Job { prompt: [&prompt(1, 10)[..], &reply.tokens].concat(), task };
+        let scored = rig.finish(rig.engine.submit(job).unwrap());
+        assert_eq!(scored.summary().chunks, chunks);
+        assert_eq!(scored.logprobs.len(), positions.len() * rig.engine.facts.vocabulary);
+        for (row, position) in scored.logprobs.chunks(rig.engine.facts.vocabulary).zip(&positions) {
+            assert_eq!(log_softmax(row).nth(reply.tokens[position - 9] as usize), Some(reply.logprobs[position - 9]));
+        }
     }
 }
 

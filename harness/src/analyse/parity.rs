@@ -40,6 +40,9 @@ pub struct Divergence {
     pub forced_positions: usize,
     /// The share of forced positions with the same most likely token.
     pub top1_agreement: Option<f64>,
+    /// Teacher-forced, in the decode steps that follow the prompts.
+    pub decode_kl: Option<f64>,
+    pub decode_positions: usize,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -68,6 +71,21 @@ pub struct ParityRow {
     /// The earliest token at which any greedy text differs, from 0.
     pub first_difference: Option<u32>,
     pub needles: Vec<NeedleCount>,
+}
+
+impl ParityRow {
+    fn groups(&self) -> impl Iterator<Item = &Divergence> {
+        std::iter::once(&self.divergence).chain(&self.same_path)
+    }
+
+    pub fn has_decode_kl(&self) -> bool {
+        self.groups().any(|group| group.decode_kl.is_some())
+    }
+
+    /// Whether every KL of the prompts themselves is 0.
+    pub fn reads_prompts_alike(&self) -> bool {
+        self.groups().flat_map(|group| [group.first_token_kl, group.forced_kl]).flatten().all(|kl| kl == 0.0)
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
@@ -125,11 +143,13 @@ impl Divergence {
                 let forced = probe.forced.as_ref().filter(|forced| !forced.kl.is_empty())?;
                 Some(f64::from(forced.same_top) / forced.kl.len() as f64)
             })),
+            decode_kl: mean(each(|probe| mean(probe.decoded.as_ref()?.kl.iter().copied()))),
+            decode_positions: each(|probe| Some(probe.decoded.as_ref()?.kl.len() as f64)).sum::<f64>().round() as usize,
         }
     }
 
-    fn means(&self) -> [Option<f64>; 2] {
-        [self.first_token_kl, self.forced_kl]
+    fn means(&self) -> [Option<f64>; 3] {
+        [self.first_token_kl, self.forced_kl, self.decode_kl]
     }
 }
 
@@ -226,12 +246,15 @@ fn verdict(
     if row.divergence.prompts == 0 && row.same_path.is_none() {
         return (Likeness::NotMeasurable, format!("no KL could be measured: {why_none}"));
     }
-    let groups = || std::iter::once(&row.divergence).chain(&row.same_path);
-    let floors = baseline.floor.as_ref().map_or([None; 2], Divergence::means);
-    let kinds = [("first-token", limits.first_token_limit), ("teacher-forced", limits.forced_limit)];
+    let floors = baseline.floor.as_ref().map_or([None; 3], Divergence::means);
+    let kinds = [
+        ("first-token", limits.first_token_limit),
+        ("teacher-forced", limits.forced_limit),
+        ("decode", limits.forced_limit),
+    ];
     let (mut drowned, mut worst) = (None, 0.0_f64);
     for (index, (kind, limit)) in kinds.into_iter().enumerate() {
-        let Some(kl) = highest(groups().filter_map(|group| group.means()[index])) else { continue };
+        let Some(kl) = highest(row.groups().filter_map(|group| group.means()[index])) else { continue };
         worst = worst.max(kl);
         if kl > limit && floors[index].is_some_and(|floor| floor > limit && kl <= 2.0 * floor) {
             drowned = Some(format!("the {kind} KL is over its limit, but so is the baseline's against itself"));
@@ -248,6 +271,12 @@ fn verdict(
                 "every KL is exactly 0; if this arm should round differently, its switch probably did not engage"
             };
             (Likeness::Identical, reason.to_owned())
+        }
+        None if worst == 0.0 && !row.has_decode_kl() => {
+            (Likeness::NotMeasurable, "only its greedy texts differ, and no KL covers decode".to_owned())
+        }
+        None if row.reads_prompts_alike() => {
+            (Likeness::Close, "every KL of the prompts is exactly 0, and that of decode is within its limit".to_owned())
         }
         None => (Likeness::Close, "each mean KL is within its limit".to_owned()),
     }

@@ -228,6 +228,20 @@ fn parity_follows_its_limits_and_its_floor() {
 }
 
 #[test]
+fn a_change_of_decode_alone_is_judged_by_decode_and_never_by_its_prompts() {
+    let verdict = |kl: Option<f64>, hash: &str| {
+        let greedy = Some(Greedy { hash: hash.into(), reference_hash: "same".into(), ..Greedy::default() });
+        let decoded = kl.map(|kl| Forced { kl: vec![kl], same_top: 1 });
+        parity_of(vec![(1, Event::Probe(Probe { first_token_kl: Some(0.0), decoded, greedy, ..Probe::default() }))])
+            .verdict
+    };
+    let kls = [None, Some(0.0), Some(0.03), Some(0.031)];
+    let [identical, close, differs] = [Likeness::Identical, Likeness::Close, Likeness::Differs];
+    assert_eq!(kls.map(|kl| verdict(kl, "same")), [identical, identical, close, differs]);
+    assert_eq!(kls.map(|kl| verdict(kl, "other")), [Likeness::NotMeasurable, close, close, differs]);
+}
+
+#[test]
 fn prompts_on_the_same_route_do_not_dilute_the_others() {
     let row = parity_of(
         (0..12).map(|prompt| (1, probe(prompt, if prompt == 0 { 0.05 } else { 0.0 }, prompt == 0))).collect(),

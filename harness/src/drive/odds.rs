@@ -25,10 +25,14 @@ pub struct Continuation {
 }
 
 impl Session<'_> {
-    /// Little-endian f32 rows of log-probabilities after each of the last `rows` tokens.
-    pub(super) async fn whole_rows(&self, ids: &[Value], rows: usize) -> Result<Vec<u8>, Fault> {
-        let body = json!({"prompt": ids, "positions": (ids.len() - rows..ids.len()).collect::<Vec<_>>()});
-        self.client.post_for_bytes("/logprobs", &body, Work::new(ids.len() as u32, rows as u32), MAX_ROWS_BYTES).await
+    /// Little-endian f32 rows of log-probabilities after each of the last `rows` of `ids`, then after each token of
+    /// `sequel`, which takes decode steps.
+    pub(super) async fn whole_rows(&self, ids: &[Value], rows: usize, sequel: &[Value]) -> Result<Vec<u8>, Fault> {
+        let positions: Vec<usize> = (ids.len() - rows..ids.len() + sequel.len()).collect();
+        let work = Work::new(ids.len() as u32, positions.len() as u32);
+        let decode = (!sequel.is_empty()).then_some(sequel.len());
+        let body = json!({"prompt": ([ids, sequel].concat()), "positions": positions, "decode": decode});
+        self.client.post_for_bytes("/logprobs", &body, work, MAX_ROWS_BYTES).await
     }
 
     /// Continues text or ids from a cold cache. A server without `/v1/completions` gets the text as a chat.

@@ -1,7 +1,7 @@
 //! The prompts of the parity probes. One arm builds them for all.
 
 use serde_json::{Value, json};
-use strata_suites::running_text;
+use strata_suites::{rest_of_running_text, running_text};
 
 use super::fit::{Cut, FREE_TRIES, MAX_BYTES_PER_TOKEN, fit};
 use super::prompts::Key;
@@ -25,13 +25,16 @@ pub struct ProbePrompt {
     pub(super) text: String,
     /// Present when the server that built it is our engine.
     pub(super) ids: Option<Vec<Value>>,
+    /// The ids that follow those, for decode steps.
+    pub(super) sequel: Vec<Value>,
 }
 
 impl ProbePrompt {
     /// `whole` is whether all arms give the whole vocabulary.
     pub fn work(&self, whole: bool) -> Work {
         let greedy = self.number < GREEDY_PROMPTS;
-        Work::new(self.tokens * if whole && greedy { 2 } else { 1 }, if greedy { PROBE_REPLY_TOKENS } else { 1 })
+        let steps = if whole { self.sequel.len() as u32 } else { 0 } + if greedy { PROBE_REPLY_TOKENS } else { 1 };
+        Work::new(self.tokens * if whole && greedy { 2 } else { 1 }, steps)
     }
 }
 
@@ -68,7 +71,10 @@ pub async fn probe_prompts(
         };
         let ids = if profile.native { Some(ids_of(client, &request(&cut)).await?) } else { None };
         let forced = forced.min(ids.as_ref().map_or(0, |ids| ids.len() / 2));
-        prompts.push(ProbePrompt { number, tokens, cell, forced, text: tail(&cut), ids });
+        let mut sequel =
+            if profile.native { tokenize(client, rest_of_running_text(key.0, ending)).await? } else { Vec::new() };
+        sequel.truncate(parity.decode_tokens as usize);
+        prompts.push(ProbePrompt { number, tokens, cell, forced, text: tail(&cut), ids, sequel });
     }
     Ok(prompts)
 }
@@ -80,8 +86,10 @@ pub async fn text_windows(client: &Client, parity: &Parity, text: &str) -> Resul
     let Some(&tokens) = parity.prompt_tokens.first() else { return Ok(Vec::new()) };
     let forced = parity.forced_positions as usize / parity.prompt_tokens.len();
     let window = |(number, window): (u32, &[Value])| {
+        let following = &ids[(number as usize + 1) * tokens as usize..];
+        let sequel = following.iter().take(parity.decode_tokens as usize).cloned().collect();
         let ids: Vec<Value> = ids[..start_tokens].iter().chain(window.iter().skip(start_tokens)).cloned().collect();
-        ProbePrompt { number, tokens, cell: None, forced, text: json!(ids).to_string(), ids: Some(ids) }
+        ProbePrompt { number, tokens, cell: None, forced, text: json!(ids).to_string(), ids: Some(ids), sequel }
     };
     Ok((0..).zip(ids.chunks_exact(tokens as usize)).take(parity.prompt_tokens.len()).map(window).collect())
 }

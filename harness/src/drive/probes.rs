@@ -19,14 +19,21 @@ struct Answer {
     path: Option<Path>,
     failure: Option<String>,
     continuation: Option<Continuation>,
+    /// How many of the rows, the last ones, are from decode steps.
+    #[serde(default)]
+    decoded: usize,
     /// Whole rows of log-probabilities, kept in a file of their own.
     #[serde(skip)]
     rows: Vec<u8>,
 }
 
 impl Answer {
+    fn row_bytes(&self, prompt: &ProbePrompt) -> usize {
+        (self.rows.len() / (prompt.forced + 1 + self.decoded)).max(1)
+    }
+
     fn is_finite(&self, prompt: &ProbePrompt) -> bool {
-        let width = (self.rows.len() / (prompt.forced + 1)).max(1);
+        let width = self.row_bytes(prompt);
         // Rows of a broken length are a fault of another kind.
         let rows = !width.is_multiple_of(4) || self.rows.chunks(width).all(|row| divergence::is_finite(&floats(row)));
         rows && self.continuation.as_ref().is_none_or(|continuation| !continuation.not_finite)
@@ -111,7 +118,11 @@ impl Session<'_> {
             answer.continuation = Some(self.continuation(&prompt.text.as_str().into(), work).await?);
             return Ok(());
         };
-        answer.rows = self.whole_rows(ids, prompt.forced + 1).await?;
+        (answer.rows, answer.decoded) = match self.whole_rows(ids, prompt.forced + 1, &prompt.sequel).await {
+            // An older build has no decode steps to offer, and is compared on its prompts.
+            Err(fault) if fault.kind == FaultKind::Rejected => (self.whole_rows(ids, prompt.forced + 1, &[]).await?, 0),
+            rows => (rows?, prompt.sequel.len()),
+        };
         if prompt.number < GREEDY_PROMPTS {
             answer.continuation = Some(self.continuation(&ids.clone().into(), work).await?);
         }
@@ -140,25 +151,30 @@ fn compare(prompt: &ProbePrompt, reference: Option<&Answer>, answer: &Answer) ->
         _ if !ours_finite => Err(NOT_FINITE),
         (Some(failure), _) => Err(failure.as_str()),
         (None, Some((theirs, ours))) if answer.rows.is_empty() => compare_tops(theirs, ours, &mut probe),
-        (None, _) => compare_rows(&reference.rows, &answer.rows, prompt.forced + 1, &mut probe),
+        (None, _) => compare_rows(prompt, reference, answer, &mut probe),
     };
     Probe { left_out: compared.err().map(String::from), ..probe }
 }
 
-fn compare_rows(theirs: &[u8], ours: &[u8], rows: usize, probe: &mut Probe) -> Result<(), &'static str> {
-    if theirs.len() != ours.len() || ours.is_empty() || !ours.len().is_multiple_of(4 * rows) {
+fn compare_rows(prompt: &ProbePrompt, theirs: &Answer, ours: &Answer, probe: &mut Probe) -> Result<(), &'static str> {
+    let width = ours.row_bytes(prompt);
+    let fits = |answer: &Answer| answer.rows.len() == width * (prompt.forced + 1 + answer.decoded);
+    if !width.is_multiple_of(4) || !fits(theirs) || !fits(ours) {
         return Err("the vocabularies differ");
     }
     let row = |(theirs, ours)| {
         let (p, q) = (floats(theirs), floats(ours));
         Some((divergence::whole(&p, &q)?, divergence::most_likely(&p) == divergence::most_likely(&q)))
     };
-    let width = ours.len() / rows;
-    let rows: Option<Vec<_>> = theirs.chunks(width).zip(ours.chunks(width)).map(row).collect();
-    let (&(kl, same), forced) = rows.as_deref().and_then(<[_]>::split_last).ok_or(NOT_FINITE)?;
+    let rows: Option<Vec<_>> = theirs.rows.chunks(width).zip(ours.rows.chunks(width)).map(row).collect();
+    let rows = rows.ok_or(NOT_FINITE)?;
+    let (forced, (kl, same), decoded) = (&rows[..prompt.forced], rows[prompt.forced], &rows[prompt.forced + 1..]);
     (probe.coverage, probe.first_token_kl, probe.same_first_token) = (Some(Coverage::Vocabulary), Some(kl), Some(same));
-    let same_top = forced.iter().filter(|(_, same)| *same).count() as u32;
-    probe.forced = Some(Forced { kl: forced.iter().map(|(kl, _)| *kl).collect(), same_top });
+    let gather = |rows: &[(f64, bool)]| Forced {
+        kl: rows.iter().map(|(kl, _)| *kl).collect(),
+        same_top: rows.iter().filter(|(_, same)| *same).count() as u32,
+    };
+    (probe.forced, probe.decoded) = (Some(gather(forced)), (!decoded.is_empty()).then(|| gather(decoded)));
     Ok(())
 }
 
@@ -189,7 +205,8 @@ mod tests {
     use super::*;
 
     fn compared(reference: Answer, answer: Answer) -> Probe {
-        let prompt = ProbePrompt { number: 0, tokens: 9, cell: None, forced: 1, text: String::new(), ids: None };
+        let (text, sequel) = Default::default();
+        let prompt = ProbePrompt { number: 0, tokens: 9, cell: None, forced: 1, text, ids: None, sequel };
         compare(&prompt, Some(&reference), &answer)
     }
 
@@ -211,6 +228,25 @@ mod tests {
         }
         let ruled_out = compared(rows(sound), rows([0.0, never, 0.0, never]));
         assert!(!ruled_out.not_finite && ruled_out.first_token_kl > Some(1.0), "{ruled_out:?}");
+    }
+
+    #[test]
+    fn decode_steps_are_compared_apart_and_only_if_both_sides_have_them() {
+        let prompt_only = || rows([-1.0, -2.0, -1.0, -2.0]);
+        let with_step = |row: [f32; 2]| Answer {
+            rows: prompt_only().rows.into_iter().chain(row.into_iter().flat_map(f32::to_le_bytes)).collect(),
+            decoded: 1,
+            ..Answer::default()
+        };
+        let [likely, unlikely] = [0.75_f32.ln(), 0.25_f32.ln()];
+        let probe = compared(with_step([likely, unlikely]), with_step([unlikely, likely]));
+        assert_eq!((probe.first_token_kl, probe.forced.unwrap().kl), (Some(0.0), vec![0.0]));
+        let Forced { kl, same_top } = probe.decoded.unwrap();
+        assert!(kl.len() == 1 && (kl[0] - 0.5 * 3_f64.ln()).abs() < 1e-6 && same_top == 0, "{kl:?}");
+        assert!(compared(with_step([likely, unlikely]), with_step([f32::NAN; 2])).not_finite);
+        for probe in [compared(prompt_only(), with_step([0.0; 2])), compared(with_step([0.0; 2]), prompt_only())] {
+            assert_eq!((probe.first_token_kl, probe.decoded, probe.left_out), (Some(0.0), None, None));
+        }
     }
 
     #[test]

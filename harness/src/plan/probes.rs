@@ -14,6 +14,9 @@ const PROMPTS: u32 = 12;
 /// `llama-perplexity`'s default, of which it scores the second half too.
 const WINDOW_TOKENS: u32 = 512;
 
+/// With half a window's rows, these fill one reply of `/logprobs` at Flash-Next's vocabulary.
+const DECODE_TOKENS: u32 = 14;
+
 /// `cells` are those that the user named, and `text` is that of `--parity-text`.
 pub fn select(
     job: Job,
@@ -43,6 +46,7 @@ pub fn select(
         full: options.parity_full,
         prompt_tokens: (0..PROMPTS).map(|step| text.map_or(length(step).round() as u32, |_| WINDOW_TOKENS)).collect(),
         forced_positions: PROMPTS * text.map_or(42, |_| WINDOW_TOKENS / 2 - 1),
+        decode_tokens: DECODE_TOKENS,
         cell_tokens: cells
             .iter()
             .filter(|_| job == Job::Parity)

@@ -186,6 +186,8 @@ pub struct Parity {
     pub prompt_tokens: Vec<u32>,
     /// Teacher-forced positions, over all prompts.
     pub forced_positions: u32,
+    /// The most tokens after each prompt that are scored in decode steps.
+    pub decode_tokens: u32,
     /// The lengths that a `parity` job's `--cells` adds.
     pub cell_tokens: Vec<u32>,
     /// Set if the prompts are consecutive windows of a user's text: see [`super::short_hash`].

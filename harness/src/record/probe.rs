@@ -24,7 +24,10 @@ pub struct Probe {
     pub coverage: Option<Coverage>,
     pub first_token_kl: Option<f64>,
     pub same_first_token: Option<bool>,
+    /// At the end of the prompt.
     pub forced: Option<Forced>,
+    /// The tokens that follow the prompt, each in a decode step.
+    pub decoded: Option<Forced>,
     pub greedy: Option<Greedy>,
 }
 
@@ -45,7 +48,7 @@ pub enum Coverage {
     },
 }
 
-/// Teacher-forced positions at the end of the prompt.
+/// Teacher-forced positions.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Forced {

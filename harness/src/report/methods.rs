@@ -189,4 +189,11 @@ fn parity(page: &mut Page, run: &Run) {
         parity.first_token_limit,
         parity.forced_limit,
     ));
+    if parity.decode_tokens > 0 {
+        page.text(&format!(
+            "Where both servers offer it, up to {} tokens that follow each prompt are forced through decode steps. Their \
+             mean has the teacher-forced limit.",
+            parity.decode_tokens,
+        ));
+    }
 }

@@ -48,6 +48,8 @@ fn a_threshold_shows_in_the_routes_and_is_probed_at_the_cells_own_length() {
     let row = &ended.json("parity.json")["rows"][0];
     assert!(row["prompts"] == 3 && row["first_token_kl"].as_f64() > Some(0.0), "{row}");
     assert_eq!((&row["same_path"]["prompts"], &row["same_path"]["forced_kl"]), (&json!(12), &json!(0.0)));
+    assert_eq!((&row["same_path"]["decode_positions"], &row["same_path"]["decode_kl"]), (&json!(168), &json!(0.0)));
+    assert!(row["decode_positions"] == 42 && row["decode_kl"].as_f64() > Some(0.0), "{row}");
 }
 
 #[test]

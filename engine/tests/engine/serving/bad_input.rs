@@ -60,6 +60,7 @@ fn an_impossible_request_gets_a_400_that_names_the_field() {
         ("/plan", "tokens", json!({"tokens": 513})),
         ("/logprobs", "positions", json!({"prompt": [1, 2], "positions": [2]})),
         ("/logprobs", "positions", json!({"prompt": [1, 2], "positions": [1, 0]})),
+        ("/logprobs", "decode", json!({"prompt": [1, 2], "decode": 2})),
     ];
     let chats = chats.map(|(field, change)| (CHAT, field, with(&question("Hi"), change)));
     for (route, field, request) in chats.into_iter().chain(others) {

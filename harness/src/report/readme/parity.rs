@@ -1,7 +1,7 @@
 //! Each KL beside its limit and beside the baseline's own floor; greedy texts; needles.
 
 use crate::analyse::Analysis;
-use crate::analyse::parity::{Divergence, Likeness, NeedleCount, probes};
+use crate::analyse::parity::{Divergence, Likeness, NeedleCount, ParityRow, probes};
 use crate::analyse::summary::distinct;
 use crate::report::page::{Page, Table};
 use crate::report::text::{self, count, maybe};
@@ -21,11 +21,12 @@ pub fn section(page: &mut Page, analysis: &Analysis) {
     needles(page, analysis);
 }
 
-fn means(divergence: &Divergence) -> [String; 3] {
+fn means(divergence: &Divergence) -> [String; 4] {
     [
         maybe(divergence.first_token_kl, text::figure),
         maybe(divergence.forced_kl, text::figure),
         maybe(divergence.top1_agreement, text::share),
+        maybe(divergence.decode_kl, text::figure),
     ]
 }
 
@@ -36,8 +37,15 @@ fn found(needles: &[NeedleCount]) -> String {
 
 pub fn table(analysis: &Analysis) -> Table {
     let parity = &analysis.parity;
-    let mut table =
-        Table::new(["Parity", "First-token KL", "Teacher-forced KL", "Same top token", "Needles found", "Verdict"]);
+    let mut table = Table::new([
+        "Parity",
+        "First-token KL",
+        "Teacher-forced KL",
+        "Same top token",
+        "Decode KL",
+        "Needles found",
+        "Verdict",
+    ]);
     if analysis.run.plan.parity.is_none() {
         return table;
     }
@@ -48,7 +56,10 @@ pub fn table(analysis: &Analysis) -> Table {
         }
         table.row([row.arm.clone()].into_iter().chain(kls).chain([found(&row.needles), row.verdict.name().into()]));
     }
-    let floor = parity.floor.as_ref().map_or_else(|| ["not measured".into(), String::new(), String::new()], means);
+    let floor = parity
+        .floor
+        .as_ref()
+        .map_or_else(|| ["not measured".into(), String::new(), String::new(), String::new()], means);
     table.row(
         [format!("floor ({})", analysis.run.name(0))].into_iter().chain(floor).chain([found(&parity.baseline_needles)]),
     );
@@ -56,12 +67,16 @@ pub fn table(analysis: &Analysis) -> Table {
         "limit".into(),
         maybe(parity.first_token_limit, |kl| kl.to_string()),
         maybe(parity.forced_limit, |kl| kl.to_string()),
+        String::new(),
+        maybe(parity.forced_limit.filter(|_| parity.rows.iter().any(ParityRow::has_decode_kl)), |kl| kl.to_string()),
     ]);
     table
 }
 
 pub fn explanations(analysis: &Analysis) -> Vec<String> {
-    let rows = analysis.parity.rows.iter().filter(|row| row.verdict != Likeness::Close || row.mass_covered.is_some());
+    let is_plain =
+        |row: &ParityRow| row.verdict == Likeness::Close && row.mass_covered.is_none() && !row.reads_prompts_alike();
+    let rows = analysis.parity.rows.iter().filter(|row| !is_plain(row));
     rows.map(|row| format!("Parity of {} ({}): {}.", row.arm, row.verdict.name(), row.reason)).collect()
 }
 
@@ -75,6 +90,8 @@ fn details(analysis: &Analysis) -> Table {
         "mean",
         "median",
         "p99",
+        "Decode: positions",
+        "mean",
         "Same greedy text",
         "Left out",
     ]);
@@ -89,6 +106,10 @@ fn details(analysis: &Analysis) -> Table {
                 .chain(first)
                 .chain([positions])
                 .chain(forced)
+                .chain([
+                    maybe(group.decode_kl, |_| group.decode_positions.to_string()),
+                    maybe(group.decode_kl, text::figure),
+                ])
         };
         let greedy = text::parts([
             (row.greedy_texts > 0).then(|| format!("{} of {}", row.greedy_equal, row.greedy_texts)),
@@ -106,7 +127,8 @@ fn details(analysis: &Analysis) -> Table {
 
 fn own_lengths(analysis: &Analysis) -> Table {
     let run = &analysis.run;
-    let mut table = Table::new(["Arm", "At the length of", "First-token KL", "Teacher-forced KL", "Same top token"]);
+    let mut table =
+        Table::new(["Arm", "At the length of", "First-token KL", "Teacher-forced KL", "Same top token", "Decode KL"]);
     for arm in run.arms().skip(1) {
         let probes = probes(run, arm);
         for cell in distinct(probes.iter().filter_map(|probe| probe.cell.as_ref())) {

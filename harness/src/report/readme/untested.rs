@@ -77,5 +77,7 @@ fn answers(analysis: &Analysis, gaps: &mut Vec<String>) {
     }
     let unmeasured = parity.rows.iter().filter(|row| row.verdict == Likeness::NotMeasurable);
     gaps.extend(unmeasured.map(|row| format!("Whether {} gives the baseline's answers: {}.", row.arm, row.reason)));
+    let undecoded = parity.rows.iter().filter(|row| row.verdict != Likeness::NotMeasurable && !row.has_decode_kl());
+    gaps.extend(undecoded.map(|row| format!("The odds in {}'s decode steps: each KL is from prompts.", row.arm)));
     gaps.push("The quality of the answers on real tasks.".into());
 }
