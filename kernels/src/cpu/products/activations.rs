@@ -35,6 +35,16 @@ pub(super) struct WordSpan {
     pub scales: [f32; SPAN_GROUPS],
 }
 
+/// 256 activations as int8: byte `i` of plane `p` is value `4 * i + p`. The other fields go by halves of groups.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct PlaneSpan {
+    pub planes: [[u8; SPAN / 4]; 4],
+    pub scales: [f32; 2 * SPAN_GROUPS],
+    /// -128 times the sum of the codes, which takes back what the weights were raised by.
+    pub starts: [i32; 2 * SPAN_GROUPS],
+}
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Form {
     Floats,
@@ -46,14 +56,20 @@ pub(super) enum Form {
     Words,
     /// For fine weights and a few tokens. Each vector of codes has a vector of each kind of pair.
     SplitWords,
+    /// For the smallest weights and a few tokens, where the processor can permute bytes.
+    Planes,
 }
 
-const FORMS: usize = 5;
+const FORMS: usize = 6;
 
 impl Form {
-    const ALL: [Form; FORMS] = [Form::Floats, Form::Bytes, Form::Planar, Form::Words, Form::SplitWords];
+    const ALL: [Form; FORMS] = [Form::Floats, Form::Bytes, Form::Planar, Form::Words, Form::SplitWords, Form::Planes];
 
     pub fn of(isa: Isa, format: Format, tiled: bool) -> Form {
+        use Format::{IQ2_S, IQ2_XS, IQ2_XXS, IQ3_S, IQ3_XXS, Q2_0};
+        if !tiled && isa.has_byte_permutes() && matches!(format, Q2_0 | IQ2_XXS | IQ2_XS | IQ2_S | IQ3_XXS | IQ3_S) {
+            return Form::Planes;
+        }
         match format.is_quantized().then(|| Coding::of(format)) {
             None => Form::Floats,
             Some(Coding { planar: true, .. }) => Form::Planar,
@@ -68,6 +84,7 @@ impl Form {
             Form::Floats => columns * size_of::<f32>(),
             Form::Bytes | Form::Planar => columns.div_ceil(SPAN) * size_of::<ByteSpan>(),
             Form::Words | Form::SplitWords => columns.div_ceil(SPAN) * size_of::<WordSpan>(),
+            Form::Planes => columns.div_ceil(SPAN) * size_of::<PlaneSpan>(),
         }
     }
 }
@@ -186,6 +203,7 @@ fn put<S: Simd>(_: S, writer: &Writer, first_row: usize, first_column: usize, va
                     Form::Floats => place.write(place.group * size_of_val(values), bytes_of(values)),
                     Form::Bytes | Form::Planar => put_bytes::<S::Codes>(&place, values, form == Form::Planar),
                     Form::Words | Form::SplitWords => put_words::<S::Codes>(&place, values, form == Form::SplitWords),
+                    Form::Planes => put_planes::<S::Codes>(&place, values),
                 }
             }
         }
@@ -216,10 +234,11 @@ impl Place<'_> {
 
     /// Sets the group's lane of a field. A row's last group clears the lanes after it.
     #[inline(always)]
-    fn write_lane(&self, field: usize, value: f32) {
-        self.write(field + 4 * self.group, &value.to_ne_bytes());
+    fn write_lane<Lane: Pod>(&self, field: usize, value: Lane) {
+        let write = |lane: usize, value: Lane| self.write(field + lane * size_of::<Lane>(), bytes_of(&value));
+        write(self.group, value);
         if self.ends_row {
-            (self.group + 1..SPAN_GROUPS).for_each(|lane| self.write(field + 4 * lane, &[0; 4]));
+            (self.group + 1..SPAN_GROUPS).for_each(|lane| write(lane, Lane::zeroed()));
         }
     }
 }
@@ -257,6 +276,19 @@ fn put_bytes<C: Codes>(place: &Place, values: &[f32; GROUP], planar: bool) {
     place.write_lane(offset_of!(ByteSpan, sums), scale * (first + second));
     place.write_lane(offset_of!(ByteSpan, half_sums), scale * first);
     place.write_lane(offset_of!(ByteSpan, half_sums) + size_of::<[f32; SPAN_GROUPS]>(), scale * second);
+}
+
+#[inline(always)]
+fn put_planes<C: Codes>(place: &Place, values: &[f32; GROUP]) {
+    let (scale, vectors) = quantize::<C>(values, 127.0);
+    let mut codes = [0; GROUP];
+    C::narrow_to_bytes(vectors).store(&mut codes);
+    for plane in 0..4 {
+        place.write(plane * SPAN / 4 + place.group * 8, &from_fn::<_, 8, _>(|byte| codes[4 * byte + plane]));
+    }
+    let sums = cast::<_, [[i8; 16]; 2]>(codes).map(|half| half.into_iter().map(i32::from).sum::<i32>());
+    place.write_lane(offset_of!(PlaneSpan, scales), [scale; 2]);
+    place.write_lane(offset_of!(PlaneSpan, starts), sums.map(|sum| -128 * sum));
 }
 
 #[inline(always)]

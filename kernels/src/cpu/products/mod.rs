@@ -9,6 +9,8 @@ mod activations;
 mod dots;
 mod float_dots;
 mod panel;
+#[cfg(target_arch = "x86_64")]
+mod planes;
 mod target;
 mod tiles;
 
@@ -23,6 +25,8 @@ use super::pool::Pool;
 use super::simd::{Simd, dispatch};
 use crate::network::{Matrix, Stack};
 use crate::quant::Format;
+#[cfg(target_arch = "x86_64")]
+use activations::Form;
 
 /// The rows of weights in one task. It is a group of the next product's input.
 pub(super) const TILE_ROWS: usize = 32;
@@ -119,6 +123,10 @@ impl Multiplier {
     fn multiply(&mut self, isa: Isa, tiles: &[Tile], results: &mut [TileRow]) {
         for Tile { weights, input, .. } in tiles {
             assert!(weights.rows <= TILE_ROWS && weights.row_bytes == weights.format.row_bytes(input.columns()));
+        }
+        #[cfg(target_arch = "x86_64")]
+        if Form::of(isa, tiles[0].weights.format, tiles[0].input.is_tiled()) == Form::Planes {
+            return planes::multiply(isa, tiles, results);
         }
         if tiles[0].input.is_tiled() {
             panel::multiply(isa, &tiles[0], results, &mut self.panel.reuse(1)[0]);

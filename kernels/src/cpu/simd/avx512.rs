@@ -6,7 +6,9 @@ use super::avx2::{Avx2, F32x8, I32x8};
 use super::{Floats, Ints, Simd, intrinsics, operators};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Avx512(());
+pub(crate) struct Avx512 {
+    byte_permutes: bool,
+}
 
 impl Avx512 {
     pub fn detect() -> Option<Avx512> {
@@ -16,7 +18,15 @@ impl Avx512 {
             && is_x86_feature_detected!("avx512dq")
             && is_x86_feature_detected!("avx512vl")
             && is_x86_feature_detected!("avx512vnni");
-        present.then_some(Avx512(()))
+        present.then_some(Avx512 { byte_permutes: false })
+    }
+
+    pub fn with_byte_permutes(self) -> Option<Avx512> {
+        is_x86_feature_detected!("avx512vbmi").then_some(Avx512 { byte_permutes: true })
+    }
+
+    pub fn has_byte_permutes(self) -> bool {
+        self.byte_permutes
     }
 }
 
@@ -111,10 +121,19 @@ impl Ints for I32x16 {
         }
         fn dot_words(self, left: Self, right: Self) -> Self { Self(_mm512_dpwssd_epi32(self.0, left.0, right.0)) }
         fn to_floats(self) -> F32x16 { F32x16(_mm512_cvtepi32_ps(self.0)) }
+        fn settle(self) -> Self { Self(opaque(self.0)) }
     }
 
     #[inline(always)]
     fn finish_dot(self) -> Self {
         self
     }
+}
+
+#[inline]
+#[target_feature(enable = "avx512f")]
+fn opaque(mut vector: __m512i) -> __m512i {
+    // SAFETY: there is no instruction.
+    unsafe { std::arch::asm!("/* {0} */", inout(zmm_reg) vector, options(nomem, nostack, preserves_flags)) };
+    vector
 }

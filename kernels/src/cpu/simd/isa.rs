@@ -25,6 +25,8 @@ impl Isa {
     pub fn available() -> Vec<Isa> {
         let kinds = [
             #[cfg(target_arch = "x86_64")]
+            Avx512::detect().and_then(Avx512::with_byte_permutes).map(Kind::Avx512),
+            #[cfg(target_arch = "x86_64")]
             Avx512::detect().map(Kind::Avx512),
             #[cfg(target_arch = "x86_64")]
             Avx2::detect().map(Kind::Avx2),
@@ -41,11 +43,22 @@ impl Isa {
         dispatch!(self, kernel())
     }
 
+    /// Whether it is AVX-512 with VBMI.
+    pub(crate) fn has_byte_permutes(self) -> bool {
+        match self.0 {
+            #[cfg(target_arch = "x86_64")]
+            Kind::Avx512(simd) => simd.has_byte_permutes(),
+            _ => false,
+        }
+    }
+
     pub fn name(self) -> &'static str {
         match self.0 {
             Kind::Portable(_) => "portable",
             #[cfg(target_arch = "x86_64")]
             Kind::Avx2(_) => "avx2",
+            #[cfg(target_arch = "x86_64")]
+            Kind::Avx512(simd) if simd.has_byte_permutes() => "avx512-vbmi",
             #[cfg(target_arch = "x86_64")]
             Kind::Avx512(_) => "avx512-vnni",
         }
