@@ -8,6 +8,7 @@ KERNEL(256, 4) append(ARGUMENTS(AppendArgs)) {
     bool is_query = head < args.heads, is_value = head >= args.heads + cache.kv_heads;
     StepRow step = args.steps[row];
     u64 slot = is_query ? 0 : slot_of(cache, step.sequence, kv_head, step.position);
+    if (row == 0) prefetch_constants<WIDTH>(is_query ? args.query_norm : args.key_norm, args.rope);
     await_inputs();
     if (head >= args.heads + 2 * cache.kv_heads) return;
 

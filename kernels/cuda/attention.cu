@@ -11,6 +11,12 @@ constexpr int QUERIES = 16 * TILES * WARPS;
 constexpr int PIECES = WIDTH / 8;  // of 16 bytes, in a row of f16
 constexpr float NO_SCORE = -1e30f;
 
+// The branch that skips scaling the outputs takes registers, which the portable tier lacks.
+constexpr bool SKIPS_SCALING = MATRIX_TIER && !SINGLE;
+
+// Weights may reach two to this power before what they are relative to moves, so the outputs are seldom scaled.
+constexpr float HEADROOM = SKIPS_SCALING ? 6.0f : 0.0f;
+
 DEVICE int keys_per_split(int keys, int splits) { return divide_up(divide_up(keys, splits), KEYS) * KEYS; }
 
 // The cache rows of a tile of keys. With SINGLE each lane holds those of its own keys; else they are consecutive.
@@ -47,13 +53,13 @@ DEVICE void prefetch_tile(const Cache& cache, const Slots& slots) {
 DEVICE void stage_tile(u16* to, const Cache& cache, int side, const Slots& slots) {
     if (slots.count > 0) {
         // Without asynchronous copies each turn in flight holds registers, of which wide heads leave few.
-        constexpr int IN_FLIGHT = MATRIX_TIER || SINGLE || WIDTH <= 128 ? 8 : MASKED ? 1 : 2;
+        constexpr int IN_FLIGHT = MATRIX_TIER && !SINGLE && !KV_INT8 ? 16 : MATRIX_TIER || SINGLE || WIDTH <= 128 ? 8 : MASKED ? 1 : 2;
         _Pragma("unroll IN_FLIGHT") for (int turn = 0; turn < KEYS * PIECES / THREADS; turn++) {
             int item = turn * THREADS + thread_id(), key = item / PIECES, column = item % PIECES * 8;
-            u32 slot = SINGLE ? shuffle(turn < PIECES ? slots.own[0] : slots.own[KEYS / 32 - 1], key % 32) : slots.own[0] + key;
-            u64 at = (u64)slot * WIDTH + column;
+            u32 slot = SINGLE ? shuffle(turn < PIECES ? slots.own[0] : slots.own[KEYS / 32 - 1], key % 32) : slots.own[0];
+            u64 at = (u64)slot * WIDTH + (SINGLE ? column : (u64)(8 * thread_id()) + 8 * turn * THREADS);
             if (!KV_INT8) {
-                copy16(to + key * PITCH + column, (const u16*)data_of<SPILLS>(cache, side, slot) + at, key < slots.count);
+                copy16(to + place_of<KEYS>(key, column), (const u16*)data_of<SPILLS>(cache, side, slot) + at, key < slots.count);
                 continue;
             }
             uint2 codes = *(const uint2*)(data_of<SPILLS>(cache, side, slot) + at);
@@ -62,16 +68,16 @@ DEVICE void stage_tile(u16* to, const Cache& cache, int side, const Slots& slots
                 u32 biased = pick_bytes((i < 2 ? codes.x : codes.y) ^ 0x80808080u, 0x64, i % 2 ? 0x4342 : 0x4140);
                 pairs[i] = halves_fma(halves_subtract(biased, 0x64806480u), scale, 0);
             }
-            *(uint4*)(to + key * PITCH + column) = make_uint4(pairs[0], pairs[1], pairs[2], pairs[3]);
+            *(uint4*)(to + place_of<KEYS>(key, column)) = make_uint4(pairs[0], pairs[1], pairs[2], pairs[3]);
         }
     }
     commit_copies();
 }
 
-KERNEL(THREADS, SINGLE ? 4 : 2) attention(ARGUMENTS(AttentionArgs)) {
-    u16* queries = (u16*)shared_memory();
-    u16* keys = queries + QUERIES * PITCH;
-    u16* values = keys + KEYS * PITCH;
+KERNEL(THREADS, SINGLE ? 4 : WARPS > 4 ? 1 : 2) attention(ARGUMENTS(AttentionArgs)) {
+    u16* queries = tile_memory();
+    u16* keys = queries + tile_values(QUERIES);
+    u16* values = keys + tile_values(KEYS);
     if (SINGLE) start_next_kernel();
 
     int group = args.heads / args.cache.kv_heads, runs = divide_up(group, QUERIES);
@@ -95,7 +101,7 @@ KERNEL(THREADS, SINGLE ? 4 : 2) attention(ARGUMENTS(AttentionArgs)) {
     for (int item = thread_id(); item < QUERIES * PIECES; item += THREADS) {
         int query = min(first_query + item / PIECES, end_query - 1), column = item % PIECES * 8;
         u64 head = (u64)(query / group) * args.heads + kv_head * group + query % group;
-        copy16(queries + item / PIECES * PITCH + column, args.queries + head * WIDTH + column);
+        copy16(queries + place_of<QUERIES>(item / PIECES, column), args.queries + head * WIDTH + column);
     }
     stage_tile(keys, args.cache, 0, slots);
     stage_tile(values, args.cache, 1, slots);
@@ -123,33 +129,39 @@ KERNEL(THREADS, SINGLE ? 4 : 2) attention(ARGUMENTS(AttentionArgs)) {
             }
         }
         await_copies<1>();
+        publish_tile();
         __syncthreads();
         Scores scores = {};
-        score_keys(scores, queries + 16 * TILES * warp_id() * PITCH, keys);
+        score_own_keys(scores, queries, keys);
         __syncthreads();
         stage_tile(keys, args.cache, 0, slots);
 
-        if (MASKED || key + KEYS > all_see) {
+        auto hide = [&](auto hidden) {
             UNROLL for (int i = 0; i < 2 * TILES; i++) {
                 UNROLL for (int entry = 0; entry < KEYS / 4; entry++) {
-                    int offset = entry / 2 * 8 + lane_id() % 4 * 2 + entry % 2;
-                    bool hidden = key + offset >= limits[i] || (MASKED && !(masks[i] >> (offset >> args.selection.block_bits) & 1));
-                    if (hidden) scores[i / 2][entry / 2][i % 2 * 2 + entry % 2] = MINUS_INFINITY;
+                    if (hidden(i, entry / 2 * 8 + lane_id() % 4 * 2 + entry % 2)) scores[i / 2][entry / 2][i % 2 * 2 + entry % 2] = MINUS_INFINITY;
                 }
             }
-        }
+        };
+        auto masked = [&](int i, int offset) { return MASKED && !(masks[i] >> (offset >> args.selection.block_bits) & 1); };
+        if (key + KEYS > all_see || (MASKED && !MATRIX_TIER)) hide([&](int i, int offset) { return key + offset >= limits[i] || masked(i, offset); });
+        else if (MASKED) hide(masked);
         UNROLL for (int i = 0; i < 2 * TILES; i++) {
             auto score = [&](int entry) -> float& { return scores[i / 2][entry / 2][i % 2 * 2 + entry % 2]; };
             float top = MINUS_INFINITY;
             UNROLL for (int entry = 0; entry < KEYS / 4; entry++) top = fmaxf(top, score(entry));
-            top = fmaxf(largest[i], warp_max(top, 4) * scale);
-            float fade = fast_exp2(largest[i] - top);
-            largest[i] = top, totals[i] *= fade;
-            UNROLL for (int entry = 0; entry < KEYS / 4; entry++) totals[i] += score(entry) = fast_exp2(fminf(fmaf(score(entry), scale, -top), 1.0f));
-            UNROLL for (int entry = 0; entry < WIDTH / 4; entry++) outputs[i / 2][entry / 2][i % 2 * 2 + entry % 2] *= fade;
+            top = warp_max(top, 4) * scale;
+            top = top > largest[i] + HEADROOM ? top : largest[i];
+            if (!SKIPS_SCALING || ballot(top != largest[i])) {
+                float fade = fast_exp2(largest[i] - top);
+                largest[i] = top, totals[i] *= fade;
+                UNROLL for (int entry = 0; entry < WIDTH / 4; entry++) outputs[i / 2][entry / 2][i % 2 * 2 + entry % 2] *= fade;
+            }
+            UNROLL for (int entry = 0; entry < KEYS / 4; entry++) totals[i] += score(entry) = fast_exp2(fminf(fmaf(score(entry), scale, -top), HEADROOM + 1.0f));
         }
 
         await_copies<1>();
+        publish_tile();
         __syncthreads();
         add_values(outputs, scores, values);
         __syncthreads();
@@ -171,8 +183,9 @@ KERNEL(THREADS, SINGLE ? 4 : 2) attention(ARGUMENTS(AttentionArgs)) {
             continue;
         }
         // Through shared memory, where this warp's queries were, so that the code that stores is a short loop.
-        u32* to = (u32*)(queries + (query - first_query) * PITCH + column);
-        UNROLL for (int eight = 0; eight < WIDTH / 8; eight++) to[4 * eight] = to_finite_halves(output(eight, 0) * inverse, output(eight, 1) * inverse);
+        UNROLL for (int eight = 0; eight < WIDTH / 8; eight++) {
+            *(u32*)(queries + place_of<QUERIES>(query - first_query, 8 * eight) + column) = to_finite_halves(output(eight, 0) * inverse, output(eight, 1) * inverse);
+        }
     }
     if (SINGLE && args.partials) return;
     sync_warp();
@@ -180,7 +193,7 @@ KERNEL(THREADS, SINGLE ? 4 : 2) attention(ARGUMENTS(AttentionArgs)) {
     _Pragma("unroll 4") for (int item = lane_id(); item < warp_queries * WIDTH / 4; item += 32) {
         int query = warp_first + item / (WIDTH / 4), column = item % (WIDTH / 4) * 4;
         int row = query / group, head = kv_head * group + query % group;
-        float4 value = from_halves(*(const uint2*)(queries + (query - first_query) * PITCH + column));
+        float4 value = from_halves(*(const uint2*)(queries + place_of<QUERIES>(query - first_query, column)));
         if (args.gates.data) value = times(value, each(load4(args.gates, row, (2 * head + 1) * WIDTH + column), [](float x) { return sigmoid(x); }));
         store4(args.output, row, head * WIDTH + column, value);
     }

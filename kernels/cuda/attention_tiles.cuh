@@ -1,4 +1,4 @@
-// The two products of flash attention for one warp, in both tiers. A warp has TILES tiles of 16 queries, and KEYS keys
+// The two products of flash attention for one warp, in each tier. A warp has TILES tiles of 16 queries, and KEYS keys
 // at a time. Results lie as `multiply_tiles` leaves them: with g = lane / 4 and t = lane % 4, entries 0 and 1 are query
 // g at columns 2t and 2t + 1 of eight, and entries 2 and 3 are query g + 8.
 
@@ -12,7 +12,36 @@ DEVICE void pack_weights(u32 (&pairs)[4], const float (&scores)[KEYS / 8][4], in
     UNROLL for (int i = 0; i < 4; i++) pairs[i] = to_halves(scores[2 * index + i / 2][i % 2 * 2], scores[2 * index + i / 2][i % 2 * 2 + 1]);
 }
 
-#if MATRIX_TIER
+#if WARPGROUPS
+
+// Four warps multiply together. `queries` is the block's, of which there are `16 * WARPS`.
+static_assert(TILES == 1 && KEYS == 64 && WIDTH == 256, "the shapes that have instructions");
+
+template <int ROWS> DEVICE int place_of(int row, int column) { return operand_place<ROWS>(row, column); }
+DEVICE constexpr int tile_values(int rows) { return rows * WIDTH; }
+DEVICE u16* tile_memory() { return (u16*)operand_memory(); }
+DEVICE void publish_tile() { publish_to_matrix_units(); }
+
+DEVICE void score_own_keys(Scores& scores, const u16* queries, const u16* keys) {
+    Operand<16 * WARPS> left(queries + (WARPS > 4 ? place_of<16 * WARPS>(shuffle(warp_id() / 4 * 64, 0), 0) : 0));
+    Operand<KEYS> right(keys);
+    start_adding(scores[0], [&] {
+        UNROLL for (int column = 0; column < WIDTH; column += 16) add_by_rows(scores[0], left.at(0, column), right.at(0, column));
+    });
+    await_products(scores[0]);
+}
+
+DEVICE void add_values(Outputs& outputs, const Scores& weights, const u16* values) {
+    u32 a[KEYS / 16][4];
+    UNROLL for (int index = 0; index < KEYS / 16; index++) pack_weights(a[index], weights[0], index);
+    pin(a);
+    start_adding(outputs[0], [&] {
+        UNROLL for (int index = 0; index < KEYS / 16; index++) add_by_columns(outputs[0], a[index], Operand<KEYS>(values).at(16 * index, 0));
+    });
+    await_products(outputs[0]);
+}
+
+#elif MATRIX_TIER
 
 DEVICE void score_keys(Scores& scores, const u16* queries, const u16* keys) {
     int lane = lane_id();
@@ -81,4 +110,12 @@ DEVICE void add_values(Outputs& outputs, const Scores& weights, const u16* value
     }
 }
 
+#endif
+
+#if !WARPGROUPS
+template <int ROWS> DEVICE int place_of(int row, int column) { return row * PITCH + column; }
+DEVICE constexpr int tile_values(int rows) { return rows * PITCH; }
+DEVICE u16* tile_memory() { return (u16*)shared_memory(); }
+DEVICE void publish_tile() {}
+DEVICE void score_own_keys(Scores& scores, const u16* queries, const u16* keys) { score_keys(scores, queries + 16 * TILES * warp_id() * PITCH, keys); }
 #endif

@@ -24,23 +24,32 @@ DEVICE int visible_keys(const Selection& selection, int position) {
     return min((position + 1) / selection.block_tokens, selection.budget) * selection.block_tokens + (position + 1) % selection.block_tokens;
 }
 
+// For a whole warp, before its inputs exist.
+template <int VALUES> DEVICE void prefetch_constants(const Scaling& norm, const Rotation& rope) {
+    if (norm.weight && 8 * lane_id() < VALUES) prefetch(norm.weight + 8 * lane_id());
+    if (8 * lane_id() < rope.pairs) prefetch(rope.frequencies + 8 * lane_id());
+}
+
 // Norms and turns a head with a whole warp; `raw(i)` gives its values. Lane l gets values l, l + 32 and so on.
-// It has no branch, so that all its loads are in flight at once.
+// The first loop has no branch, so that all its loads are in flight at once.
 template <int VALUES, class Raw>
 DEVICE void norm_and_rotate(float (&results)[VALUES / 32], const Scaling& norm, const Rotation& rope, int position, Raw raw) {
+    auto weighted = [&](float value, int index) { return value * (norm.weight ? norm.weight[index] : 1.0f); };
     float squares = 0.0f;
     UNROLL for (int turn = 0; turn < VALUES / 32; turn++) {
+        float own = raw(32 * turn + lane_id());
+        squares = fmaf(own, own, squares), results[turn] = weighted(own, 32 * turn + lane_id());
+    }
+    UNROLL for (int turn = 0; turn < VALUES / 32; turn++) {
         int index = 32 * turn + lane_id();
-        bool turned = index < 2 * rope.pairs, second = rope.neighbours ? index % 2 : index >= rope.pairs;
-        int partner = !turned ? index : rope.neighbours ? index ^ 1 : second ? index - rope.pairs : index + rope.pairs;
-        float own = raw(index), other = raw(partner);
-        squares = fmaf(own, own, squares);
-        own *= norm.weight ? norm.weight[index] : 1.0f, other *= norm.weight ? norm.weight[partner] : 1.0f;
-        float angle = __fmul_rn(position, turned ? rope.frequencies[rope.neighbours ? index / 2 : min(index, partner)] : 0.0f);
+        if (index >= 2 * rope.pairs) break;
+        bool second = rope.neighbours ? index % 2 : index >= rope.pairs;
+        int partner = rope.neighbours ? index ^ 1 : second ? index - rope.pairs : index + rope.pairs;
+        float other = weighted(raw(partner), partner), angle = __fmul_rn(position, rope.frequencies[rope.neighbours ? index / 2 : min(index, partner)]);
         // Two terms of 2 pi bring an angle of any position into the range where the fast sine is accurate.
         float turns = rintf(angle * 0.159154943f);
         angle = fmaf(turns, 1.74845553e-7f, fmaf(turns, -6.28318548f, angle));
-        results[turn] = turned ? rope.magnitude * fmaf(own, __cosf(angle), (second ? other : -other) * __sinf(angle)) : own;
+        results[turn] = rope.magnitude * fmaf(results[turn], __cosf(angle), (second ? other : -other) * __sinf(angle));
     }
     if (!norm.weight) return;
     float factor = inverse_rms(warp_sum(squares), VALUES, norm.epsilon);

@@ -1,5 +1,7 @@
 // What the two forms of the gated delta net share. A head's state is [value index, key index], in f32.
-// Constants: WIDTH, TAPS.
+// Constants: WIDTH.
+
+constexpr int SPAN = 16;  // tokens that the chunked form takes at once
 
 struct Gates {
     float log_decay;

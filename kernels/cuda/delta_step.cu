@@ -1,5 +1,5 @@
 // A gated delta net for a decode step, token by token. The block of a sequence's first row does all its rows.
-// Eight lanes hold two rows of the state.
+// Eight lanes hold two rows of the state. Constants: WIDTH, TAPS.
 //
 // Rows after the first may be taken back, so their updates go to a trail, and the stored state stops at the first. The
 // sequence's next step applies as many of them as its position shows to have stood.

@@ -235,6 +235,7 @@ inline u32 warp_sum_bits(u32 value) {
 inline void await_inputs() {}
 inline void start_next_kernel() {}
 inline void prefetch(const void*) {}
+inline void prefetch_run(const void*, u32) {}
 
 inline u64 poll(const u64* address) {
     usleep(100);
@@ -323,35 +324,62 @@ struct Barrier {
     }
 };
 
-inline float operand_value(const u8* rows, int row, int column) {
-    if ((u64)rows % 1024) emulator::fail("an operand of wgmma is not aligned");
-    return from_half(((const u16*)(rows + 128 * row + 16 * (column / 8 ^ row % 8)))[column % 8]);
+// The swizzle goes by the bits of the address, so an operand that is not aligned gives wrong values.
+inline float operand_value(const void* first, int row, int column) {
+    u64 address = (u64)first + 128 * row + 2 * column;
+    return from_half(*(const u16*)(address ^ (address >> 7 & 7) << 4));
 }
 
-template <int COUNT> inline void start_shared_products(float (&sums)[32][4], const u8* a, const u8* b) {
-    int row = threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4, t = threadIdx.x % 4;
-    for (int k = 0; k < 64; k++) {
-        float upper = operand_value(a, row, k), lower = operand_value(a, row + 8, k);
+// sums[16, COUNT] += a[16, 16] . b[16, COUNT] for a warp. `left(second, k)` is for this lane's two rows.
+template <int COUNT, class Left, class Right> inline void add_sixteen(float (*sums)[4], Left left, Right right) {
+    for (int k = 0; k < 16; k++) {
+        float upper = left(0, k), lower = left(1, k);
         for (int i = 0; i < COUNT / 4; i++) {
-            float value = operand_value(b, i / 2 * 8 + 2 * t + i % 2, k);
+            float value = right(k, i / 2 * 8 + threadIdx.x % 4 * 2 + i % 2);
             sums[i / 2][i % 2] += upper * value, sums[i / 2][2 + i % 2] += lower * value;
         }
     }
 }
 
+inline auto left_operand(const void* a) {
+    return [a](int second, int k) { return operand_value(a, threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4 + 8 * second, k); };
+}
+
+inline auto left_operand(const u32 (&a)[4]) {
+    return [lanes = emulator::exchange(a)](int second, int k) {
+        return from_half(lanes(threadIdx.x % 32 / 4 * 4 + k % 8 / 2)[k / 8 * 2 + second] >> k % 2 * 16);
+    };
+}
+
+inline auto rows_of(const void* b) { return [b](int k, int n) { return operand_value(b, n, k); }; }
+
+template <int COUNT> inline void start_shared_products(float (&sums)[32][4], const u8* a, const u8* b) {
+    for (int i = 0; i < 4; i++) add_sixteen<COUNT>(sums, left_operand(a + 32 * i), rows_of(b + 32 * i));
+}
+
 template <int COUNT> inline void start_products(float (&sums)[16][4], const u32 (&a)[4][4], const u8* b) {
-    int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
-    for (int sixteen = 0; sixteen < 4; sixteen++) {
-        auto lanes = emulator::exchange(a[sixteen]);
-        for (int k = 0; k < 16; k++) {
-            float weights[2];
-            for (int i = 0; i < 2; i++) weights[i] = from_half(lanes(4 * g + k % 8 / 2)[k / 8 * 2 + i] >> k % 2 * 16);
-            for (int i = 0; i < COUNT / 4; i++) {
-                float value = operand_value(b, i / 2 * 8 + 2 * t + i % 2, 16 * sixteen + k);
-                sums[i / 2][i % 2] += weights[0] * value, sums[i / 2][2 + i % 2] += weights[1] * value;
-            }
-        }
-    }
+    for (int i = 0; i < 4; i++) add_sixteen<COUNT>(sums, left_operand(a[i]), rows_of(b + 32 * i));
+}
+
+template <class Registers> inline void pin(Registers&) {}
+template <class Sums, class Add> inline void start_adding(Sums&, Add add) { add(); }
+
+template <int ROWS> int operand_place(int row, int column);
+
+template <int ROWS> struct Operand {
+    const u16* first;
+
+    explicit Operand(const u16* first) : first(first) {}
+    Operand at(int row, int column) const { return Operand(first + operand_place<ROWS>(row, column)); }
+    operator const void*() const { return first; }
+};
+
+template <int EIGHTS, class Left, int ROWS> inline void add_by_rows(float (&sums)[EIGHTS][4], const Left& a, Operand<ROWS> b) {
+    add_sixteen<8 * EIGHTS>(sums, left_operand(a), rows_of(b));
+}
+
+template <int EIGHTS, int ROWS> inline void add_by_columns(float (&sums)[EIGHTS][4], const u32 (&a)[4], Operand<ROWS> b) {
+    add_sixteen<8 * EIGHTS>(sums, left_operand(a), [b](int k, int n) { return operand_value(b, n / 64 * ROWS + k, n % 64); });
 }
 #endif
 

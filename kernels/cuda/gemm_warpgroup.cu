@@ -188,7 +188,7 @@ DEVICE void multiply_work(Pipeline& pipeline, const GemmArgs& args, int team) {
 
 // Grid: at most a block for each processor.
 KERNEL(THREADS, 1) gemm_warpgroup(ARGUMENTS(GemmArgs)) {
-    Pipeline& pipeline = *(Pipeline*)(shared_memory() + (-shared_address(shared_memory()) & 1023));
+    Pipeline& pipeline = *(Pipeline*)operand_memory();
     static_assert(sizeof(Pipeline) + 1024 <= SHARED_BYTES, "the launcher adds up the same parts");
     if (thread_id() < STAGES) {
         pipeline.landed[thread_id()].expect(TEAM);

@@ -1,20 +1,33 @@
 // Groups a prompt's tokens by expert. An assignment is `token * CHOSEN + rank`. Their order within an expert varies
 // between runs, but no result depends on a token's place in a tile.
 
-// Grid: tokens.
-KERNEL(32 * ROUTER_WARPS, 1) route(ARGUMENTS(RouteArgs)) {
-    __shared__ float chosen[CHOSEN];
+// Takes the best expert that is left, CHOSEN times. Grid: tokens in eights, a warp each.
+KERNEL(256, 4) route(ARGUMENTS(RouteArgs)) {
+    __shared__ float chosen[8][CHOSEN];
     begin_kernel();
-    int token = blockIdx.x, expert = thread_id();
-    float logit = args.logits[(u64)token * args.experts + min(expert, args.experts - 1)];
-    int rank = rank_expert(logit, args.experts);
-    if (rank < CHOSEN) chosen[rank] = logit;
-    __syncthreads();
-    if (warp_id() == 0) {
-        float weight = chosen_weight(chosen);
-        if (lane_id() < CHOSEN) args.weights[token * CHOSEN + lane_id()] = weight;
+    int token = 8 * blockIdx.x + warp_id(), own_expert = 0;
+    if (token >= args.tokens) return;
+    u32 keys[ROUTER_WARPS];
+    UNROLL for (int i = 0; i < ROUTER_WARPS; i++) {
+        int expert = 32 * i + lane_id();
+        keys[i] = expert < args.experts ? max(ordered_bits(args.logits[(u64)token * args.experts + expert]), 1u) : 0;
     }
-    if (rank < CHOSEN) args.assignments[expert * args.tokens + atomicAdd(args.counts + expert, 1)] = token * CHOSEN + rank;
+    _Pragma("unroll 1") for (int rank = 0; rank < CHOSEN; rank++) {
+        u32 best = 0, place = 0;
+        UNROLL for (u32 key : keys) best = max(best, key);
+        best = warp_max_bits(best);
+        // Inverted, the lowest expert among equals is the largest.
+        UNROLL for (int i = ROUTER_WARPS - 1; i >= 0; i--) place = keys[i] == best ? ~(32 * i + lane_id()) : place;
+        int expert = ~warp_max_bits(place);
+        UNROLL for (int i = 0; i < ROUTER_WARPS; i++) keys[i] = expert == 32 * i + lane_id() ? 0 : keys[i];
+        if (lane_id() == rank) own_expert = expert, chosen[warp_id()][rank] = from_ordered_bits(best);
+    }
+    sync_warp();
+    float weight = chosen_weight(chosen[warp_id()]);
+    if (lane_id() >= CHOSEN) return;
+    int assignment = token * CHOSEN + lane_id();
+    args.weights[assignment] = weight;
+    args.assignments[own_expert * args.tokens + atomicAdd(args.counts + own_expert, 1)] = assignment;
 }
 
 // Cuts each expert's list into tiles of equal size, and clears the counts for the next layer. One block.

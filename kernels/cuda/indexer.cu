@@ -16,6 +16,7 @@ KERNEL(32 * (TILES + 1), 1) index_prepare(ARGUMENTS(IndexerArgs)) {
     start_next_kernel();
     int row = blockIdx.x, head = warp_id(), tokens = args.selection.block_tokens;
     StepRow step = args.steps[row];
+    if (row == 0) prefetch_constants<WIDTH>(head < TILES ? args.query_norm : args.key_norm, args.rope);
     await_inputs();
     float values[WIDTH / 32];
     if (head < TILES) {

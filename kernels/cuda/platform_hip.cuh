@@ -87,6 +87,7 @@ DEVICE u64 poll(const u64* address) { return *(const volatile u64*)address; }
 DEVICE void await_inputs() {}
 DEVICE void start_next_kernel() {}
 DEVICE void prefetch(const void*) {}
+DEVICE void prefetch_run(const void*, u32) {}
 DEVICE void commit_copies() {}
 template <int PENDING> DEVICE void await_copies() {}
 

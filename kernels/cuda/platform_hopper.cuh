@@ -1,5 +1,10 @@
 // What only the warpgroup tier uses: barriers in shared memory, and `wgmma`. The emulator has its own of each.
 
+#define WARPGROUPS 1
+
+// An operand of `wgmma` with `ROWS` rows of f16 is aligned to 1,024 bytes, and lies in runs of 64 columns.
+template <int ROWS> DEVICE int operand_place(int row, int column) { return (column / 64 * ROWS + row) * 64 + (column % 64 ^ row % 8 * 8); }
+
 #ifdef __CUDA_ARCH__
 DEVICE u32 shared_address(const void* pointer) { return (u32)__cvta_generic_to_shared(pointer); }
 
@@ -86,9 +91,10 @@ DEVICE void publish_to_matrix_units() { asm volatile("fence.proxy.async.shared::
                      "wgmma.commit_group.sync.aligned; }"                                                           \
                      : MANY_SUMS(0), MANY_SUMS(16) : "l"(describe_operand(a)), "l"(describe_operand(b)) : "memory");
 
-// Rows of 64 values that are aligned to 1,024 bytes, with piece p of row r at 128 r + 16 (p ^ r % 8). The result has, in
-// units of 16 bytes, the start, an unused stride, and that of eight rows. Then comes the 128-byte swizzle.
-DEVICE u64 describe_operand(const u8* rows) { return shared_address(rows) % (1 << 18) / 16 | 1 << 16 | 64ull << 32 | 1ull << 62; }
+// In units of 16 bytes: the start, the stride of runs of columns, and that of eight rows. Then the 128-byte swizzle.
+DEVICE u64 describe_operand(const void* first, int run_bytes = 16) {
+    return shared_address(first) % (1 << 18) / 16 | run_bytes / 16 << 16 | 64ull << 32 | 1ull << 62;
+}
 
 // Starts, for each of four warps, sums[16, COUNT] += a[16, 64] . b[COUNT, 64]^T, with fragments as in `multiply_tiles`.
 template <int COUNT> DEVICE void start_products(float (&sums)[16][4], const u32 (&a)[4][4], const u8* b) {
@@ -100,10 +106,62 @@ template <int COUNT> DEVICE void start_shared_products(float (&sums)[32][4], con
     START_SHARED_IF(160) START_SHARED_IF(192) START_SHARED_IF(224) START_SHARED_IF(256)
 }
 
+#define ONE_WGMMA(n, operands, modes) \
+    "{ .reg .pred adds; setp.eq.u32 adds, 0, 0; wgmma.mma_async.sync.aligned.m64n" #n "k16.f32.f16.f16 {" SUMS_##n "}, " operands ", adds, 1, 1, " modes "; }"
+#define LEFT "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3])
+
+// Keeps the compiler from moving its work on these registers past this place.
+template <int EIGHTS> DEVICE void pin(float (&sums)[EIGHTS][4]) {
+    UNROLL for (int i = 0; i < 4 * EIGHTS; i++) asm volatile("" : "+f"(sums[i / 4][i % 4]));
+}
+
+template <int COUNT> DEVICE void pin(u32 (&a)[COUNT][4]) {
+    UNROLL for (int i = 0; i < 4 * COUNT; i++) asm volatile("" : "+r"(a[i / 4][i % 4]));
+}
+
+// `add` calls those below, each for 16 terms of the sums. What it reads from registers must have been pinned.
+template <int EIGHTS, class Add> DEVICE void start_adding(float (&sums)[EIGHTS][4], Add add) {
+    pin(sums);
+    asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+    add();
+    asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
+// `at` describes the part that begins at a multiple of eight rows and of sixteen columns.
+template <int ROWS> struct Operand {
+    u64 descriptor;
+
+    DEVICE explicit Operand(const u16* first) : descriptor(describe_operand(first, 128 * ROWS)) {}
+    DEVICE u64 at(int row, int column) const { return descriptor + operand_place<ROWS>(row, column) / 8; }
+};
+
+// sums += a . b^T
+DEVICE void add_by_rows(float (&sums)[8][4], u64 a, u64 b) {
+    asm volatile(ONE_WGMMA(64, "%32, %33", "0, 0") : EIGHT_SUMS(0), EIGHT_SUMS(2), EIGHT_SUMS(4), EIGHT_SUMS(6) : "l"(a), "l"(b));
+}
+
+DEVICE void add_by_rows(float (&sums)[4][4], const u32 (&a)[4], u64 b) {
+    asm volatile(ONE_WGMMA(32, "{%16, %17, %18, %19}, %20", "0") : EIGHT_SUMS(0), EIGHT_SUMS(2) : LEFT, "l"(b));
+}
+
+// sums += a . b
+DEVICE void add_by_columns(float (&sums)[16][4], const u32 (&a)[4], u64 b) {
+    asm volatile(ONE_WGMMA(128, "{%64, %65, %66, %67}, %68", "1") : MANY_SUMS(0) : LEFT, "l"(b));
+}
+
+DEVICE void add_by_columns(float (&sums)[32][4], const u32 (&a)[4], u64 b) {
+    asm volatile(ONE_WGMMA(256, "{%128, %129, %130, %131}, %132", "1") : MANY_SUMS(0), MANY_SUMS(16) : LEFT, "l"(b));
+}
+
 // Until then the operands are in use.
-DEVICE void await_products(float (&sums)[16][4]) { asm volatile("wgmma.wait_group.sync.aligned 0;" : MANY_SUMS(0)::"memory"); }
-DEVICE void await_products(float (&sums)[32][4]) { asm volatile("wgmma.wait_group.sync.aligned 0;" : MANY_SUMS(0), MANY_SUMS(16)::"memory"); }
+template <int EIGHTS> DEVICE void await_products(float (&sums)[EIGHTS][4]) {
+    asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
+    pin(sums);
+}
 
 // All but those that were started last.
 DEVICE void await_earlier_products() { asm volatile("wgmma.wait_group.sync.aligned 1;" ::: "memory"); }
 #endif
+
+// Dynamic shared memory from where it is aligned for operands. The launcher adds 1,024 bytes for that.
+DEVICE u8* operand_memory() { return shared_memory() + (-shared_address(shared_memory()) & 1023); }

@@ -75,19 +75,20 @@ KERNEL(THREADS, 4) activate(ARGUMENTS(ActivateArgs)) {
     }
 }
 
-// Between a mixer's two products. Grid: rows.
+// Between a mixer's two products. Grid: fours of the hidden values of all rows, a thread each.
 KERNEL(THREADS, 4) mix_activate(ARGUMENTS(MixActivateArgs)) {
     begin_kernel();
-    int row = blockIdx.x;
-    auto mean = [&](const Rows& shares, int column) {
-        float sum = 0.0f;
-        _Pragma("unroll 4") for (int split = 0; split < args.splits; split++) sum += load(shares, row * args.splits + split, column);
-        return sum / args.count;
-    };
-    for (int column = thread_id(); column < args.hidden.width; column += THREADS) store(args.hidden, row, column, silu(mean(args.down, column)));
-    if (args.inject_weights && thread_id() < args.count) {
-        args.inject_weights[row * args.count + thread_id()] = 2.0f * sigmoid(mean(args.inject, thread_id()));
+    u32 index = blockIdx.x * THREADS + thread_id(), quads = args.hidden.width / 4;
+    int row = index / quads, quad = index % quads;
+    if (row >= args.tokens) return;
+    float4 sum = splat(0.0f);
+    _Pragma("unroll 4") for (int split = 0; split < args.splits; split++) sum = add_scaled(sum, load4(args.down, row * args.splits + split, 4 * quad), 1.0f);
+    for (int stream = quad; args.inject_weights && stream < args.count; stream += quads) {
+        float logit = 0.0f;
+        _Pragma("unroll 4") for (int split = 0; split < args.splits; split++) logit += load(args.inject, row * args.splits + split, stream);
+        args.inject_weights[row * args.count + stream] = 2.0f * sigmoid(logit / args.count);
     }
+    store4(args.hidden, row, 4 * quad, each(times(sum, 1.0f / args.count), [](float x) { return silu(x); }));
 }
 
 // After a mixer's second product, where that does not weigh the streams itself. Grid: rows.

@@ -35,7 +35,7 @@ pub struct Variant {
 
 impl PartialEq for Variant {
     fn eq(&self, other: &Variant) -> bool {
-        self.family.name == other.family.name && self.constants == other.constants
+        std::ptr::eq(self.family, other.family) && self.constants == other.constants
     }
 }
 

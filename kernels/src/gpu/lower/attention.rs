@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use super::tiles::OPERAND_ALIGNMENT;
 use super::{Launch, Lowering};
 use crate::Result;
 use crate::backend::KvType;
@@ -11,6 +12,9 @@ use crate::network::{Attention, Pairing};
 
 family!(APPEND = "append", ["cache.cuh"], { append(AppendArgs) });
 family!(ATTENTION = "attention", ["cache.cuh", "attention_tiles.cuh"], { attention(AttentionArgs), join_splits(AttentionArgs) });
+family!(WARPGROUP_ATTENTION = "attention", ["platform_hopper.cuh", "cache.cuh", "attention_tiles.cuh"], {
+    attention(AttentionArgs)
+});
 
 /// What `join_splits` can hold.
 const MOST_SPLITS: usize = 256;
@@ -92,6 +96,7 @@ device_structs! {
 struct Tiling {
     single: bool,
     masked: bool,
+    warpgroups: bool,
     warps: usize,
     tiles: usize,
     keys: usize,
@@ -99,15 +104,27 @@ struct Tiling {
 
 impl Tiling {
     fn single(width: usize) -> Tiling {
-        Tiling { single: true, masked: false, warps: 1, tiles: 1, keys: if width <= 64 { 64 } else { 32 } }
+        Tiling {
+            single: true,
+            masked: false,
+            warpgroups: false,
+            warps: 1,
+            tiles: 1,
+            keys: if width <= 64 { 64 } else { 32 },
+        }
     }
 
     /// As large as the registers and the tier's shared memory allow.
-    fn shared_keys(width: usize, masked: bool, tier: Tier) -> Tiling {
-        let portable = !tier.has_mma();
+    fn shared_keys(width: usize, selection: Selection, tier: Tier) -> Tiling {
+        let (masked, portable) = (selection.mask.0 != 0, !tier.has_mma());
+        // A tile's blocks must fit one word of the mask.
+        if tier == Tier::Warpgroup && width == 256 && (!masked || selection.block_tokens > 1) {
+            return Tiling { single: false, masked, warpgroups: true, warps: 4, tiles: 1, keys: 64 };
+        }
         Tiling {
             single: false,
             masked,
+            warpgroups: false,
             warps: if portable && width > 128 { 2 } else { 4 },
             tiles: if width <= if portable { 64 } else { 128 } { 2 } else { 1 },
             keys: if width <= 64 && !masked { 64 } else { 32 },
@@ -132,7 +149,11 @@ impl Tiling {
     }
 
     fn launch<const N: usize>(&self, grid: [usize; N], width: usize) -> Launch {
-        Launch::new(grid, 32 * self.warps).shared((self.queries() + 2 * self.keys) * (width + 8) * size_of::<u16>())
+        let (rows, launch) = (self.queries() + 2 * self.keys, Launch::new(grid, 32 * self.warps));
+        if self.warpgroups {
+            return launch.whole_processor(rows * width * size_of::<u16>() + OPERAND_ALIGNMENT);
+        }
+        launch.shared(rows * (width + 8) * size_of::<u16>())
     }
 }
 
@@ -200,11 +221,12 @@ impl Lowering<'_> {
             tiling = Tiling::single(width);
             launch = tiling.launch([1, op.kv_heads * group.div_ceil(tiling.queries()), rows.len()], width);
         } else {
-            tiling = Tiling::shared_keys(width, arguments.selection.mask.0 != 0, self.program.tier);
+            tiling = Tiling::shared_keys(width, arguments.selection, self.program.tier);
             launch = tiling.launch([op.kv_heads, (rows.len() * group).div_ceil(tiling.queries())], width);
         }
         let constants = tiling.constants(width, self.program.limits.kv, self.spills());
-        self.launch((&ATTENTION, "attention"), &constants, launch, &arguments)
+        let family = if tiling.warpgroups { &WARPGROUP_ATTENTION } else { &ATTENTION };
+        self.launch((family, "attention"), &constants, launch, &arguments)
     }
 
     /// The splits do not depend on the row count, so a row gives the same bits alone and in a batch.

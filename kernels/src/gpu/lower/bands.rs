@@ -2,6 +2,7 @@
 
 use super::gemm::{Product, Staged};
 use super::program::{Weights, format_bits};
+use super::tiles::OPERAND_ALIGNMENT;
 use super::{Launch, Lowering};
 use crate::Result;
 use crate::gpu::Tier;
@@ -23,7 +24,8 @@ const TILE_TOKENS: usize = 128;
 const TILE_BANDS: [usize; 4] = [16, 14, 12, 10];
 
 /// Its `Ring`, with room to align it.
-const SHARED_BYTES: usize = 4 * (TILE_TOKENS + TILE_BANDS[0] * BAND_ROWS) * STEP * size_of::<u16>() + 128 + 1024;
+const SHARED_BYTES: usize =
+    4 * (TILE_TOKENS + TILE_BANDS[0] * BAND_ROWS) * STEP * size_of::<u16>() + 128 + OPERAND_ALIGNMENT;
 
 device_structs! {
     #[derive(Default)]

@@ -1,16 +1,20 @@
 //! The gated delta net: token by token in a decode step, and in its chunked form for a prompt.
 
 use super::history::{Filter, History, reach};
+use super::tiles::OPERAND_ALIGNMENT;
 use super::{Launch, Lifetime, Lowering, require};
 use crate::Result;
 use crate::backend::MAX_DECODE_ROWS;
+use crate::gpu::Tier;
 use crate::gpu::abi::{Ptr, Rows, Scaling, StepRow, device_structs, family};
 use crate::network::{Activation, DeltaNet};
 
 family!(DELTA_STEP = "delta_step", ["history.cuh", "delta.cuh"], { delta_step(DeltaArgs), delta_settle(DeltaArgs) });
 family!(DELTA_CHUNKS = "delta_chunks", ["history.cuh", "software_tiles.cuh", "delta.cuh"], {
-    delta_convolve(DeltaArgs), delta_solve(DeltaArgs), delta_scan(DeltaArgs), delta_finish(DeltaArgs)
+    delta_convolve(DeltaArgs), delta_solve(DeltaArgs), delta_finish(DeltaArgs)
 });
+family!(DELTA_SCAN = "delta_scan", ["software_tiles.cuh", "delta.cuh"], { delta_scan(DeltaArgs) });
+family!(WARPGROUP_SCAN = "delta_scan", ["platform_hopper.cuh", "delta.cuh"], { delta_scan(DeltaArgs) });
 
 /// Tokens that the chunked form takes at once, and how many such spans `delta_scan` holds.
 const SPAN: usize = 16;
@@ -107,17 +111,32 @@ impl Lowering<'_> {
             reads: self.scratch_for(Lifetime::Delivery, spans * SPAN * op.value_heads * width),
             ..arguments
         };
-        let warps = if width.is_multiple_of(64) { 4 } else { 2 };
-        let stage = SPAN * (2 * (width + 8) + 16 * warps + 8) * size_of::<u16>() + size_of::<DeltaSpan>();
-        let constants = [("WIDTH", width), ("TAPS", op.convolution.taps), ("WARPS", warps)];
-        for (entry, launch) in [
-            ("delta_convolve", Launch::new([spans, all_heads.div_ceil(8)], 256)),
-            ("delta_solve", Launch::new([spans, op.key_heads.div_ceil(4)], 128)),
-            ("delta_scan", Launch::new([width / (16 * warps), op.value_heads], 32 * warps).shared(STAGES * stage)),
-            ("delta_finish", Launch::new([rows, op.value_heads.div_ceil(32)], 256)),
-        ] {
-            self.launch((&DELTA_CHUNKS, entry), &constants, launch, &arguments)?;
-        }
+        let constants = [("WIDTH", width), ("TAPS", op.convolution.taps)];
+        let launch = Launch::new([spans, all_heads.div_ceil(8)], 256);
+        self.launch((&DELTA_CHUNKS, "delta_convolve"), &constants, launch, &arguments)?;
+        let launch = Launch::new([spans, op.key_heads.div_ceil(4)], 128);
+        self.launch((&DELTA_CHUNKS, "delta_solve"), &constants, launch, &arguments)?;
+        self.delta_scan(op, &arguments)?;
+        let launch = Launch::new([rows, op.value_heads.div_ceil(32)], 256);
+        self.launch((&DELTA_CHUNKS, "delta_finish"), &constants, launch, &arguments)?;
         self.remember(arguments.history, reach(&op.convolution))
+    }
+
+    fn delta_scan(&mut self, op: &DeltaNet, arguments: &DeltaArgs) -> Result<()> {
+        let width = op.head_width;
+        let warps = if width.is_multiple_of(64) { 4 } else { 2 };
+        let stage = |pitch: usize| SPAN * (2 * pitch + 16 * warps + 8) * size_of::<u16>() + size_of::<DeltaSpan>();
+        let (family, shared) = if self.program.tier == Tier::Warpgroup && width == 128 {
+            (&WARPGROUP_SCAN, STAGES * stage(width).next_multiple_of(OPERAND_ALIGNMENT) + OPERAND_ALIGNMENT)
+        } else {
+            (&DELTA_SCAN, STAGES * stage(width + 8))
+        };
+        let launch = Launch::new([width / (16 * warps), op.value_heads], 32 * (warps + STAGES)).shared(shared);
+        self.launch(
+            (family, "delta_scan"),
+            &[("WIDTH", width), ("WARPS", warps), ("STAGES", STAGES)],
+            launch,
+            arguments,
+        )
     }
 }

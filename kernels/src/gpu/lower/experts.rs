@@ -92,7 +92,7 @@ impl Lowering<'_> {
             experts: experts as i32,
             tokens: self.rows as i32,
         };
-        self.launch((&GROUPING, "route"), &constants, Launch::new([self.rows], experts.next_multiple_of(32)), &route)?;
+        self.launch((&GROUPING, "route"), &constants, Launch::new([self.rows.div_ceil(8)], 256), &route)?;
         let tile_count = most_tiles(tile_tokens);
         let cut = CutTilesArgs {
             counts: route.counts,

@@ -35,6 +35,7 @@ device_structs! {
         count: i32,
         /// Rows of `down` and of `inject` that add up to a token's.
         splits: i32,
+        tokens: i32,
     }
 
     struct MixStreamsArgs {
@@ -75,8 +76,10 @@ impl Lowering<'_> {
 
         let hidden = self.scratch_rows(Lifetime::Op, self.rows, op.down.rows, true);
         let (inject_weights, count, splits) = (self.inject_weights(op), op.count as i32, splits as i32);
-        let activate = MixActivateArgs { down, inject, hidden, inject_weights, count, splits };
-        self.launch((&ROWS, "mix_activate"), &[], Launch::new([self.rows], prompt::THREADS), &activate)?;
+        let activate =
+            MixActivateArgs { down, inject, hidden, inject_weights, count, splits, tokens: self.rows as i32 };
+        let blocks = (self.rows * op.down.rows / 4).div_ceil(prompt::THREADS);
+        self.launch((&ROWS, "mix_activate"), &[], Launch::new([blocks], prompt::THREADS), &activate)?;
 
         let (hidden, up) = (Staged::scaled(hidden, 1.0), self.program.matrix(&op.up));
         let output = self.program.written(op.output, self.is_only_projected(op.output));

@@ -32,7 +32,7 @@ use crate::backend::Route;
 use crate::network::{Buffer, Norm, Op, Output};
 use crate::{Error, Result};
 
-pub static FAMILIES: [&Family; 24] = [
+pub static FAMILIES: [&Family; 25] = [
     &attention::APPEND,
     &attention::ATTENTION,
     &bands::GEMM_BANDS,
@@ -40,6 +40,7 @@ pub static FAMILIES: [&Family; 24] = [
     &decode::EMBED,
     &decode::GEMV_EXPERTS,
     &delta::DELTA_CHUNKS,
+    &delta::DELTA_SCAN,
     &delta::DELTA_STEP,
     &experts::GROUPING,
     &gemm::GEMM_MATRIX,

@@ -18,6 +18,9 @@ const STEP: usize = 128;
 /// The most that a block can have on Hopper.
 pub const WHOLE_PROCESSOR_BYTES: usize = 227 << 10;
 
+/// What `operand_memory` of `platform_hopper.cuh` may skip.
+pub const OPERAND_ALIGNMENT: usize = 1024;
+
 /// `Slab::PITCH` of `gemm_steps.cuh`.
 fn pitch(format: Format) -> usize {
     let aligned = format.block_bytes().is_multiple_of(16) || !format.is_quantized();
@@ -35,7 +38,7 @@ pub fn warpgroup_bytes(formats: [Format; 2], stages: usize) -> usize {
         (stages + steps - 1).div_ceil(steps) * 2 * WARPGROUP_QUADS * pitch(format)
     };
     let lists = (stages + 2) * (3 * WIDE_TILE * size_of::<u32>() + 64);
-    stages * WIDE_TILE * 2 * STEP + ring(formats[0]) + ring(formats[1]) + lists + 256 + 1024
+    stages * WIDE_TILE * 2 * STEP + ring(formats[0]) + ring(formats[1]) + lists + 256 + OPERAND_ALIGNMENT
 }
 
 /// How the tokens of each expert are cut into tiles.
