@@ -1,4 +1,4 @@
-// A product of very many tokens with weights that `unpack_bands` has left in f16, on Hopper's `wgmma`.
+// A product of a prompt's tokens with weights that `unpack_bands` has left in f16, on Hopper's `wgmma`.
 //
 // Resident blocks take tiles of 128 tokens and up to 16 bands, through a ring of steps in shared memory. Two warpgroups
 // multiply 64 tokens each. Of the third, two warps copy and one hands what has landed to the matrix units.

@@ -20,7 +20,7 @@ const F16_ROUTE: Route = Route { f16_products: true, fused_experts: false };
 /// Formats that take different kernels on every back end: one of int8 products and one of float products.
 const KINDS: [Format; 2] = [Format::Q8_0, Format::F16];
 
-/// Tokens in a chunk for which a back end may unpack its dense weights beforehand. They fill no tile.
+/// Tokens in a chunk of many tiles, the last of which they do not fill.
 const LONG: usize = 1030;
 
 #[derive(Default)]

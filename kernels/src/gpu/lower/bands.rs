@@ -1,4 +1,4 @@
-//! Dense products with so many tokens that it pays to unpack their weights once, to scratch, in bands of 16 rows.
+//! A prompt's dense products on Hopper, whose weights are first unpacked to scratch, in bands of 16 rows.
 
 use super::gemm::{Product, Staged};
 use super::program::{Weights, format_bits};
@@ -13,7 +13,6 @@ use crate::quant::Format;
 family!(UNPACK_BANDS = "unpack_bands", ["formats.cuh", "known_formats.cuh"], { unpack_bands(UnpackBandsArgs) });
 family!(GEMM_BANDS = "gemm_bands", ["platform_hopper.cuh"], { gemm_bands(BandsArgs) });
 
-const FEWEST_TOKENS: usize = 1024;
 const MOST_MATRICES: usize = 6;
 
 const BAND_ROWS: usize = 16;
@@ -99,10 +98,7 @@ impl Lowering<'_> {
         let one_term = |Product { weights, .. }: &Product| {
             weights.format != Format::F32 || weights.columns == input.rows.width as usize
         };
-        self.program.tier == Tier::Warpgroup
-            && self.rows >= FEWEST_TOKENS
-            && input.rows.half
-            && products.iter().all(one_term)
+        self.program.tier == Tier::Warpgroup && input.rows.half && products.iter().all(one_term)
     }
 
     /// A gated or a mixer's product comes alone.
