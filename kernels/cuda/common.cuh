@@ -146,6 +146,14 @@ DEVICE void store4(const Rows& rows, int row, int column, float4 value) {
     else *(float4*)((float*)rows.data + at) = value;
 }
 
+// Where a pair of columns lies in a row for `gemm_warpgroup`: within 128 columns, the groups of 32 take turns.
+DEVICE constexpr int ordered_pair(int pair) { return pair / 64 * 64 + pair % 16 * 4 + pair / 16 % 4; }
+
+DEVICE void store4_ordered(const Rows& halves, int row, int column, float4 value) {
+    u32* to = (u32*)halves.data + index_of(halves, row, 0) / 2 + ordered_pair(column / 2);
+    to[0] = to_finite_halves(value.x, value.y), to[ordered_pair(1)] = to_finite_halves(value.z, value.w);
+}
+
 // Hands one value of a result to one stream of its `Output`.
 DEVICE void deliver(const Sink& sink, int row, int stream, int column, float value) {
     int at = stream * sink.width + column;

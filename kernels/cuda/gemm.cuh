@@ -19,8 +19,8 @@ struct alignas(16) TileTokens {
 };
 
 struct Tile {
-    const GemmProduct* product;
     const u8* matrices[2];
+    int product;
     int first_quad;
     int first_token;
     int tokens;
@@ -39,34 +39,47 @@ struct Tile {
     }
 };
 
-// Threads 0 to TOKENS - 1 fill the list. A tile beyond the experts' last has no tokens.
-DEVICE Tile describe_tile(const GemmArgs& args, TileTokens& list, int row_tile, int token_tile, int split, int thread) {
+// A tile beyond the experts' last has no tokens.
+DEVICE Tile describe_tile(const GemmArgs& args, int row_tile, int token_tile, int split) {
     int index = 0;
     while (row_tile >= args.products[index].end_tile) index++;
     const GemmProduct& product = args.products[index];
     int first_quad = (row_tile - product.first_tile) * QUADS, first_token = token_tile * TOKENS;
-    Tile tile = {&product, {product.weights[0], product.weights[1]}, first_quad, first_token,
+    Tile tile = {{product.weights[0], product.weights[1]}, index, first_quad, first_token,
                  min(TOKENS, args.tokens - first_token), split, product.output.width};
     if (GROUPED) {
         ExpertTile work = args.tiles[token_tile];
         tile.first_token = work.first, tile.tokens = work.tokens;
         UNROLL for (int side = 0; side <= GATED; side++) tile.matrices[side] = ((const u8* const*)product.weights[side])[work.expert];
     }
-    if (thread < TOKENS && tile.tokens > 0) {
-        int row = tile.first_token + min(thread, tile.tokens - 1), piece_values = args.input.half ? 8 : 4;
-        if (GROUPED) row = (list.rows[GROUPED][thread] = args.assignments[row]) / args.outputs_per_input;
-        UNROLL for (int sector = 0; sector < MIXED * QUADS / 4; sector++) {
-            prefetch(args.streams + (4ull * row + sector % 4) * tile.width + first_quad + sector / 4 * 16);
-        }
-        list.rows[0][thread] = (u32)row * (args.input.width / piece_values) + split * (args.columns / piece_values);
-        list.scales[thread] = args.input_scale * (GATED ? 1.0f : product.scale) * (args.row_scales ? args.row_scales[row] : 1.0f);
-    }
     return tile;
+}
+
+// For TOKENS / EACH threads. Their loads are in flight together.
+template <int EACH> DEVICE void list_tokens(const GemmArgs& args, const Tile& tile, TileTokens& list, int thread) {
+    int outputs[EACH], piece_values = args.input.half ? 8 : 4;
+    float scales[EACH];
+    UNROLL for (int i = 0; i < EACH; i++) {
+        outputs[i] = tile.first_token + min(EACH * thread + i, tile.tokens - 1);
+        if (GROUPED) outputs[i] = args.assignments[outputs[i]];
+    }
+    auto input_of = [&](int i) { return GROUPED ? outputs[i] / args.outputs_per_input : outputs[i]; };
+    UNROLL for (int i = 0; i < EACH; i++) scales[i] = args.row_scales ? args.row_scales[input_of(i)] : 1.0f;
+    UNROLL for (int i = 0; i < EACH; i++) {
+        int token = EACH * thread + i, row = input_of(i);
+        UNROLL for (int sector = 0; sector < MIXED * QUADS / 4; sector++) {
+            prefetch(args.streams + (4ull * row + sector % 4) * tile.width + tile.first_quad + sector / 4 * 16);
+        }
+        if (GROUPED) list.rows[GROUPED][token] = outputs[i];
+        list.rows[0][token] = (u32)row * (args.input.width / piece_values) + tile.split * (args.columns / piece_values);
+        list.scales[token] = args.input_scale * (GATED ? 1.0f : args.products[tile.product].scale) * scales[i];
+    }
 }
 
 // The block's own tile. Ends with a barrier.
 DEVICE Tile find_tile(const GemmArgs& args, TileTokens& list) {
-    Tile tile = describe_tile(args, list, blockIdx.x, blockIdx.y, blockIdx.z, thread_id());
+    Tile tile = describe_tile(args, blockIdx.x, blockIdx.y, blockIdx.z);
+    if (thread_id() < TOKENS && tile.tokens > 0) list_tokens<1>(args, tile, list, thread_id());
     __syncthreads();
     return tile;
 }
@@ -81,7 +94,7 @@ OUT_OF_LINE void store_some(Rows output, int row, int column, float4 values) {
 // that loop, which is unrolled.
 template <class ForEachToken>
 DEVICE void store_quads(const GemmArgs& args, const Tile& tile, const TileTokens& list, int quad, ForEachToken for_each_token) {
-    const GemmProduct& product = *tile.product;
+    const GemmProduct& product = args.products[tile.product];
     Rows output = product.output;
     int column = (tile.first_quad + quad) * QUAD_OUTPUTS, width = tile.width;
     if (column >= width) return;

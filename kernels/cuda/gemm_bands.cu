@@ -32,31 +32,22 @@ template <class Visit> DEVICE void for_each_tile(const BandsArgs& args, Visit vi
 
 DEVICE int steps_of(const BandsArgs& args) { return args.terms * divide_up(args.columns, STEP); }
 
-// For the copiers, which are most of a tile ahead. A token's part of a stream is about one line.
-DEVICE void prefetch_streams(const BandsArgs& args, const Tile& tile) {
-    u32 width = args.products[0].output.width, end = 4 * min(tile.first_token + TOKENS, args.tokens);
-    _Pragma("unroll 1") for (u32 row = 4 * tile.first_token + thread_id() % COPIERS; row < end; row += COPIERS) {
-        prefetch_run(args.streams + (u64)row * width + 4 * tile.first_band, 8 * tile.bands);
-    }
-}
-
 // What the ring holds beyond the last token or band only makes results that are dropped.
 DEVICE void copy_tiles(Ring& ring, const BandsArgs& args) {
     u32 step = 0;
     int piece = thread_id() % 8, own = thread_id() % COPIERS / 8, steps = divide_up(args.columns, STEP);
     for_each_tile(args, [&](Tile tile) {
-        if (PARTS == 4) prefetch_streams(args, tile);
         int first = tile.first_token + own;
         _Pragma("unroll 1") for (int index = 0; index < args.terms * steps; index++, step++) {
-            int stage = step % STAGES, term = index >= steps, column = (index - term * steps) * STEP;
+            int stage = step % STAGES, term = (index >= steps) + (index >= 2 * steps), column = (index - term * steps) * STEP;
             if (step >= STAGES) ring.released[stage].await(step / STAGES - 1);
             if (thread_id() % COPIERS == 0) {
-                u64 band = (u64)(tile.split * steps + column / STEP) * args.bands + tile.first_band;
+                u64 band = (u64)((tile.split + term / 2) * steps + column / STEP) * args.bands + tile.first_band;
                 ring.landed[stage].arrive_after_bulk_copy(ring.weights[stage], args.weights + band * BAND_BYTES, tile.bands * BAND_BYTES);
             }
             u8* to = ring.tokens[stage] + own * ROW_BYTES + 16 * (piece ^ own);
             if (column + 8 * piece < args.columns) {
-                const u8* from = args.input.data + 2 * index_of(args.input, first, (tile.split + term) * args.columns + column + 8 * piece);
+                const u8* from = args.input.data + 2 * index_of(args.input, first, (tile.split + term % 2) * args.columns + column + 8 * piece);
                 UNROLL for (int token = 0; token < TOKENS; token += 8) {
                     copy16_if(token < args.tokens - first, to + token * ROW_BYTES, from, token, 2 * args.input.width);
                 }

@@ -2,6 +2,28 @@
 
 constexpr int THREADS = 4 * QUADS;
 
+// How a row's blocks lie in shared memory.
+template <int KIND> struct Slab {
+    // Columns that are staged at once: a step, or a whole block where that is longer.
+    static constexpr int COLUMNS = block_values(KIND) > STEP ? block_values(KIND) : STEP, BYTES = bytes_of(KIND, COLUMNS);
+    static constexpr bool ALIGNED = block_bytes(KIND) % 16 == 0 || is_plain(KIND);
+    // Pieces of 16 bytes that hold those columns wherever they begin. An odd pitch spreads the rows over the banks.
+    static constexpr int PIECES = divide_up(ALIGNED ? BYTES : BYTES + 15, 16), PITCH = 16 * (PIECES | 1);
+
+    // All the pieces are copied even at the end of a row, which saves working out how many are left.
+    DEVICE static const u8* first_piece(const u8* row, u32 column) {
+        u64 start = (u64)row + column / COLUMNS * BYTES;
+        return (const u8*)(ALIGNED ? start : start & ~15ull);
+    }
+
+    // This lane's group of the step at `column`.
+    DEVICE static void read(HalfGroup<KIND>& group, const u8* slab, const u8* row, u32 column, u32 columns, bool remainder = false) {
+        u32 mine = column + lane_id() % 4 * 32, skew = ALIGNED ? 0 : ((u32)(u64)row + column / COLUMNS * BYTES) & 15;
+        group.read(slab + skew, mine % COLUMNS / 32, remainder);
+        if (COLUMNS == STEP && mine >= columns) group.clear();
+    }
+};
+
 // Two of a lane's four rows, on their way from global memory to its registers.
 template <int KIND> struct RowPair {
     static constexpr int PITCH = Slab<KIND>::PITCH, PIECES = Slab<KIND>::PIECES;
@@ -65,7 +87,8 @@ KERNEL(THREADS, (TOKENS > 64 ? 256 : 384) / THREADS) gemm_matrix(ARGUMENTS(GemmA
     second.slab = slabs + 16 * first.PITCH + quad % 8 * second.PITCH;
     UNROLL for (int i = 0; i < 2; i++) first.rows[i] = tile.row(args, quad, i), second.rows[i] = tile.row(args, quad, 2 + i);
 
-    int terms = terms_of(args);
+    // Both terms of an input meet the same weights. F32 weights are then two terms as well, and their second meets its first.
+    int terms = args.terms + (FORMAT == F32 && args.terms == 2);
     // Eight lanes copy a run of tokens, half a step of one token at a time.
     constexpr int RUN = TOKENS * 8 / THREADS;
     int first_copied = thread_id() / 8 * RUN, piece = thread_id() % 8;

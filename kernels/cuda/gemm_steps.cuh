@@ -7,32 +7,6 @@
 constexpr int STEP = 128;  // columns
 constexpr int TOKEN_BYTES = 2 * STEP;
 
-// How a row's blocks lie in shared memory.
-template <int KIND> struct Slab {
-    // Columns that are staged at once: a step, or a whole block where that is longer.
-    static constexpr int COLUMNS = block_values(KIND) > STEP ? block_values(KIND) : STEP, BYTES = bytes_of(KIND, COLUMNS);
-    static constexpr bool ALIGNED = block_bytes(KIND) % 16 == 0 || is_plain(KIND);
-    // Pieces of 16 bytes that hold those columns wherever they begin. An odd pitch spreads the rows over the banks.
-    static constexpr int PIECES = divide_up(ALIGNED ? BYTES : BYTES + 15, 16), PITCH = 16 * (PIECES | 1);
-
-    // All the pieces are copied even at the end of a row, which saves working out how many are left.
-    DEVICE static const u8* first_piece(const u8* row, u32 column) {
-        u64 start = (u64)row + column / COLUMNS * BYTES;
-        return (const u8*)(ALIGNED ? start : start & ~15ull);
-    }
-
-    // This lane's group of the step at `column`.
-    DEVICE static void read(HalfGroup<KIND>& group, const u8* slab, const u8* row, u32 column, u32 columns, bool remainder = false) {
-        u32 mine = column + lane_id() % 4 * 32, skew = ALIGNED ? 0 : ((u32)(u64)row + column / COLUMNS * BYTES) & 15;
-        group.read(slab + skew, mine % COLUMNS / 32, remainder);
-        if (COLUMNS == STEP && mine >= columns) group.clear();
-    }
-};
-
-// An input twice as wide as the matrix holds two terms of a sum, and both meet the same weights. F32 weights are then
-// two terms as well, and their second meets the input's first.
-DEVICE int terms_of(const GemmArgs& args) { return args.input.width == args.splits * args.columns ? 1 : FORMAT == F32 ? 3 : 2; }
-
 // [first or last two rows of the quad, eight tokens, place in a tile of sums]
 typedef float Sums[2][TOKENS / 8][4];
 
@@ -49,8 +23,8 @@ DEVICE void store_mixed(const GemmArgs& args, const Tile& tile, const Sums& sums
     int column = tile.first_quad + thread_id() / 4, stream = column % 4;
     if (column >= tile.width) return;
     const u16* normed = args.streams + (4ull * tile.first_token + stream) * tile.width + column - stream;
-    bool half = tile.product->output.half;
-    u8* output = tile.product->output.data + ((u64)tile.first_token * tile.width + column) * (half ? 2 : 4);
+    bool half = args.products[0].output.half;
+    u8* output = args.products[0].output.data + ((u64)tile.first_token * tile.width + column) * (half ? 2 : 4);
     UNROLL for (int first = 0; first < TOKENS / 4; first += BATCH) {
         uint2 batch[BATCH];
         UNROLL for (int i = 0; i < BATCH; i++) batch[i] = *(const uint2*)(normed + (u32)(4 * tile.width * min(token_of(first + i), tile.tokens - 1)));

@@ -71,7 +71,9 @@ KERNEL(THREADS, 4) activate(ARGUMENTS(ActivateArgs)) {
     begin_kernel();
     for (int column = 4 * thread_id(); column < args.hidden.width; column += 4 * THREADS) {
         float4 gate = each(load4(args.gate, blockIdx.x, column), [](float x) { return silu(x); });
-        store4(args.hidden, blockIdx.x, column, times(times(gate, load4(args.up, blockIdx.x, column)), args.scale));
+        float4 hidden = times(times(gate, load4(args.up, blockIdx.x, column)), args.scale);
+        if (args.ordered) store4_ordered(args.hidden, blockIdx.x, column, hidden);
+        else store4(args.hidden, blockIdx.x, column, hidden);
     }
 }
 

@@ -23,7 +23,8 @@ DEVICE float stream_weight(const Sink& sink, int row, int stream) { return sink.
 DEVICE void stage_values(const Staging& staging, int row, int column, float4 x, float fit) {
     if (staging.exact.data && !staging.exact.half) store4(staging.exact, row, column, x);
     x = times(x, fit);
-    store4(staging.halves, row, column, x);
+    if (staging.ordered) store4_ordered(staging.halves, row, column, x);
+    else store4(staging.halves, row, column, x);
     if (staging.exact.data && staging.exact.half) {
         store4(staging.exact, row, column, x);
         store4(staging.exact, row, staging.source.width + column, each(x, [](float value) { return value - round_to_half(value); }));

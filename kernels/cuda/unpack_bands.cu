@@ -1,7 +1,8 @@
 // Writes matrices out in f16, as `gemm_bands` reads them: [splits, steps of 64 columns, bands of 16 rows, 128 bytes].
 //
 // A band's rows are ordered so that a lane of `wgmma` ends with four adjacent ones, and have its 128-byte swizzle.
-// What lies beyond a matrix's rows or a split's columns is 0.
+// What lies beyond a matrix's rows or a split's columns is 0. With `remainders`, a second split holds what rounding took
+// away from the first's f32 weights.
 
 constexpr int WARPS = 8, BAND_PIECES = 16 * 8;
 
@@ -15,14 +16,15 @@ KERNEL(32 * WARPS, 4) unpack_bands(ARGUMENTS(UnpackBandsArgs)) {
     int band = blockIdx.x - matrix.first_block, place = lane_id() / 2;
     int row = 16 * band + place % 8 / 2 * 4 + place / 8 * 2 + place % 2;
     int groups = args.columns / 32, steps = divide_up(groups, 2), step = blockIdx.y * WARPS + warp_id();
-    int split = step / steps, group = step % steps * 2 + lane_id() % 2;
+    int split = step / steps, splits = args.splits + args.remainders, group = step % steps * 2 + lane_id() % 2;
 
     u32 pairs[16] = {};
-    if (row < matrix.rows && split < args.splits && group < groups) {
+    bool remainder = split == args.splits;
+    if (row < matrix.rows && split < splits && group < groups && (!remainder || matrix.format == F32)) {
         with_format(matrix.format, [&](auto known) {
             constexpr int FORMAT = decltype(known)::value;
             HalfGroup<FORMAT> values;
-            values.read(matrix.weights + (u64)row * bytes_of(FORMAT, args.splits * args.columns), split * groups + group);
+            values.read(matrix.weights + (u64)row * bytes_of(FORMAT, args.splits * args.columns), remainder ? group : split * groups + group, remainder);
             UNROLL for (int i = 0; i < 16; i++) pairs[i] = values.pair(i);
         });
     }
@@ -32,7 +34,7 @@ KERNEL(32 * WARPS, 4) unpack_bands(ARGUMENTS(UnpackBandsArgs)) {
     }
     sync_warp();
     await_inputs();
-    if (split >= args.splits) return;
+    if (split >= splits) return;
     uint4* to = (uint4*)args.output + ((u64)step * args.bands + matrix.first_band + band * matrix.bands_apart) * BAND_PIECES;
     UNROLL for (int i = 0; i < 4; i++) to[32 * i + lane_id()] = pieces[warp_id()][32 * i + lane_id()];
 }

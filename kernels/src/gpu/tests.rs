@@ -210,14 +210,20 @@ fn emulated_matrix_tier_runs_whole_models() {
 #[test]
 #[ignore = "needs a C++ compiler and some minutes"]
 fn emulated_warpgroups_give_the_references_products() {
-    emulate(Tier::Warpgroup, "project/Q4_K/,mix/BF16,experts/Q2_0/fused,experts/tiles/Q8_0/plain");
+    emulate(
+        Tier::Warpgroup,
+        "project/Q4_K/,mix/BF16,experts/whole_steps/Q2_0/,experts/whole_steps/mixed_formats/fused",
+    );
 }
 
 #[test]
 #[ignore = "needs a C++ compiler and some minutes"]
 fn emulated_warpgroups_multiply_long_chunks_by_unpacked_bands() {
     let dense = "project/long/,project/f16_route/F16/long,feed_forward/long/";
-    emulate(Tier::Warpgroup, &format!("{dense},mix/long/,mix/chained,experts/routing/long/BF16/fused"));
+    emulate(
+        Tier::Warpgroup,
+        &format!("{dense},mix/long/,mix/chained,experts/routing/long/BF16/fused,experts/routing/close_calls/F32/fused"),
+    );
 }
 
 #[test]

@@ -68,7 +68,18 @@ pub fn add(cases: &mut Cases) {
     };
     for &format in Format::ALL {
         add(format!("experts/{format}"), Layer::of(format));
+        if format.is_quantized() && format.block_values() < 256 {
+            add(format!("experts/whole_steps/{format}"), Layer { shape: [5, 384, 128], ..Layer::of(format) });
+        }
     }
+    // Hopper's kernel has code for each count of tokens, and holds several tiles and spans of weights at once.
+    for format in [Format::Q2_0, Format::Q8_0, Format::Q3_K] {
+        let (shape, chunks) = ([4, 1024, 768], &[1, 50, 80, 110, 140, 175, 205, 240, 600]);
+        add(format!("large/experts_by_count/{format}"), Layer { shape, chunks, ..Layer::of(format) });
+    }
+    let (formats, shared) = ([Format::Q2_0, Format::IQ3_S, Format::Q2_0], Some((Format::Q4_0, 96, true)));
+    let layer = Layer { formats, shared, shape: [3, 768, 640], chunks: &[210], ..Layer::of(Format::Q2_0) };
+    add("experts/whole_steps/mixed_formats".into(), layer);
     for format in KINDS {
         let layer = || Layer::of(format);
         let mut add = |name: &str, layer| add(format!("experts/{name}/{format}"), layer);

@@ -5,7 +5,6 @@ use super::program::{Weights, format_bits};
 use super::tiles::OPERAND_ALIGNMENT;
 use super::{Launch, Lowering};
 use crate::Result;
-use crate::gpu::Tier;
 use crate::gpu::abi::{Ptr, Rows, device_structs, family};
 use crate::gpu::memory::{Key, Kind};
 use crate::quant::Format;
@@ -46,6 +45,7 @@ device_structs! {
         /// Of one split.
         columns: i32,
         splits: i32,
+        remainders: bool,
     }
 
     #[derive(Default)]
@@ -67,7 +67,7 @@ device_structs! {
         tokens: i32,
         columns: i32,
         splits: i32,
-        /// 2 where the input holds two terms of a sum, which meet the same weights.
+        /// The input's, and one more where its first also meets the remainders of f32 weights.
         terms: i32,
         bands: i32,
         tile_bands: i32,
@@ -93,14 +93,6 @@ fn quickest_tile(bands: usize, tiles_across: usize, processors: usize) -> usize 
 }
 
 impl Lowering<'_> {
-    pub(super) fn takes_bands(&self, input: Staged, products: &[Product]) -> bool {
-        // F32 weights that meet two terms are two terms themselves.
-        let one_term = |Product { weights, .. }: &Product| {
-            weights.format != Format::F32 || weights.columns == input.rows.width as usize
-        };
-        self.program.tier == Tier::Warpgroup && input.rows.half && products.iter().all(one_term)
-    }
-
     /// A gated or a mixer's product comes alone.
     pub(super) fn gemm_in_bands(&mut self, input: Staged, products: &[Product]) -> Result<()> {
         products.chunks(MOST_MATRICES).try_for_each(|products| self.launch_bands(input, products))
@@ -128,7 +120,8 @@ impl Lowering<'_> {
 
         let (first, splits) = (products[0], input.splits);
         let columns = first.weights.columns / splits;
-        let steps = splits * columns.div_ceil(STEP);
+        let remainders = input.terms == 2 && products.iter().any(|product| product.weights.format == Format::F32);
+        let steps = (splits + usize::from(remainders)) * columns.div_ceil(STEP);
         let bytes = steps * bands as usize * BAND_ROWS * STEP * size_of::<u16>();
         let unpack = UnpackBandsArgs {
             matrices: std::array::from_fn(|index| matrices.get(index).copied().unwrap_or_default()),
@@ -136,6 +129,7 @@ impl Lowering<'_> {
             bands,
             columns: columns as i32,
             splits: splits as i32,
+            remainders,
         };
         // With the formats of the other products, few variants serve them all.
         let formats = format_bits(products.iter().flat_map(parts).map(|weights| weights.format));
@@ -157,7 +151,7 @@ impl Lowering<'_> {
             tokens: self.rows as i32,
             columns: unpack.columns,
             splits: unpack.splits,
-            terms: input.rows.width / first.weights.columns as i32,
+            terms: input.terms as i32 + i32::from(remainders),
             bands,
             tile_bands: tile_bands as i32,
             rounds: self.route().f16_products,

@@ -8,7 +8,6 @@ use crate::Result;
 use crate::gpu::abi::{Ptr, Rows, device_structs, family};
 use crate::gpu::queue::Stop;
 use crate::network::Experts;
-use crate::quant::Format;
 
 family!(GROUPING = "grouping", ["routing.cuh"], { route(RouteArgs), cut_tiles(CutTilesArgs) });
 
@@ -45,15 +44,25 @@ pub fn routing_constants(op: &Experts) -> Result<[(&'static str, usize); 2]> {
     Ok([("CHOSEN", chosen), ("ROUTER_WARPS", experts.div_ceil(32))])
 }
 
+/// A staged input, with the router's logits and the shared expert's.
+struct Routed {
+    /// For the routed experts.
+    input: Staged,
+    in_own_order: Staged,
+    logits: Ptr<f32>,
+    shared_gate: Ptr<f32>,
+}
+
 impl Lowering<'_> {
     pub(super) fn experts_prompt(&mut self, op: &Experts) -> Result<()> {
-        let (input, logits, shared_gate) = self.router_logits(op)?;
         let weights = self.routed_weights(op);
-        let (groups, part_weights) = self.group(op, logits, weights.map(|weights| weights.format))?;
+        let tiling = self.expert_tiling(weights, self.rows * op.chosen / op.router.rows);
+        let Routed { input, in_own_order, logits, shared_gate } = self.router_logits(op, tiling.ordered)?;
+        let (groups, part_weights) = self.group(op, logits, tiling)?;
         self.stop(Stop::Routed)?;
         let parts = self.gated(input, weights, Some(groups), self.route().fused_experts)?;
         self.stop(Stop::Multiplied)?;
-        let shared = op.shared.as_ref().map(|shared| self.dense_gated(input, &shared.weights)).transpose()?;
+        let shared = op.shared.as_ref().map(|shared| self.dense_gated(in_own_order, &shared.weights)).transpose()?;
         let sink = self.sink(&op.output, op.routed.down.rows);
         let (shared, part_count) = (shared.unwrap_or_default(), op.chosen as i32);
         self.pending =
@@ -61,8 +70,7 @@ impl Lowering<'_> {
         Ok(())
     }
 
-    /// Stages the input, and gives it with the router's logits and the shared expert's.
-    fn router_logits(&mut self, op: &Experts) -> Result<(Staged, Ptr<f32>, Ptr<f32>)> {
+    fn router_logits(&mut self, op: &Experts, ordered: bool) -> Result<Routed> {
         let logits = self.scratch_rows(Lifetime::Op, self.rows, op.router.rows, false);
         let mut products = vec![Product::new(self.program.exact_matrix(&op.router), logits)];
         let mut shared_gate = Rows::default();
@@ -73,15 +81,17 @@ impl Lowering<'_> {
         // Two f16 terms for each value come close to f32's accuracy on the matrix units.
         let split = self.program.tier.has_mma();
         let exact = self.scratch_rows(Lifetime::Op, self.rows, op.router.columns * if split { 2 } else { 1 }, split);
-        let input = self.stage_streams(op.input.buffer, op.input.norm.as_ref(), 1, exact)?;
-        self.gemm(if split { Staged { rows: exact, ..input } } else { Staged::scaled(exact, 1.0) }, &products, None)?;
-        Ok((input, logits.data.cast(), shared_gate.data.cast()))
+        let input = self.stage_streams(op.input.buffer, op.input.norm.as_ref(), 1, exact, ordered)?;
+        let first_term = Staged { rows: exact, ..input };
+        self.gemm(if split { Staged { terms: 2, ..first_term } } else { Staged::scaled(exact, 1.0) }, &products, None)?;
+        let in_own_order = if ordered { first_term } else { input };
+        Ok(Routed { input, in_own_order, logits: logits.data.cast(), shared_gate: shared_gate.data.cast() })
     }
 
     /// The groups, and each assignment's weight.
-    fn group(&mut self, op: &Experts, logits: Ptr<f32>, formats: [Format; 3]) -> Result<(Groups, Ptr<f32>)> {
+    fn group(&mut self, op: &Experts, logits: Ptr<f32>, tiling: ExpertTiling) -> Result<(Groups, Ptr<f32>)> {
         let (constants, experts, assigned) = (routing_constants(op)?, op.router.rows, self.rows * op.chosen);
-        let ExpertTiling { tokens: tile_tokens, unit } = self.expert_tiling(formats, assigned / experts);
+        let ExpertTiling { tokens: tile_tokens, unit, ordered } = tiling;
         // Every expert may end with a tile that is not full.
         let most_tiles = |tile_tokens: usize| assigned / tile_tokens + experts.min(assigned);
         let route = RouteArgs {
@@ -111,6 +121,7 @@ impl Lowering<'_> {
             tile_tokens,
             assignments: route.assignments,
             outputs_per_input: op.chosen,
+            ordered,
         };
         Ok((groups, route.weights))
     }

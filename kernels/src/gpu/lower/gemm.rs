@@ -1,7 +1,7 @@
 //! Products with a prompt's many tokens.
 
 use super::program::Weights;
-use super::tiles::{self, NARROW_TILE, QUADS, WARPGROUP_QUADS, WIDE_TILE};
+use super::tiles::{self, NARROW_TILE, QUADS, Ring, WARPGROUP_QUADS, WIDE_TILE};
 use super::{Launch, Lowering};
 use crate::Result;
 use crate::gpu::Tier;
@@ -52,6 +52,7 @@ device_structs! {
         /// Of one split. A token has an output row for each split.
         columns: i32,
         splits: i32,
+        terms: i32,
         row_tiles: i32,
         token_tiles: i32,
         /// Sums are rounded to f16 before anything else is done with them.
@@ -67,11 +68,13 @@ pub struct Staged {
     pub scale: f32,
     /// Equal runs of the columns that are multiplied apart, to give a short, wide matrix more tiles.
     pub splits: usize,
+    /// 2 where each row's columns are followed by a second term of the same values.
+    pub terms: usize,
 }
 
 impl Staged {
     pub fn scaled(rows: Rows, scale: f32) -> Staged {
-        Staged { rows, row_scales: Ptr::default(), scale, splits: 1 }
+        Staged { rows, row_scales: Ptr::default(), scale, splits: 1, terms: 1 }
     }
 }
 
@@ -109,11 +112,13 @@ pub struct Groups {
     pub tile_tokens: usize,
     pub assignments: Ptr<i32>,
     pub outputs_per_input: usize,
+    /// The warpgroup kernel multiplies them, so inputs lie in its order.
+    pub ordered: bool,
 }
 
 impl Lowering<'_> {
     pub(super) fn gemm(&mut self, input: Staged, products: &[Product], groups: Option<Groups>) -> Result<()> {
-        if groups.is_none() && self.takes_bands(input, products) {
+        if groups.is_none() && self.program.tier == Tier::Warpgroup && input.rows.half {
             return self.gemm_in_bands(input, products);
         }
         let mut products = products.to_vec();
@@ -128,8 +133,9 @@ impl Lowering<'_> {
         let (format, up_format) = products[0].formats();
         let formats = [format, up_format.unwrap_or(format)];
         let (exact, splits, streams) = (!input.rows.half, input.splits, products[0].streams);
-        let stages = self.warpgroup_stages(formats).filter(|_| !exact);
-        let quads = if stages.is_some() { WARPGROUP_QUADS } else { QUADS };
+        let columns = products[0].weights.columns / splits;
+        let ring = groups.filter(|groups| groups.ordered).and_then(|_| Ring::new(formats, columns));
+        let quads = if ring.is_some() { WARPGROUP_QUADS } else { QUADS };
         let (mut listed, mut row_tiles) = (<[GemmProduct; MOST_PRODUCTS]>::default(), 0);
         for (place, product) in listed.iter_mut().zip(products) {
             *place = GemmProduct {
@@ -144,7 +150,6 @@ impl Lowering<'_> {
 
         let fills_the_card = row_tiles * splits * (self.rows / WIDE_TILE) >= 2 * self.program.processors;
         let tile_tokens = match groups {
-            _ if stages.is_some() => WIDE_TILE,
             Some(groups) => groups.tile_tokens,
             None if fills_the_card && !exact && self.takes_wide_tiles(&formats, false) => WIDE_TILE,
             None => NARROW_TILE,
@@ -157,12 +162,13 @@ impl Lowering<'_> {
             tiles: groups.map(|groups| groups.tiles).unwrap_or_default(),
             assignments: groups.map(|groups| groups.assignments).unwrap_or_default(),
             streams: streams.unwrap_or_default(),
-            counters: stages.map(|_| self.program.counters("drawn tiles", 2)).unwrap_or_default(),
+            counters: ring.map(|_| self.program.counters("drawn tiles", 2)).unwrap_or_default(),
             outputs_per_input: groups.map_or(1, |groups| groups.outputs_per_input as i32),
             input_scale: input.scale,
             tokens: self.rows as i32,
-            columns: (products[0].weights.columns / splits) as i32,
+            columns: columns as i32,
             splits: splits as i32,
+            terms: input.terms as i32,
             row_tiles: row_tiles as i32,
             token_tiles: grid[1] as i32,
             rounds: self.route().f16_products && (products[0].output.half || streams.is_some()),
@@ -176,9 +182,9 @@ impl Lowering<'_> {
             ("MIXED", streams.is_some().into()),
             ("GROUPED", groups.is_some().into()),
         ];
-        let (family, launch) = if let Some(stages) = stages {
-            let shared = tiles::warpgroup_bytes(formats, stages);
-            constants.extend([("STAGES", stages), ("SHARED_BYTES", shared)]);
+        let (family, launch) = if let Some(ring) = ring {
+            let shared = ring.bytes(formats);
+            constants.extend([("SPAN", ring.span), ("STAGES", ring.stages), ("SHARED_BYTES", shared)]);
             let blocks = self.program.processors.min(grid.iter().product());
             (&GEMM_WARPGROUP, Launch::new([blocks], 512).whole_processor(shared))
         } else if exact || self.program.tier == Tier::Portable {

@@ -65,7 +65,7 @@ impl Lowering<'_> {
     }
 
     pub(super) fn mix_prompt(&mut self, op: &Mix) -> Result<()> {
-        let normed = self.stage_streams(op.streams, Some(&op.norm), op.count, Rows::default())?;
+        let normed = self.stage_streams(op.streams, Some(&op.norm), op.count, Rows::default(), false)?;
         let mut matrices = op.inject.iter().map(|(matrix, _)| matrix).chain([&op.down]);
         let splits = if matrices.all(|matrix| splits_by_stream(matrix, op.count)) { op.count } else { 1 };
         let down = self.results(Lifetime::Op, self.rows * splits, op.down.rows);

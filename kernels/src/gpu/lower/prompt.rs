@@ -41,6 +41,8 @@ device_structs! {
         exact: Rows,
         row_scales: Ptr<f32>,
         streams: i32,
+        /// `halves` is for `gemm_warpgroup`.
+        ordered: bool,
     }
 
     struct SettleArgs {
@@ -53,6 +55,7 @@ device_structs! {
         up: Rows,
         hidden: Rows,
         scale: f32,
+        ordered: bool,
     }
 }
 
@@ -84,6 +87,7 @@ impl Lowering<'_> {
         norm: Option<&Norm>,
         streams: usize,
         exact: Rows,
+        ordered: bool,
     ) -> Result<Staged> {
         let source = self.buffer(buffer);
         let halves = self.scratch_rows(Lifetime::Op, self.rows, source.width as usize, true);
@@ -93,12 +97,13 @@ impl Lowering<'_> {
             return Ok(Staged::scaled(source, 1.0));
         }
         let norm = self.scaling(norm);
-        self.settle(Staging { source, norm, halves, exact, row_scales, streams: streams as i32 }, Some(buffer))?;
+        let staging = Staging { source, norm, halves, exact, row_scales, streams: streams as i32, ordered };
+        self.settle(staging, Some(buffer))?;
         Ok(Staged { row_scales, ..Staged::scaled(halves, 1.0) })
     }
 
     fn stage(&mut self, input: &Input) -> Result<Staged> {
-        self.stage_streams(input.buffer, input.norm.as_ref(), 1, Rows::default())
+        self.stage_streams(input.buffer, input.norm.as_ref(), 1, Rows::default(), false)
     }
 
     /// Scratch for a product's results, in the route's type. It has room for f32 either way.
@@ -161,8 +166,9 @@ impl Lowering<'_> {
         } else {
             // The down product's results come later, so their scratch serves until then.
             let gate_results = Rows { width: hidden.width, ..results };
+            let ordered = groups.is_some_and(|groups| groups.ordered);
             let arguments =
-                ActivateArgs { gate: gate_results, up: gate_results.skip(rows), hidden, scale: HIDDEN_SCALE };
+                ActivateArgs { gate: gate_results, up: gate_results.skip(rows), hidden, scale: HIDDEN_SCALE, ordered };
             self.gemm(input, &[Product::new(gate, arguments.gate), Product::new(up, arguments.up)], groups)?;
             self.launch((&ROWS, "activate"), &[], Launch::new([rows], THREADS), &arguments)?;
         }

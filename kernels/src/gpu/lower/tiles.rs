@@ -1,6 +1,9 @@
 //! The tiles of a prompt's products, and the shared memory that they take.
 
+use std::cmp::Reverse;
+
 use super::Lowering;
+use super::program::Weights;
 use crate::gpu::Tier;
 use crate::quant::Format;
 
@@ -21,7 +24,7 @@ pub const WHOLE_PROCESSOR_BYTES: usize = 227 << 10;
 /// What `operand_memory` of `platform_hopper.cuh` may skip.
 pub const OPERAND_ALIGNMENT: usize = 1024;
 
-/// `Slab::PITCH` of `gemm_steps.cuh`.
+/// `Slab::PITCH` of `gemm_matrix.cu`.
 fn pitch(format: Format) -> usize {
     let aligned = format.block_bytes().is_multiple_of(16) || !format.is_quantized();
     16 * ((format.row_bytes(format.block_values().max(STEP)) + if aligned { 0 } else { 15 }).div_ceil(16) | 1)
@@ -31,14 +34,46 @@ pub fn matrix_bytes(formats: [Format; 2], tile_tokens: usize) -> usize {
     2 * tile_tokens * 2 * STEP + 2 * QUADS * (pitch(formats[0]) + pitch(formats[1]))
 }
 
-/// `Pipeline` of `gemm_warpgroup.cu`, with room to align it.
-pub fn warpgroup_bytes(formats: [Format; 2], stages: usize) -> usize {
-    let ring = |format: Format| {
-        let steps = format.block_values().div_ceil(STEP);
-        (stages + steps - 1).div_ceil(steps) * 2 * WARPGROUP_QUADS * pitch(format)
-    };
-    let lists = (stages + 2) * (3 * WIDE_TILE * size_of::<u32>() + 64);
-    stages * WIDE_TILE * 2 * STEP + ring(formats[0]) + ring(formats[1]) + lists + 256 + OPERAND_ALIGNMENT
+/// How `gemm_warpgroup.cu` stages a product.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Ring {
+    /// Steps whose weights are copied at once.
+    pub span: usize,
+    /// Steps of tokens.
+    pub stages: usize,
+}
+
+impl Ring {
+    /// Three stages hide the copies. Beyond that, long spans gain more: they fetch fewer bytes twice.
+    pub fn new(formats: [Format; 2], columns: usize) -> Option<Ring> {
+        let rings = (1..=5).flat_map(|span| (2..=4).map(move |stages| Ring { span, stages }));
+        let suits = |ring: Ring, format: Format| {
+            format.is_quantized()
+                && (ring.span * STEP).is_multiple_of(format.block_values())
+                && ring.pieces(format) <= 16
+        };
+        let fitting = rings.filter(|&ring| {
+            columns.is_multiple_of(ring.span * STEP)
+                && formats.iter().all(|&format| suits(ring, format))
+                && ring.bytes(formats) <= WHOLE_PROCESSOR_BYTES
+        });
+        let pieces_in_a_row = |ring: &Ring| ring.pieces(formats[0]) * columns / (ring.span * STEP);
+        fitting.max_by_key(|ring| (ring.stages >= 3, Reverse(pieces_in_a_row(ring)), ring.stages))
+    }
+
+    /// `PairRing::PIECES`.
+    fn pieces(self, format: Format) -> usize {
+        let bytes = format.row_bytes(self.span * STEP);
+        (bytes + 16 - (1 << bytes.trailing_zeros().min(4))).div_ceil(16)
+    }
+
+    /// `Pipeline`, with room to align it.
+    pub fn bytes(self, formats: [Format; 2]) -> usize {
+        let rows = (self.stages + self.span - 1).div_ceil(self.span) * 2 * WARPGROUP_QUADS;
+        let weights: usize = formats.iter().map(|&format| rows * 16 * (self.pieces(format) | 1)).sum();
+        let lists = 3 * (3 * WIDE_TILE * size_of::<u32>() + 64);
+        self.stages * WIDE_TILE * 2 * STEP + weights + lists + 256 + OPERAND_ALIGNMENT
+    }
 }
 
 /// How the tokens of each expert are cut into tiles.
@@ -47,27 +82,41 @@ pub struct ExpertTiling {
     pub tokens: usize,
     /// The product skips work in runs of this many tokens.
     pub unit: usize,
+    /// For the warpgroup kernel.
+    pub ordered: bool,
 }
 
 impl Lowering<'_> {
-    /// The depth of the warpgroup kernel's ring, or `None` where that kernel cannot be used.
-    pub(super) fn warpgroup_stages(&self, formats: [Format; 2]) -> Option<usize> {
-        let fits = |&stages: &usize| warpgroup_bytes(formats, stages) <= WHOLE_PROCESSOR_BYTES;
-        (2..=4).rev().find(fits).filter(|_| self.program.tier == Tier::Warpgroup && !formats.contains(&Format::F32))
-    }
-
     pub(super) fn takes_wide_tiles(&self, formats: &[Format], grouped: bool) -> bool {
         // A list of output rows goes beyond what is set aside for fixed arrays.
         let room = self.shared_limit() - if grouped { WIDE_TILE * size_of::<i32>() } else { 0 };
         self.program.tier.has_mma() && formats.iter().all(|&format| matrix_bytes([format; 2], WIDE_TILE) <= room)
     }
 
-    pub(super) fn expert_tiling(&self, formats: [Format; 3], tokens_each: usize) -> ExpertTiling {
-        if formats.iter().all(|&format| self.warpgroup_stages([format; 2]).is_some()) {
-            return ExpertTiling { tokens: WIDE_TILE, unit: 16 };
+    pub(super) fn expert_tiling(&self, [gate, up, down]: [Weights; 3], tokens_each: usize) -> ExpertTiling {
+        let pairs = [[gate, up], [gate; 2], [up; 2], [down; 2]];
+        let fits = |pair: &[Weights; 2]| Ring::new(pair.map(|weights| weights.format), pair[0].columns).is_some();
+        if self.program.tier == Tier::Warpgroup && pairs.iter().all(fits) {
+            return ExpertTiling { tokens: WIDE_TILE, unit: 16, ordered: true };
         }
+        let formats = [gate.format, up.format, down.format];
         let wide = tokens_each >= NARROW_TILE * 3 / 4 && self.takes_wide_tiles(&formats, true);
         let tokens = if wide { WIDE_TILE } else { NARROW_TILE };
-        ExpertTiling { tokens, unit: tokens / 4 }
+        ExpertTiling { tokens, unit: tokens / 4, ordered: false }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_quantized_format_has_a_ring_for_whole_steps_and_no_other() {
+        for &format in Format::ALL {
+            assert_eq!(Ring::new([format; 2], 2560).is_some(), format.is_quantized(), "{format}");
+        }
+        assert_eq!(Ring::new([Format::Q8_0; 2], 160), None);
+        let rings = [2560, 640].map(|columns| Ring::new([Format::Q2_0; 2], columns).unwrap());
+        assert_eq!(rings, [Ring { span: 4, stages: 4 }, Ring { span: 5, stages: 3 }]);
     }
 }
