@@ -41,7 +41,7 @@ DEVICE void add_values(Outputs& outputs, const Scores& weights, const u16* value
     await_products(outputs[0]);
 }
 
-#elif MATRIX_TIER
+#elif MATRIX_UNITS
 
 DEVICE void score_keys(Scores& scores, const u16* queries, const u16* keys) {
     int lane = lane_id();

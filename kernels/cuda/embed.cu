@@ -1,6 +1,8 @@
 // Looks up each token's row. Constants: FORMAT. Grid: rows.
 
 KERNEL(128, 4) embed(ARGUMENTS(EmbedArgs)) {
+    stage_grid<FORMAT>();
+    __syncthreads();
     begin_kernel();
     const u8* row = args.table + (u64)args.steps[blockIdx.x].token * bytes_of(FORMAT, args.columns);
     for (int group = thread_id(); group < args.output.width / 32; group += 128) {

@@ -235,7 +235,6 @@ inline u32 warp_sum_bits(u32 value) {
 inline void await_inputs() {}
 inline void start_next_kernel() {}
 inline void prefetch(const void*) {}
-inline void prefetch_run(const void*, u32) {}
 
 inline u64 poll(const u64* address) {
     usleep(100);
@@ -250,7 +249,7 @@ inline void copy16(void* shared, const void* global, bool valid = true) {
     if (MATRIX_TIER) fiber.copies[fiber.copy_count++] = {shared, value, fiber.commits};
 }
 
-inline void stream16(void* shared, const void* global) { copy16(shared, global); }
+inline void stream16(u8* shared, const u8* global, int offset) { copy16(shared + offset, global + offset); }
 inline void commit_copies() { emulator::self().commits++; }
 
 template <int PENDING> inline void await_copies() {
@@ -264,7 +263,7 @@ template <int PENDING> inline void await_copies() {
     fiber.copy_count = kept;
 }
 
-#if MATRIX_TIER
+#if MATRIX_UNITS
 inline void multiply_tiles(float (&sums)[4], const u32 (&a)[4], u32 b0, u32 b1) {
     struct Operands { float a[4][2], b[2][2]; } mine;
     for (int half = 0; half < 2; half++) {
@@ -292,13 +291,14 @@ template <bool TRANSPOSED> inline void load_tiles(u32 (&tiles)[4], const void* r
 }
 #endif
 
-#if MATRIX_TIER
+#if BULK_COPIES
 // ---- platform_hopper.cuh. A warp that waits lets the others run up to their next wait.
 
 inline u32 shared_address(const void* pointer) { return (u32)(u64)pointer; }
 template <int COUNT> inline void raise_registers() {}
 template <int COUNT> inline void lower_registers() {}
 inline void publish_to_matrix_units() {}
+inline void publish_barriers() {}
 template <int EIGHTS> inline void await_products(float (&)[EIGHTS][4]) {}
 inline void await_earlier_products() {}
 
@@ -314,6 +314,7 @@ struct Barrier {
     void arrive() { if (++arrived == expected) arrived = 0, ended++; }
     void arrive_after_copies() { commit_copies(), await_copies<0>(), arrive(); }
     void arrive_after_bulk_copy(void* shared, const void* global, u32 bytes) { memcpy(shared, global, bytes), arrive(); }
+    void arrive_after_stream(void* shared, const void* global, u32 bytes) { arrive_after_bulk_copy(shared, global, bytes); }
     void arrive_as_warp() { if (sync_warp(); threadIdx.x % 32 == 0) arrive(); }
 
     void await(u32 phase) {

@@ -1,12 +1,14 @@
 // Unpacks any quantized format in groups of 32 values. The block layouts and tables are ggml's.
 //
-// The launcher generates `enum Format`, `block_values`, `block_bytes` and the `GRID_*` tables.
+// The launcher generates `enum Format`, `block_values`, `block_bytes` `grid_words`, and `GRIDS`, the formats'
+// grids one after another as compile/grids.rs packs them.
 
 // Value i is `scale[i / 16] * code i - minimum[i / 16]`. Codes are signed bytes, four to a word, in order.
 struct Group {
     u32 codes[8];
     float scale[2];
     float minimum[2];
+    u32 signs;  // only from `unpack_loosely`
 };
 
 DEVICE constexpr bool is_plain(int format) { return block_values(format) == 1; }
@@ -21,6 +23,9 @@ DEVICE constexpr bool has_minimum(int format) {
 DEVICE constexpr bool has_two_scales(int format) {
     return format == Q2_K || format == Q3_K || format == Q6_K || format == IQ2_XS || format == IQ2_S || format == IQ1_M;
 }
+
+DEVICE constexpr bool has_signs(int format) { return grid_words(format) && format != IQ1_S && format != IQ1_M; }
+DEVICE constexpr bool has_levels(int format) { return format == IQ4_NL || format == IQ4_XS || format == MXFP4; }
 
 constexpr u32 EACH_BYTE = 0x01010101u;
 
@@ -44,6 +49,22 @@ template <int ALIGNMENT, int COUNT> DEVICE void load_words(u32 (&words)[COUNT], 
     }
 }
 
+// Lookups in global memory would take a turn of the cache for each line that they touch.
+template <int FORMAT> DEVICE u32* grid() {
+    __shared__ u32 words[grid_words(FORMAT)];
+    return words;
+}
+
+DEVICE constexpr int grid_start(int format) { return format ? grid_start(format - 1) + grid_words(format - 1) : 0; }
+
+// The whole block does this, and meets a barrier, before it unpacks a format.
+template <int FORMAT> DEVICE void stage_grid() {
+    if constexpr (grid_words(FORMAT) > 0) {
+        constexpr int START = grid_start(FORMAT);
+        for (int word = thread_id(); word < grid_words(FORMAT); word += blockDim.x) grid<FORMAT>()[word] = GRIDS[START + word];
+    }
+}
+
 // Bit i of the low nibble becomes bit 0 of byte i.
 DEVICE u32 spread_bits(u32 bits) { return (bits & 15) * 0x00204081u & EACH_BYTE; }
 
@@ -53,26 +74,34 @@ DEVICE u32 with_signs(u32 magnitudes, u32 signs) {
     return (magnitudes ^ negative * 255) + negative;
 }
 
-// Seven stored signs, and an eighth that makes the count of negatives even.
-DEVICE u32 complete_signs(u32 bits) { return (bits & 127) | __popc(bits & 127) << 7; }
-
-DEVICE void set_eight(Group& group, int eighth, u32 first, u32 second, u32 signs) {
-    group.codes[2 * eighth] = with_signs(first, signs);
-    group.codes[2 * eighth + 1] = with_signs(second, signs >> 4);
+// Four runs of seven bits become a byte each.
+DEVICE u32 spread_sevens(u32 bits) {
+    u32 pairs = (bits & 0x3FFF) | (bits << 2 & 0x3FFF0000u);
+    return pairs + (pairs & 0x3F803F80u);
 }
 
-DEVICE void set_eight(Group& group, int eighth, u64 magnitudes, u32 signs) {
-    set_eight(group, eighth, (u32)magnitudes, (u32)(magnitudes >> 32), signs);
+// Each byte has seven stored signs, and gets an eighth that makes its count of negatives even.
+DEVICE u32 complete_signs(u32 sevens) {
+    u32 parity = sevens ^ sevens << 4;
+    parity ^= parity << 2;
+    return sevens | ((parity ^ parity << 1) & 128 * EACH_BYTE);
 }
 
-// Eight values of -1, 0 or 1, shifted by an eighth up or down, in units of an eighth.
-DEVICE void set_ternary(Group& group, int eighth, u64 values, bool down) {
-    u32 levels = down ? 0xF70007FFu : 0xF9000901u;  // by the value's two low bits
-    UNROLL for (int i = 0; i < 2; i++) {
-        u32 bits = (u32)(values >> 32 * i) & 3 * EACH_BYTE;
-        group.codes[2 * eighth + i] = pick_bytes(levels, 0, pick_bytes(bits | bits >> 4, 0, 0x4420));
-    }
+// Byte i of `low`, under byte i of `high`.
+DEVICE u32 join_bytes(u32 low, u32 high, int i) {
+    u32 two = pick_bytes(low, high, i < 2 ? 0x5140 : 0x7362);
+    return i % 2 ? two >> 16 : two & 0xFFFF;
 }
+
+// The eight values of a point, each one of the three low bytes of `levels`.
+template <int FORMAT> DEVICE void set_eight(Group& group, int eighth, u32 point, u32 levels) {
+    u32 numbers = ((const u16*)grid<FORMAT>())[point];
+    UNROLL for (int i = 0; i < 2; i++) group.codes[2 * eighth + i] = pick_bytes(levels, 0, numbers >> 2 * i & 0x3333);
+}
+
+// -1, 0 and 1, shifted by an eighth up or down, in units of an eighth.
+DEVICE u32 iq1_levels(bool down) { return down ? 0x07FFF7u : 0x0901F9u; }
+DEVICE u32 iq2_levels() { return in_register(0x2B1908u); }
 
 // Sixteen bytes whose low nibbles are values 0 to 15, and whose high nibbles are the rest.
 template <int ALIGNMENT> DEVICE void set_nibbles(Group& group, const u8* at) {
@@ -84,18 +113,16 @@ template <int ALIGNMENT> DEVICE void set_nibbles(Group& group, const u8* at) {
     }
 }
 
-// The same layout, with each nibble an index into sixteen bytes of `levels`.
+// The same layout, with each nibble an index into sixteen bytes of `levels`. The codes keep the nibbles' order.
 template <int ALIGNMENT> DEVICE void set_levels(Group& group, const u8* at, uint4 levels) {
     u32 words[4];
     load_words<ALIGNMENT>(words, at);
     UNROLL for (int i = 0; i < 4; i++) {
-        u32 index = words[i] & 0x77777777u, side = (words[i] >> 1 & 0x44444444u) | 0x32103210u, found[2];
+        u32 index = words[i] & 0x77777777u, side = (words[i] >> 1 & 0x44444444u) | in_register(0x32103210u);
         UNROLL for (int j = 0; j < 2; j++) {
             u32 low = pick_bytes(levels.x, levels.y, index >> 16 * j), high = pick_bytes(levels.z, levels.w, index >> 16 * j);
-            found[j] = pick_bytes(low, high, side >> 16 * j);
+            group.codes[2 * i + j] = pick_bytes(low, high, side >> 16 * j);
         }
-        group.codes[i] = pick_bytes(found[0], found[1], 0x6420);
-        group.codes[i + 4] = pick_bytes(found[0], found[1], 0x7531);
     }
 }
 
@@ -120,14 +147,15 @@ DEVICE void set_scale(Group& group, float scale, float minimum = 0.0f) {
     group.minimum[0] = group.minimum[1] = minimum;
 }
 
-DEVICE uint4 iq4_levels() { return make_uint4(0xBFAD9881u, 0xF6EADDCFu, 0x26190D01u, 0x71594535u); }
+DEVICE uint4 flipped(u32 bits, u32 x, u32 y, u32 z, u32 w) { return make_uint4(x ^ bits, y ^ bits, z ^ bits, w ^ bits); }
+DEVICE uint4 iq4_levels(u32 flip) { return flipped(flip, 0xBFAD9881u, 0xF6EADDCFu, 0x26190D01u, 0x71594535u); }
 
 // Formats whose block is 32 or 64 values; `part` is the group within the block.
-template <int FORMAT> DEVICE void unpack_small_block(Group& group, const u8* block, int part) {
+template <int FORMAT> DEVICE void unpack_small_block(Group& group, const u8* block, int part, u32 flip) {
     if constexpr (FORMAT == MXFP4) {
         u32 exponent = block[0];
         set_scale(group, __uint_as_float(exponent < 2 ? 0x00200000u << exponent : (exponent - 1) << 23));
-        set_levels<1>(group, block + 1, make_uint4(0x03020100u, 0x0C080604u, 0xFDFEFF00u, 0xF4F8FAFCu));
+        set_levels<1>(group, block + 1, flipped(flip, 0x03020100u, 0x0C080604u, 0xFDFEFF00u, 0xF4F8FAFCu));
         return;
     }
     float d = load_half(block);
@@ -135,7 +163,7 @@ template <int FORMAT> DEVICE void unpack_small_block(Group& group, const u8* blo
     if constexpr (FORMAT == Q8_0) {
         load_words<2>(group.codes, block + 2);
     } else if constexpr (FORMAT == IQ4_NL) {
-        set_levels<2>(group, block + 2, iq4_levels());
+        set_levels<2>(group, block + 2, iq4_levels(flip));
     } else if constexpr (FORMAT == Q2_0) {
         u32 words[2];
         load_words<2>(words, block + 2 + 8 * part);
@@ -200,43 +228,43 @@ template <int FORMAT> DEVICE void unpack_grid_block(Group& group, const u8* bloc
     if constexpr (FORMAT == IQ2_XXS) {
         load_words<2>(two, block + 2 + 8 * part);
         set_scale(group, d * (int)(2 * (two[1] >> 28) + 1) * 0.125f);
-        UNROLL for (int i = 0; i < 4; i++) set_eight(group, i, GRID_IQ2_XXS[two[0] >> 8 * i & 255], complete_signs(two[1] >> 7 * i));
+        UNROLL for (int i = 0; i < 4; i++) set_eight<FORMAT>(group, i, two[0] >> 8 * i & 255, iq2_levels());
+        group.signs = complete_signs(spread_sevens(two[1]));
     } else if constexpr (FORMAT == IQ2_XS || FORMAT == IQ2_S) {
         int scales = block[(FORMAT == IQ2_XS ? 66 : 74) + part];
         set_scales(group, d * (2 * (scales & 15) + 1) * 0.125f, d * (2 * (scales >> 4) + 1) * 0.125f);
         if constexpr (FORMAT == IQ2_XS) {
             load_words<2>(two, block + 2 + 8 * part);
-            UNROLL for (int i = 0; i < 4; i++) {
-                u32 entry = two[i / 2] >> 16 * (i % 2);
-                set_eight(group, i, GRID_IQ2_XS[entry & 511], complete_signs(entry >> 9));
-            }
+            UNROLL for (int i = 0; i < 4; i++) set_eight<FORMAT>(group, i, two[i / 2] >> 16 * (i % 2) & 511, iq2_levels());
+            group.signs = complete_signs(pick_bytes(two[0], two[1], 0x7531) >> 1 & 127 * EACH_BYTE);
         } else {
             u32 signs[1], high = block[66 + part];
             load_words<2>(one, block + 2 + 4 * part);
             load_words<2>(signs, block + 34 + 4 * part);
-            UNROLL for (int i = 0; i < 4; i++) {
-                set_eight(group, i, GRID_IQ2_S[(one[0] >> 8 * i & 255) | (high >> 2 * i & 3) << 8], signs[0] >> 8 * i);
-            }
+            // Byte i gets the two high bits of point i.
+            high = ((high & 0x33) * 0x1001u | (high & 0xCC) * 0x40040u) & 3 * EACH_BYTE;
+            UNROLL for (int i = 0; i < 4; i++) set_eight<FORMAT>(group, i, join_bytes(one[0], high, i), iq2_levels());
+            group.signs = signs[0];
         }
     } else if constexpr (FORMAT == IQ3_XXS) {
         load_words<2>(two, block + 2 + 8 * part);
         load_words<2>(one, block + 66 + 4 * part);
         set_scale(group, d * (int)(2 * (one[0] >> 28) + 1) * 0.25f);
-        auto point = [&](int i) { return GRID_IQ3_XXS[two[i / 4] >> 8 * (i % 4) & 255]; };
-        UNROLL for (int i = 0; i < 4; i++) set_eight(group, i, point(2 * i), point(2 * i + 1), complete_signs(one[0] >> 7 * i));
+        UNROLL for (int i = 0; i < 8; i++) group.codes[i] = grid<FORMAT>()[pick_bytes(two[i / 4], 0, 0x4440 + i % 4)];
+        group.signs = complete_signs(spread_sevens(one[0]));
     } else if constexpr (FORMAT == IQ3_S) {
         load_words<2>(two, block + 2 + 8 * part);
         load_words<2>(one, block + 74 + 4 * part);
         set_scale(group, d * (2 * (block[106 + part / 2] >> part % 2 * 4 & 15) + 1));
         u32 high = block[66 + part];
-        auto point = [&](int i) { return GRID_IQ3_S[(two[i / 4] >> 8 * (i % 4) & 255) | (high >> i & 1) << 8]; };
-        UNROLL for (int i = 0; i < 4; i++) set_eight(group, i, point(2 * i), point(2 * i + 1), one[0] >> 8 * i);
+        UNROLL for (int i = 0; i < 8; i++) group.codes[i] = grid<FORMAT>()[join_bytes(two[i / 4], spread_bits(high >> i / 4 * 4), i % 4)];
+        group.signs = one[0];
     } else if constexpr (FORMAT == IQ1_S) {
         load_words<2>(one, block + 2 + 4 * part);
         u32 high = load_u16(block + 34 + 2 * part);
         set_scale(group, d * (int)(2 * (high >> 12 & 7) + 1) * 0.125f);
         UNROLL for (int i = 0; i < 4; i++) {
-            set_ternary(group, i, GRID_IQ1_S[(one[0] >> 8 * i & 255) | (high >> 3 * i & 7) << 8], high >> 15);
+            set_eight<FORMAT>(group, i, (one[0] >> 8 * i & 255) | (high >> 3 * i & 7) << 8, iq1_levels(high >> 15));
         }
     } else if constexpr (FORMAT == IQ1_M) {
         // The block's scale is spread over the top nibbles of four words of group scales.
@@ -247,24 +275,25 @@ template <int FORMAT> DEVICE void unpack_grid_block(Group& group, const u8* bloc
         load_words<4>(one, block + 4 * part);
         u32 high = load_u16(block + 32 + 2 * part);
         UNROLL for (int i = 0; i < 4; i++) {
-            set_ternary(group, i, GRID_IQ1_S[(one[0] >> 8 * i & 255) | (high >> 4 * i & 7) << 8], high >> 4 * i & 8);
+            set_eight<FORMAT>(group, i, (one[0] >> 8 * i & 255) | (high >> 4 * i & 7) << 8, iq1_levels(high >> 4 * i & 8));
         }
     }
 }
 
-// Group `index` of a quantized row.
-template <int FORMAT> DEVICE Group unpack(const u8* row, u32 index) {
+// Leaves out steps that the way to f16 does not need. With `has_signs`, codes are magnitudes, and bit i of `signs` negates
+// value i. With `has_levels`, codes are those of values 0, 16, 1, 17 and so on, and the bits of `flip` are inverted.
+template <int FORMAT> DEVICE Group unpack_loosely(const u8* row, u32 index, u32 flip) {
     constexpr u32 GROUPS = block_values(FORMAT) / 32;
     const u8* block = row + index / GROUPS * block_bytes(FORMAT);
     int part = index % GROUPS;
     Group group = {};
     if constexpr (GROUPS < 8) {
-        unpack_small_block<FORMAT>(group, block, part);
+        unpack_small_block<FORMAT>(group, block, part, flip);
     } else if constexpr (FORMAT == IQ4_XS) {
         uint2 header = *(const uint2*)block;
         int scale = (header.y >> 4 * part & 15) | (header.x >> (16 + 2 * part) & 3) << 4;
         set_scale(group, from_half(header.x) * (scale - 32));
-        set_levels<8>(group, block + 8 + 16 * part, iq4_levels());
+        set_levels<8>(group, block + 8 + 16 * part, iq4_levels(flip));
     } else if constexpr (has_minimum(FORMAT)) {
         unpack_k_block<FORMAT>(group, block, part);
     } else {
@@ -273,19 +302,38 @@ template <int FORMAT> DEVICE Group unpack(const u8* row, u32 index) {
     return group;
 }
 
-// Values `4 * index` onwards of an unquantized row.
-template <int FORMAT> DEVICE float4 load_plain(const u8* row, int index) {
-    if constexpr (FORMAT == F32) return ((const float4*)row)[index];
-    uint2 bits = ((const uint2*)row)[index];
-    if constexpr (FORMAT == F16) return from_halves(bits);
-    return make_float4(__uint_as_float(bits.x << 16), __uint_as_float(bits.x & 0xFFFF0000u),
-                       __uint_as_float(bits.y << 16), __uint_as_float(bits.y & 0xFFFF0000u));
+// Group `index` of a quantized row.
+template <int FORMAT> DEVICE Group unpack(const u8* row, u32 index) {
+    Group loose = unpack_loosely<FORMAT>(row, index, 0), group = loose;
+    UNROLL for (int i = 0; i < 8; i++) {
+        if (has_signs(FORMAT)) group.codes[i] = with_signs(loose.codes[i], loose.signs >> 4 * i);
+        if (has_levels(FORMAT)) group.codes[i] = pick_bytes(loose.codes[i % 4 * 2], loose.codes[i % 4 * 2 + 1], i < 4 ? 0x6420 : 0x7531);
+    }
+    return group;
+}
+
+// Values `8 * index` onwards of an unquantized row.
+template <int FORMAT> DEVICE void load_eight(float4 (&values)[2], const u8* row, int index) {
+    u32 words[2 * block_bytes(FORMAT)];
+    load_words<16>(words, row + index * sizeof words);
+    UNROLL for (int i = 0; i < 2; i++) {
+        auto value = [&](int j) {
+            if constexpr (FORMAT == F32) return __uint_as_float(words[4 * i + j]);
+            u32 pair = words[2 * i + j / 2];
+            return FORMAT == F16 ? from_half(pair >> j % 2 * 16) : __uint_as_float(j % 2 ? pair & 0xFFFF0000u : pair << 16);
+        };
+        values[i] = make_float4(value(0), value(1), value(2), value(3));
+    }
 }
 
 // Group `index` of a row of any format, in f32.
 template <int FORMAT> DEVICE void decode(float4 (&values)[8], const u8* row, int index) {
     if constexpr (is_plain(FORMAT)) {
-        UNROLL for (int i = 0; i < 8; i++) values[i] = load_plain<FORMAT>(row, 8 * index + i);
+        UNROLL for (int i = 0; i < 4; i++) {
+            float4 eight[2];
+            load_eight<FORMAT>(eight, row, 4 * index + i);
+            values[2 * i] = eight[0], values[2 * i + 1] = eight[1];
+        }
     } else {
         Group group = unpack<FORMAT>(row, index);
         UNROLL for (int i = 0; i < 8; i++) {
@@ -302,6 +350,10 @@ DEVICE u32 halves_from_bf16(u32 pair) { return to_halves(__uint_as_float(pair <<
 template <int FORMAT> struct HalfGroup {
     u32 words[is_plain(FORMAT) ? 16 : 8];
     u32 scale[2], offset[2];
+    u32 signs;
+
+    // Other codes are signed, and are kept with 128 added.
+    static constexpr bool UNSIGNED = has_minimum(FORMAT) || has_signs(FORMAT);
 
     // Makes every value 0. Codes stay as they are, so they must have been set.
     DEVICE void clear() {
@@ -318,7 +370,7 @@ template <int FORMAT> struct HalfGroup {
             UNROLL for (u32& word : words) word = halves_from_bf16(word);
         } else if constexpr (FORMAT == F32) {
             UNROLL for (int i = 0; i < 8; i++) {
-                float4 values = load_plain<FORMAT>(row, 8 * index + i);
+                float4 values = ((const float4*)row)[8 * index + i];
                 if (remainder) values = each(values, [](float value) { return value - round_to_half(value); });
                 words[2 * i] = to_halves(values.x, values.y), words[2 * i + 1] = to_halves(values.z, values.w);
             }
@@ -328,8 +380,9 @@ template <int FORMAT> struct HalfGroup {
             load_words<2>(bits, block + 2 + index % 2 * 8);
             words[0] = bits[0], words[1] = bits[1], scale[0] = load_u16(block) * 0x10001u;
         } else {
-            Group group = unpack<FORMAT>(row, index);
-            UNROLL for (int i = 0; i < 8; i++) words[i] = has_minimum(FORMAT) ? group.codes[i] : group.codes[i] ^ 128 * EACH_BYTE;
+            Group group = unpack_loosely<FORMAT>(row, index, 128 * EACH_BYTE);
+            UNROLL for (int i = 0; i < 8; i++) words[i] = UNSIGNED || has_levels(FORMAT) ? group.codes[i] : group.codes[i] ^ 128 * EACH_BYTE;
+            signs = group.signs;
             UNROLL for (int i = 0; i < 2; i++) {
                 scale[i] = to_halves(group.scale[i], group.scale[i]);
                 offset[i] = has_minimum(FORMAT) ? to_halves(-group.minimum[i], -group.minimum[i]) : 0;
@@ -349,9 +402,13 @@ template <int FORMAT> struct HalfGroup {
             return halves_fma(codes, scale[0], 0);
         } else {
             // A byte under the high byte 0x64 is the f16 value 1024 + byte.
-            u32 biased = pick_bytes(words[index / 2], in_register(0x64), index % 2 ? 0x4342 : 0x4140);
-            u32 codes = halves_subtract(biased, has_minimum(FORMAT) ? 0x64006400u : 0x64806480u);
-            return halves_fma(codes, scale[index / 8], offset[index / 8]);
+            u32 biased = has_levels(FORMAT) ? pick_bytes(words[index % 8], in_register(0x64), index < 8 ? 0x4240 : 0x4341)
+                                            : pick_bytes(words[index / 2], in_register(0x64), index % 2 ? 0x4342 : 0x4140);
+            u32 values = halves_fma(halves_subtract(biased, UNSIGNED ? 0x64006400u : 0x64806480u), scale[index / 8], offset[index / 8]);
+            if (!has_signs(FORMAT)) return values;
+            // Sixteen signs, and above them the same without the first, so that one shift brings a pair's to the top bits.
+            u32 twice = pick_bytes(signs, signs >> 1, index < 8 ? 0x5410 : 0x7632);
+            return values ^ (twice << (15 - index % 8 * 2) & 0x80008000u);
         }
     }
 };

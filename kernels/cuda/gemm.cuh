@@ -76,8 +76,14 @@ template <int EACH> DEVICE void list_tokens(const GemmArgs& args, const Tile& ti
     }
 }
 
-// The block's own tile. Ends with a barrier.
+DEVICE void stage_grids() {
+    stage_grid<FORMAT>();
+    if (SECOND_FORMAT != FORMAT) stage_grid<SECOND_FORMAT>();
+}
+
+// The block's own tile. Also stages the grids, and ends with a barrier.
 DEVICE Tile find_tile(const GemmArgs& args, TileTokens& list) {
+    stage_grids();
     Tile tile = describe_tile(args, blockIdx.x, blockIdx.y, blockIdx.z);
     if (thread_id() < TOKENS && tile.tokens > 0) list_tokens<1>(args, tile, list, thread_id());
     __syncthreads();
@@ -90,19 +96,29 @@ OUT_OF_LINE void store_some(Rows output, int row, int column, float4 values) {
     }
 }
 
-// `for_each_token(visit)` calls `visit(token, sums)` for each of this thread's tokens. The choices are made outside
-// that loop, which is unrolled.
-template <class ForEachToken>
-DEVICE void store_quads(const GemmArgs& args, const Tile& tile, const TileTokens& list, int quad, ForEachToken for_each_token) {
+// This thread's `COUNT` quads are `sums_of(i)`, for tokens `token_of(i)`, which rise. The choices are made outside the loop
+// over them, which is unrolled.
+template <int COUNT, class TokenOf, class SumsOf>
+DEVICE void store_quads(const GemmArgs& args, const Tile& tile, const TileTokens& list, int quad, TokenOf token_of, SumsOf sums_of) {
     const GemmProduct& product = args.products[tile.product];
     Rows output = product.output;
     int column = (tile.first_quad + quad) * QUAD_OUTPUTS, width = tile.width;
     if (column >= width) return;
     auto store_with = [&](auto put) {
-        for_each_token([&](int token, float4 sums) {
-            int row = GROUPED ? list.output_row(token) : (tile.first_token + token) * args.splits + tile.split;
-            put(token < tile.tokens, row, times(sums, list.scales[token]));
-        });
+        constexpr int BATCH = COUNT < 8 ? COUNT : 8;
+        UNROLL for (int first = 0; first < COUNT; first += BATCH) {
+            if (GROUPED && token_of(first) >= tile.tokens) break;
+            // A read of shared memory waits for the stores before it, so a batch's reads come first.
+            int rows[BATCH];
+            float scales[BATCH];
+            UNROLL for (int i = 0; i < BATCH; i++) {
+                int token = token_of(first + i);
+                rows[i] = GROUPED ? list.output_row(token) : (tile.first_token + token) * args.splits + tile.split;
+                scales[i] = list.scales[token];
+            }
+            asm volatile("" ::: "memory");
+            UNROLL for (int i = 0; i < BATCH; i++) put(token_of(first + i) < tile.tokens, rows[i], times(sums_of(first + i), scales[i]));
+        }
     };
     auto at = [&](int row, int bytes) { return output.data + column * bytes + (u64)(u32)row * (u32)(width * bytes); };
     // A product saturates before it is scaled, as on every back end.

@@ -32,11 +32,20 @@ template <class Visit> DEVICE void for_each_tile(const BandsArgs& args, Visit vi
 
 DEVICE int steps_of(const BandsArgs& args) { return args.terms * divide_up(args.columns, STEP); }
 
+// For the copiers, which are most of a tile ahead. A token's part of a stream is about one line.
+DEVICE void prefetch_streams(const BandsArgs& args, const Tile& tile) {
+    u32 width = args.products[0].output.width, end = 4 * min(tile.first_token + TOKENS, args.tokens);
+    _Pragma("unroll 1") for (u32 row = 4 * tile.first_token + thread_id() % COPIERS; row < end; row += COPIERS) {
+        prefetch(args.streams + (u64)row * width + 4 * tile.first_band);
+    }
+}
+
 // What the ring holds beyond the last token or band only makes results that are dropped.
 DEVICE void copy_tiles(Ring& ring, const BandsArgs& args) {
     u32 step = 0;
     int piece = thread_id() % 8, own = thread_id() % COPIERS / 8, steps = divide_up(args.columns, STEP);
     for_each_tile(args, [&](Tile tile) {
+        if (PARTS == 4) prefetch_streams(args, tile);
         int first = tile.first_token + own;
         _Pragma("unroll 1") for (int index = 0; index < args.terms * steps; index++, step++) {
             int stage = step % STAGES, term = (index >= steps) + (index >= 2 * steps), column = (index - term * steps) * STEP;

@@ -63,7 +63,6 @@ KERNEL(THREADS, 2) gemm_portable(ARGUMENTS(GemmArgs)) {
     }
     start_next_kernel();
 
-    store_quads(args, tile, list, lane_id(), [&](auto visit) {
-        UNROLL for (int i = 0; i < MINE; i++) visit(warp_id() * MINE + i, make_float4(sums[i][0], sums[i][1], sums[i][2], sums[i][3]));
-    });
+    auto sums_of = [&](int i) { return make_float4(sums[i][0], sums[i][1], sums[i][2], sums[i][3]); };
+    store_quads<MINE>(args, tile, list, lane_id(), [](int i) { return warp_id() * MINE + i; }, sums_of);
 }

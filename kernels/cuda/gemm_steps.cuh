@@ -47,10 +47,5 @@ DEVICE void store_sums(const GemmArgs& args, const Tile& tile, const TileTokens&
         }
         return store_mixed(args, tile, sums);
     }
-    store_quads(args, tile, list, thread_id() / 4, [&](auto visit) {
-        UNROLL for (int index = 0; index < TOKENS / 4; index++) {
-            if (GROUPED && index % 8 == 0 && 4 * index >= tile.tokens) break;
-            visit(token_of(index), quad_of(sums, index));
-        }
-    });
+    store_quads<TOKENS / 4>(args, tile, list, thread_id() / 4, [](int index) { return token_of(index); }, [&](int index) { return quad_of(sums, index); });
 }

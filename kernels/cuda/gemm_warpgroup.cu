@@ -191,6 +191,7 @@ KERNEL(THREADS, 1) gemm_warpgroup(ARGUMENTS(GemmArgs)) {
         pipeline.released[thread_id()].expect(2 * TEAM / 32);
     }
     if (thread_id() < WORKS) pipeline.listed[thread_id()].expect(1), pipeline.finished[thread_id()].expect(3 * TEAM / 32 + 1);
+    stage_grids();
     __syncthreads();
     begin_kernel();
     int warp = shuffle(warp_id(), 0);

@@ -61,11 +61,9 @@ KERNEL(THREADS, 2) gemm_wmma(ARGUMENTS(GemmArgs)) {
 
     UNROLL for (int index = 0; index < 4; index++) {
         int quad = first_row / 4 + index / 2 * 4 + lane_id() / 16 * 2 + index % 2;
-        store_quads(args, tile, list, quad, [&](auto visit) {
-            UNROLL for (int i = 0; i < 2; i++) {
-                const float* four = sums[index / 2][i] + index % 2 * 4;
-                visit(first_token + 16 * i + lane_id() % 16, make_float4(four[0], four[1], four[2], four[3]));
-            }
+        store_quads<2>(args, tile, list, quad, [&](int i) { return first_token + 16 * i + lane_id() % 16; }, [&](int i) {
+            const float* four = sums[index / 2][i] + index % 2 * 4;
+            return make_float4(four[0], four[1], four[2], four[3]);
         });
     }
 }

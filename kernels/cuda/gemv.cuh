@@ -3,11 +3,16 @@
 // A launch has one block for each processor, with half its registers and shared memory, so that the next launch fits
 // beside it. A block first starts copying rows of weights to a ring in shared memory, which needs no input and so
 // overlaps the kernel before it. It then quantizes the input for itself, and a few lanes multiply each row.
-// Constants: FORMATS; PAIRED, as `row_lane` explains.
+// On a large card instructions bound this too, so the loops over rows know their format and length when they are compiled.
+// Constants: FORMATS; GROUPS of 32 values in a row; LANES and PLAIN_LANES, which share a quantized row and a plain one;
+// PAIRED, as `row_lane` explains.
 
 constexpr int THREADS = 512;
 
-// One token's input in shared memory: f32 for plain weights, else int8 in planes that lanes read without conflicts.
+// The compiler then knows that loops which begin with it keep a warp together.
+DEVICE u32 uniform_warp_id() { return shuffle(warp_id(), 0); }
+
+// One token's input in shared memory: f32 for plain weights, else int8. Both lie in planes that lanes read without conflicts.
 struct Activations {
     u8* bytes;
     int groups;
@@ -16,7 +21,7 @@ struct Activations {
     DEVICE static int size(int groups, bool plain) { return plain ? 128 * groups : 48 * groups; }
     DEVICE Activations from_group(int group) const { return {bytes, groups, group}; }
     DEVICE Activations moved(int offset) const { return {bytes + offset, groups, skipped}; }
-    DEVICE float4* values() const { return (float4*)bytes + 8 * skipped; }
+    DEVICE float4* values(int half) const { return (float4*)bytes + 4 * (half * groups + skipped); }  // of each eight
     DEVICE uint4* codes(int half) const { return (uint4*)bytes + half * groups + skipped; }
     DEVICE float2* sums() const { return (float2*)(bytes + 32 * groups) + skipped; }  // of each half of a group
     DEVICE float* scales() const { return (float*)(bytes + 40 * groups) + skipped; }
@@ -52,7 +57,7 @@ template <int BATCH, int INPUTS = 1, class Fetch, class Finish> DEVICE void prep
     constexpr u32 TEAM = THREADS / INPUTS;
     u32 eights = 4 * to.groups;
     bool plain = shape.plain, interleaved = is_interleaved(shape.format);
-    _Pragma("unroll 1") for (u32 first = (u32)warp_id() / INPUTS * 32; first < eights; first += BATCH * TEAM) {
+    _Pragma("unroll 1") for (u32 first = uniform_warp_id() / INPUTS * 32; first < eights; first += BATCH * TEAM) {
         decltype(fetch(0)) batch[BATCH][2];
         UNROLL for (int i = 0; i < 2 * BATCH; i++) batch[i / 2][i % 2] = fetch(8 * min(first + i / 2 * TEAM + lane_id(), eights - 1) + i % 2 * 4);
         UNROLL for (int i = 0; i < BATCH; i++) {
@@ -61,7 +66,7 @@ template <int BATCH, int INPUTS = 1, class Fetch, class Finish> DEVICE void prep
             float4 x[2] = {};
             if (eight < eights) x[0] = finish(batch[i][0]), x[1] = finish(batch[i][1]);
             if (!plain) store_eight(to, interleaved, eight, eight < eights, x);
-            else if (eight < eights) to.values()[2 * eight] = x[0], to.values()[2 * eight + 1] = x[1];
+            else if (eight < eights) to.values(0)[eight] = x[0], to.values(1)[eight] = x[1];
         }
     }
 }
@@ -113,123 +118,210 @@ template <int FORMAT> DEVICE Group unpack_for_inputs(const u8* row, u32 index) {
 DEVICE int row_lane() { return PAIRED ? lane_id() / 2 + lane_id() % 2 * 16 : lane_id(); }
 DEVICE float shuffle_row_lanes(float value, int mask) { return shuffle_xor(value, PAIRED ? 2 * mask % 31 : mask); }
 
-// This lane's share of one row's products with `COUNT` inputs, which lie one after another.
-template <int FORMAT, int COUNT>
-DEVICE void multiply_row(float (&sums)[COUNT], const u8* row, const RowShape& shape, const Activations& first) {
-    int lanes = 1 << shape.lane_bits, lane = row_lane() & (lanes - 1), stride = Activations::size(shape.groups, is_plain(FORMAT));
-    if constexpr (is_plain(FORMAT)) {
-        constexpr int IN_FLIGHT = COUNT == 1 ? 5 : COUNT <= 4 ? 2 : 1;  // more would spill registers
-        _Pragma("unroll IN_FLIGHT") for (int quad = lane; quad < 8 * shape.groups; quad += lanes) {
-            float4 weights = load_plain<FORMAT>(row, quad);
-            UNROLL for (int token = 0; token < COUNT; token++) {
-                sums[token] += dot(weights, first.moved(token * stride).values()[quad], 0.0f);
-            }
-        }
-    } else {
-        _Pragma("unroll 1") for (int index = lane; index < shape.groups; index += lanes) {
-            Group group = unpack_for_inputs<FORMAT>(row, index);
-            UNROLL for (int token = 0; token < COUNT; token++) {
-                Activations input = first.moved(token * stride);
-                int dots[2];
-                UNROLL for (int half = 0; half < 2; half++) {
-                    uint4 x = input.codes(half)[index];
-                    const u32* w = group.codes + 4 * half;
-                    dots[half] = dot4(w[3], x.w, dot4(w[2], x.z, dot4(w[1], x.y, dot4(w[0], x.x, 0))));
-                }
-                float product = has_two_scales(FORMAT) ? fmaf(group.scale[0], dots[0], group.scale[1] * dots[1])
-                                                       : group.scale[0] * (dots[0] + dots[1]);
-                sums[token] = fmaf(product, input.scales()[index], sums[token]);
-                if constexpr (has_minimum(FORMAT) || FORMAT == Q2_0) {
-                    float2 x = input.sums()[index];
-                    sums[token] = fmaf(-group.minimum[1], x.y, fmaf(-group.minimum[0], x.x, sums[token]));
-                }
-            }
-        }
+// Calls `visit(first)` for a row's pieces in runs of `SHARERS`, as far as this lane has one.
+template <int PIECES, int SHARERS, int UNROLLED, class Visit> DEVICE void for_each_run(Visit visit) {
+    _Pragma("unroll UNROLLED") for (int first = 0; first < PIECES; first += SHARERS) {
+        if (PIECES % SHARERS == 0 || first + row_lane() % SHARERS < PIECES) visit(first);
     }
 }
 
-// Adds up each of the sums over runs of `lanes` lanes, and gives lane l the total of sum l % COUNT.
-template <int COUNT> DEVICE float deal_sums(float (&sums)[COUNT], int lanes) {
+// This lane's share of one row's products with `COUNT` inputs, which lie one after another.
+template <int FORMAT, int LENGTH, int COUNT> DEVICE void multiply_plain_row(float (&sums)[COUNT], const u8* row, const Activations& first) {
+    for_each_run<4 * LENGTH, PLAIN_LANES, COUNT == 1 ? 5 : 1>([&](int run) {
+        int eight = run + row_lane() % PLAIN_LANES;
+        float4 weights[2];
+        load_eight<FORMAT>(weights, row, eight);
+        UNROLL for (int token = 0; token < COUNT; token++) {
+            Activations input = first.moved(token * Activations::size(LENGTH, true));
+            sums[token] += dot(weights[1], input.values(1)[eight], dot(weights[0], input.values(0)[eight], 0.0f));
+        }
+    });
+}
+
+template <int FORMAT, int LENGTH, int COUNT> DEVICE void multiply_quantized_row(float (&sums)[COUNT], const u8* row, const Activations& first) {
+    // A launch runs its code so few times that fetching an unrolled loop costs more than it saves.
+    for_each_run<LENGTH, LANES, 1>([&](int run) {
+        int lane = row_lane() % LANES, index = run + lane;
+        // Where the lanes span whole blocks, a lane's group has the same place in each of its blocks.
+        constexpr bool WHOLE_BLOCKS = 32 * LANES % block_values(FORMAT) == 0;
+        Group group = unpack_for_inputs<FORMAT>(row + WHOLE_BLOCKS * (u32)run / LANES * bytes_of(FORMAT, 32 * LANES), WHOLE_BLOCKS ? lane : index);
+        UNROLL for (int token = 0; token < COUNT; token++) {
+            Activations input = first.moved(token * Activations::size(LENGTH, false));
+            int dots[2];
+            UNROLL for (int half = 0; half < 2; half++) {
+                uint4 x = input.codes(half)[index];
+                const u32* w = group.codes + 4 * half;
+                dots[half] = dot4(w[3], x.w, dot4(w[2], x.z, dot4(w[1], x.y, dot4(w[0], x.x, 0))));
+            }
+            float product = has_two_scales(FORMAT) ? fmaf(group.scale[0], dots[0], group.scale[1] * dots[1])
+                                                   : group.scale[0] * (dots[0] + dots[1]);
+            sums[token] = fmaf(product, input.scales()[index], sums[token]);
+            if constexpr (has_minimum(FORMAT) || FORMAT == Q2_0) {
+                float2 x = input.sums()[index];
+                sums[token] = fmaf(-group.minimum[1], x.y, fmaf(-group.minimum[0], x.x, sums[token]));
+            }
+        }
+    });
+}
+
+// Adds up each of the sums over runs of `SHARERS` lanes, and gives lane l the total of sum l % COUNT.
+template <int SHARERS, int COUNT> DEVICE float deal_sums(float (&sums)[COUNT]) {
     UNROLL for (int half = COUNT / 2; half; half /= 2) {
         bool upper = row_lane() & half;
         UNROLL for (int i = 0; i < half; i++) sums[i] = (upper ? sums[half + i] : sums[i]) + shuffle_row_lanes(upper ? sums[i] : sums[half + i], half);
     }
-    UNROLL for (int mask = 16; mask >= COUNT; mask >>= 1) {
-        if (mask < lanes) sums[0] += shuffle_row_lanes(sums[0], mask);
-    }
+    UNROLL for (int mask = SHARERS / 2; mask >= COUNT; mask >>= 1) sums[0] += shuffle_row_lanes(sums[0], mask);
     return sums[0];
 }
 
-// A block's `count` rows of one shape, the i-th at `row_at(i)`. The lanes that multiply a row also copy it, so the ring
+DEVICE constexpr int lanes_of(bool plain) { return plain ? PLAIN_LANES : LANES; }
+
+// A block's `count` rows of LENGTH groups, the i-th at `row_at(i)`. The lanes that multiply a row also copy it, so the ring
 // needs no barrier. A row keeps its offset within 16 bytes.
-template <class RowAt> struct RowStream {
+template <int LENGTH, class RowAt> struct RowStream {
     u8* ring;
-    const RowShape& shape;
+    RowShape shape;
     int count;
     RowAt row_at;
-    int thread;  // this one, counted from the warp that takes the first rows
+    u32 warp;  // this one, counted from that which takes the first rows
 
-    DEVICE int lane() const { return row_lane() & ((1 << shape.lane_bits) - 1); }
+    DEVICE int lane() const { return row_lane() & (lanes_of(shape.plain) - 1); }
 
-    DEVICE void copy(int item, int slot) const {
+    // Calls `action(Constant<FORMAT>)`. Rows of this length cannot have every format.
+    template <class Action> DEVICE void with_own_format(Action action) const {
+        with_format(shape.format, [&](auto known) {
+            if constexpr (32 * LENGTH % block_values(decltype(known)::value) == 0) action(known);
+        });
+    }
+
+    // For the whole block, and before a barrier.
+    DEVICE void stage_grid() const { with_own_format([](auto known) { ::stage_grid<decltype(known)::value>(); }); }
+
+    // A row begins at a multiple of its own length.
+    template <int FORMAT> DEVICE static u32 skew_of(const u8* row) {
+        constexpr int BYTES = bytes_of(FORMAT, 32 * LENGTH);
+        return (u32)(u64)row & 15 & -(BYTES & -BYTES);
+    }
+
+#if BULK_COPIES
+    // Copies by lanes hold up the shared memory reads of the kernel before this one. The copy engine's do not, but it is
+    // slow to start many short rows.
+    DEVICE static constexpr bool is_bulk(int format) { return bytes_of(format, 32 * LENGTH) >= 512; }
+
+    // In the last bytes of a slot.
+    DEVICE Barrier& arrival(int slot) const { return ((Barrier*)(ring + (slot + 1) * shape.pitch))[-1]; }
+#endif
+
+    template <int FORMAT> DEVICE void copy(int item, int slot, bool is_first) const {
+        constexpr int SHARERS = lanes_of(is_plain(FORMAT)), BYTES = bytes_of(FORMAT, 32 * LENGTH), STRIDE = 16 * SHARERS;
         const u8* row = row_at(item);
-        int skew = (int)(u64)row & 15;
-        _Pragma("unroll 2") for (int at = 16 * lane(); at < skew + shape.bytes; at += 16 << shape.lane_bits) {
-            stream16(ring + slot * shape.pitch + at, row - skew + at);
+        int skew = skew_of<FORMAT>(row), own = row_lane() % SHARERS * 16;
+#if BULK_COPIES
+        if (is_bulk(FORMAT)) {
+            if (own) return;
+            if (is_first) arrival(slot).expect(1), publish_barriers();
+            return arrival(slot).arrive_after_stream(ring + slot * shape.pitch, row - skew, (skew + BYTES + 15) & ~15);
+        }
+#endif
+        _Pragma("unroll 10") for (int at = 0; at < BYTES + 15; at += STRIDE) {
+            if (at + STRIDE <= BYTES || own - skew < BYTES - at) stream16(ring + slot * shape.pitch + own, row - skew + own, at);
         }
     }
 
-    // Fills the ring, and asks the L2 cache for as much again.
+    // The ring has been filled `lap` times before. Each turn's copies by lanes are one commit.
+    template <int FORMAT> DEVICE void await_row(int slot, u32 lap) const {
+#if BULK_COPIES
+        if (is_bulk(FORMAT)) return arrival(slot).await(lap);
+#endif
+        if (shape.ring_rows >= 3 * shape.turn_rows) await_copies<2>();
+        else if (shape.ring_rows > shape.turn_rows) await_copies<1>();
+        else await_copies<0>();
+    }
+
+    // Fills the ring. Fetching further ahead would slow the kernel before this one by more than it gains.
     DEVICE void start() const {
-        int first = thread >> shape.lane_bits;
-        for (int item = first; first < shape.turn_rows && item < min(count, 2 * shape.ring_rows); item += shape.turn_rows) {
-            if (item < shape.ring_rows && shape.pitch) copy(item, item);
-            else for (int at = 128 * lane(); at < shape.bytes; at += 128 << shape.lane_bits) prefetch(row_at(item) + at);
-        }
-        commit_copies();
+        with_own_format([&](auto known) {
+            constexpr int FORMAT = decltype(known)::value, SHARERS = lanes_of(is_plain(FORMAT));
+            int item = (32 * warp + row_lane()) / SHARERS;
+            if (item >= shape.turn_rows) return;
+            _Pragma("unroll 1") for (; item < shape.ring_rows; item += shape.turn_rows) {
+                if (item < count && shape.pitch) copy<FORMAT>(item, item, true);
+                if (item < count && is_plain(FORMAT) && !shape.pitch) {
+                    const u8* own = row_at(item) + row_lane() % SHARERS * 128;
+                    for_each_run<divide_up(bytes_of(FORMAT, 32 * LENGTH), 128), SHARERS, 1>([&](int line) { prefetch(own + 128 * line); });
+                }
+                commit_copies();
+            }
+        });
+        sync_warp();
     }
 
-    // Once the first copies have been awaited. All the lanes of row i call `emit(i, sum)`, lane l with its product with
-    // input l % COUNT.
-    template <int COUNT, class InputOf, class Emit> DEVICE void multiply(InputOf input_of, Emit emit) const {
-        int first = (thread - row_lane()) >> shape.lane_bits, mine = row_lane() >> shape.lane_bits;
+    template <int FORMAT, int COUNT, class InputOf, class Open> DEVICE void multiply_as(InputOf input_of, Open open) const {
+        constexpr int SHARERS = lanes_of(is_plain(FORMAT));
+        int first = warp * (32 / SHARERS), mine = row_lane() / SHARERS;
         if (first >= shape.turn_rows) return;
-        for (int first_slot = first; first < count; first += shape.turn_rows) {
-            if (first >= shape.ring_rows) {
-                if (shape.ring_rows >= 3 * shape.turn_rows) await_copies<2>();
-                else if (shape.ring_rows == 2 * shape.turn_rows) await_copies<1>();
-                else await_copies<0>();
-                sync_warp();
-            }
+        _Pragma("unroll 1") for (int first_slot = first, lap = 0; first < count; first += shape.turn_rows) {
             int item = min(first + mine, count - 1), slot = first_slot + item - first;
-            const u8* row = row_at(item);
+            auto close = open(item);
+            const u8 *row = row_at(item), *copied = ring + slot * shape.pitch;
             Activations input = input_of(item);
-            float sums[COUNT] = {};
-            with_format(shape.format, [&](auto known) {
-                constexpr int FORMAT = decltype(known)::value;
-                if (is_plain(FORMAT) && shape.pitch == 0) multiply_row<FORMAT>(sums, row, shape, input);
-                else multiply_row<FORMAT>(sums, ring + slot * shape.pitch + ((int)(u64)row & 15), shape, input);
-            });
+            if (!is_plain(FORMAT) || shape.pitch) await_row<FORMAT>(slot, lap);
             sync_warp();
-            if (item + shape.ring_rows < count && shape.pitch) copy(item + shape.ring_rows, slot);
+            float sums[COUNT] = {};
+            if constexpr (!is_plain(FORMAT)) multiply_quantized_row<FORMAT, LENGTH>(sums, copied + skew_of<FORMAT>(row), input);
+            else if (shape.pitch) multiply_plain_row<FORMAT, LENGTH>(sums, copied, input);
+            else multiply_plain_row<FORMAT, LENGTH>(sums, row, input);
+            sync_warp();
+            if (item + shape.ring_rows < count && (!is_plain(FORMAT) || shape.pitch)) copy<FORMAT>(item + shape.ring_rows, slot, false);
             commit_copies();
-            float sum = deal_sums(sums, 1 << shape.lane_bits);
-            if (first + mine < count) emit(item, sum);
+            float sum = deal_sums<SHARERS>(sums);
+            if (first + mine < count) close(sum);
             first_slot += shape.turn_rows;
-            if (first_slot >= shape.ring_rows) first_slot -= shape.ring_rows;
+            if (first_slot >= shape.ring_rows) first_slot -= shape.ring_rows, lap++;
         }
+    }
+
+    // All the lanes of row i call `open(i)` before they multiply, and what it returns afterwards: lane l with its product
+    // with input l % COUNT.
+    template <int COUNT, class InputOf, class Open> DEVICE void multiply(InputOf input_of, Open open) const {
+        with_own_format([&](auto known) { multiply_as<decltype(known)::value, COUNT>(input_of, open); });
     }
 
     // Leaves the products in `results[input, row]`.
     template <int COUNT = 1, class InputOf> DEVICE void multiply_into(float* results, InputOf input_of) const {
-        multiply<COUNT>(input_of, [&](int item, float sum) {
-            if (lane() < COUNT) results[lane() * count + item] = sum;
+        int own = lane();
+        multiply<COUNT>(input_of, [=](int item) {
+            return [=](float sum) { if (own < COUNT) results[own * count + item] = sum; };
         });
     }
 };
 
-template <class RowAt> DEVICE RowStream<RowAt> stream_rows(u8* ring, const RowShape& shape, int count, RowAt row_at, int first_warp = 0) {
-    return {ring, shape, count, row_at, (thread_id() - lane_id() + row_lane() + THREADS - 32 * first_warp) % THREADS};
+template <int LENGTH = GROUPS, class RowAt>
+DEVICE RowStream<LENGTH, RowAt> stream_rows(u8* ring, const RowShape& shape, int count, RowAt row_at, int first_warp = 0) {
+    return {ring, shape, count, row_at, (uniform_warp_id() + THREADS / 32 - first_warp) % (THREADS / 32)};
+}
+
+// `deliver` to one stream of f32 rows, in two steps, so that its loads are in flight while the result is made.
+struct Destination {
+    float* values = nullptr;
+    float scale = 0.0f;
+    bool adds = false;
+
+    DEVICE Destination(const Sink& sink, int row, int stream, int first_column, bool wanted) {
+        if (!wanted) return;
+        values = (float*)sink.rows.data + index_of(sink.rows, row, stream * sink.width + first_column);
+        scale = sink.weights ? sink.weights[row * sink.streams + stream] : sink.scale, adds = sink.adds;
+    }
+
+    DEVICE float before(int column) const { return adds ? values[column] : 0.0f; }
+    DEVICE void put(int column, float before, float value) const { if (values) values[column] = fmaf(value, scale, before); }
+};
+
+DEVICE void deliver_to_the_rest(const Sink& sink, int row, int done, int streams_apart, int column, float value) {
+    _Pragma("unroll 1") for (int stream = done + streams_apart; stream < sink.streams; stream += streams_apart) {
+        Destination destination(sink, row, stream, column, true);
+        destination.put(0, destination.before(0), value);
+    }
 }
 
 // Hands out shared memory in the order in which the launcher added it up.

@@ -4,18 +4,18 @@
 KERNEL(THREADS, 2) mix_up(ARGUMENTS(MixUpArgs)) {
     start_next_kernel();
     const RowShape& shape = args.shape;
-    int width = args.output.width, rank = 32 * shape.groups, stride = Activations::size(shape.groups, shape.plain);
+    int width = args.output.width, rank = 32 * GROUPS, stride = Activations::size(GROUPS, shape.plain);
     Share share(width, blockIdx.x, gridDim.x);
     int first = share.first, items = STREAMS * share.count;
     auto token_of = [&](int index) { return min((int)blockIdx.y * TOKENS + index % TOKENS, args.tokens - 1); };
 
     SharedCursor cursor;
-    Activations inputs = {cursor.take(TOKENS * stride), shape.groups};
+    Activations inputs = {cursor.take(TOKENS * stride), GROUPS};
     float* results = (float*)cursor.take(4 * TOKENS * items);
     auto column_of = [&](int item) { return item % STREAMS * width + first + item / STREAMS; };
     auto row_at = [&](int item) { return args.weights + (u64)column_of(item) * shape.bytes; };
     auto weights = stream_rows(cursor.take_ring(shape), shape, items, row_at);
-    weights.start();
+    weights.stage_grid(), weights.start();
     int token = token_of(thread_id()), item = min(thread_id() / TOKENS, items - 1), column = column_of(item);
     float norm_weight = args.norm_weight[column];
 
@@ -34,7 +34,6 @@ KERNEL(THREADS, 2) mix_up(ARGUMENTS(MixUpArgs)) {
         }
         return sum;
     }, [](float4 sum) { return each(sum, [](float x) { return silu(x); }); });
-    await_copies<0>();
     __syncthreads();
     weights.template multiply_into<TOKENS>(results, [&](int) { return inputs; });
     __syncthreads();

@@ -132,13 +132,6 @@ DEVICE void start_next_kernel() {
 
 DEVICE void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
-// For many bytes, at the cost of one instruction; nothing on cards whose launches do not overlap.
-DEVICE void prefetch_run(const void* first, u32 bytes) {
-#if __CUDA_ARCH__ >= 900
-    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(first), "r"(bytes));
-#endif
-}
-
 // Reads pinned memory that the host may be writing.
 DEVICE u64 poll(const u64* address) { return *(const volatile u64*)address; }
 
@@ -154,15 +147,16 @@ DEVICE void copy16(void* shared, const void* global, bool valid = true) {
 }
 
 // For weights that are read once: they leave the L2 cache first, so that code and activations stay in it.
-DEVICE void stream16(void* shared, const void* global) {
+// `offset` bytes are added to both addresses.
+DEVICE void stream16(u8* shared, const u8* global, int offset) {
 #if MATRIX_TIER
     u64 policy;
     asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
     // If the address is a sum with a uniform term, ptxas 13.0 can write an illegal instruction for sm_90.
     u32 address = (u32)__cvta_generic_to_shared(shared) | in_register(0);
-    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(address), "l"(global), "l"(policy));
+    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(address + offset), "l"(global + offset), "l"(policy));
 #else
-    copy16(shared, global);
+    copy16(shared + offset, global + offset);
 #endif
 }
 
@@ -179,13 +173,66 @@ template <int PENDING> DEVICE void await_copies() {
 #endif
 }
 
-#if MATRIX_TIER
+#if BULK_COPIES
+DEVICE u32 shared_address(const void* pointer) { return (u32)__cvta_generic_to_shared(pointer); }
+
+// A phase ends when the expected number of threads have arrived. What they wrote before is then visible to who awaits it.
+struct Barrier {
+    u64 state;
+
+    DEVICE void expect(int threads) { asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(threads) : "memory"); }
+    DEVICE void arrive() { asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(shared_address(this)) : "memory"); }
+
+    // Arrives when this thread's copies have landed, and does not wait for that.
+    DEVICE void arrive_after_copies() {
+        asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(this)) : "memory");
+    }
+
+    // Arrives, and makes the phase last until the copy engine has moved these bytes, a multiple of 16.
+    DEVICE void arrive_after_bulk_copy(void* shared, const void* global, u32 bytes) {
+        asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %3;"
+                     "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%1], [%2], %3, [%0];"
+                     ::"r"(shared_address(this)), "r"(shared_address(shared)), "l"(global), "r"(bytes) : "memory");
+    }
+
+    // The same for weights that are read once, as in `stream16`.
+    DEVICE void arrive_after_stream(void* shared, const void* global, u32 bytes) {
+        asm volatile("{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0; mbarrier.arrive.expect_tx.shared.b64 _, [%0], %3;"
+                     "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%1], [%2], %3, [%0], policy; }"
+                     ::"r"(shared_address(this)), "r"(shared_address(shared)), "l"(global), "r"(bytes) : "memory");
+    }
+
+    DEVICE void arrive_as_warp() {
+        sync_warp();
+        if (threadIdx.x % 32 == 0) arrive();
+    }
+
+    // Phases count from 0. The one after `phase` must not have ended.
+    DEVICE void await(u32 phase) {
+        asm volatile("{ .reg .pred ended; AGAIN: mbarrier.try_wait.parity.shared.b64 ended, [%0], %1; @!ended bra AGAIN; }"
+                     ::"r"(shared_address(this)), "r"(phase % 2) : "memory");
+    }
+};
+
+// Comes between `expect` and the copy engine's use of a barrier.
+DEVICE void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
+#endif
+
+#if MATRIX_UNITS
 // sums[16, 8] += a[16, 16] . b[8, 16]^T. With g = lane / 4 and t = lane % 4, a lane holds pairs:
 // `a` (g, 2t), (g + 8, 2t), (g, 2t + 8), (g + 8, 2t + 8); `b` (g, 2t), (g, 2t + 8); `sums` (g, 2t), (g + 8, 2t).
 DEVICE void multiply_tiles(float (&sums)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+#if MATRIX_TIER
     asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
         : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+#else
+    for (int half = 0; half < 2; half++) {
+        asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5}, {%6}, {%0,%1,%2,%3};"
+            : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+            : "r"(a[2 * half]), "r"(a[2 * half + 1]), "r"(half ? b1 : b0));
+    }
+#endif
 }
 
 // Four 8 x 8 tiles of f16 from shared memory. Lane 8i + r names row r of tile i, and gets pair (g, 2t) of each.

@@ -87,7 +87,6 @@ DEVICE u64 poll(const u64* address) { return *(const volatile u64*)address; }
 DEVICE void await_inputs() {}
 DEVICE void start_next_kernel() {}
 DEVICE void prefetch(const void*) {}
-DEVICE void prefetch_run(const void*, u32) {}
 DEVICE void commit_copies() {}
 template <int PENDING> DEVICE void await_copies() {}
 
@@ -95,8 +94,8 @@ DEVICE void copy16(void* shared, const void* global, bool valid = true) {
     *(Lanes<u32, 4>*)shared = valid ? *(const Lanes<u32, 4>*)global : 0;
 }
 
-DEVICE void stream16(void* shared, const void* global) {
-    *(Lanes<u32, 4>*)shared = __builtin_nontemporal_load((const Lanes<u32, 4>*)global);
+DEVICE void stream16(u8* shared, const u8* global, int offset) {
+    *(Lanes<u32, 4>*)(shared + offset) = __builtin_nontemporal_load((const Lanes<u32, 4>*)(global + offset));
 }
 
 #if WMMA

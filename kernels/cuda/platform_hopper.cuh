@@ -1,4 +1,4 @@
-// What only the warpgroup tier uses: barriers in shared memory, and `wgmma`. The emulator has its own of each.
+// What only the warpgroup tier uses: `wgmma`, and what feeds it. The emulator has its own of each.
 
 #define WARPGROUPS 1
 
@@ -6,39 +6,6 @@
 template <int ROWS> DEVICE int operand_place(int row, int column) { return (column / 64 * ROWS + row) * 64 + (column % 64 ^ row % 8 * 8); }
 
 #ifdef __CUDA_ARCH__
-DEVICE u32 shared_address(const void* pointer) { return (u32)__cvta_generic_to_shared(pointer); }
-
-// A phase ends when the expected number of threads have arrived. What they wrote before is then visible to who awaits it.
-struct Barrier {
-    u64 state;
-
-    DEVICE void expect(int threads) { asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(threads) : "memory"); }
-    DEVICE void arrive() { asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(shared_address(this)) : "memory"); }
-
-    // Arrives when this thread's copies have landed, and does not wait for that.
-    DEVICE void arrive_after_copies() {
-        asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(this)) : "memory");
-    }
-
-    // Arrives, and makes the phase last until the copy engine has moved these bytes, a multiple of 16.
-    DEVICE void arrive_after_bulk_copy(void* shared, const void* global, u32 bytes) {
-        asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %3;"
-                     "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%1], [%2], %3, [%0];"
-                     ::"r"(shared_address(this)), "r"(shared_address(shared)), "l"(global), "r"(bytes) : "memory");
-    }
-
-    DEVICE void arrive_as_warp() {
-        sync_warp();
-        if (lane_id() == 0) arrive();
-    }
-
-    // Phases count from 0. The one after `phase` must not have ended.
-    DEVICE void await(u32 phase) {
-        asm volatile("{ .reg .pred ended; AGAIN: mbarrier.try_wait.parity.shared.b64 ended, [%0], %1; @!ended bra AGAIN; }"
-                     ::"r"(shared_address(this)), "r"(phase % 2) : "memory");
-    }
-};
-
 // `copy16` from `index * stride` bytes further on. As one statement it is not spread over registers ahead of its loop.
 DEVICE void copy16_if(bool wanted, void* shared, const void* global, u32 index, u32 stride) {
     asm volatile("{ .reg .pred wanted; .reg .b64 from; setp.ne.u32 wanted, %0, 0; mad.wide.u32 from, %3, %4, %2;"

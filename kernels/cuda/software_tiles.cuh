@@ -1,6 +1,6 @@
-// The matrix tier's two tile operations, from shuffles and packed dot products, for kernels too light to write twice.
+// The matrix units' two tile operations, from shuffles and packed dot products, for kernels too light to write twice.
 
-#if !MATRIX_TIER
+#if !MATRIX_UNITS
 DEVICE void multiply_tiles(float (&sums)[4], const u32 (&a)[4], u32 b0, u32 b1) {
     _Pragma("unroll 1") for (int holder = 0; holder < 4; holder++) {
         u32 rows[4];

@@ -18,6 +18,8 @@ KERNEL(32 * WARPS, 4) unpack_bands(ARGUMENTS(UnpackBandsArgs)) {
     int groups = args.columns / 32, steps = divide_up(groups, 2), step = blockIdx.y * WARPS + warp_id();
     int split = step / steps, splits = args.splits + args.remainders, group = step % steps * 2 + lane_id() % 2;
 
+    with_format(matrix.format, [](auto known) { stage_grid<decltype(known)::value>(); });
+    __syncthreads();
     u32 pairs[16] = {};
     bool remainder = split == args.splits;
     if (row < matrix.rows && split < splits && group < groups && (!remainder || matrix.format == F32)) {

@@ -30,7 +30,7 @@ pub struct Settings {
     #[arg(long, value_name = "N", default_value_t = 0)]
     pub gpu: usize,
 
-    /// The GPU's kernels; matrix leaves out Hopper's own products, and portable all matrix units
+    /// The GPU's kernels; matrix leaves out what only Hopper has, turing what RTX 20 lacks, and portable all matrix units
     #[arg(long, value_enum, default_value_t)]
     pub kernels: Kernels,
 

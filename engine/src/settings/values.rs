@@ -25,6 +25,7 @@ pub enum Kernels {
     #[default]
     Auto,
     Matrix,
+    Turing,
     Portable,
 }
 
@@ -33,6 +34,7 @@ impl Kernels {
         match self {
             Kernels::Auto => Tiers::All,
             Kernels::Matrix => Tiers::UpToMatrix,
+            Kernels::Turing => Tiers::UpToTuring,
             Kernels::Portable => Tiers::Portable,
         }
     }

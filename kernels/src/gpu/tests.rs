@@ -138,6 +138,12 @@ macro_rules! on_card {
                 }
 
                 #[test]
+                #[ignore = "needs a card with matrix units"]
+                fn turing() {
+                    assert_conforms_on_every_core(&card(Tiers::UpToTuring), concat!(stringify!($family), "/"));
+                }
+
+                #[test]
                 #[ignore = "needs a card"]
                 fn portable() {
                     assert_conforms_on_every_core(&card(Tiers::Portable), concat!(stringify!($family), "/"));
@@ -234,6 +240,12 @@ fn emulated_warpgroups_attend_and_scan() {
 
 #[test]
 #[ignore = "needs a C++ compiler and some minutes"]
+fn emulated_turing_tier_gives_the_references_products() {
+    emulate(Tier::Turing, "mix/BF16,experts/Q6_K/fused,experts/F16/fused");
+}
+
+#[test]
+#[ignore = "needs a C++ compiler and some minutes"]
 fn emulated_portable_tier_runs_whole_models() {
     emulate(Tier::Portable, "model/flash_next/");
 }
@@ -312,6 +324,12 @@ fn every_kernel_compiles_for_nvidia() {
         for kernel in listing.kernels.iter().filter(|kernel| architecture == "sm_90" && kernel.name.starts_with("gemv"))
         {
             assert!(!disassemble(&["nvdisasm", "-c"], kernel).contains("desc[UR1]"), "{} is miscompiled", kernel.name);
+        }
+        // Where ptxas cannot overlap products it awaits each one, and only says so in its log.
+        for kernel in listing.kernels.iter().filter(|kernel| kernel.name.starts_with("gemm_warpgroup")) {
+            let code = disassemble(&["nvdisasm", "-c"], kernel);
+            let [waits, products] = ["WARPGROUP.DEPBAR", "HGMMA"].map(|name| code.matches(name).count());
+            assert!(4 * waits <= products, "{} awaits {waits} of its {products} products", kernel.name);
         }
     }
 }

@@ -7,6 +7,8 @@ use crate::{Error, Result};
 pub enum Tier {
     /// Packed dot products, on every card.
     Portable,
+    /// The portable tier, with a prompt's products and attention on the matrix units that RTX 20 has.
+    Turing,
     /// NVIDIA's matrix units and asynchronous copies.
     Matrix,
     /// The matrix tier, with a prompt's products on Hopper's `wgmma`.
@@ -23,6 +25,7 @@ pub enum Tiers {
     All,
     /// Those that gaming cards have.
     UpToMatrix,
+    UpToTuring,
     Portable,
 }
 
@@ -33,7 +36,7 @@ impl Tier {
         if let Some(Ok(capability)) = architecture.strip_prefix("sm_").map(str::parse::<u32>) {
             return match capability {
                 ..75 => refuse("is too old: the kernels need sm_75 (RTX 20) or later; use --backend cpu"),
-                75..80 => Ok((Vendor::Cuda, Tier::Portable)),
+                75..80 => Ok((Vendor::Cuda, Tier::Turing)),
                 90 => Ok((Vendor::Cuda, Tier::Warpgroup)),
                 80.. => Ok((Vendor::Cuda, Tier::Matrix)),
             };
@@ -53,17 +56,23 @@ impl Tier {
         match (self, allowed) {
             (_, Tiers::Portable) => Tier::Portable,
             (Tier::Warpgroup, Tiers::UpToMatrix) => Tier::Matrix,
+            (Tier::Matrix | Tier::Warpgroup, Tiers::UpToTuring) => Tier::Turing,
             _ => self,
         }
     }
 
     pub(super) fn has_mma(self) -> bool {
+        self == Tier::Turing || self.includes_matrix()
+    }
+
+    pub(super) fn includes_matrix(self) -> bool {
         matches!(self, Tier::Matrix | Tier::Warpgroup)
     }
 
     pub fn name(self) -> &'static str {
         match self {
             Tier::Portable => "portable",
+            Tier::Turing => "turing",
             Tier::Matrix => "matrix",
             Tier::Warpgroup => "warpgroup",
             Tier::Wmma11 | Tier::Wmma12 => "wmma",
@@ -73,7 +82,7 @@ impl Tier {
     /// The kernels' constant `WMMA`.
     pub(super) fn wmma(self) -> u8 {
         match self {
-            Tier::Portable | Tier::Matrix | Tier::Warpgroup => 0,
+            Tier::Portable | Tier::Turing | Tier::Matrix | Tier::Warpgroup => 0,
             Tier::Wmma11 => 11,
             Tier::Wmma12 => 12,
         }
@@ -81,7 +90,7 @@ impl Tier {
 
     /// The shared memory that a block can have on every card of the tier.
     pub(super) fn shared_bytes(self) -> usize {
-        if self.has_mma() { 99 << 10 } else { 64 << 10 }
+        if self.includes_matrix() { 99 << 10 } else { 64 << 10 }
     }
 }
 
@@ -94,9 +103,11 @@ mod tests {
         use Tier::*;
         let tiers = ["sm_75", "sm_90", "sm_120", "gfx1012", "gfx1031", "gfx1151", "gfx1201"]
             .map(|name| Tier::of(name).unwrap().1);
-        assert_eq!(tiers, [Portable, Warpgroup, Matrix, Portable, Portable, Wmma11, Wmma12]);
+        assert_eq!(tiers, [Turing, Warpgroup, Matrix, Portable, Portable, Wmma11, Wmma12]);
         let gaming = tiers.map(|tier| tier.within(Tiers::UpToMatrix));
-        assert_eq!(gaming, [Portable, Matrix, Matrix, Portable, Portable, Wmma11, Wmma12]);
+        assert_eq!(gaming, [Turing, Matrix, Matrix, Portable, Portable, Wmma11, Wmma12]);
+        let oldest = tiers.map(|tier| tier.within(Tiers::UpToTuring));
+        assert_eq!(oldest, [Turing, Turing, Turing, Portable, Portable, Wmma11, Wmma12]);
         let refused =
             [("sm_61", "too old"), ("gfx90a", "64 lanes"), ("gfx1010", "dot products"), ("gfx1300", "no architecture")];
         for (name, reason) in refused {

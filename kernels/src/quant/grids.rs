@@ -4,6 +4,7 @@
 //! `scripts/ggml_facts.py` writes, stores a point as a u16 of indices into the grid's few levels.
 
 const PACKED: &[u8] = include_bytes!("grids.bin");
+pub const IQ1_LEVELS: &[i8] = &[-1, 0, 1];
 pub const IQ2_LEVELS: &[i8] = &[8, 25, 43];
 pub const IQ3_XXS_LEVELS: &[i8] = &[4, 12, 20, 28, 36, 44, 52, 62];
 pub const IQ3_S_LEVELS: &[i8] = &[1, 3, 5, 7, 9, 11, 13, 15];
@@ -12,7 +13,7 @@ pub static IQ2_XXS: [u64; 256] = unpack(0, 8, IQ2_LEVELS);
 pub static IQ2_XS: [u64; 512] = unpack(256, 8, IQ2_LEVELS);
 pub static IQ2_S: [u64; 1024] = unpack(768, 8, IQ2_LEVELS);
 /// Signed bytes. IQ1_M uses it too.
-pub static IQ1_S: [u64; 2048] = unpack(1792, 8, &[-1, 0, 1]);
+pub static IQ1_S: [u64; 2048] = unpack(1792, 8, IQ1_LEVELS);
 pub static IQ3_XXS: [u32; 256] = narrow(unpack(3840, 4, IQ3_XXS_LEVELS));
 pub static IQ3_S: [u32; 512] = narrow(unpack(4096, 4, IQ3_S_LEVELS));
 

@@ -1,6 +1,7 @@
 //! From a kernel family and its constants to machine code, through a cache on disk.
 
 mod cache;
+pub mod grids;
 mod rtc;
 mod source;
 mod usage;

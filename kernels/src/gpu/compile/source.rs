@@ -4,12 +4,12 @@ use std::fmt::{self, Write};
 use std::hash::{Hash, Hasher};
 use std::sync::LazyLock;
 
-use super::Cap;
+use super::{Cap, grids};
 use crate::backend::PAGE_TOKENS;
 use crate::gpu::Tier;
 use crate::gpu::abi::Definitions;
 use crate::gpu::lower::FAMILIES;
-use crate::quant::{Format, grids};
+use crate::quant::Format;
 
 /// One `.cu` file with the headers that it needs.
 pub struct Family {
@@ -64,8 +64,14 @@ impl Variant {
     }
 
     pub fn source(&self, platform: &str, tier: Tier, cap: Cap) -> String {
-        let (matrix, wmma, capped) = (u8::from(tier.has_mma()), tier.wmma(), u8::from(cap == Cap::Capped));
-        let mut source = format!("#define MATRIX_TIER {matrix}\n#define WMMA {wmma}\n#define CAPPED {capped}\n");
+        let macros = [
+            ("MATRIX_UNITS", tier.has_mma().into()),
+            ("MATRIX_TIER", tier.includes_matrix().into()),
+            ("BULK_COPIES", (tier == Tier::Warpgroup).into()),
+            ("WMMA", tier.wmma()),
+            ("CAPPED", (cap == Cap::Capped).into()),
+        ];
+        let mut source = macros.map(|(name, value)| format!("#define {name} {value}\n")).concat();
         source.extend([platform, &STRUCTS]);
         for (name, value) in [("PAGE_TOKENS", PAGE_TOKENS)].iter().chain(&self.constants) {
             let _ = writeln!(source, "constexpr int {name} = {value};");
@@ -92,20 +98,14 @@ static FORMATS: LazyLock<String> = LazyLock::new(|| {
             Format::ALL.iter().map(|&format| format!("format == {format} ? {} : ", value(format))).collect();
         format!("DEVICE constexpr int {name}(int format) {{ return {cases}0; }}\n")
     };
-    fn table<T: fmt::LowerHex>(name: &str, points: &[T]) -> String {
-        let values: String = points.iter().map(|point| format!("{point:#x},")).collect();
-        format!("static __device__ const u{} GRID_{name}[] = {{{values}}};\n", 8 * size_of::<T>())
-    }
+    let words: String =
+        Format::ALL.iter().flat_map(|&format| grids::words(format)).map(|word| format!("{word:#x},")).collect();
     [
         format!("enum Format {{ {} }};\n", names.join(", ")),
         by_format("block_values", Format::block_values),
         by_format("block_bytes", Format::block_bytes),
-        table("IQ1_S", &grids::IQ1_S),
-        table("IQ2_XXS", &grids::IQ2_XXS),
-        table("IQ2_XS", &grids::IQ2_XS),
-        table("IQ2_S", &grids::IQ2_S),
-        table("IQ3_XXS", &grids::IQ3_XXS),
-        table("IQ3_S", &grids::IQ3_S),
+        by_format("grid_words", |format| grids::words(format).len()),
+        format!("static __device__ const u32 GRIDS[] = {{{words}}};\n"),
     ]
     .concat()
 });

@@ -116,7 +116,7 @@ impl Tiling {
 
     /// As large as the registers and the tier's shared memory allow.
     fn shared_keys(width: usize, selection: Selection, tier: Tier) -> Tiling {
-        let (masked, portable) = (selection.mask.0 != 0, !tier.has_mma());
+        let (masked, portable) = (selection.mask.0 != 0, !tier.includes_matrix());
         // A tile's blocks must fit one word of the mask.
         if tier == Tier::Warpgroup && width == 256 && (!masked || selection.block_tokens > 1) {
             return Tiling { single: false, masked, warpgroups: true, warps: 4, tiles: 1, keys: 64 };

@@ -1,7 +1,7 @@
 //! A decode step's embedding, projections, feed-forward blocks and experts.
 
 use super::experts::routing_constants;
-use super::gemv::{RowShape, Source, THREADS, input_bytes};
+use super::gemv::{Lanes, RowShape, Source, THREADS, input_bytes};
 use super::program::{Weights, format_bits};
 use super::{Launch, Lifetime, Lowering};
 use crate::Result;
@@ -9,8 +9,11 @@ use crate::gpu::abi::{Ptr, Rows, Sink, StepRow, device_structs, family};
 use crate::network::{Embed, Experts, FeedForward, Gated, Matrix, Project};
 
 family!(EMBED = "embed", ["formats.cuh"], { embed(EmbedArgs) });
-family!(GEMV_EXPERTS = "gemv_experts", ["formats.cuh", "known_formats.cuh", "routing.cuh", "gemv.cuh"], {
-    experts_gate_up(ExpertsGateUpArgs), experts_down(ExpertsDownArgs)
+family!(GEMV_GATE_UP = "gemv_gate_up", ["formats.cuh", "known_formats.cuh", "routing.cuh", "gemv.cuh"], {
+    experts_gate_up(ExpertsGateUpArgs)
+});
+family!(GEMV_DOWN = "gemv_down", ["formats.cuh", "known_formats.cuh", "routing.cuh", "gemv.cuh"], {
+    experts_down(ExpertsDownArgs)
 });
 
 device_structs! {
@@ -114,8 +117,11 @@ impl Lowering<'_> {
 
         let [gate, up, down] = self.routed_weights(op);
         let shared_down = op.shared.as_ref().map(|shared| self.program.matrix(&shared.weights.down));
-        let formats = format_bits([gate, up, down].iter().chain(&shared_down).map(|weights| weights.format));
-        let constants = [&[("FORMATS", formats), ("PAIRED", 0)], &routing_constants(op)?[..]].concat();
+        let routing = routing_constants(op)?;
+        let constants = |routed: Weights, other: Weights| {
+            let formats = [("FORMATS", format_bits([routed.format, other.format]))];
+            [&formats[..], &Lanes::new(routed.columns, 1).constants(), &routing].concat()
+        };
         let width = op.chosen * gate.rows + shared.width as usize / 2;
         let hidden = self.scratch_rows(Lifetime::Op, self.rows, width, false);
         let (experts, logits) = (op.router.rows as i32, logits.data.cast());
@@ -127,7 +133,7 @@ impl Lowering<'_> {
         let (addresses, rows) = ([gate.address.cast(), up.address.cast()], gate.rows as i32);
         let arguments = ExpertsGateUpArgs { source, addresses, shapes, shared, hidden, logits, experts, rows };
         let launch = Launch::new([tiles, self.rows], THREADS).shared(bytes).spread(self.rows == 1);
-        self.launch((&GEMV_EXPERTS, "experts_gate_up"), &constants, launch, &arguments)?;
+        self.launch((&GEMV_GATE_UP, "experts_gate_up"), &constants(gate, up), launch, &arguments)?;
 
         let tiles = blocks_per_row.max(down.rows.div_ceil(MOST_DOWN_ROWS)).min(down.rows);
         let (shapes, bytes) = self.down_shapes(&down, shared_down.as_ref(), down.rows.div_ceil(tiles), op.chosen);
@@ -143,7 +149,9 @@ impl Lowering<'_> {
             rows: down.rows as i32,
         };
         let launch = Launch::new([tiles, self.rows], THREADS).shared(bytes);
-        self.launch((&GEMV_EXPERTS, "experts_down"), &constants, launch, &arguments)?;
+        let mut constants = constants(down, shared_down.unwrap_or(down));
+        constants.push(("SHARED_GROUPS", shared_down.map_or(0, |weights| weights.columns / 32)));
+        self.launch((&GEMV_DOWN, "experts_down"), &constants, launch, &arguments)?;
         self.add_cpu_results(op, arguments.sink)
     }
 
@@ -152,10 +160,11 @@ impl Lowering<'_> {
         let sides = if gate.format == up.format { 1 } else { 2 };
         let inputs: usize = [gate, up][..sides].iter().map(|weights| input_bytes(weights, weights.columns)).sum();
         let fixed = inputs + 2 * rows * size_of::<f32>() + PADDING;
-        let room = self.shared_limit().saturating_sub(fixed + ROUTER_BYTES) / sides;
+        let room = self.room_beside(format_bits([gate.format, up.format])).saturating_sub(fixed + ROUTER_BYTES) / sides;
         // Nothing is fetched ahead, so a short ring lets the products begin while most rows are still on their way.
+        let lanes = Lanes::new(gate.columns, 1);
         let shape =
-            |weights: &Weights| RowShape::new(weights, 2 * rows / sides, weights.columns, room, 1).with_turns(2);
+            |weights: &Weights| RowShape::new(weights, 2 * rows / sides, weights.columns, room, lanes).with_turns(2);
         let shapes =
             [shape(gate), RowShape { ring_bytes: if sides == 2 { shape(up).ring_bytes } else { 0 }, ..shape(up) }];
         (shapes, fixed + (shapes[0].ring_bytes + shapes[1].ring_bytes) as usize)
@@ -172,15 +181,17 @@ impl Lowering<'_> {
         let inputs = chosen * input_bytes(routed, routed.columns)
             + shared.map_or(0, |shared| input_bytes(shared, shared.columns));
         let fixed = inputs + (chosen + 1) * tile_rows * size_of::<f32>() + PADDING;
-        let room = self.shared_limit().saturating_sub(fixed + ROUTER_BYTES);
+        let formats = format_bits([routed.format, shared.unwrap_or(routed).format]);
+        let room = self.room_beside(formats).saturating_sub(fixed + ROUTER_BYTES);
+        let lanes = Lanes::new(routed.columns, 1);
         let shared =
-            shared.map(|shared| RowShape::new(shared, tile_rows, shared.columns, room / 4, 1)).unwrap_or_default();
+            shared.map(|shared| RowShape::new(shared, tile_rows, shared.columns, room / 4, lanes)).unwrap_or_default();
         let routed = RowShape::new(
             routed,
             chosen * tile_rows,
             routed.columns,
             room.saturating_sub(shared.ring_bytes as usize),
-            1,
+            lanes,
         );
         ([routed, shared], fixed + (routed.ring_bytes + shared.ring_bytes) as usize)
     }

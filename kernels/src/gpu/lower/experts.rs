@@ -79,7 +79,7 @@ impl Lowering<'_> {
             products.push(Product::new(self.program.exact_matrix(gate), shared_gate));
         }
         // Two f16 terms for each value come close to f32's accuracy on the matrix units.
-        let split = self.program.tier.has_mma();
+        let split = self.program.tier.includes_matrix();
         let exact = self.scratch_rows(Lifetime::Op, self.rows, op.router.columns * if split { 2 } else { 1 }, split);
         let input = self.stage_streams(op.input.buffer, op.input.norm.as_ref(), 1, exact, ordered)?;
         let first_term = Staged { rows: exact, ..input };

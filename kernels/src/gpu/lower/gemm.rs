@@ -1,7 +1,7 @@
 //! Products with a prompt's many tokens.
 
 use super::program::Weights;
-use super::tiles::{self, NARROW_TILE, QUADS, Ring, WARPGROUP_QUADS, WIDE_TILE};
+use super::tiles::{self, NARROW_TILE, NARROWEST_TILE, QUADS, Ring, WARPGROUP_QUADS, WIDE_TILE};
 use super::{Launch, Lowering};
 use crate::Result;
 use crate::gpu::Tier;
@@ -149,9 +149,11 @@ impl Lowering<'_> {
         }
 
         let fills_the_card = row_tiles * splits * (self.rows / WIDE_TILE) >= 2 * self.program.processors;
+        let fits = |tile_tokens| self.fits_matrix_units(formats, tile_tokens);
         let tile_tokens = match groups {
             Some(groups) => groups.tile_tokens,
             None if fills_the_card && !exact && self.takes_wide_tiles(&formats, false) => WIDE_TILE,
+            None if !exact && !fits(NARROW_TILE) && fits(NARROWEST_TILE) => NARROWEST_TILE,
             None => NARROW_TILE,
         };
         let grid = [row_tiles, groups.map_or(self.rows.div_ceil(tile_tokens), |groups| groups.tile_count), splits];
@@ -187,13 +189,14 @@ impl Lowering<'_> {
             constants.extend([("SPAN", ring.span), ("STAGES", ring.stages), ("SHARED_BYTES", shared)]);
             let blocks = self.program.processors.min(grid.iter().product());
             (&GEMM_WARPGROUP, Launch::new([blocks], 512).whole_processor(shared))
-        } else if exact || self.program.tier == Tier::Portable {
+        } else if !exact && self.fits_matrix_units(formats, tile_tokens) {
+            (&GEMM_MATRIX, Launch::new(grid, 4 * QUADS).shared(tiles::matrix_bytes(formats, tile_tokens)))
+        } else if !exact && self.program.tier.wmma() != 0 {
+            (&GEMM_WMMA, Launch::new(grid, 256))
+        } else {
+            assert!(input.terms == 1 && streams.is_none(), "the matrix tier fits every format");
             constants.push(("EXACT", exact.into()));
             (&GEMM_PORTABLE, Launch::new(grid, 256))
-        } else if self.program.tier.has_mma() {
-            (&GEMM_MATRIX, Launch::new(grid, 4 * QUADS).shared(tiles::matrix_bytes(formats, tile_tokens)))
-        } else {
-            (&GEMM_WMMA, Launch::new(grid, 256))
         };
         self.launch((family, family.name), &constants, launch, &arguments)
     }

@@ -27,13 +27,9 @@ device_structs! {
     struct RowShape {
         format: i32,
         plain: bool,
-        /// Of 32 values.
-        groups: i32,
         bytes: i32,
         /// Bytes between rows in shared memory; 0 for rows too long for it, which are read where they lie.
         pitch: i32,
-        /// Two to this power lanes share a row.
-        lane_bits: i32,
         /// Rows that the block multiplies at once, and that its ring holds: a whole number of turns.
         turn_rows: i32,
         ring_rows: i32,
@@ -65,22 +61,49 @@ pub fn input_bytes(weights: &Weights, columns: usize) -> usize {
     columns / 32 * if weights.format.is_quantized() { 48 } else { 128 }
 }
 
-/// Whether neighbouring lanes share their reads of the inputs, as `row_lane` has it. A warp then needs two rows.
-pub fn pairs_lanes(tokens: usize) -> bool {
-    tokens > 1
+/// How a kernel's lanes share rows.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Lanes {
+    /// Of 32 values, in a row.
+    groups: usize,
+    /// For each row.
+    quantized: usize,
+    plain: usize,
+    /// Neighbours share their reads of the inputs, as `row_lane` has it. A warp then needs two rows.
+    paired: bool,
+}
+
+impl Lanes {
+    /// The most that leave an eighth of them idle at worst. A lane takes a group at a time, or eight plain values.
+    pub fn new(columns: usize, tokens: usize) -> Lanes {
+        let (paired, fewest) = (tokens > 1, tokens.max(4));
+        let sharing = |pieces: usize| {
+            let mut counts = [32, 16, 8].into_iter().filter(|&lanes| lanes > fewest && (lanes < 32 || !paired));
+            counts.find(|&lanes| 8 * pieces >= 7 * pieces.next_multiple_of(lanes)).unwrap_or(fewest)
+        };
+        Lanes { groups: columns / 32, quantized: sharing(columns / 32), plain: sharing(columns / 8), paired }
+    }
+
+    pub fn constants(self) -> [(&'static str, usize); 4] {
+        [
+            ("GROUPS", self.groups),
+            ("LANES", self.quantized),
+            ("PLAIN_LANES", self.plain),
+            ("PAIRED", self.paired.into()),
+        ]
+    }
 }
 
 impl RowShape {
-    /// For `rows` rows of `columns` values, in a block that has `room` bytes for their ring and multiplies `tokens`.
-    pub fn new(weights: &Weights, rows: usize, columns: usize, room: usize, tokens: usize) -> RowShape {
+    /// For `rows` rows of `columns` values, in a block that has `room` bytes for their ring.
+    pub fn new(weights: &Weights, rows: usize, columns: usize, room: usize, lanes: Lanes) -> RowShape {
         let (plain, bytes) = (!weights.format.is_quantized(), weights.format.row_bytes(columns));
-        // A lane takes a group at a time, or four plain values: the most lanes that leave the fewest idle.
-        let pieces = if plain { columns / 4 } else { columns / 32 };
-        let bits = tokens.max(4).ilog2() as i32..=if pairs_lanes(tokens) { 4 } else { 5 };
-        let lane_bits = bits.rev().min_by_key(|bits| pieces.next_multiple_of(1 << bits)).expect("the range has values");
-        let (warp_rows, most_rows) = (32 >> lane_bits, THREADS >> lane_bits);
-        // Room for the offset within 16 bytes and for reads just beyond the end; odd, to spread rows over the banks.
-        let mut pitch = 16 * ((bytes + if bytes % 16 == 0 { 4 } else { 19 }).div_ceil(16) | 1);
+        let lanes = if plain { lanes.plain } else { lanes.quantized };
+        let (warp_rows, most_rows) = (32 / lanes, THREADS / lanes);
+        // Room for the offset within 16 bytes, and a piece for the copy's barrier and for reads just beyond the end. It is
+        // odd, to spread rows over the banks.
+        let most_skew = 16 - (1 << bytes.trailing_zeros().min(4));
+        let mut pitch = 16 * (((bytes + most_skew).div_ceil(16) + 1) | 1);
         let mut fitting = room / pitch;
         if plain && fitting < rows.min(most_rows / 2) {
             (pitch, fitting) = (0, most_rows);
@@ -92,10 +115,8 @@ impl RowShape {
         RowShape {
             format: weights.format as i32,
             plain,
-            groups: columns as i32 / 32,
             bytes: bytes as i32,
             pitch: pitch as i32,
-            lane_bits,
             turn_rows: turn_rows as i32,
             ring_rows: ring_rows as i32,
             ring_bytes: (ring_rows.min(rows) * pitch) as i32,
@@ -154,11 +175,11 @@ impl Lowering<'_> {
         norm_factors: Ptr<f32>,
         spread: bool,
     ) -> Result<()> {
-        let (limit, columns) = (self.shared_limit(), products[0].0.columns / streams);
+        let (limit, columns) = (self.room_beside(self.program.dense_formats), products[0].0.columns / streams);
         let widest =
             products.iter().map(|(weights, _)| input_bytes(weights, columns)).max().expect("there is a product");
         let tokens = self.tokens_in_a_block(widest, &[8, 4, 2]);
-        let runs = self.rows.div_ceil(tokens);
+        let (runs, lanes) = (self.rows.div_ceil(tokens), Lanes::new(columns, tokens));
         // With this many rows arithmetic outweighs the fetch, so a second block gains more than the next launch would.
         let blocks_per_processor = if self.rows > 4 { 2 } else { 1 };
         let (places, spread) = (self.program.processors * blocks_per_processor, spread && blocks_per_processor == 1);
@@ -171,13 +192,8 @@ impl Lowering<'_> {
             let (mut tiles, mut shared) = (0, 0);
             for ((place, &(weights, sink)), share) in arguments.products.iter_mut().zip(products).zip(shares) {
                 let inputs = tokens * input_bytes(&weights, columns);
-                let shape = RowShape::new(
-                    &weights,
-                    weights.rows.div_ceil(share),
-                    columns,
-                    limit.saturating_sub(inputs),
-                    tokens,
-                );
+                let shape =
+                    RowShape::new(&weights, weights.rows.div_ceil(share), columns, limit.saturating_sub(inputs), lanes);
                 let end_tile = tiles + share;
                 *place = GemvProduct {
                     weights: weights.address,
@@ -190,12 +206,8 @@ impl Lowering<'_> {
                 (tiles, shared) = (end_tile, shared.max(inputs + shape.ring_bytes as usize));
             }
             let launch = Launch::new([tiles * runs, streams], THREADS).shared(shared).spread(spread);
-            self.launch(
-                (&GEMV, "gemv"),
-                &[("FORMATS", self.program.dense_formats), ("TOKENS", tokens), ("PAIRED", pairs_lanes(tokens).into())],
-                launch,
-                &arguments,
-            )?;
+            let constants = [("FORMATS", self.program.dense_formats), ("TOKENS", tokens)];
+            self.launch((&GEMV, "gemv"), &[&constants[..], &lanes.constants()].concat(), launch, &arguments)?;
         }
         Ok(())
     }
@@ -204,6 +216,19 @@ impl Lowering<'_> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn rows_get_the_most_lanes_that_stay_busy() {
+        let lanes = |columns, tokens| {
+            let Lanes { quantized, plain, paired, .. } = Lanes::new(columns, tokens);
+            [quantized, plain, paired.into()]
+        };
+        assert_eq!(
+            [lanes(2560, 1), lanes(6144, 1), lanes(640, 1), lanes(4736, 1)],
+            [[16, 32, 0], [32, 32, 0], [4, 16, 0], [32, 32, 0]]
+        );
+        assert_eq!([lanes(6144, 2), lanes(320, 8)], [[16, 16, 1], [8, 8, 1]]);
+    }
 
     #[test]
     fn a_small_card_keeps_blocks_to_cut_up_its_large_matrices() {

@@ -1,7 +1,7 @@
 //! The mixer that reads a block's input from several residual streams.
 
 use super::gemm::{Product, Staged};
-use super::gemv::{self, RowShape, Source};
+use super::gemv::{self, Lanes, RowShape, Source};
 use super::program::{Weights, format_bits};
 use super::prompt::{self, ROWS};
 use super::{Launch, Lifetime, Lowering, require};
@@ -84,7 +84,7 @@ impl Lowering<'_> {
         let (hidden, up) = (Staged::scaled(hidden, 1.0), self.program.matrix(&op.up));
         let output = self.program.written(op.output, self.is_only_projected(op.output));
         // On these tiles four neighbouring lanes can weigh four streams themselves.
-        if op.count == 4 && self.program.tier.has_mma() {
+        if op.count == 4 && self.program.tier.includes_matrix() {
             let product = Product { streams: Some(normed.rows.data.cast()), ..Product::new(up, output) };
             return self.gemm(hidden, &[product], None);
         }
@@ -120,8 +120,9 @@ impl Lowering<'_> {
         let tiles = self.program.processors.max(width.div_ceil(gemv::THREADS / (count * tokens))).min(width);
         let tile_values = width.div_ceil(tiles);
         let fixed = tokens * input_bytes + (tokens * count * tile_values * size_of::<f32>()).next_multiple_of(16);
-        let shape =
-            RowShape::new(&up, count * tile_values, up.columns, self.shared_limit().saturating_sub(fixed), tokens);
+        let (formats, lanes) = (format_bits([up.format]), Lanes::new(up.columns, tokens));
+        let room = self.room_beside(formats).saturating_sub(fixed);
+        let shape = RowShape::new(&up, count * tile_values, up.columns, room, lanes);
         let arguments = MixUpArgs {
             streams: source.rows,
             output: self.program.written(op.output, false),
@@ -136,16 +137,7 @@ impl Lowering<'_> {
         };
         let launch =
             Launch::new([tiles, self.rows.div_ceil(tokens)], gemv::THREADS).shared(fixed + shape.ring_bytes as usize);
-        self.launch(
-            (&GEMV_MIX, "mix_up"),
-            &[
-                ("FORMATS", format_bits([up.format])),
-                ("STREAMS", count),
-                ("TOKENS", tokens),
-                ("PAIRED", gemv::pairs_lanes(tokens).into()),
-            ],
-            launch,
-            &arguments,
-        )
+        let constants = [("FORMATS", formats), ("STREAMS", count), ("TOKENS", tokens)];
+        self.launch((&GEMV_MIX, "mix_up"), &[&constants[..], &lanes.constants()].concat(), launch, &arguments)
     }
 }

@@ -24,7 +24,7 @@ pub use program::Program;
 pub use sample::Pick;
 
 use super::abi::{DeviceType, Ptr, Rows, Scaling, Sink};
-use super::compile::{Family, Variant};
+use super::compile::{Family, Variant, grids};
 use super::driver::Shape;
 use super::memory::{ALIGNMENT, Key, Kind};
 use super::queue::Queue;
@@ -32,13 +32,14 @@ use crate::backend::Route;
 use crate::network::{Buffer, Norm, Op, Output};
 use crate::{Error, Result};
 
-pub static FAMILIES: [&Family; 25] = [
+pub static FAMILIES: [&Family; 26] = [
     &attention::APPEND,
     &attention::ATTENTION,
     &bands::GEMM_BANDS,
     &bands::UNPACK_BANDS,
     &decode::EMBED,
-    &decode::GEMV_EXPERTS,
+    &decode::GEMV_DOWN,
+    &decode::GEMV_GATE_UP,
     &delta::DELTA_CHUNKS,
     &delta::DELTA_SCAN,
     &delta::DELTA_STEP,
@@ -173,6 +174,11 @@ impl Lowering<'_> {
     /// The dynamic shared memory that a block may take.
     fn shared_limit(&self) -> usize {
         self.program.tier.shared_bytes() - FIXED_SHARED_BYTES
+    }
+
+    /// The same beside the grids of these formats.
+    fn room_beside(&self, formats: usize) -> usize {
+        self.shared_limit() - grids::bytes(formats)
     }
 
     fn launch<A: DeviceType>(

@@ -3,8 +3,9 @@
 use std::cmp::Reverse;
 
 use super::Lowering;
-use super::program::Weights;
+use super::program::{Weights, format_bits};
 use crate::gpu::Tier;
+use crate::gpu::compile::grids;
 use crate::quant::Format;
 
 /// Runs of four results in a tile.
@@ -14,6 +15,9 @@ pub const WARPGROUP_QUADS: usize = 64;
 /// Tokens in a tile. The wide one unpacks each weight half as often.
 pub const NARROW_TILE: usize = 64;
 pub const WIDE_TILE: usize = 128;
+
+/// For 16-bit weights in 64 KiB.
+pub const NARROWEST_TILE: usize = 32;
 
 /// Columns that the matrix units take at a time.
 const STEP: usize = 128;
@@ -55,7 +59,7 @@ impl Ring {
         let fitting = rings.filter(|&ring| {
             columns.is_multiple_of(ring.span * STEP)
                 && formats.iter().all(|&format| suits(ring, format))
-                && ring.bytes(formats) <= WHOLE_PROCESSOR_BYTES
+                && ring.bytes(formats) + grids::bytes(format_bits(formats)) <= WHOLE_PROCESSOR_BYTES
         });
         let pieces_in_a_row = |ring: &Ring| ring.pieces(formats[0]) * columns / (ring.span * STEP);
         fitting.max_by_key(|ring| (ring.stages >= 3, Reverse(pieces_in_a_row(ring)), ring.stages))
@@ -87,10 +91,17 @@ pub struct ExpertTiling {
 }
 
 impl Lowering<'_> {
+    /// Whether the card can run `gemm_matrix.cu` on such tiles.
+    pub(super) fn fits_matrix_units(&self, formats: [Format; 2], tile_tokens: usize) -> bool {
+        self.program.tier.has_mma() && matrix_bytes(formats, tile_tokens) <= self.room_beside(format_bits(formats))
+    }
+
     pub(super) fn takes_wide_tiles(&self, formats: &[Format], grouped: bool) -> bool {
         // A list of output rows goes beyond what is set aside for fixed arrays.
-        let room = self.shared_limit() - if grouped { WIDE_TILE * size_of::<i32>() } else { 0 };
-        self.program.tier.has_mma() && formats.iter().all(|&format| matrix_bytes([format; 2], WIDE_TILE) <= room)
+        let room = self.room_beside(format_bits(formats.iter().copied()))
+            - if grouped { WIDE_TILE * size_of::<i32>() } else { 0 };
+        self.program.tier.includes_matrix()
+            && formats.iter().all(|&format| matrix_bytes([format; 2], WIDE_TILE) <= room)
     }
 
     pub(super) fn expert_tiling(&self, [gate, up, down]: [Weights; 3], tokens_each: usize) -> ExpertTiling {

@@ -1,0 +1,66 @@
+// The second half of a decode step's experts, with the shared expert's down product. It picks the experts from the
+// router's logits for itself, which lets it fetch its weights while `experts_gate_up` still runs.
+// Constants: SHARED_GROUPS, in a row of the shared expert, or 0.
+
+// Grid: tiles of output rows; tokens.
+KERNEL(THREADS, 2) experts_down(ARGUMENTS(ExpertsDownArgs)) {
+    __shared__ const u8* matrices[CHOSEN];
+    __shared__ float logits[CHOSEN], weights[CHOSEN + 1];
+    start_next_kernel();
+    Share share(args.rows, blockIdx.x, gridDim.x);
+    int token = blockIdx.y, first_row = share.first, rows = share.count;
+    // Nothing has been awaited, so the logits are read past the first-level cache.
+    int expert = min(thread_id(), args.experts - 1);
+    const u8* own = args.addresses[expert];
+    float logit = ((const volatile float*)args.logits)[token * args.experts + expert];
+    if (thread_id() == 0) weights[CHOSEN] = args.shared_gate ? sigmoid(((const volatile float*)args.shared_gate)[token]) : 1.0f;
+    int rank = rank_expert(logit, args.experts);
+    if (rank < CHOSEN) matrices[rank] = own, logits[rank] = logit;
+    __syncthreads();
+    if (warp_id() == 0) {
+        float weight = chosen_weight(logits);
+        if (lane_id() < CHOSEN) weights[lane_id()] = weight;
+    }
+
+    SharedCursor cursor;
+    float* results = (float*)cursor.take(4 * (CHOSEN + 1) * rows);
+    const RowShape &routed_shape = args.shapes[0], &shared_shape = args.shapes[1];
+    float inverse_rows = 1.0f / rows;
+    auto slot_of = [=](int item) { return (int)((item + 0.5f) * inverse_rows); };
+    auto routed = stream_rows(cursor.take_ring(routed_shape), routed_shape, CHOSEN * rows, [=, bytes = (u32)routed_shape.bytes](int item) {
+        return matrices[slot_of(item)] + (u64)(u32)(first_row + item - slot_of(item) * rows) * bytes;
+    });
+    // The last warps take the shared expert.
+    int shared_warps = min(divide_up(rows * lanes_of(shared_shape.plain), 32), THREADS / 32);
+    auto shared = stream_rows<SHARED_GROUPS>(cursor.take_ring(shared_shape), shared_shape, rows, [&](u32 item) {
+        return args.shared_weights + (u64)(first_row + item) * (u32)shared_shape.bytes;
+    }, THREADS / 32 - shared_warps);
+    // Where both take their inputs in the same form, one pass prepares them all.
+    bool joined = routed_shape.plain == shared_shape.plain && is_interleaved(routed_shape.format) == is_interleaved(shared_shape.format);
+    int first_groups = CHOSEN * GROUPS + (joined ? SHARED_GROUPS : 0);
+    Activations routed_inputs = {cursor.take(Activations::size(first_groups, routed_shape.plain)), first_groups};
+    Activations shared_inputs = joined ? routed_inputs.from_group(CHOSEN * GROUPS) : Activations{cursor.next, SHARED_GROUPS};
+    routed.stage_grid(), routed.start();
+    if constexpr (SHARED_GROUPS > 0) shared.stage_grid(), shared.start();
+
+    await_inputs();
+    // A thread delivers one row's sum to one stream, and to others if there are too few threads.
+    int stream = slot_of(thread_id()), row = thread_id() - stream * rows, streams_apart = slot_of(THREADS);
+    bool delivers = stream < min(args.sink.streams, streams_apart);
+    Destination destination(args.sink, token, stream, first_row, delivers);
+    float before = destination.before(row);
+    const float* hidden = (const float*)args.hidden.data + index_of(args.hidden, token, 0);
+    prepare_values(routed_inputs, routed_shape, hidden);
+    if (SHARED_GROUPS > 0 && !joined) prepare_values(shared_inputs, shared_shape, hidden + 32 * CHOSEN * GROUPS);
+    __syncthreads();
+    routed.multiply_into(results, [&](int item) { return routed_inputs.from_group(slot_of(item) * GROUPS); });
+    if constexpr (SHARED_GROUPS > 0) shared.multiply_into(results + CHOSEN * rows, [&](int) { return shared_inputs; });
+    __syncthreads();
+
+    if (!delivers) return;
+    float sum = 0.0f;
+    UNROLL for (int slot = 0; slot < CHOSEN; slot++) sum = fmaf(weights[slot], results[slot * rows + row], sum);
+    if (SHARED_GROUPS > 0) sum = fmaf(weights[CHOSEN], results[CHOSEN * rows + row], sum);
+    destination.put(row, before, sum);
+    deliver_to_the_rest(args.sink, token, stream, streams_apart, first_row + row, sum);
+}
