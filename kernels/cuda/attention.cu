@@ -74,7 +74,7 @@ DEVICE void stage_tile(u16* to, const Cache& cache, int side, const Slots& slots
     commit_copies();
 }
 
-KERNEL(THREADS, SINGLE ? 4 : WARPS > 4 ? 1 : 2) attention(ARGUMENTS(AttentionArgs)) {
+KERNEL(THREADS, SINGLE ? 4 : 2) attention(ARGUMENTS(AttentionArgs)) {
     u16* queries = tile_memory();
     u16* keys = queries + tile_values(QUERIES);
     u16* values = keys + tile_values(KEYS);
@@ -84,7 +84,8 @@ KERNEL(THREADS, SINGLE ? 4 : WARPS > 4 ? 1 : 2) attention(ARGUMENTS(AttentionArg
     int kv_head = SINGLE ? blockIdx.y / runs : blockIdx.x, token = args.first_row + blockIdx.z;
     int first_query = SINGLE ? token * group + blockIdx.y % runs * QUERIES : args.first_row * group + (gridDim.y - 1 - blockIdx.y) * QUERIES;
     int end_query = min(first_query + QUERIES, (SINGLE ? token + 1 : args.end_row) * group);
-    int last_row = (end_query - 1) / group;
+    auto token_of = [&](int query) { return SINGLE ? token : query / group; };
+    int last_row = token_of(end_query - 1);
     StepRow last = args.steps[last_row];
     int first_key = 0, end_key = SINGLE ? visible_keys(args.selection, last.position) : last.position + 1;
     if (SINGLE) {
@@ -100,7 +101,7 @@ KERNEL(THREADS, SINGLE ? 4 : WARPS > 4 ? 1 : 2) attention(ARGUMENTS(AttentionArg
 
     for (int item = thread_id(); item < QUERIES * PIECES; item += THREADS) {
         int query = min(first_query + item / PIECES, end_query - 1), column = item % PIECES * 8;
-        u64 head = (u64)(query / group) * args.heads + kv_head * group + query % group;
+        u64 head = (u64)token_of(query) * (args.heads - group) + kv_head * group + query;
         copy16(queries + place_of<QUERIES>(item / PIECES, column), args.queries + head * WIDTH + column);
     }
     stage_tile(keys, args.cache, 0, slots);
@@ -108,7 +109,7 @@ KERNEL(THREADS, SINGLE ? 4 : WARPS > 4 ? 1 : 2) attention(ARGUMENTS(AttentionArg
 
     // This lane's query i is row `8 * i + lane / 4` of the warp's.
     int warp_first = first_query + 16 * TILES * warp_id();
-    auto row_of = [&](int i) { return min(warp_first + 8 * i + lane_id() / 4, end_query - 1) / group; };
+    auto row_of = [&](int i) { return token_of(min(warp_first + 8 * i + lane_id() / 4, end_query - 1)); };
     int all_see = SINGLE ? end_key : last.position + 1 - (last_row - min(warp_first / group, last_row));
     int limits[2 * TILES];
     float largest[2 * TILES], totals[2 * TILES];
@@ -170,7 +171,7 @@ KERNEL(THREADS, SINGLE ? 4 : WARPS > 4 ? 1 : 2) attention(ARGUMENTS(AttentionArg
     if (!SINGLE) start_next_kernel();
 
     UNROLL for (int i = 0; i < 2 * TILES; i++) {
-        int query = warp_first + 8 * i + lane_id() / 4, row = query / group, head = kv_head * group + query % group;
+        int query = warp_first + 8 * i + lane_id() / 4, row = token_of(query), head = (kv_head - row) * group + query;
         float total = warp_sum(totals[i], 4), inverse = 1.0f / total;
         if (query >= end_query) continue;
         auto output = [&](int eight, int second) { return outputs[i / 2][eight][i % 2 * 2 + second]; };
@@ -192,7 +193,7 @@ KERNEL(THREADS, SINGLE ? 4 : WARPS > 4 ? 1 : 2) attention(ARGUMENTS(AttentionArg
     int warp_queries = min(16 * TILES, end_query - warp_first);
     _Pragma("unroll 4") for (int item = lane_id(); item < warp_queries * WIDTH / 4; item += 32) {
         int query = warp_first + item / (WIDTH / 4), column = item % (WIDTH / 4) * 4;
-        int row = query / group, head = kv_head * group + query % group;
+        int row = token_of(query), head = (kv_head - row) * group + query;
         float4 value = from_halves(*(const uint2*)(queries + place_of<QUERIES>(query - first_query, column)));
         if (args.gates.data) value = times(value, each(load4(args.gates, row, (2 * head + 1) * WIDTH + column), [](float x) { return sigmoid(x); }));
         store4(args.output, row, head * WIDTH + column, value);

@@ -15,7 +15,7 @@ DEVICE void pack_weights(u32 (&pairs)[4], const float (&scores)[KEYS / 8][4], in
 #if WARPGROUPS
 
 // Four warps multiply together. `queries` is the block's, of which there are `16 * WARPS`.
-static_assert(TILES == 1 && KEYS == 64 && WIDTH == 256, "the shapes that have instructions");
+static_assert(WARPS == 4 && TILES == 1 && KEYS == 64 && WIDTH % 64 == 0, "the shapes that have instructions");
 
 template <int ROWS> DEVICE int place_of(int row, int column) { return operand_place<ROWS>(row, column); }
 DEVICE constexpr int tile_values(int rows) { return rows * WIDTH; }
@@ -23,7 +23,7 @@ DEVICE u16* tile_memory() { return (u16*)operand_memory(); }
 DEVICE void publish_tile() { publish_to_matrix_units(); }
 
 DEVICE void score_own_keys(Scores& scores, const u16* queries, const u16* keys) {
-    Operand<16 * WARPS> left(queries + (WARPS > 4 ? place_of<16 * WARPS>(shuffle(warp_id() / 4 * 64, 0), 0) : 0));
+    Operand<16 * WARPS> left(queries);
     Operand<KEYS> right(keys);
     start_adding(scores[0], [&] {
         UNROLL for (int column = 0; column < WIDTH; column += 16) add_by_rows(scores[0], left.at(0, column), right.at(0, column));

@@ -127,7 +127,7 @@ template <int PIECES, int SHARERS, int UNROLLED, class Visit> DEVICE void for_ea
 
 // This lane's share of one row's products with `COUNT` inputs, which lie one after another.
 template <int FORMAT, int LENGTH, int COUNT> DEVICE void multiply_plain_row(float (&sums)[COUNT], const u8* row, const Activations& first) {
-    for_each_run<4 * LENGTH, PLAIN_LANES, COUNT == 1 ? 5 : 1>([&](int run) {
+    for_each_run<4 * LENGTH, PLAIN_LANES, COUNT == 1 ? 2 : 1>([&](int run) {
         int eight = run + row_lane() % PLAIN_LANES;
         float4 weights[2];
         load_eight<FORMAT>(weights, row, eight);

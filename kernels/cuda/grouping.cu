@@ -27,13 +27,13 @@ KERNEL(256, 4) route(ARGUMENTS(RouteArgs)) {
     if (lane_id() >= CHOSEN) return;
     int assignment = token * CHOSEN + lane_id();
     args.weights[assignment] = weight;
-    args.assignments[own_expert * args.tokens + atomicAdd(args.counts + own_expert, 1)] = assignment;
+    args.assignments[own_expert * args.tokens + atomicAdd(args.counts + own_expert * COUNTS_APART, 1)] = assignment;
 }
 
 // Cuts each expert's list into tiles of equal size, and clears the counts for the next layer. One block.
 KERNEL(32 * ROUTER_WARPS, 1) cut_tiles(ARGUMENTS(CutTilesArgs)) {
     begin_kernel();
-    int expert = thread_id(), count = expert < args.experts ? args.counts[expert] : 0;
+    int expert = thread_id(), count = expert < args.experts ? args.counts[expert * COUNTS_APART] : 0;
     int tiles = divide_up(count, args.tile_tokens), total, first_tile = block_sum_below(tiles, total);
     int units = divide_up(count, args.unit);
     for (int tile = 0; tile < tiles; tile++) {
@@ -41,6 +41,6 @@ KERNEL(32 * ROUTER_WARPS, 1) cut_tiles(ARGUMENTS(CutTilesArgs)) {
         args.tiles[first_tile + tile] = {expert, expert * args.tokens + first, last - first};
     }
     for (int tile = total + thread_id(); tile < args.tile_count; tile += blockDim.x) args.tiles[tile] = {0, 0, 0};
-    if (expert < args.experts) args.counts[expert] = 0;
+    if (expert < args.experts) args.counts[expert * COUNTS_APART] = 0;
     if (expert < args.experts && args.report) args.report[expert] = count;
 }

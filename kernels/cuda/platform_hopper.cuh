@@ -70,7 +70,7 @@ template <int COUNT> DEVICE void start_products(float (&sums)[16][4], const u32 
 
 // The same with the four warps' 64 rows of `a` in shared memory.
 template <int COUNT> DEVICE void start_shared_products(float (&sums)[32][4], const u8* a, const u8* b) {
-    START_SHARED_IF(160) START_SHARED_IF(192) START_SHARED_IF(224) START_SHARED_IF(256)
+    START_SHARED_IF(96) START_SHARED_IF(160) START_SHARED_IF(192) START_SHARED_IF(224) START_SHARED_IF(256)
 }
 
 #define ONE_WGMMA(n, operands, modes) \
@@ -112,6 +112,10 @@ DEVICE void add_by_rows(float (&sums)[4][4], const u32 (&a)[4], u64 b) {
 }
 
 // sums += a . b
+DEVICE void add_by_columns(float (&sums)[8][4], const u32 (&a)[4], u64 b) {
+    asm volatile(ONE_WGMMA(64, "{%32, %33, %34, %35}, %36", "1") : EIGHT_SUMS(0), EIGHT_SUMS(2), EIGHT_SUMS(4), EIGHT_SUMS(6) : LEFT, "l"(b));
+}
+
 DEVICE void add_by_columns(float (&sums)[16][4], const u32 (&a)[4], u64 b) {
     asm volatile(ONE_WGMMA(128, "{%64, %65, %66, %67}, %68", "1") : MANY_SUMS(0) : LEFT, "l"(b));
 }

@@ -235,7 +235,7 @@ fn emulated_warpgroups_multiply_long_chunks_by_unpacked_bands() {
 #[test]
 #[ignore = "needs a C++ compiler and some minutes"]
 fn emulated_warpgroups_attend_and_scan() {
-    emulate(Tier::Warpgroup, "attention/width256,attention/sparse/group12,delta_net/width128");
+    emulate(Tier::Warpgroup, "attention/width64_group3,attention/width256,attention/sparse/group12,delta_net/width128");
 }
 
 #[test]

@@ -118,7 +118,7 @@ impl Tiling {
     fn shared_keys(width: usize, selection: Selection, tier: Tier) -> Tiling {
         let (masked, portable) = (selection.mask.0 != 0, !tier.includes_matrix());
         // A tile's blocks must fit one word of the mask.
-        if tier == Tier::Warpgroup && width == 256 && (!masked || selection.block_tokens > 1) {
+        if tier == Tier::Warpgroup && [64, 128, 256].contains(&width) && (!masked || selection.block_tokens > 1) {
             return Tiling { single: false, masked, warpgroups: true, warps: 4, tiles: 1, keys: 64 };
         }
         Tiling {

@@ -19,7 +19,7 @@ const STEP: usize = 64;
 const TILE_TOKENS: usize = 128;
 
 /// What `gemm_bands.cu` has instructions for, widest first.
-const TILE_BANDS: [usize; 4] = [16, 14, 12, 10];
+const TILE_BANDS: [usize; 5] = [16, 14, 12, 10, 6];
 
 /// Its `Ring`, with room to align it.
 const SHARED_BYTES: usize =
@@ -171,5 +171,6 @@ mod tests {
     fn narrow_tiles_fill_the_last_round_of_a_small_product() {
         let on_an_h100 = |rows: usize, tokens: usize| quickest_tile(rows / BAND_ROWS, tokens / TILE_TOKENS, 132);
         assert_eq!([on_an_h100(16480, 4096), on_an_h100(2560, 4096), on_an_h100(2560, 32768)], [16, 14, 16]);
+        assert_eq!([on_an_h100(32, 4096), on_an_h100(2560, 128)], [6, 6]);
     }
 }

@@ -11,6 +11,9 @@ use crate::network::Experts;
 
 family!(GROUPING = "grouping", ["routing.cuh"], { route(RouteArgs), cut_tiles(CutTilesArgs) });
 
+/// Each expert's count has a cache line of its own, since additions to one line take turns.
+const COUNTS_APART: usize = 32;
+
 device_structs! {
     struct RouteArgs {
         logits: Ptr<f32>,
@@ -90,7 +93,8 @@ impl Lowering<'_> {
 
     /// The groups, and each assignment's weight.
     fn group(&mut self, op: &Experts, logits: Ptr<f32>, tiling: ExpertTiling) -> Result<(Groups, Ptr<f32>)> {
-        let (constants, experts, assigned) = (routing_constants(op)?, op.router.rows, self.rows * op.chosen);
+        let constants = [&routing_constants(op)?[..], &[("COUNTS_APART", COUNTS_APART)]].concat();
+        let (experts, assigned) = (op.router.rows, self.rows * op.chosen);
         let ExpertTiling { tokens: tile_tokens, unit, ordered } = tiling;
         // Every expert may end with a tile that is not full.
         let most_tiles = |tile_tokens: usize| assigned / tile_tokens + experts.min(assigned);
@@ -98,7 +102,7 @@ impl Lowering<'_> {
             logits,
             weights: self.scratch_for(Lifetime::Delivery, assigned),
             assignments: self.scratch(experts * self.rows),
-            counts: self.program.counters("expert counts", experts),
+            counts: self.program.counters("expert counts", experts * COUNTS_APART),
             experts: experts as i32,
             tokens: self.rows as i32,
         };
