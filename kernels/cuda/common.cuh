@@ -1,6 +1,7 @@
 // Arithmetic, reductions and activation rows that every family uses.
 
 #define UNROLL _Pragma("unroll")
+#define INLINED __attribute__((always_inline))  // for long lambdas, whose captures a call would put in memory
 #define MINUS_INFINITY __uint_as_float(0xFF800000u)
 
 constexpr float LOG2_E = 1.44269504f;

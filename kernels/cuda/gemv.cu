@@ -11,7 +11,7 @@ KERNEL(THREADS, 2) gemv(ARGUMENTS(GemvArgs)) {
     const RowShape& shape = product.shape;
     Share share(product.rows, tile - product.first_tile, product.end_tile - product.first_tile);
     int first_row = share.first, rows = share.count;
-    int stream = blockIdx.y, columns = 32 * GROUPS, stride = Activations::size(GROUPS, shape.plain);
+    int stream = blockIdx.y, groups = GROUPS ? GROUPS : shape.groups, columns = 32 * groups, stride = Activations::size(groups, shape.plain);
 
     SharedCursor cursor;
     u8* inputs = cursor.take(TOKENS * stride);
@@ -27,13 +27,13 @@ KERNEL(THREADS, 2) gemv(ARGUMENTS(GemvArgs)) {
     int token = first_token + row_lane() % TOKENS, output_row = token * gridDim.y + stream;
     int own_stream = weights.lane() / TOKENS, streams = token < args.tokens ? product.sink.streams : 0, streams_apart = lanes_of(shape.plain) / TOKENS;
     Destination destination(product.sink, output_row, own_stream, first_row, own_stream < streams);
-    prepare_input<TOKENS>({inputs + mine * stride, GROUPS}, shape, args.source, prepared, stream * columns, squares);
+    prepare_input<TOKENS>({inputs + mine * stride, groups}, shape, args.source, prepared, stream * columns, squares);
     __syncthreads();
 
     float factor = norm_factor<TOKENS>(args.source, squares, columns);
     if (PAIRED) factor = shuffle(factor, row_lane());
     if (args.norm_factors && tile == 0 && warp_id() == 0 && row_lane() < TOKENS && token < args.tokens) args.norm_factors[output_row] = factor;
-    weights.template multiply<TOKENS>([&](int) { return Activations{inputs, GROUPS}; }, [&](int row) {
+    weights.template multiply<TOKENS>([&](int) { return Activations{inputs, groups}; }, [&](int row) {
         return [&, row, before = destination.before(row)](float sum) {
             destination.put(row, before, sum * factor);
             if (own_stream + streams_apart < streams) deliver_to_the_rest(product.sink, output_row, own_stream, streams_apart, first_row + row, sum * factor);

@@ -4,8 +4,8 @@
 // beside it. A block first starts copying rows of weights to a ring in shared memory, which needs no input and so
 // overlaps the kernel before it. It then quantizes the input for itself, and a few lanes multiply each row.
 // On a large card instructions bound this too, so the loops over rows know their format and length when they are compiled.
-// Constants: FORMATS; GROUPS of 32 values in a row; LANES and PLAIN_LANES, which share a quantized row and a plain one;
-// PAIRED, as `row_lane` explains.
+// Constants: FORMATS; GROUPS of 32 values in a row, or 0 to take them from its shape; LANES and PLAIN_LANES, which share a
+// quantized row and a plain one; PAIRED, as `row_lane` explains.
 
 constexpr int THREADS = 512;
 
@@ -119,34 +119,34 @@ DEVICE int row_lane() { return PAIRED ? lane_id() / 2 + lane_id() % 2 * 16 : lan
 DEVICE float shuffle_row_lanes(float value, int mask) { return shuffle_xor(value, PAIRED ? 2 * mask % 31 : mask); }
 
 // Calls `visit(first)` for a row's pieces in runs of `SHARERS`, as far as this lane has one.
-template <int PIECES, int SHARERS, int UNROLLED, class Visit> DEVICE void for_each_run(Visit visit) {
-    _Pragma("unroll UNROLLED") for (int first = 0; first < PIECES; first += SHARERS) {
-        if (PIECES % SHARERS == 0 || first + row_lane() % SHARERS < PIECES) visit(first);
+template <int SHARERS, int UNROLLED, class Visit> DEVICE void for_each_run(int pieces, Visit visit) {
+    _Pragma("unroll UNROLLED") for (int first = 0; first < pieces; first += SHARERS) {
+        if (pieces % SHARERS == 0 || first + row_lane() % SHARERS < pieces) visit(first);
     }
 }
 
 // This lane's share of one row's products with `COUNT` inputs, which lie one after another.
-template <int FORMAT, int LENGTH, int COUNT> DEVICE void multiply_plain_row(float (&sums)[COUNT], const u8* row, const Activations& first) {
-    for_each_run<4 * LENGTH, PLAIN_LANES, COUNT == 1 ? 2 : 1>([&](int run) {
+template <int FORMAT, int COUNT> DEVICE void multiply_plain_row(float (&sums)[COUNT], const u8* row, int groups, const Activations& first) {
+    for_each_run<PLAIN_LANES, COUNT == 1 ? 2 : 1>(4 * groups, [&](int run) {
         int eight = run + row_lane() % PLAIN_LANES;
         float4 weights[2];
         load_eight<FORMAT>(weights, row, eight);
         UNROLL for (int token = 0; token < COUNT; token++) {
-            Activations input = first.moved(token * Activations::size(LENGTH, true));
+            Activations input = first.moved(token * Activations::size(groups, true));
             sums[token] += dot(weights[1], input.values(1)[eight], dot(weights[0], input.values(0)[eight], 0.0f));
         }
     });
 }
 
-template <int FORMAT, int LENGTH, int COUNT> DEVICE void multiply_quantized_row(float (&sums)[COUNT], const u8* row, const Activations& first) {
+template <int FORMAT, int COUNT> DEVICE void multiply_quantized_row(float (&sums)[COUNT], const u8* row, int groups, const Activations& first) {
     // A launch runs its code so few times that fetching an unrolled loop costs more than it saves.
-    for_each_run<LENGTH, LANES, 1>([&](int run) {
+    for_each_run<LANES, 1>(groups, [&](int run) {
         int lane = row_lane() % LANES, index = run + lane;
         // Where the lanes span whole blocks, a lane's group has the same place in each of its blocks.
         constexpr bool WHOLE_BLOCKS = 32 * LANES % block_values(FORMAT) == 0;
         Group group = unpack_for_inputs<FORMAT>(row + WHOLE_BLOCKS * (u32)run / LANES * bytes_of(FORMAT, 32 * LANES), WHOLE_BLOCKS ? lane : index);
         UNROLL for (int token = 0; token < COUNT; token++) {
-            Activations input = first.moved(token * Activations::size(LENGTH, false));
+            Activations input = first.moved(token * Activations::size(groups, false));
             int dots[2];
             UNROLL for (int half = 0; half < 2; half++) {
                 uint4 x = input.codes(half)[index];
@@ -176,7 +176,7 @@ template <int SHARERS, int COUNT> DEVICE float deal_sums(float (&sums)[COUNT]) {
 
 DEVICE constexpr int lanes_of(bool plain) { return plain ? PLAIN_LANES : LANES; }
 
-// A block's `count` rows of LENGTH groups, the i-th at `row_at(i)`. The lanes that multiply a row also copy it, so the ring
+// A block's `count` rows of one shape, whose groups are LENGTH unless that is 0, the i-th at `row_at(i)`. The lanes that multiply a row also copy it, so the ring
 // needs no barrier. A row keeps its offset within 16 bytes.
 template <int LENGTH, class RowAt> struct RowStream {
     u8* ring;
@@ -185,11 +185,13 @@ template <int LENGTH, class RowAt> struct RowStream {
     RowAt row_at;
     u32 warp;  // this one, counted from that which takes the first rows
 
+    DEVICE int groups() const { return LENGTH ? LENGTH : shape.groups; }
+    DEVICE int row_bytes(int format) const { return LENGTH ? bytes_of(format, 32 * LENGTH) : shape.bytes; }
     DEVICE int lane() const { return row_lane() & (lanes_of(shape.plain) - 1); }
 
     // Calls `action(Constant<FORMAT>)`. Rows of this length cannot have every format.
     template <class Action> DEVICE void with_own_format(Action action) const {
-        with_format(shape.format, [&](auto known) {
+        with_format(shape.format, [&](auto known) INLINED {
             if constexpr (32 * LENGTH % block_values(decltype(known)::value) == 0) action(known);
         });
     }
@@ -197,34 +199,35 @@ template <int LENGTH, class RowAt> struct RowStream {
     // For the whole block, and before a barrier.
     DEVICE void stage_grid() const { with_own_format([](auto known) { ::stage_grid<decltype(known)::value>(); }); }
 
-    // A row begins at a multiple of its own length.
+    // A row begins at a multiple of its own bytes.
     template <int FORMAT> DEVICE static u32 skew_of(const u8* row) {
-        constexpr int BYTES = bytes_of(FORMAT, 32 * LENGTH);
-        return (u32)(u64)row & 15 & -(BYTES & -BYTES);
+        constexpr int UNIT = bytes_of(FORMAT, LENGTH ? 32 * LENGTH : block_values(FORMAT));
+        return (u32)(u64)row & 15 & -(UNIT & -UNIT);
     }
 
 #if BULK_COPIES
     // Copies by lanes hold up the shared memory reads of the kernel before this one. The copy engine's do not, but it is
     // slow to start many short rows.
-    DEVICE static constexpr bool is_bulk(int format) { return bytes_of(format, 32 * LENGTH) >= 512; }
+    DEVICE bool is_bulk(int format) const { return row_bytes(format) >= 512; }
 
     // In the last bytes of a slot.
     DEVICE Barrier& arrival(int slot) const { return ((Barrier*)(ring + (slot + 1) * shape.pitch))[-1]; }
 #endif
 
     template <int FORMAT> DEVICE void copy(int item, int slot, bool is_first) const {
-        constexpr int SHARERS = lanes_of(is_plain(FORMAT)), BYTES = bytes_of(FORMAT, 32 * LENGTH), STRIDE = 16 * SHARERS;
+        constexpr int SHARERS = lanes_of(is_plain(FORMAT)), STRIDE = 16 * SHARERS;
         const u8* row = row_at(item);
-        int skew = skew_of<FORMAT>(row), own = row_lane() % SHARERS * 16;
+        int bytes = row_bytes(FORMAT), skew = skew_of<FORMAT>(row), own = row_lane() % SHARERS * 16;
 #if BULK_COPIES
         if (is_bulk(FORMAT)) {
             if (own) return;
             if (is_first) arrival(slot).expect(1), publish_barriers();
-            return arrival(slot).arrive_after_stream(ring + slot * shape.pitch, row - skew, (skew + BYTES + 15) & ~15);
+            return arrival(slot).arrive_after_stream(ring + slot * shape.pitch, row - skew, (skew + bytes + 15) & ~15);
         }
 #endif
-        _Pragma("unroll 10") for (int at = 0; at < BYTES + 15; at += STRIDE) {
-            if (at + STRIDE <= BYTES || own - skew < BYTES - at) stream16(ring + slot * shape.pitch + own, row - skew + own, at);
+        constexpr int UNROLLED = LENGTH ? 10 : 2;
+        _Pragma("unroll UNROLLED") for (int at = 0; at < bytes + 15; at += STRIDE) {
+            if (at + STRIDE <= bytes || own - skew < bytes - at) stream16(ring + slot * shape.pitch + own, row - skew + own, at);
         }
     }
 
@@ -240,7 +243,7 @@ template <int LENGTH, class RowAt> struct RowStream {
 
     // Fills the ring. Fetching further ahead would slow the kernel before this one by more than it gains.
     DEVICE void start() const {
-        with_own_format([&](auto known) {
+        with_own_format([&](auto known) INLINED {
             constexpr int FORMAT = decltype(known)::value, SHARERS = lanes_of(is_plain(FORMAT));
             int item = (32 * warp + row_lane()) / SHARERS;
             if (item >= shape.turn_rows) return;
@@ -248,7 +251,7 @@ template <int LENGTH, class RowAt> struct RowStream {
                 if (item < count && shape.pitch) copy<FORMAT>(item, item, true);
                 if (item < count && is_plain(FORMAT) && !shape.pitch) {
                     const u8* own = row_at(item) + row_lane() % SHARERS * 128;
-                    for_each_run<divide_up(bytes_of(FORMAT, 32 * LENGTH), 128), SHARERS, 1>([&](int line) { prefetch(own + 128 * line); });
+                    for_each_run<SHARERS, 1>(divide_up(row_bytes(FORMAT), 128), [&](int line) { prefetch(own + 128 * line); });
                 }
                 commit_copies();
             }
@@ -268,9 +271,9 @@ template <int LENGTH, class RowAt> struct RowStream {
             if (!is_plain(FORMAT) || shape.pitch) await_row<FORMAT>(slot, lap);
             sync_warp();
             float sums[COUNT] = {};
-            if constexpr (!is_plain(FORMAT)) multiply_quantized_row<FORMAT, LENGTH>(sums, copied + skew_of<FORMAT>(row), input);
-            else if (shape.pitch) multiply_plain_row<FORMAT, LENGTH>(sums, copied, input);
-            else multiply_plain_row<FORMAT, LENGTH>(sums, row, input);
+            if constexpr (!is_plain(FORMAT)) multiply_quantized_row<FORMAT>(sums, copied + skew_of<FORMAT>(row), groups(), input);
+            else if (shape.pitch) multiply_plain_row<FORMAT>(sums, copied, groups(), input);
+            else multiply_plain_row<FORMAT>(sums, row, groups(), input);
             sync_warp();
             if (item + shape.ring_rows < count && (!is_plain(FORMAT) || shape.pitch)) copy<FORMAT>(item + shape.ring_rows, slot, false);
             commit_copies();
@@ -284,7 +287,7 @@ template <int LENGTH, class RowAt> struct RowStream {
     // All the lanes of row i call `open(i)` before they multiply, and what it returns afterwards: lane l with its product
     // with input l % COUNT.
     template <int COUNT, class InputOf, class Open> DEVICE void multiply(InputOf input_of, Open open) const {
-        with_own_format([&](auto known) { multiply_as<decltype(known)::value, COUNT>(input_of, open); });
+        with_own_format([&](auto known) INLINED { multiply_as<decltype(known)::value, COUNT>(input_of, open); });
     }
 
     // Leaves the products in `results[input, row]`.

@@ -27,6 +27,8 @@ device_structs! {
     struct RowShape {
         format: i32,
         plain: bool,
+        /// Of 32 values.
+        groups: i32,
         bytes: i32,
         /// Bytes between rows in shared memory; 0 for rows too long for it, which are read where they lie.
         pitch: i32,
@@ -64,7 +66,7 @@ pub fn input_bytes(weights: &Weights, columns: usize) -> usize {
 /// How a kernel's lanes share rows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Lanes {
-    /// Of 32 values, in a row.
+    /// Of 32 values, in a row; 0 for any number.
     groups: usize,
     /// For each row.
     quantized: usize,
@@ -82,6 +84,12 @@ impl Lanes {
             counts.find(|&lanes| 8 * pieces >= 7 * pieces.next_multiple_of(lanes)).unwrap_or(fewest)
         };
         Lanes { groups: columns / 32, quantized: sharing(columns / 32), plain: sharing(columns / 8), paired }
+    }
+
+    /// The same, but all short rows share a kernel: their products take too little time to be worth one each.
+    fn for_dense(columns: usize, tokens: usize) -> Lanes {
+        let own = Lanes::new(columns, tokens);
+        if columns >= 1024 { own } else { Lanes { groups: 0, quantized: 8, plain: 16, ..own } }
     }
 
     pub fn constants(self) -> [(&'static str, usize); 4] {
@@ -115,6 +123,7 @@ impl RowShape {
         RowShape {
             format: weights.format as i32,
             plain,
+            groups: columns as i32 / 32,
             bytes: bytes as i32,
             pitch: pitch as i32,
             turn_rows: turn_rows as i32,
@@ -179,7 +188,7 @@ impl Lowering<'_> {
         let widest =
             products.iter().map(|(weights, _)| input_bytes(weights, columns)).max().expect("there is a product");
         let tokens = self.tokens_in_a_block(widest, &[8, 4, 2]);
-        let (runs, lanes) = (self.rows.div_ceil(tokens), Lanes::new(columns, tokens));
+        let (runs, lanes) = (self.rows.div_ceil(tokens), Lanes::for_dense(columns, tokens));
         // With this many rows arithmetic outweighs the fetch, so a second block gains more than the next launch would.
         let blocks_per_processor = if self.rows > 4 { 2 } else { 1 };
         let (places, spread) = (self.program.processors * blocks_per_processor, spread && blocks_per_processor == 1);
