@@ -9,7 +9,9 @@ use crate::gpu::abi::{Ptr, Rows, device_structs, family};
 use crate::gpu::memory::{Key, Kind};
 use crate::quant::Format;
 
-family!(UNPACK_BANDS = "unpack_bands", ["formats.cuh", "known_formats.cuh"], { unpack_bands(UnpackBandsArgs) });
+family!(UNPACK_BANDS = "unpack_bands", ["formats.cuh", "half_groups.cuh", "known_formats.cuh"], {
+    unpack_bands(UnpackBandsArgs)
+});
 family!(GEMM_BANDS = "gemm_bands", ["platform_hopper.cuh"], { gemm_bands(BandsArgs) });
 
 const MOST_MATRICES: usize = 6;

@@ -9,10 +9,12 @@ use crate::gpu::abi::{Ptr, Rows, Sink, StepRow, device_structs, family};
 use crate::network::{Embed, Experts, FeedForward, Gated, Matrix, Project};
 
 family!(EMBED = "embed", ["formats.cuh"], { embed(EmbedArgs) });
-family!(GEMV_GATE_UP = "gemv_gate_up", ["formats.cuh", "known_formats.cuh", "routing.cuh", "gemv.cuh"], {
-    experts_gate_up(ExpertsGateUpArgs)
-});
-family!(GEMV_DOWN = "gemv_down", ["formats.cuh", "known_formats.cuh", "routing.cuh", "gemv.cuh"], {
+family!(
+    GEMV_GATE_UP = "gemv_gate_up",
+    ["formats.cuh", "known_formats.cuh", "routing.cuh", "gemv_inputs.cuh", "gemv.cuh"],
+    { experts_gate_up(ExpertsGateUpArgs) }
+);
+family!(GEMV_DOWN = "gemv_down", ["formats.cuh", "known_formats.cuh", "routing.cuh", "gemv_inputs.cuh", "gemv.cuh"], {
     experts_down(ExpertsDownArgs)
 });
 

@@ -8,12 +8,16 @@ use crate::gpu::Tier;
 use crate::gpu::abi::{Ptr, Rows, device_structs, family};
 use crate::quant::Format;
 
-family!(GEMM_MATRIX = "gemm_matrix", ["formats.cuh", "gemm.cuh", "gemm_steps.cuh"], { gemm_matrix(GemmArgs) });
-family!(GEMM_WARPGROUP = "gemm_warpgroup", ["platform_hopper.cuh", "formats.cuh", "gemm.cuh", "gemm_steps.cuh"], {
-    gemm_warpgroup(GemmArgs)
+family!(GEMM_MATRIX = "gemm_matrix", ["formats.cuh", "half_groups.cuh", "gemm.cuh", "gemm_steps.cuh"], {
+    gemm_matrix(GemmArgs)
 });
-family!(GEMM_PORTABLE = "gemm_portable", ["formats.cuh", "gemm.cuh"], { gemm_portable(GemmArgs) });
-family!(GEMM_WMMA = "gemm_wmma", ["formats.cuh", "gemm.cuh"], { gemm_wmma(GemmArgs) });
+family!(
+    GEMM_WARPGROUP = "gemm_warpgroup",
+    ["platform_hopper.cuh", "formats.cuh", "half_groups.cuh", "gemm.cuh", "gemm_steps.cuh"],
+    { gemm_warpgroup(GemmArgs) }
+);
+family!(GEMM_PORTABLE = "gemm_portable", ["formats.cuh", "half_groups.cuh", "gemm.cuh"], { gemm_portable(GemmArgs) });
+family!(GEMM_WMMA = "gemm_wmma", ["formats.cuh", "half_groups.cuh", "gemm.cuh"], { gemm_wmma(GemmArgs) });
 
 const MOST_PRODUCTS: usize = 4;
 

@@ -6,7 +6,7 @@ use crate::Result;
 use crate::gpu::abi::{Ptr, Rows, Scaling, Sink, device_structs, family};
 use crate::network::Input;
 
-family!(GEMV = "gemv", ["formats.cuh", "known_formats.cuh", "gemv.cuh"], { gemv(GemvArgs) });
+family!(GEMV = "gemv", ["formats.cuh", "known_formats.cuh", "gemv_inputs.cuh", "gemv.cuh"], { gemv(GemvArgs) });
 
 pub const THREADS: usize = 512;
 

@@ -9,7 +9,9 @@ use crate::Result;
 use crate::gpu::abi::{Ptr, Rows, Sink, device_structs, family};
 use crate::network::{Buffer, Matrix, Mix, Op};
 
-family!(GEMV_MIX = "gemv_mix", ["formats.cuh", "known_formats.cuh", "gemv.cuh"], { mix_up(MixUpArgs) });
+family!(GEMV_MIX = "gemv_mix", ["formats.cuh", "known_formats.cuh", "gemv_inputs.cuh", "gemv.cuh"], {
+    mix_up(MixUpArgs)
+});
 
 device_structs! {
     struct MixUpArgs {
