@@ -52,6 +52,7 @@ class Peer:
         self.options, self.llama = options, importlib.import_module("llama_cpp")
         self.silence = self.llama.llama_log_callback(lambda *_: None)
         self.llama.llama_log_set(self.silence, None)
+        began = time.perf_counter()
         self.llama.llama_backend_init()
         loading = self.llama.llama_model_default_params()
         loading.n_gpu_layers = 0 if options.backend == "cpu" else 999
@@ -63,11 +64,11 @@ class Peer:
             placement = (ctypes.c_void_p * 4)(ctypes.addressof(pattern), ggml.ggml_backend_cpu_buffer_type())
             self.placement = (pattern, placement)
             loading.tensor_buft_overrides, loading.load_mode = ctypes.addressof(placement), 0
-        began = time.perf_counter()
         self.model = self.llama.llama_model_load_from_file(bytes(options.model), loading)
         if not self.model:
             raise SystemExit(f"{options.model}: llama.cpp could not load it")
-        print(f"llama.cpp: loaded in {time.perf_counter() - began:.1f} s", file=sys.stderr)
+        with suppress(NoRoom), self.context(Setting(options.prompts[0], 0, SHORT_PROMPT, options.threads)):
+            print(f"llama.cpp: loaded, with a context, in {time.perf_counter() - began:.1f} s", file=sys.stderr)
         self.vocabulary = self.llama.llama_vocab_n_tokens(self.llama.llama_model_get_vocab(self.model))
 
     @contextmanager
