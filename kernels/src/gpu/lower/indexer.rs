@@ -46,6 +46,23 @@ device_structs! {
     }
 }
 
+/// How scratch holds the scores of some rows at a time.
+#[derive(Debug, PartialEq, Eq)]
+struct Scores {
+    room: usize,
+    pitch: usize,
+    rows_at_once: usize,
+}
+
+impl Scores {
+    /// The room is what the end of the context needs. Before that it holds more rows, which take fewer launches.
+    fn new(rows: usize, blocks: usize, context_blocks: usize) -> Scores {
+        let [pitch, longest] = [blocks, context_blocks].map(|blocks| blocks.max(1).next_multiple_of(SCORE_KEYS));
+        let room = (MOST_SCORES / longest).next_multiple_of(16).min(rows) * longest;
+        Scores { room, pitch, rows_at_once: if room / pitch >= rows { rows } else { room / pitch / 16 * 16 } }
+    }
+}
+
 impl Lowering<'_> {
     /// Runs of the step's rows, each with the form in which its selection is given.
     pub(super) fn select(&mut self, op: &Indexer, rope: Rotation) -> Result<Vec<(Range<usize>, Selection)>> {
@@ -69,8 +86,9 @@ impl Lowering<'_> {
         };
         let masked = Selection { mask: self.scratch(rows * form.mask_words as usize), ..form };
         let listed = Selection { blocks: self.scratch(rows * (budget_blocks + 1)), ..form };
-        let score_pitch = (context / block_tokens).next_multiple_of(SCORE_KEYS);
-        let rows_at_once = (MOST_SCORES / score_pitch).next_multiple_of(16).min(rows);
+        let most_keys = if let Pass::Prompt { start, .. } = self.pass { start + rows } else { context };
+        let most_blocks = most_keys / block_tokens;
+        let Scores { room, pitch: score_pitch, rows_at_once } = Scores::new(rows, most_blocks, context / block_tokens);
         let keys = self.buffer(op.key);
         let arguments = IndexerArgs {
             query: self.buffer(op.query),
@@ -83,7 +101,7 @@ impl Lowering<'_> {
             steps: self.program.steps(),
             queries: self.scratch(rows * heads * width),
             pooled: self.program.paged("pooled keys", self.op, PAGE_TOKENS / block_tokens * width),
-            scores: self.scratch(rows_at_once * score_pitch),
+            scores: self.scratch(room),
             score_pitch: score_pitch as i32,
             first_row: 0,
             end_row: 0,
@@ -93,16 +111,13 @@ impl Lowering<'_> {
         self.launch((&INDEXER, "index_prepare"), &constants, Launch::new([rows], 32 * (heads + 1)), &arguments)?;
         self.remember(arguments.history, block_tokens - 1)?;
 
-        let (mut runs, most_blocks) = match self.pass {
+        let mut runs = match self.pass {
             Pass::Prompt { start, .. } => {
                 let [sparse, gathered] =
                     [first_sparse, end_of_masks].map(|position| position.saturating_sub(start).min(rows));
-                (
-                    vec![(0..sparse, form), (sparse..gathered, masked), (gathered..rows, listed)],
-                    (start + rows) / block_tokens,
-                )
+                vec![(0..sparse, form), (sparse..gathered, masked), (gathered..rows, listed)]
             }
-            _ => (vec![(0..rows, listed)], context / block_tokens),
+            _ => vec![(0..rows, listed)],
         };
         runs.retain(|(rows, _)| !rows.is_empty());
         for (run, selection) in runs.iter().filter(|(_, selection)| selection.mask.0 != 0 || selection.blocks.0 != 0) {
@@ -131,5 +146,17 @@ impl Lowering<'_> {
             }
         }
         Ok(runs)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_long_context_does_not_cut_up_an_early_chunk() {
+        let [early, late] = [1024, 65_536].map(|blocks| Scores::new(4096, blocks, 65_536));
+        assert_eq!(early, Scores { room: MOST_SCORES, pitch: 1024, rows_at_once: 4096 });
+        assert_eq!(late, Scores { room: MOST_SCORES, pitch: 65_536, rows_at_once: MOST_SCORES / 65_536 });
     }
 }
