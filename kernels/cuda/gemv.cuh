@@ -131,9 +131,13 @@ template <int LENGTH, class RowAt> struct RowStream {
             return arrival(slot).arrive_after_stream(ring + slot * shape.pitch, row - skew, (skew + bytes + 15) & ~15);
         }
 #endif
-        constexpr int UNROLLED = LENGTH ? 10 : 2;
-        _Pragma("unroll UNROLLED") for (int at = 0; at < bytes + 15; at += STRIDE) {
-            if (at + STRIDE <= bytes || own - skew < bytes - at) stream16(ring + slot * shape.pitch + own, row - skew + own, at);
+        // `stream16` needs its offsets to be constants.
+        constexpr int BATCH = LENGTH ? 10 : 2;
+        _Pragma("unroll 1") for (int first = 0; first < bytes + 15; first += BATCH * STRIDE) {
+            UNROLL for (int offset = 0; offset < BATCH * STRIDE; offset += STRIDE) {
+                int left = bytes - first - offset;
+                if (left >= STRIDE || (left > -15 && own - skew < left)) stream16(ring + slot * shape.pitch + own + first, row - skew + own + first, offset);
+            }
         }
     }
 

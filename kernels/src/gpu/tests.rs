@@ -320,10 +320,8 @@ fn listings(architectures: &str) -> impl Iterator<Item = (String, Listing)> {
 fn every_kernel_compiles_for_nvidia() {
     for (architecture, listing) in listings("sm_75,sm_86,sm_89,sm_90,sm_120") {
         assert!(listing.kernels.iter().all(|kernel| kernel.code.starts_with(b"\x7fELF")), "{architecture}");
-        // A descriptor takes an even pair of registers: see `stream16`.
-        for kernel in listing.kernels.iter().filter(|kernel| architecture == "sm_90" && kernel.name.starts_with("gemv"))
-        {
-            assert!(!disassemble(&["nvdisasm", "-c"], kernel).contains("desc[UR1]"), "{} is miscompiled", kernel.name);
+        if architecture == "sm_90" {
+            assert_copies_are_legal(&listing);
         }
         // Where ptxas cannot overlap products it awaits each one, and only says so in its log.
         for kernel in listing.kernels.iter().filter(|kernel| kernel.name.starts_with("gemm_warpgroup")) {
@@ -331,6 +329,23 @@ fn every_kernel_compiles_for_nvidia() {
             let [waits, products] = ["WARPGROUP.DEPBAR", "HGMMA"].map(|name| code.matches(name).count());
             assert!(4 * waits <= products, "{} awaits {waits} of its {products} products", kernel.name);
         }
+    }
+}
+
+/// Hopper's best tier leaves long rows to the copy engine.
+#[test]
+#[ignore = "needs NVRTC and nvdisasm"]
+fn every_kernel_compiles_its_copies_of_long_rows() {
+    let cases = ["project/F32/decode", "project/F16/decode", "project/Q8_0/decode", "project/Q6_K/decode"];
+    for architecture in ["sm_90", "sm_120"] {
+        assert_copies_are_legal(&compile_for(architecture, Tiers::UpToMatrix, &cases).unwrap());
+    }
+}
+
+/// A descriptor takes an even pair of registers: see `stream16`.
+fn assert_copies_are_legal(listing: &Listing) {
+    for kernel in listing.kernels.iter().filter(|kernel| kernel.name.starts_with("gemv")) {
+        assert!(!disassemble(&["nvdisasm", "-c"], kernel).contains("desc[UR1]"), "{} is miscompiled", kernel.name);
     }
 }
 
