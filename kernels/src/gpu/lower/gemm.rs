@@ -153,13 +153,14 @@ impl Lowering<'_> {
         }
 
         let fills_the_card = row_tiles * splits * (self.rows / WIDE_TILE) >= 2 * self.program.processors;
-        let fits = |tile_tokens| self.fits_matrix_units(formats, tile_tokens);
+        let fits = |tile_tokens| !exact && self.fits_matrix_units(formats, tile_tokens);
         let tile_tokens = match groups {
             Some(groups) => groups.tile_tokens,
             None if fills_the_card && !exact && self.takes_wide_tiles(&formats, false) => WIDE_TILE,
-            None if !exact && !fits(NARROW_TILE) && fits(NARROWEST_TILE) => NARROWEST_TILE,
+            None if !fits(NARROW_TILE) && fits(NARROWEST_TILE) => NARROWEST_TILE,
             None => NARROW_TILE,
         };
+        let on_matrix_units = fits(tile_tokens);
         let grid = [row_tiles, groups.map_or(self.rows.div_ceil(tile_tokens), |groups| groups.tile_count), splits];
         let arguments = GemmArgs {
             input: input.rows,
@@ -193,7 +194,7 @@ impl Lowering<'_> {
             constants.extend([("SPAN", ring.span), ("STAGES", ring.stages), ("SHARED_BYTES", shared)]);
             let blocks = self.program.processors.min(grid.iter().product());
             (&GEMM_WARPGROUP, Launch::new([blocks], 512).whole_processor(shared))
-        } else if !exact && self.fits_matrix_units(formats, tile_tokens) {
+        } else if on_matrix_units {
             (&GEMM_MATRIX, Launch::new(grid, 4 * QUADS).shared(tiles::matrix_bytes(formats, tile_tokens)))
         } else if !exact && self.program.tier.wmma() != 0 {
             (&GEMM_WMMA, Launch::new(grid, 256))

@@ -1,6 +1,7 @@
 //! Products with a decode step's few tokens: how rows are shared out among blocks, and the dense kernel.
 
 use super::program::Weights;
+use super::tiles::pieces_holding;
 use super::{Launch, Lowering};
 use crate::Result;
 use crate::gpu::abi::{Ptr, Rows, Scaling, Sink, device_structs, family};
@@ -108,10 +109,8 @@ impl RowShape {
         let (plain, bytes) = (!weights.format.is_quantized(), weights.format.row_bytes(columns));
         let lanes = if plain { lanes.plain } else { lanes.quantized };
         let (warp_rows, most_rows) = (32 / lanes, THREADS / lanes);
-        // Room for the offset within 16 bytes, and a piece for the copy's barrier and for reads just beyond the end. It is
-        // odd, to spread rows over the banks.
-        let most_skew = 16 - (1 << bytes.trailing_zeros().min(4));
-        let mut pitch = 16 * (((bytes + most_skew).div_ceil(16) + 1) | 1);
+        // One more piece holds the copy's barrier and takes reads just beyond the end. Odd, to spread rows over the banks.
+        let mut pitch = 16 * ((pieces_holding(bytes) + 1) | 1);
         let mut fitting = room / pitch;
         if plain && fitting < rows.min(most_rows / 2) {
             (pitch, fitting) = (0, most_rows);

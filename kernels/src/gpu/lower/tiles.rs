@@ -28,6 +28,12 @@ pub const WHOLE_PROCESSOR_BYTES: usize = 227 << 10;
 /// What `operand_memory` of `platform_hopper.cuh` may skip.
 pub const OPERAND_ALIGNMENT: usize = 1024;
 
+/// Aligned pieces of 16 bytes that hold a run of this length, which begins at any multiple of it.
+pub fn pieces_holding(bytes: usize) -> usize {
+    let most_skew = 16 - (1 << bytes.trailing_zeros().min(4));
+    (bytes + most_skew).div_ceil(16)
+}
+
 /// `Slab::PITCH` of `gemm_matrix.cu`.
 fn pitch(format: Format) -> usize {
     let aligned = format.block_bytes().is_multiple_of(16) || !format.is_quantized();
@@ -67,8 +73,7 @@ impl Ring {
 
     /// `PairRing::PIECES`.
     fn pieces(self, format: Format) -> usize {
-        let bytes = format.row_bytes(self.span * STEP);
-        (bytes + 16 - (1 << bytes.trailing_zeros().min(4))).div_ceil(16)
+        pieces_holding(format.row_bytes(self.span * STEP))
     }
 
     /// `Pipeline`, with room to align it.
