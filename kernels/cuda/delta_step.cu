@@ -1,4 +1,4 @@
-// A gated delta net for a decode step, token by token. The block of a sequence's first row does all its rows.
+// A gated delta net for a few rows, token by token. The block of a sequence's first row does all its rows.
 // Eight lanes hold two rows of the state. Constants: WIDTH, TAPS.
 //
 // Rows after the first may be taken back, so their updates go to a trail, and the stored state stops at the first. The
@@ -61,11 +61,12 @@ KERNEL(4 * WIDTH, 1) delta_step(ARGUMENTS(DeltaArgs)) {
     start_next_kernel();
     int head = blockIdx.x, first_row = blockIdx.y, pair = thread_id() / 8, role = warp_id() % 4, part = min(role, 2);
     StepRow first = args.steps[first_row];
-    if (first.earlier > 0) return await_inputs();
-    bool follows = first_row + lane_id() < args.rows && args.steps[first_row + lane_id()].earlier == lane_id();
+    // The state is from an earlier step, and can be fetched ahead, unless these are the last rows of a chunk.
+    if (first.earlier > 0) await_inputs();
+    if (first.earlier > 0 && first_row > 0) return;
+    bool follows = first_row + lane_id() < args.rows && args.steps[first_row + lane_id()].earlier == first.earlier + lane_id();
     int rows = __popc(ballot(follows));
 
-    // The state is from an earlier step, so it can be fetched ahead.
     HeadState state(args, first.sequence, head);
     state.load(first.position);
     int source_head = part * args.key_heads + (part < 2 ? head % args.key_heads : head);

@@ -4,7 +4,7 @@ use anyhow::{Context, Result, ensure};
 use strata_engine::chat::{Chat, Conversation, Message, Role};
 use strata_engine::model::Blueprint;
 use strata_engine::weights;
-use strata_kernels::backend::{Backend, Chunk, Device, KvType, Limits, PAGE_TOKENS, Route, Row, Sampling};
+use strata_kernels::backend::{Backend, Chunk, Device, KvType, Limits, PAGE_TOKENS, Row, Sampling};
 use strata_kernels::cpu::Cpu;
 use strata_kernels::network::{Buffer, Network, Op, Output, Project};
 
@@ -108,7 +108,7 @@ fn converse(chat: &Chat, backend: &mut dyn Backend, probes: &Probes, questions: 
         conversation.messages.push(Message::new(Role::User, question));
         let tokens = tokenizer.encode(&chat.prompt(&conversation, &now)?.text, false);
         let start = read.iter().zip(&tokens).take_while(|(old, new)| old == new).count();
-        backend.prompt(&Chunk { sequence: 0, start, tokens: &tokens[start..], route: Route::default() })?;
+        backend.prompt(&Chunk::new(start, &tokens[start..]))?;
         let prompt = (0..tokens.len() - start).map(|row| probes.read(backend, row)).collect::<Result<Vec<_>>>()?;
         let (mut token, mut reply, mut text) = (backend.head(prompt.len() - 1, &greedy)?[0], Vec::new(), Vec::new());
         read = tokens;

@@ -171,7 +171,7 @@ fn measure(
         let (begun, table_begun) = (Instant::now(), model.ngram_time());
         let mut start = 0;
         for length in &chunks {
-            model.prompt(&Chunk { sequence: 0, start, tokens: &tokens[start..start + length], route })?;
+            model.prompt(&Chunk { route, ..Chunk::new(start, &tokens[start..start + length]) })?;
             start += length;
         }
         model.head(chunks[chunks.len() - 1] - 1, &greedy[..1])?;

@@ -25,12 +25,7 @@ impl Forcing<'_> {
         model.map_all_pages()?;
         let mut start = 0;
         for length in self.chunks {
-            model.prompt(&Chunk {
-                sequence: 0,
-                start,
-                tokens: &self.tokens[start..start + length],
-                route: self.route,
-            })?;
+            model.prompt(&Chunk { route: self.route, ..Chunk::new(start, &self.tokens[start..start + length]) })?;
             let end = self.scored.end.min(start + length);
             for first in (self.scored.start.max(start)..end).step_by(MAX_DECODE_ROWS) {
                 let rows = MAX_DECODE_ROWS.min(end - first);

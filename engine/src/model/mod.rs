@@ -11,7 +11,9 @@ use std::ops::Range;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use strata_kernels::backend::{Backend, Chunk, Description, Device, Fill, Footprint, Limits, Row, Sampling, Traffic};
+use strata_kernels::backend::{
+    Backend, Checkpoint, Chunk, Description, Device, Fill, Footprint, Limits, Row, Sampling, Traffic,
+};
 use strata_kernels::network::Buffer;
 
 use crate::memory::{self, Plan};
@@ -103,12 +105,15 @@ impl Model {
     }
 
     pub fn prompt(&mut self, chunk: &Chunk) -> Result<()> {
-        let row = |(position, &token)| Row { sequence: chunk.sequence, position, token };
-        let rows = (chunk.start..).zip(chunk.tokens).map(row);
-        self.with_ngrams(rows, |backend, embeddings| match embeddings {
+        self.with_ngrams(&chunk.rows(), |backend, embeddings| match embeddings {
             Some((buffer, length, fill)) => backend.fill_and_prompt(buffer, length, fill, chunk),
             None => backend.prompt(chunk),
-        })
+        })?;
+        if let Some(Checkpoint { slot, tail }) = chunk.checkpoint {
+            self.histories[slot] = self.histories[chunk.sequence];
+            self.histories[slot].pop(tail);
+        }
+        Ok(())
     }
 
     pub fn head(&mut self, first_row: usize, samplings: &[Sampling]) -> Result<Vec<u32>> {
@@ -116,7 +121,7 @@ impl Model {
     }
 
     pub fn decode(&mut self, rows: &[Row], samplings: &[Sampling]) -> Result<Vec<u32>> {
-        self.with_ngrams(rows.iter().copied(), |backend, embeddings| {
+        self.with_ngrams(rows, |backend, embeddings| {
             embeddings.map_or(Ok(()), |(buffer, length, fill)| backend.fill(buffer, length, fill))?;
             backend.decode(rows, samplings)
         })
@@ -164,7 +169,7 @@ impl Model {
     /// Gives a step what [`Backend::fill`] takes for its rows' n-gram embeddings. The histories move only if it succeeds.
     fn with_ngrams<T>(
         &mut self,
-        rows: impl Iterator<Item = Row>,
+        rows: &[Row],
         step: impl FnOnce(&mut dyn Backend, Option<(Buffer, usize, Fill)>) -> strata_kernels::Result<T>,
     ) -> Result<T> {
         let Some(table) = &mut self.ngram_table else { return Ok(step(&mut *self.backend, None)?) };

@@ -57,14 +57,9 @@ fn read_completion(mut fields: Fields, engine: &Engine) -> Result<Request> {
     let prompt = parameters::prompt(&mut fields, engine)?;
     let logprobs = fields.whole("logprobs", 0..=MOST_ALTERNATIVES)?.map(|count| count as usize);
     let (generation, delivery) = parameters::read(fields, engine)?;
-    let rewritten_tail = if engine.facts.recurrent && generation.reuse_cache { text_tail(prompt.len()) } else { 0 };
+    // No template tells how much of a text prompt its client will rewrite.
+    let rewritten_tail = if engine.facts.recurrent && generation.reuse_cache { MAX_DECODE_ROWS } else { 0 };
     Ok(Request { prompt, generation: Generation { logprobs, rewritten_tail, ..generation }, delivery, parser: None })
-}
-
-/// No template tells how much of a text prompt its client will rewrite. Four tokens cover Qwen's empty reasoning block.
-/// A long prompt has more to lose and hardly notices a wider pass, and one that fits a pass then needs no chunk.
-fn text_tail(prompt_tokens: usize) -> usize {
-    if (MAX_DECODE_ROWS + 1..8192).contains(&prompt_tokens) { 4 } else { MAX_DECODE_ROWS }
 }
 
 async fn answer(
@@ -122,14 +117,4 @@ fn streamed(events: UnboundedReceiver<Event>, writer: Writer) -> Response {
     let events =
         batches.flat_map(stream::iter).map(|data: String| Ok::<_, Infallible>(sse::Event::default().data(data)));
     Sse::new(events).keep_alive(KeepAlive::default()).into_response()
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_long_or_tiny_text_prompt_has_a_whole_pass_as_its_tail() {
-        assert_eq!([8, 9, 8191, 8192].map(text_tail), [8, 4, 4, 8]);
-    }
 }

@@ -141,7 +141,7 @@ pub struct Summary {
     /// The sizes of the chunks that were read.
     pub chunks: Vec<usize>,
     pub route: Route,
-    /// Tokens of the prompt that ran as a decode pass, after a checkpoint.
+    /// Tokens of the prompt that follow its checkpoint.
     pub checkpoint_tail: usize,
     /// From leaving the queue to the first token.
     pub prompt_time: Duration,

@@ -7,7 +7,7 @@ use std::sync::{Arc, mpsc};
 use std::time::Instant;
 
 use anyhow::Result;
-use strata_kernels::backend::{Chunk, MAX_DECODE_ROWS, Row, Sampling, Traffic};
+use strata_kernels::backend::{Checkpoint, Chunk, MAX_DECODE_ROWS, Row, Sampling, Traffic};
 
 use super::cache::{Cache, Resume};
 use super::drafts::Drafter;
@@ -206,28 +206,31 @@ impl Runner {
         Ok(())
     }
 
+    /// The slot for the sequence's state at `position`, if it should be kept.
+    fn checkpoint_slot(&mut self, sequence: &mut Sequence, position: usize) -> Option<usize> {
+        let Output::Reply(reply) = &sequence.output else { return None };
+        let anchors = reply.answers_user && position <= sequence.stable;
+        self.cache.checkpoint(&mut sequence.holding, position, anchors)
+    }
+
     fn checkpoint(&mut self, sequence: &mut Sequence) -> Result<()> {
-        let Output::Reply(reply) = &sequence.output else { return Ok(()) };
-        let anchors = reply.answers_user && sequence.read <= sequence.stable;
-        if let Some(slot) = self.cache.checkpoint(&mut sequence.holding, sequence.read, anchors) {
-            self.model.copy_state(sequence.slot, slot)?;
-        }
-        Ok(())
+        let slot = self.checkpoint_slot(sequence, sequence.read);
+        slot.map_or(Ok(()), |slot| self.model.copy_state(sequence.slot, slot))
     }
 
     fn read_chunk(&mut self, sequence: &mut Sequence) -> Result<()> {
         let Some(size) = sequence.chunks.pop_front() else { return self.score_step(sequence) };
         let Summary { prompt_tokens, checkpoint_tail, route, .. } = sequence.summary;
-        let (start, last) = (sequence.read, sequence.chunks.is_empty());
-        let end = (start + size).min(prompt_tokens - checkpoint_tail);
+        let (start, tail_start, last) = (sequence.read, prompt_tokens - checkpoint_tail, sequence.chunks.is_empty());
+        // What lies wholly in the tail waits for `pick_first_token`.
+        let end = if start < tail_start { start + size } else { start };
         self.make_room(sequence, if last { prompt_tokens } else { end })?;
         if start < end {
-            self.model.prompt(&Chunk {
-                sequence: sequence.slot,
-                start,
-                tokens: &sequence.tokens[start..end],
-                route,
-            })?;
+            let reaches_tail = checkpoint_tail > 0 && tail_start <= end;
+            let slot = reaches_tail.then(|| self.checkpoint_slot(sequence, tail_start)).flatten();
+            let checkpoint = slot.map(|slot| Checkpoint { slot, tail: end - tail_start });
+            let tokens = &sequence.tokens[start..end];
+            self.model.prompt(&Chunk { sequence: sequence.slot, start, tokens, route, checkpoint })?;
         }
         sequence.read = end;
         sequence.summary.chunks.push(size);
@@ -273,24 +276,27 @@ impl Runner {
         Ok(())
     }
 
-    /// A tail after the checkpoint runs as one decode pass, which costs far less than one more chunk.
+    /// What no chunk has read of the tail runs as one decode pass, which costs far less than one more chunk.
     fn pick_first_token(&mut self, sequence: &mut Sequence, chunk_rows: usize, sampling: Sampling) -> Result<()> {
         let row = |position| Row { sequence: sequence.slot, position, token: sequence.tokens[position] };
-        let tail: Vec<Row> = (sequence.read..sequence.tokens.len()).map(row).collect();
-        let mut picks = if tail.is_empty() {
+        let unread: Vec<Row> = (sequence.read..sequence.tokens.len()).map(row).collect();
+        let tail = sequence.summary.checkpoint_tail;
+        let mut picks = if unread.is_empty() {
             self.model.head(chunk_rows - 1, &[sampling])?
         } else {
-            self.checkpoint(sequence)?;
-            let mut samplings = vec![Sampling::GREEDY; tail.len() - 1];
+            if unread.len() == tail {
+                self.checkpoint(sequence)?;
+            }
+            let mut samplings = vec![Sampling::GREEDY; unread.len() - 1];
             samplings.push(sampling);
-            self.model.decode(&tail, &samplings)?
+            self.model.decode(&unread, &samplings)?
         };
         let row = picks.len() - 1;
         let logits = sequence.wants_logprobs().then(|| self.model.logits(row..row + 1)).transpose()?;
         sequence.read = sequence.tokens.len();
         sequence.steer(sequence.read - 1, &mut picks[row..], |_| self.model.logits(row..row + 1))?;
         sequence.emit(picks[row], logits.as_deref(), &self.tokenizer);
-        if tail.is_empty() { self.checkpoint(sequence) } else { Ok(()) }
+        if tail == 0 { self.checkpoint(sequence) } else { Ok(()) }
     }
 
     fn decode(&mut self, running: &mut [Sequence]) -> Result<()> {

@@ -115,18 +115,20 @@ fn a_branch_leaves_the_conversation_that_it_came_from_intact() {
 
 #[test]
 fn a_recurrent_model_goes_on_from_before_a_rewritten_reply() {
-    let mut rig = Rig::new("qwen4exp", &[]);
-    let rewriting = || Generation { rewritten_tail: 4, ..generation(6) };
-    // The tail starts in the chunk before the last.
-    let first = rig.ask(&prompt(1, 130), rewriting());
-    assert_eq!((first.summary().checkpoint_tail, &first.summary().chunks[..]), (4, &[128, 2][..]));
-    let again = rig.ask(&prompt(1, 130), rewriting());
-    let next = [prompt(1, 126), vec![256; 30]].concat();
-    let second = rig.ask(&next, rewriting());
-    assert_eq!([again.summary().cached_tokens, second.summary().cached_tokens], [126, 126]);
-    again.assert_equals(&first);
-    first.assert_equals(&rig.ask(&prompt(1, 130), cold(generation(6))));
-    second.assert_equals(&rig.ask(&next, cold(generation(6))));
+    // The tail lies within a chunk, across two, and in the last one alone.
+    for (length, chunks) in [(128, &[128][..]), (130, &[128, 2]), (132, &[128, 4])] {
+        let mut rig = Rig::new("qwen4exp", &[]);
+        let rewriting = || Generation { rewritten_tail: 4, ..generation(6) };
+        let first = rig.ask(&prompt(1, length), rewriting());
+        assert_eq!((first.summary().checkpoint_tail, &first.summary().chunks[..]), (4, chunks));
+        let again = rig.ask(&prompt(1, length), rewriting());
+        let next = [prompt(1, length - 4), vec![256; 30]].concat();
+        let second = rig.ask(&next, rewriting());
+        assert_eq!([again.summary().cached_tokens, second.summary().cached_tokens], [length - 4; 2]);
+        again.assert_equals(&first);
+        first.assert_equals(&rig.ask(&prompt(1, length), cold(generation(6))));
+        second.assert_equals(&rig.ask(&next, cold(generation(6))));
+    }
 }
 
 #[test]

@@ -121,7 +121,8 @@ impl Operation {
         source.iter_mut().for_each(|value| *value *= (inputs as f32).sqrt());
 
         backend.write(SOURCE, &source)?;
-        let chunk = Chunk { sequence: 0, start: 0, tokens: &vec![0; tokens], route };
+        let zeros = vec![0; tokens];
+        let chunk = Chunk { route, ..Chunk::new(0, &zeros) };
         backend.prompt(&chunk)?;
         let (mut ms, mut results) = (Vec::new(), Outputs::default());
         while ms.len() < 3 || (ms.len() < 25 && ms.iter().sum::<f64>() < budget.as_secs_f64() * 1e3) {

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::{Adjustment, Chunk, Limits, MAX_DECODE_ROWS, PAGE_TOKENS, Row, Sampling, runs};
+use super::{Adjustment, Checkpoint, Chunk, Limits, MAX_DECODE_ROWS, PAGE_TOKENS, Row, Sampling, runs};
 use crate::network::{Buffer, Network, Op};
 use crate::{Error, Result};
 
@@ -124,11 +124,17 @@ impl Ledger {
         Ok(self.widths[index])
     }
 
-    pub fn prompt(&mut self, &Chunk { sequence, start, tokens, .. }: &Chunk) -> Result<()> {
+    pub fn prompt(&mut self, &Chunk { sequence, start, tokens, checkpoint, .. }: &Chunk) -> Result<()> {
         let (count, most) = (tokens.len(), self.limits.chunk);
         require!((1..=most).contains(&count), "a chunk has {count} tokens, where it may have 1 to {most}");
         self.check_run(sequence, start, count)?;
         tokens.iter().try_for_each(|&token| self.check_token(token))?;
+        if let Some(Checkpoint { slot, tail }) = checkpoint {
+            let (slots, longest) = (self.limits.sequences..self.reached.len(), MAX_DECODE_ROWS.min(count - 1));
+            require!(slots.contains(&slot), "checkpoints have the state slots {slots:?}, so not {slot}");
+            require!(tail <= longest, "{tail} tokens follow a chunk's checkpoint, where at most {longest} may");
+            self.move_to(slot, start + count - tail, 0);
+        }
         self.move_to(sequence, start + count, 0);
         self.last_chunk = count;
         Ok(())
@@ -279,7 +285,7 @@ mod tests {
     }
 
     fn prompt(ledger: &mut Ledger, start: usize, tokens: &[u32]) -> Result<()> {
-        ledger.prompt(&Chunk { sequence: 0, start, tokens, route: Default::default() })
+        ledger.prompt(&Chunk::new(start, tokens))
     }
 
     #[test]

@@ -37,7 +37,7 @@ pub struct Limits {
     pub chunk: usize,
     /// Sequences that can run. They are also state slots `0..sequences`.
     pub sequences: usize,
-    /// Further state slots, which only [`Backend::copy_state`] touches.
+    /// Further state slots, which only [`Backend::copy_state`] and a [`Checkpoint`] touch.
     pub checkpoints: usize,
     /// KV pages, shared by all sequences.
     pub pages: usize,
@@ -110,6 +110,32 @@ pub struct Chunk<'a> {
     pub start: usize,
     pub tokens: &'a [u32],
     pub route: Route,
+    pub checkpoint: Option<Checkpoint>,
+}
+
+impl<'a> Chunk<'a> {
+    /// Of sequence 0, on the default route.
+    pub fn new(start: usize, tokens: &'a [u32]) -> Chunk<'a> {
+        Chunk { sequence: 0, start, tokens, route: Route::default(), checkpoint: None }
+    }
+
+    /// Its tokens after the checkpoint.
+    pub fn tail(&self) -> usize {
+        self.checkpoint.map_or(0, |checkpoint| checkpoint.tail)
+    }
+
+    pub fn rows(&self) -> Vec<Row> {
+        let row = |(&token, position)| Row { sequence: self.sequence, position, token };
+        self.tokens.iter().zip(self.start..).map(row).collect()
+    }
+}
+
+/// A [`Backend::copy_state`] from within a chunk.
+#[derive(Clone, Copy, Debug)]
+pub struct Checkpoint {
+    pub slot: usize,
+    /// The chunk's tokens that follow it: at most [`MAX_DECODE_ROWS`], and not all.
+    pub tail: usize,
 }
 
 /// One token of a decode step. Rows of one sequence are adjacent and have consecutive positions.

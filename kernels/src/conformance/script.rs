@@ -1,6 +1,6 @@
 //! The calls that a case makes.
 
-use crate::backend::{KvType, Limits, PAGE_TOKENS, Route, Sampling};
+use crate::backend::{Checkpoint, Chunk, KvType, Limits, PAGE_TOKENS, Route, Sampling};
 
 const SEQUENCES: usize = 8;
 
@@ -18,6 +18,7 @@ pub enum Call {
         start: usize,
         count: usize,
         route: Route,
+        checkpoint: Option<Checkpoint>,
     },
     Head {
         first_row: usize,
@@ -49,6 +50,15 @@ pub enum Call {
 }
 
 impl Call {
+    pub fn prompt(sequence: usize, start: usize, count: usize) -> Call {
+        Call::Prompt { sequence, start, count, route: Route::default(), checkpoint: None }
+    }
+
+    pub fn chunk<'a>(&self, tokens: &'a [u32]) -> Option<Chunk<'a>> {
+        let &Call::Prompt { sequence, start, route, checkpoint, .. } = self else { return None };
+        Some(Chunk { sequence, start, tokens, route, checkpoint })
+    }
+
     /// The sequence and position of each row that the body runs on.
     pub fn rows(&self) -> Vec<(usize, usize)> {
         match self {
@@ -86,12 +96,16 @@ impl Script {
         Script { kv, ..self }
     }
 
-    pub fn prompt(mut self, sequence: usize, chunks: &[usize]) -> Script {
-        for &count in chunks {
-            let start = self.advance(sequence, count);
-            self.calls.push(Call::Prompt { sequence, start, count, route: self.route });
+    pub fn prompt(self, sequence: usize, chunks: &[usize]) -> Script {
+        chunks.iter().fold(self, |script, &count| script.chunk(sequence, count, None))
+    }
+
+    pub fn chunk(mut self, sequence: usize, count: usize, checkpoint: Option<Checkpoint>) -> Script {
+        let (start, route) = (self.advance(sequence, count), self.route);
+        if let Some(Checkpoint { slot, tail }) = checkpoint {
+            self.positions[slot] = start + count - tail;
         }
-        self
+        self.call(Call::Prompt { sequence, start, count, route, checkpoint })
     }
 
     pub fn head(self, first_row: usize, samplings: Vec<Sampling>) -> Script {
@@ -212,13 +226,24 @@ pub fn batches() -> Script {
     steps.into_iter().fold(prompts, Script::decode)
 }
 
-/// Goes back to checkpoints that were taken after a prompt and after a step, then starts over.
+/// Goes back to checkpoints that were taken after a prompt, after a step and within chunks, and starts over.
 pub fn checkpoints() -> Script {
     let [first, second] = CHECKPOINTS;
     let script = Script::new().prompt(0, &[41]).copy_state(0, first).prompt(0, &[9]).decode(&[0]).copy_state(0, second);
     let script = script.decode(&[0, 0, 0]).copy_state(second, 0).decode(&[0, 0]).prompt(0, &[30]);
     let script = script.copy_state(first, 0).prompt(0, &[14]).copy_state(first, 0).decode(&[0]).prompt(0, &[7]);
-    script.rewind(0, 0).prompt(0, &[2, 35]).rewind(0, 0).decode(&[0, 0]).decode(&[0])
+    let script = script.rewind(0, 0).prompt(0, &[2, 35]).rewind(0, 0).decode(&[0, 0]).decode(&[0]).rewind(0, 0);
+    // Each tail is followed by one kind of call, and each checkpoint by the other.
+    let within = |slot, tail| Some(Checkpoint { slot, tail });
+    let script = script.chunk(0, 27, within(first, 8)).decode(&[0, 0]).chunk(0, 3, within(second, 2)).prompt(0, &[2]);
+    let script = script.copy_state(second, 0).decode(&[0]).copy_state(first, 0).chunk(0, 3, within(first, 1));
+    script
+        .chunk(0, 2, within(second, 0))
+        .decode(&[0])
+        .copy_state(second, 0)
+        .decode(&[0])
+        .copy_state(first, 0)
+        .decode(&[0])
 }
 
 /// A second sequence parts from the first inside a page and inside a block, and both go on.

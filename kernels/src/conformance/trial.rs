@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use super::script::Call;
-use crate::backend::{Backend, Chunk, Device, Limits, Row, Sampling};
+use crate::backend::{Backend, Device, Limits, Row, Sampling};
 use crate::network::{Buffer, Network};
 use crate::{Error, Result, reference};
 
@@ -101,14 +101,14 @@ fn feed_and_make(
     tokens: &[u32],
 ) -> Result<Vec<u32>> {
     let mut write = |(buffer, values): &(Buffer, Vec<f32>)| backend.write(*buffer, values);
-    let (&Call::Prompt { sequence, start, route, .. }, [others @ .., (buffer, values)]) = (call, inputs) else {
+    let (Some(chunk), [others @ .., (buffer, values)]) = (call.chunk(tokens), inputs) else {
         inputs.iter().try_for_each(&mut write)?;
         return make(backend, call, tokens);
     };
     others.iter().try_for_each(write)?;
     let width = values.len() / tokens.len();
     let mut fill = |first: usize, run: &mut [f32]| run.copy_from_slice(&values[first * width..][..run.len()]);
-    backend.fill_and_prompt(*buffer, values.len(), &mut fill, &Chunk { sequence, start, tokens, route })?;
+    backend.fill_and_prompt(*buffer, values.len(), &mut fill, &chunk)?;
     Ok(Vec::new())
 }
 
@@ -118,7 +118,7 @@ fn make(backend: &mut dyn Backend, call: &Call, tokens: &[u32]) -> Result<Vec<u3
     let rows: Vec<Row> = call.rows().into_iter().zip(tokens).map(row).collect();
     match *call {
         Call::MapPages { sequence, ref pages } => backend.map_pages(sequence, pages)?,
-        Call::Prompt { sequence, start, route, .. } => backend.prompt(&Chunk { sequence, start, tokens, route })?,
+        Call::Prompt { .. } => backend.prompt(&call.chunk(tokens).expect("it is a prompt"))?,
         Call::Head { first_row, ref samplings } => return backend.head(first_row, samplings),
         Call::Decode { ref samplings, .. } => return backend.decode(&rows, samplings),
         Call::Draft { ref samplings, .. } => return backend.draft(&rows, samplings),

@@ -63,11 +63,32 @@ impl Loaded {
         })
     }
 
+    /// An operation with state stops at the checkpoint, and then takes the tail. The others take all rows at once.
+    fn run_chunk(&mut self, chunk: &Chunk) {
+        let Loaded { pool, buffers, ledger, input, workspace, .. } = self;
+        let (rows, route) = (chunk.rows(), chunk.route);
+        let (end, split) = (rows.len(), rows.len() - chunk.tail());
+        for (op, state) in self.network.body.iter().zip(&mut self.states) {
+            let mut run_rows = |range: Range<usize>, state: &mut State| {
+                buffers.select_rows(range.clone());
+                run(op, state, &mut Step { pool, rows: &rows[range], route, buffers, ledger, input }, workspace);
+            };
+            let stop = if state.slots().is_some() { split } else { end };
+            run_rows(0..stop, state);
+            if let Some((checkpoint, slots)) = chunk.checkpoint.zip(state.slots()) {
+                slots.copy(chunk.sequence, checkpoint.slot);
+            }
+            if stop < end {
+                run_rows(stop..end, state);
+            }
+        }
+    }
+
     /// The sequences in `trailed` may take rows back afterwards.
-    fn run_body(&mut self, rows: &[Row], route: Route, trailed: &[usize]) {
+    fn run_decode(&mut self, rows: &[Row], trailed: &[usize]) {
         let Loaded { pool, buffers, ledger, input, .. } = self;
         buffers.select_rows(0..rows.len());
-        let mut step = Step { pool, rows, route, buffers, ledger, input };
+        let mut step = Step { pool, rows, route: DECODE, buffers, ledger, input };
         for (place, (op, state)) in self.network.body.iter().zip(&mut self.states).enumerate() {
             if let Some(slots) = state.slots() {
                 for &sequence in trailed {
@@ -81,7 +102,7 @@ impl Loaded {
 
     fn run_head(&mut self, first_row: usize, samplings: &[Sampling]) -> Vec<u32> {
         let Loaded { pool, buffers, ledger, input, network, .. } = self;
-        buffers.select_rows(first_row..first_row + samplings.len());
+        buffers.select_for_head(first_row..first_row + samplings.len());
         let mut step = Step { pool, rows: &[], route: DECODE, buffers, ledger, input };
         for op in &network.head {
             run(op, &mut State::None, &mut step, &mut self.workspace);
@@ -160,9 +181,7 @@ impl Backend for Loaded {
 
     fn prompt(&mut self, chunk: &Chunk) -> Result<()> {
         self.ledger.prompt(chunk)?;
-        let row = |(&token, position)| Row { sequence: chunk.sequence, position, token };
-        let rows: Vec<Row> = chunk.tokens.iter().zip(chunk.start..).map(row).collect();
-        self.run_body(&rows, chunk.route, &[]);
+        self.run_chunk(chunk);
         Ok(())
     }
 
@@ -181,7 +200,7 @@ impl Backend for Loaded {
             }
             first_row += run.len();
         }
-        self.run_body(rows, DECODE, &trailed);
+        self.run_decode(rows, &trailed);
         Ok(self.run_head(0, samplings))
     }
 

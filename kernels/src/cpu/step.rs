@@ -44,8 +44,10 @@ pub(super) struct Buffers {
     widths: Vec<usize>,
     values: Vec<Aligned<f32>>,
     residual: Buffer,
-    /// The step's rows of the residual. Those of other buffers begin at 0.
+    /// The step's rows of the residual.
     rows: Range<usize>,
+    /// Where those of other buffers begin.
+    first_row: usize,
 }
 
 impl Buffers {
@@ -58,11 +60,16 @@ impl Buffers {
     pub fn new(network: &Network, limits: &Limits) -> Result<Buffers> {
         let values = Buffers::lengths(network, limits).map(|length| Aligned::try_zeroed(length, "a prompt chunk"));
         let values = values.collect::<Result<_>>()?;
-        Ok(Buffers { widths: network.widths.clone(), values, residual: network.residual, rows: 0..0 })
+        Ok(Buffers { widths: network.widths.clone(), values, residual: network.residual, rows: 0..0, first_row: 0 })
     }
 
     pub fn select_rows(&mut self, rows: Range<usize>) {
-        self.rows = rows;
+        (self.first_row, self.rows) = (rows.start, rows);
+    }
+
+    /// The head reads these rows of the residual, and works in the first rows of other buffers.
+    pub fn select_for_head(&mut self, rows: Range<usize>) {
+        (self.first_row, self.rows) = (0, rows);
     }
 
     pub fn rows(&self) -> usize {
@@ -95,7 +102,7 @@ impl Buffers {
     }
 
     fn range(&self, buffer: Buffer) -> Range<usize> {
-        let first = if buffer == self.residual { self.rows.start } else { 0 };
+        let first = if buffer == self.residual { self.rows.start } else { self.first_row };
         first * self.width(buffer)..(first + self.rows()) * self.width(buffer)
     }
 }

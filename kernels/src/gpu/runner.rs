@@ -166,29 +166,41 @@ impl Runner {
 
     fn begin_chunk(&mut self, chunk: &Chunk) -> Result<()> {
         self.ledger.prompt(chunk)?;
-        let &Chunk { sequence, start, tokens, .. } = chunk;
-        self.make_room(tokens.len())?;
-        let row = |(index, &token): (usize, &u32)| step_row(Row { sequence, position: start + index, token }, index);
-        let steps = self.program.steps();
-        self.send(steps, &tokens.iter().enumerate().map(row).collect::<Vec<_>>())?;
-        self.cache.as_mut().map_or(Ok(()), |cache| cache.begin_chunk(tokens.len()))
+        self.send_steps(&chunk.rows())?;
+        self.cache.as_mut().map_or(Ok(()), |cache| cache.begin_chunk(chunk.tokens.len()))
     }
 
-    fn run_body(&mut self, &Chunk { start, tokens, route, .. }: &Chunk, ops: Range<usize>) -> Result<()> {
-        let (pass, tokens, kernels) = (Pass::Prompt { start, route }, tokens.len(), &mut self.kernels);
+    /// State goes by position, and can go back as far as the tail, so a checkpoint is a plain copy after the chunk.
+    fn end_chunk(&mut self, chunk: &Chunk) -> Result<()> {
+        chunk.checkpoint.map_or(Ok(()), |checkpoint| self.copy_slot(chunk.sequence, checkpoint.slot))?;
+        self.driver.synchronize()
+    }
+
+    fn copy_slot(&self, from: usize, to: usize) -> Result<()> {
+        let slot = |kind| if let Kind::State(bytes) = kind { Some(bytes) } else { None };
+        self.program.memory.copy_units(&*self.driver, from, to, slot)
+    }
+
+    fn run_body(&mut self, chunk: &Chunk, ops: Range<usize>) -> Result<()> {
+        let pass = Pass::Prompt { start: chunk.start, route: chunk.route, tail: chunk.tail() };
+        let (tokens, kernels) = (chunk.tokens.len(), &mut self.kernels);
         match &mut self.cache {
             Some(cache) => self.program.lower_part(&mut CachedChunk { kernels, cache, tokens }, pass, tokens, ops),
             None => self.program.lower_part(kernels, pass, tokens, ops),
         }
     }
 
-    /// Sends what a decode or draft step needs to know.
-    fn begin_step(&mut self, rows: &[Row], samplings: &[Sampling]) -> Result<()> {
+    fn send_steps(&mut self, rows: &[Row]) -> Result<()> {
         self.make_room(rows.len())?;
         let step_rows: Vec<_> =
             runs(rows).flat_map(|run| run.iter().enumerate().map(|(index, &row)| step_row(row, index))).collect();
         let steps = self.program.steps();
-        self.send(steps, &step_rows)?;
+        self.send(steps, &step_rows)
+    }
+
+    /// Sends what a decode or draft step needs to know.
+    fn begin_step(&mut self, rows: &[Row], samplings: &[Sampling]) -> Result<()> {
+        self.send_steps(rows)?;
         self.program.forget_halves();
         self.send_samplings(samplings)
     }
@@ -237,7 +249,7 @@ impl Backend for Runner {
     fn prompt(&mut self, chunk: &Chunk) -> Result<()> {
         self.begin_chunk(chunk)?;
         self.run_body(chunk, 0..usize::MAX)?;
-        self.driver.synchronize()
+        self.end_chunk(chunk)
     }
 
     fn fill_and_prompt(&mut self, buffer: Buffer, length: usize, fill: Fill, chunk: &Chunk) -> Result<()> {
@@ -249,7 +261,7 @@ impl Backend for Runner {
         self.run_body(chunk, 0..first_use)?;
         self.send_rows(buffer, count, fill)?;
         self.run_body(chunk, first_use..usize::MAX)?;
-        self.driver.synchronize()
+        self.end_chunk(chunk)
     }
 
     fn head(&mut self, first_row: usize, samplings: &[Sampling]) -> Result<Vec<u32>> {
@@ -287,8 +299,7 @@ impl Backend for Runner {
 
     fn copy_state(&mut self, from: usize, to: usize) -> Result<()> {
         self.ledger.copy_state(from, to)?;
-        let slot = |kind| if let Kind::State(bytes) = kind { Some(bytes) } else { None };
-        self.program.memory.copy_units(&*self.driver, from, to, slot)
+        self.copy_slot(from, to)
     }
 
     fn traffic(&self) -> Option<Traffic> {

@@ -183,9 +183,15 @@ impl Backend for Loaded {
 
     fn prompt(&mut self, chunk: &Chunk) -> Result<()> {
         self.ledger.prompt(chunk)?;
-        let row = |(&token, position)| Row { sequence: chunk.sequence, position, token };
-        let rows: Vec<Row> = chunk.tokens.iter().zip(chunk.start..).map(row).collect();
-        self.run_body(0..self.network.body.len(), &rows, 0, chunk.route);
+        let (body, rows) = (0..self.network.body.len(), chunk.rows());
+        let (front, tail) = rows.split_at(rows.len() - chunk.tail());
+        self.run_body(body.clone(), front, 0, chunk.route);
+        if let Some(checkpoint) = chunk.checkpoint {
+            self.states[checkpoint.slot] = self.states[chunk.sequence].clone();
+        }
+        if !tail.is_empty() {
+            self.run_body(body, tail, front.len(), chunk.route);
+        }
         Ok(())
     }
 

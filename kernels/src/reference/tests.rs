@@ -24,7 +24,7 @@ fn chunks_steps_and_pages_change_no_bit() {
             let mut start = 0;
             for count in chunks {
                 let tokens = &tokens[start..start + count];
-                backend.prompt(&Chunk { sequence, start, tokens, route: Route::default() }).unwrap();
+                backend.prompt(&Chunk { sequence, ..Chunk::new(start, tokens) }).unwrap();
                 backend.head(count - 1, &[Sampling::GREEDY]).unwrap();
                 start += count;
             }
@@ -56,7 +56,7 @@ fn the_f16_route_rounds_and_saturates_before_the_scale() {
     for (f16_products, wanted) in [(false, [4098.0, 2e9, -2e9]), (true, [4096.0, 131_008.0, -131_008.0])] {
         backend.write(input, &[1.0; 256]).unwrap();
         let route = Route { f16_products, fused_experts: false };
-        backend.prompt(&Chunk { sequence: 0, start: 0, tokens: &[0], route }).unwrap();
+        backend.prompt(&Chunk { route, ..Chunk::new(0, &[0]) }).unwrap();
         assert_eq!(backend.read(buffer, 0..1).unwrap()[..3], wanted);
     }
 }

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use strata_engine::model::Model;
 use strata_engine::weights::synth::{self, Synthesis};
 use strata_engine::weights::{Recipe, Tensor, Weights, gguf, layer_of};
-use strata_kernels::backend::{Chunk, Route, Row, Sampling};
+use strata_kernels::backend::{Chunk, Row, Sampling};
 use strata_kernels::quant::Format;
 
 use super::convert::copies;
@@ -56,7 +56,7 @@ fn draft_logits(model: &mut Model, tokens: &[u32]) -> Vec<Vec<f32>> {
         rows.push(draft(model, position));
     }
     let read = tokens.len() - 2;
-    model.prompt(&Chunk { sequence: 0, start: 0, tokens: &tokens[..read], route: Route::default() }).unwrap();
+    model.prompt(&Chunk::new(0, &tokens[..read])).unwrap();
     draft(model, read);
     rows.push(draft(model, read + 1));
     rows

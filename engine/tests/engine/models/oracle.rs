@@ -3,7 +3,7 @@
 use serde::Deserialize;
 use strata_engine::model::forced::Distance;
 use strata_engine::weights::{self, Architecture};
-use strata_kernels::backend::{Chunk, Route, Row, Sampling};
+use strata_kernels::backend::{Chunk, Row, Sampling};
 
 use super::{Checkpoint, distance_from, fixture, load, logits, open};
 
@@ -39,9 +39,9 @@ fn a_checkpoint_brings_back_the_n_gram_history_too() {
     let tokens: Vec<u32> = (500..520).collect();
     let expected = logits(&mut model, &tokens, &[10]).swap_remove(10);
 
-    model.prompt(&Chunk { sequence: 0, start: 0, tokens: &tokens[..10], route: Route::default() }).unwrap();
+    model.prompt(&Chunk::new(0, &tokens[..10])).unwrap();
     model.copy_state(0, 1).unwrap();
-    model.prompt(&Chunk { sequence: 0, start: 10, tokens: &[900, 901, 902], route: Route::default() }).unwrap();
+    model.prompt(&Chunk::new(10, &[900, 901, 902])).unwrap();
     model.copy_state(1, 0).unwrap();
     model.decode(&[Row { sequence: 0, position: 10, token: tokens[10] }], &[Sampling::GREEDY]).unwrap();
     assert!(model.logits(0..1).unwrap() == expected);

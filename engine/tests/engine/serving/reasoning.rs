@@ -52,5 +52,5 @@ fn reasoning_comes_apart_and_its_removal_costs_only_the_reply() {
     assert!(refused.text().unwrap().contains("System message must be at the beginning."));
 
     let text = json!({"prompt": vec![3; 40], "max_tokens": 2});
-    assert_eq!([(); 2].map(|()| server.ask(TEXT, &text)["timings"]["cache_n"].take()), [0, 36]);
+    assert_eq!([(); 2].map(|()| server.ask(TEXT, &text)["timings"]["cache_n"].take()), [0, 32]);
 }

@@ -3,7 +3,7 @@
 
 use super::attention::Layer;
 use super::{Cases, F16_ROUTE, KINDS, streams};
-use crate::backend::{Adjustment, Route, Sampling};
+use crate::backend::{Adjustment, Checkpoint, Route, Sampling};
 use crate::conformance::builder::{Builder, VOCABULARY};
 use crate::conformance::script::{self, CHECKPOINTS, Call, Script};
 use crate::conformance::tolerance;
@@ -52,7 +52,7 @@ pub fn add(cases: &mut Cases) {
     }
     cases.add("model/granite/refusals", |builder| granite(Model::new(builder, Format::F16), refusals(Script::new())));
     cases.add("model/flash_next/refusals", |builder| {
-        let rewind = Call::Prompt { sequence: 1, start: 2, count: 1, route: Route::default() };
+        let rewind = Call::prompt(1, 2, 1);
         flash_next(Model::new(builder, Format::F16), refusals(Script::new().prompt(1, &[3]).refuse(rewind)))
     });
 }
@@ -65,11 +65,20 @@ fn drafts() -> Script {
     let script = script.refuse(Call::Rewind { sequence: 0, count: 1 }).decode(&[0, 0, 0, 2, 2, 2, 2]).reject(2, 3);
     let script = script.refuse(draft(&[(2, 7), (2, 8)])).refuse(draft(&[(2, 8)])).refuse(draft(&[(1, 0)]));
     let script = script.drafts(&[&[0, 2]]).copy_state(0, CHECKPOINTS[0]).prompt(0, &[5]).drafts(&[&[0]]);
-    script.copy_state(CHECKPOINTS[0], 0).drafts(&[&[0], &[0]]).decode(&[0, 2])
+    let script = script.copy_state(CHECKPOINTS[0], 0).drafts(&[&[0], &[0]]).decode(&[0, 2]);
+    let script = script.chunk(2, 11, Some(Checkpoint { slot: CHECKPOINTS[1], tail: 8 })).drafts(&[&[2]]);
+    script.copy_state(CHECKPOINTS[1], 2).drafts(&[&[2]])
 }
 
 fn refusals(script: Script) -> Script {
-    let prompt = |sequence, start, count| Call::Prompt { sequence, start, count, route: Route::default() };
+    let (prompt, route) = (Call::prompt, Route::default());
+    let within = |slot, tail| Call::Prompt {
+        sequence: 0,
+        start: 9,
+        count: 2,
+        route,
+        checkpoint: Some(Checkpoint { slot, tail }),
+    };
     let head = |first_row, sampling| Call::Head { first_row, samplings: vec![sampling] };
     let decode = |rows: &[_]| Call::Decode { rows: rows.to_vec(), samplings: vec![Sampling::GREEDY; rows.len()] };
     let beyond = Adjustment { token: 1000, repeat_penalty: 1.0, offset: 0.0 };
@@ -79,6 +88,9 @@ fn refusals(script: Script) -> Script {
         prompt(0, 0, 10),
         prompt(0, 1 << 20, 1),
         prompt(5, 0, 1),
+        within(1, 1),
+        within(99, 1),
+        within(CHECKPOINTS[0], 2),
         head(9, Sampling::GREEDY),
         head(0, Sampling { temperature: f32::NAN, ..Sampling::GREEDY }),
         head(0, Sampling { adjustments: vec![beyond], ..Sampling::GREEDY }),

@@ -114,6 +114,7 @@ fn add_delta_net(cases: &mut Cases) {
         ("delta_net/checkpoints", [2, 4, 32], script::checkpoints()),
         ("delta_net/forked", [1, 2, 32], script::forked()),
         ("delta_net/rejections", [1, 2, 128], script::rejections()),
+        ("large/delta_net_checkpoints", [16, 48, 128], script::checkpoints()),
         ("large/delta_net", [16, 48, 128], Script::new().prompt(0, &[200, 70]).decodes()),
     ];
     for (name, heads, script) in layers {

@@ -4,8 +4,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use crate::Result;
 use crate::backend::{
-    Backend, Chunk, Description, Device, Footprint, Limits, MAX_DECODE_ROWS, Offload, RUN_AHEAD_POLLS, Route, Row,
-    Sampling,
+    Backend, Chunk, Description, Device, Footprint, Limits, MAX_DECODE_ROWS, Offload, RUN_AHEAD_POLLS, Row, Sampling,
 };
 use crate::conformance::{assert_conforms, assert_same_bits, example};
 use crate::gpu::{CODE_BYTES, Gpu};
@@ -127,7 +126,7 @@ pub fn assert_misses_are_counted_and_become_hits(gpu: &Gpu, run_ahead_polls: Opt
     };
 
     feed(&mut *backend, limits.chunk);
-    backend.prompt(&Chunk { sequence: 0, start: 0, tokens: &vec![0; limits.chunk], route: Route::default() }).unwrap();
+    backend.prompt(&Chunk::new(0, &vec![0; limits.chunk])).unwrap();
     assert_eq!(backend.traffic().unwrap().prompt_bytes, host_bytes as u64);
     let steps = (0..4).map(|position| {
         let before = backend.traffic().unwrap();
@@ -157,7 +156,8 @@ pub fn error_of_a_spoiled_step(gpu: &Gpu, polls: u32, spoil: impl Fn(bool)) -> S
             .map_err(|error| error.to_string())
     };
     // This borrows every slot, so that the step has experts to promote.
-    let chunk = Chunk { sequence: 0, start: 0, tokens: &vec![0; limits.chunk], route: Route::default() };
+    let tokens = vec![0; limits.chunk];
+    let chunk = Chunk::new(0, &tokens);
     feed(&mut *backend, limits.chunk);
     backend.prompt(&chunk).unwrap();
     spoil(true);

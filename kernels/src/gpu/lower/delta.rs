@@ -1,4 +1,4 @@
-//! The gated delta net: token by token in a decode step, and in its chunked form for a prompt.
+//! The gated delta net: token by token in a decode step or a chunk's tail, and in its chunked form for a prompt.
 
 use super::history::{Filter, History, reach};
 use super::tiles::OPERAND_ALIGNMENT;
@@ -20,8 +20,8 @@ family!(WARPGROUP_SCAN = "delta_scan", ["platform_hopper.cuh", "delta.cuh"], { d
 const SPAN: usize = 16;
 const STAGES: usize = 4;
 
-/// Rows of a decode step that may be taken back.
-const TRAIL_ROWS: usize = MAX_DECODE_ROWS - 1;
+/// Rows that may be taken back, as many as a chunk's tail has.
+const TRAIL_ROWS: usize = MAX_DECODE_ROWS;
 const WIDEST_HEAD: usize = 128;
 
 device_structs! {
@@ -32,6 +32,8 @@ device_structs! {
         decays: [f32; TRAIL_ROWS],
         /// The tokens that the state has.
         settled: i32,
+        /// The next trail's keys are read 16 bytes at a time.
+        padding: [i32; 3],
     }
 
     /// T, P and G of `delta_chunks.cu`, for one span and value head.
@@ -66,6 +68,19 @@ device_structs! {
     }
 }
 
+impl DeltaArgs {
+    fn skip(self, rows: usize) -> DeltaArgs {
+        let [inputs, gate, alpha, beta, output] =
+            [self.history.rows, self.gate, self.alpha, self.beta, self.output].map(|buffer| buffer.skip(rows));
+        let (history, steps) = (History { rows: inputs, ..self.history }, self.steps.skip(rows));
+        DeltaArgs { history, gate, alpha, beta, output, steps, rows: self.rows - rows as i32, ..self }
+    }
+}
+
+fn constants(op: &DeltaNet) -> [(&'static str, usize); 2] {
+    [("WIDTH", op.head_width), ("TAPS", op.convolution.taps)]
+}
+
 impl Lowering<'_> {
     pub(super) fn delta_net(&mut self, op: &DeltaNet) -> Result<()> {
         let (qkv, width) = (self.buffer(op.qkv), op.head_width);
@@ -91,18 +106,29 @@ impl Lowering<'_> {
             value_heads: op.value_heads as i32,
             silu_gate: op.gate_activation == Activation::Silu,
         };
-        let constants = [("WIDTH", width), ("TAPS", op.convolution.taps)];
-        if self.is_prompt() {
-            let launch = Launch::new([op.value_heads], 4 * width);
-            self.launch((&DELTA_STEP, "delta_settle"), &constants, launch, &arguments)?;
-            return self.delta_chunks(op, arguments);
+        match self.tail() {
+            _ if !self.is_prompt() => self.delta_step(op, &arguments, self.rows),
+            0 => self.delta_chunks(op, arguments),
+            // The tail must go to the trail, as the rows after a step's first do.
+            tail => {
+                let chunked = self.rows - tail - 1;
+                if chunked > 0 {
+                    self.delta_chunks(op, DeltaArgs { rows: chunked as i32, ..arguments })?;
+                }
+                self.delta_step(op, &arguments.skip(chunked), 1)
+            }
         }
-        let launch = Launch::new([op.value_heads, self.rows], 4 * width);
-        self.launch((&DELTA_STEP, "delta_step"), &constants, launch, &arguments)
+    }
+
+    /// Sequences may begin in the first `starts` rows.
+    fn delta_step(&mut self, op: &DeltaNet, arguments: &DeltaArgs, starts: usize) -> Result<()> {
+        let launch = Launch::new([op.value_heads, starts], 4 * op.head_width);
+        self.launch((&DELTA_STEP, "delta_step"), &constants(op), launch, arguments)
     }
 
     fn delta_chunks(&mut self, op: &DeltaNet, arguments: DeltaArgs) -> Result<()> {
-        let (rows, spans, width) = (self.rows, self.rows.div_ceil(SPAN), op.head_width);
+        let (rows, width) = (arguments.rows as usize, op.head_width);
+        let spans = rows.div_ceil(SPAN);
         require(op.convolution.dilation == 1, || "a delta net that convolves adjacent tokens".into())?;
         let all_heads = 2 * op.key_heads + op.value_heads;
         let arguments = DeltaArgs {
@@ -111,7 +137,8 @@ impl Lowering<'_> {
             reads: self.scratch_for(Lifetime::Delivery, spans * SPAN * op.value_heads * width),
             ..arguments
         };
-        let constants = [("WIDTH", width), ("TAPS", op.convolution.taps)];
+        let (constants, launch) = (constants(op), Launch::new([op.value_heads], 4 * width));
+        self.launch((&DELTA_STEP, "delta_settle"), &constants, launch, &arguments)?;
         let launch = Launch::new([spans, all_heads.div_ceil(8)], 256);
         self.launch((&DELTA_CHUNKS, "delta_convolve"), &constants, launch, &arguments)?;
         let launch = Launch::new([spans, op.key_heads.div_ceil(4)], 128);
@@ -119,7 +146,7 @@ impl Lowering<'_> {
         self.delta_scan(op, &arguments)?;
         let launch = Launch::new([rows, op.value_heads.div_ceil(32)], 256);
         self.launch((&DELTA_CHUNKS, "delta_finish"), &constants, launch, &arguments)?;
-        self.remember(arguments.history, reach(&op.convolution))
+        self.remember_rows(arguments.history, rows.saturating_sub(reach(&op.convolution).max(1))..rows)
     }
 
     fn delta_scan(&mut self, op: &DeltaNet, arguments: &DeltaArgs) -> Result<()> {

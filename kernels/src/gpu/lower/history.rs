@@ -1,5 +1,7 @@
 //! Rings that keep a sequence's last few rows of a buffer, for convolutions and pooling.
 
+use std::ops::Range;
+
 use super::{Launch, Lowering};
 use crate::Result;
 use crate::backend::MAX_DECODE_ROWS;
@@ -37,9 +39,10 @@ pub fn reach(convolution: &Convolution) -> usize {
 }
 
 impl Lowering<'_> {
-    /// The ring also has room for a whole decode step, so one may write it while it still reads.
+    /// The ring also has room for a step's rows, or a chunk's tail and the row before it, so a kernel may write those
+    /// while it still reads.
     pub(super) fn history(&mut self, rows: Rows, reach: usize) -> History {
-        let length = (reach + MAX_DECODE_ROWS).next_power_of_two();
+        let length = (reach + MAX_DECODE_ROWS + 1).next_power_of_two();
         History {
             rows,
             ring: self.program.state("history", self.op, length * rows.width as usize),
@@ -52,9 +55,13 @@ impl Lowering<'_> {
     }
 
     pub(super) fn remember(&mut self, history: History, reach: usize) -> Result<()> {
-        let count = if self.is_prompt() { self.rows.min(reach.max(1)) } else { self.rows };
-        let arguments = RememberArgs { history, steps: self.program.steps(), first_row: (self.rows - count) as i32 };
-        let launch = Launch::new([(history.rows.width as usize).div_ceil(256), count], 256);
+        let first = if self.is_prompt() { self.rows.saturating_sub(reach.max(1) + self.tail()) } else { 0 };
+        self.remember_rows(history, first..self.rows)
+    }
+
+    pub(super) fn remember_rows(&mut self, history: History, rows: Range<usize>) -> Result<()> {
+        let arguments = RememberArgs { history, steps: self.program.steps(), first_row: rows.start as i32 };
+        let launch = Launch::new([(history.rows.width as usize).div_ceil(256), rows.len()], 256);
         self.launch((&REMEMBER, "remember"), &[], launch, &arguments)
     }
 }

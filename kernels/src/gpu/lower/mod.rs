@@ -66,8 +66,8 @@ const FIXED_SHARED_BYTES: usize = 1024;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Pass {
-    /// The body, on a chunk that begins at this position.
-    Prompt { start: usize, route: Route },
+    /// The body, on a chunk that begins at position `start`. The state that it leaves can go back `tail` rows.
+    Prompt { start: usize, route: Route, tail: usize },
     /// The head and the pick, on rows of the last chunk.
     Head { first_row: usize },
     /// The body, the head and the pick. Its launches hold no position, so that they can be captured.
@@ -165,6 +165,10 @@ impl Lowering<'_> {
 
     fn is_prompt(&self) -> bool {
         matches!(self.pass, Pass::Prompt { .. })
+    }
+
+    fn tail(&self) -> usize {
+        if let Pass::Prompt { tail, .. } = self.pass { tail } else { 0 }
     }
 
     fn route(&self) -> Route {

@@ -131,7 +131,7 @@ impl Program {
         prompts.extend([(0, Route::default(), chunk), (0, Route { f16_products: true, fused_experts: false }, 1)]);
         for (start, route, rows) in prompts {
             self.forget_halves();
-            self.lower(variants, Pass::Prompt { start, route }, rows)?;
+            self.lower(variants, Pass::Prompt { start, route, tail: 0 }, rows)?;
         }
         self.forget_halves();
         // The host may touch these even if no kernel does.
