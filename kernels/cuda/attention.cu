@@ -17,6 +17,10 @@ constexpr bool SKIPS_SCALING = MATRIX_TIER && !SINGLE;
 // Weights may reach two to this power before what they are relative to moves, so the outputs are seldom scaled.
 constexpr float HEADROOM = SKIPS_SCALING ? 6.0f : 0.0f;
 
+// The first tile is copied before the step's own keys are written, and those again afterwards. Only asynchronous copies
+// pass by the first-level cache, which could keep the old ones.
+constexpr bool STAGES_EARLY = SINGLE && MATRIX_TIER && !KV_INT8;
+
 DEVICE int keys_per_split(int keys, int splits) { return divide_up(divide_up(keys, splits), KEYS) * KEYS; }
 
 // The cache rows of a tile of keys. With SINGLE each lane holds those of its own keys; else they are consecutive.
@@ -74,6 +78,17 @@ DEVICE void stage_tile(u16* to, const Cache& cache, int side, const Slots& slots
     commit_copies();
 }
 
+// A warp's f16 rows from `first` on.
+DEVICE void stage_again(u16* keys, u16* values, const Cache& cache, const Slots& slots, int first) {
+    _Pragma("unroll 1") for (int key = max(first, 0); key < min(slots.count, KEYS); key++) {
+        u32 slot = shuffle(key < 32 ? slots.own[0] : slots.own[KEYS / 32 - 1], key % 32);
+        UNROLL for (int side = 0; side < 2; side++) {
+            const u16* row = (const u16*)data_of<SPILLS>(cache, side, slot) + (u64)slot * WIDTH;
+            if (lane_id() < PIECES) copy16((side ? values : keys) + place_of<KEYS>(key, 8 * lane_id()), row + 8 * lane_id());
+        }
+    }
+}
+
 KERNEL(THREADS, SINGLE ? 4 : 2) attention(ARGUMENTS(AttentionArgs)) {
     u16* queries = tile_memory();
     u16* keys = queries + tile_values(QUERIES);
@@ -94,18 +109,26 @@ KERNEL(THREADS, SINGLE ? 4 : 2) attention(ARGUMENTS(AttentionArgs)) {
     }
     bool listed = SINGLE && args.selection.blocks;
     if (listed) await_inputs();
+    if (first_key >= end_key) return await_inputs();
     Slots slots = find_slots(args, token, last.sequence, kv_head, first_key, end_key);
-    if (SINGLE && !listed && slots.count > 0) prefetch_tile(args.cache, slots);
-    if (!listed) await_inputs();
-    if (first_key >= end_key) return;
-
-    for (int item = thread_id(); item < QUERIES * PIECES; item += THREADS) {
-        int query = min(first_query + item / PIECES, end_query - 1), column = item % PIECES * 8;
-        u64 head = (u64)token_of(query) * (args.heads - group) + kv_head * group + query;
-        copy16(queries + place_of<QUERIES>(item / PIECES, column), args.queries + head * WIDTH + column);
-    }
+    auto stage_queries = [&] {
+        for (int item = thread_id(); item < QUERIES * PIECES; item += THREADS) {
+            int query = min(first_query + item / PIECES, end_query - 1), column = item % PIECES * 8;
+            u64 head = (u64)token_of(query) * (args.heads - group) + kv_head * group + query;
+            copy16(queries + place_of<QUERIES>(item / PIECES, column), args.queries + head * WIDTH + column);
+        }
+    };
+    bool early = STAGES_EARLY && !listed;
+    if (SINGLE && !STAGES_EARLY && !listed) prefetch_tile(args.cache, slots);
+    if (!early) await_inputs(), stage_queries();
     stage_tile(keys, args.cache, 0, slots);
     stage_tile(values, args.cache, 1, slots);
+    if (early) {
+        await_inputs();
+        await_copies<0>(), sync_warp();
+        stage_again(keys, values, args.cache, slots, last.position - last.earlier - first_key), stage_queries();
+        commit_copies(), await_copies<0>();
+    }
 
     // This lane's query i is row `8 * i + lane / 4` of the warp's.
     int warp_first = first_query + 16 * TILES * warp_id();

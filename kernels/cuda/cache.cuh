@@ -24,37 +24,46 @@ DEVICE int visible_keys(const Selection& selection, int position) {
     return min((position + 1) / selection.block_tokens, selection.budget) * selection.block_tokens + (position + 1) % selection.block_tokens;
 }
 
-// For a whole warp, before its inputs exist.
-template <int VALUES> DEVICE void prefetch_constants(const Scaling& norm, const Rotation& rope) {
-    if (norm.weight && 8 * lane_id() < VALUES) prefetch(norm.weight + 8 * lane_id());
-    if (8 * lane_id() < rope.pairs) prefetch(rope.frequencies + 8 * lane_id());
-}
+// Norms and turns the heads of one position with a whole warp. Lane l has values l, l + 32 and so on.
+// It can be made before their values exist.
+template <int VALUES> struct HeadMap {
+    static constexpr int TURNS = VALUES / 32;
+    float own[TURNS], others[TURNS];  // the factors of a value and of its partner
+    Scaling norm;
+    Rotation rope;
 
-// Norms and turns a head with a whole warp; `raw(i)` gives its values. Lane l gets values l, l + 32 and so on.
-// The first loop has no branch, so that all its loads are in flight at once.
-template <int VALUES, class Raw>
-DEVICE void norm_and_rotate(float (&results)[VALUES / 32], const Scaling& norm, const Rotation& rope, int position, Raw raw) {
-    auto weighted = [&](float value, int index) { return value * (norm.weight ? norm.weight[index] : 1.0f); };
-    float squares = 0.0f;
-    UNROLL for (int turn = 0; turn < VALUES / 32; turn++) {
-        float own = raw(32 * turn + lane_id());
-        squares = fmaf(own, own, squares), results[turn] = weighted(own, 32 * turn + lane_id());
+    DEVICE HeadMap(const Scaling& norm, const Rotation& rope, int position) : norm(norm), rope(rope) {
+        auto weight = [&](int index) { return norm.weight ? norm.weight[index] : 1.0f; };
+        UNROLL for (int turn = 0; turn < TURNS; turn++) own[turn] = weight(32 * turn + lane_id()), others[turn] = 0.0f;
+        UNROLL for (int turn = 0; turn < TURNS; turn++) {
+            int index = 32 * turn + lane_id(), partner = partner_of(index);
+            if (index >= 2 * rope.pairs) break;
+            float angle = __fmul_rn(position, rope.frequencies[rope.neighbours ? index / 2 : min(index, partner)]);
+            // Two terms of 2 pi bring an angle of any position into the range where the fast sine is accurate.
+            float turns = rintf(angle * 0.159154943f);
+            angle = fmaf(turns, 1.74845553e-7f, fmaf(turns, -6.28318548f, angle));
+            own[turn] *= rope.magnitude * __cosf(angle);
+            others[turn] = (partner < index ? rope.magnitude : -rope.magnitude) * weight(partner) * __sinf(angle);
+        }
     }
-    UNROLL for (int turn = 0; turn < VALUES / 32; turn++) {
-        int index = 32 * turn + lane_id();
-        if (index >= 2 * rope.pairs) break;
-        bool second = rope.neighbours ? index % 2 : index >= rope.pairs;
-        int partner = rope.neighbours ? index ^ 1 : second ? index - rope.pairs : index + rope.pairs;
-        float other = weighted(raw(partner), partner), angle = __fmul_rn(position, rope.frequencies[rope.neighbours ? index / 2 : min(index, partner)]);
-        // Two terms of 2 pi bring an angle of any position into the range where the fast sine is accurate.
-        float turns = rintf(angle * 0.159154943f);
-        angle = fmaf(turns, 1.74845553e-7f, fmaf(turns, -6.28318548f, angle));
-        results[turn] = rope.magnitude * fmaf(results[turn], __cosf(angle), (second ? other : -other) * __sinf(angle));
+
+    DEVICE int partner_of(int index) const { return rope.neighbours ? index ^ 1 : index >= rope.pairs ? index - rope.pairs : index + rope.pairs; }
+
+    // `raw(head, i)` gives the values. All their loads are in flight at once.
+    template <int HEADS, class Raw> DEVICE void apply(float (&results)[HEADS][TURNS], Raw raw) const {
+        float partners[HEADS][TURNS];
+        UNROLL for (int i = 0; i < HEADS * TURNS; i++) {
+            int head = i / TURNS, turn = i % TURNS, index = 32 * turn + lane_id();
+            results[head][turn] = raw(head, index), partners[head][turn] = index < 2 * rope.pairs ? raw(head, partner_of(index)) : 0.0f;
+        }
+        UNROLL for (int head = 0; head < HEADS; head++) {
+            float squares = 0.0f;
+            UNROLL for (float value : results[head]) squares = fmaf(value, value, squares);
+            float factor = norm.weight ? inverse_rms(warp_sum(squares), VALUES, norm.epsilon) : 1.0f;
+            UNROLL for (int turn = 0; turn < TURNS; turn++) results[head][turn] = factor * fmaf(results[head][turn], own[turn], partners[head][turn] * others[turn]);
+        }
     }
-    if (!norm.weight) return;
-    float factor = inverse_rms(warp_sum(squares), VALUES, norm.epsilon);
-    UNROLL for (float& result : results) result *= factor;
-}
+};
 
 template <int COUNT> DEVICE void store_head(u16* to, const float (&values)[COUNT]) {
     UNROLL for (int turn = 0; turn < COUNT; turn++) to[32 * turn + lane_id()] = to_finite_half(values[turn]);

@@ -21,6 +21,8 @@ struct Share {
     }
 };
 
+template <int VALUE> struct Constant { static constexpr int value = VALUE; };
+
 // For kernels with nothing to fetch ahead.
 DEVICE void begin_kernel() {
     start_next_kernel();

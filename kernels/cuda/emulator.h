@@ -187,11 +187,16 @@ inline u32 halves_fma(u32 a, u32 b, u32 c) {
     return to_halves(half(0), half(16));
 }
 
+inline u32 twice(u32 pair, bool second) { return (u16)(pair >> 16 * second) * 0x10001u; }
 inline u32 halves_subtract(u32 a, u32 b) { return halves_fma(b, to_halves(-1, -1), a); }
 
 inline int dot4(u32 a, u32 b, int sum) {
     for (int shift = 0; shift < 32; shift += 8) sum += (i8)(a >> shift) * (i8)(b >> shift);
     return sum;
+}
+
+inline u32 dot_bytes(u32 factors, u32 bytes, bool high, u32 sum) {
+    return sum + (factors & 0xFFFF) * (u8)(bytes >> 16 * high) + (factors >> 16) * (u8)(bytes >> (16 * high + 8));
 }
 
 inline float dot2(u32 a, u32 b, float sum) {
@@ -294,6 +299,7 @@ template <bool TRANSPOSED> inline void load_tiles(u32 (&tiles)[4], const void* r
 #if BULK_COPIES
 // ---- platform_hopper.cuh. A warp that waits lets the others run up to their next wait.
 
+inline const u8* kept(const u8* shared) { return shared; }
 inline u32 shared_address(const void* pointer) { return (u32)(u64)pointer; }
 template <int COUNT> inline void raise_registers() {}
 template <int COUNT> inline void lower_registers() {}
@@ -358,8 +364,8 @@ template <int COUNT> inline void start_shared_products(float (&sums)[32][4], con
     for (int i = 0; i < 4; i++) add_sixteen<COUNT>(sums, left_operand(a + 32 * i), rows_of(b + 32 * i));
 }
 
-template <int COUNT> inline void start_products(float (&sums)[16][4], const u32 (&a)[4][4], const u8* b) {
-    for (int i = 0; i < 4; i++) add_sixteen<COUNT>(sums, left_operand(a[i]), rows_of(b + 32 * i));
+template <int COUNT> inline void start_products(float (&sums)[16][4], const u32 (&a)[4][4], const void* b) {
+    for (int i = 0; i < 4; i++) add_sixteen<COUNT>(sums, left_operand(a[i]), rows_of((const u8*)b + 32 * i));
 }
 
 template <class Registers> inline void pin(Registers&) {}
@@ -372,6 +378,7 @@ template <int ROWS> struct Operand {
 
     explicit Operand(const u16* first) : first(first) {}
     Operand at(int row, int column) const { return Operand(first + operand_place<ROWS>(row, column)); }
+    Operand run(u32 index) const { return at(0, 64 * index); }
     operator const void*() const { return first; }
 };
 

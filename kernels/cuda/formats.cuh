@@ -8,7 +8,6 @@ struct Group {
     u32 codes[8];
     float scale[2];
     float minimum[2];
-    u32 signs;  // only from `unpack_loosely`
 };
 
 DEVICE constexpr bool is_plain(int format) { return block_values(format) == 1; }
@@ -40,8 +39,16 @@ template <int ALIGNMENT, int COUNT> DEVICE void load_words(u32 (&words)[COUNT], 
             uint4 four = *(const uint4*)(at + 4 * i);
             words[i] = four.x, words[i + 1] = four.y, words[i + 2] = four.z, words[i + 3] = four.w;
         }
+    } else if constexpr (ALIGNMENT >= 8 && COUNT == 2) {
+        uint2 two = *(const uint2*)at;
+        words[0] = two.x, words[1] = two.y;
     } else if constexpr (ALIGNMENT >= 4) {
         UNROLL for (int i = 0; i < COUNT; i++) words[i] = ((const u32*)at)[i];
+#if WARPGROUPS
+    } else if constexpr (ALIGNMENT == 2 && COUNT <= 2) {
+        // This needs no arithmetic on the address. Only `gemm_warpgroup` is faster for it.
+        UNROLL for (int i = 0; i < COUNT; i++) words[i] = load_u16(at + 4 * i) + (load_u16(at + 4 * i + 2) << 16);
+#endif
     } else {
         u32 skew = (u32)(u64)at & 3;
         const u32* aligned = (const u32*)(at - skew);
@@ -87,16 +94,9 @@ DEVICE u32 complete_signs(u32 sevens) {
     return sevens | ((parity ^ parity << 1) & 128 * EACH_BYTE);
 }
 
-// Byte i of `low`, under byte i of `high`.
-DEVICE u32 join_bytes(u32 low, u32 high, int i) {
-    u32 two = pick_bytes(low, high, i < 2 ? 0x5140 : 0x7362);
-    return i % 2 ? two >> 16 : two & 0xFFFF;
-}
-
-// The eight values of a point, each one of the three low bytes of `levels`.
-template <int FORMAT> DEVICE void set_eight(Group& group, int eighth, u32 point, u32 levels) {
-    u32 numbers = ((const u16*)grid<FORMAT>())[point];
-    UNROLL for (int i = 0; i < 2; i++) group.codes[2 * eighth + i] = pick_bytes(levels, 0, numbers >> 2 * i & 0x3333);
+// The eight values of a point's entry in the grid, each one of the three low bytes of `levels`.
+DEVICE void set_eight(Group& group, int eighth, u32 entry, u32 levels) {
+    UNROLL for (int i = 0; i < 2; i++) group.codes[2 * eighth + i] = pick_bytes(levels, 0, entry >> 2 * i & 0x3333);
 }
 
 // -1, 0 and 1, shifted by an eighth up or down, in units of an eighth.
@@ -113,17 +113,24 @@ template <int ALIGNMENT> DEVICE void set_nibbles(Group& group, const u8* at) {
     }
 }
 
-// The same layout, with each nibble an index into sixteen bytes of `levels`. The codes keep the nibbles' order.
-template <int ALIGNMENT> DEVICE void set_levels(Group& group, const u8* at, uint4 levels) {
-    u32 words[4];
-    load_words<ALIGNMENT>(words, at);
-    UNROLL for (int i = 0; i < 4; i++) {
-        u32 index = words[i] & 0x77777777u, side = (words[i] >> 1 & 0x44444444u) | in_register(0x32103210u);
+// For a format that `has_levels`: the first four codes are such sixteen bytes, each nibble the number of a level. They
+// become the levels of values 0, 16, 1, 17 and so on, with the bits of `flip` inverted.
+template <int FORMAT> DEVICE void look_up_levels(Group& group, u32 flip) {
+    uint4 levels = FORMAT == MXFP4 ? make_uint4(0x03020100u, 0x0C080604u, 0xFDFEFF00u, 0xF4F8FAFCu) : make_uint4(0xBFAD9881u, 0xF6EADDCFu, 0x26190D01u, 0x71594535u);
+    UNROLL for (int i = 3; i >= 0; i--) {
+        u32 index = group.codes[i] & 0x77777777u, side = (group.codes[i] >> 1 & 0x44444444u) | in_register(0x32103210u);
         UNROLL for (int j = 0; j < 2; j++) {
-            u32 low = pick_bytes(levels.x, levels.y, index >> 16 * j), high = pick_bytes(levels.z, levels.w, index >> 16 * j);
+            u32 low = pick_bytes(in_register(levels.x ^ flip), levels.y ^ flip, index >> 16 * j);
+            u32 high = pick_bytes(in_register(levels.z ^ flip), levels.w ^ flip, index >> 16 * j);
             group.codes[2 * i + j] = pick_bytes(low, high, side >> 16 * j);
         }
     }
+}
+
+template <int ALIGNMENT> DEVICE void set_level_numbers(Group& group, const u8* at) {
+    u32 words[4];
+    load_words<ALIGNMENT>(words, at);
+    UNROLL for (int i = 0; i < 4; i++) group.codes[i] = words[i];
 }
 
 // Takes `BITS` bits at `shift` from each of 32 bytes, and puts them at bit `PLACE` of the codes.
@@ -147,15 +154,12 @@ DEVICE void set_scale(Group& group, float scale, float minimum = 0.0f) {
     group.minimum[0] = group.minimum[1] = minimum;
 }
 
-DEVICE uint4 flipped(u32 bits, u32 x, u32 y, u32 z, u32 w) { return make_uint4(x ^ bits, y ^ bits, z ^ bits, w ^ bits); }
-DEVICE uint4 iq4_levels(u32 flip) { return flipped(flip, 0xBFAD9881u, 0xF6EADDCFu, 0x26190D01u, 0x71594535u); }
-
 // Formats whose block is 32 or 64 values; `part` is the group within the block.
-template <int FORMAT> DEVICE void unpack_small_block(Group& group, const u8* block, int part, u32 flip) {
+template <int FORMAT> DEVICE void unpack_small_block(Group& group, const u8* block, int part) {
     if constexpr (FORMAT == MXFP4) {
         u32 exponent = block[0];
         set_scale(group, __uint_as_float(exponent < 2 ? 0x00200000u << exponent : (exponent - 1) << 23));
-        set_levels<1>(group, block + 1, flipped(flip, 0x03020100u, 0x0C080604u, 0xFDFEFF00u, 0xF4F8FAFCu));
+        set_level_numbers<1>(group, block + 1);
         return;
     }
     float d = load_half(block);
@@ -163,7 +167,7 @@ template <int FORMAT> DEVICE void unpack_small_block(Group& group, const u8* blo
     if constexpr (FORMAT == Q8_0) {
         load_words<2>(group.codes, block + 2);
     } else if constexpr (FORMAT == IQ4_NL) {
-        set_levels<2>(group, block + 2, iq4_levels(flip));
+        set_level_numbers<2>(group, block + 2);
     } else if constexpr (FORMAT == Q2_0) {
         u32 words[2];
         load_words<2>(words, block + 2 + 8 * part);
@@ -221,50 +225,77 @@ template <int FORMAT> DEVICE void unpack_k_block(Group& group, const u8* block, 
     }
 }
 
+// A group of a format that `has_signs`: points of its grid give the magnitudes, and bit i of `signs` negates value i.
+template <int FORMAT> struct Points {
+    static constexpr int VALUES = FORMAT == IQ3_XXS || FORMAT == IQ3_S ? 4 : 8, COUNT = 32 / VALUES;
+    static constexpr bool BYTE_NUMBERS = FORMAT == IQ2_XXS || FORMAT == IQ3_XXS;
+    static constexpr float UNIT = VALUES == 8 ? 0.125f : FORMAT == IQ3_XXS ? 0.25f : 1.0f;
+    u32 numbers[BYTE_NUMBERS ? COUNT / 4 : COUNT / 2];
+    u32 signs;
+    u32 d, nibbles;  // a scale is `d * (2 * nibble + 1) * UNIT`
+
+    DEVICE void read(const u8* block, u32 part) {
+        u32 low[COUNT / 4], one[1];
+        d = load_u16(block);
+        if constexpr (FORMAT == IQ2_XXS) {
+            u32 two[2];
+            load_words<2>(two, block + 8 * part + 2);
+            numbers[0] = two[0], one[0] = two[1];
+        } else if constexpr (FORMAT == IQ3_XXS) {
+            load_words<2>(numbers, block + 8 * part + 2);
+            load_words<2>(one, block + 4 * part + 66);
+        } else if constexpr (FORMAT == IQ2_XS) {
+            load_words<2>(numbers, block + 8 * part + 2);
+            signs = complete_signs(pick_bytes(numbers[0], numbers[1], 0x7531) >> 1 & 127 * EACH_BYTE), nibbles = (block + part)[66];
+            UNROLL for (u32& two : numbers) two &= 0x01FF01FFu;
+        } else {
+            load_words<2>(low, block + COUNT * part + 2);
+            load_words<2>(one, block + 4 * part + (FORMAT == IQ2_S ? 34 : 74));
+            signs = one[0], nibbles = FORMAT == IQ2_S ? (block + part)[74] : (block + part / 2)[106] >> part % 2 * 4 & 15;
+            u32 bits = (block + part)[66];
+            UNROLL for (int i = 0; i < COUNT / 2; i++) {
+                // Each byte gets the high bits of one point.
+                u32 high = FORMAT == IQ2_S ? ((bits & 0x33) * 0x1001u | (bits & 0xCC) * 0x40040u) & 3 * EACH_BYTE : spread_bits(bits >> i / 2 * 4);
+                numbers[i] = pick_bytes(low[i / 2], high, i % 2 ? 0x7362 : 0x5140);
+            }
+        }
+        if (BYTE_NUMBERS) signs = complete_signs(spread_sevens(one[0])), nibbles = one[0] >> 28;
+    }
+
+    // The number of point `index`, times a stride below 256, plus `first`.
+    DEVICE u32 offset(int index, u32 stride, u32 first = 0) const {
+        if (BYTE_NUMBERS) return dot_bytes(stride << index % 2 * 16, numbers[index / 4], index / 2 % 2, first);
+        return dot_bytes(stride | stride << 24, numbers[index / 2], index % 2, first);
+    }
+
+    DEVICE float scale(int half) const { return from_half(d) * (int)(2 * (has_two_scales(FORMAT) ? nibbles >> 4 * half & 15 : nibbles) + 1) * UNIT; }
+};
+
+template <int FORMAT> DEVICE void set_magnitudes(Group& group, const Points<FORMAT>& points) {
+    const u8* entries = (const u8*)grid<FORMAT>();
+    UNROLL for (int i = 0; i < points.COUNT; i++) {
+        if (points.VALUES == 4) group.codes[i] = *(const u32*)(entries + points.offset(i, 4));
+        else set_eight(group, i, load_u16(entries + points.offset(i, 2)), iq2_levels());
+    }
+}
+
 // The IQ formats whose codes are points of a fixed grid.
 template <int FORMAT> DEVICE void unpack_grid_block(Group& group, const u8* block, int part) {
     u32 one[1], two[2];
     float d = load_half(block);
-    if constexpr (FORMAT == IQ2_XXS) {
-        load_words<2>(two, block + 2 + 8 * part);
-        set_scale(group, d * (int)(2 * (two[1] >> 28) + 1) * 0.125f);
-        UNROLL for (int i = 0; i < 4; i++) set_eight<FORMAT>(group, i, two[0] >> 8 * i & 255, iq2_levels());
-        group.signs = complete_signs(spread_sevens(two[1]));
-    } else if constexpr (FORMAT == IQ2_XS || FORMAT == IQ2_S) {
-        int scales = block[(FORMAT == IQ2_XS ? 66 : 74) + part];
-        set_scales(group, d * (2 * (scales & 15) + 1) * 0.125f, d * (2 * (scales >> 4) + 1) * 0.125f);
-        if constexpr (FORMAT == IQ2_XS) {
-            load_words<2>(two, block + 2 + 8 * part);
-            UNROLL for (int i = 0; i < 4; i++) set_eight<FORMAT>(group, i, two[i / 2] >> 16 * (i % 2) & 511, iq2_levels());
-            group.signs = complete_signs(pick_bytes(two[0], two[1], 0x7531) >> 1 & 127 * EACH_BYTE);
-        } else {
-            u32 signs[1], high = block[66 + part];
-            load_words<2>(one, block + 2 + 4 * part);
-            load_words<2>(signs, block + 34 + 4 * part);
-            // Byte i gets the two high bits of point i.
-            high = ((high & 0x33) * 0x1001u | (high & 0xCC) * 0x40040u) & 3 * EACH_BYTE;
-            UNROLL for (int i = 0; i < 4; i++) set_eight<FORMAT>(group, i, join_bytes(one[0], high, i), iq2_levels());
-            group.signs = signs[0];
-        }
-    } else if constexpr (FORMAT == IQ3_XXS) {
-        load_words<2>(two, block + 2 + 8 * part);
-        load_words<2>(one, block + 66 + 4 * part);
-        set_scale(group, d * (int)(2 * (one[0] >> 28) + 1) * 0.25f);
-        UNROLL for (int i = 0; i < 8; i++) group.codes[i] = grid<FORMAT>()[pick_bytes(two[i / 4], 0, 0x4440 + i % 4)];
-        group.signs = complete_signs(spread_sevens(one[0]));
-    } else if constexpr (FORMAT == IQ3_S) {
-        load_words<2>(two, block + 2 + 8 * part);
-        load_words<2>(one, block + 74 + 4 * part);
-        set_scale(group, d * (2 * (block[106 + part / 2] >> part % 2 * 4 & 15) + 1));
-        u32 high = block[66 + part];
-        UNROLL for (int i = 0; i < 8; i++) group.codes[i] = grid<FORMAT>()[join_bytes(two[i / 4], spread_bits(high >> i / 4 * 4), i % 4)];
-        group.signs = one[0];
+    const u16* entries = (const u16*)grid<FORMAT>();
+    if constexpr (has_signs(FORMAT)) {
+        Points<FORMAT> points;
+        points.read(block, part);
+        set_magnitudes(group, points);
+        set_scales(group, points.scale(0), points.scale(1));
+        UNROLL for (int i = 0; i < 8; i++) group.codes[i] = with_signs(group.codes[i], points.signs >> 4 * i);
     } else if constexpr (FORMAT == IQ1_S) {
         load_words<2>(one, block + 2 + 4 * part);
         u32 high = load_u16(block + 34 + 2 * part);
         set_scale(group, d * (int)(2 * (high >> 12 & 7) + 1) * 0.125f);
         UNROLL for (int i = 0; i < 4; i++) {
-            set_eight<FORMAT>(group, i, (one[0] >> 8 * i & 255) | (high >> 3 * i & 7) << 8, iq1_levels(high >> 15));
+            set_eight(group, i, entries[(one[0] >> 8 * i & 255) | (high >> 3 * i & 7) << 8], iq1_levels(high >> 15));
         }
     } else if constexpr (FORMAT == IQ1_M) {
         // The block's scale is spread over the top nibbles of four words of group scales.
@@ -275,25 +306,24 @@ template <int FORMAT> DEVICE void unpack_grid_block(Group& group, const u8* bloc
         load_words<4>(one, block + 4 * part);
         u32 high = load_u16(block + 32 + 2 * part);
         UNROLL for (int i = 0; i < 4; i++) {
-            set_eight<FORMAT>(group, i, (one[0] >> 8 * i & 255) | (high >> 4 * i & 7) << 8, iq1_levels(high >> 4 * i & 8));
+            set_eight(group, i, entries[(one[0] >> 8 * i & 255) | (high >> 4 * i & 7) << 8], iq1_levels(high >> 4 * i & 8));
         }
     }
 }
 
-// Leaves out steps that the way to f16 does not need. With `has_signs`, codes are magnitudes, and bit i of `signs` negates
-// value i. With `has_levels`, codes are those of values 0, 16, 1, 17 and so on, and the bits of `flip` are inverted.
-template <int FORMAT> DEVICE Group unpack_loosely(const u8* row, u32 index, u32 flip) {
+// With `has_levels`, codes still await `look_up_levels`, which the way to f16 does differently.
+template <int FORMAT> DEVICE Group unpack_loosely(const u8* row, u32 index) {
     constexpr u32 GROUPS = block_values(FORMAT) / 32;
     const u8* block = row + index / GROUPS * block_bytes(FORMAT);
     int part = index % GROUPS;
     Group group = {};
     if constexpr (GROUPS < 8) {
-        unpack_small_block<FORMAT>(group, block, part, flip);
+        unpack_small_block<FORMAT>(group, block, part);
     } else if constexpr (FORMAT == IQ4_XS) {
         uint2 header = *(const uint2*)block;
         int scale = (header.y >> 4 * part & 15) | (header.x >> (16 + 2 * part) & 3) << 4;
         set_scale(group, from_half(header.x) * (scale - 32));
-        set_levels<8>(group, block + 8 + 16 * part, iq4_levels(flip));
+        set_level_numbers<8>(group, block + 8 + 16 * part);
     } else if constexpr (has_minimum(FORMAT)) {
         unpack_k_block<FORMAT>(group, block, part);
     } else {
@@ -304,11 +334,11 @@ template <int FORMAT> DEVICE Group unpack_loosely(const u8* row, u32 index, u32 
 
 // Group `index` of a quantized row.
 template <int FORMAT> DEVICE Group unpack(const u8* row, u32 index) {
-    Group loose = unpack_loosely<FORMAT>(row, index, 0), group = loose;
-    UNROLL for (int i = 0; i < 8; i++) {
-        if (has_signs(FORMAT)) group.codes[i] = with_signs(loose.codes[i], loose.signs >> 4 * i);
-        if (has_levels(FORMAT)) group.codes[i] = pick_bytes(loose.codes[i % 4 * 2], loose.codes[i % 4 * 2 + 1], i < 4 ? 0x6420 : 0x7531);
-    }
+    Group loose = unpack_loosely<FORMAT>(row, index);
+    if constexpr (!has_levels(FORMAT)) return loose;
+    look_up_levels<FORMAT>(loose, 0);
+    Group group = loose;
+    UNROLL for (int i = 0; i < 8; i++) group.codes[i] = pick_bytes(loose.codes[i % 4 * 2], loose.codes[i % 4 * 2 + 1], i < 4 ? 0x6420 : 0x7531);
     return group;
 }
 

@@ -76,14 +76,10 @@ template <int EACH> DEVICE void list_tokens(const GemmArgs& args, const Tile& ti
     }
 }
 
-DEVICE void stage_grids() {
-    stage_grid<FORMAT>();
-    if (SECOND_FORMAT != FORMAT) stage_grid<SECOND_FORMAT>();
-}
-
 // The block's own tile. Also stages the grids, and ends with a barrier.
 DEVICE Tile find_tile(const GemmArgs& args, TileTokens& list) {
-    stage_grids();
+    stage_grid<FORMAT>();
+    if (SECOND_FORMAT != FORMAT) stage_grid<SECOND_FORMAT>();
     Tile tile = describe_tile(args, blockIdx.x, blockIdx.y, blockIdx.z);
     if (thread_id() < TOKENS && tile.tokens > 0) list_tokens<1>(args, tile, list, thread_id());
     __syncthreads();
@@ -105,19 +101,11 @@ DEVICE void store_quads(const GemmArgs& args, const Tile& tile, const TileTokens
     int column = (tile.first_quad + quad) * QUAD_OUTPUTS, width = tile.width;
     if (column >= width) return;
     auto store_with = [&](auto put) {
-        constexpr int BATCH = COUNT < 8 ? COUNT : 8;
-        UNROLL for (int first = 0; first < COUNT; first += BATCH) {
-            if (GROUPED && token_of(first) >= tile.tokens) break;
-            // A read of shared memory waits for the stores before it, so a batch's reads come first.
-            int rows[BATCH];
-            float scales[BATCH];
-            UNROLL for (int i = 0; i < BATCH; i++) {
-                int token = token_of(first + i);
-                rows[i] = GROUPED ? list.output_row(token) : (tile.first_token + token) * args.splits + tile.split;
-                scales[i] = list.scales[token];
-            }
-            asm volatile("" ::: "memory");
-            UNROLL for (int i = 0; i < BATCH; i++) put(token_of(first + i) < tile.tokens, rows[i], times(sums_of(first + i), scales[i]));
+        UNROLL for (int i = 0; i < COUNT; i++) {
+            int token = token_of(i);
+            if (GROUPED && i % 8 == 0 && token >= tile.tokens) break;
+            int row = GROUPED ? list.output_row(token) : (tile.first_token + token) * args.splits + tile.split;
+            put(token < tile.tokens, row, times(sums_of(i), list.scales[token]));
         }
     };
     auto at = [&](int row, int bytes) { return output.data + column * bytes + (u64)(u32)row * (u32)(width * bytes); };

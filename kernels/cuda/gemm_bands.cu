@@ -51,12 +51,12 @@ DEVICE void copy_tiles(Ring& ring, const BandsArgs& args) {
             int stage = step % STAGES, term = (index >= steps) + (index >= 2 * steps), column = (index - term * steps) * STEP;
             if (step >= STAGES) ring.released[stage].await(step / STAGES - 1);
             if (thread_id() % COPIERS == 0) {
-                u64 band = (u64)((tile.split + term / 2) * steps + column / STEP) * args.bands + tile.first_band;
+                u64 band = (u64)((tile.split + term / 2 * args.splits) * steps + column / STEP) * args.bands + tile.first_band;
                 ring.landed[stage].arrive_after_bulk_copy(ring.weights[stage], args.weights + band * BAND_BYTES, tile.bands * BAND_BYTES);
             }
             u8* to = ring.tokens[stage] + own * ROW_BYTES + 16 * (piece ^ own);
             if (column + 8 * piece < args.columns) {
-                const u8* from = args.input.data + 2 * index_of(args.input, first, (tile.split + term % 2) * args.columns + column + 8 * piece);
+                const u8* from = args.input.data + 2 * index_of(args.input, first, (tile.split + term % 2 * args.splits) * args.columns + column + 8 * piece);
                 UNROLL for (int token = 0; token < TOKENS; token += 8) {
                     copy16_if(token < args.tokens - first, to + token * ROW_BYTES, from, token, 2 * args.input.width);
                 }

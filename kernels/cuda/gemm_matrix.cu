@@ -45,10 +45,6 @@ template <int KIND> struct RowPair {
     DEVICE void read(u32 column, u32 columns, bool remainder) {
         UNROLL for (int i = 0; i < 2; i++) Slab<KIND>::read(groups[i], slab + 8 * PITCH * i, rows[i], column, columns, remainder);
     }
-
-    DEVICE void operand(u32 (&a)[4], int word) const {
-        UNROLL for (int i = 0; i < 4; i++) a[i] = groups[i % 2].pair(2 * word + i / 2);
-    }
 };
 
 // Where a token's 16-byte piece lies, so that neither the copies nor the reads meet in a bank.
@@ -58,10 +54,8 @@ template <int USED_TOKENS>
 DEVICE void multiply_step(Sums& sums, const RowPair<FORMAT>& first, const RowPair<SECOND_FORMAT>& second, const u8* tokens) {
     UNROLL for (int piece = 0; piece < 4; piece++) {
         u32 a[2][2][4];
-        UNROLL for (int word = 0; word < 2; word++) {
-            first.operand(a[word][0], 2 * piece + word);
-            second.operand(a[word][1], 2 * piece + word);
-        }
+        left_operands(a[0][0], a[1][0], first.groups, piece);
+        left_operands(a[0][1], a[1][1], second.groups, piece);
         const u8* mine = tokens + piece_offset(lane_id() / 4, lane_id() % 4 * 4 + piece);
         UNROLL for (int eight = 0; eight < USED_TOKENS / 8; eight += 2) {
             uint4 b[2];

@@ -20,7 +20,9 @@ template <int KIND> DEVICE void stage_group(u32* to, const u8* row, int group, b
         HalfGroup<KIND> halves = {};
         if (inside) halves.read(row, group);
         else halves.clear();
-        UNROLL for (int i = 0; i < 16; i++) to[i * 4 * QUADS] = halves.pair(i);
+        u32 pairs[4][4];
+        UNROLL for (int i = 0; i < 4; i++) halves.eight(pairs[i], i);
+        UNROLL for (int i = 0; i < 16; i++) to[i * 4 * QUADS] = pairs[i / 4][i % 4];
     }
 }
 

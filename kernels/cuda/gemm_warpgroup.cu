@@ -16,20 +16,34 @@ DEVICE int piece_offset(int token, int piece) { return piece / 8 * HALF_BYTES + 
 DEVICE constexpr int slot_of(int quad) { return GATED ? ordered_pair(quad) : quad; }
 DEVICE constexpr int quad_in(int slot) { return GATED ? slot % 4 * 16 + slot / 4 : slot; }
 
+// Spans that the ring holds.
+constexpr int PLACES = divide_up(STAGES + SPAN - 1, SPAN);
+
+// Where a tile's step `index` lies in the ring.
+struct Cursor {
+    u32 index = 0, stage, lap, place;
+
+    DEVICE explicit Cursor(u32 first_step) : stage(first_step % STAGES), lap(first_step / STAGES), place(first_step / SPAN % PLACES) {}
+
+    DEVICE void advance() {
+        if (++stage == STAGES) stage = 0, lap++;
+        if (++index % SPAN == 0 && ++place == PLACES) place = 0;
+    }
+};
+
 // Spans of two rows of every quad.
 template <int KIND> struct PairRing {
     static constexpr int BYTES = bytes_of(KIND, SPAN * STEP), ALIGNMENT = BYTES % 16 ? BYTES & -BYTES : 16;
     // Pieces of 16 bytes that hold a span wherever it begins. An odd pitch spreads the rows over the banks.
     static constexpr int PIECES = divide_up(BYTES + 16 - ALIGNMENT, 16), PITCH = 16 * (PIECES | 1);
-    static constexpr int PLACES = divide_up(STAGES + SPAN - 1, SPAN);
     u8 rows[PLACES][2][QUADS][PITCH];
 
     DEVICE u8* span(u32 step, int member, int slot) { return rows[step / SPAN % PLACES][member][slot]; }
 
-    // This lane's group of the row that begins at `address`, in the tile's step `index`.
-    DEVICE void read(HalfGroup<KIND>& group, u32 step, u32 index, int member, u32 address) {
-        u32 skew = (address + index / SPAN * BYTES) & (16 - ALIGNMENT);
-        group.read(span(step, member, thread_id() / 4) + skew, index % SPAN * 4 + lane_id() % 4);
+    // A lane's group of a row that begins at `address`. `own` is `span(0, 0, slot)`.
+    DEVICE static void read(TableGroup<KIND>& group, const u8* own, const Cursor& at, int member, u32 address) {
+        u32 skew = (address + at.index / SPAN * BYTES) & (16 - ALIGNMENT);
+        group.read(own + (at.place * 2 * QUADS * PITCH + skew) + member * QUADS * PITCH, at.index % SPAN * 4 + lane_id() % 4);
     }
 };
 
@@ -133,35 +147,39 @@ DEVICE void publish_work(Pipeline& pipeline, const GemmArgs& args, u32 step) {
 // Weights are read and unpacked while the matrix units have those before them, half a step at a time. ptxas overlaps no
 // products unless each turn of the loop ends with all of them awaited. `addresses` are the low bits of the quad's rows.
 template <int COUNT> DEVICE void multiply_steps(Sums& sums, Pipeline& pipeline, const u32 (&addresses)[4], u32 step, u32 steps) {
-    HalfGroup<FORMAT> first[2];
-    HalfGroup<SECOND_FORMAT> second[2];
+    TableGroup<FORMAT> first[2];
+    TableGroup<SECOND_FORMAT> second[2];
     u32 a[2][4][4];
-    auto read_first = [&](u32 index) {
-        pipeline.ready[(step + index) % STAGES].await((step + index) / STAGES);
-        UNROLL for (int row = 0; row < 2; row++) pipeline.first.read(first[row], step + index, index, row, addresses[row]);
+    const u8 *first_rows = kept(pipeline.first.span(0, 0, thread_id() / 4)), *second_rows = kept(pipeline.second.span(0, 0, thread_id() / 4));
+    Operand<TOKENS> tokens((const u16*)pipeline.tokens);
+    Cursor at(step);
+    auto read_first = [&] {
+        pipeline.ready[at.stage].await(at.lap);
+        UNROLL for (int row = 0; row < 2; row++) pipeline.first.read(first[row], first_rows, at, row, addresses[row]);
     };
-    read_first(0);
-    _Pragma("unroll 1") for (u32 index = 0; index < steps; index++) {
+    read_first();
+    _Pragma("unroll 1") for (u32 left = steps; left; left--) {
+        u32 stage = at.stage;
         auto multiply = [&](auto& groups, int pair, int half) {
             if (pair) await_earlier_products();
-            UNROLL for (int i = 0; i < 16; i++) a[half][i / 4][i % 4] = groups[i % 2].pair(8 * half + i / 2);
-            start_products<COUNT>(sums[pair], a[half], pipeline.tokens[(step + index) % STAGES] + half * HALF_BYTES);
+            UNROLL for (int i = 0; i < 2; i++) left_operands(a[half][2 * i], a[half][2 * i + 1], groups, 2 * half + i);
+            start_products<COUNT>(sums[pair], a[half], tokens.run(2 * stage + half));
         };
         multiply(first, 0, 0), multiply(first, 0, 1);
-        UNROLL for (int row = 0; row < 2; row++) pipeline.second.read(second[row], step + index, index, row, addresses[2 + row]);
+        UNROLL for (int row = 0; row < 2; row++) pipeline.second.read(second[row], second_rows, at, row, addresses[2 + row]);
         multiply(second, 1, 0), multiply(second, 1, 1);
         // The last step is read again, which saves a branch.
-        read_first(min(index + 1, steps - 1));
+        if (left > 1) at.advance();
+        read_first();
         await_products(sums[1]), pin(sums[0]);
-        pipeline.released[(step + index) % STAGES].arrive_as_warp();
+        pipeline.released[stage].arrive_as_warp();
     }
 }
 
-// Calls `action(Count<N>)` with the least multiple of 16 that holds these tokens.
-template <int VALUE> struct Count { static constexpr int value = VALUE; };
+// Calls `action(Constant<N>)` with the least multiple of 16 that holds these tokens.
 template <int FEWEST = 16, int MOST = TOKENS, class Action> DEVICE void with_count(int tokens, Action action) {
     constexpr int MIDDLE = (FEWEST + MOST) / 32 * 16;
-    if constexpr (FEWEST == MOST) action(Count<MOST>{});
+    if constexpr (FEWEST == MOST) action(Constant<MOST>{});
     else if (tokens <= MIDDLE) with_count<FEWEST, MIDDLE>(tokens, action);
     else with_count<MIDDLE + 16, MOST>(tokens, action);
 }
@@ -191,7 +209,8 @@ KERNEL(THREADS, 1) gemm_warpgroup(ARGUMENTS(GemmArgs)) {
         pipeline.released[thread_id()].expect(2 * TEAM / 32);
     }
     if (thread_id() < WORKS) pipeline.listed[thread_id()].expect(1), pipeline.finished[thread_id()].expect(3 * TEAM / 32 + 1);
-    stage_grids();
+    stage_table<FORMAT>();
+    if (SECOND_FORMAT != FORMAT) stage_table<SECOND_FORMAT>();
     __syncthreads();
     begin_kernel();
     int warp = shuffle(warp_id(), 0);

@@ -22,7 +22,9 @@ template <int KIND> DEVICE void stage_group(uint4* to, const u8* row, int group,
     if (inside) halves.read(row, group);
     else halves.clear();
     UNROLL for (int i = 0; i < 4; i++) {
-        to[i] = make_uint4(halves.pair(4 * i), halves.pair(4 * i + 1), halves.pair(4 * i + 2), halves.pair(4 * i + 3));
+        u32 pairs[4];
+        halves.eight(pairs, i);
+        to[i] = make_uint4(pairs[0], pairs[1], pairs[2], pairs[3]);
     }
 }
 

@@ -1,5 +1,6 @@
 // Groups a prompt's tokens by expert. An assignment is `token * CHOSEN + rank`. Their order within an expert varies
 // between runs, but no result depends on a token's place in a tile.
+// Constants: COUNTS_APART; SPLITS, the parts that add up to a logit.
 
 // Takes the best expert that is left, CHOSEN times. Grid: tokens in eights, a warp each.
 KERNEL(256, 4) route(ARGUMENTS(RouteArgs)) {
@@ -10,7 +11,10 @@ KERNEL(256, 4) route(ARGUMENTS(RouteArgs)) {
     u32 keys[ROUTER_WARPS];
     UNROLL for (int i = 0; i < ROUTER_WARPS; i++) {
         int expert = 32 * i + lane_id();
-        keys[i] = expert < args.experts ? max(ordered_bits(args.logits[(u64)token * args.experts + expert]), 1u) : 0;
+        const float* parts = args.logits + (u64)token * SPLITS * args.experts + min(expert, args.experts - 1);
+        float logit = parts[0];
+        UNROLL for (int split = 1; split < SPLITS; split++) logit += parts[split * args.experts];
+        keys[i] = expert < args.experts ? max(ordered_bits(logit), 1u) : 0;
     }
     _Pragma("unroll 1") for (int rank = 0; rank < CHOSEN; rank++) {
         u32 best = 0, place = 0;

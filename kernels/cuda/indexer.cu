@@ -16,24 +16,25 @@ KERNEL(32 * (TILES + 1), 1) index_prepare(ARGUMENTS(IndexerArgs)) {
     start_next_kernel();
     int row = blockIdx.x, head = warp_id(), tokens = args.selection.block_tokens;
     StepRow step = args.steps[row];
-    if (row == 0) prefetch_constants<WIDTH>(head < TILES ? args.query_norm : args.key_norm, args.rope);
+    bool is_query = head < TILES;
+    if (!is_query && (step.position + 1) % tokens) return await_inputs();
+    HeadMap<WIDTH> map(is_query ? args.query_norm : args.key_norm, args.rope, is_query ? step.position : step.position + 1 - tokens);
     await_inputs();
-    float values[WIDTH / 32];
-    if (head < TILES) {
-        norm_and_rotate<WIDTH>(values, args.query_norm, args.rope, step.position, [&](int i) { return load(args.query, row, head * WIDTH + i); });
-        store_head(args.queries + ((u64)row * TILES + head) * WIDTH, values);
-    } else if ((step.position + 1) % tokens == 0) {
-        for (int quad = lane_id(); quad < WIDTH / 4; quad += 32) {
-            float4 sum = splat(0.0f);
-            _Pragma("unroll 4") for (int back = tokens - 1; back >= 0; back--) {
-                sum = add_scaled(sum, recall(args.history, step, row, back, 4 * quad), 1.0f / tokens);
-            }
-            mean[quad] = sum;
-        }
-        sync_warp();
-        norm_and_rotate<WIDTH>(values, args.key_norm, args.rope, step.position + 1 - tokens, [&](int i) { return ((const float*)mean)[i]; });
-        store_head(pooled_key(args, step.sequence, step.position / tokens), values);
+    float values[1][WIDTH / 32];
+    if (is_query) {
+        map.apply(values, [&](int, int i) { return load(args.query, row, head * WIDTH + i); });
+        return store_head(args.queries + ((u64)row * TILES + head) * WIDTH, values[0]);
     }
+    for (int quad = lane_id(); quad < WIDTH / 4; quad += 32) {
+        float4 sum = splat(0.0f);
+        _Pragma("unroll 4") for (int back = tokens - 1; back >= 0; back--) {
+            sum = add_scaled(sum, recall(args.history, step, row, back, 4 * quad), 1.0f / tokens);
+        }
+        mean[quad] = sum;
+    }
+    sync_warp();
+    map.apply(values, [&](int, int i) { return ((const float*)mean)[i]; });
+    store_head(pooled_key(args, step.sequence, step.position / tokens), values[0]);
 }
 
 // Each head of up to 16 tokens is a tile of queries, and each warp takes its own keys.

@@ -1,7 +1,5 @@
 // For kernels that learn a matrix's format at run time. Constants: FORMATS, a bit for each format that they must know.
 
-template <int VALUE> struct Constant { static constexpr int value = VALUE; };
-
 template <int FORMAT = 0, class Action> DEVICE void with_format(int format, Action action) {
     if constexpr (FORMATS >> FORMAT != 0) {
         if constexpr (FORMATS >> FORMAT & 1) {

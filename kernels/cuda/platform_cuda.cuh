@@ -53,6 +53,13 @@ DEVICE u32 to_finite_halves(float first, float second) {
 #endif
 }
 
+// One value of a pair in both halves. The instruction that uses it does this at no cost.
+DEVICE u32 twice(u32 pair, bool second) {
+    if (second) asm("{ .reg .f16 a, b; mov.b32 {a, b}, %0; mov.b32 %0, {b, b}; }" : "+r"(pair));
+    else asm("{ .reg .f16 a, b; mov.b32 {a, b}, %0; mov.b32 %0, {a, a}; }" : "+r"(pair));
+    return pair;
+}
+
 DEVICE u32 halves_subtract(u32 a, u32 b) {
     asm("sub.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
     return a;
@@ -66,6 +73,9 @@ DEVICE u32 halves_fma(u32 a, u32 b, u32 c) {
 // ---- Packed dot products and bytes.
 
 DEVICE int dot4(u32 a, u32 b, int sum) { return __dp4a((int)a, (int)b, sum); }
+
+// The two u16 of `factors` times the two low or high bytes of `bytes`, all unsigned.
+DEVICE u32 dot_bytes(u32 factors, u32 bytes, bool high, u32 sum) { return high ? __dp2a_hi(factors, bytes, sum) : __dp2a_lo(factors, bytes, sum); }
 
 DEVICE float dot2(u32 a, u32 b, float sum) {
     return fmaf(from_half(a >> 16), from_half(b >> 16), fmaf(from_half(a), from_half(b), sum));

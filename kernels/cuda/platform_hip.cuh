@@ -36,6 +36,7 @@ DEVICE u32 to_finite_halves(float first, float second) {
     return to_halves(__builtin_amdgcn_fmed3f(first, -65504.0f, 65504.0f), __builtin_amdgcn_fmed3f(second, -65504.0f, 65504.0f));
 }
 
+DEVICE u32 twice(u32 pair, bool second) { return (u16)(pair >> 16 * second) * 0x10001u; }
 DEVICE u32 halves_subtract(u32 a, u32 b) { return as_bits(as_halves(a) - as_halves(b)); }
 DEVICE u32 halves_fma(u32 a, u32 b, u32 c) { return as_bits(__builtin_elementwise_fma(as_halves(a), as_halves(b), as_halves(c))); }
 
@@ -45,6 +46,10 @@ DEVICE int dot4(u32 a, u32 b, int sum) {
 #else
     return __builtin_amdgcn_sudot4(true, a, true, b, sum, false);
 #endif
+}
+
+DEVICE u32 dot_bytes(u32 factors, u32 bytes, bool high, u32 sum) {
+    return sum + (factors & 0xFFFF) * (u8)(bytes >> 16 * high) + (factors >> 16) * (u8)(bytes >> (16 * high + 8));
 }
 
 DEVICE float dot2(u32 a, u32 b, float sum) { return __builtin_amdgcn_fdot2(as_halves(a), as_halves(b), sum, false); }

@@ -13,6 +13,9 @@ DEVICE void copy16_if(bool wanted, void* shared, const void* global, u32 index, 
                  ::"r"((u32)wanted), "r"(shared_address(shared)), "l"(global), "r"(index), "r"(stride));
 }
 
+// The same address. ptxas would otherwise work it out again in every turn of a loop, to save a register.
+DEVICE const u8* kept(const u8* shared) { return (const u8*)__cvta_shared_to_generic(shuffle(shared_address(shared), threadIdx.x)); }
+
 // Warpgroups share out the block's registers.
 template <int COUNT> DEVICE void raise_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
 template <int COUNT> DEVICE void lower_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
@@ -46,7 +49,7 @@ DEVICE void publish_to_matrix_units() { asm volatile("fence.proxy.async.shared::
                      WGMMA(n, "%72, %73, %74, %75", 4) WGMMA(n, "%76, %77, %78, %79", 6)                          \
                      "wgmma.commit_group.sync.aligned; }"                                                         \
                      : MANY_SUMS(0)                                                                               \
-                     : FOUR_PAIRS(0), FOUR_PAIRS(1), FOUR_PAIRS(2), FOUR_PAIRS(3), "l"(describe_operand(b))       \
+                     : FOUR_PAIRS(0), FOUR_PAIRS(1), FOUR_PAIRS(2), FOUR_PAIRS(3), "l"(b)                         \
                      : "memory");
 #define SHARED_WGMMA(n, offset)                                        \
     "add.u64 left, %128, " #offset "; add.u64 right, %129, " #offset ";" \
@@ -64,7 +67,7 @@ DEVICE u64 describe_operand(const void* first, int run_bytes = 16) {
 }
 
 // Starts, for each of four warps, sums[16, COUNT] += a[16, 64] . b[COUNT, 64]^T, with fragments as in `multiply_tiles`.
-template <int COUNT> DEVICE void start_products(float (&sums)[16][4], const u32 (&a)[4][4], const u8* b) {
+template <int COUNT> DEVICE void start_products(float (&sums)[16][4], const u32 (&a)[4][4], u64 b) {
     START_IF(16) START_IF(32) START_IF(48) START_IF(64) START_IF(80) START_IF(96) START_IF(112) START_IF(128)
 }
 
@@ -100,6 +103,7 @@ template <int ROWS> struct Operand {
 
     DEVICE explicit Operand(const u16* first) : descriptor(describe_operand(first, 128 * ROWS)) {}
     DEVICE u64 at(int row, int column) const { return descriptor + operand_place<ROWS>(row, column) / 8; }
+    DEVICE u64 run(u32 index) const { return descriptor + 8 * ROWS * index; }  // of 64 columns
 };
 
 // sums += a . b^T

@@ -1,8 +1,8 @@
 // Writes matrices out in f16, as `gemm_bands` reads them: [splits, steps of 64 columns, bands of 16 rows, 128 bytes].
 //
 // A band's rows are ordered so that a lane of `wgmma` ends with four adjacent ones, and have its 128-byte swizzle.
-// What lies beyond a matrix's rows or a split's columns is 0. With `remainders`, a second split holds what rounding took
-// away from the first's f32 weights.
+// What lies beyond a matrix's rows or a split's columns is 0. With `remainders`, as many splits again hold what
+// rounding took away from f32 weights.
 
 constexpr int WARPS = 8, BAND_PIECES = 16 * 8;
 
@@ -16,23 +16,23 @@ KERNEL(32 * WARPS, 4) unpack_bands(ARGUMENTS(UnpackBandsArgs)) {
     int band = blockIdx.x - matrix.first_block, place = lane_id() / 2;
     int row = 16 * band + place % 8 / 2 * 4 + place / 8 * 2 + place % 2;
     int groups = args.columns / 32, steps = divide_up(groups, 2), step = blockIdx.y * WARPS + warp_id();
-    int split = step / steps, splits = args.splits + args.remainders, group = step % steps * 2 + lane_id() % 2;
+    int split = step / steps, splits = args.splits << args.remainders, group = step % steps * 2 + lane_id() % 2;
 
     with_format(matrix.format, [](auto known) { stage_grid<decltype(known)::value>(); });
     __syncthreads();
-    u32 pairs[16] = {};
-    bool remainder = split == args.splits;
+    u32 pairs[4][4] = {};
+    bool remainder = split >= args.splits;
     if (row < matrix.rows && split < splits && group < groups && (!remainder || matrix.format == F32)) {
         with_format(matrix.format, [&](auto known) {
             constexpr int FORMAT = decltype(known)::value;
             HalfGroup<FORMAT> values;
-            values.read(matrix.weights + (u64)row * bytes_of(FORMAT, args.splits * args.columns), remainder ? group : split * groups + group, remainder);
-            UNROLL for (int i = 0; i < 16; i++) pairs[i] = values.pair(i);
+            values.read(matrix.weights + (u64)row * bytes_of(FORMAT, args.splits * args.columns), (split - remainder * args.splits) * groups + group, remainder);
+            UNROLL for (int i = 0; i < 4; i++) values.eight(pairs[i], i);
         });
     }
     // By way of shared memory, the warp's stores fill whole lines.
     UNROLL for (int i = 0; i < 4; i++) {
-        pieces[warp_id()][8 * place + ((lane_id() % 2 * 4 + i) ^ place % 8)] = make_uint4(pairs[4 * i], pairs[4 * i + 1], pairs[4 * i + 2], pairs[4 * i + 3]);
+        pieces[warp_id()][8 * place + ((lane_id() % 2 * 4 + i) ^ place % 8)] = make_uint4(pairs[i][0], pairs[i][1], pairs[i][2], pairs[i][3]);
     }
     sync_warp();
     await_inputs();

@@ -106,6 +106,10 @@ pub fn add(cases: &mut Cases) {
         let (shared, margin) = (Some((Format::F16, 32, true)), 5e-5..3e-3);
         let layer = Layer { router, shared, margin, shape: [40, 96, 32], chosen: 2, chunks: &[LONG], ..small() };
         add(format!("experts/routing/long/{router}"), layer);
+        add(
+            format!("experts/routing/split/{router}"),
+            Layer { router, margin: 5e-5..3e-4, shape: [40, 384, 32], chosen: 2, ..small() },
+        );
     }
     let (formats, shared) = ([Format::IQ2_S, Format::IQ3_XXS, Format::IQ4_NL], Some((Format::Q5_0, 96, true)));
     add("experts/mixed_formats".into(), Layer { formats, shared, shape: [6, 256, 160], ..Layer::of(Format::IQ2_S) });

@@ -208,8 +208,13 @@ impl Lowering<'_> {
             queries: self.scratch(self.rows * op.heads * op.head_width),
             heads: op.heads as i32,
         };
-        let launch = Launch::new([self.rows, (op.heads + 2 * op.kv_heads).div_ceil(8)], 256);
-        let constants = [("WIDTH", op.head_width), ("KV_INT8", int8.into()), ("SPILLS", self.spills().into())];
+        // In a prompt, narrow heads share a warp's work on the position.
+        let suits =
+            |heads: &usize| self.is_prompt() && heads * op.head_width <= 512 && op.kv_heads.is_multiple_of(*heads);
+        let heads = [4, 2].into_iter().find(suits).unwrap_or(1);
+        let launch = Launch::new([self.rows, (op.heads + 2 * op.kv_heads).div_ceil(8 * heads)], 256);
+        let constants =
+            [("WIDTH", op.head_width), ("KV_INT8", int8.into()), ("SPILLS", self.spills().into()), ("HEADS", heads)];
         self.launch((&APPEND, "append"), &constants, launch, &arguments)?;
         Ok(arguments)
     }

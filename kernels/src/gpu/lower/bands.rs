@@ -123,7 +123,7 @@ impl Lowering<'_> {
         let (first, splits) = (products[0], input.splits);
         let columns = first.weights.columns / splits;
         let remainders = input.terms == 2 && products.iter().any(|product| product.weights.format == Format::F32);
-        let steps = (splits + usize::from(remainders)) * columns.div_ceil(STEP);
+        let steps = (splits << usize::from(remainders)) * columns.div_ceil(STEP);
         let bytes = steps * bands as usize * BAND_ROWS * STEP * size_of::<u16>();
         let unpack = UnpackBandsArgs {
             matrices: std::array::from_fn(|index| matrices.get(index).copied().unwrap_or_default()),

@@ -5,6 +5,7 @@ use super::prompt::Delivery;
 use super::tiles::{ExpertTiling, NARROW_TILE};
 use super::{Launch, Lifetime, Lowering, require};
 use crate::Result;
+use crate::gpu::Tier;
 use crate::gpu::abi::{Ptr, Rows, device_structs, family};
 use crate::gpu::queue::Stop;
 use crate::network::Experts;
@@ -52,6 +53,7 @@ struct Routed {
     /// For the routed experts.
     input: Staged,
     in_own_order: Staged,
+    /// `[tokens, splits, experts]`, to be added up.
     logits: Ptr<f32>,
     shared_gate: Ptr<f32>,
 }
@@ -73,8 +75,15 @@ impl Lowering<'_> {
         Ok(())
     }
 
+    /// A small router would keep few of Hopper's resident blocks busy.
+    fn router_splits(&self, op: &Experts) -> usize {
+        let small = op.router.rows <= 128 && op.router.columns.is_multiple_of(128) && op.shared.is_none();
+        if small && self.program.tier == Tier::Warpgroup { 4 } else { 1 }
+    }
+
     fn router_logits(&mut self, op: &Experts, ordered: bool) -> Result<Routed> {
-        let logits = self.scratch_rows(Lifetime::Op, self.rows, op.router.rows, false);
+        let splits = self.router_splits(op);
+        let logits = self.scratch_rows(Lifetime::Op, self.rows * splits, op.router.rows, false);
         let mut products = vec![Product::new(self.program.exact_matrix(&op.router), logits)];
         let mut shared_gate = Rows::default();
         if let Some(gate) = op.shared.as_ref().and_then(|shared| shared.gate.as_ref()) {
@@ -82,18 +91,25 @@ impl Lowering<'_> {
             products.push(Product::new(self.program.exact_matrix(gate), shared_gate));
         }
         // Two f16 terms for each value come close to f32's accuracy on the matrix units.
-        let split = self.program.tier.includes_matrix();
-        let exact = self.scratch_rows(Lifetime::Op, self.rows, op.router.columns * if split { 2 } else { 1 }, split);
+        let two_terms = self.program.tier.includes_matrix();
+        let exact =
+            self.scratch_rows(Lifetime::Op, self.rows, op.router.columns * if two_terms { 2 } else { 1 }, two_terms);
         let input = self.stage_streams(op.input.buffer, op.input.norm.as_ref(), 1, exact, ordered)?;
         let first_term = Staged { rows: exact, ..input };
-        self.gemm(if split { Staged { terms: 2, ..first_term } } else { Staged::scaled(exact, 1.0) }, &products, None)?;
+        self.gemm(
+            if two_terms { Staged { terms: 2, splits, ..first_term } } else { Staged::scaled(exact, 1.0) },
+            &products,
+            None,
+        )?;
         let in_own_order = if ordered { first_term } else { input };
         Ok(Routed { input, in_own_order, logits: logits.data.cast(), shared_gate: shared_gate.data.cast() })
     }
 
     /// The groups, and each assignment's weight.
     fn group(&mut self, op: &Experts, logits: Ptr<f32>, tiling: ExpertTiling) -> Result<(Groups, Ptr<f32>)> {
-        let constants = [&routing_constants(op)?[..], &[("COUNTS_APART", COUNTS_APART)]].concat();
+        let constants =
+            [&routing_constants(op)?[..], &[("COUNTS_APART", COUNTS_APART), ("SPLITS", self.router_splits(op))]]
+                .concat();
         let (experts, assigned) = (op.router.rows, self.rows * op.chosen);
         let ExpertTiling { tokens: tile_tokens, unit, ordered } = tiling;
         // Every expert may end with a tile that is not full.

@@ -13,7 +13,7 @@ family!(GEMM_MATRIX = "gemm_matrix", ["formats.cuh", "half_groups.cuh", "gemm.cu
 });
 family!(
     GEMM_WARPGROUP = "gemm_warpgroup",
-    ["platform_hopper.cuh", "formats.cuh", "half_groups.cuh", "gemm.cuh", "gemm_steps.cuh"],
+    ["platform_hopper.cuh", "formats.cuh", "half_groups.cuh", "table_groups.cuh", "gemm.cuh", "gemm_steps.cuh"],
     { gemm_warpgroup(GemmArgs) }
 );
 family!(GEMM_PORTABLE = "gemm_portable", ["formats.cuh", "half_groups.cuh", "gemm.cuh"], { gemm_portable(GemmArgs) });
@@ -191,7 +191,12 @@ impl Lowering<'_> {
         ];
         let (family, launch) = if let Some(ring) = ring {
             let shared = ring.bytes(formats);
-            constants.extend([("SPAN", ring.span), ("STAGES", ring.stages), ("SHARED_BYTES", shared)]);
+            constants.extend([
+                ("SPAN", ring.span),
+                ("STAGES", ring.stages),
+                ("SHARED_BYTES", shared),
+                ("TABLE_BYTES", ring.table_bytes),
+            ]);
             let blocks = self.program.processors.min(grid.iter().product());
             (&GEMM_WARPGROUP, Launch::new([blocks], 512).whole_processor(shared))
         } else if on_matrix_units {

@@ -44,6 +44,15 @@ pub fn matrix_bytes(formats: [Format; 2], tile_tokens: usize) -> usize {
     2 * tile_tokens * 2 * STEP + 2 * QUADS * (pitch(formats[0]) + pitch(formats[1]))
 }
 
+/// `has_table` of `table_groups.cuh`.
+fn has_table(format: Format) -> bool {
+    use Format::*;
+    matches!(format, IQ2_XXS | IQ2_XS | IQ2_S | IQ3_XXS | IQ3_S | IQ4_NL | IQ4_XS | MXFP4)
+}
+
+/// The first holds one copy of the largest table, and the second a copy of the smallest for each lane.
+const TABLE_BYTES: [usize; 2] = [16 << 10, 32 << 10];
+
 /// How `gemm_warpgroup.cu` stages a product.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Ring {
@@ -51,12 +60,16 @@ pub struct Ring {
     pub span: usize,
     /// Steps of tokens.
     pub stages: usize,
+    /// For each format that has a table of values.
+    pub table_bytes: usize,
 }
 
 impl Ring {
-    /// Three stages hide the copies. Beyond that, long spans gain more: they fetch fewer bytes twice.
+    /// Three stages hide the copies. Beyond that, large tables gain most, and then long spans, which fetch fewer bytes twice.
     pub fn new(formats: [Format; 2], columns: usize) -> Option<Ring> {
-        let rings = (1..=5).flat_map(|span| (2..=4).map(move |stages| Ring { span, stages }));
+        let rings = (1..=5).flat_map(|span| {
+            (2..=4).flat_map(move |stages| TABLE_BYTES.map(|table_bytes| Ring { span, stages, table_bytes }))
+        });
         let suits = |ring: Ring, format: Format| {
             format.is_quantized()
                 && (ring.span * STEP).is_multiple_of(format.block_values())
@@ -65,10 +78,16 @@ impl Ring {
         let fitting = rings.filter(|&ring| {
             columns.is_multiple_of(ring.span * STEP)
                 && formats.iter().all(|&format| suits(ring, format))
-                && ring.bytes(formats) + grids::bytes(format_bits(formats)) <= WHOLE_PROCESSOR_BYTES
+                && ring.bytes(formats) + ring.fixed_bytes(formats) <= WHOLE_PROCESSOR_BYTES
         });
         let pieces_in_a_row = |ring: &Ring| ring.pieces(formats[0]) * columns / (ring.span * STEP);
-        fitting.max_by_key(|ring| (ring.stages >= 3, Reverse(pieces_in_a_row(ring)), ring.stages))
+        fitting.max_by_key(|ring| (ring.stages >= 3, ring.table_bytes, Reverse(pieces_in_a_row(ring)), ring.stages))
+    }
+
+    /// Of the formats' tables or grids.
+    fn fixed_bytes(self, [first, second]: [Format; 2]) -> usize {
+        let own = |format| if has_table(format) { self.table_bytes } else { grids::bytes(format_bits([format])) };
+        own(first) + if second == first { 0 } else { own(second) }
     }
 
     /// `PairRing::PIECES`.
@@ -132,7 +151,10 @@ mod tests {
             assert_eq!(Ring::new([format; 2], 2560).is_some(), format.is_quantized(), "{format}");
         }
         assert_eq!(Ring::new([Format::Q8_0; 2], 160), None);
-        let rings = [2560, 640].map(|columns| Ring::new([Format::Q2_0; 2], columns).unwrap());
-        assert_eq!(rings, [Ring { span: 4, stages: 4 }, Ring { span: 5, stages: 3 }]);
+        let chosen = |format, columns| {
+            Ring::new([format; 2], columns).map(|ring| [ring.span, ring.stages, ring.table_bytes >> 10])
+        };
+        assert_eq!([chosen(Format::Q2_0, 2560), chosen(Format::Q2_0, 640)], [Some([4, 4, 32]), Some([5, 3, 32])]);
+        assert_eq!(chosen(Format::IQ3_XXS, 2560), Some([2, 3, 32]));
     }
 }
