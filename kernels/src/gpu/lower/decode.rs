@@ -5,6 +5,7 @@ use super::gemv::{Lanes, RowShape, Source, THREADS, input_bytes};
 use super::program::{Weights, format_bits};
 use super::{Launch, Lifetime, Lowering};
 use crate::Result;
+use crate::gpu::Tier;
 use crate::gpu::abi::{Ptr, Rows, Sink, StepRow, device_structs, family};
 use crate::network::{Embed, Experts, FeedForward, Gated, Matrix, Project};
 
@@ -128,13 +129,16 @@ impl Lowering<'_> {
         let hidden = self.scratch_rows(Lifetime::Op, self.rows, width, false);
         let (experts, logits) = (op.router.rows as i32, logits.data.cast());
 
-        // Every block pays for picking its experts, so all are resident at once. One row leaves room for the next launch.
-        let blocks_per_row = (self.program.processors * self.rows.min(2) / self.rows).max(1);
+        // Every block pays for picking its experts, so all are resident at once. They leave room for the next launch to
+        // fetch ahead while each expert still gets a few.
+        let has_blocks = self.program.tier == Tier::Warpgroup && self.program.processors / self.rows >= 3 * op.chosen;
+        let leaves_room = self.rows == 1 || has_blocks;
+        let blocks_per_row = (self.program.processors * if leaves_room { 1 } else { 2 } / self.rows).max(1);
         let tiles = blocks_per_row.clamp(op.chosen * gate.rows.div_ceil(MOST_HIDDEN_ROWS), op.chosen * gate.rows);
         let (shapes, bytes) = self.gate_up_shapes(&gate, &up, gate.rows.div_ceil(tiles / op.chosen));
         let (addresses, rows) = ([gate.address.cast(), up.address.cast()], gate.rows as i32);
         let arguments = ExpertsGateUpArgs { source, addresses, shapes, shared, hidden, logits, experts, rows };
-        let launch = Launch::new([tiles, self.rows], THREADS).shared(bytes).spread(self.rows == 1);
+        let launch = Launch::new([tiles, self.rows], THREADS).shared(bytes).spread(leaves_room);
         self.launch((&GEMV_GATE_UP, "experts_gate_up"), &constants(gate, up), launch, &arguments)?;
 
         let tiles = blocks_per_row.max(down.rows.div_ceil(MOST_DOWN_ROWS)).min(down.rows);

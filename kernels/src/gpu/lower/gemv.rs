@@ -13,6 +13,9 @@ pub const THREADS: usize = 512;
 
 const MOST_PRODUCTS: usize = 6;
 
+/// A ring that holds fewer unquantized rows is slower than reading them where they lie.
+const FEW_PLAIN_ROWS: usize = 8;
+
 device_structs! {
     #[derive(Default)]
     struct Source {
@@ -112,7 +115,7 @@ impl RowShape {
         // One more piece holds the copy's barrier and takes reads just beyond the end. Odd, to spread rows over the banks.
         let mut pitch = 16 * ((pieces_holding(bytes) + 1) | 1);
         let mut fitting = room / pitch;
-        if plain && fitting < rows.min(most_rows / 2) {
+        if plain && fitting < rows.min(FEW_PLAIN_ROWS) {
             (pitch, fitting) = (0, most_rows);
         } else if fitting >= rows {
             fitting = rows.next_multiple_of(most_rows);
@@ -145,13 +148,16 @@ fn blocks_in_a_run(processors: usize, runs: usize, matrices: usize) -> usize {
 }
 
 /// Blocks for each matrix, so that the dearest block is as cheap as `blocks` of them allow.
-fn share_out(matrices: &[Weights], blocks: usize) -> Vec<usize> {
+fn share_out(matrices: &[Weights], blocks: usize, tokens: usize) -> Vec<usize> {
     let mut shares = vec![1; matrices.len()];
     for _ in matrices.len()..blocks {
         // Unpacking a value costs about as much as fetching half a byte.
         let cost = |&index: &usize| {
             let Weights { format, rows, columns, .. } = matrices[index];
-            rows.div_ceil(shares[index]) * (format.row_bytes(columns) + columns / 2)
+            let rows = rows.div_ceil(shares[index]);
+            // Several tokens in f32 leave room for a short ring, whose laps do not overlap.
+            let laps_apart = !format.is_quantized() && tokens > 1 && rows > FEW_PLAIN_ROWS;
+            rows * (format.row_bytes(columns) + columns / 2) * if laps_apart { 2 } else { 1 }
         };
         let divisible = (0..matrices.len()).filter(|&index| shares[index] < matrices[index].rows);
         let Some(dearest) = divisible.max_by_key(cost) else { break };
@@ -194,7 +200,7 @@ impl Lowering<'_> {
 
         for products in products.chunks(MOST_PRODUCTS) {
             let matrices: Vec<_> = products.iter().map(|&(weights, _)| weights).collect();
-            let shares = share_out(&matrices, blocks_in_a_run(places / streams, runs, matrices.len()));
+            let shares = share_out(&matrices, blocks_in_a_run(places / streams, runs, matrices.len()), tokens);
             let mut arguments =
                 GemvArgs { source, products: Default::default(), norm_factors, tokens: self.rows as i32 };
             let (mut tiles, mut shared) = (0, 0);
