@@ -80,6 +80,8 @@ pub fn add(cases: &mut Cases) {
     let (formats, shared) = ([Format::Q2_0, Format::IQ3_S, Format::Q2_0], Some((Format::Q4_0, 96, true)));
     let layer = Layer { formats, shared, shape: [3, 768, 640], chunks: &[210], ..Layer::of(Format::Q2_0) };
     add("experts/whole_steps/mixed_formats".into(), layer);
+    let formats = [Format::IQ2_S, Format::IQ3_XXS, Format::IQ4_NL];
+    add("experts/whole_steps/two_tables".into(), Layer { formats, shape: [3, 512, 384], ..Layer::of(Format::IQ2_S) });
     for format in KINDS {
         let layer = || Layer::of(format);
         let mut add = |name: &str, layer| add(format!("experts/{name}/{format}"), layer);

@@ -25,6 +25,9 @@ const STEP: usize = 128;
 /// The most that a block can have on Hopper.
 pub const WHOLE_PROCESSOR_BYTES: usize = 227 << 10;
 
+/// The most of it in a kernel's fixed arrays.
+const MOST_FIXED_BYTES: usize = 48 << 10;
+
 /// What `operand_memory` of `platform_hopper.cuh` may skip.
 pub const OPERAND_ALIGNMENT: usize = 1024;
 
@@ -78,6 +81,7 @@ impl Ring {
         let fitting = rings.filter(|&ring| {
             columns.is_multiple_of(ring.span * STEP)
                 && formats.iter().all(|&format| suits(ring, format))
+                && ring.fixed_bytes(formats) <= MOST_FIXED_BYTES
                 && ring.bytes(formats) + ring.fixed_bytes(formats) <= WHOLE_PROCESSOR_BYTES
         });
         let pieces_in_a_row = |ring: &Ring| ring.pieces(formats[0]) * columns / (ring.span * STEP);
@@ -156,5 +160,6 @@ mod tests {
         };
         assert_eq!([chosen(Format::Q2_0, 2560), chosen(Format::Q2_0, 640)], [Some([4, 4, 32]), Some([5, 3, 32])]);
         assert_eq!(chosen(Format::IQ3_XXS, 2560), Some([2, 3, 32]));
+        assert_eq!(Ring::new([Format::IQ2_S, Format::IQ3_XXS], 2560).unwrap().table_bytes, 16 << 10);
     }
 }
