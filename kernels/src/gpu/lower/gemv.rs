@@ -230,6 +230,7 @@ impl Lowering<'_> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::quant::Format;
 
     #[test]
     fn rows_get_the_most_lanes_that_stay_busy() {
@@ -242,6 +243,15 @@ mod tests {
             [[16, 32, 0], [32, 32, 0], [4, 16, 0], [32, 32, 0]]
         );
         assert_eq!([lanes(6144, 2), lanes(320, 8)], [[16, 16, 1], [8, 8, 1]]);
+    }
+
+    #[test]
+    fn several_tokens_spread_unquantized_rows_over_more_blocks_but_leave_a_router_alone() {
+        let matrix = |format, rows| Weights { address: Ptr::default(), format, rows, columns: 2560 };
+        let shares = |matrices: [Weights; 2]| [1, 4].map(|tokens| share_out(&matrices, 132, tokens)[0]);
+        assert_eq!(shares([matrix(Format::BF16, 48), matrix(Format::Q3_K, 16384)]), [2, 3]);
+        let [alone, with_others] = shares([matrix(Format::BF16, 512), matrix(Format::Q2_0, 1280)]);
+        assert_eq!(alone, with_others);
     }
 
     #[test]
