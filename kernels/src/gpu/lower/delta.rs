@@ -146,7 +146,7 @@ impl Lowering<'_> {
         self.delta_scan(op, &arguments)?;
         let launch = Launch::new([rows, op.value_heads.div_ceil(32)], 256);
         self.launch((&DELTA_CHUNKS, "delta_finish"), &constants, launch, &arguments)?;
-        self.remember_rows(arguments.history, rows.saturating_sub(reach(&op.convolution).max(1))..rows)
+        self.remember_before(arguments.history, reach(&op.convolution), rows)
     }
 
     fn delta_scan(&mut self, op: &DeltaNet, arguments: &DeltaArgs) -> Result<()> {

@@ -75,7 +75,8 @@ impl Lowering<'_> {
         Ok(())
     }
 
-    /// A small router would keep few of Hopper's resident blocks busy.
+    /// A small router would keep few of Hopper's resident blocks busy. Only `route` adds up splits, so a shared expert's
+    /// gate cannot have them.
     fn router_splits(&self, op: &Experts) -> usize {
         let small = op.router.rows <= 128 && op.router.columns.is_multiple_of(128) && op.shared.is_none();
         if small && self.program.tier == Tier::Warpgroup { 4 } else { 1 }

@@ -1,7 +1,5 @@
 //! Rings that keep a sequence's last few rows of a buffer, for convolutions and pooling.
 
-use std::ops::Range;
-
 use super::{Launch, Lowering};
 use crate::Result;
 use crate::backend::MAX_DECODE_ROWS;
@@ -55,11 +53,13 @@ impl Lowering<'_> {
     }
 
     pub(super) fn remember(&mut self, history: History, reach: usize) -> Result<()> {
-        let first = if self.is_prompt() { self.rows.saturating_sub(reach.max(1) + self.tail()) } else { 0 };
-        self.remember_rows(history, first..self.rows)
+        let count = if self.is_prompt() { reach + self.tail() } else { self.rows };
+        self.remember_before(history, count, self.rows)
     }
 
-    pub(super) fn remember_rows(&mut self, history: History, rows: Range<usize>) -> Result<()> {
+    /// Keeps up to `count` of the step's rows before row `end`, and at least one.
+    pub(super) fn remember_before(&mut self, history: History, count: usize, end: usize) -> Result<()> {
+        let rows = end.saturating_sub(count.max(1))..end;
         let arguments = RememberArgs { history, steps: self.program.steps(), first_row: rows.start as i32 };
         let launch = Launch::new([(history.rows.width as usize).div_ceil(256), rows.len()], 256);
         self.launch((&REMEMBER, "remember"), &[], launch, &arguments)
