@@ -83,12 +83,16 @@ KERNEL(256, 4) delta_finish(ARGUMENTS(DeltaArgs)) {
     begin_kernel();
     int row = blockIdx.x, first_head = 32 * blockIdx.y + 4 * warp_id();
     if (first_head >= args.value_heads) return;
-    float4 reads[4], gates[4], norm_weight = load4(args.norm.weight, own_column());
+    uint4 pairs[4];
+    float4 gates[4], norm_weight = load4(args.norm.weight, own_column());
     UNROLL for (int i = 0; i < 4; i++) {
         int column = min(first_head + i, args.value_heads - 1) * WIDTH + own_column();
-        reads[i] = load4(args.reads + (u64)row * args.value_heads * WIDTH, column), gates[i] = load4(args.gate, row, column);
+        pairs[i] = *(const uint4*)(args.reads + (u64)row * args.value_heads * (WIDTH / 2) + column / 16 * 8 + column % 8);
+        gates[i] = load4(args.gate, row, column);
     }
     UNROLL for (int i = 0; i < 4; i++) {
-        if (first_head + i < args.value_heads) finish_head(args, row, first_head + i, reads[i], gates[i], norm_weight);
+        u32 own = own_column() % 16 < 8 ? 0x5410 : 0x7632;
+        float4 read = from_halves(make_uint2(pick_bytes(pairs[i].x, pairs[i].y, own), pick_bytes(pairs[i].z, pairs[i].w, own)));
+        if (first_head + i < args.value_heads) finish_head(args, row, first_head + i, read, gates[i], norm_weight);
     }
 }

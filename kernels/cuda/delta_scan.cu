@@ -98,8 +98,8 @@ DEVICE void copy_span(Stage& stage, const DeltaArgs& args, int span, int head, i
     commit_copies();
 }
 
-// `output` is this lane's first value of the span's reads, whose buffer has whole spans.
-DEVICE void run_span(State& state, const Stage& stage, float* output, u32 output_pitch) {
+// `output` is this lane's first pair of the span's reads, whose buffer has whole spans.
+DEVICE void run_span(State& state, const Stage& stage, u32* output, u32 output_pitch) {
     float sums[4][4] = {}, changes[2][4] = {}, fades[4], remaining[4];  // the sums are what the keys read, then the queries
     read_state(sums, state, stage.vectors);
     u32 a[1][4], values[4], whole_changes[4];
@@ -125,10 +125,7 @@ DEVICE void run_span(State& state, const Stage& stage, float* output, u32 output
     pack_sums(a[0], changes[0], changes[1]);
     update_state(state, a, stage.vectors);
     multiply_by_rows(sums[2], sums[3], whole_changes, stage.span.reads, SPAN);
-    UNROLL for (int i = 0; i < 4; i++) {
-        float* to = output + token_of(i) * output_pitch;
-        to[0] = sums[2 + i / 2][i % 2], to[8] = sums[2 + i / 2][2 + i % 2];
-    }
+    UNROLL for (int i = 0; i < 4; i++) output[token_of(i) * output_pitch] = to_finite_halves(sums[2 + i / 2][i % 2], sums[2 + i / 2][2 + i % 2]);
     await_sums(state);
 }
 
@@ -146,12 +143,12 @@ KERNEL(32 * (WARPS + STAGES), 1) delta_scan(ARGUMENTS(DeltaArgs)) {
     State state;
     UNROLL for (int i = 0; i < WIDTH / 2; i++) state[i / 4][i % 4] = first.position && own_stage < 0 ? stored[place(i)] : 0.0f;
 
-    u32 pitch = args.value_heads * WIDTH;
+    u32 pitch = args.value_heads * WIDTH / 2, pair = head * WIDTH / 2 + value / 16 * 8 + value % 8;
     _Pragma("unroll 1") for (int span = 0; span * SPAN < args.rows; span++) {
         if (span % STAGES == own_stage) await_copies<0>(), publish_stage();
         __syncthreads();
         int ahead = span + STAGES - 1;
-        if (own_stage < 0) run_span(state, stages[span % STAGES], args.reads + (u64)span * SPAN * pitch + head * WIDTH + value, pitch);
+        if (own_stage < 0) run_span(state, stages[span % STAGES], args.reads + (u64)span * SPAN * pitch + pair, pitch);
         else if (ahead % STAGES == own_stage) copy_span(stages[own_stage], args, ahead, head, first_value);
     }
     start_next_kernel();

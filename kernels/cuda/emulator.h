@@ -240,6 +240,7 @@ inline u32 warp_sum_bits(u32 value) {
 inline void await_inputs() {}
 inline void start_next_kernel() {}
 inline void prefetch(const void*) {}
+inline float4 load_last(const float4* address) { return *address; }
 
 inline u64 poll(const u64* address) {
     usleep(100);

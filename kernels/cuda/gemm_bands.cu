@@ -2,7 +2,7 @@
 //
 // Resident blocks take tiles of 128 tokens and up to 16 bands, through a ring of steps in shared memory. Two warpgroups
 // multiply 64 tokens each. Of the third, two warps copy and one hands what has landed to the matrix units.
-// Constants: PARTS, the bands in a row that make the same outputs: 1; 2 for a gate and up; 4 for a mixer's streams.
+// Constants: PARTS, the bands in a row that make the same outputs: 1, or 2 for a gate and up.
 
 constexpr int TEAM = 128, THREADS = 3 * TEAM, COPIERS = 64;
 constexpr int TOKENS = 128, MOST_BANDS = 16, STEP = 64, STAGES = 4;
@@ -32,20 +32,11 @@ template <class Visit> DEVICE void for_each_tile(const BandsArgs& args, Visit vi
 
 DEVICE int steps_of(const BandsArgs& args) { return args.terms * divide_up(args.columns, STEP); }
 
-// For the copiers, which are most of a tile ahead. A token's part of a stream is about one line.
-DEVICE void prefetch_streams(const BandsArgs& args, const Tile& tile) {
-    u32 width = args.products[0].output.width, end = 4 * min(tile.first_token + TOKENS, args.tokens);
-    _Pragma("unroll 1") for (u32 row = 4 * tile.first_token + thread_id() % COPIERS; row < end; row += COPIERS) {
-        prefetch(args.streams + (u64)row * width + 4 * tile.first_band);
-    }
-}
-
 // What the ring holds beyond the last token or band only makes results that are dropped.
 DEVICE void copy_tiles(Ring& ring, const BandsArgs& args) {
     u32 step = 0;
     int piece = thread_id() % 8, own = thread_id() % COPIERS / 8, steps = divide_up(args.columns, STEP);
     for_each_tile(args, [&](Tile tile) {
-        if (PARTS == 4) prefetch_streams(args, tile);
         int first = tile.first_token + own;
         _Pragma("unroll 1") for (int index = 0; index < args.terms * steps; index++, step++) {
             int stage = step % STAGES, term = (index >= steps) + (index >= 2 * steps), column = (index - term * steps) * STEP;
@@ -107,16 +98,11 @@ DEVICE float4 rounded_if(bool rounds, float4 sums) { return rounds ? from_halves
 // What a tile's results need besides the sums. It is fetched before they are made.
 struct Factors {
     float scales[2];
-    uint2 streams[PARTS == 4 ? MOST_BANDS : 1][2];
 
     DEVICE Factors(const BandsArgs& args, const Tile& tile) {
         UNROLL for (int second = 0; second < 2; second++) {
-            int token = min(token_of(tile, second), args.tokens - 1), width = args.products[0].output.width;
+            int token = min(token_of(tile, second), args.tokens - 1);
             scales[second] = args.input_scale * (args.row_scales ? args.row_scales[token] : 1.0f);
-            UNROLL for (int band = 0; PARTS == 4 && band < MOST_BANDS; band++) {
-                int column = min(column_of(tile.first_band + band / 4 * 4), width - 4);
-                streams[band][second] = *(const uint2*)(args.streams + 4ull * token * width + (u32)(band % 4 * width + column));
-            }
         }
     }
 };
@@ -162,15 +148,8 @@ DEVICE void store_sums(const BandsArgs& args, const Tile& tile, const Factors& f
             auto part = [&](int part) { return rounded_if(args.rounds, times(quad_of(sums, band + part, second), factors.scales[second])); };
             if constexpr (PARTS == 1) {
                 store_plain(product, token * args.splits + tile.split, column, times(quad_of(sums, band, second), factors.scales[second] * product.scale));
-            } else if constexpr (PARTS == 2) {
-                store4(product.output, token, column, times(times(each(part(0), [](float x) { return silu(x); }), part(1)), product.scale));
             } else {
-                float4 mean = splat(0.0f);
-                UNROLL for (int stream = 0; stream < 4; stream++) {
-                    float4 share = each(part(stream), [](float x) { return sigmoid(x); });
-                    mean = add_scaled(mean, times(share, from_halves(factors.streams[band + stream][second])), 0.25f);
-                }
-                store4(product.output, token, column, mean);
+                store4(product.output, token, column, times(times(each(part(0), [](float x) { return silu(x); }), part(1)), product.scale));
             }
         }
     }
@@ -182,7 +161,7 @@ DEVICE void multiply_all(Ring& ring, const BandsArgs& args, int team) {
         Factors factors(args, tile);
         Sums sums = {};
         int steps = steps_of(args);
-        if (PARTS == 4 || args.tile_bands == 16) multiply_steps<16>(sums, ring, step, steps, team);
+        if (args.tile_bands == 16) multiply_steps<16>(sums, ring, step, steps, team);
         else if (args.tile_bands == 14) multiply_steps<14>(sums, ring, step, steps, team);
         else if (args.tile_bands == 12) multiply_steps<12>(sums, ring, step, steps, team);
         else if (args.tile_bands == 10) multiply_steps<10>(sums, ring, step, steps, team);

@@ -142,6 +142,9 @@ DEVICE void start_next_kernel() {
 
 DEVICE void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
+// For what is not read again: it leaves the caches first.
+DEVICE float4 load_last(const float4* address) { return __ldcs(address); }
+
 // Reads pinned memory that the host may be writing.
 DEVICE u64 poll(const u64* address) { return *(const volatile u64*)address; }
 

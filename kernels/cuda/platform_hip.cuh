@@ -92,6 +92,7 @@ DEVICE u64 poll(const u64* address) { return *(const volatile u64*)address; }
 DEVICE void await_inputs() {}
 DEVICE void start_next_kernel() {}
 DEVICE void prefetch(const void*) {}
+DEVICE float4 load_last(const float4* address) { return *address; }
 DEVICE void commit_copies() {}
 template <int PENDING> DEVICE void await_copies() {}
 

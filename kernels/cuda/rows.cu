@@ -61,6 +61,7 @@ DEVICE void stage_row(const Staging& staging, int row) {
 // Delivers one operation's result and stages the next one's input while the row is still in the cache. Grid: rows.
 KERNEL(THREADS, 4) settle(ARGUMENTS(SettleArgs)) {
     begin_kernel();
+    if (args.earlier.parts.data) deliver_row(args.earlier, blockIdx.x);
     if (args.delivery.parts.data) deliver_row(args.delivery, blockIdx.x);
     __syncthreads();
     if (args.staging.source.data) stage_row(args.staging, blockIdx.x);

@@ -2,7 +2,10 @@
 
 template <int COUNT> DEVICE void add_parts(float4& sum, const Delivery& delivery, int first, int column) {
     float4 parts[COUNT];
-    UNROLL for (int i = 0; i < COUNT; i++) parts[i] = load4(delivery.parts, first + i, column);
+    const Rows& rows = delivery.parts;
+    UNROLL for (int i = 0; i < COUNT; i++) {
+        parts[i] = rows.half ? load4(rows, first + i, column) : load_last((const float4*)((const float*)rows.data + index_of(rows, first + i, column)));
+    }
     UNROLL for (int i = 0; i < COUNT; i++) sum = add_scaled(sum, parts[i], delivery.part_weights ? delivery.part_weights[first + i] : 1.0f);
 }
 

@@ -1,4 +1,4 @@
-// Writes matrices out in f16, as `gemm_bands` reads them: [splits, steps of 64 columns, bands of 16 rows, 128 bytes].
+// Writes matrices out in f16, as `gemm_bands` and `mix_bands` read them: [splits, steps of 64 columns, bands of 16 rows, 128 bytes].
 //
 // A band's rows are ordered so that a lane of `wgmma` ends with four adjacent ones, and have its 128-byte swizzle.
 // What lies beyond a matrix's rows or a split's columns is 0. With `remainders`, as many splits again hold what
@@ -32,7 +32,8 @@ KERNEL(32 * WARPS, 4) unpack_bands(ARGUMENTS(UnpackBandsArgs)) {
     }
     // By way of shared memory, the warp's stores fill whole lines.
     UNROLL for (int i = 0; i < 4; i++) {
-        pieces[warp_id()][8 * place + ((lane_id() % 2 * 4 + i) ^ place % 8)] = make_uint4(pairs[i][0], pairs[i][1], pairs[i][2], pairs[i][3]);
+        auto pair = [&](int j) { return args.transposes ? pairs[j][i] : pairs[i][j]; };
+        pieces[warp_id()][8 * place + ((lane_id() % 2 * 4 + i) ^ place % 8)] = make_uint4(pair(0), pair(1), pair(2), pair(3));
     }
     sync_warp();
     await_inputs();

@@ -148,7 +148,7 @@ impl Runner {
     }
 
     /// No copy from the staging memory may be under way.
-    fn send_rows(&mut self, buffer: Buffer, count: usize, fill: Fill) -> Result<()> {
+    fn send_rows(&mut self, buffer: Buffer, count: usize, fill: Fill, lane: Lane) -> Result<()> {
         let width = self.program.network.width(buffer);
         let (rows, run_rows) = (self.program.written(buffer, false), self.staged_values / width);
         for first in (0..count).step_by(run_rows) {
@@ -159,7 +159,10 @@ impl Runner {
             let run = unsafe { self.staging.on_host(run_rows.min(count - first) * width) };
             fill(first, run);
             // SAFETY: the ledger has checked that the buffer has these rows.
-            unsafe { self.driver.send(Lane::Compute, rows.skip(first).data.0, bytemuck::cast_slice(run))? };
+            unsafe { self.driver.send(lane, rows.skip(first).data.0, bytemuck::cast_slice(run))? };
+            if lane == Lane::Copy {
+                self.driver.order(Lane::Copy, Lane::Compute)?;
+            }
         }
         Ok(())
     }
@@ -232,7 +235,7 @@ impl Backend for Runner {
         let count = self.ledger.fill(buffer, length)?;
         self.make_room(count)?;
         self.driver.synchronize()?;
-        self.send_rows(buffer, count, fill)
+        self.send_rows(buffer, count, fill, Lane::Compute)
     }
 
     fn read(&mut self, buffer: Buffer, range: Range<usize>) -> Result<Vec<f32>> {
@@ -259,7 +262,8 @@ impl Backend for Runner {
         self.begin_chunk(chunk)?;
         self.check_held(count)?;
         self.run_body(chunk, 0..first_use)?;
-        self.send_rows(buffer, count, fill)?;
+        // An expert cache has later layers' experts queued on the copy lane.
+        self.send_rows(buffer, count, fill, if self.cache.is_some() { Lane::Compute } else { Lane::Copy })?;
         self.run_body(chunk, first_use..usize::MAX)?;
         self.end_chunk(chunk)
     }

@@ -218,7 +218,7 @@ fn emulated_matrix_tier_runs_whole_models() {
 fn emulated_warpgroups_give_the_references_products() {
     emulate(
         Tier::Warpgroup,
-        "project/Q4_K/,mix/BF16,experts/whole_steps/Q2_0/,experts/whole_steps/mixed_formats/fused,\
+        "project/Q4_K/,mix/BF16,mix/mixed_formats,mix/high_rank,experts/whole_steps/Q2_0/,experts/whole_steps/mixed_formats/fused,\
          experts/whole_steps/two_tables/fused,experts/routing/split/F32/fused",
     );
 }

@@ -221,7 +221,7 @@ impl Branches {
     }
 }
 
-/// Two delta nets with an n-gram embedding between them, then sparse attention and experts.
+/// Two delta nets with an n-gram embedding between them, and experts, then sparse attention and experts.
 fn flash_next_body(model: &mut Model) -> Branches {
     let streams = model.embed(STREAMS);
     let [mixed, weights, attended] = [WIDTH, STREAMS, 64].map(|width| model.builder.buffer(width));
@@ -237,6 +237,8 @@ fn flash_next_body(model: &mut Model) -> Branches {
         let (input, output) = branches.mix(model, true);
         model.around(input, Op::DeltaNet(delta_net.clone()), output);
     }
+    let (input, output) = branches.mix(model, true);
+    model.experts(input, false, output);
     branches.attention_layer(model);
     branches
 }

@@ -55,6 +55,7 @@ fn add_mix(cases: &mut Cases) {
     }
     let mixed = [Format::Q6_K, Format::Q8_0, Format::F32];
     cases.add("mix/mixed_formats", move |builder| mixer(builder, mixed, [4, 64, 320], true, short()));
+    cases.add("mix/high_rank", move |builder| mixer(builder, [Format::BF16; 3], [4, 64, 352], true, short()));
     cases.add("large/mix", move |builder| mixer(builder, [Format::BF16; 3], [4, 2560, 320], true, short()));
     cases.add("mix/chained", |builder| chained_mixers(builder, 160, &[67, LONG]));
     cases.add("large/mix/chained", |builder| chained_mixers(builder, 2560, &[19]));

@@ -13,6 +13,7 @@ family!(UNPACK_BANDS = "unpack_bands", ["formats.cuh", "half_groups.cuh", "known
     unpack_bands(UnpackBandsArgs)
 });
 family!(GEMM_BANDS = "gemm_bands", ["platform_hopper.cuh"], { gemm_bands(BandsArgs) });
+family!(MIX_BANDS = "mix_bands", ["platform_hopper.cuh"], { mix_bands(MixBandsArgs) });
 
 const MOST_MATRICES: usize = 6;
 
@@ -23,7 +24,12 @@ const TILE_TOKENS: usize = 128;
 /// What `gemm_bands.cu` has instructions for, widest first.
 const TILE_BANDS: [usize; 5] = [16, 14, 12, 10, 6];
 
-/// Its `Ring`, with room to align it.
+/// The widest input that `mix_bands.cu` has registers for, and the bands of its tiles.
+pub const WIDEST_MIXER_RANK: usize = 5 * STEP;
+const MIXER_BANDS: usize = 8;
+
+/// The two kernels' `Ring`, with room to align it.
+const MIXER_SHARED_BYTES: usize = 12 * MIXER_BANDS * BAND_ROWS * STEP * size_of::<u16>() + 256 + OPERAND_ALIGNMENT;
 const SHARED_BYTES: usize =
     4 * (TILE_TOKENS + TILE_BANDS[0] * BAND_ROWS) * STEP * size_of::<u16>() + 128 + OPERAND_ALIGNMENT;
 
@@ -48,6 +54,8 @@ device_structs! {
         columns: i32,
         splits: i32,
         remainders: bool,
+        /// The sixteen pairs of every 32 columns, as a square.
+        transposes: bool,
     }
 
     #[derive(Default)]
@@ -64,7 +72,6 @@ device_structs! {
         row_scales: Ptr<f32>,
         weights: Ptr<u8>,
         products: [BandsProduct; MOST_MATRICES],
-        streams: Ptr<u16>,
         input_scale: f32,
         tokens: i32,
         columns: i32,
@@ -74,6 +81,16 @@ device_structs! {
         bands: i32,
         tile_bands: i32,
         rounds: bool,
+    }
+
+    struct MixBandsArgs {
+        hidden: Rows,
+        weights: Ptr<u8>,
+        /// `[tokens, 4, output width]`.
+        streams: Ptr<u16>,
+        output: Rows,
+        tokens: i32,
+        bands: i32,
     }
 }
 
@@ -97,10 +114,20 @@ fn quickest_tile(bands: usize, tiles_across: usize, processors: usize) -> usize 
 impl Lowering<'_> {
     /// A gated or a mixer's product comes alone.
     pub(super) fn gemm_in_bands(&mut self, input: Staged, products: &[Product]) -> Result<()> {
-        products.chunks(MOST_MATRICES).try_for_each(|products| self.launch_bands(input, products))
+        products.chunks(MOST_MATRICES).try_for_each(|products| {
+            let (unpacked, listed) = self.unpack_bands(input, products)?;
+            match products[0].streams {
+                Some(streams) => self.mix_bands(input.rows, &unpacked, streams, products[0].output),
+                None => self.gemm_bands(input, &unpacked, listed, parts(&products[0]).len()),
+            }
+        })
     }
 
-    fn launch_bands(&mut self, input: Staged, products: &[Product]) -> Result<()> {
+    fn unpack_bands(
+        &mut self,
+        input: Staged,
+        products: &[Product],
+    ) -> Result<(UnpackBandsArgs, [BandsProduct; MOST_MATRICES])> {
         let (mut listed, mut matrices, mut bands) = (<[BandsProduct; MOST_MATRICES]>::default(), Vec::new(), 0);
         for (place, product) in listed.iter_mut().zip(products) {
             let (parts, first_band) = (parts(product), bands);
@@ -132,6 +159,7 @@ impl Lowering<'_> {
             columns: columns as i32,
             splits: splits as i32,
             remainders,
+            transposes: first.streams.is_some(),
         };
         // With the formats of the other products, few variants serve them all.
         let formats = format_bits(products.iter().flat_map(parts).map(|weights| weights.format));
@@ -139,29 +167,53 @@ impl Lowering<'_> {
         let constants = [("FORMATS", if formats & !usual == 0 { usual } else { formats })];
         let launch = Launch::new([bands as usize, steps.div_ceil(8)], 256);
         self.launch((&UNPACK_BANDS, "unpack_bands"), &constants, launch, &unpack)?;
+        Ok((unpack, listed))
+    }
 
-        let (across, processors) = (self.rows.div_ceil(TILE_TOKENS) * splits, self.program.processors);
-        let tile_bands =
-            if first.streams.is_some() { TILE_BANDS[0] } else { quickest_tile(bands as usize, across, processors) };
+    fn gemm_bands(
+        &mut self,
+        input: Staged,
+        unpacked: &UnpackBandsArgs,
+        products: [BandsProduct; MOST_MATRICES],
+        parts: usize,
+    ) -> Result<()> {
+        let (across, processors) = (self.rows.div_ceil(TILE_TOKENS) * input.splits, self.program.processors);
+        let tile_bands = quickest_tile(unpacked.bands as usize, across, processors);
         let arguments = BandsArgs {
             input: input.rows,
             row_scales: input.row_scales,
-            weights: unpack.output,
-            products: listed,
-            streams: first.streams.unwrap_or_default(),
+            weights: unpacked.output,
+            products,
             input_scale: input.scale,
             tokens: self.rows as i32,
-            columns: unpack.columns,
-            splits: unpack.splits,
-            terms: input.terms as i32 + i32::from(remainders),
-            bands,
+            columns: unpacked.columns,
+            splits: unpacked.splits,
+            terms: input.terms as i32 + i32::from(unpacked.remainders),
+            bands: unpacked.bands,
             tile_bands: tile_bands as i32,
             rounds: self.route().f16_products,
         };
-        let blocks = processors.min((bands as usize).div_ceil(tile_bands) * across);
-        let constants = [("PARTS", parts(&first).len()), ("SHARED_BYTES", SHARED_BYTES)];
+        let blocks = processors.min((unpacked.bands as usize).div_ceil(tile_bands) * across);
         let launch = Launch::new([blocks], 384).whole_processor(SHARED_BYTES);
-        self.launch((&GEMM_BANDS, "gemm_bands"), &constants, launch, &arguments)
+        self.launch(
+            (&GEMM_BANDS, "gemm_bands"),
+            &[("PARTS", parts), ("SHARED_BYTES", SHARED_BYTES)],
+            launch,
+            &arguments,
+        )
+    }
+
+    fn mix_bands(&mut self, hidden: Rows, unpacked: &UnpackBandsArgs, streams: Ptr<u16>, output: Rows) -> Result<()> {
+        let (weights, bands) = (unpacked.output, unpacked.bands);
+        let arguments = MixBandsArgs { hidden, weights, streams, output, tokens: self.rows as i32, bands };
+        let constants = [
+            ("STEPS", (hidden.width as usize).div_ceil(STEP)),
+            ("ROUNDS", self.route().f16_products.into()),
+            ("SHARED_BYTES", MIXER_SHARED_BYTES),
+        ];
+        let tiles = self.rows.div_ceil(TILE_TOKENS) * (bands as usize).div_ceil(MIXER_BANDS);
+        let launch = Launch::new([self.program.processors.min(tiles)], 384).whole_processor(MIXER_SHARED_BYTES);
+        self.launch((&MIX_BANDS, "mix_bands"), &constants, launch, &arguments)
     }
 }
 

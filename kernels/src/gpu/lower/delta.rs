@@ -57,10 +57,11 @@ device_structs! {
         alpha_bias: Ptr<f32>,
         state: Ptr<f32>,
         trails: Ptr<DeltaTrail>,
-        /// A prompt's convolved queries, keys and values, its spans, and what it read from the state.
+        /// A prompt's convolved queries, keys and values, and its spans.
         mixed: Rows,
         spans: Ptr<DeltaSpan>,
-        reads: Ptr<f32>,
+        /// What it read from the state, in f16: of every sixteen values, each of the first eight is paired with one of the last.
+        reads: Ptr<u32>,
         rows: i32,
         key_heads: i32,
         value_heads: i32,
@@ -134,7 +135,7 @@ impl Lowering<'_> {
         let arguments = DeltaArgs {
             mixed: self.scratch_rows(Lifetime::Delivery, rows, all_heads * width, true),
             spans: self.scratch_for(Lifetime::Delivery, spans * op.value_heads),
-            reads: self.scratch_for(Lifetime::Delivery, spans * SPAN * op.value_heads * width),
+            reads: self.scratch_for(Lifetime::Delivery, spans * SPAN * op.value_heads * width / 2),
             ..arguments
         };
         let (constants, launch) = (constants(op), Launch::new([op.value_heads], 4 * width));

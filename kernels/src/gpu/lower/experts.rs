@@ -70,8 +70,8 @@ impl Lowering<'_> {
         let shared = op.shared.as_ref().map(|shared| self.dense_gated(in_own_order, &shared.weights)).transpose()?;
         let sink = self.sink(&op.output, op.routed.down.rows);
         let (shared, part_count) = (shared.unwrap_or_default(), op.chosen as i32);
-        self.pending =
-            Some((Delivery { parts, part_weights, shared, shared_gate, sink, part_count }, op.output.buffer()));
+        let delivery = Delivery { parts, part_weights, shared, shared_gate, sink, part_count, ..Delivery::default() };
+        self.pending = Some((delivery, op.output.buffer()));
         Ok(())
     }
 

@@ -1,11 +1,13 @@
 //! The mixer that reads a block's input from several residual streams.
 
+use super::bands::WIDEST_MIXER_RANK;
 use super::gemm::{Product, Staged};
 use super::gemv::{self, Lanes, RowShape, Source};
 use super::program::{Weights, format_bits};
 use super::prompt::{self, ROWS};
 use super::{Launch, Lifetime, Lowering, require};
 use crate::Result;
+use crate::gpu::Tier;
 use crate::gpu::abi::{Ptr, Rows, Sink, device_structs, family};
 use crate::network::{Buffer, Matrix, Mix, Op};
 
@@ -85,8 +87,9 @@ impl Lowering<'_> {
 
         let (hidden, up) = (Staged::scaled(hidden, 1.0), self.program.matrix(&op.up));
         let output = self.program.written(op.output, self.is_only_projected(op.output));
-        // On these tiles four neighbouring lanes can weigh four streams themselves.
-        if op.count == 4 && self.program.tier.includes_matrix() {
+        // On these tiles the product can weigh four streams itself.
+        let tier = self.program.tier;
+        if op.count == 4 && tier.includes_matrix() && (tier != Tier::Warpgroup || up.columns <= WIDEST_MIXER_RANK) {
             let product = Product { streams: Some(normed.rows.data.cast()), ..Product::new(up, output) };
             return self.gemm(hidden, &[product], None);
         }

@@ -32,10 +32,11 @@ use crate::backend::Route;
 use crate::network::{Buffer, Norm, Op, Output};
 use crate::{Error, Result};
 
-pub static FAMILIES: [&Family; 26] = [
+pub static FAMILIES: [&Family; 27] = [
     &attention::APPEND,
     &attention::ATTENTION,
     &bands::GEMM_BANDS,
+    &bands::MIX_BANDS,
     &bands::UNPACK_BANDS,
     &decode::EMBED,
     &decode::GEMV_DOWN,
@@ -121,10 +122,12 @@ struct Lowering<'a> {
     /// The operation at hand, counted as `Network::ops` gives them.
     op: usize,
     /// Bytes that this operation has taken of each scratch region, and how many pieces in all.
-    taken: [usize; 2],
+    taken: [usize; 3],
     pieces: usize,
     /// A prompt's last result, which the next operation's first kernel will deliver to that buffer.
     pending: Option<(prompt::Delivery, Buffer)>,
+    /// One before it, which a mixer has seen but the streams do not have yet.
+    deferred: Option<prompt::Delivery>,
 }
 
 /// How long a piece of scratch must last.
@@ -133,11 +136,13 @@ enum Lifetime {
     Op,
     /// Until it is delivered.
     Delivery,
+    /// Until the result after it is.
+    Deferred,
 }
 
 impl Lowering<'_> {
     fn begin(&mut self, place: usize) {
-        (self.op, self.taken, self.pieces) = (place, [0; 2], 0);
+        (self.op, self.taken, self.pieces) = (place, [0; 3], 0);
     }
 
     fn lower(&mut self, place: usize, op: &Op) -> Result<()> {
@@ -218,7 +223,7 @@ impl Lowering<'_> {
         }
         let start = self.taken[lifetime as usize];
         self.taken[lifetime as usize] += bytes.next_multiple_of(ALIGNMENT);
-        let key = Key::Named(["scratch", "results"][lifetime as usize]);
+        let key = Key::Named(["scratch", "results", "deferred results"][lifetime as usize]);
         Ptr::<u8>::new(memory.place(key, Kind::Scratch, start + bytes, || None)).skip(start).cast()
     }
 

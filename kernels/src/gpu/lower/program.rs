@@ -193,8 +193,17 @@ impl Program {
             Pass::Decode => *place < tail,
             Pass::Draft => network.draft_part().contains(place) || *place >= tail,
         };
-        let mut lowering =
-            Lowering { program: self, queue, pass, rows, op: 0, taken: [0; 2], pieces: 0, pending: None };
+        let mut lowering = Lowering {
+            program: self,
+            queue,
+            pass,
+            rows,
+            op: 0,
+            taken: [0; 3],
+            pieces: 0,
+            pending: None,
+            deferred: None,
+        };
         for (place, op) in network.ops().enumerate().filter(|(place, _)| runs(place) && ops.contains(place)) {
             lowering.lower(place, op)?;
         }

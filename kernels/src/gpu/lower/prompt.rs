@@ -6,7 +6,7 @@ use super::program::Weights;
 use super::{Launch, Lifetime, Lowering};
 use crate::Result;
 use crate::gpu::abi::{Ptr, Rows, Scaling, Sink, device_structs, family};
-use crate::network::{Buffer, FeedForward, Gated, Input, Matrix, Norm, Output, Project};
+use crate::network::{Buffer, FeedForward, Gated, Input, Matrix, Norm, Op, Output, Project};
 
 family!(ADD_AND_NORM = "add_and_norm", ["settle.cuh"], { add_and_norm(SettleArgs) });
 family!(ROWS = "rows", ["settle.cuh"], {
@@ -29,6 +29,8 @@ device_structs! {
         shared_gate: Ptr<f32>,
         sink: Sink,
         part_count: i32,
+        /// Where not null, the sink may be left as it is until the next delivery, and its weights are then kept here.
+        kept_weights: Ptr<f32>,
     }
 
     /// Writes a row as f16, normed stream by stream.
@@ -46,6 +48,8 @@ device_structs! {
     }
 
     struct SettleArgs {
+        /// A single part for the same sink, which was deferred.
+        earlier: Delivery,
         delivery: Delivery,
         staging: Staging,
     }
@@ -63,12 +67,16 @@ impl Lowering<'_> {
     /// Delivers what is pending, and stages a buffer.
     fn settle(&mut self, staging: Staging, staged: Option<Buffer>) -> Result<()> {
         let (delivery, target) = self.pending.take().unzip();
-        let arguments = SettleArgs { delivery: delivery.unwrap_or_default(), staging };
-        let sink = arguments.delivery.sink;
+        let earlier = self.deferred.take_if(|_| delivery.is_some()).unwrap_or_default();
+        let delivery = delivery.unwrap_or_default();
+        let (arguments, sink) = (SettleArgs { earlier, delivery, staging }, delivery.sink);
         let (streams, threads) = (sink.streams as usize, (sink.width as usize / 4).next_multiple_of(32));
         let norms_the_sum =
             target == staged && sink.adds && sink.streams == staging.streams && staging.norm.weight.0 != 0;
         if norms_the_sum && streams <= 4 && threads <= 1024 && sink.width % 4 == 0 && !sink.rows.half {
+            if delivery.kept_weights.0 != 0 {
+                self.deferred = Some(Delivery { sink: Sink { weights: delivery.kept_weights, ..sink }, ..delivery });
+            }
             let constants = [("STREAMS", streams), ("THREADS", threads)];
             let launch = Launch::new([self.rows], threads);
             return self.launch((&ADD_AND_NORM, "add_and_norm"), &constants, launch, &arguments);
@@ -111,11 +119,29 @@ impl Lowering<'_> {
         Rows { half: self.route().f16_products, ..self.scratch_rows(lifetime, rows, width, false) }
     }
 
-    fn deliver_later(&mut self, parts: Rows, output: &Output) -> Result<()> {
+    fn deliver_later(&mut self, parts: Rows, output: &Output, may_defer: bool) -> Result<()> {
         self.flush()?;
         let sink = self.sink(output, parts.width as usize);
-        self.pending = Some((Delivery { parts, part_count: 1, sink, ..Delivery::default() }, output.buffer()));
+        let mut delivery = Delivery { parts, part_count: 1, sink, ..Delivery::default() };
+        if may_defer {
+            delivery.kept_weights = self.scratch_for(Lifetime::Deferred, self.rows * sink.streams as usize);
+        }
+        self.pending = Some((delivery, output.buffer()));
         Ok(())
+    }
+
+    /// Whether only a mixer reads these streams before experts add to them. Reading one result again then moves fewer
+    /// bytes than storing all the streams twice.
+    fn may_defer(&self, output: &Output) -> bool {
+        let network = &self.program.network;
+        let (&Output::Inject { streams, weights }, [Op::Mix(mix), Op::Experts(experts), ..]) =
+            (output, &network.body[self.op + 1..])
+        else {
+            return false;
+        };
+        let same_sink =
+            matches!(experts.output, Output::Inject { streams: to, weights: by } if (to, by) == (streams, weights));
+        network.width(weights) > 1 && same_sink && mix.streams == streams && mix.output == experts.input.buffer
     }
 
     pub(super) fn project_prompt(&mut self, op: &Project) -> Result<()> {
@@ -129,19 +155,20 @@ impl Lowering<'_> {
                     ..Product::new(weights, self.program.written(buffer, self.route().f16_products))
                 });
             } else {
-                let parts = self.results(Lifetime::Delivery, self.rows, matrix.rows);
+                let lifetime = if self.may_defer(output) { Lifetime::Deferred } else { Lifetime::Delivery };
+                let parts = self.results(lifetime, self.rows, matrix.rows);
                 products.push(Product::new(weights, parts));
                 deliveries.push((parts, output));
             }
         }
         self.gemm(input, &products, None)?;
-        deliveries.into_iter().try_for_each(|(parts, output)| self.deliver_later(parts, output))
+        deliveries.into_iter().try_for_each(|(parts, output)| self.deliver_later(parts, output, self.may_defer(output)))
     }
 
     pub(super) fn feed_forward_prompt(&mut self, op: &FeedForward) -> Result<()> {
         let input = self.stage(&op.input)?;
         let parts = self.dense_gated(input, &op.weights)?;
-        self.deliver_later(parts, &op.output)
+        self.deliver_later(parts, &op.output, false)
     }
 
     pub(super) fn dense_gated(&mut self, input: Staged, weights: &Gated<Matrix>) -> Result<Rows> {

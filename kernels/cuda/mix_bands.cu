@@ -1,0 +1,141 @@
+// A mixer's second product for a prompt on Hopper, which weighs the four streams with its results.
+//
+// The sums are short, so weighing takes as long as multiplying. Two warpgroups therefore take turns at the matrix units.
+// Each keeps the hidden values of 64 tokens in registers, while one thread copies tiles of weights through a ring.
+// Four bands in a row are the same outputs of the four streams. Constants: STEPS of 64 hidden values; ROUNDS; SHARED_BYTES.
+
+constexpr int TEAM = 128, TOKENS = 128, BANDS = 8, STAGES = 12, BAND_BYTES = 16 * 128;
+
+// Outputs of a tile, and how many tiles ahead the streams are brought to the L2 cache.
+constexpr int OUTPUTS = 4 * BANDS, AHEAD = 2;
+
+struct Ring {
+    u8 weights[STAGES][BANDS * BAND_BYTES];
+    Barrier landed[STAGES], released[STAGES], turn_ended[2];
+};
+
+typedef u32 Hidden[STEPS][4][4];
+typedef float Sums[2 * BANDS][4];
+
+DEVICE u32 tiles_across(const MixBandsArgs& args) { return divide_up(args.bands, BANDS); }
+
+// What the ring holds beyond the last band only makes results that are dropped.
+DEVICE void copy_tiles(Ring& ring, const MixBandsArgs& args, Share tiles) {
+    _Pragma("unroll 1") for (u32 step = 0; step < tiles.count * STEPS; step++) {
+        int stage = step % STAGES, band = (tiles.first + step / STEPS) % tiles_across(args) * BANDS;
+        if (step >= STAGES) ring.released[stage].await(step / STAGES - 1);
+        const u8* from = args.weights + (step % STEPS * args.bands + band) * BAND_BYTES;
+        ring.landed[stage].arrive_after_bulk_copy(ring.weights[stage], from, min(BANDS, args.bands - band) * BAND_BYTES);
+    }
+}
+
+// A lane has two tokens, eight apart, and four adjacent results of each band. The last token stands in for any beyond it.
+struct Lane {
+    int first_token, column;
+    const u16* streams[2];
+
+    DEVICE Lane(const MixBandsArgs& args, u32 tile) {
+        first_token = tile / tiles_across(args) * TOKENS + 16 * warp_id() + lane_id() / 4;
+        column = tile % tiles_across(args) * OUTPUTS + lane_id() % 4 * 4;
+        UNROLL for (int second = 0; second < 2; second++) streams[second] = args.streams + 4ull * token(args, second) * args.output.width;
+    }
+
+    DEVICE int token(const MixBandsArgs& args, int second) const { return min(first_token + 8 * second, args.tokens - 1); }
+
+    // Eight adjacent values of every 32, which is why `unpack_bands` transposes the weights' pairs.
+    DEVICE void load_hidden(Hidden& hidden, const MixBandsArgs& args) const {
+        UNROLL for (int i = 0; i < 4 * STEPS; i++) {
+            int group = i / 2, second = i % 2;
+            const u16* from = (const u16*)args.hidden.data + index_of(args.hidden, token(args, second), 32 * group + lane_id() % 4 * 8);
+            uint4 pairs = 32 * group < args.hidden.width ? *(const uint4*)from : make_uint4(0, 0, 0, 0);
+            u32 *low = hidden[group / 2][group % 2 * 2] + second, *high = hidden[group / 2][group % 2 * 2 + 1] + second;
+            low[0] = pairs.x, low[2] = pairs.y, high[0] = pairs.z, high[2] = pairs.w;
+        }
+    }
+
+    DEVICE void prefetch_streams(const MixBandsArgs& args, int tiles_ahead) const {
+        int width = args.output.width, at = column / OUTPUTS * OUTPUTS + tiles_ahead * OUTPUTS;
+        UNROLL for (int second = 0; second < 2; second++) {
+            if (at < width) prefetch(streams[second] + lane_id() % 4 * width + at);
+        }
+    }
+
+    DEVICE void load_streams(uint2 (&values)[BANDS][2], const MixBandsArgs& args) const {
+        UNROLL for (int i = 0; i < 2 * BANDS; i++) {
+            u32 band = i / 2, width = args.output.width;
+            values[band][i % 2] = *(const uint2*)(streams[i % 2] + (band % 4 * width + min(column + band / 4 * 16, width - 4)));
+        }
+    }
+
+    DEVICE void store_means(const MixBandsArgs& args, const Sums& sums, const uint2 (&values)[BANDS][2]) const {
+        UNROLL for (int i = 0; i < BANDS / 2; i++) {
+            int run = i / 2, second = i % 2;
+            float4 sum = splat(0.0f);
+            UNROLL for (int band = 4 * run; band < 4 * run + 4; band++) {
+                const float *low = sums[2 * band] + 2 * second, *high = sums[2 * band + 1] + 2 * second;
+                float4 logits = make_float4(low[0], low[1], high[0], high[1]), x = from_halves(values[band][second]);
+                float4 share = each(ROUNDS ? from_halves(to_finite_halves(logits)) : logits, [](float logit) { return sigmoid(logit); });
+                sum = make_float4(fmaf(share.x, x.x, sum.x), fmaf(share.y, x.y, sum.y), fmaf(share.z, x.z, sum.z), fmaf(share.w, x.w, sum.w));
+            }
+            int row = first_token + 8 * second, at = column + 16 * run;
+            if (row < args.tokens && at < args.output.width) store4(args.output, row, at, times(sum, 0.25f));
+        }
+    }
+};
+
+// The block's tile number `index`.
+DEVICE void multiply_tile(Sums& sums, Ring& ring, const Hidden& hidden, u32 index, int team) {
+    if (team || index) ring.turn_ended[1 - team].await(index + team - 1);
+    UNROLL for (int i = 0; i < STEPS; i++) {
+        u32 step = index * STEPS + i;
+        ring.landed[step % STAGES].await(step / STAGES);
+        start_products<16 * BANDS>(sums, hidden[i], Operand<16 * BANDS>((const u16*)ring.weights[step % STAGES]).run(0));
+        if (i == STEPS - 1) ring.turn_ended[team].arrive_as_warp();
+        if (i == 0) continue;
+        await_earlier_products();
+        ring.released[(step - 1) % STAGES].arrive_as_warp();
+    }
+    await_products(sums);
+    ring.released[(index * STEPS + STEPS - 1) % STAGES].arrive_as_warp();
+}
+
+DEVICE void mix_tiles(Ring& ring, const MixBandsArgs& args, Share tiles, int team) {
+    _Pragma("unroll 1") for (int index = 0; index < tiles.count;) {
+        Lane lane(args, tiles.first + index);
+        Hidden hidden;
+        lane.load_hidden(hidden, args);
+        UNROLL for (int ahead = 1; ahead < AHEAD; ahead++) lane.prefetch_streams(args, ahead);
+        int end = min(tiles.count, index + (int)tiles_across(args) - lane.column / OUTPUTS);
+        _Pragma("unroll 1") for (; index < end; index++, lane.column += OUTPUTS) {
+            uint2 streams[BANDS][2];
+            lane.load_streams(streams, args);
+            if (index + AHEAD < end) lane.prefetch_streams(args, AHEAD);
+            Sums sums = {};
+            multiply_tile(sums, ring, hidden, index, team);
+            lane.store_means(args, sums, streams);
+        }
+    }
+}
+
+// Grid: at most a block for each processor. Each has a run of the tiles, in which the outputs change fastest.
+KERNEL(3 * TEAM, 1) mix_bands(ARGUMENTS(MixBandsArgs)) {
+    Ring& ring = *(Ring*)operand_memory();
+    static_assert(sizeof(Ring) + 1024 <= SHARED_BYTES, "the launcher adds up the same parts");
+    if (thread_id() < STAGES) {
+        ring.landed[thread_id()].expect(1);
+        ring.released[thread_id()].expect(2 * TEAM / 32);
+        if (thread_id() < 2) ring.turn_ended[thread_id()].expect(TEAM / 32);
+        publish_to_matrix_units();
+    }
+    __syncthreads();
+    Share tiles(divide_up(args.tokens, TOKENS) * tiles_across(args), blockIdx.x, gridDim.x);
+    begin_kernel();
+    int team = shuffle(warp_id(), 0) / 4;
+    if (team < 2) {
+        raise_registers<232>();
+        mix_tiles(ring, args, tiles, team);
+    } else {
+        lower_registers<40>();
+        if (thread_id() == 2 * TEAM) copy_tiles(ring, args, tiles);
+    }
+}
