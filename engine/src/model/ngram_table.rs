@@ -1,11 +1,10 @@
 //! The n-gram table. It stays in its file, and each token reads a few scattered rows of it.
 
-use std::num::NonZero;
 use std::sync::Arc;
-use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use rayon::prelude::*;
 use strata_kernels::backend::MAX_DECODE_ROWS;
 use strata_kernels::cpu::prefetch;
 use strata_kernels::network::Buffer;
@@ -60,7 +59,6 @@ pub struct NgramTable {
     /// Spent in all lookups so far.
     pub time: Duration,
     reader: Reader,
-    threads: usize,
     /// The last lookup waited for the disk.
     cold: bool,
 }
@@ -78,8 +76,7 @@ impl NgramTable {
         let files = files.filter(|file| table.pieces().any(|piece| file.holds(piece))).collect();
         let reader = Reader { table, config, files };
         reader.table.pieces().for_each(|piece| reader.advise(piece, Hint::Scattered));
-        let threads = thread::available_parallelism().map_or(1, NonZero::get);
-        NgramTable { buffer, time: Duration::ZERO, reader, threads, cold: true }
+        NgramTable { buffer, time: Duration::ZERO, reader, cold: true }
     }
 
     /// Makes the next lookups read from the disk.
@@ -96,16 +93,15 @@ impl NgramTable {
     pub fn look_up(&mut self, histories: &[History], embeddings: &mut [f32]) {
         let start = Instant::now();
         let (reader, width) = (&self.reader, self.embedding_width());
-        let asks_ahead = self.cold && histories.len() <= TOKENS_IN_FLIGHT;
-        let share = histories.len().div_ceil(self.threads).max(TOKENS_IN_FLIGHT);
-        let mut shares = histories.chunks(share).zip(embeddings.chunks_mut(share * width));
-        let own = shares.next();
-        self.cold = thread::scope(|scope| {
-            for (histories, embeddings) in shares {
-                scope.spawn(move || reader.read(histories, embeddings, asks_ahead));
-            }
-            own.is_some_and(|(histories, embeddings)| reader.read(histories, embeddings, asks_ahead))
-        });
+        self.cold = if histories.len() <= TOKENS_IN_FLIGHT {
+            reader.read(histories, embeddings, self.cold)
+        } else {
+            let batches =
+                histories.par_chunks(TOKENS_IN_FLIGHT).zip(embeddings.par_chunks_mut(TOKENS_IN_FLIGHT * width));
+            batches
+                .map(|(histories, embeddings)| reader.read(histories, embeddings, false))
+                .reduce(|| false, |a, b| a || b)
+        };
         self.time += start.elapsed();
     }
 }
@@ -123,19 +119,16 @@ impl Reader {
 
     /// Asking ahead costs more than reading a row that is in RAM, so unless told to, this starts at its first slow row.
     /// Returns whether it met one.
-    fn read(&self, histories: &[History], embeddings: &mut [f32], mut asks_ahead: bool) -> bool {
-        let (mut outputs, mut waited) = (embeddings.chunks_exact_mut(self.config.row_width), false);
-        for batch in histories.chunks(TOKENS_IN_FLIGHT) {
-            let numbers = batch.iter().flat_map(|history| history.rows(&self.config));
-            let rows: Vec<&[u8]> = numbers.map(|number| self.table.row(number)).collect();
-            // Timing a row keeps its misses from overlapping those of the next.
-            rows.iter().for_each(|row| prefetch(row, 0, row.len() + 63));
-            let resident = if asks_ahead { 0 } else { rows.iter().take_while(|row| is_quick_to_touch(row)).count() };
-            rows[resident..].iter().for_each(|row| self.advise(row, Hint::Soon));
-            waited = waited || !rows[resident..].iter().all(|row| is_quick_to_touch(row));
-            asks_ahead = resident < rows.len();
-            rows.iter().zip(&mut outputs).for_each(|(row, output)| self.table.format.decode(row, output));
-        }
+    fn read(&self, histories: &[History], embeddings: &mut [f32], asks_ahead: bool) -> bool {
+        let numbers = histories.iter().flat_map(|history| history.rows(&self.config));
+        let rows: Vec<&[u8]> = numbers.map(|number| self.table.row(number)).collect();
+        // Timing a row keeps its misses from overlapping those of the next.
+        rows.iter().for_each(|row| prefetch(row, 0, row.len() + 63));
+        let resident = if asks_ahead { 0 } else { rows.iter().take_while(|row| is_quick_to_touch(row)).count() };
+        rows[resident..].iter().for_each(|row| self.advise(row, Hint::Soon));
+        let waited = !rows[resident..].iter().all(|row| is_quick_to_touch(row));
+        let outputs = embeddings.chunks_exact_mut(self.config.row_width);
+        rows.iter().zip(outputs).for_each(|(row, output)| self.table.format.decode(row, output));
         waited
     }
 }
