@@ -170,8 +170,10 @@ fn measure(
         let traffic_before = model.traffic();
         let (begun, table_begun) = (Instant::now(), model.ngram_time());
         let mut start = 0;
-        for length in &chunks {
-            model.prompt(&Chunk { route, ..Chunk::new(start, &tokens[start..start + length]) })?;
+        for (index, length) in chunks.iter().enumerate() {
+            let (own, later) = tokens[start..].split_at(*length);
+            let next = &later[..chunks.get(index + 1).copied().unwrap_or(0)];
+            model.prompt_before(&Chunk { route, ..Chunk::new(start, own) }, next)?;
             start += length;
         }
         model.head(chunks[chunks.len() - 1] - 1, &greedy[..1])?;

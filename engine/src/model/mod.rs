@@ -105,7 +105,13 @@ impl Model {
     }
 
     pub fn prompt(&mut self, chunk: &Chunk) -> Result<()> {
-        self.with_ngrams(&chunk.rows(), |backend, embeddings| match embeddings {
+        self.prompt_before(chunk, &[])
+    }
+
+    /// While a card runs the chunk, the host reads what the `next` chunk's tokens need. A CPU has no core to spare for that.
+    pub fn prompt_before(&mut self, chunk: &Chunk, next: &[u32]) -> Result<()> {
+        let next = if self.device.free_vram.is_some() { next } else { &[] };
+        self.with_ngrams(&chunk.rows(), next, |backend, embeddings| match embeddings {
             Some((buffer, length, fill)) => backend.fill_and_prompt(buffer, length, fill, chunk),
             None => backend.prompt(chunk),
         })?;
@@ -121,7 +127,7 @@ impl Model {
     }
 
     pub fn decode(&mut self, rows: &[Row], samplings: &[Sampling]) -> Result<Vec<u32>> {
-        self.with_ngrams(rows, |backend, embeddings| {
+        self.with_ngrams(rows, &[], |backend, embeddings| {
             embeddings.map_or(Ok(()), |(buffer, length, fill)| backend.fill(buffer, length, fill))?;
             backend.decode(rows, samplings)
         })
@@ -170,6 +176,7 @@ impl Model {
     fn with_ngrams<T>(
         &mut self,
         rows: &[Row],
+        next: &[u32],
         step: impl FnOnce(&mut dyn Backend, Option<(Buffer, usize, Fill)>) -> strata_kernels::Result<T>,
     ) -> Result<T> {
         let Some(table) = &mut self.ngram_table else { return Ok(step(&mut *self.backend, None)?) };
@@ -181,7 +188,11 @@ impl Model {
         }
         let (buffer, width) = (table.buffer, table.embedding_width());
         let mut fill = |first: usize, embeddings: &mut [f32]| {
-            table.look_up(&windows[first..][..embeddings.len() / width], embeddings);
+            let end = first + embeddings.len() / width;
+            table.look_up(&windows[first..end], embeddings);
+            if end == windows.len() && !next.is_empty() {
+                table.read_ahead(windows[end - 1], next);
+            }
         };
         let result = step(&mut *self.backend, Some((buffer, windows.len() * width, &mut fill)))?;
         self.histories = histories;

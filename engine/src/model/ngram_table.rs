@@ -28,6 +28,10 @@ impl History {
         if position == 0 {
             *self = History::default();
         }
+        self.continue_with(token);
+    }
+
+    fn continue_with(&mut self, token: u32) {
         self.0.rotate_right(1);
         self.0[0] = Some(token);
     }
@@ -35,6 +39,15 @@ impl History {
     pub fn pop(&mut self, count: usize) {
         self.0[..count].fill(None);
         self.0.rotate_left(count);
+    }
+
+    /// What it becomes with each of these tokens.
+    fn followed_by(mut self, tokens: &[u32]) -> Vec<History> {
+        let push = |token: &u32| {
+            self.continue_with(*token);
+            self
+        };
+        tokens.iter().map(push).collect()
     }
 
     /// The table's row for each head.
@@ -58,7 +71,7 @@ pub struct NgramTable {
     pub buffer: Buffer,
     /// Spent in all lookups so far.
     pub time: Duration,
-    reader: Reader,
+    reader: Arc<Reader>,
     /// The last lookup waited for the disk.
     cold: bool,
 }
@@ -74,7 +87,7 @@ impl NgramTable {
     pub fn new(weights: &Weights, table: Tensor, config: NgramConfig, buffer: Buffer) -> NgramTable {
         let files = weights.files().iter().map(|(_, file)| file.clone());
         let files = files.filter(|file| table.pieces().any(|piece| file.holds(piece))).collect();
-        let reader = Reader { table, config, files };
+        let reader = Arc::new(Reader { table, config, files });
         reader.table.pieces().for_each(|piece| reader.advise(piece, Hint::Scattered));
         NgramTable { buffer, time: Duration::ZERO, reader, cold: true }
     }
@@ -104,6 +117,14 @@ impl NgramTable {
         };
         self.time += start.elapsed();
     }
+
+    /// Starts to bring the rows of the tokens after `history` into RAM. One thread is enough to keep a disk busy.
+    pub fn read_ahead(&self, history: History, tokens: &[u32]) {
+        let (reader, histories) = (self.reader.clone(), history.followed_by(tokens));
+        rayon::spawn(move || {
+            histories.chunks(TOKENS_IN_FLIGHT).for_each(|histories| _ = reader.fetch(histories, false))
+        });
+    }
 }
 
 impl Reader {
@@ -118,8 +139,8 @@ impl Reader {
     }
 
     /// Asking ahead costs more than reading a row that is in RAM, so unless told to, this starts at its first slow row.
-    /// Returns whether it met one.
-    fn read(&self, histories: &[History], embeddings: &mut [f32], asks_ahead: bool) -> bool {
+    /// Returns the rows, now in RAM, and whether it met one.
+    fn fetch(&self, histories: &[History], asks_ahead: bool) -> (Vec<&[u8]>, bool) {
         let numbers = histories.iter().flat_map(|history| history.rows(&self.config));
         let rows: Vec<&[u8]> = numbers.map(|number| self.table.row(number)).collect();
         // Timing a row keeps its misses from overlapping those of the next.
@@ -127,6 +148,11 @@ impl Reader {
         let resident = if asks_ahead { 0 } else { rows.iter().take_while(|row| is_quick_to_touch(row)).count() };
         rows[resident..].iter().for_each(|row| self.advise(row, Hint::Soon));
         let waited = !rows[resident..].iter().all(|row| is_quick_to_touch(row));
+        (rows, waited)
+    }
+
+    fn read(&self, histories: &[History], embeddings: &mut [f32], asks_ahead: bool) -> bool {
+        let (rows, waited) = self.fetch(histories, asks_ahead);
         let outputs = embeddings.chunks_exact_mut(self.config.row_width);
         rows.iter().zip(outputs).for_each(|(row, output)| self.table.format.decode(row, output));
         waited
@@ -165,6 +191,17 @@ mod tests {
     fn rows_are_those_of_the_published_model() {
         assert_eq!(rows(&[9707]), [16_410_909, 152_932_897, 169_641_436, 300_984_276]);
         assert_eq!(rows(&[9707, 11, 1879]), [6_380_558, 148_942_556, 164_226_950, 312_121_804]);
+    }
+
+    #[test]
+    fn the_rows_read_ahead_are_those_that_the_next_chunk_needs() {
+        let mut history = History::default();
+        history.push(0, 9707);
+        let ahead = history.followed_by(&[11, 1879]);
+        for (position, token) in [(1, 11), (2, 1879)] {
+            history.push(position, token);
+            assert_eq!(ahead[position - 1].0, history.0);
+        }
     }
 
     #[test]

@@ -230,7 +230,8 @@ impl Runner {
             let slot = reaches_tail.then(|| self.checkpoint_slot(sequence, tail_start)).flatten();
             let checkpoint = slot.map(|slot| Checkpoint { slot, tail: end - tail_start });
             let tokens = &sequence.tokens[start..end];
-            self.model.prompt(&Chunk { sequence: sequence.slot, start, tokens, route, checkpoint })?;
+            let next = &sequence.tokens[end..][..sequence.chunks.front().copied().unwrap_or(0)];
+            self.model.prompt_before(&Chunk { sequence: sequence.slot, start, tokens, route, checkpoint }, next)?;
         }
         sequence.read = end;
         sequence.summary.chunks.push(size);
