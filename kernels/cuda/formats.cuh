@@ -1,6 +1,6 @@
 // Unpacks any quantized format in groups of 32 values. The block layouts and tables are ggml's.
 //
-// The launcher generates `enum Format`, `block_values`, `block_bytes` `grid_words`, and `GRIDS`, the formats'
+// The launcher generates `enum Format`, `block_values`, `block_bytes`, `grid_words`, `has_table`, and `GRIDS`, the formats'
 // grids one after another as compile/grids.rs packs them.
 
 // Value i is `scale[i / 16] * code i - minimum[i / 16]`. Codes are signed bytes, four to a word, in order.

@@ -1,8 +1,6 @@
 // `HalfGroup` for a kernel whose blocks live long enough to fill a table of f16 values in shared memory. That pays for the
 // formats that take most instructions to unpack. Constants: TABLE_BYTES, for each of them.
 
-DEVICE constexpr bool has_table(int format) { return has_signs(format) || has_levels(format); }
-
 // The values of a grid's points, or the levels of a byte's two nibbles. Lanes have copies of their own as far as those
 // fit, and then never meet in a bank.
 template <int FORMAT> struct Table {
@@ -44,11 +42,11 @@ template <int FORMAT> struct Table {
 
 // The whole block does this, and meets a barrier, before it reads a `TableGroup`.
 template <int FORMAT> DEVICE void stage_table() {
-    if constexpr (has_table(FORMAT)) Table<FORMAT>::fill();
+    if constexpr (has_table(FORMAT) != 0) Table<FORMAT>::fill();
     else stage_grid<FORMAT>();
 }
 
-template <int FORMAT, bool = has_table(FORMAT), bool = has_signs(FORMAT)> struct TableGroup : HalfGroup<FORMAT> {};
+template <int FORMAT, bool = has_table(FORMAT) != 0, bool = has_signs(FORMAT)> struct TableGroup : HalfGroup<FORMAT> {};
 
 template <int FORMAT> struct TableGroup<FORMAT, true, true> : SignedGroup<FORMAT> {
     Table<FORMAT> table;

@@ -8,7 +8,7 @@ use super::{Cap, grids};
 use crate::backend::PAGE_TOKENS;
 use crate::gpu::Tier;
 use crate::gpu::abi::Definitions;
-use crate::gpu::lower::FAMILIES;
+use crate::gpu::lower::{FAMILIES, has_table};
 use crate::quant::Format;
 
 /// One `.cu` file with the headers that it needs.
@@ -105,6 +105,7 @@ static FORMATS: LazyLock<String> = LazyLock::new(|| {
         by_format("block_values", Format::block_values),
         by_format("block_bytes", Format::block_bytes),
         by_format("grid_words", |format| grids::words(format).len()),
+        by_format("has_table", |format| has_table(format).into()),
         format!("static __device__ const u32 GRIDS[] = {{{words}}};\n"),
     ]
     .concat()

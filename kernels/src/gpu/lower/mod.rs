@@ -22,6 +22,7 @@ mod tiles;
 pub use handoff::{CacheRegions, Mailbox, Placement, Signals, Stage};
 pub use program::Program;
 pub use sample::Pick;
+pub use tiles::has_table;
 
 use super::abi::{DeviceType, Ptr, Rows, Scaling, Sink};
 use super::compile::{Family, Variant, grids};

@@ -47,8 +47,8 @@ pub fn matrix_bytes(formats: [Format; 2], tile_tokens: usize) -> usize {
     2 * tile_tokens * 2 * STEP + 2 * QUADS * (pitch(formats[0]) + pitch(formats[1]))
 }
 
-/// `has_table` of `table_groups.cuh`.
-fn has_table(format: Format) -> bool {
+/// Whether `table_groups.cuh` looks its values up.
+pub fn has_table(format: Format) -> bool {
     use Format::*;
     matches!(format, IQ2_XXS | IQ2_XS | IQ2_S | IQ3_XXS | IQ3_S | IQ4_NL | IQ4_XS | MXFP4)
 }
