@@ -14,10 +14,9 @@ KERNEL(THREADS, 1280 / (THREADS < 256 ? 256 : THREADS)) add_and_norm(ARGUMENTS(S
         auto add = [&](float4 result, const Sink& to) {
             UNROLL for (int stream = 0; stream < STREAMS; stream++) x[stream] = add_scaled(x[stream], result, stream_weight(to, row, stream));
         };
-        bool catches_up = STREAMS > 1 && args.earlier.parts.data;
-        if (catches_up) prefetch(args.earlier.parts.data + index_of(args.earlier.parts, row, column) * (args.earlier.parts.half ? 2 : 4));
-        float4 result = result_of(args.delivery, row, column, shared_weight_of(args.delivery, row));
-        if (catches_up) add(load4(args.earlier.parts, row, column), args.earlier.sink);
+        // A single stream stays in the L2 cache, if the parts make way for it.
+        float4 result = result_of<STREAMS == 1>(args.delivery, row, column, shared_weight_of(args.delivery, row));
+        if (STREAMS > 1 && args.earlier.parts.data) add(load4(args.earlier.parts, row, column), args.earlier.sink);
         add(result, sink);
         if (STREAMS == 1 || !args.delivery.kept_weights) {
             UNROLL for (int stream = 0; stream < STREAMS; stream++) *(float4*)(streams + stream * sink.width) = x[stream];

@@ -164,7 +164,9 @@ DEVICE void multiply_all(Ring& ring, const BandsArgs& args, int team) {
         if (args.tile_bands == 16) multiply_steps<16>(sums, ring, step, steps, team);
         else if (args.tile_bands == 14) multiply_steps<14>(sums, ring, step, steps, team);
         else if (args.tile_bands == 12) multiply_steps<12>(sums, ring, step, steps, team);
+        else if (args.tile_bands == 11) multiply_steps<11>(sums, ring, step, steps, team);
         else if (args.tile_bands == 10) multiply_steps<10>(sums, ring, step, steps, team);
+        else if (args.tile_bands == 9) multiply_steps<9>(sums, ring, step, steps, team);
         else multiply_steps<6>(sums, ring, step, steps, team);
         step += steps;
         store_sums(args, tile, factors, sums);

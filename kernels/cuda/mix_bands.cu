@@ -17,32 +17,37 @@ struct Ring {
 typedef u32 Hidden[STEPS][4][4];
 typedef float Sums[2 * BANDS][4];
 
-DEVICE u32 tiles_across(const MixBandsArgs& args) { return divide_up(args.bands, BANDS); }
+DEVICE u32 tiles_across(const MixBandsArgs& args) { return args.bands / BANDS; }
 
-// What the ring holds beyond the last band only makes results that are dropped.
 DEVICE void copy_tiles(Ring& ring, const MixBandsArgs& args, Share tiles) {
     _Pragma("unroll 1") for (u32 step = 0; step < tiles.count * STEPS; step++) {
         int stage = step % STAGES, band = (tiles.first + step / STEPS) % tiles_across(args) * BANDS;
         if (step >= STAGES) ring.released[stage].await(step / STAGES - 1);
         const u8* from = args.weights + (step % STEPS * args.bands + band) * BAND_BYTES;
-        ring.landed[stage].arrive_after_bulk_copy(ring.weights[stage], from, min(BANDS, args.bands - band) * BAND_BYTES);
+        ring.landed[stage].arrive_after_bulk_copy(ring.weights[stage], from, BANDS * BAND_BYTES);
     }
 }
 
-// A lane has two tokens, eight apart, and four adjacent results of each band. The last token stands in for any beyond it.
+DEVICE void store8(const Rows& rows, int row, int column, float4 first, float4 second) {
+    uint2 low = to_finite_halves(first), high = to_finite_halves(second);
+    if (rows.half) *(uint4*)((u16*)rows.data + index_of(rows, row, column)) = make_uint4(low.x, low.y, high.x, high.y);
+    else store4(rows, row, column, first), store4(rows, row, column + 4, second);
+}
+
+// A lane has two tokens, eight apart, and eight adjacent outputs, four from each run of bands. The last token stands in for any beyond it.
 struct Lane {
     int first_token, column;
     const u16* streams[2];
 
     DEVICE Lane(const MixBandsArgs& args, u32 tile) {
         first_token = tile / tiles_across(args) * TOKENS + 16 * warp_id() + lane_id() / 4;
-        column = tile % tiles_across(args) * OUTPUTS + lane_id() % 4 * 4;
+        column = tile % tiles_across(args) * OUTPUTS + lane_id() % 4 * 8;
         UNROLL for (int second = 0; second < 2; second++) streams[second] = args.streams + 4ull * token(args, second) * args.output.width;
     }
 
     DEVICE int token(const MixBandsArgs& args, int second) const { return min(first_token + 8 * second, args.tokens - 1); }
 
-    // Eight adjacent values of every 32, which is why `unpack_bands` transposes the weights' pairs.
+    // Eight adjacent values of every 32, as `unpack_bands` expects.
     DEVICE void load_hidden(Hidden& hidden, const MixBandsArgs& args) const {
         UNROLL for (int i = 0; i < 4 * STEPS; i++) {
             int group = i / 2, second = i % 2;
@@ -54,31 +59,27 @@ struct Lane {
     }
 
     DEVICE void prefetch_streams(const MixBandsArgs& args, int tiles_ahead) const {
-        int width = args.output.width, at = column / OUTPUTS * OUTPUTS + tiles_ahead * OUTPUTS;
+        u32 at = lane_id() % 4 * args.output.width + (column / OUTPUTS + tiles_ahead) * OUTPUTS;
+        UNROLL for (int second = 0; second < 2; second++) prefetch(streams[second] + at);
+    }
+
+    DEVICE void load_streams(uint4 (&values)[2][4], const MixBandsArgs& args) const {
+        UNROLL for (int i = 0; i < 8; i++) values[i / 4][i % 4] = *(const uint4*)(streams[i / 4] + (u32)(i % 4 * args.output.width + column));
+    }
+
+    DEVICE void store_means(const MixBandsArgs& args, const Sums& sums, const uint4 (&values)[2][4]) const {
         UNROLL for (int second = 0; second < 2; second++) {
-            if (at < width) prefetch(streams[second] + lane_id() % 4 * width + at);
-        }
-    }
-
-    DEVICE void load_streams(uint2 (&values)[BANDS][2], const MixBandsArgs& args) const {
-        UNROLL for (int i = 0; i < 2 * BANDS; i++) {
-            u32 band = i / 2, width = args.output.width;
-            values[band][i % 2] = *(const uint2*)(streams[i % 2] + (band % 4 * width + min(column + band / 4 * 16, width - 4)));
-        }
-    }
-
-    DEVICE void store_means(const MixBandsArgs& args, const Sums& sums, const uint2 (&values)[BANDS][2]) const {
-        UNROLL for (int i = 0; i < BANDS / 2; i++) {
-            int run = i / 2, second = i % 2;
-            float4 sum = splat(0.0f);
-            UNROLL for (int band = 4 * run; band < 4 * run + 4; band++) {
+            float4 means[2] = {};
+            UNROLL for (int band = 0; band < BANDS; band++) {
                 const float *low = sums[2 * band] + 2 * second, *high = sums[2 * band + 1] + 2 * second;
-                float4 logits = make_float4(low[0], low[1], high[0], high[1]), x = from_halves(values[band][second]);
+                uint4 eight = values[second][band % 4];
+                float4 logits = make_float4(low[0], low[1], high[0], high[1]), &sum = means[band / 4];
+                float4 x = from_halves(band < 4 ? make_uint2(eight.x, eight.y) : make_uint2(eight.z, eight.w));
                 float4 share = each(ROUNDS ? from_halves(to_finite_halves(logits)) : logits, [](float logit) { return sigmoid(logit); });
                 sum = make_float4(fmaf(share.x, x.x, sum.x), fmaf(share.y, x.y, sum.y), fmaf(share.z, x.z, sum.z), fmaf(share.w, x.w, sum.w));
             }
-            int row = first_token + 8 * second, at = column + 16 * run;
-            if (row < args.tokens && at < args.output.width) store4(args.output, row, at, times(sum, 0.25f));
+            int row = first_token + 8 * second;
+            if (row < args.tokens) store8(args.output, row, column, times(means[0], 0.25f), times(means[1], 0.25f));
         }
     }
 };
@@ -104,10 +105,10 @@ DEVICE void mix_tiles(Ring& ring, const MixBandsArgs& args, Share tiles, int tea
         Lane lane(args, tiles.first + index);
         Hidden hidden;
         lane.load_hidden(hidden, args);
-        UNROLL for (int ahead = 1; ahead < AHEAD; ahead++) lane.prefetch_streams(args, ahead);
         int end = min(tiles.count, index + (int)tiles_across(args) - lane.column / OUTPUTS);
+        for (int ahead = 1; ahead < min(AHEAD, end - index); ahead++) lane.prefetch_streams(args, ahead);
         _Pragma("unroll 1") for (; index < end; index++, lane.column += OUTPUTS) {
-            uint2 streams[BANDS][2];
+            uint4 streams[2][4];
             lane.load_streams(streams, args);
             if (index + AHEAD < end) lane.prefetch_streams(args, AHEAD);
             Sums sums = {};

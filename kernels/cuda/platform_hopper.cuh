@@ -31,8 +31,10 @@ DEVICE void publish_to_matrix_units() { asm volatile("fence.proxy.async.shared::
 #define SUMS_96 SUMS_80 ", %40, %41, %42, %43, %44, %45, %46, %47"
 #define SUMS_112 SUMS_96 ", %48, %49, %50, %51, %52, %53, %54, %55"
 #define SUMS_128 SUMS_112 ", %56, %57, %58, %59, %60, %61, %62, %63"
-#define SUMS_160 SUMS_128 ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79"
-#define SUMS_192 SUMS_160 ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
+#define SUMS_144 SUMS_128 ", %64, %65, %66, %67, %68, %69, %70, %71"
+#define SUMS_160 SUMS_144 ", %72, %73, %74, %75, %76, %77, %78, %79"
+#define SUMS_176 SUMS_160 ", %80, %81, %82, %83, %84, %85, %86, %87"
+#define SUMS_192 SUMS_176 ", %88, %89, %90, %91, %92, %93, %94, %95"
 #define SUMS_224 SUMS_192 ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111"
 #define SUMS_256 SUMS_224 ", %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
 #define EIGHT_SUMS(i) "+f"(sums[i][0]), "+f"(sums[i][1]), "+f"(sums[i][2]), "+f"(sums[i][3]), \
@@ -73,7 +75,8 @@ template <int COUNT> DEVICE void start_products(float (&sums)[16][4], const u32 
 
 // The same with the four warps' 64 rows of `a` in shared memory.
 template <int COUNT> DEVICE void start_shared_products(float (&sums)[32][4], const u8* a, const u8* b) {
-    START_SHARED_IF(96) START_SHARED_IF(160) START_SHARED_IF(192) START_SHARED_IF(224) START_SHARED_IF(256)
+    START_SHARED_IF(96) START_SHARED_IF(144) START_SHARED_IF(160) START_SHARED_IF(176)
+    START_SHARED_IF(192) START_SHARED_IF(224) START_SHARED_IF(256)
 }
 
 #define ONE_WGMMA(n, operands, modes) \

@@ -1,11 +1,19 @@
 // Picks a token's experts with a block that has a thread for each.
 // Constants: CHOSEN (at most 32), and ROUTER_WARPS, the experts divided by 32, rounded up.
 
-// The place of this thread's expert among the best, or CHOSEN if it is not one of them. Begins with a barrier.
+// Of equal keys the first wins.
+DEVICE int rank_in_warp(u32 key) {
+    int rank = 0;
+    UNROLL for (int other = 0; other < 32; other++) rank += shuffle(key, other) > key - (other < lane_id());
+    return key ? min(rank, CHOSEN) : CHOSEN;
+}
+
+// The place of this thread's expert among the best, or CHOSEN if it is not one of them. For the whole block.
 // Each warp takes its own experts from the best down, and counts those of all warps that beat them.
 DEVICE int rank_expert(float logit, int experts) {
     __shared__ u32 all_keys[32 * ROUTER_WARPS];
     u32 key = thread_id() < experts ? max(ordered_bits(logit), 1u) : 0;
+    if constexpr (ROUTER_WARPS == 1) return warp_id() ? CHOSEN : rank_in_warp(key);
     if (warp_id() < ROUTER_WARPS) all_keys[thread_id()] = key;
     __syncthreads();
     int my_rank = CHOSEN;

@@ -17,7 +17,7 @@ DEVICE void deliver_row(const Delivery& delivery, int row) {
         return;
     }
     for (int column = 4 * thread_id(); column < sink.width; column += 4 * THREADS) {
-        float4 sum = result_of(delivery, row, column, shared_weight);
+        float4 sum = result_of<true>(delivery, row, column, shared_weight);
         for (int first = 0; first < sink.streams; first += 4) {
             float4 before[4];
             UNROLL for (int i = 0; i < 4; i++) {

@@ -1,22 +1,23 @@
 // The two ends of the pass between a prompt's products, for four values of a row.
 
-template <int COUNT> DEVICE void add_parts(float4& sum, const Delivery& delivery, int first, int column) {
+template <int COUNT, bool LAST> DEVICE void add_parts(float4& sum, const Delivery& delivery, int first, int column) {
     float4 parts[COUNT];
     const Rows& rows = delivery.parts;
     UNROLL for (int i = 0; i < COUNT; i++) {
-        parts[i] = rows.half ? load4(rows, first + i, column) : load_last((const float4*)((const float*)rows.data + index_of(rows, first + i, column)));
+        parts[i] = rows.half || !LAST ? load4(rows, first + i, column) : load_last((const float4*)((const float*)rows.data + index_of(rows, first + i, column)));
     }
     UNROLL for (int i = 0; i < COUNT; i++) sum = add_scaled(sum, parts[i], delivery.part_weights ? delivery.part_weights[first + i] : 1.0f);
 }
 
 DEVICE float shared_weight_of(const Delivery& delivery, int row) { return delivery.shared_gate ? sigmoid(delivery.shared_gate[row]) : 1.0f; }
 
-DEVICE float4 result_of(const Delivery& delivery, int row, int column, float shared_weight) {
+// With LAST, the parts are read as `load_last` does.
+template <bool LAST> DEVICE float4 result_of(const Delivery& delivery, int row, int column, float shared_weight) {
     float4 sum = delivery.shared.data ? times(load4(delivery.shared, row, column), shared_weight) : splat(0.0f);
     int part = row * delivery.part_count, end = part + delivery.part_count;
-    _Pragma("unroll 1") for (; part + 4 <= end; part += 4) add_parts<4>(sum, delivery, part, column);
-    if (part + 2 <= end) add_parts<2>(sum, delivery, part, column), part += 2;
-    if (part < end) add_parts<1>(sum, delivery, part, column);
+    _Pragma("unroll 1") for (; part + 4 <= end; part += 4) add_parts<4, LAST>(sum, delivery, part, column);
+    if (part + 2 <= end) add_parts<2, LAST>(sum, delivery, part, column), part += 2;
+    if (part < end) add_parts<1, LAST>(sum, delivery, part, column);
     return sum;
 }
 

@@ -2,7 +2,8 @@
 //
 // A band's rows are ordered so that a lane of `wgmma` ends with four adjacent ones, and have its 128-byte swizzle.
 // What lies beyond a matrix's rows or a split's columns is 0. With `remainders`, as many splits again hold what
-// rounding took away from f32 weights.
+// rounding took away from f32 weights. With `mixes`, a lane ends with eight adjacent rows of two bands, and supplies eight
+// adjacent columns of every 32.
 
 constexpr int WARPS = 8, BAND_PIECES = 16 * 8;
 
@@ -14,7 +15,7 @@ KERNEL(32 * WARPS, 4) unpack_bands(ARGUMENTS(UnpackBandsArgs)) {
     while ((int)blockIdx.x >= args.matrices[index].end_block) index++;
     const BandedMatrix& matrix = args.matrices[index];
     int band = blockIdx.x - matrix.first_block, place = lane_id() / 2;
-    int row = 16 * band + place % 8 / 2 * 4 + place / 8 * 2 + place % 2;
+    int lane = place % 8 / 2, row = (args.mixes ? band / 2 * 32 + 8 * lane + band % 2 * 4 : 16 * band + 4 * lane) + place / 8 * 2 + place % 2;
     int groups = args.columns / 32, steps = divide_up(groups, 2), step = blockIdx.y * WARPS + warp_id();
     int split = step / steps, splits = args.splits << args.remainders, group = step % steps * 2 + lane_id() % 2;
 
@@ -32,7 +33,7 @@ KERNEL(32 * WARPS, 4) unpack_bands(ARGUMENTS(UnpackBandsArgs)) {
     }
     // By way of shared memory, the warp's stores fill whole lines.
     UNROLL for (int i = 0; i < 4; i++) {
-        auto pair = [&](int j) { return args.transposes ? pairs[j][i] : pairs[i][j]; };
+        auto pair = [&](int j) { return args.mixes ? pairs[j][i] : pairs[i][j]; };
         pieces[warp_id()][8 * place + ((lane_id() % 2 * 4 + i) ^ place % 8)] = make_uint4(pair(0), pair(1), pair(2), pair(3));
     }
     sync_warp();

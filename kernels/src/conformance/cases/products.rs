@@ -46,7 +46,7 @@ pub fn add(cases: &mut Cases) {
     cases.add("project/long/mixed_formats", |builder| mixed_formats(builder, 9, Script::new().prompt(0, &[LONG])));
     // On 132 processors these take each width of tile, and the last several rounds.
     cases.add("large/project/long", |builder| {
-        let shapes = [324, 1280, 1536, 1792, 3600].map(|rows| [rows, 96]);
+        let shapes = [324, 1008, 1120, 1232, 1280, 1536, 1792, 3600].map(|rows| [rows, 96]);
         project(builder, Format::Q8_0, &shapes, Script::new().prompt(0, &[2200]))
     });
     add_feed_forward(cases);

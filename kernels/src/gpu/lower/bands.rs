@@ -22,9 +22,9 @@ const STEP: usize = 64;
 const TILE_TOKENS: usize = 128;
 
 /// What `gemm_bands.cu` has instructions for, widest first.
-const TILE_BANDS: [usize; 5] = [16, 14, 12, 10, 6];
+const TILE_BANDS: [usize; 7] = [16, 14, 12, 11, 10, 9, 6];
 
-/// The widest input that `mix_bands.cu` has registers for, and the bands of its tiles.
+/// The widest input that `mix_bands.cu` has registers for, and the bands of its tiles: 32 outputs, which divide any stream.
 pub const WIDEST_MIXER_RANK: usize = 5 * STEP;
 const MIXER_BANDS: usize = 8;
 
@@ -54,8 +54,8 @@ device_structs! {
         columns: i32,
         splits: i32,
         remainders: bool,
-        /// The sixteen pairs of every 32 columns, as a square.
-        transposes: bool,
+        /// They are for `mix_bands`.
+        mixes: bool,
     }
 
     #[derive(Default)]
@@ -106,9 +106,9 @@ fn parts(product: &Product) -> Vec<Weights> {
 }
 
 /// The width of tile with which the busiest processor ends first. A tile's tokens cost about as much as two bands.
-fn quickest_tile(bands: usize, tiles_across: usize, processors: usize) -> usize {
+fn quickest_tile(bands: usize, parts: usize, tiles_across: usize, processors: usize) -> usize {
     let time = |&width: &usize| (bands.div_ceil(width) * tiles_across).div_ceil(processors) * (width + 2);
-    TILE_BANDS.into_iter().min_by_key(time).expect("there are widths")
+    TILE_BANDS.into_iter().filter(|width| width % parts == 0).min_by_key(time).expect("there are widths")
 }
 
 impl Lowering<'_> {
@@ -159,7 +159,7 @@ impl Lowering<'_> {
             columns: columns as i32,
             splits: splits as i32,
             remainders,
-            transposes: first.streams.is_some(),
+            mixes: first.streams.is_some(),
         };
         // With the formats of the other products, few variants serve them all.
         let formats = format_bits(products.iter().flat_map(parts).map(|weights| weights.format));
@@ -178,7 +178,7 @@ impl Lowering<'_> {
         parts: usize,
     ) -> Result<()> {
         let (across, processors) = (self.rows.div_ceil(TILE_TOKENS) * input.splits, self.program.processors);
-        let tile_bands = quickest_tile(unpacked.bands as usize, across, processors);
+        let tile_bands = quickest_tile(unpacked.bands as usize, parts, across, processors);
         let arguments = BandsArgs {
             input: input.rows,
             row_scales: input.row_scales,
@@ -211,7 +211,7 @@ impl Lowering<'_> {
             ("ROUNDS", self.route().f16_products.into()),
             ("SHARED_BYTES", MIXER_SHARED_BYTES),
         ];
-        let tiles = self.rows.div_ceil(TILE_TOKENS) * (bands as usize).div_ceil(MIXER_BANDS);
+        let tiles = self.rows.div_ceil(TILE_TOKENS) * bands as usize / MIXER_BANDS;
         let launch = Launch::new([self.program.processors.min(tiles)], 384).whole_processor(MIXER_SHARED_BYTES);
         self.launch((&MIX_BANDS, "mix_bands"), &constants, launch, &arguments)
     }
@@ -223,8 +223,14 @@ mod tests {
 
     #[test]
     fn narrow_tiles_fill_the_last_round_of_a_small_product() {
-        let on_an_h100 = |rows: usize, tokens: usize| quickest_tile(rows / BAND_ROWS, tokens / TILE_TOKENS, 132);
+        let on_an_h100 = |rows: usize, tokens: usize| quickest_tile(rows / BAND_ROWS, 1, tokens / TILE_TOKENS, 132);
         assert_eq!([on_an_h100(16480, 4096), on_an_h100(2560, 4096), on_an_h100(2560, 32768)], [16, 14, 16]);
         assert_eq!([on_an_h100(32, 4096), on_an_h100(2560, 128)], [6, 6]);
+        assert_eq!([on_an_h100(528, 4096), on_an_h100(336, 4 * 4096)], [9, 11]);
+    }
+
+    #[test]
+    fn a_tile_keeps_each_band_of_a_gate_with_that_of_its_up_matrix() {
+        assert!((1..200).all(|pairs| quickest_tile(2 * pairs, 2, 32, 132).is_multiple_of(2)));
     }
 }
