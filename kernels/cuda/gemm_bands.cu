@@ -1,19 +1,35 @@
 // A product of a prompt's tokens with weights that `unpack_bands` has left in f16, on Hopper's `wgmma`.
 //
 // Resident blocks take tiles of 128 tokens and up to 16 bands, through a ring of steps in shared memory. Two warpgroups
-// multiply 64 tokens each. Of the third, two warps copy and one hands what has landed to the matrix units.
+// multiply 64 tokens each. Of the third, two warps copy tokens, one weights, and one hands what has landed to the matrix
+// units. A narrow tile's step lasts only as long as about a hundred of one warp's instructions, so their loops are kept short.
 // Constants: PARTS, the bands in a row that make the same outputs: 1, or 2 for a gate and up.
 
 constexpr int TEAM = 128, THREADS = 3 * TEAM, COPIERS = 64;
-constexpr int TOKENS = 128, MOST_BANDS = 16, STEP = 64, STAGES = 4;
+constexpr int TOKENS = 128, MOST_BANDS = 16, STEP = 64, MOST_STAGES = 8;
 constexpr int ROW_BYTES = 2 * STEP, BAND_BYTES = 16 * ROW_BYTES;
 
 // So many tiles of tokens stay in the L2 cache while all the weights pass.
 constexpr int RUN = 16;
 
+// A stage holds a step's tokens, then its weights.
 struct Ring {
-    u8 tokens[STAGES][TOKENS * ROW_BYTES], weights[STAGES][MOST_BANDS * BAND_BYTES];
-    Barrier landed[STAGES], ready[STAGES], released[STAGES];
+    u8 stages[SHARED_BYTES - 2048];
+    Barrier landed[MOST_STAGES], ready[MOST_STAGES], released[MOST_STAGES];
+};
+
+// A place in the ring. The steps of narrow tiles are short, so more of them must be on their way.
+struct Cursor {
+    u32 stage_bytes, stages, stage = 0, lap = 0;
+
+    DEVICE explicit Cursor(const BandsArgs& args) {
+        stage_bytes = TOKENS * ROW_BYTES + args.tile_bands * BAND_BYTES;
+        stages = min((u32)MOST_STAGES, (u32)sizeof(Ring::stages) / stage_bytes);
+    }
+
+    DEVICE u8* tokens(Ring& ring) const { return ring.stages + stage * stage_bytes; }
+    DEVICE u8* weights(Ring& ring) const { return tokens(ring) + TOKENS * ROW_BYTES; }
+    DEVICE void advance() { if (++stage == stages) stage = 0, lap++; }
 };
 
 struct Tile {
@@ -33,55 +49,68 @@ template <class Visit> DEVICE void for_each_tile(const BandsArgs& args, Visit vi
 DEVICE int steps_of(const BandsArgs& args) { return args.terms * divide_up(args.columns, STEP); }
 
 // What the ring holds beyond the last token or band only makes results that are dropped.
-DEVICE void copy_tiles(Ring& ring, const BandsArgs& args) {
-    u32 step = 0;
-    int piece = thread_id() % 8, own = thread_id() % COPIERS / 8, steps = divide_up(args.columns, STEP);
+DEVICE void copy_tokens(Ring& ring, const BandsArgs& args) {
+    Cursor at(args);
+    int column = thread_id() % 8 * 8, own = thread_id() % COPIERS / 8;
+    u32 own_place = 2 * operand_place<TOKENS>(own, column), row_bytes = 2 * args.input.width;
     for_each_tile(args, [&](Tile tile) {
-        int first = tile.first_token + own;
-        _Pragma("unroll 1") for (int index = 0; index < args.terms * steps; index++, step++) {
-            int stage = step % STAGES, term = (index >= steps) + (index >= 2 * steps), column = (index - term * steps) * STEP;
-            if (step >= STAGES) ring.released[stage].await(step / STAGES - 1);
-            if (thread_id() % COPIERS == 0) {
-                u64 band = (u64)((tile.split + term / 2 * args.splits) * steps + column / STEP) * args.bands + tile.first_band;
-                ring.landed[stage].arrive_after_bulk_copy(ring.weights[stage], args.weights + band * BAND_BYTES, tile.bands * BAND_BYTES);
-            }
-            u8* to = ring.tokens[stage] + own * ROW_BYTES + 16 * (piece ^ own);
-            if (column + 8 * piece < args.columns) {
-                const u8* from = args.input.data + 2 * index_of(args.input, first, (tile.split + term % 2 * args.splits) * args.columns + column + 8 * piece);
-                UNROLL for (int token = 0; token < TOKENS; token += 8) {
-                    copy16_if(token < args.tokens - first, to + token * ROW_BYTES, from, token, 2 * args.input.width);
+        int first = tile.first_token + own, tokens = min(args.tokens - first, TOKENS);
+        _Pragma("unroll 1") for (int term = 0; term < args.terms; term++) {
+            const u8* from = args.input.data + 2 * index_of(args.input, first, (tile.split + term % 2 * args.splits) * args.columns + column);
+            _Pragma("unroll 1") for (int left = args.columns; left > 0; left -= STEP, from += ROW_BYTES, at.advance()) {
+                if (at.lap) ring.released[at.stage].await(at.lap - 1);
+                u8* to = at.tokens(ring) + own_place;
+                if (column < left && tokens > TOKENS - 8) {
+                    UNROLL for (int token = 0; token < TOKENS; token += 8) copy16_if(true, to + token * ROW_BYTES, from, token, row_bytes);
+                } else {
+                    _Pragma("unroll 1") for (int token = 0; token < tokens; token += 8) {
+                        copy16(to + token * ROW_BYTES, column < left ? from + (u64)token * row_bytes : args.input.data, column < left);
+                    }
                 }
-            } else {
-                _Pragma("unroll 1") for (int token = 0; token < TOKENS; token += 8) copy16(to + token * ROW_BYTES, args.input.data, false);
+                ring.landed[at.stage].arrive_after_copies();
             }
-            ring.landed[stage].arrive_after_copies();
+        }
+    });
+}
+
+DEVICE void copy_weights(Ring& ring, const BandsArgs& args) {
+    Cursor at(args);
+    u32 steps = divide_up(args.columns, STEP), step_bytes = args.bands * BAND_BYTES;
+    for_each_tile(args, [&](Tile tile) {
+        _Pragma("unroll 1") for (int term = 0; term < args.terms; term++) {
+            const u8* from = args.weights + (u64)((tile.split + term / 2 * args.splits) * steps) * step_bytes + tile.first_band * BAND_BYTES;
+            _Pragma("unroll 1") for (u32 left = steps; left; left--, from += step_bytes, at.advance()) {
+                if (at.lap) ring.released[at.stage].await(at.lap - 1);
+                if (lane_id() == 0) ring.landed[at.stage].arrive_after_bulk_copy(at.weights(ring), from, tile.bands * BAND_BYTES);
+            }
         }
     });
 }
 
 // In a warp that multiplies, this fence would also wait for its own loads and stores.
 DEVICE void publish_tiles(Ring& ring, const BandsArgs& args) {
-    u32 step = 0;
+    Cursor at(args);
     for_each_tile(args, [&](Tile) {
-        _Pragma("unroll 1") for (int left = steps_of(args); left; left--, step++) {
-            ring.landed[step % STAGES].await(step / STAGES);
+        _Pragma("unroll 1") for (int left = steps_of(args); left; left--, at.advance()) {
+            ring.landed[at.stage].await(at.lap);
             publish_to_matrix_units();
-            ring.ready[step % STAGES].arrive_as_warp();
+            ring.ready[at.stage].arrive_as_warp();
         }
     });
 }
 
 typedef float Sums[2 * MOST_BANDS][4];
 
-template <int BANDS> DEVICE void multiply_steps(Sums& sums, Ring& ring, u32 first, int count, int team) {
-    _Pragma("unroll 1") for (u32 step = first; step < first + count; step++) {
-        ring.ready[step % STAGES].await(step / STAGES);
-        start_shared_products<16 * BANDS>(sums, ring.tokens[step % STAGES] + team * 64 * ROW_BYTES, ring.weights[step % STAGES]);
+template <int BANDS> DEVICE void multiply_steps(Sums& sums, Ring& ring, Cursor& at, int count, int team) {
+    u32 earlier = 0;
+    _Pragma("unroll 1") for (int step = 0; step < count; step++, earlier = at.stage, at.advance()) {
+        ring.ready[at.stage].await(at.lap);
+        start_shared_products<16 * BANDS>(sums, at.tokens(ring) + team * 64 * ROW_BYTES, at.weights(ring));
         await_earlier_products();
-        if (step > first) ring.released[(step - 1) % STAGES].arrive_as_warp();
+        if (step) ring.released[earlier].arrive_as_warp();
     }
     await_products(sums);
-    ring.released[(first + count - 1) % STAGES].arrive_as_warp();
+    ring.released[earlier].arrive_as_warp();
 }
 
 // A lane has two tokens, and four adjacent results of each band.
@@ -156,28 +185,27 @@ DEVICE void store_sums(const BandsArgs& args, const Tile& tile, const Factors& f
 }
 
 DEVICE void multiply_all(Ring& ring, const BandsArgs& args, int team) {
-    u32 step = 0;
+    Cursor at(args);
     for_each_tile(args, [&](Tile tile) {
         Factors factors(args, tile);
         Sums sums = {};
         int steps = steps_of(args);
-        if (args.tile_bands == 16) multiply_steps<16>(sums, ring, step, steps, team);
-        else if (args.tile_bands == 14) multiply_steps<14>(sums, ring, step, steps, team);
-        else if (args.tile_bands == 12) multiply_steps<12>(sums, ring, step, steps, team);
-        else if (args.tile_bands == 11) multiply_steps<11>(sums, ring, step, steps, team);
-        else if (args.tile_bands == 10) multiply_steps<10>(sums, ring, step, steps, team);
-        else if (args.tile_bands == 9) multiply_steps<9>(sums, ring, step, steps, team);
-        else multiply_steps<6>(sums, ring, step, steps, team);
-        step += steps;
+        if (args.tile_bands == 16) multiply_steps<16>(sums, ring, at, steps, team);
+        else if (args.tile_bands == 14) multiply_steps<14>(sums, ring, at, steps, team);
+        else if (args.tile_bands == 12) multiply_steps<12>(sums, ring, at, steps, team);
+        else if (args.tile_bands == 11) multiply_steps<11>(sums, ring, at, steps, team);
+        else if (args.tile_bands == 10) multiply_steps<10>(sums, ring, at, steps, team);
+        else if (args.tile_bands == 9) multiply_steps<9>(sums, ring, at, steps, team);
+        else multiply_steps<6>(sums, ring, at, steps, team);
         store_sums(args, tile, factors, sums);
     });
 }
 
 // Grid: at most a block for each processor.
 KERNEL(THREADS, 1) gemm_bands(ARGUMENTS(BandsArgs)) {
-    Ring& ring = *(Ring*)operand_memory();
+    Ring& ring = *(Ring*)kept(operand_memory());
     static_assert(sizeof(Ring) + 1024 <= SHARED_BYTES, "the launcher adds up the same parts");
-    if (thread_id() < STAGES) {
+    if (thread_id() < MOST_STAGES) {
         ring.landed[thread_id()].expect(COPIERS + 1);
         ring.ready[thread_id()].expect(1);
         ring.released[thread_id()].expect(2 * TEAM / 32);
@@ -191,7 +219,8 @@ KERNEL(THREADS, 1) gemm_bands(ARGUMENTS(BandsArgs)) {
         multiply_all(ring, args, warp / 4);
     } else {
         lower_registers<40>();
-        if (warp < 10) copy_tiles(ring, args);
+        if (warp < 10) copy_tokens(ring, args);
         else if (warp == 10) publish_tiles(ring, args);
+        else copy_weights(ring, args);
     }
 }

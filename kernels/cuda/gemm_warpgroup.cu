@@ -120,8 +120,8 @@ template <int KIND> struct PairCopier {
 DEVICE void copy_work(Pipeline& pipeline, const GemmArgs& args, const Work& work, u32 step) {
     PairCopier<FORMAT> first(args, work.tile, 0);
     PairCopier<SECOND_FORMAT> second(args, work.tile, 2);
-    // A thread has one piece of every eighth token.
-    int own = team_thread() / 16, piece = team_thread() % 16, tokens = work.tile.tokens - own;
+    // A thread has one piece of every eighth token, up to a multiple of 16.
+    int own = team_thread() / 16, piece = team_thread() % 16, tokens = shuffle(work.tile.tokens, 0);
     u32 inputs[TOKENS / 8];
     UNROLL for (int i = 0; i < TOKENS / 8; i++) inputs[i] = work.list.inputs()[8 * i + own];
     _Pragma("unroll 1") for (u32 index = 0; index < args.columns / STEP; index++, step++) {
@@ -130,7 +130,10 @@ DEVICE void copy_work(Pipeline& pipeline, const GemmArgs& args, const Work& work
         second.copy(pipeline.second, step, index);
         u8* to = pipeline.tokens[step % STAGES] + piece_offset(own, piece);
         const u8* from = args.input.data + index * TOKEN_BYTES + 16 * piece;
-        UNROLL for (int i = 0; i < TOKENS / 8; i++) copy16_if(8 * i < tokens, to + 1024 * i, from, inputs[i], 16);
+        UNROLL for (int i = 0; i < TOKENS / 8; i++) {
+            if (i % 2 == 0 && i && 8 * i >= tokens) break;
+            copy16_if(true, to + 1024 * i, from, inputs[i], 16);
+        }
         pipeline.landed[step % STAGES].arrive_after_copies();
     }
 }

@@ -1,17 +1,15 @@
 // A mixer's second product for a prompt on Hopper, which weighs the four streams with its results.
 //
-// The sums are short, so weighing takes as long as multiplying. Two warpgroups therefore take turns at the matrix units.
-// Each keeps the hidden values of 64 tokens in registers, while one thread copies tiles of weights through a ring.
+// The sums are short, so weighing takes as long as multiplying. Each of two warpgroups keeps the hidden values of 64 tokens
+// in registers, and one warp copies weights through a ring so long that one of them can weigh while the other multiplies.
 // Four bands in a row are the same outputs of the four streams. Constants: STEPS of 64 hidden values; ROUNDS; SHARED_BYTES.
 
 constexpr int TEAM = 128, TOKENS = 128, BANDS = 8, STAGES = 12, BAND_BYTES = 16 * 128;
-
-// Outputs of a tile, and how many tiles ahead the streams are brought to the L2 cache.
-constexpr int OUTPUTS = 4 * BANDS, AHEAD = 2;
+constexpr int OUTPUTS = 4 * BANDS;  // of a tile
 
 struct Ring {
     u8 weights[STAGES][BANDS * BAND_BYTES];
-    Barrier landed[STAGES], released[STAGES], turn_ended[2];
+    Barrier landed[STAGES], released[STAGES];
 };
 
 typedef u32 Hidden[STEPS][4][4];
@@ -24,7 +22,7 @@ DEVICE void copy_tiles(Ring& ring, const MixBandsArgs& args, Share tiles) {
         int stage = step % STAGES, band = (tiles.first + step / STEPS) % tiles_across(args) * BANDS;
         if (step >= STAGES) ring.released[stage].await(step / STAGES - 1);
         const u8* from = args.weights + (step % STEPS * args.bands + band) * BAND_BYTES;
-        ring.landed[stage].arrive_after_bulk_copy(ring.weights[stage], from, BANDS * BAND_BYTES);
+        if (lane_id() == 0) ring.landed[stage].arrive_after_bulk_copy(ring.weights[stage], from, BANDS * BAND_BYTES);
     }
 }
 
@@ -58,8 +56,8 @@ struct Lane {
         }
     }
 
-    DEVICE void prefetch_streams(const MixBandsArgs& args, int tiles_ahead) const {
-        u32 at = lane_id() % 4 * args.output.width + (column / OUTPUTS + tiles_ahead) * OUTPUTS;
+    DEVICE void prefetch_next_streams(const MixBandsArgs& args) const {
+        u32 at = lane_id() % 4 * args.output.width + (column / OUTPUTS + 1) * OUTPUTS;
         UNROLL for (int second = 0; second < 2; second++) prefetch(streams[second] + at);
     }
 
@@ -85,13 +83,11 @@ struct Lane {
 };
 
 // The block's tile number `index`.
-DEVICE void multiply_tile(Sums& sums, Ring& ring, const Hidden& hidden, u32 index, int team) {
-    if (team || index) ring.turn_ended[1 - team].await(index + team - 1);
+DEVICE void multiply_tile(Sums& sums, Ring& ring, const Hidden& hidden, u32 index) {
     UNROLL for (int i = 0; i < STEPS; i++) {
         u32 step = index * STEPS + i;
         ring.landed[step % STAGES].await(step / STAGES);
         start_products<16 * BANDS>(sums, hidden[i], Operand<16 * BANDS>((const u16*)ring.weights[step % STAGES]).run(0));
-        if (i == STEPS - 1) ring.turn_ended[team].arrive_as_warp();
         if (i == 0) continue;
         await_earlier_products();
         ring.released[(step - 1) % STAGES].arrive_as_warp();
@@ -100,19 +96,18 @@ DEVICE void multiply_tile(Sums& sums, Ring& ring, const Hidden& hidden, u32 inde
     ring.released[(index * STEPS + STEPS - 1) % STAGES].arrive_as_warp();
 }
 
-DEVICE void mix_tiles(Ring& ring, const MixBandsArgs& args, Share tiles, int team) {
+DEVICE void mix_tiles(Ring& ring, const MixBandsArgs& args, Share tiles) {
     _Pragma("unroll 1") for (int index = 0; index < tiles.count;) {
         Lane lane(args, tiles.first + index);
         Hidden hidden;
         lane.load_hidden(hidden, args);
         int end = min(tiles.count, index + (int)tiles_across(args) - lane.column / OUTPUTS);
-        for (int ahead = 1; ahead < min(AHEAD, end - index); ahead++) lane.prefetch_streams(args, ahead);
         _Pragma("unroll 1") for (; index < end; index++, lane.column += OUTPUTS) {
             uint4 streams[2][4];
             lane.load_streams(streams, args);
-            if (index + AHEAD < end) lane.prefetch_streams(args, AHEAD);
+            if (index + 1 < end) lane.prefetch_next_streams(args);
             Sums sums = {};
-            multiply_tile(sums, ring, hidden, index, team);
+            multiply_tile(sums, ring, hidden, index);
             lane.store_means(args, sums, streams);
         }
     }
@@ -125,18 +120,17 @@ KERNEL(3 * TEAM, 1) mix_bands(ARGUMENTS(MixBandsArgs)) {
     if (thread_id() < STAGES) {
         ring.landed[thread_id()].expect(1);
         ring.released[thread_id()].expect(2 * TEAM / 32);
-        if (thread_id() < 2) ring.turn_ended[thread_id()].expect(TEAM / 32);
         publish_to_matrix_units();
     }
     __syncthreads();
     Share tiles(divide_up(args.tokens, TOKENS) * tiles_across(args), blockIdx.x, gridDim.x);
     begin_kernel();
-    int team = shuffle(warp_id(), 0) / 4;
-    if (team < 2) {
+    int warp = shuffle(warp_id(), 0);
+    if (warp < 8) {
         raise_registers<232>();
-        mix_tiles(ring, args, tiles, team);
+        mix_tiles(ring, args, tiles);
     } else {
         lower_registers<40>();
-        if (thread_id() == 2 * TEAM) copy_tiles(ring, args, tiles);
+        if (warp == 8) copy_tiles(ring, args, tiles);
     }
 }

@@ -57,6 +57,12 @@ fn add_mix(cases: &mut Cases) {
     cases.add("mix/mixed_formats", move |builder| mixer(builder, mixed, [4, 64, 320], true, short()));
     cases.add("mix/high_rank", move |builder| mixer(builder, [Format::BF16; 3], [4, 64, 352], true, short()));
     cases.add("large/mix", move |builder| mixer(builder, [Format::BF16; 3], [4, 2560, 320], true, short()));
+    // On 4 processors and on 132, a block of these takes several tiles, of more than one run of tokens.
+    for (name, width, tokens) in [("mix/long/full_rank", 96, 520), ("large/mix/long", 2560, 700)] {
+        cases.add(name, move |builder| {
+            mixer(builder, [Format::BF16; 3], [4, width, 320], true, Script::new().prompt(0, &[tokens]))
+        });
+    }
     cases.add("mix/chained", |builder| chained_mixers(builder, 160, &[67, LONG]));
     cases.add("large/mix/chained", |builder| chained_mixers(builder, 2560, &[19]));
 }

@@ -2,7 +2,7 @@
 
 use super::gemm::{Product, Staged};
 use super::program::{Weights, format_bits};
-use super::tiles::OPERAND_ALIGNMENT;
+use super::tiles::{OPERAND_ALIGNMENT, WHOLE_PROCESSOR_BYTES};
 use super::{Launch, Lowering};
 use crate::Result;
 use crate::gpu::abi::{Ptr, Rows, device_structs, family};
@@ -28,10 +28,8 @@ const TILE_BANDS: [usize; 7] = [16, 14, 12, 11, 10, 9, 6];
 pub const WIDEST_MIXER_RANK: usize = 5 * STEP;
 const MIXER_BANDS: usize = 8;
 
-/// The two kernels' `Ring`, with room to align it.
+/// Its `Ring`, with room to align it.
 const MIXER_SHARED_BYTES: usize = 12 * MIXER_BANDS * BAND_ROWS * STEP * size_of::<u16>() + 256 + OPERAND_ALIGNMENT;
-const SHARED_BYTES: usize =
-    4 * (TILE_TOKENS + TILE_BANDS[0] * BAND_ROWS) * STEP * size_of::<u16>() + 128 + OPERAND_ALIGNMENT;
 
 device_structs! {
     #[derive(Default)]
@@ -194,10 +192,10 @@ impl Lowering<'_> {
             rounds: self.route().f16_products,
         };
         let blocks = processors.min((unpacked.bands as usize).div_ceil(tile_bands) * across);
-        let launch = Launch::new([blocks], 384).whole_processor(SHARED_BYTES);
+        let launch = Launch::new([blocks], 384).whole_processor(WHOLE_PROCESSOR_BYTES);
         self.launch(
             (&GEMM_BANDS, "gemm_bands"),
-            &[("PARTS", parts), ("SHARED_BYTES", SHARED_BYTES)],
+            &[("PARTS", parts), ("SHARED_BYTES", WHOLE_PROCESSOR_BYTES)],
             launch,
             &arguments,
         )
