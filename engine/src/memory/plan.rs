@@ -23,6 +23,9 @@ const LEAST_CHECKPOINTS: usize = 2;
 /// Tiny models have tiny states, of which this many are plenty.
 const MOST_IDLE_CHECKPOINTS: usize = 64;
 
+/// What checkpoints may pin beyond `--cache-mib`, to leave their VRAM to experts.
+const MOVED_CHECKPOINT_RAM: usize = 1 << 30;
+
 /// For the buffers that weights pass through on their way to a card.
 const STAGING_RAM: usize = 256 << 20;
 
@@ -187,15 +190,18 @@ impl Planning<'_> {
         Ok(if self.room.holds(&roomy.1) { roomy } else { (limits, footprint) })
     }
 
-    /// The expert cache leaves no VRAM, so `--cache-mib` goes to checkpoints in the RAM that pinned experts leave.
+    /// VRAM serves experts better, so checkpoints go to the RAM that pinned experts leave: first those of `--cache-mib`,
+    /// then the others.
     fn with_spilled_checkpoints(&self, (limits, footprint): Candidate) -> Result<Candidate> {
         let (Room::Vram { ram, unified: false, .. }, Some(cache)) = (self.room, footprint.cache) else {
             return Ok((limits, footprint));
         };
         let spare = ram.saturating_sub(cache.host_bytes + footprint.spilled_kv + UNPINNED_RAM);
         let count = self.checkpoints_in(spare.min(self.settings.cache_mib << 20), (limits, footprint))?;
-        let roomy =
-            self.cached(Limits { checkpoints: limits.checkpoints + count, spilled_checkpoints: count, ..limits })?;
+        let checkpoints = limits.checkpoints + count;
+        let pinned = spare.min((self.settings.cache_mib << 20) + MOVED_CHECKPOINT_RAM);
+        let spilled_checkpoints = self.checkpoints_in(pinned, (limits, footprint))?.min(checkpoints);
+        let roomy = self.cached(Limits { checkpoints, spilled_checkpoints, ..limits })?;
         Ok(if self.room.holds(&roomy.1) { roomy } else { (limits, footprint) })
     }
 

@@ -82,7 +82,7 @@ fn experts_that_fit_are_resident_and_others_get_all_that_is_left_as_a_cache() {
     assert!(planned_with(true, &[], vram(33_000)).unwrap().limits.offload.is_none());
     let Plan { limits, .. } = planned_with(true, &[], card(80_000, Some(6000), 64_000)).unwrap();
     let offload = limits.offload.unwrap();
-    assert_eq!((offload.pool_bytes, offload.pins), ((6000 - 400 - 2924) * MIB, true));
+    assert_eq!((offload.pool_bytes, offload.pins), ((6000 - 400 - 2124) * MIB, true));
     assert_eq!((limits.context, limits.chunk), (32_768, 16_384));
     let chunk = |prefill| planned_with(true, &["--prefill", prefill], vram(5600)).map(|plan| plan.limits.chunk);
     assert_eq!((chunk("auto:3000").unwrap(), chunk("777").unwrap()), (3000, 777));
@@ -107,14 +107,14 @@ fn kv_beyond_the_resident_tokens_counts_against_ram() {
 }
 
 #[test]
-fn beside_an_expert_cache_further_checkpoints_take_only_spare_ram() {
+fn beside_an_expert_cache_checkpoints_move_to_spare_ram() {
     let sizes = |flags, ram| {
         let Plan { limits, footprint, .. } = planned_with(true, flags, card(6000, None, ram)).unwrap();
-        assert!(limits.offload.unwrap().pins && footprint.state == 900 * MIB);
-        (limits.checkpoints, footprint.spilled_state / MIB)
+        assert!(limits.offload.unwrap().pins);
+        (limits.checkpoints, footprint.state / MIB, footprint.spilled_state / MIB)
     };
-    assert_eq!([sizes(&[], 64_000), sizes(&["--cache-mib=0"], 64_000)], [(8 + 10, 1000), (8, 0)]);
-    assert_eq!(sizes(&[], EXPERT_MIB + UNPINNED_RAM / MIB + 250), (8 + 2, 200));
+    assert_eq!([sizes(&[], 64_000), sizes(&["--cache-mib=0"], 64_000)], [(8 + 10, 100, 1800), (8, 100, 800)]);
+    assert_eq!(sizes(&[], EXPERT_MIB + UNPINNED_RAM / MIB + 250), (8 + 2, 900, 200));
 }
 
 #[test]
