@@ -241,12 +241,10 @@ fn wanted_limits(settings: &Settings, checkpoints: usize, facts: &Facts, room: R
 }
 
 fn with_context(limits: Limits, context: usize) -> Limits {
-    Limits {
-        context,
-        chunk: limits.chunk.min(context),
-        pages: limits.sequences * context.div_ceil(PAGE_TOKENS),
-        ..limits
-    }
+    let pages = limits.sequences * context.div_ceil(PAGE_TOKENS);
+    let limits = Limits { context, chunk: limits.chunk.min(context), pages, ..limits };
+    // Pages move between RAM and VRAM through a spare one.
+    Limits { pages: pages + usize::from(limits.spilled_pages() > 0), ..limits }
 }
 
 fn shrink(limits: Limits, settings: &Settings) -> Option<Limits> {

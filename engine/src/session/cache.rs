@@ -75,16 +75,20 @@ pub(super) struct Cache {
 }
 
 impl Cache {
-    /// There must be pages enough for every sequence to fill the context.
-    pub fn new(limits: &Limits, recurrent: bool) -> Self {
+    /// There must be `pages` enough for every sequence to fill the context.
+    pub fn new(limits: &Limits, pages: usize, recurrent: bool) -> Self {
         Self {
             recurrent,
             idle: Vec::new(),
-            holders: vec![0; limits.pages],
-            free_pages: (0..limits.pages as u32).rev().collect(),
+            holders: vec![0; pages],
+            free_pages: (0..pages as u32).rev().collect(),
             free_slots: (limits.sequences..limits.sequences + limits.checkpoints).rev().collect(),
             evicted_worth: 0,
         }
+    }
+
+    pub fn is_held(&self, page: u32) -> bool {
+        self.holders[page as usize] > 0
     }
 
     /// Finds the longest start of `prompt` that need not be read. Its last token always is, for the logits.
@@ -138,9 +142,8 @@ impl Cache {
         None
     }
 
-    /// Makes room for `tokens`, and says whether the pages changed.
-    pub fn grow(&mut self, holding: &mut Holding, tokens: usize) -> bool {
-        let before = holding.pages.len();
+    /// Makes room for `tokens`.
+    pub fn grow(&mut self, holding: &mut Holding, tokens: usize) {
         while holding.pages.len() * PAGE_TOKENS < tokens {
             match self.free_pages.pop() {
                 Some(page) => {
@@ -150,7 +153,6 @@ impl Cache {
                 None => self.evict_page(),
             }
         }
-        holding.pages.len() > before
     }
 
     /// The slot to which the state of `position` should be copied, if one is needed and can be had.

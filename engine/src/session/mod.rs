@@ -4,6 +4,7 @@ mod cache;
 mod drafts;
 mod job;
 mod lookup;
+mod places;
 mod planner;
 mod sampler;
 mod scheduler;

@@ -12,6 +12,7 @@ use strata_kernels::backend::{Checkpoint, Chunk, MAX_DECODE_ROWS, Row, Sampling,
 use super::cache::{Cache, Resume};
 use super::drafts::Drafter;
 use super::job::{self, Ticket};
+use super::places::Places;
 use super::sampler::Sampler;
 use super::sequence::{Output, Reply, Sequence};
 use super::{Activity, Engine, Event, Finish, Generation, Job, Planner, Summary, Task};
@@ -33,6 +34,7 @@ pub struct Scheduler {
 struct Runner {
     model: Model,
     cache: Cache,
+    places: Places,
     tokenizer: Arc<Tokenizer>,
     planner: Planner,
     settings: Settings,
@@ -40,8 +42,10 @@ struct Runner {
 
 impl Scheduler {
     pub(super) fn new(model: Model, queue: mpsc::Receiver<Ticket>, engine: &Engine) -> Self {
+        let places = Places::new(model.limits());
         let runner = Runner {
-            cache: Cache::new(model.limits(), model.facts().recurrent),
+            cache: Cache::new(model.limits(), places.pages(), model.facts().recurrent),
+            places,
             model,
             tokenizer: engine.chat.tokenizer().clone(),
             planner: engine.planner,
@@ -55,6 +59,14 @@ impl Scheduler {
             runner,
             logs_summaries: true,
         }
+    }
+
+    /// Moves pages about as a card would that had only `resident` of them in VRAM.
+    #[cfg(test)]
+    pub(super) fn spill_beyond(&mut self, resident: usize) {
+        let Runner { model, cache, places, .. } = &mut self.runner;
+        *places = Places::new(&strata_kernels::backend::Limits { resident_pages: Some(resident), ..*model.limits() });
+        *cache = Cache::new(model.limits(), places.pages(), model.facts().recurrent);
     }
 
     /// Serves until the engine is dropped. A device that has failed once cannot be trusted, so an error ends all jobs.
@@ -102,9 +114,10 @@ impl Scheduler {
         while let Some(index) = self.running.iter().position(Sequence::is_over) {
             self.runner.checkpoint(&mut self.running[index])?;
             let reusable = self.running[index].reusable().len();
-            let Sequence { mut tokens, stable, holding, summary, events, place, .. } = self.running.remove(index);
+            let Sequence { slot, mut tokens, stable, holding, summary, events, place, .. } = self.running.remove(index);
             tokens.truncate(reusable);
             self.runner.cache.store(tokens, stable, holding);
+            self.runner.places.release(slot);
 
             // All is settled before the client hears, so its next request finds its place free and the counters true.
             self.activity.running.fetch_sub(1, Ordering::Relaxed);
@@ -140,12 +153,12 @@ impl Runner {
         };
         let Resume { position, holding, copy_page, state_slot } = resume;
         if let Some((from, to)) = copy_page {
-            self.model.copy_page(from, to)?;
+            self.model.copy_page(self.places.of(from), self.places.of(to))?;
         }
         if let Some(from) = state_slot {
             self.model.copy_state(from, slot)?;
         }
-        self.model.map_pages(slot, &holding.pages)?;
+        self.map_pages(slot, &holding.pages, holding.pages.len())?;
 
         let chunked = prompt_tokens - if let Output::Logits(scoring) = &output { scoring.decoded } else { 0 };
         let chunks = self.planner.chunks(chunked - position);
@@ -200,10 +213,20 @@ impl Runner {
     }
 
     fn make_room(&mut self, sequence: &mut Sequence, tokens: usize) -> Result<()> {
-        if self.cache.grow(&mut sequence.holding, tokens) {
-            self.model.map_pages(sequence.slot, &sequence.holding.pages)?;
+        let filled = sequence.holding.pages.len();
+        self.cache.grow(&mut sequence.holding, tokens);
+        if sequence.holding.pages.len() > filled {
+            self.map_pages(sequence.slot, &sequence.holding.pages, filled)?;
         }
         Ok(())
+    }
+
+    /// See [`Places::assign`].
+    fn map_pages(&mut self, slot: usize, pages: &[u32], filled: usize) -> Result<()> {
+        let copies = self.places.assign(slot, pages, filled, |page| self.cache.is_held(page));
+        copies.iter().try_for_each(|&(from, to)| self.model.copy_page(from, to))?;
+        let mut changed = if copies.is_empty() { slot..slot + 1 } else { 0..self.settings.batch };
+        changed.try_for_each(|slot| self.model.map_pages(slot, &self.places.table(slot)))
     }
 
     /// The slot for the sequence's state at `position`, if it should be kept.

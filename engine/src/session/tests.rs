@@ -147,6 +147,31 @@ fn a_batched_request_gives_what_it_gives_alone() {
 }
 
 #[test]
+fn replies_are_the_same_while_pages_change_places() {
+    let folder = tempfile::tempdir().unwrap();
+    let mtp = mtp_flag(&folder);
+    for (architecture, flag) in [("granitemoe", "--spec=8"), ("qwen4exp", &mtp)] {
+        let rig = || Rig::new(architecture, &["--batch=2", "--spec=8", "--cache-mib=64", flag]);
+        let (mut plain, mut spilling) = (rig(), rig());
+        spilling.scheduler.spill_beyond(2);
+        // The second starts in RAM, and moves while it replies, since the third needs fewer pages than the first.
+        let mut chats = [prompt(1, 300), prompt(2, 320), prompt(3, 20), prompt(1, 270)];
+        for turn in 0..2 {
+            let [expected, replies] = [&mut plain, &mut spilling].map(|rig| {
+                let submit = |(chat, tokens): (&Vec<u32>, usize)| rig.submit(chat, generation(tokens));
+                let pending: Vec<_> = chats.iter().zip([6, 20, 3, 8]).map(submit).collect();
+                pending.into_iter().map(|events| rig.finish(events)).collect::<Vec<_>>()
+            });
+            for ((chat, reply), expected) in chats.iter_mut().zip(replies).zip(expected) {
+                reply.assert_equals(&expected);
+                assert!(turn == 0 || reply.summary().cached_tokens == chat.len() - 6);
+                chat.extend(reply.tokens.into_iter().chain(prompt(4, 5)));
+            }
+        }
+    }
+}
+
+#[test]
 fn a_long_prompt_stalls_a_reply_for_one_chunk_and_a_hang_up_ends_it() {
     let mut rig = Rig::new("llama", &["--batch=2", "--prefill=16"]);
     let (mut short, mut reply) = (rig.submit(&prompt(1, 5), generation(100)), Reply::default());

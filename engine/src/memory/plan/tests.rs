@@ -100,10 +100,10 @@ fn a_kv_cache_that_crowds_the_experts_out_is_noted() {
 fn kv_beyond_the_resident_tokens_counts_against_ram() {
     let flags = ["--max-context=65536", "--kv-resident=8000"];
     let Plan { footprint, .. } = planned_with(true, &flags, vram(5000)).unwrap();
-    assert_eq!((footprint.kv, footprint.spilled_kv), (32 * 8 * MIB, 224 * 8 * MIB));
+    assert_eq!((footprint.kv, footprint.spilled_kv), (32 * 8 * MIB, (224 + 1) * 8 * MIB));
     assert!(!planned_with(true, &flags, card(6000, None, EXPERT_MIB + 4000)).unwrap().limits.offload.unwrap().pins);
     let error = planned_with(true, &flags, card(6000, None, 2000)).unwrap_err().to_string();
-    assert!(error.contains("needs 2048 MiB of RAM") && error.contains("a larger --kv-resident"), "{error}");
+    assert!(error.contains("needs 2056 MiB of RAM") && error.contains("a larger --kv-resident"), "{error}");
 }
 
 #[test]

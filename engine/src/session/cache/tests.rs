@@ -31,7 +31,7 @@ impl Rig {
             offload: None,
         };
         let states = vec![Vec::new(); sequences + checkpoints];
-        Self { cache: Cache::new(&limits, recurrent), pages: vec![[0; PAGE_TOKENS]; pages], states }
+        Self { cache: Cache::new(&limits, pages, recurrent), pages: vec![[0; PAGE_TOKENS]; pages], states }
     }
 
     fn start(&mut self, prompt: &[u32], others: &[Running], anchors: bool) -> Running {

@@ -4,6 +4,25 @@ use strata_engine::weights::synth::Synthesis;
 use super::rig::{Server, TEXT};
 
 #[test]
+#[ignore = "needs an NVIDIA card"]
+fn on_a_card_conversations_that_take_turns_in_vram_get_the_same_replies() {
+    let folder = tempfile::tempdir().unwrap();
+    let model = folder.path().join("tiny.gguf");
+    Synthesis::new("tiny-qwen4exp").write(&model).unwrap();
+    let [resident, spilling] = ["--kv-resident=1000000", "--kv-resident=512"].map(|flag| {
+        let server = Server::start(&["--backend=cuda", "--model", model.to_str().unwrap(), "--spec=1", flag]);
+        let turn = |(chat, tokens): (u32, u32)| {
+            let prompt = Vec::from_iter((0..tokens).map(|at| (at * at / 7 + chat) % 256));
+            let reply = server.ask(TEXT, &json!({"prompt": prompt, "max_tokens": 20, "seed": 1, "logprobs": 1}));
+            (reply["choices"].clone(), reply["usage"]["prompt_tokens_details"]["cached_tokens"].as_u64().unwrap())
+        };
+        [(0, 700), (1, 500), (2, 100), (0, 800), (1, 600)].map(turn)
+    });
+    assert_eq!(spilling, resident);
+    assert_eq!(spilling.map(|(_, cached)| cached), [0, 0, 0, 699, 499]);
+}
+
+#[test]
 #[ignore = "needs an NVIDIA card to itself"]
 fn on_a_card_too_small_for_the_model_replies_and_metrics_report_the_cache() {
     let folder = tempfile::tempdir().unwrap();
