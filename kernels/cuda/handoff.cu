@@ -14,27 +14,28 @@ DEVICE bool await_host(const Wait& wait) {
     return false;
 }
 
-// Tells the host a token's experts, as the expert kernels will rank them, and gives it the input. Grid: tokens.
+// Tells the host a token's experts, as the expert kernels will rank them, and gives it the input.
+// Grid: tokens; this layer, and a guess for the next, whose logits, choices and signals follow this one's.
 KERNEL(32 * ROUTER_WARPS, 1) announce(ARGUMENTS(AnnounceArgs)) {
     __shared__ float logits[CHOSEN];
     __shared__ int experts[CHOSEN];
     begin_kernel();
-    int token = blockIdx.x;
-    for (int column = 4 * thread_id(); args.inputs && column < args.source.width; column += 4 * blockDim.x) {
+    int token = blockIdx.x, row = blockIdx.y * gridDim.x + token, width = args.inputs && !blockIdx.y ? args.source.width : 0;
+    for (int column = 4 * thread_id(); column < width; column += 4 * blockDim.x) {
         *(float4*)(args.inputs + index_of(args.source, token, column)) = load4(args.source, token, column);
     }
-    float logit = args.logits[token * args.experts + min(thread_id(), args.experts - 1)];
+    float logit = args.logits[row * args.experts + min(thread_id(), args.experts - 1)];
     int rank = rank_expert(logit, args.experts);
     if (rank < CHOSEN) logits[rank] = logit, experts[rank] = thread_id();
     __syncthreads();
     if (warp_id() == 0) {
         float weight = chosen_weight(logits);
-        if (lane_id() < CHOSEN) args.choices[token * CHOSEN + lane_id()] = {experts[lane_id()], weight};
+        if (lane_id() < CHOSEN) args.choices[row * CHOSEN + lane_id()] = {experts[lane_id()], weight};
     }
     __syncthreads();
     if (thread_id() == 0) {
         __threadfence_system();
-        *(volatile u32*)&args.signals->announced[token] = args.layer + 1;
+        *(volatile u32*)&args.signals[blockIdx.y].announced[token] = args.layer + 1;
     }
 }
 

@@ -19,6 +19,8 @@ type Routing = Vec<Vec<usize>>;
 struct Turn {
     prompt: Vec<Routing>,
     reply: Vec<Routing>,
+    /// For each token of the reply: what the routers make of the input of the layer before. The first layer has none.
+    guesses: Vec<Routing>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -35,7 +37,9 @@ fn main() -> Result<()> {
     }
     let traces: Traces = serde_json::from_slice(&fs::read(path)?)?;
     println!("For each token of a reply: misses, and MB moved.\n");
-    println!("| Session | Tokens | Room | Strata | LRU | Hottest set | Optimum |\n|---|---|---|---|---|---|---|");
+    println!(
+        "| Session | Tokens | Room | Strata | No guesses | LRU | Hottest set | Optimum |\n|---|---|---|---|---|---|---|---|"
+    );
     for (name, turns) in &traces.sessions {
         let tokens = turns.iter().map(|turn| turn.reply.len()).sum::<usize>();
         for percent in [50, 75] {

@@ -40,9 +40,11 @@ const SESSIONS: [(&str, [&str; 3]); 3] = [
     ),
 ];
 
-/// Buffers that get a copy of each router's logits.
+/// Buffers that get each router's logits: for its own input, and for that of the layer before.
+#[derive(Default)]
 struct Probes {
-    buffers: Vec<Buffer>,
+    routers: Vec<Buffer>,
+    guessers: Vec<Buffer>,
     experts: usize,
     chosen: usize,
     expert_bytes: usize,
@@ -50,29 +52,33 @@ struct Probes {
 
 impl Probes {
     fn insert(network: &mut Network) -> Probes {
-        let mut probes = Probes { buffers: Vec::new(), experts: 0, chosen: 0, expert_bytes: 0 };
-        for op in std::mem::take(&mut network.body) {
-            if let Op::Experts(op) = &op {
-                let buffer = Buffer(network.widths.len());
-                let products = vec![(op.router.clone(), Output::Store { buffer, scale: 1.0 })];
-                network.widths.push(op.router.rows);
-                network.body.push(Op::Project(Project { input: op.input.clone(), products }));
-                probes.buffers.push(buffer);
+        let (mut probes, body) = (Probes::default(), std::mem::take(&mut network.body));
+        let router = |op: &Op| if let Op::Experts(op) = op { Some(op.router.clone()) } else { None };
+        for (index, op) in body.iter().enumerate() {
+            if let Op::Experts(op) = op {
+                let routers = body[index..].iter().filter_map(router);
+                for (buffers, router) in [&mut probes.routers, &mut probes.guessers].into_iter().zip(routers) {
+                    let buffer = Buffer(network.widths.len());
+                    network.widths.push(router.rows);
+                    let products = vec![(router, Output::Store { buffer, scale: 1.0 })];
+                    network.body.push(Op::Project(Project { input: op.input.clone(), products }));
+                    buffers.push(buffer);
+                }
                 (probes.experts, probes.chosen) = (op.router.rows, op.chosen);
                 probes.expert_bytes = 2 * op.routed.gate.expert_bytes() + op.routed.down.expert_bytes();
             }
-            network.body.push(op);
+            network.body.push(op.clone());
         }
         probes
     }
 
-    fn read(&self, backend: &mut dyn Backend, row: usize) -> Result<Routing> {
+    fn read(&self, backend: &mut dyn Backend, buffers: &[Buffer], row: usize) -> Result<Routing> {
         let best = |&buffer: &Buffer| {
             let (logits, mut experts) = (backend.read(buffer, row..row + 1)?, Vec::from_iter(0..self.experts));
             experts.sort_by(|&a, &b| logits[b].total_cmp(&logits[a]));
             Ok(experts[..self.chosen].to_vec())
         };
-        self.buffers.iter().map(best).collect()
+        buffers.iter().map(best).collect()
     }
 }
 
@@ -109,17 +115,21 @@ fn converse(chat: &Chat, backend: &mut dyn Backend, probes: &Probes, questions: 
         let tokens = tokenizer.encode(&chat.prompt(&conversation, &now)?.text, false);
         let start = read.iter().zip(&tokens).take_while(|(old, new)| old == new).count();
         backend.prompt(&Chunk::new(start, &tokens[start..]))?;
-        let prompt = (0..tokens.len() - start).map(|row| probes.read(backend, row)).collect::<Result<Vec<_>>>()?;
-        let (mut token, mut reply, mut text) = (backend.head(prompt.len() - 1, &greedy)?[0], Vec::new(), Vec::new());
+        let prompt = (0..tokens.len() - start)
+            .map(|row| probes.read(backend, &probes.routers, row))
+            .collect::<Result<Vec<_>>>()?;
+        let mut token = backend.head(prompt.len() - 1, &greedy)?[0];
+        let (mut reply, mut guesses, mut text) = (Vec::new(), Vec::new(), Vec::new());
         read = tokens;
         while reply.len() < REPLY_TOKENS && !tokenizer.end_tokens().contains(&token) {
             text.extend(tokenizer.reply_bytes(token));
             read.push(token);
             token = backend.decode(&[Row { sequence: 0, position: read.len() - 1, token }], &greedy)?[0];
-            reply.push(probes.read(backend, 0)?);
+            reply.push(probes.read(backend, &probes.routers, 0)?);
+            guesses.push([vec![Vec::new()], probes.read(backend, &probes.guessers, 0)?].concat());
         }
         conversation.messages.push(Message::new(Role::Assistant, String::from_utf8_lossy(&text)));
-        turns.push(Turn { prompt, reply });
+        turns.push(Turn { prompt, reply, guesses });
     }
     Ok(turns)
 }

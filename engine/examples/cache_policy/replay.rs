@@ -7,6 +7,9 @@ use strata_kernels::gpu::Residents;
 
 use crate::{Routing, Traces, Turn};
 
+/// What the link is taken to bring before each layer.
+const PREFETCHED: usize = 2;
+
 #[derive(Clone, Copy, Default)]
 pub struct Cost {
     pub misses: usize,
@@ -21,14 +24,17 @@ impl Cost {
     }
 }
 
-/// Of Strata's policy, LRU, the hottest set and the optimum.
-pub fn costs(traces: &Traces, turns: &[Turn], slots: usize) -> [Cost; 4] {
-    let mut costs = [Cost::default(); 4];
+/// Of Strata's policy with guesses and without, LRU, the hottest set and the optimum.
+pub fn costs(traces: &Traces, turns: &[Turn], slots: usize) -> [Cost; 5] {
+    let mut costs = [Cost::default(); 5];
     for index in 0..turns[0].prompt[0].len() {
         let layer = Layer { traces, turns, index, slots };
-        for (policy, cost) in [Layer::strata, Layer::lru, Layer::hottest, Layer::optimum].iter().zip(&mut costs) {
-            policy(&layer, cost);
-        }
+        let [guessing, plain, lru, hottest, optimum] = &mut costs;
+        layer.strata(guessing, true);
+        layer.strata(plain, false);
+        layer.lru(lru);
+        layer.hottest(hottest);
+        layer.optimum(optimum);
     }
     costs
 }
@@ -51,28 +57,28 @@ impl Layer<'_> {
         token[self.index].iter().copied().filter(|expert| !held.contains(expert)).collect()
     }
 
-    fn strata(&self, cost: &mut Cost) {
+    fn strata(&self, cost: &mut Cost, guessing: bool) {
         let mut cache = Residents::new(self.traces.experts);
         cache.resize(self.slots);
-        for Turn { prompt, reply } in self.turns {
+        for Turn { prompt, reply, guesses } in self.turns {
             cache.observe(&self.counts(prompt), prompt.len());
             let passed = cache.misses();
             cache.release();
             passed.into_iter().for_each(|expert| _ = cache.admit(expert));
-            for token in reply {
+            for (token, guess) in reply.iter().zip(guesses) {
+                cost.moved += cache.prefetch(if guessing { &guess[self.index] } else { &[] }, PREFETCHED).len();
                 cache.observe(&self.counts([token]), 1);
                 for expert in cache.misses() {
                     cache.admit(expert);
                     cost.miss(1);
                 }
-                cost.moved += usize::from(cache.promote().is_some());
             }
         }
     }
 
     fn lru(&self, cost: &mut Cost) {
         let mut held = Vec::new();
-        for Turn { prompt, reply } in self.turns {
+        for Turn { prompt, reply, .. } in self.turns {
             for (position, token) in prompt.iter().chain(reply).enumerate() {
                 cost.miss(if position < prompt.len() { 0 } else { self.absent(&held, token).len() });
                 held.retain(|expert| !token[self.index].contains(expert));

@@ -143,11 +143,19 @@ impl Planning<'_> {
 
     /// With all the room that is left as an expert cache; or with the least that would do, if that is more.
     fn cached(&self, limits: Limits) -> Result<Candidate> {
-        let Settings { cpu_share, threads, pool_tasks, run_ahead, .. } = *self.settings;
+        let Settings { cpu_share, threads, pool_tasks, run_ahead, guess_experts: guesses, .. } = *self.settings;
         let (cpu_share, streaming_tokens) = (cpu_share.fixed(), STREAMING_TOKENS);
         let run_ahead_polls = (run_ahead == Some(true)).then_some(RUN_AHEAD_POLLS);
-        let offload =
-            Offload { pool_bytes: 0, pins: true, streaming_tokens, cpu_share, threads, pool_tasks, run_ahead_polls };
+        let offload = Offload {
+            pool_bytes: 0,
+            pins: true,
+            streaming_tokens,
+            cpu_share,
+            threads,
+            pool_tasks,
+            guesses,
+            run_ahead_polls,
+        };
         let fixed = (self.footprint_of)(&Limits { offload: Some(offload), ..limits })?;
         let cache = fixed.cache.unwrap_or_default();
         let pool_bytes = self.room.bytes().saturating_sub(fixed.total()).max(cache.least_pool_bytes);

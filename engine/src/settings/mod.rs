@@ -91,6 +91,11 @@ pub struct Settings {
     #[arg(long, value_name = "on|off", value_parser = values::switch)]
     pub run_ahead: Option<bool>,
 
+    /// With an expert cache, fetch the experts that each next layer is likely to choose in decode
+    #[arg(long, value_name = "on|off", default_value = "on")]
+    #[arg(value_parser = values::switch, action = clap::ArgAction::Set)]
+    pub guess_experts: bool,
+
     /// Conversations served at once
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = within(1, MAX_DECODE_ROWS))]
     pub batch: usize,
@@ -158,6 +163,7 @@ impl Settings {
             "cpu_share": self.cpu_share.to_string(),
             "pool_tasks": self.pool_tasks,
             "run_ahead": limits.offload.is_some_and(|offload| offload.pins && offload.run_ahead_polls.is_some()),
+            "guess_experts": limits.offload.is_some_and(|offload| offload.pins && offload.guesses),
             "batch": limits.sequences,
             "spec": self.spec,
             "mtp": self.mtp.as_ref().filter(|_| self.spec > 1).and_then(|path| path.file_name()).map(|name| name.to_string_lossy()),

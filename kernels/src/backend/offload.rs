@@ -22,6 +22,8 @@ pub struct Offload {
     pub threads: Option<usize>,
     /// The most tasks that a phase of the CPU's work is cut into.
     pub pool_tasks: Option<usize>,
+    /// In decode, fetches the experts that the next layer is likely to choose.
+    pub guesses: bool,
     /// Queues a decode step whole, if all experts are pinned. Its kernels look this often for each answer of the host.
     pub run_ahead_polls: Option<u32>,
 }

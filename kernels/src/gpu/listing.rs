@@ -56,6 +56,7 @@ pub fn compile_for(architecture: &str, allowed: Tiers, prefixes: &[&str]) -> Res
             cpu_share: None,
             threads: None,
             pool_tasks: None,
+            guesses: true,
             run_ahead_polls: None,
         };
         let limits = Limits { chunk: 8192, context: 32768, offload: Some(offload), ..limits };

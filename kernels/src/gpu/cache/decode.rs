@@ -1,7 +1,8 @@
 //! A decode step behind the cache: the host places each layer's experts as soon as the card has chosen them.
 //!
 //! A step that runs ahead is one graph, whose kernels wait for the host and fetch the misses themselves. Otherwise it
-//! has a graph up to each router, and the driver copies the misses in between.
+//! has a graph up to each router, and the driver copies the misses in between. Either way the link is idle while the
+//! dense weights are multiplied, so it then brings the experts that the next layer is likely to choose.
 
 use super::Cache;
 use crate::Result;
@@ -9,8 +10,8 @@ use crate::cpu::Assignment;
 use crate::gpu::driver::{Graph, Lane};
 use crate::gpu::lower::{Placement, Stage};
 
-/// A layer that is not pinned promotes an expert only once in this many decode steps, since the host waits for it.
-const UNPINNED_PROMOTION_STEPS: usize = 8;
+/// A layer that is not pinned prefetches an expert only once in this many decode steps, since the host waits for it.
+const UNPINNED_PREFETCH_STEPS: usize = 8;
 
 impl Cache {
     /// How many graphs a decode step is cut into.
@@ -27,32 +28,46 @@ impl Cache {
                 self.serve_rows(index, rows)?;
                 segments.get(index + 1).map_or(Ok(()), |&next| self.driver.replay(next))?;
             }
-            // Whatever follows finds the experts that this step promoted.
+            // Whatever follows finds the experts that this step prefetched.
             self.driver.order(Lane::Copy, Lane::Compute)?;
             self.driver.synchronize()
         })
     }
 
-    fn serve_rows(&mut self, index: usize, rows: usize) -> Result<()> {
-        if self.runs_ahead {
-            self.handshake.await_choices(&*self.driver, index, rows)?;
-        } else {
-            self.driver.synchronize()?;
+    /// Waits for a layer's choices, and for the experts that were prefetched for it.
+    fn await_layer(&mut self, index: usize, rows: usize) -> Result<()> {
+        let (layer, mut late) = (&mut self.layers[index], false);
+        while !self.driver.is_idle(Lane::Copy)? {
+            late |= self.handshake.has_choices(index, layer.routers, rows);
         }
-        let shape = self.layers[index].home.shape;
+        layer.allowance.settle(late);
+        if self.runs_ahead {
+            self.handshake.await_choices(&*self.driver, index, layer.routers, rows)
+        } else {
+            self.driver.synchronize()
+        }
+    }
+
+    fn serve_rows(&mut self, index: usize, rows: usize) -> Result<()> {
+        self.await_layer(index, rows)?;
+        let (shape, routers) = (self.layers[index].home.shape, self.layers[index].routers);
         // SAFETY: the mailbox is sized for any layer and step. The card writes it again only after this layer's
         // signals, or after it has given the step up, which is checked before anything is made of these.
-        let choices = unsafe { self.mailbox.choices.on_host(rows * shape.chosen) }.to_vec();
+        let announced = unsafe { self.mailbox.choices.on_host(routers * rows * shape.chosen) }.to_vec();
         self.handshake.check()?;
+        let (choices, guesses) = announced.split_at(rows * shape.chosen);
         let mut counts = vec![0; shape.experts];
         choices.iter().for_each(|choice| counts[choice.expert as usize] += 1);
         self.layers[index].residents.observe(&counts, rows);
         let for_cpu = self.place(index, choices.len())?;
         self.handshake.signal(index, Stage::Placed);
 
-        // A promotion follows the misses over the link: in the lane's order, or by the time that the CPU takes.
+        // Every row's best guess comes before any row's second.
+        let of_rank = |rank| guesses.iter().skip(rank).step_by(shape.chosen).map(|guess| guess.expert as usize);
+        let (next, likely) = ((index + 1) % self.layers.len(), Vec::from_iter((0..shape.chosen).flat_map(of_rank)));
+        // Prefetches follow the misses over the link: in the lane's order, or by the time that the CPU takes.
         if !self.runs_ahead {
-            self.promote(index)?;
+            self.prefetch(next, &likely)?;
         }
         let assignments_of = |&expert: &usize| {
             let own = choices.iter().enumerate().filter(move |(_, choice)| choice.expert as usize == expert);
@@ -60,7 +75,7 @@ impl Cache {
         };
         self.multiply(index, rows, &for_cpu.iter().flat_map(assignments_of).collect::<Vec<_>>());
         self.handshake.signal(index, Stage::Multiplied);
-        if self.runs_ahead { self.promote(index) } else { Ok(()) }
+        if self.runs_ahead { self.prefetch(next, &likely) } else { Ok(()) }
     }
 
     /// Fills the mailbox's `count` placements with the experts that the step wants, and gives those left to the CPU.
@@ -101,19 +116,22 @@ impl Cache {
         sharing.workers.run(stacks, layer.norm.as_ref(), inputs, work, results);
     }
 
-    /// The link is idle while the dense weights are multiplied, which is about long enough for one expert.
-    fn promote(&mut self, index: usize) -> Result<()> {
-        let layer = &mut self.layers[index];
-        if !layer.home.is_pinned() && !(self.decode_steps + index).is_multiple_of(UNPINNED_PROMOTION_STEPS) {
+    /// No kernel reads the layer's slots before [`Cache::await_layer`].
+    fn prefetch(&mut self, index: usize, likely: &[usize]) -> Result<()> {
+        if self.layers.len() == 1 {
+            // Its own kernels are still to come.
             return Ok(());
         }
-        // No kernel of this step reads the slot, since its resident is idle.
-        let Some((expert, slot)) = layer.residents.promote() else { return Ok(()) };
-        let address = layer.slot_address(slot);
-        if !self.runs_ahead {
+        let layer = &mut self.layers[index];
+        let its_turn = (self.decode_steps + index).is_multiple_of(UNPINNED_PREFETCH_STEPS);
+        let most = if layer.home.is_pinned() { layer.allowance.experts() } else { its_turn.into() };
+        let fetched = layer.residents.prefetch(likely, most);
+        layer.allowance.spend(fetched.len());
+        let moves: Vec<_> = fetched.into_iter().map(|(expert, slot)| (expert, layer.slot_address(slot))).collect();
+        if !self.runs_ahead && !moves.is_empty() {
             self.driver.order(Lane::Compute, Lane::Copy)?;
         }
-        self.traffic.decode_bytes += self.fetch(index, Lane::Copy, &[(expert, address)])?;
+        self.traffic.decode_bytes += self.fetch(index, Lane::Copy, &moves)?;
         Ok(())
     }
 }

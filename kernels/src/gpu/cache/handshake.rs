@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use crate::backend::MAX_DECODE_ROWS;
 use crate::gpu::abi::Ptr;
-use crate::gpu::driver::Driver;
+use crate::gpu::driver::{Driver, Lane};
 use crate::gpu::lower::{Signals, Stage};
 use crate::{Error, Result};
 
@@ -28,16 +28,21 @@ pub struct Handshake(Ptr<Signals>);
 
 impl Handshake {
     /// # Safety
-    /// `signals` is pinned memory that outlives every copy of the result.
+    /// `signals` are two, in pinned memory that outlives every copy of the result.
     pub unsafe fn new(signals: Ptr<Signals>) -> Handshake {
         let handshake = Handshake(signals);
         handshake.shared().abandoned.store(0, Release);
         handshake
     }
 
-    fn shared(&self) -> &Shared {
+    /// The second is for guesses.
+    fn both(&self) -> &[Shared; 2] {
         // SAFETY: the caller of `new` vouched for the memory, and the two structs have one layout.
-        unsafe { &*(self.0.0 as *const Shared) }
+        unsafe { &*(self.0.0 as *const [Shared; 2]) }
+    }
+
+    fn shared(&self) -> &Shared {
+        &self.both()[0]
     }
 
     /// A step that was given up left slots without their experts, so nothing may run after it.
@@ -59,20 +64,26 @@ impl Handshake {
         }
         self.check()?;
         let shared = self.shared();
-        shared.announced.iter().chain([&shared.served]).for_each(|signal| signal.store(0, Release));
+        let announced = self.both().iter().flat_map(|signals| &signals.announced);
+        announced.chain([&shared.served]).for_each(|signal| signal.store(0, Release));
         let unless_finished = Abandon(shared);
         step()?;
         std::mem::forget(unless_finished);
         self.check()
     }
 
-    /// Waits until the card has written a layer's choices for `rows`.
-    pub fn await_choices(&self, driver: &dyn Driver, layer: usize, rows: usize) -> Result<()> {
-        let written = || self.shared().announced[..rows].iter().all(|count| count.load(Acquire) as usize > layer);
+    /// Whether the card has written the choices that a layer's `routers` made for `rows`.
+    pub fn has_choices(&self, layer: usize, routers: usize, rows: usize) -> bool {
+        let mut announced = self.both()[..routers].iter().flat_map(|signals| &signals.announced[..rows]);
+        announced.all(|count| count.load(Acquire) as usize > layer)
+    }
+
+    pub fn await_choices(&self, driver: &dyn Driver, layer: usize, routers: usize, rows: usize) -> Result<()> {
+        let written = || self.has_choices(layer, routers, rows);
         let mut checked = Instant::now();
         while !written() {
             if checked.elapsed() > CHECK_PERIOD {
-                if driver.is_idle()? && !written() {
+                if driver.is_idle(Lane::Compute)? && !written() {
                     return Err(Error::Device(format!("the card ended a decode step without routing layer {layer}")));
                 }
                 checked = Instant::now();

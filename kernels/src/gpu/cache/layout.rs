@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use crate::backend::{CacheFootprint, MAX_DECODE_ROWS, Offload};
 use crate::gpu::memory::ALIGNMENT;
-use crate::network::{Experts, Gated, Network, Op};
+use crate::network::{Experts, Gated, Matrix, Network, Op};
 
 /// One layer's experts. An expert is its gate, up and down matrices in a row, in pinned RAM as in VRAM.
 #[derive(Clone, Copy, Debug)]
@@ -39,6 +39,14 @@ pub fn cached_ops(network: &Network) -> impl Iterator<Item = (usize, &Experts)> 
         .iter()
         .enumerate()
         .filter_map(|(index, op)| if let Op::Experts(op) = op { Some((index, op)) } else { None })
+}
+
+/// The router that guesses the next layer's experts from this layer's input, which differs little from its own.
+pub fn guessing_router<'a>(network: &'a Network, offload: &Offload, layer: usize) -> Option<&'a Matrix> {
+    let mut ops = cached_ops(network).skip(layer).map(|(_, op)| op);
+    let (own, next) = (ops.next()?, ops.next()?);
+    let shape = |op: &Experts| (op.router.rows, op.router.columns, op.chosen);
+    (offload.guesses && offload.pins && shape(own) == shape(next)).then_some(&next.router)
 }
 
 #[derive(Clone, Debug)]

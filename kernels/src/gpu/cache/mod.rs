@@ -3,6 +3,7 @@
 //! Kernels find an expert through a table of addresses. A step waits after each router, and goes on once every expert
 //! that was chosen has its address and is on its way there. So no result depends on what the slots hold.
 
+mod allowance;
 mod decode;
 mod handshake;
 mod host;
@@ -15,7 +16,7 @@ pub mod tests;
 use std::ops::Range;
 use std::sync::Arc;
 
-pub use layout::{LayerShape, Layout, cached_ops};
+pub use layout::{LayerShape, Layout, cached_ops, guessing_router};
 pub use policy::Residents;
 
 use super::driver::{Address, Driver, Lane};
@@ -23,6 +24,7 @@ use super::lower::{CacheRegions, Mailbox};
 use crate::backend::{MAX_DECODE_ROWS, Offload, Traffic};
 use crate::network::{Experts, Network, Norm};
 use crate::{Error, Result};
+use allowance::Allowance;
 use handshake::Handshake;
 use host::Home;
 use sharing::Sharing;
@@ -32,6 +34,9 @@ struct Layer {
     /// Of the operation's input.
     norm: Option<Norm>,
     residents: Residents,
+    /// That decode runs on its input: its own, and the next layer's if that guesses.
+    routers: usize,
+    allowance: Allowance,
     first_slot: Address,
     row_bytes: usize,
     /// `[3, experts]` addresses on the card. Only the entries of a step's experts are kept right.
@@ -88,6 +93,8 @@ impl Cache {
         let layer = |(index, (home, op)): (usize, (Home, &Experts))| Layer {
             norm: op.input.norm.clone(),
             residents: Residents::new(home.shape.experts),
+            routers: 1 + usize::from(guessing_router(network, offload, index).is_some()),
+            allowance: Allowance::new(),
             first_slot: pool + layout.column(index) as Address,
             row_bytes: layout.row_bytes(),
             table: tables[index],

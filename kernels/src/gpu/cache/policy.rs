@@ -78,14 +78,31 @@ impl Residents {
 
     /// A slot for an absent expert that crosses the link anyway: a free one, or that of a colder, idle resident.
     pub fn admit(&mut self, expert: usize) -> Option<usize> {
-        self.replace(expert, 1.0)
+        self.replace(expert, self.heat[expert])
     }
 
-    /// The hottest absent expert with its new slot, if it is worth fetching while the link is idle.
-    pub fn promote(&mut self) -> Option<(usize, usize)> {
-        let hottest = self.absent().max_by_key(|&expert| self.heat[expert].to_bits());
-        let expert = hottest.filter(|&expert| self.heat[expert] > 0.0)?;
-        Some((expert, self.replace(expert, PROMOTION_MARGIN)?))
+    /// Between steps: up to `most` experts to fetch while the link is idle, with their new slots. Those that the next
+    /// step is `likely` to read come first, in their order, and however cold; then any that are hot enough.
+    pub fn prefetch(&mut self, likely: &[usize], most: usize) -> Vec<(usize, usize)> {
+        self.release();
+        likely.iter().for_each(|&expert| self.busy[expert] = true);
+        let mut fetched = Vec::new();
+        while fetched.len() < most {
+            let guess = likely.iter().find(|&&expert| self.slot_of[expert].is_none());
+            let Some((expert, heat)) = guess.map(|&expert| (expert, f32::INFINITY)).or_else(|| self.promotion()) else {
+                break;
+            };
+            let Some(slot) = self.replace(expert, heat) else { break };
+            self.busy[expert] = true;
+            fetched.push((expert, slot));
+        }
+        fetched
+    }
+
+    /// The hottest absent expert, with the heat below which a resident makes way for it.
+    fn promotion(&self) -> Option<(usize, f32)> {
+        let hottest = self.absent().max_by_key(|&expert| self.heat[expert].to_bits())?;
+        (self.heat[hottest] > 0.0).then(|| (hottest, self.heat[hottest] / PROMOTION_MARGIN))
     }
 
     /// Gives the free slots to the hottest absent experts, and lists those with their slots.
@@ -109,13 +126,14 @@ impl Residents {
         homeless.into_iter().filter_map(relocate).collect()
     }
 
-    fn replace(&mut self, expert: usize, margin: f32) -> Option<usize> {
+    /// Seats an expert in a free slot, or in that of the coldest idle resident if it has less than `heat`.
+    fn replace(&mut self, expert: usize, heat: f32) -> Option<usize> {
         let slot = self.holders.iter().position(Option::is_none).or_else(|| {
             let idle =
                 self.holders.iter().flatten().map(|&holder| usize::from(holder)).filter(|&held| !self.busy[held]);
             // Heat is never negative, so its bits have its order.
             let coldest = idle.min_by_key(|&held| self.heat[held].to_bits())?;
-            (self.heat[expert] > margin * self.heat[coldest]).then(|| self.slot(coldest))?
+            (self.heat[coldest] < heat).then(|| self.slot(coldest))?
         })?;
         self.seat(expert, slot);
         Some(slot)
@@ -146,7 +164,7 @@ mod tests {
         assert_eq!(residents(&cache), [2, 5]);
         cache.observe(&[900, 0, 100, 0, 0, 0], 1000);
         cache.resize(4);
-        assert_eq!(cache.promote(), Some((0, 2)));
+        assert_eq!(cache.prefetch(&[], 1), [(0, 2)]);
         assert_eq!(cache.resize(2), [(2, 1)]);
         assert_eq!(residents(&cache), [0, 2]);
     }
@@ -162,6 +180,18 @@ mod tests {
             cache.admit(2).is_some()
         });
         assert!(admitted.is_some_and(|step| step > 0), "{admitted:?}");
+    }
+
+    #[test]
+    fn guesses_spare_each_other_and_wrong_ones_keep_to_the_same_slots() {
+        let mut cache = Residents::new(8);
+        cache.resize(4);
+        cache.observe(&[100, 200, 300, 400, 1, 1, 1, 1], 1000);
+        cache.fill();
+        assert_eq!(cache.prefetch(&[4, 0, 5, 6], 2), [(4, 2), (5, 1)]);
+        assert_eq!(cache.prefetch(&[6, 7], 2), [(6, 1), (7, 2)]);
+        assert_eq!(residents(&cache), [0, 3, 6, 7]);
+        assert_eq!(cache.prefetch(&[], 4), [(2, 1), (1, 2)]);
     }
 
     /// `contents` stands for the card's memory, and changes only by the moves that the policy lists.
@@ -182,8 +212,11 @@ mod tests {
             for expert in cache.misses() {
                 read.extend(cache.admit(expert).inspect(|&slot| contents[slot] = expert).map(|slot| (expert, slot)));
             }
-            cache.promote().into_iter().for_each(|(expert, slot)| contents[slot] = expert);
             assert!(read.iter().all(|&(expert, slot)| contents[slot] == expert));
+            let likely: Vec<_> = (0..random.usize(..8)).map(|_| random.usize(..40)).collect();
+            let fetched = cache.prefetch(&likely, random.usize(..6));
+            // In any order, so no two may share a slot.
+            fetched.iter().rev().for_each(|&(expert, slot)| contents[slot] = expert);
             assert!(residents(&cache).into_iter().all(|expert| contents[cache.slot(expert).unwrap()] == expert));
         }
     }

@@ -49,6 +49,7 @@ impl Cached<'_> {
             cpu_share,
             threads: Some(2),
             pool_tasks: Some(3),
+            guesses: true,
             run_ahead_polls,
         };
         let sizes = self.gpu.footprint(network, &Limits { offload: Some(offload), ..limits })?.cache.unwrap();
@@ -112,7 +113,7 @@ pub fn assert_the_cpu_can_take_misses(gpu: &Gpu, prefixes: &str, run_ahead_polls
     }
 }
 
-/// The same token again and again, after a chunk that borrowed every slot.
+/// The same token again and again, after a chunk that borrowed every slot and chose other experts.
 pub fn assert_misses_are_counted_and_become_hits(gpu: &Gpu, run_ahead_polls: Option<u32>) {
     let (network, limits) = example("experts/layers/Q8_0");
     let inputs: Vec<_> =
@@ -120,24 +121,29 @@ pub fn assert_misses_are_counted_and_become_hits(gpu: &Gpu, run_ahead_polls: Opt
     let uses = inputs.iter().map(|&(_, _, chosen)| chosen as u64).sum::<u64>();
     let cached = Cached { gpu, spare: 0.0, pins: true, cpu_share: Some(0.5), run_ahead_polls };
     let host_bytes = cached.footprint(&network, &limits).unwrap().cache.unwrap().host_bytes;
-    let mut backend = cached.load(network, limits).unwrap();
-    let feed = |backend: &mut dyn Backend, rows: usize| {
-        inputs.iter().for_each(|&(buffer, width, _)| backend.write(buffer, &vec![0.5; rows * width]).unwrap());
+    let limits = cached.limits(&network, limits).unwrap();
+    let feed = |backend: &mut dyn Backend, rows: usize, value: f32| {
+        inputs.iter().for_each(|&(buffer, width, _)| backend.write(buffer, &vec![value; rows * width]).unwrap());
     };
-
-    feed(&mut *backend, limits.chunk);
-    backend.prompt(&Chunk::new(0, &vec![0; limits.chunk])).unwrap();
-    assert_eq!(backend.traffic().unwrap().prompt_bytes, host_bytes as u64);
-    let steps = (0..4).map(|position| {
-        let before = backend.traffic().unwrap();
-        feed(&mut *backend, 1);
-        backend.decode(&[Row { sequence: 0, position, token: 0 }], &[Sampling::GREEDY]).unwrap();
-        backend.traffic().unwrap() - before
-    });
-    let steps: Vec<_> = steps.collect();
-    assert_eq!((steps[0].hits, steps[0].misses()), (0, uses));
-    assert!(steps[0].link_misses > 0 && steps[0].cpu_misses > 0 && steps[0].decode_bytes > 0, "{steps:?}");
-    assert_eq!((steps[3].hits, steps[3].misses(), steps[3].decode_bytes), (uses, 0, 0));
+    for guesses in [false, true] {
+        let offload = limits.offload.map(|offload| Offload { guesses, ..offload });
+        let mut backend = gpu.load(network.clone(), Limits { offload, ..limits }).unwrap();
+        feed(&mut *backend, limits.chunk, -0.5);
+        backend.prompt(&Chunk::new(0, &vec![0; limits.chunk])).unwrap();
+        assert_eq!(backend.traffic().unwrap().prompt_bytes, host_bytes as u64);
+        // So many that all can be prefetched even if every transfer is late.
+        let mut steps = (0..100).map(|_| {
+            let before = backend.traffic().unwrap();
+            feed(&mut *backend, 1, 0.5);
+            backend.decode(&[Row { sequence: 0, position: 0, token: 0 }], &[Sampling::GREEDY]).unwrap();
+            backend.traffic().unwrap() - before
+        });
+        // At first, each layer but the first gets its best guess.
+        let (first, guessed) = (steps.next().unwrap(), if guesses { inputs.len() as u64 - 1 } else { 0 });
+        assert_eq!((first.hits, first.misses()), (guessed, uses - guessed));
+        assert!(first.link_misses > 0 && first.cpu_misses > 0 && first.decode_bytes > 0, "{first:?}");
+        assert!(steps.any(|step| (step.hits, step.misses(), step.decode_bytes) == (uses, 0, 0)));
+    }
 }
 
 /// The error of a decode step with the fault that `spoil` turns on. Nothing runs after it, or hangs.

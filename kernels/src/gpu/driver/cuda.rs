@@ -282,10 +282,10 @@ impl Driver for Cuda {
         unsafe { call!(cuStreamSynchronize(self.stream)) }
     }
 
-    fn is_idle(&self) -> Result<bool> {
+    fn is_idle(&self, lane: Lane) -> Result<bool> {
         self.bind()?;
         // SAFETY: the stream is ours.
-        match unsafe { sys::cuStreamQuery(self.stream) } {
+        match unsafe { sys::cuStreamQuery(self.stream_of(lane)) } {
             CUresult::CUDA_ERROR_NOT_READY => Ok(false),
             status => status.result().map(|()| true).map_err(|error| describe("cuStreamQuery", error)),
         }

@@ -231,8 +231,15 @@ impl Driver for Emulator {
         Ok(())
     }
 
-    fn is_idle(&self) -> Result<bool> {
-        Ok(self.running.lock().unwrap().as_ref().is_none_or(JoinHandle::is_finished))
+    /// One of the copy lane's copies arrives with each look.
+    fn is_idle(&self, lane: Lane) -> Result<bool> {
+        if lane == Lane::Compute {
+            return Ok(self.running.lock().unwrap().as_ref().is_none_or(JoinHandle::is_finished));
+        }
+        let Some((to, bytes)) = self.in_flight.lock().unwrap().extract_if(.., |_| true).next() else { return Ok(true) };
+        // SAFETY: the caller of `send` vouched for the address.
+        unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), to as *mut u8, bytes.len()) };
+        Ok(false)
     }
 }
 

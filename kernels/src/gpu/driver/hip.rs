@@ -379,8 +379,8 @@ impl Driver for Hip {
         unsafe { call!(hipStreamSynchronize(stream)) }
     }
 
-    fn is_idle(&self) -> Result<bool> {
-        let stream = self.bind(Lane::Compute)?;
+    fn is_idle(&self, lane: Lane) -> Result<bool> {
+        let stream = self.bind(lane)?;
         // SAFETY: the stream is ours.
         match unsafe { status!(hipStreamQuery(stream)) } {
             status if status == hipError_t::hipErrorNotReady as u32 => Ok(false),

@@ -116,6 +116,6 @@ pub trait Driver: Send + Sync {
     /// Waits for the compute lane.
     fn synchronize(&self) -> Result<()>;
 
-    /// Whether the compute lane has run dry. Reports a fault as `synchronize` does.
-    fn is_idle(&self) -> Result<bool>;
+    /// Whether the lane has run dry. Reports a fault as `synchronize` does.
+    fn is_idle(&self, lane: Lane) -> Result<bool>;
 }

@@ -104,8 +104,10 @@ impl Lowering<'_> {
 
     pub(super) fn experts_decode(&mut self, op: &Experts) -> Result<()> {
         let source = self.source(&op.input);
-        let logits = self.scratch_rows(Lifetime::Op, self.rows, op.router.rows, false);
-        let mut products = vec![(self.program.exact_matrix(&op.router), Sink::store(logits))];
+        let routers = Vec::from_iter([self.program.exact_matrix(&op.router)].into_iter().chain(self.guessing_router()));
+        let (tokens, logits) =
+            (self.rows, self.scratch_rows(Lifetime::Op, routers.len() * self.rows, op.router.rows, false));
+        let mut products: Vec<_> = routers.into_iter().zip([logits, logits.skip(tokens)].map(Sink::store)).collect();
         let (mut shared_gate, mut shared) = (Rows::default(), Rows::default());
         if let Some(gate) = op.shared.as_ref().and_then(|shared| shared.gate.as_ref()) {
             shared_gate = self.scratch_rows(Lifetime::Op, self.rows, 1, false);

@@ -6,7 +6,7 @@ use super::{Launch, Lowering};
 use crate::Result;
 use crate::backend::{MAX_DECODE_ROWS, Offload};
 use crate::gpu::abi::{Ptr, Rows, Sink, device_structs, family};
-use crate::gpu::cache::{LayerShape, Layout, cached_ops};
+use crate::gpu::cache::{LayerShape, Layout, cached_ops, guessing_router};
 use crate::gpu::driver::{Address, Driver};
 use crate::gpu::memory::{Key, Kind};
 use crate::gpu::queue::Stop;
@@ -106,9 +106,10 @@ impl Stage {
 pub struct Mailbox {
     /// `[experts]`: a chunk's tokens for each.
     pub counts: Ptr<u32>,
-    /// `[rows, chosen]`, of a decode step.
+    /// `[2, rows, chosen]`: a decode step's, and the guesses for its next layer.
     pub choices: Ptr<Choice>,
     pub placements: Ptr<Placement>,
+    /// `[2]`: of the second, only `announced` is used, for the guesses.
     pub signals: Ptr<Signals>,
     /// `[rows, width]`: what the CPU's experts read, before any norm, and their weighted sum. Null if it takes none.
     pub inputs: Ptr<f32>,
@@ -121,9 +122,9 @@ impl Mailbox {
         let choices = MAX_DECODE_ROWS * most(|op| op.chosen);
         let mut mailbox = Mailbox {
             counts: Ptr::new(driver.allocate_pinned(most(|op| op.router.rows) * size_of::<u32>())?),
-            choices: Ptr::new(driver.allocate_pinned(choices * size_of::<Choice>())?),
+            choices: Ptr::new(driver.allocate_pinned(2 * choices * size_of::<Choice>())?),
             placements: Ptr::new(driver.allocate_pinned(choices * size_of::<Placement>())?),
-            signals: Ptr::new(driver.allocate_pinned(size_of::<Signals>())?),
+            signals: Ptr::new(driver.allocate_pinned(2 * size_of::<Signals>())?),
             ..Mailbox::default()
         };
         if involves_cpu(offload) {
@@ -179,6 +180,12 @@ impl Lowering<'_> {
         cached_ops(&self.program.network).position(|(index, _)| index == self.op)
     }
 
+    pub(super) fn guessing_router(&mut self) -> Option<Weights> {
+        let network = self.program.network.clone();
+        let router = guessing_router(&network, &self.program.limits.offload?, self.cached_layer()?)?;
+        Some(self.program.exact_matrix(router))
+    }
+
     pub(super) fn routed_weights(&mut self, op: &Experts) -> [Weights; 3] {
         let Gated { gate, up, down } = &op.routed;
         if self.cached_layer().is_none() {
@@ -213,7 +220,8 @@ impl Lowering<'_> {
         let (shape, constants) = (LayerShape::of(op), routing_constants(op)?);
         let experts = shape.experts as i32;
         let arguments = AnnounceArgs { source, logits, choices, inputs, signals, experts, layer: layer as u32 };
-        let launch = Launch::new([self.rows], shape.experts.next_multiple_of(32));
+        let routers = 1 + usize::from(self.guessing_router().is_some());
+        let launch = Launch::new([self.rows, routers], shape.experts.next_multiple_of(32));
         self.launch((&HANDOFF, "announce"), &constants, launch, &arguments)?;
         self.queue.stop(Stop::Routed(layer))?;
 
