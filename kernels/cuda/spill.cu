@@ -1,3 +1,15 @@
+// Copies of KV pages, which may live in RAM.
+
+// Grid: tiles of a page. A thread keeps to one place in every page, so later copies see what earlier ones did.
+KERNEL(256, 4) copy_pages(ARGUMENTS(CopyPagesArgs)) {
+    begin_kernel();
+    u32 piece = blockIdx.x * 256 + thread_id();
+    if (piece >= args.pieces) return;
+    for (int copy = 0; copy < args.count; copy++) {
+        ((uint4*)in_place(args).to[copy])[piece] = ((const uint4*)in_place(args).from[copy])[piece];
+    }
+}
+
 // Copies a sequence's KV pages that live in RAM to scratch, since a prompt's attention reads each many times.
 // Grid: the sequence's pages; keys, values, and their scales if they have any.
 

@@ -148,8 +148,8 @@ impl Model {
         Ok(self.backend.read(self.logits, rows)?)
     }
 
-    pub fn copy_page(&mut self, from: u32, to: u32) -> Result<()> {
-        Ok(self.backend.copy_page(from, to)?)
+    pub fn copy_pages(&mut self, copies: &[(u32, u32)]) -> Result<()> {
+        Ok(self.backend.copy_pages(copies)?)
     }
 
     pub fn copy_state(&mut self, from: usize, to: usize) -> Result<()> {

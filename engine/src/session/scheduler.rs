@@ -153,7 +153,7 @@ impl Runner {
         };
         let Resume { position, holding, copy_page, state_slot } = resume;
         if let Some((from, to)) = copy_page {
-            self.model.copy_page(self.places.of(from), self.places.of(to))?;
+            self.model.copy_pages(&[(self.places.of(from), self.places.of(to))])?;
         }
         if let Some(from) = state_slot {
             self.model.copy_state(from, slot)?;
@@ -224,7 +224,7 @@ impl Runner {
     /// See [`Places::assign`].
     fn map_pages(&mut self, slot: usize, pages: &[u32], filled: usize) -> Result<()> {
         let copies = self.places.assign(slot, pages, filled, |page| self.cache.is_held(page));
-        copies.iter().try_for_each(|&(from, to)| self.model.copy_page(from, to))?;
+        self.model.copy_pages(&copies)?;
         let mut changed = if copies.is_empty() { slot..slot + 1 } else { 0..self.settings.batch };
         changed.try_for_each(|slot| self.model.map_pages(slot, &self.places.table(slot)))
     }

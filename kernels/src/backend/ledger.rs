@@ -198,8 +198,8 @@ impl Ledger {
         self.leeways[sequence].ahead
     }
 
-    pub fn copy_page(&self, from: u32, to: u32) -> Result<()> {
-        self.check_page(from.max(to))
+    pub fn copy_pages(&self, copies: &[(u32, u32)]) -> Result<()> {
+        copies.iter().try_for_each(|&(from, to)| self.check_page(from.max(to)))
     }
 
     pub fn copy_state(&mut self, from: usize, to: usize) -> Result<()> {

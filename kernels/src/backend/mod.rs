@@ -226,8 +226,8 @@ pub trait Backend: Send {
     /// itself does not move.
     fn draft(&mut self, rows: &[Row], samplings: &[Sampling]) -> Result<Vec<u32>>;
 
-    /// Copies a KV page in every layer, with the indexer's keys, for two sequences that part inside it.
-    fn copy_page(&mut self, from: u32, to: u32) -> Result<()>;
+    /// Copies KV pages in every layer, with the indexer's keys: from and to, one pair after another.
+    fn copy_pages(&mut self, copies: &[(u32, u32)]) -> Result<()>;
 
     /// Copies all that is not in KV pages (delta nets, convolutions, the indexer's open block) between state slots.
     fn copy_state(&mut self, from: usize, to: usize) -> Result<()>;

@@ -123,7 +123,8 @@ fn make(backend: &mut dyn Backend, call: &Call, tokens: &[u32]) -> Result<Vec<u3
         Call::Decode { ref samplings, .. } => return backend.decode(&rows, samplings),
         Call::Draft { ref samplings, .. } => return backend.draft(&rows, samplings),
         Call::Rewind { sequence, count } => backend.rewind(sequence, count)?,
-        Call::CopyPage { from, to } => backend.copy_page(from, to)?,
+        // The way back spoils the page unless it comes second.
+        Call::CopyPage { from, to } => backend.copy_pages(&[(from, to), (to, from)])?,
         Call::CopyState { from, to } => backend.copy_state(from, to)?,
         Call::Refused(ref call) => match make(backend, call, tokens) {
             Err(Error::Shape(_)) => {}

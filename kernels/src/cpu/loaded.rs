@@ -232,9 +232,11 @@ impl Backend for Loaded {
         Ok(self.pick(samplings))
     }
 
-    fn copy_page(&mut self, from: u32, to: u32) -> Result<()> {
-        self.ledger.copy_page(from, to)?;
-        self.states.iter_mut().for_each(|state| state.copy_page(from as usize, to as usize));
+    fn copy_pages(&mut self, copies: &[(u32, u32)]) -> Result<()> {
+        self.ledger.copy_pages(copies)?;
+        for state in &mut self.states {
+            copies.iter().for_each(|&(from, to)| state.copy_page(from as usize, to as usize));
+        }
         Ok(())
     }
 

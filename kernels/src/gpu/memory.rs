@@ -155,27 +155,26 @@ impl Memory {
         self.allocated = true;
     }
 
-    /// Copies one page or slot to another in every region for which `unit` gives the size of one.
-    pub fn copy_units(
-        &self,
-        driver: &dyn Driver,
-        from: usize,
-        to: usize,
-        unit: fn(Kind) -> Option<usize>,
-    ) -> Result<()> {
-        for region in self.regions.iter().filter(|_| from != to) {
-            let Some(bytes) = unit(region.kind) else { continue };
-            assert!(
-                (from.max(to) + 1) * bytes <= region.bytes + region.spill_bytes,
-                "the ledger checks pages and slots"
-            );
-            let at = |index: usize| match (index * bytes).checked_sub(region.bytes) {
-                Some(beyond) => region.spill_address + beyond as Address,
-                None => region.address + (index * bytes) as Address,
-            };
-            // SAFETY: both are inside the region, as asserted, and they differ.
-            unsafe { driver.copy(at(to), at(from), bytes)? };
+    /// The regions for which `unit` gives the size of a page or slot.
+    pub fn units(&self, unit: fn(Kind) -> Option<usize>) -> impl Iterator<Item = Units<'_>> {
+        self.regions.iter().filter_map(move |region| Some(Units { region, bytes: unit(region.kind)? }))
+    }
+}
+
+/// A region's pages or slots.
+pub struct Units<'a> {
+    region: &'a Region,
+    /// Of each.
+    pub bytes: usize,
+}
+
+impl Units<'_> {
+    pub fn address(&self, index: usize) -> Address {
+        let (region, start) = (self.region, index * self.bytes);
+        assert!(start + self.bytes <= region.bytes + region.spill_bytes, "the ledger checks pages and slots");
+        match start.checked_sub(region.bytes) {
+            Some(beyond) => region.spill_address + beyond as Address,
+            None => region.address + start as Address,
         }
-        Ok(())
     }
 }

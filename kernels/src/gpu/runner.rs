@@ -181,7 +181,9 @@ impl Runner {
 
     fn copy_slot(&self, from: usize, to: usize) -> Result<()> {
         let slot = |kind| if let Kind::State(bytes) = kind { Some(bytes) } else { None };
-        self.program.memory.copy_units(&*self.driver, from, to, slot)
+        let mut states = self.program.memory.units(slot).filter(|_| from != to);
+        // SAFETY: these are two slots of one region.
+        states.try_for_each(|slots| unsafe { self.driver.copy(slots.address(to), slots.address(from), slots.bytes) })
     }
 
     fn run_body(&mut self, chunk: &Chunk, ops: Range<usize>) -> Result<()> {
@@ -295,10 +297,9 @@ impl Backend for Runner {
         self.picked(rows.len())
     }
 
-    fn copy_page(&mut self, from: u32, to: u32) -> Result<()> {
-        self.ledger.copy_page(from, to)?;
-        let page = |kind| if let Kind::Kv(bytes) = kind { Some(bytes) } else { None };
-        self.program.memory.copy_units(&*self.driver, from as usize, to as usize, page)
+    fn copy_pages(&mut self, copies: &[(u32, u32)]) -> Result<()> {
+        self.ledger.copy_pages(copies)?;
+        self.program.copy_pages(&mut self.kernels, copies)
     }
 
     fn copy_state(&mut self, from: usize, to: usize) -> Result<()> {

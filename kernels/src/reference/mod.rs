@@ -224,9 +224,11 @@ impl Backend for Loaded {
         Ok(self.pick(samplings))
     }
 
-    fn copy_page(&mut self, from: u32, to: u32) -> Result<()> {
-        self.ledger.copy_page(from, to)?;
-        self.caches.iter_mut().for_each(|cache| cache.copy_page(from as usize, to as usize));
+    fn copy_pages(&mut self, copies: &[(u32, u32)]) -> Result<()> {
+        self.ledger.copy_pages(copies)?;
+        for cache in &mut self.caches {
+            copies.iter().for_each(|&(from, to)| cache.copy_page(from as usize, to as usize));
+        }
         Ok(())
     }
 

@@ -1,15 +1,19 @@
 //! Keys and values whose later pages live in pinned RAM. Decode reads those over the link; a prompt copies them first.
 
 use super::attention::{Cache, Pages};
-use super::{Launch, Lowering, Pass};
+use super::{Launch, Lowering, Pass, Program};
 use crate::Result;
 use crate::backend::{KvType, MAX_DECODE_ROWS, PAGE_TOKENS};
 use crate::gpu::abi::{Ptr, StepRow, device_structs, family};
-use crate::gpu::driver::Address;
+use crate::gpu::compile::Variant;
+use crate::gpu::driver::{Address, Shape};
 use crate::gpu::memory::{Key, Kind};
+use crate::gpu::queue::Queue;
 use crate::network::Attention;
 
-family!(SPILL = "spill", ["cache.cuh"], { gather_spilled(GatherSpilledArgs) });
+family!(SPILL = "spill", ["cache.cuh"], { gather_spilled(GatherSpilledArgs), copy_pages(CopyPagesArgs) });
+
+const COPIES_IN_A_LAUNCH: usize = 32;
 
 device_structs! {
     #[derive(Default)]
@@ -25,6 +29,14 @@ device_structs! {
         steps: Ptr<StepRow>,
         resident_pages: i32,
     }
+
+    struct CopyPagesArgs {
+        from: [u64; COPIES_IN_A_LAUNCH],
+        to: [u64; COPIES_IN_A_LAUNCH],
+        count: i32,
+        /// Of 16 bytes in a page.
+        pieces: u32,
+    }
 }
 
 const PARTS: [&str; 4] = ["keys", "values", "key scales", "value scales"];
@@ -33,6 +45,27 @@ const PARTS: [&str; 4] = ["keys", "values", "key scales", "value scales"];
 fn page_bytes(op: &Attention, kv: KvType) -> Vec<usize> {
     let values = op.kv_heads * PAGE_TOKENS * op.head_width;
     if kv == KvType::Int8 { vec![values, values, values / 16, values / 16] } else { vec![2 * values; 2] }
+}
+
+impl Program {
+    /// By a kernel, since the driver's copies of such small pieces are several times slower.
+    pub fn copy_pages(&self, queue: &mut dyn Queue, copies: &[(u32, u32)]) -> Result<()> {
+        for pages in self.memory.units(|kind| if let Kind::Kv(bytes) = kind { Some(bytes) } else { None }) {
+            assert!(pages.bytes.is_multiple_of(16));
+            let pieces = (pages.bytes / 16) as u32;
+            for copies in copies.chunks(COPIES_IN_A_LAUNCH) {
+                let mut arguments = CopyPagesArgs { from: [0; _], to: [0; _], count: copies.len() as i32, pieces };
+                for (index, &(from, to)) in copies.iter().enumerate() {
+                    [arguments.from[index], arguments.to[index]] = [from, to].map(|page| pages.address(page as usize));
+                }
+                let shape = Shape { grid: [pieces.div_ceil(256), 1, 1], threads: 256, shared: 0, spread: false };
+                let variant = Variant { family: &SPILL, constants: Vec::new() };
+                // SAFETY: the struct is the family's second kernel's, and its addresses are of whole pages.
+                unsafe { queue.launch(variant, 1, shape, std::ptr::from_ref(&arguments).cast())? };
+            }
+        }
+        Ok(())
+    }
 }
 
 impl Lowering<'_> {
