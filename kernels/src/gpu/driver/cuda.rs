@@ -21,9 +21,14 @@ macro_rules! call {
     };
 }
 
+#[cfg(target_os = "linux")]
+const HUGE_PAGE: usize = 2 << 20;
+
 enum Owned {
     Memory(Address),
     Pinned(usize),
+    #[cfg(target_os = "linux")]
+    Registered(memmap2::MmapMut),
     Module(usize),
     Graph(usize),
 }
@@ -117,6 +122,26 @@ impl Cuda {
         if lane == Lane::Copy { self.copy_stream } else { self.stream }
     }
 
+    /// The driver's own allocations have small pages, which take twice as long to pin.
+    #[cfg(target_os = "linux")]
+    fn pin_huge_pages(&self, bytes: usize) -> Option<Address> {
+        let (mut map, mut address) = (memmap2::MmapMut::map_anon(bytes.next_multiple_of(HUGE_PAGE)).ok()?, 0);
+        map.advise(memmap2::Advice::HugePage).ok()?;
+        // Here threads fault pages in side by side; in the driver they would take turns.
+        map.advise(memmap2::Advice::PopulateWrite).ok()?;
+        let pointer = map.as_mut_ptr().cast();
+        // SAFETY: the context is current, and the mapping is kept until it has been unregistered.
+        unsafe {
+            call!(cuMemHostRegister_v2(pointer, map.len(), sys::CU_MEMHOSTREGISTER_DEVICEMAP)).ok()?;
+            if call!(cuMemHostGetDevicePointer_v2(&mut address, pointer, 0)).is_err() || address != pointer as Address {
+                let _ = sys::cuMemHostUnregister(pointer);
+                return None;
+            }
+        }
+        self.own(Owned::Registered(map));
+        Some(address)
+    }
+
     fn own(&self, resource: Owned) {
         self.owned.lock().expect("no holder of this lock panics").push(resource);
     }
@@ -152,6 +177,12 @@ impl Driver for Cuda {
 
     fn allocate_pinned(&self, bytes: usize) -> Result<Address> {
         self.bind()?;
+        #[cfg(target_os = "linux")]
+        if bytes >= 32 * HUGE_PAGE
+            && let Some(address) = self.pin_huge_pages(bytes)
+        {
+            return Ok(address);
+        }
         let mut pointer = null_mut();
         // SAFETY: the context is current, and the out-pointer is to a local.
         unsafe { call!(cuMemHostAlloc(&mut pointer, bytes, sys::CU_MEMHOSTALLOC_DEVICEMAP))? };
@@ -303,6 +334,8 @@ impl Drop for Cuda {
                 let _ = match resource {
                     Owned::Memory(address) => sys::cuMemFree_v2(address),
                     Owned::Pinned(pointer) => sys::cuMemFreeHost(ptr::with_exposed_provenance_mut(pointer)),
+                    #[cfg(target_os = "linux")]
+                    Owned::Registered(mut map) => sys::cuMemHostUnregister(map.as_mut_ptr().cast()),
                     Owned::Module(module) => sys::cuModuleUnload(module as sys::CUmodule),
                     Owned::Graph(graph) => sys::cuGraphExecDestroy(graph as sys::CUgraphExec),
                 };
