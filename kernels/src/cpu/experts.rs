@@ -172,7 +172,9 @@ fn make_hidden(phase: &mut Phase, experts: &[Expert], Hidden { values, products 
     let products = Disjoint::new(products.reuse(if fused { 0 } else { total }));
     // SAFETY: pieces do not overlap, and in each job a piece has one task.
     let kept = |piece: &Piece| unsafe { products.part(piece.products.start, piece.products.len()) };
-    let tasks = pieces.len().div_ceil(tiles_together(input).div_ceil(2));
+    // A few pieces go one to a task, so that no thread is left without.
+    let together = if pieces.len() < 4 * phase.pool.threads() { 1 } else { tiles_together(input).div_ceil(2) };
+    let tasks = pieces.len().div_ceil(together);
     phase.pool.run(tasks, |task, scratch| {
         let own = pieces[task..].iter().step_by(tasks);
         let tiles = own.clone().flat_map(|&Piece { expert: &Expert { ref weights, tokens, .. }, first, .. }| {

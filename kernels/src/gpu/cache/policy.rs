@@ -13,7 +13,7 @@ const PROMOTION_MARGIN: f32 = 1.5;
 #[derive(Clone, Debug)]
 pub struct Residents {
     /// By expert: the two decayed counts, and their weighted sum.
-    rates: Vec<[f32; 2]>,
+    rates: [Vec<f32>; 2],
     heat: Vec<f32>,
     /// By expert: the step at hand reads it, so it must stay where it is.
     busy: Vec<bool>,
@@ -26,7 +26,7 @@ impl Residents {
     /// With no slots.
     pub fn new(experts: usize) -> Residents {
         Residents {
-            rates: vec![[0.0; 2]; experts],
+            rates: [(); 2].map(|()| vec![0.0; experts]),
             heat: vec![0.0; experts],
             busy: vec![false; experts],
             slot_of: vec![None; experts],
@@ -40,13 +40,15 @@ impl Residents {
 
     /// Begins a step of `tokens`, of which `counts[e]` chose expert `e`. Its uses count as if evenly spread over it.
     pub fn observe(&mut self, counts: &[u32], tokens: usize) {
-        let kept = HALF_LIVES.map(|half_life| (-(tokens as f32) / half_life).exp2());
-        let gains = kept.map(|kept| (1.0 - kept) / tokens as f32);
-        for ((rates, heat), &count) in self.rates.iter_mut().zip(&mut self.heat).zip(counts) {
-            // Cut off before they become subnormal, which is slow.
-            let decayed = |index: usize| if rates[index] < 1e-12 { 0.0 } else { rates[index] * kept[index] };
-            *rates = [0, 1].map(|index| decayed(index) + count as f32 * gains[index]);
-            *heat = WEIGHTS[0] * rates[0] + WEIGHTS[1] * rates[1];
+        self.heat.fill(0.0);
+        for ((rates, half_life), weight) in self.rates.iter_mut().zip(HALF_LIVES).zip(WEIGHTS) {
+            let kept = (-(tokens as f32) / half_life).exp2();
+            let gain = (1.0 - kept) / tokens as f32;
+            for ((rate, heat), &count) in rates.iter_mut().zip(&mut self.heat).zip(counts) {
+                // Cut off before they become subnormal, which is slow.
+                *rate = if *rate < 1e-12 { 0.0 } else { *rate * kept } + count as f32 * gain;
+                *heat += weight * *rate;
+            }
         }
         self.busy.iter_mut().zip(counts).for_each(|(busy, &count)| *busy = count > 0);
     }

@@ -12,15 +12,24 @@ use crate::gpu::driver::{Address, Driver, Lane};
 const TRIAL_EXPERTS: usize = 3;
 const TRIAL_ROUNDS: usize = 5;
 
-/// What starting costs the CPU, in experts, unless the step runs ahead: it begins only once the link's copies are queued.
-const CPU_START: f32 = 0.5;
+/// What each side takes beside its misses, in its own time for one.
+#[derive(Clone, Copy)]
+struct Overhead {
+    link: f32,
+    cpu: f32,
+}
+
+/// The card multiplies its experts after the link has brought them, while the CPU still works.
+const RUNNING_AHEAD: Overhead = Overhead { link: 0.7, cpu: 0.0 };
+/// The CPU begins only once the link's copies are queued, and the card only after both.
+const STOPPING: Overhead = Overhead { link: 0.0, cpu: 0.5 };
 
 pub struct Sharing {
     pub workers: ExpertWorkers,
     /// By layer, since formats differ in what they cost the CPU.
     shares: Vec<f32>,
-    /// What starting costs the CPU, if the shares were measured.
-    start: Option<f32>,
+    /// If the shares were measured.
+    overhead: Option<Overhead>,
 }
 
 impl Sharing {
@@ -35,7 +44,7 @@ impl Sharing {
     ) -> Result<Sharing> {
         let mut workers = ExpertWorkers::new(offload.threads, offload.pool_tasks)?;
         if let Some(share) = offload.cpu_share {
-            return Ok(Sharing { workers, shares: vec![share; homes.len()], start: None });
+            return Ok(Sharing { workers, shares: vec![share; homes.len()], overhead: None });
         }
         // Each layer's best times, on the link and on the CPU. Every round takes other experts, which no cache holds.
         let mut best = vec![[Duration::MAX; 2]; homes.len()];
@@ -65,21 +74,22 @@ impl Sharing {
         tracing::info!(
             "experts: the link moves {link:.1} GB/s, the CPU multiplies {cpu:.1} GB/s and takes about {percent:.0}% of misses"
         );
-        Ok(Sharing { workers, shares, start: Some(if runs_ahead { 0.0 } else { CPU_START }) })
+        Ok(Sharing { workers, shares, overhead: Some(if runs_ahead { RUNNING_AHEAD } else { STOPPING }) })
     }
 
     /// How many of a layer's misses the CPU takes.
     pub fn taken(&self, layer: usize, misses: usize) -> usize {
         let share = self.shares[layer];
-        self.start.map_or((share * misses as f32).round() as usize, |start| quickest_split(share, start, misses))
+        self.overhead
+            .map_or((share * misses as f32).round() as usize, |overhead| quickest_split(share, overhead, misses))
     }
 }
 
 /// An expert takes the link `share` of some time, and the CPU the rest. Ties go to the link, whose experts may stay.
-fn quickest_split(share: f32, start: f32, misses: usize) -> usize {
+fn quickest_split(share: f32, overhead: Overhead, misses: usize) -> usize {
     let time = |taken: usize| {
-        let cpu = if taken == 0 { 0.0 } else { (1.0 - share) * (taken as f32 + start) };
-        cpu.max(share * (misses - taken) as f32)
+        let cpu = if taken == 0 { 0.0 } else { (1.0 - share) * (taken as f32 + overhead.cpu) };
+        cpu.max(share * ((misses - taken) as f32 + overhead.link))
     };
     (0..=misses).min_by(|&a, &b| time(a).total_cmp(&time(b))).unwrap_or(0)
 }
@@ -95,10 +105,16 @@ mod tests {
 
     #[test]
     fn a_lone_miss_goes_to_the_cpu_only_if_that_is_much_faster() {
-        let splits = |share| [0, 1, 2, 3, 4, 10].map(|misses| quickest_split(share, CPU_START, misses));
+        let splits = |share| [0, 1, 2, 3, 4, 10].map(|misses| quickest_split(share, STOPPING, misses));
         assert_eq!(splits(0.51), [0, 0, 1, 1, 2, 5]);
         assert_eq!(splits(0.75), [0, 1, 2, 2, 3, 8]);
         assert_eq!((splits(0.0), splits(1.0)), ([0; 6], [0, 1, 2, 3, 4, 10]));
+    }
+
+    #[test]
+    fn a_step_that_runs_ahead_hides_more_misses_on_the_cpu_unless_that_is_slow() {
+        let splits = |share| [0, 1, 2, 3, 4, 10].map(|misses| quickest_split(share, RUNNING_AHEAD, misses));
+        assert_eq!([splits(0.57), splits(0.2)], [[0, 1, 2, 2, 3, 6], [0, 0, 0, 0, 1, 2]]);
     }
 
     #[test]
