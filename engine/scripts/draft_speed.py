@@ -5,16 +5,11 @@
 It starts one server with `--spec 1` and one with drafts, asks them in turn, and prints their decode rates.
 """
 
-import json
-import random
 import statistics
-import subprocess
 import sys
-import threading
-import urllib.request
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
+
+from serving import mean_ratio, post, server
 
 # Pairs of requests for each task. Chat needs many, since its bound is a few percent.
 PAIRS = {"file edit": 12, "chat": 96}
@@ -59,35 +54,14 @@ TASKS = {
 MAX_TOKENS = {"file edit": 200, "chat": 128}
 
 
-@contextmanager
-def server(flags: list[str]) -> Iterator[str]:
-    command = [sys.argv[1], "serve", "--port", "0", *sys.argv[2:], *flags]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
-        try:
-            assert process.stderr
-            url = next(line.split()[-1] for line in process.stderr if "listening on" in line)
-            threading.Thread(target=process.stderr.read, daemon=True).start()
-            yield url
-        finally:
-            process.terminate()
-
-
 def timings(url: str, prompt: str, max_tokens: int) -> Any:
     request = {"messages": [{"role": "user", "content": prompt}], "temperature": 0, "max_tokens": max_tokens}
-    with urllib.request.urlopen(f"{url}/v1/chat/completions", json.dumps(request).encode()) as response:
-        return json.load(response)["timings"]
-
-
-def mean_ratio(ratios: list[float]) -> str:
-    """The geometric mean, with the middle 95% of those of 2,000 resamplings."""
-    draws = random.Random(0)
-    means = [statistics.geometric_mean(draws.choices(ratios, k=len(ratios))) for _ in range(2000)]
-    low, *_, high = statistics.quantiles(means, n=40)
-    return f"{statistics.geometric_mean(ratios):.3f} ({low:.3f} to {high:.3f})"
+    return post(f"{url}/v1/chat/completions", request)["timings"]
 
 
 def main() -> None:
-    with server(["--spec", "1"]) as plain, server([]) as drafting:
+    strata, *flags = sys.argv[1:]
+    with server(strata, [*flags, "--spec", "1"]) as plain, server(strata, flags) as drafting:
         for task, prompts in TASKS.items():
             runs: dict[str, list[Any]] = {plain: [], drafting: []}
             for index in range(PAIRS[task]):
