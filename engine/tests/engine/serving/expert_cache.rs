@@ -10,7 +10,8 @@ fn on_a_card_conversations_that_take_turns_in_vram_get_the_same_replies() {
     let model = folder.path().join("tiny.gguf");
     Synthesis::new("tiny-qwen4exp").write(&model).unwrap();
     let [resident, spilling] = ["--kv-resident=1000000", "--kv-resident=512"].map(|flag| {
-        let server = Server::start(&["--backend=cuda", "--model", model.to_str().unwrap(), "--spec=1", flag]);
+        let flags = ["--backend=cuda", "--model", model.to_str().unwrap(), "--max-context=1024", "--spec=1", flag];
+        let server = Server::start(&flags);
         let turn = |(chat, tokens): (u32, u32)| {
             let prompt = Vec::from_iter((0..tokens).map(|at| (at * at / 7 + chat) % 256));
             let reply = server.ask(TEXT, &json!({"prompt": prompt, "max_tokens": 20, "seed": 1, "logprobs": 1}));
@@ -19,7 +20,8 @@ fn on_a_card_conversations_that_take_turns_in_vram_get_the_same_replies() {
         [(0, 700), (1, 500), (2, 100), (0, 800), (1, 600)].map(turn)
     });
     assert_eq!(spilling, resident);
-    assert_eq!(spilling.map(|(_, cached)| cached), [0, 0, 0, 699, 499]);
+    // A text prompt's checkpoint is from before its last tokens.
+    assert_eq!(spilling.map(|(_, cached)| cached), [0, 0, 0, 700 - 8, 500 - 8]);
 }
 
 #[test]
