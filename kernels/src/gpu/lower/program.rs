@@ -122,7 +122,7 @@ impl Program {
             }
         }
         let _ = (self.steps(), self.pages());
-        self.copy_pages(&mut variants, &vec![(0, 0); self.limits.pages.min(1)])?;
+        variants.insert(super::spill::page_copier());
         Ok(variants)
     }
 

@@ -47,6 +47,11 @@ fn page_bytes(op: &Attention, kv: KvType) -> Vec<usize> {
     if kv == KvType::Int8 { vec![values, values, values / 16, values / 16] } else { vec![2 * values; 2] }
 }
 
+/// No step launches it, so a survey must add it.
+pub(super) fn page_copier() -> Variant {
+    Variant { family: &SPILL, constants: Vec::new() }
+}
+
 impl Program {
     /// By a kernel, since the driver's copies of such small pieces are several times slower.
     pub fn copy_pages(&self, queue: &mut dyn Queue, copies: &[(u32, u32)]) -> Result<()> {
@@ -59,9 +64,8 @@ impl Program {
                     [arguments.from[index], arguments.to[index]] = [from, to].map(|page| pages.address(page as usize));
                 }
                 let shape = Shape { grid: [pieces.div_ceil(256), 1, 1], threads: 256, shared: 0, spread: false };
-                let variant = Variant { family: &SPILL, constants: Vec::new() };
                 // SAFETY: the struct is the family's second kernel's, and its addresses are of whole pages.
-                unsafe { queue.launch(variant, 1, shape, std::ptr::from_ref(&arguments).cast())? };
+                unsafe { queue.launch(page_copier(), 1, shape, std::ptr::from_ref(&arguments).cast())? };
             }
         }
         Ok(())
