@@ -157,9 +157,12 @@ DEVICE void store4_ordered(const Rows& halves, int row, int column, float4 value
     to[0] = to_finite_halves(value.x, value.y), to[ordered_pair(1)] = to_finite_halves(value.z, value.w);
 }
 
-// Hands one value of a result to one stream of its `Output`.
-DEVICE void deliver(const Sink& sink, int row, int stream, int column, float value) {
-    int at = stream * sink.width + column;
+// What one value of a result makes of one stream of its `Output`.
+DEVICE float delivered(const Sink& sink, int row, int stream, int column, float value) {
     float scale = sink.weights ? sink.weights[row * sink.streams + stream] : sink.scale;
-    store(sink.rows, row, at, fmaf(value, scale, sink.adds ? load(sink.rows, row, at) : 0.0f));
+    return fmaf(value, scale, sink.adds ? load(sink.rows, row, stream * sink.width + column) : 0.0f);
+}
+
+DEVICE void deliver(const Sink& sink, int row, int stream, int column, float value) {
+    store(sink.rows, row, stream * sink.width + column, delivered(sink, row, stream, column, value));
 }

@@ -1,5 +1,8 @@
 // What passes between the card and the host in a decode step whose experts are cached. The host's side is pinned memory.
 
+// Of the CPU's experts in a layer.
+enum Results { NO_RESULTS, RESULTS_COMING, RESULTS_READY };
+
 // Waits for the host's next signal. False if either side has given the step up.
 // Reads of one pinned address queue up, at a microsecond each, so only one thread on the card may look.
 DEVICE bool await_host(const Wait& wait) {
@@ -54,6 +57,9 @@ KERNEL(256, 1) take_placements(ARGUMENTS(TakePlacementsArgs)) {
     UNROLL for (int part = 0; part < 3; part++) {
         if (thread_id() < args.count && mine.to) args.table[part * args.experts + mine.expert] = mine.to + args.offsets[part];
     }
+    if (thread_id() == 0) *args.results = NO_RESULTS;
+    __syncthreads();
+    if (thread_id() < args.count && mine.on_cpu) *args.results = RESULTS_COMING;
     __threadfence();
 }
 
@@ -80,18 +86,28 @@ KERNEL(512, 2) fetch(ARGUMENTS(FetchArgs)) {
     }
 }
 
-// One warp.
-KERNEL(32, 1) await_results(ARGUMENTS(Wait)) {
-    start_next_kernel();
-    if (thread_id() == 0) await_host(args);
-    await_inputs();
-}
-
-// Adds the CPU's results. Grid: tiles of columns; tokens.
+// Adds the CPU's results, which it reads while the card's own experts still run. It starts after `take_placements` has ended.
+// Grid: tiles of columns; tokens.
 KERNEL(256, 1) add_results(ARGUMENTS(AddResultsArgs)) {
-    begin_kernel();
-    int token = blockIdx.y, column = 256 * blockIdx.x + thread_id(), width = args.sink.width;
-    if (column >= width) return;
-    float result = ((const volatile float*)args.results)[token * width + column];
-    for (int stream = 0; stream < args.sink.streams; stream++) deliver(args.sink, token, stream, column, result);
+    __shared__ bool any;
+    start_next_kernel();
+    if (thread_id() == 0) {
+        any = poll(args.state) != NO_RESULTS;
+        if (any && blockIdx.x + blockIdx.y == 0) await_host(args.wait), *(volatile u64*)args.state = RESULTS_READY;
+        while (poll(args.state) == RESULTS_COMING) {}
+        __threadfence();
+    }
+    __syncthreads();
+    const Sink& sink = args.sink;
+    int token = blockIdx.y, column = 256 * blockIdx.x + thread_id();
+    if (!any || column >= sink.width) return await_inputs();
+    float result = ((const volatile float*)args.results)[token * sink.width + column];
+    await_inputs();
+    for (int first = 0; first < sink.streams; first += 4) {
+        float sums[4];
+        UNROLL for (int i = 0; i < 4; i++) sums[i] = delivered(sink, token, min(first + i, sink.streams - 1), column, result);
+        UNROLL for (int i = 0; i < 4; i++) {
+            if (first + i < sink.streams) store(sink.rows, token, (first + i) * sink.width + column, sums[i]);
+        }
+    }
 }

@@ -93,9 +93,10 @@ impl Cache {
 
         let home = &self.layers[index].home;
         let source = |expert: usize| home.pinned_address(expert).filter(|_| self.runs_ahead).unwrap_or(0);
-        let moved = moves.iter().map(|&(expert, to)| Placement { from: source(expert), to, expert: expert as i32 });
-        let unmoved = hits.iter().copied().chain(for_cpu.iter().map(|&expert| (expert, self.zeros)));
-        let mut all = moved.chain(unmoved.map(|(expert, to)| Placement { from: 0, to, expert: expert as i32 }));
+        let at = |expert: usize, to| Placement { to, expert: expert as i32, ..Placement::default() };
+        let moved = moves.iter().map(|&(expert, to)| Placement { from: source(expert), ..at(expert, to) });
+        let left = for_cpu.iter().map(|&expert| Placement { on_cpu: true, ..at(expert, self.zeros) });
+        let mut all = moved.chain(hits.iter().map(|&(expert, to)| at(expert, to))).chain(left);
         // SAFETY: there is one for each choice, and no kernel reads them before the signal.
         unsafe { self.mailbox.placements.on_host(count) }.fill_with(|| all.next().unwrap_or_default());
 
@@ -107,7 +108,9 @@ impl Cache {
     }
 
     fn multiply(&mut self, index: usize, rows: usize, work: &[Assignment]) {
-        let (Some(sharing), layer) = (&mut self.sharing, &self.layers[index]) else { return };
+        // Without work the card does not wait, and may already be writing the next inputs.
+        let Some(sharing) = self.sharing.as_mut().filter(|_| !work.is_empty()) else { return };
+        let layer = &self.layers[index];
         let (stacks, mailbox) = (&layer.home.stacks, self.mailbox);
         // SAFETY: the card has written the inputs, and reads the results only after the signal.
         let (inputs, results) = unsafe {

@@ -14,7 +14,7 @@ use crate::gpu::upload::Contents;
 use crate::network::{Experts, Gated, Network};
 
 family!(HANDOFF = "handoff", ["routing.cuh"], {
-    announce(AnnounceArgs), take_placements(TakePlacementsArgs), fetch(FetchArgs), await_results(Wait), add_results(AddResultsArgs)
+    announce(AnnounceArgs), take_placements(TakePlacementsArgs), fetch(FetchArgs), add_results(AddResultsArgs)
 });
 
 /// So many have a megabyte on its way, which fills the link.
@@ -50,6 +50,7 @@ device_structs! {
         from: u64,
         to: u64,
         expert: i32,
+        on_cpu: bool,
     }
 
     struct AnnounceArgs {
@@ -68,6 +69,8 @@ device_structs! {
         placements: Ptr<Placement>,
         copy: Ptr<Placement>,
         table: Ptr<u64>,
+        /// Gets one of the kernels' `Results`.
+        results: Ptr<u64>,
         /// Of an expert's three matrices.
         offsets: [u64; 3],
         count: i32,
@@ -83,6 +86,9 @@ device_structs! {
     }
 
     struct AddResultsArgs {
+        wait: Wait,
+        /// As `take_placements` left it. The first block tells the others here when the host has signalled.
+        state: Ptr<u64>,
         results: Ptr<f32>,
         sink: Sink,
     }
@@ -167,6 +173,10 @@ impl Program {
         }
     }
 
+    fn results_state(&mut self) -> Ptr<u64> {
+        self.named("state of results", 1)
+    }
+
     fn expert_table(&mut self, index: usize, op: &Experts) -> Ptr<Address> {
         let bytes = 3 * op.router.rows * size_of::<Address>();
         Ptr::new(self.memory.place(Key::OfOp("expert table", index), Kind::Scratch, bytes, || None))
@@ -231,6 +241,7 @@ impl Lowering<'_> {
             placements,
             copy: self.scratch(count),
             table: self.program.expert_table(self.op, op),
+            results: self.program.results_state(),
             offsets: shape.offsets.map(|offset| offset as u64),
             count: count as i32,
             experts,
@@ -250,13 +261,13 @@ impl Lowering<'_> {
     pub(super) fn add_cpu_results(&mut self, op: &Experts, sink: Sink) -> Result<()> {
         let shares = self.program.limits.offload.as_ref().is_some_and(involves_cpu);
         let Some(layer) = self.cached_layer().filter(|_| shares) else { return Ok(()) };
-        let constants = routing_constants(op)?;
-        if self.run_ahead_polls().is_some() {
-            let wait = self.wait(layer, Stage::Multiplied);
-            self.launch((&HANDOFF, "await_results"), &constants, Launch::new([1], 32), &wait)?;
-        }
-        let arguments = AddResultsArgs { results: self.program.mailbox.results, sink: Sink { adds: true, ..sink } };
+        let arguments = AddResultsArgs {
+            wait: self.wait(layer, Stage::Multiplied),
+            state: self.program.results_state(),
+            results: self.program.mailbox.results,
+            sink: Sink { adds: true, ..sink },
+        };
         let launch = Launch::new([op.routed.down.rows.div_ceil(256), self.rows], 256);
-        self.launch((&HANDOFF, "add_results"), &constants, launch, &arguments)
+        self.launch((&HANDOFF, "add_results"), &routing_constants(op)?, launch, &arguments)
     }
 }

@@ -237,7 +237,7 @@ impl Program {
         self.buffer(buffer)
     }
 
-    fn named<T>(&mut self, name: &'static str, count: usize) -> Ptr<T> {
+    pub(super) fn named<T>(&mut self, name: &'static str, count: usize) -> Ptr<T> {
         Ptr::new(self.memory.place(Key::Named(name), Kind::Scratch, count * size_of::<T>(), || None))
     }
 
