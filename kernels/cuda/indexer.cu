@@ -86,39 +86,69 @@ KERNEL(32 * SCORE_WARPS, 3) index_score(ARGUMENTS(IndexerArgs)) {
     }
 }
 
+// A thread of `index_select` takes every `blockDim.x`-th run of eight blocks, and keeps its first few runs in registers.
+constexpr int RUN = 8, HELD_RUNS = 4;
+
+// Scores as `ordered_bits`, and 0 beyond the last.
+struct Run {
+    u32 keys[RUN];
+};
+
+DEVICE int first_of_run(int turn) { return RUN * (turn * blockDim.x + thread_id()); }
+
+// Without `scores` all blocks are equal.
+DEVICE Run read_run(const float* scores, int blocks, int turn) {
+    Run run;
+    int first = first_of_run(turn);
+    UNROLL for (int i = 0; i < RUN; i += 4) {
+        float4 four = scores && first < blocks ? load4(scores, first + i) : splat(0.0f);
+        float values[4] = {four.x, four.y, four.z, four.w};
+        // No score is negative.
+        UNROLL for (int j = 0; j < 4; j++) run.keys[i + j] = first + i + j < blocks ? __float_as_uint(values[j]) | 1u << 31 : 0;
+    }
+    return run;
+}
+
 // Writes a token's blocks in ascending order, the open one last, as a list or as a mask. Grid: rows.
 KERNEL(1024, 1) index_select(ARGUMENTS(IndexerArgs)) {
     start_next_kernel();
     const Selection& selection = args.selection;
     int row = args.first_row + blockIdx.x, blocks = whole_blocks(args, args.steps[row].position);
-    const float* scores = args.scores + (u64)blockIdx.x * args.score_pitch;
-    bool all = blocks <= selection.budget;
+    int end = selection.mask ? 32 * selection.mask_words : blocks + 1, turns = divide_up(end, RUN * blockDim.x);
+    const float* scores = blocks > selection.budget ? args.scores + (u64)blockIdx.x * args.score_pitch : nullptr;
     await_inputs();
 
+    Run held[HELD_RUNS];
+    UNROLL for (int turn = 0; turn < HELD_RUNS; turn++) {
+        if (turn < turns) held[turn] = read_run(scores, blocks, turn);
+    }
+    auto for_each_run = [&](auto visit) INLINED {
+        UNROLL for (int turn = 0; turn < HELD_RUNS; turn++) {
+            if (turn < turns) visit(first_of_run(turn), held[turn]);
+        }
+        _Pragma("unroll 1") for (int turn = HELD_RUNS; turn < turns; turn++) visit(first_of_run(turn), read_run(scores, blocks, turn));
+    };
     Cut cut = {0, 0};
-    if (!all) {
-        cut = find_cut(selection.budget, [&](auto visit) {
-            _Pragma("unroll 4") for (int block = thread_id(); block < blocks; block += blockDim.x) visit(ordered_bits(scores[block]));
+    if (scores) {
+        cut = find_cut(selection.budget, [&](auto visit) INLINED {
+            for_each_run([&](int first, const Run& run) INLINED {
+                if (first >= blocks) return;
+                UNROLL for (u32 key : run.keys) visit(key);
+            });
         });
     }
-    // A warp takes a run of mask words; it counts first, to learn how many blocks and ties come before its own.
-    int words = selection.mask ? selection.mask_words : blocks / 32 + 1, share = divide_up(words, blockDim.x / 32);
-    int first_word = warp_id() * share, end_word = min(words, first_word + share), above = 0, ties = 0, total;
-    auto key_of = [&](int block) { return block >= blocks ? 0 : all ? 1 : ordered_bits(scores[block]); };
-    _Pragma("unroll 4") for (int word = first_word; word < end_word; word++) {
-        u32 key = key_of(32 * word + lane_id());
-        above += key > cut.key, ties += key == cut.key;
-    }
-    above = shuffle(block_sum_below(above, total), 0), ties = shuffle(block_sum_below(ties, total), 0);
-    int taken = above + min(ties, cut.ties);
-    u32 below = (1u << lane_id()) - 1;
-    for (int word = first_word; word < end_word; word++) {
-        int block = 32 * word + lane_id();
-        u32 key = key_of(block), tied = ballot(key == cut.key);
-        bool chosen = key > cut.key || block == blocks || (key == cut.key && ties + __popc(tied & below) < cut.ties);
-        u32 bits = ballot(chosen);
-        if (selection.mask && lane_id() == 0) selection.mask[row * selection.mask_words + word] = bits;
-        if (!selection.mask && chosen) selection.blocks[row * (selection.budget + 1) + taken + __popc(bits & below)] = block;
-        ties += __popc(tied), taken += __popc(bits);
-    }
+
+    int all_above = 0, all_ties = 0;
+    for_each_run([&](int first, const Run& run) INLINED {
+        u32 chosen = 0, tied = 0;
+        UNROLL for (int i = 0; i < RUN; i++) chosen |= (u32)(run.keys[i] > cut.key) << i, tied |= (u32)(run.keys[i] == cut.key) << i;
+        // Both counts in one sum.
+        int total, before = block_sum_below(__popc(chosen) | __popc(tied) << 16, total);
+        int ties = all_ties + (before >> 16), place = all_above + (before & 0xFFFF) + min(ties, cut.ties);
+        all_above += total & 0xFFFF, all_ties += total >> 16;
+        for (; tied && ties < cut.ties; tied &= tied - 1, ties++) chosen |= tied & -tied;
+        if ((u32)(blocks - first) < RUN) chosen |= 1 << (blocks - first);
+        if (selection.mask && first < end) ((u8*)(selection.mask + row * selection.mask_words))[first / 8] = chosen;
+        for (; !selection.mask && chosen; chosen &= chosen - 1) selection.blocks[row * (selection.budget + 1) + place++] = first + __ffs(chosen) - 1;
+    });
 }

@@ -17,6 +17,9 @@ family!(INDEXER = "indexer", ["cache.cuh", "history.cuh", "radix.cuh", "attentio
 /// Keys that a block of `index_score` takes at a time: 32 for each of four warps.
 const SCORE_KEYS: usize = 128;
 
+/// What a thread of `index_select` keeps in registers.
+const HELD_SCORES: usize = 32;
+
 /// Scores that are held at once; longer contexts take fewer rows at a time.
 const MOST_SCORES: usize = 16 << 20;
 
@@ -141,8 +144,10 @@ impl Lowering<'_> {
                     Launch::new([shares, row_runs], 128).shared(shared),
                     &arguments,
                 )?;
-                let threads = if self.is_prompt() { 256 } else { 1024 };
-                self.launch((&INDEXER, "index_select"), &constants, Launch::new([count], threads), &arguments)?;
+                let threads =
+                    if self.is_prompt() { most_blocks.div_ceil(HELD_SCORES).next_power_of_two() } else { 1024 };
+                let launch = Launch::new([count], threads.clamp(256, 1024));
+                self.launch((&INDEXER, "index_select"), &constants, launch, &arguments)?;
             }
         }
         Ok(runs)
