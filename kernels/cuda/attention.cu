@@ -9,13 +9,9 @@
 constexpr int THREADS = 32 * WARPS;
 constexpr int QUERIES = 16 * TILES * WARPS;
 constexpr int PIECES = WIDTH / 8;  // of 16 bytes, in a row of f16
-constexpr float NO_SCORE = -1e30f;
 
 // The branch that skips scaling the outputs takes registers, which the portable tier lacks.
 constexpr bool SKIPS_SCALING = MATRIX_TIER && !SINGLE;
-
-// Weights may reach two to this power before what they are relative to moves, so the outputs are seldom scaled.
-constexpr float HEADROOM = SKIPS_SCALING ? 6.0f : 0.0f;
 
 // The first tile is copied before the step's own keys are written, and those again afterwards. Only asynchronous copies
 // pass by the first-level cache, which could keep the old ones.
@@ -135,13 +131,9 @@ KERNEL(THREADS, SINGLE ? 4 : 2) attention(ARGUMENTS(AttentionArgs)) {
     auto row_of = [&](int i) { return token_of(min(warp_first + 8 * i + lane_id() / 4, end_query - 1)); };
     int all_see = SINGLE ? end_key : last.position + 1 - (last_row - min(warp_first / group, last_row));
     int limits[2 * TILES];
-    float largest[2 * TILES], totals[2 * TILES];
-    UNROLL for (int i = 0; i < 2 * TILES; i++) {
-        limits[i] = SINGLE ? end_key : last.position + 1 - (last_row - row_of(i));
-        largest[i] = NO_SCORE, totals[i] = 0.0f;
-    }
+    UNROLL for (int i = 0; i < 2 * TILES; i++) limits[i] = SINGLE ? end_key : last.position + 1 - (last_row - row_of(i));
+    Softmax<SKIPS_SCALING> softmax(args.scale);
     Outputs outputs = {};
-    float scale = args.scale * LOG2_E;
 
     _Pragma("unroll 1") for (int key = first_key; key < end_key; key += KEYS) {
         slots = find_slots(args, token, last.sequence, kv_head, key + KEYS, end_key);
@@ -170,19 +162,7 @@ KERNEL(THREADS, SINGLE ? 4 : 2) attention(ARGUMENTS(AttentionArgs)) {
         auto masked = [&](int i, int offset) { return MASKED && !(masks[i] >> (offset >> args.selection.block_bits) & 1); };
         if (key + KEYS > all_see || (MASKED && !MATRIX_TIER)) hide([&](int i, int offset) { return key + offset >= limits[i] || masked(i, offset); });
         else if (MASKED) hide(masked);
-        UNROLL for (int i = 0; i < 2 * TILES; i++) {
-            auto score = [&](int entry) -> float& { return scores[i / 2][entry / 2][i % 2 * 2 + entry % 2]; };
-            float top = MINUS_INFINITY;
-            UNROLL for (int entry = 0; entry < KEYS / 4; entry++) top = fmaxf(top, score(entry));
-            top = warp_max(top, 4) * scale;
-            top = top > largest[i] + HEADROOM ? top : largest[i];
-            if (!SKIPS_SCALING || ballot(top != largest[i])) {
-                float fade = fast_exp2(largest[i] - top);
-                largest[i] = top, totals[i] *= fade;
-                UNROLL for (int entry = 0; entry < WIDTH / 4; entry++) outputs[i / 2][entry / 2][i % 2 * 2 + entry % 2] *= fade;
-            }
-            UNROLL for (int entry = 0; entry < KEYS / 4; entry++) totals[i] += score(entry) = fast_exp2(fminf(fmaf(score(entry), scale, -top), HEADROOM + 1.0f));
-        }
+        softmax.weigh(scores, outputs);
 
         await_copies<1>();
         publish_tile();
@@ -195,13 +175,13 @@ KERNEL(THREADS, SINGLE ? 4 : 2) attention(ARGUMENTS(AttentionArgs)) {
 
     UNROLL for (int i = 0; i < 2 * TILES; i++) {
         int query = warp_first + 8 * i + lane_id() / 4, row = token_of(query), head = (kv_head - row) * group + query;
-        float total = warp_sum(totals[i], 4), inverse = 1.0f / total;
+        float total = warp_sum(softmax.totals[i], 4), inverse = 1.0f / total;
         if (query >= end_query) continue;
         auto output = [&](int eight, int second) { return outputs[i / 2][eight][i % 2 * 2 + second]; };
         int column = lane_id() % 4 * 2;
         if (SINGLE && args.partials) {
             u64 part = ((u64)row * args.heads + head) * gridDim.x + blockIdx.x;
-            if (column == 0) ((float2*)args.partial_totals)[part] = make_float2(largest[i], total);
+            if (column == 0) ((float2*)args.partial_totals)[part] = make_float2(softmax.largest[i], total);
             float2* to = (float2*)(args.partials + part * WIDTH + column);
             UNROLL for (int eight = 0; eight < WIDTH / 8; eight++) to[4 * eight] = make_float2(output(eight, 0), output(eight, 1));
             continue;
@@ -217,9 +197,7 @@ KERNEL(THREADS, SINGLE ? 4 : 2) attention(ARGUMENTS(AttentionArgs)) {
     _Pragma("unroll 4") for (int item = lane_id(); item < warp_queries * WIDTH / 4; item += 32) {
         int query = warp_first + item / (WIDTH / 4), column = item % (WIDTH / 4) * 4;
         int row = token_of(query), head = (kv_head - row) * group + query;
-        float4 value = from_halves(*(const uint2*)(queries + place_of<QUERIES>(query - first_query, column)));
-        if (args.gates.data) value = times(value, each(load4(args.gates, row, (2 * head + 1) * WIDTH + column), [](float x) { return sigmoid(x); }));
-        store4(args.output, row, head * WIDTH + column, value);
+        store_gated(args, row, head, column, queries + place_of<QUERIES>(query - first_query, column));
     }
 }
 

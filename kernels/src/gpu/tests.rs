@@ -307,7 +307,10 @@ fn listings(architectures: &str) -> impl Iterator<Item = (String, Listing)> {
         println!("{architecture}: {} variants", listing.kernels.len());
         let tier_of =
             |name: &'static str| if name.ends_with("_bands") { Some("warpgroup") } else { name.strip_prefix("gemm_") };
-        let elsewhere = |name| tier_of(name).is_some_and(|tier| tier != listing.tier);
+        let elsewhere = |name| match name {
+            "sparse_attention" => !Tier::of(&architecture).unwrap().1.includes_matrix(),
+            _ => tier_of(name).is_some_and(|tier| tier != listing.tier),
+        };
         for name in lower::FAMILIES.iter().map(|family| family.name).filter(|_| cases.is_empty()) {
             let built = listing.kernels.iter().any(|kernel| kernel.name.split(' ').next() == Some(name));
             assert!(built || elsewhere(name), "{name} was left out");

@@ -77,6 +77,7 @@ pub fn add(cases: &mut Cases) {
     let pages = || Script::new().prompt(0, &[130, 300, 76]).decodes().prompt(0, &[3]);
     let rewinds = Script::new().prompt(0, &[270]).rewind(0, 250).decodes().rewind(0, 33).prompt(0, &[9]).decode(&[0]);
     let long = || Script::new().prompt(0, &[1000, 1100, 333]).decodes().prompt(1, &[9]).decode(&[1, 0, 0]);
+    let longest = Script::new().prompt(0, &[4000, 4000, 300]).decodes();
     let (small, sparse) = (Layer::qwen([2, 1, 32]), Layer::sparse([2, 1, 32], [4, 32, 4, 6]));
     let layers = [
         ("attention/width32", Layer::llama([4, 4, 32]), medium()),
@@ -93,11 +94,14 @@ pub fn add(cases: &mut Cases) {
         ("attention/sparse/small", sparse, medium()),
         ("attention/sparse/group12", Layer::sparse([12, 1, 256], [4, 128, 4, 5]), short()),
         ("attention/sparse/blocks_of_16", Layer::sparse([3, 1, 64], [2, 64, 16, 3]), medium()),
+        ("attention/sparse/group18", Layer::sparse([36, 2, 96], [2, 32, 2, 4]), short()),
         ("attention/sparse/pages", Layer::sparse([2, 1, 32], [4, 32, 4, 40]), pages()),
         ("attention/sparse/batches", sparse, script::batches()),
         ("attention/sparse/checkpoints", sparse, script::checkpoints()),
         ("attention/sparse/rejections", Layer::sparse([2, 2, 32], [4, 32, 4, 20]), script::rejections()),
         ("attention/sparse/forked", Layer::sparse([2, 2, 32], [4, 32, 4, 20]), script::forked()),
+        ("large/attention/long_lists", Layer::sparse([24, 2, 256], [4, 64, 4, 18]), pages()),
+        ("large/attention/many_blocks", Layer::sparse([1, 1, 32], [1, 32, 1, 3]), longest),
         ("large/attention/dense", Layer::llama([4, 2, 64]), long()),
         ("large/attention/wide_pages", Layer::sparse([3, 1, 256], [4, 128, 4, 40]), pages()),
         ("large/attention/sparse", Layer::sparse([3, 1, 64], [4, 128, 4, 512]), long()),

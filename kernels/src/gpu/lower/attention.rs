@@ -223,6 +223,9 @@ impl Lowering<'_> {
         let (width, group) = (op.head_width, op.heads / op.kv_heads);
         let (tiling, launch);
         if arguments.selection.blocks.0 != 0 {
+            if let Some(blocks) = self.shared_blocks(op) {
+                return self.attend_to_unions(op, arguments, blocks);
+            }
             tiling = Tiling::single(width);
             launch = tiling.launch([1, op.kv_heads * group.div_ceil(tiling.queries()), rows.len()], width);
         } else {

@@ -16,6 +16,7 @@ mod ngram;
 mod program;
 mod prompt;
 mod sample;
+mod sparse_attention;
 mod spill;
 mod tiles;
 
@@ -33,7 +34,7 @@ use crate::backend::Route;
 use crate::network::{Buffer, Norm, Op, Output};
 use crate::{Error, Result};
 
-pub static FAMILIES: [&Family; 27] = [
+pub static FAMILIES: [&Family; 28] = [
     &attention::APPEND,
     &attention::ATTENTION,
     &bands::GEMM_BANDS,
@@ -60,6 +61,7 @@ pub static FAMILIES: [&Family; 27] = [
     &prompt::ADD_AND_NORM,
     &prompt::ROWS,
     &sample::SAMPLE,
+    &sparse_attention::SPARSE_ATTENTION,
     &spill::SPILL,
 ];
 
