@@ -1,52 +1,4 @@
-// The two products and the softmax of flash attention for one warp, in each tier. A warp has TILES tiles of 16 queries, and KEYS keys
-// at a time. Results lie as `multiply_tiles` leaves them: with g = lane / 4 and t = lane % 4, entries 0 and 1 are query
-// g at columns 2t and 2t + 1 of eight, and entries 2 and 3 are query g + 8.
-
-constexpr int PITCH = WIDTH + 8;  // f16 values between rows in shared memory; the padding spreads them over the banks
-
-typedef float Scores[TILES][KEYS / 8][4];
-typedef float Outputs[TILES][WIDTH / 8][4];
-
-constexpr float NO_SCORE = -1e30f;
-
-// Turns scores into weights, one tile of keys after another. A lane's query i is row `8 * i + lane / 4` of the warp's.
-template <bool SKIPS_SCALING> struct Softmax {
-    // Weights may reach two to this power before what they are relative to moves, so the outputs are seldom scaled.
-    static constexpr float HEADROOM = SKIPS_SCALING ? 6.0f : 0.0f;
-    float scale, largest[2 * TILES], totals[2 * TILES];
-
-    DEVICE Softmax(float factor) : scale(factor * LOG2_E) {
-        UNROLL for (int i = 0; i < 2 * TILES; i++) largest[i] = NO_SCORE, totals[i] = 0.0f;
-    }
-
-    DEVICE void weigh(Scores& scores, Outputs& outputs) {
-        UNROLL for (int i = 0; i < 2 * TILES; i++) {
-            auto score = [&](int entry) -> float& { return scores[i / 2][entry / 2][i % 2 * 2 + entry % 2]; };
-            float top = MINUS_INFINITY;
-            UNROLL for (int entry = 0; entry < KEYS / 4; entry++) top = fmaxf(top, score(entry));
-            top = warp_max(top, 4) * scale;
-            top = top > largest[i] + HEADROOM ? top : largest[i];
-            if (!SKIPS_SCALING || ballot(top != largest[i])) {
-                float fade = fast_exp2(largest[i] - top);
-                largest[i] = top, totals[i] *= fade;
-                UNROLL for (int entry = 0; entry < WIDTH / 4; entry++) outputs[i / 2][entry / 2][i % 2 * 2 + entry % 2] *= fade;
-            }
-            UNROLL for (int entry = 0; entry < KEYS / 4; entry++) totals[i] += score(entry) = fast_exp2(fminf(fmaf(score(entry), scale, -top), HEADROOM + 1.0f));
-        }
-    }
-};
-
-// Four values of a head's result, from f16.
-DEVICE void store_gated(const AttentionArgs& args, int row, int head, int column, const u16* from) {
-    float4 value = from_halves(*(const uint2*)from);
-    if (args.gates.data) value = times(value, each(load4(args.gates, row, (2 * head + 1) * WIDTH + column), [](float x) { return sigmoid(x); }));
-    store4(args.output, row, head * WIDTH + column, value);
-}
-
-// Sixteen keys' weights, from key `16 * index` on, as the left operand.
-DEVICE void pack_weights(u32 (&pairs)[4], const float (&scores)[KEYS / 8][4], int index) {
-    UNROLL for (int i = 0; i < 4; i++) pairs[i] = to_halves(scores[2 * index + i / 2][i % 2 * 2], scores[2 * index + i / 2][i % 2 * 2 + 1]);
-}
+// The two products of flash attention for one warp, in each tier.
 
 #if WARPGROUPS
 
@@ -91,20 +43,6 @@ DEVICE void score_keys(Scores& scores, const u16* queries, const u16* keys) {
                 multiply_tiles(scores[tile][2 * index], a[tile], b[0], b[1]);
                 multiply_tiles(scores[tile][2 * index + 1], a[tile], b[2], b[3]);
             }
-        }
-    }
-}
-
-// Those from key `16 * index` on. Lanes l and l + 16 give the row of key l.
-DEVICE void add_sixteen_values(Outputs& outputs, const Scores& weights, int index, const u16* row) {
-    u32 a[TILES][4];
-    UNROLL for (int tile = 0; tile < TILES; tile++) pack_weights(a[tile], weights[tile], index);
-    UNROLL for (int eight = 0; eight < WIDTH / 8; eight += 2) {
-        u32 b[4];
-        load_tiles<true>(b, row + 8 * eight + lane_id() / 16 * 8);
-        UNROLL for (int tile = 0; tile < TILES; tile++) {
-            multiply_tiles(outputs[tile][eight], a[tile], b[0], b[1]);
-            multiply_tiles(outputs[tile][eight + 1], a[tile], b[2], b[3]);
         }
     }
 }

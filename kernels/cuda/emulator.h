@@ -297,22 +297,7 @@ template <bool TRANSPOSED> inline void load_tiles(u32 (&tiles)[4], const void* r
 }
 #endif
 
-#if BULK_COPIES
-// ---- platform_hopper.cuh. A warp that waits lets the others run up to their next wait.
-
-inline const u8* kept(const u8* shared) { return shared; }
-inline u32 shared_address(const void* pointer) { return (u32)(u64)pointer; }
-template <int COUNT> inline void raise_registers() {}
-template <int COUNT> inline void lower_registers() {}
-inline void publish_to_matrix_units() {}
-inline void publish_barriers() {}
-template <int EIGHTS> inline void await_products(float (&)[EIGHTS][4]) {}
-inline void await_earlier_products() {}
-
-inline void copy16_if(bool wanted, void* shared, const void* global, u32 index, u32 stride) {
-    if (wanted) copy16(shared, (const u8*)global + (u64)index * stride);
-}
-
+// A warp that waits lets the others run up to their next wait.
 struct Barrier {
     u16 expected, arrived;
     u32 ended;
@@ -331,6 +316,22 @@ struct Barrier {
         if (ended > phase + 1) emulator::fail("a barrier has gone on beyond the awaited phase");
     }
 };
+
+#if BULK_COPIES
+// ---- platform_hopper.cuh
+
+inline const u8* kept(const u8* shared) { return shared; }
+inline u32 shared_address(const void* pointer) { return (u32)(u64)pointer; }
+template <int COUNT> inline void raise_registers() {}
+template <int COUNT> inline void lower_registers() {}
+inline void publish_to_matrix_units() {}
+inline void publish_barriers() {}
+template <int EIGHTS> inline void await_products(float (&)[EIGHTS][4]) {}
+inline void await_earlier_products() {}
+
+inline void copy16_if(bool wanted, void* shared, const void* global, u32 index, u32 stride) {
+    if (wanted) copy16(shared, (const u8*)global + (u64)index * stride);
+}
 
 // The swizzle goes by the bits of the address, so an operand that is not aligned gives wrong values.
 inline float operand_value(const void* first, int row, int column) {

@@ -186,7 +186,7 @@ template <int PENDING> DEVICE void await_copies() {
 #endif
 }
 
-#if BULK_COPIES
+#if MATRIX_TIER
 DEVICE u32 shared_address(const void* pointer) { return (u32)__cvta_generic_to_shared(pointer); }
 
 // A phase ends when the expected number of threads have arrived. What they wrote before is then visible to who awaits it.
@@ -201,6 +201,7 @@ struct Barrier {
         asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(this)) : "memory");
     }
 
+#if BULK_COPIES
     // Arrives, and makes the phase last until the copy engine has moved these bytes, a multiple of 16.
     DEVICE void arrive_after_bulk_copy(void* shared, const void* global, u32 bytes) {
         asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %3;"
@@ -214,6 +215,7 @@ struct Barrier {
                      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%1], [%2], %3, [%0], policy; }"
                      ::"r"(shared_address(this)), "r"(shared_address(shared)), "l"(global), "r"(bytes) : "memory");
     }
+#endif
 
     DEVICE void arrive_as_warp() {
         sync_warp();
@@ -222,11 +224,18 @@ struct Barrier {
 
     // Phases count from 0. The one after `phase` must not have ended.
     DEVICE void await(u32 phase) {
-        asm volatile("{ .reg .pred ended; AGAIN: mbarrier.try_wait.parity.shared.b64 ended, [%0], %1; @!ended bra AGAIN; }"
+#if __CUDA_ARCH__ >= 900
+#define LOOK "try_wait"
+#else
+#define LOOK "test_wait"
+#endif
+        asm volatile("{ .reg .pred ended; AGAIN: mbarrier." LOOK ".parity.shared.b64 ended, [%0], %1; @!ended bra AGAIN; }"
                      ::"r"(shared_address(this)), "r"(phase % 2) : "memory");
     }
 };
+#endif
 
+#if BULK_COPIES
 // Comes between `expect` and the copy engine's use of a barrier.
 DEVICE void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 #endif

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use super::sparse_attention::Sharing;
 use super::tiles::OPERAND_ALIGNMENT;
 use super::{Launch, Lowering};
 use crate::Result;
@@ -11,10 +12,12 @@ use crate::gpu::abi::{Ptr, Rows, Scaling, StepRow, device_structs, family};
 use crate::network::{Attention, Pairing};
 
 family!(APPEND = "append", ["cache.cuh"], { append(AppendArgs) });
-family!(ATTENTION = "attention", ["cache.cuh", "attention_tiles.cuh"], { attention(AttentionArgs), join_splits(AttentionArgs) });
-family!(WARPGROUP_ATTENTION = "attention", ["platform_hopper.cuh", "cache.cuh", "attention_tiles.cuh"], {
-    attention(AttentionArgs)
-});
+family!(ATTENTION = "attention", ["cache.cuh", "softmax.cuh", "attention_tiles.cuh"], { attention(AttentionArgs), join_splits(AttentionArgs) });
+family!(
+    WARPGROUP_ATTENTION = "attention",
+    ["platform_hopper.cuh", "cache.cuh", "softmax.cuh", "attention_tiles.cuh"],
+    { attention(AttentionArgs) }
+);
 
 /// What `join_splits` can hold.
 const MOST_SPLITS: usize = 256;
@@ -223,8 +226,8 @@ impl Lowering<'_> {
         let (width, group) = (op.head_width, op.heads / op.kv_heads);
         let (tiling, launch);
         if arguments.selection.blocks.0 != 0 {
-            if let Some(blocks) = self.shared_blocks(op) {
-                return self.attend_to_unions(op, arguments, blocks);
+            if let Some(sharing) = Sharing::new(op, self.program.tier, self.program.limits.kv) {
+                return self.attend_to_unions(op, arguments, sharing);
             }
             tiling = Tiling::single(width);
             launch = tiling.launch([1, op.kv_heads * group.div_ceil(tiling.queries()), rows.len()], width);

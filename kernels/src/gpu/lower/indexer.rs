@@ -10,7 +10,7 @@ use crate::backend::PAGE_TOKENS;
 use crate::gpu::abi::{Ptr, Rows, Scaling, StepRow, device_structs, family};
 use crate::network::Indexer;
 
-family!(INDEXER = "indexer", ["cache.cuh", "history.cuh", "radix.cuh", "attention_tiles.cuh"], {
+family!(INDEXER = "indexer", ["cache.cuh", "history.cuh", "radix.cuh", "softmax.cuh", "attention_tiles.cuh"], {
     index_prepare(IndexerArgs), index_score(IndexerArgs), index_select(IndexerArgs)
 });
 

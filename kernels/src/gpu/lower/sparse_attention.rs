@@ -2,19 +2,25 @@
 
 use super::attention::AttentionArgs;
 use super::tiles::WHOLE_PROCESSOR_BYTES;
-use super::{FIXED_SHARED_BYTES, Launch, Lowering};
+use super::{Launch, Lowering};
 use crate::Result;
 use crate::backend::KvType;
 use crate::gpu::Tier;
 use crate::gpu::abi::{Ptr, device_structs, family};
+use crate::gpu::compile::Family;
 use crate::network::Attention;
 
-family!(SPARSE_ATTENTION = "sparse_attention", ["cache.cuh", "attention_tiles.cuh"], {
+family!(SPARSE_ATTENTION = "sparse_attention", ["cache.cuh", "softmax.cuh"], {
+    unite_lists(SparseArgs), sparse_attention(SparseArgs)
+});
+family!(WARPGROUP_SPARSE_ATTENTION = "sparse_attention", ["platform_hopper.cuh", "cache.cuh", "softmax.cuh"], {
     unite_lists(SparseArgs), sparse_attention(SparseArgs)
 });
 
-/// Each has a warp. With heads of 256, their queries and outputs fill a processor's registers.
-const TOKENS: usize = 8;
+const STAGES: usize = 3;
+
+/// Of the kernel's `Ring`, beside its rows.
+const BOOKKEEPING_BYTES: usize = 2048;
 
 device_structs! {
     struct UnitedBlock {
@@ -33,38 +39,59 @@ device_structs! {
     }
 }
 
-/// Of a block's keys and values in each of the kernel's two stages.
-fn staged_bytes(op: &Attention, block_tokens: usize) -> usize {
-    2 * 2 * block_tokens * (op.head_width + 8) * size_of::<u16>()
+/// How a processor is filled.
+pub struct Sharing {
+    family: &'static Family,
+    /// Each has a warp. With heads of 256, its queries and outputs take nearly all the registers that one can have.
+    tokens: usize,
+    copiers: usize,
+    stage_blocks: usize,
+    shared_bytes: usize,
+}
+
+impl Sharing {
+    /// `None` without asynchronous copies of keys, or if a stage would hold under a block for each token.
+    pub fn new(op: &Attention, tier: Tier, kv: KvType) -> Option<Sharing> {
+        // Hopper's warps can give each other registers.
+        let (family, tokens, copiers, room) = match (tier, kv) {
+            (Tier::Warpgroup, KvType::F16) => (&WARPGROUP_SPARSE_ATTENTION, 8, 4, WHOLE_PROCESSOR_BYTES),
+            (Tier::Matrix, KvType::F16) => (&SPARSE_ATTENTION, 7, 1, tier.shared_bytes()),
+            _ => return None,
+        };
+        let block_bytes = STAGES * 2 * op.indexer.as_ref()?.block_tokens * (op.head_width + 8) * size_of::<u16>();
+        let stage_blocks = ((room - BOOKKEEPING_BYTES) / block_bytes).min(32);
+        let shared_bytes = stage_blocks * block_bytes + BOOKKEEPING_BYTES;
+        (stage_blocks >= tokens).then_some(Sharing { family, tokens, copiers, stage_blocks, shared_bytes })
+    }
 }
 
 impl Lowering<'_> {
-    /// How many blocks a stage holds, if tokens can share them: that takes asynchronous copies, and a block for each.
-    pub(super) fn shared_blocks(&self, op: &Attention) -> Option<usize> {
-        let tier = self.program.tier;
-        let room = if tier == Tier::Warpgroup { WHOLE_PROCESSOR_BYTES } else { tier.shared_bytes() };
-        let blocks = (room - FIXED_SHARED_BYTES) / staged_bytes(op, op.indexer.as_ref()?.block_tokens);
-        (tier.includes_matrix() && self.program.limits.kv == KvType::F16 && blocks >= TOKENS).then(|| blocks.min(32))
-    }
-
-    pub(super) fn attend_to_unions(&mut self, op: &Attention, attention: AttentionArgs, blocks: usize) -> Result<()> {
-        let runs = ((attention.end_row - attention.first_row) as usize).div_ceil(TOKENS);
-        let block_tokens = attention.selection.block_tokens as usize;
-        let most_united = TOKENS * (attention.selection.budget as usize + 1);
+    pub(super) fn attend_to_unions(
+        &mut self,
+        op: &Attention,
+        attention: AttentionArgs,
+        sharing: Sharing,
+    ) -> Result<()> {
+        let Sharing { family, tokens, copiers, stage_blocks, shared_bytes } = sharing;
+        let runs = ((attention.end_row - attention.first_row) as usize).div_ceil(tokens);
+        let most_united = tokens * (attention.selection.budget as usize + 1);
         let (united, counts) = (self.scratch(runs * most_united), self.scratch(runs));
         let arguments = SparseArgs { attention, united, counts, most_united: most_united as i32 };
         let constants = [
             ("WIDTH", op.head_width),
             ("SPILLS", self.spills().into()),
-            ("BLOCK", block_tokens),
-            ("WARPS", TOKENS),
-            ("STAGE_BLOCKS", blocks),
+            ("BLOCK", attention.selection.block_tokens as usize),
+            ("TOKENS", tokens),
+            ("COPIERS", copiers),
+            ("STAGES", STAGES),
+            ("STAGE_BLOCKS", stage_blocks),
             ("TILES", 1),
-            ("KEYS", 32),
+            ("KEYS", 16),
+            ("SHARED_BYTES", shared_bytes),
         ];
-        self.launch((&SPARSE_ATTENTION, "unite_lists"), &constants, Launch::new([runs], 32 * TOKENS), &arguments)?;
+        self.launch((family, "unite_lists"), &constants, Launch::new([runs], 32 * tokens), &arguments)?;
         let grid = [runs, op.kv_heads * (op.heads / op.kv_heads).div_ceil(16)];
-        let launch = Launch::new(grid, 32 * TOKENS).whole_processor(blocks * staged_bytes(op, block_tokens));
-        self.launch((&SPARSE_ATTENTION, "sparse_attention"), &constants, launch, &arguments)
+        let launch = Launch::new(grid, 32 * (tokens + copiers)).whole_processor(shared_bytes);
+        self.launch((family, "sparse_attention"), &constants, launch, &arguments)
     }
 }
