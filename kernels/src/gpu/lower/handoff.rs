@@ -75,7 +75,6 @@ device_structs! {
         offsets: [u64; 3],
         count: i32,
         experts: i32,
-        fetch_follows: bool,
     }
 
     struct FetchArgs {
@@ -235,7 +234,7 @@ impl Lowering<'_> {
         self.launch((&HANDOFF, "announce"), &constants, launch, &arguments)?;
         self.queue.stop(Stop::Routed(layer))?;
 
-        let (count, fetch_follows) = (self.rows * op.chosen, self.run_ahead_polls().is_some());
+        let count = self.rows * op.chosen;
         let arguments = TakePlacementsArgs {
             wait: self.wait(layer, Stage::Placed),
             placements,
@@ -245,10 +244,9 @@ impl Lowering<'_> {
             offsets: shape.offsets.map(|offset| offset as u64),
             count: count as i32,
             experts,
-            fetch_follows,
         };
         self.launch((&HANDOFF, "take_placements"), &constants, Launch::new([1], 256), &arguments)?;
-        if !fetch_follows {
+        if self.run_ahead_polls().is_none() {
             return Ok(());
         }
         let arguments =
