@@ -8,7 +8,8 @@ KERNEL(THREADS, 2) experts_gate_up(ARGUMENTS(ExpertsGateUpArgs)) {
     const RowShape* shapes = in_place(args).shapes;
     Share share(args.rows, tile, tiles);
     int first_row = share.first, rows = share.count, expert = min(thread_id(), args.experts - 1);
-    UNROLL for (int side = 0; side < 2; side++) prefetch(args.addresses[side] + expert);  // an expert cache may still write them
+    const u8* own[2];
+    UNROLL for (int side = 0; side < 2; side++) own[side] = args.addresses[side][expert];
 
     // A gate and an up matrix of one format are one run of rows.
     int sides = shapes[0].format == shapes[1].format ? 1 : 2;
@@ -28,14 +29,13 @@ KERNEL(THREADS, 2) experts_gate_up(ARGUMENTS(ExpertsGateUpArgs)) {
 
     await_inputs();
     float logit = args.logits[token * args.experts + expert];
-    const u8* own[2] = {args.addresses[0][expert], args.addresses[1][expert]};
     _Pragma("unroll 1") for (int side = 0; side < sides; side++) {
         prepare_input(input_of(side), shapes[side], args.source, token, 0, squares);
     }
     if (rank_expert(logit, args.experts) == slot) matrices[0] = own[0], matrices[1] = own[1];
     __syncthreads();
     _Pragma("unroll 1") for (int side = 0; side < sides; side++) weights_of(side).start();
-    start_next_kernel();  // only now, so that the next kernel finds the logits and addresses written
+    start_next_kernel();  // only now, so that the next kernel finds the logits written
     for (int column = tile * THREADS + thread_id(), width = args.shared.width / 2; slot == 0 && column < width; column += tiles * THREADS) {
         store(args.hidden, token, CHOSEN * args.rows + column, silu(load(args.shared, token, column)) * load(args.shared, token, width + column));
     }

@@ -45,7 +45,8 @@ KERNEL(32 * ROUTER_WARPS, 1) announce(ARGUMENTS(AnnounceArgs)) {
 // Puts the step's experts in the table, and leaves a copy of their placements in VRAM. One block, with a thread for each.
 KERNEL(256, 1) take_placements(ARGUMENTS(TakePlacementsArgs)) {
     __shared__ bool served;
-    begin_kernel();
+    if (args.fetch_follows) start_next_kernel();  // the experts' kernels read the table as soon as they start
+    await_inputs();
     if (thread_id() == 0) served = await_host(args.wait);
     __syncthreads();
     for (int word = thread_id(); word < args.count * (int)sizeof(Placement) / 8; word += 256) {
@@ -65,7 +66,8 @@ KERNEL(256, 1) take_placements(ARGUMENTS(TakePlacementsArgs)) {
 // Brings over the experts that the host left to the card. Grid: shares of each expert.
 KERNEL(512, 2) fetch(ARGUMENTS(FetchArgs)) {
     constexpr int IN_FLIGHT = 6;
-    begin_kernel();
+    await_inputs();
+    start_next_kernel();
     u32 stride = gridDim.x * 512;
     for (int index = 0; index < args.count && args.placements[index].from; index++) {
         const uint4* from = (const uint4*)args.placements[index].from;
@@ -84,8 +86,8 @@ KERNEL(512, 2) fetch(ARGUMENTS(FetchArgs)) {
     }
 }
 
-// Adds the CPU's results, which it reads while the card's own experts still run. Those let it start only after
-// `take_placements` has ended. Grid: tiles of columns; tokens.
+// Adds the CPU's results, which it reads while the card's own experts still run. It starts after `take_placements` has ended.
+// Grid: tiles of columns; tokens.
 KERNEL(256, 1) add_results(ARGUMENTS(AddResultsArgs)) {
     __shared__ bool any;
     start_next_kernel();

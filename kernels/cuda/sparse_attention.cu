@@ -102,7 +102,7 @@ DEVICE void score_sixteen_keys(Scores& scores, const Queries& queries, const u16
     float sums[2][2][4] = {};  // four chains, since each product waits for the one before it
     UNROLL for (int step = 0; step < WIDTH / 16; step++) {
         u32 b[4];
-        load_tiles<false>(b, row + threadIdx.x / 8 % 2 * 8 + 16 * step);
+        load_tiles<false>(b, row + 16 * step + threadIdx.x / 8 % 2 * 8);
         UNROLL for (int eight = 0; eight < 2; eight++) multiply_tiles(sums[step % 2][eight], queries[step], b[2 * eight], b[2 * eight + 1]);
     }
     seen >>= threadIdx.x % 4 * 2;

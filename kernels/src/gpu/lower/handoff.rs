@@ -75,6 +75,7 @@ device_structs! {
         offsets: [u64; 3],
         count: i32,
         experts: i32,
+        fetch_follows: bool,
     }
 
     struct FetchArgs {
@@ -234,7 +235,7 @@ impl Lowering<'_> {
         self.launch((&HANDOFF, "announce"), &constants, launch, &arguments)?;
         self.queue.stop(Stop::Routed(layer))?;
 
-        let count = self.rows * op.chosen;
+        let (count, fetch_follows) = (self.rows * op.chosen, self.run_ahead_polls().is_some());
         let arguments = TakePlacementsArgs {
             wait: self.wait(layer, Stage::Placed),
             placements,
@@ -244,9 +245,10 @@ impl Lowering<'_> {
             offsets: shape.offsets.map(|offset| offset as u64),
             count: count as i32,
             experts,
+            fetch_follows,
         };
         self.launch((&HANDOFF, "take_placements"), &constants, Launch::new([1], 256), &arguments)?;
-        if self.run_ahead_polls().is_none() {
+        if !fetch_follows {
             return Ok(());
         }
         let arguments =
