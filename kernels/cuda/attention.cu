@@ -141,7 +141,7 @@ KERNEL(THREADS, SINGLE ? 4 : 2) attention(ARGUMENTS(AttentionArgs)) {
         if (MASKED) {
             int block = key >> args.selection.block_bits;
             UNROLL for (int i = 0; i < 2 * TILES; i++) {
-                masks[i] = args.selection.mask[row_of(i) * args.selection.mask_words + block / 32] >> block % 32;
+                masks[i] = args.selection.mask[row_of(i) * args.selection.mask_words + block / 32] >> (MATRIX_TIER ? block % 32 : 0);
             }
         }
         await_copies<1>();
@@ -159,7 +159,8 @@ KERNEL(THREADS, SINGLE ? 4 : 2) attention(ARGUMENTS(AttentionArgs)) {
                 }
             }
         };
-        auto masked = [&](int i, int offset) { return MASKED && !(masks[i] >> (offset >> args.selection.block_bits) & 1); };
+        // Bits that do not depend on the tile would each be kept in a register, which the portable tier lacks.
+        auto masked = [&](int i, int offset) { return MASKED && !(masks[i] >> ((u32)(MATRIX_TIER ? offset : key + offset) >> args.selection.block_bits) % 32 & 1); };
         if (key + KEYS > all_see || (MASKED && !MATRIX_TIER)) hide([&](int i, int offset) { return key + offset >= limits[i] || masked(i, offset); });
         else if (MASKED) hide(masked);
         softmax.weigh(scores, outputs);

@@ -27,12 +27,14 @@ KERNEL(32 * TOKENS, 4) unite_lists(ARGUMENTS(SparseArgs)) {
             if (at < WINDOW) atomicAdd(users + at / 4, 1u << (at % 4 * 8 + warp_id()));
         }
         __syncthreads();
-        u32 used = 0;
-        UNROLL for (int i = 0; i < 4 * WORDS; i++) used |= (u32)((own[i / 4] >> i % 4 * 8 & 255) != 0) << i;
-        int total, place = count + block_sum_below(__popc(used), total);
-        for (; used; used &= used - 1) {
-            int i = __ffs(used) - 1, block = start + 4 * WORDS * thread_id() + i;
-            united[place++] = {slot_of(common.cache, last.sequence, 0, block * BLOCK), (u32)block << 8 | ((const u8*)own)[i]};
+        int used = 0, total;
+        UNROLL for (int i = 0; i < 4 * WORDS; i++) used += (own[i / 4] >> i % 4 * 8 & 255) != 0;
+        int place = count + shuffle(block_sum_below(used, total), 0);
+        // The warp goes through its threads' blocks again side by side, so that its stores are adjacent.
+        _Pragma("unroll 4") for (int turn = 0; turn < 4 * WORDS; turn++) {
+            u32 at = (4 * WORDS * warp_id() + turn) * 32 + lane_id(), bits = ((const u8*)users)[at], block = start + at, all = ballot(bits != 0);
+            if (bits) united[place + __popc(all & ((1u << lane_id()) - 1))] = {slot_of(common.cache, last.sequence, 0, block * BLOCK), block << 8 | bits};
+            place += __popc(all);
         }
         count += total;
     }
@@ -102,7 +104,7 @@ DEVICE void score_sixteen_keys(Scores& scores, const Queries& queries, const u16
     float sums[2][2][4] = {};  // four chains, since each product waits for the one before it
     UNROLL for (int step = 0; step < WIDTH / 16; step++) {
         u32 b[4];
-        load_tiles<false>(b, row + 16 * step + threadIdx.x / 8 % 2 * 8);
+        load_tiles<false>(b, row + threadIdx.x / 8 % 2 * 8 + 16 * step);
         UNROLL for (int eight = 0; eight < 2; eight++) multiply_tiles(sums[step % 2][eight], queries[step], b[2 * eight], b[2 * eight + 1]);
     }
     seen >>= threadIdx.x % 4 * 2;

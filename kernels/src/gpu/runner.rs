@@ -18,11 +18,8 @@ use crate::backend::{Adjustment, Backend, Chunk, Fill, Ledger, MAX_DECODE_ROWS, 
 use crate::network::Buffer;
 use crate::{Error, Result};
 
-/// The most values that the host holds for the card: 4,096 rows of Flash-Next's n-grams, or so few that tests need more.
+/// The most values that the host makes for one transfer: 4,096 rows of Flash-Next's n-grams, or so few that tests need several.
 const STAGED_VALUES: usize = if cfg!(test) { 1 << 14 } else { 10 << 20 };
-
-/// They go in this many runs, so that one crosses the link while the host makes the next.
-const STAGED_RUNS: usize = 4;
 
 pub struct Runner {
     driver: Arc<dyn Driver>,
@@ -153,18 +150,19 @@ impl Runner {
     /// No copy from the staging memory may be under way.
     fn send_rows(&mut self, buffer: Buffer, count: usize, fill: Fill, lane: Lane) -> Result<()> {
         let width = self.program.network.width(buffer);
-        let (rows, held_rows) = (self.program.written(buffer, false), self.staged_values / width);
-        let run_rows = held_rows.div_ceil(STAGED_RUNS);
-        for (index, first) in (0..count).step_by(run_rows).enumerate() {
-            let place = index % (held_rows / run_rows) * run_rows;
-            while place == 0 && first > 0 && !self.driver.is_idle(lane)? {}
-            // SAFETY: the staging memory holds these rows, and the last copy from them has ended.
-            let run = unsafe { self.staging.skip(place * width).on_host(run_rows.min(count - first) * width) };
+        let (rows, run_rows) = (self.program.written(buffer, false), self.staged_values / width);
+        for first in (0..count).step_by(run_rows) {
+            while first > 0 && !self.driver.is_idle(lane)? {}
+            // SAFETY: the staging memory holds `run_rows` rows, and the last copy from it has ended.
+            let run = unsafe { self.staging.on_host(run_rows.min(count - first) * width) };
             fill(first, run);
             // SAFETY: the ledger has checked that the buffer has these rows.
             unsafe { self.driver.send(lane, rows.skip(first).data.0, bytemuck::cast_slice(run))? };
+            if lane == Lane::Copy {
+                self.driver.order(Lane::Copy, Lane::Compute)?;
+            }
         }
-        if lane == Lane::Copy { self.driver.order(Lane::Copy, Lane::Compute) } else { Ok(()) }
+        Ok(())
     }
 
     fn begin_chunk(&mut self, chunk: &Chunk) -> Result<()> {

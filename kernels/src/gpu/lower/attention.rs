@@ -182,7 +182,7 @@ impl Lowering<'_> {
 
         let runs = match &op.indexer {
             None => vec![(0..self.rows, Selection::default())],
-            Some(indexer) => self.select(indexer, append.rope)?,
+            Some(indexer) => self.select(indexer, append.rope, self.masked_budgets(op))?,
         };
         for (rows, selection) in runs {
             let arguments =
@@ -190,6 +190,15 @@ impl Lowering<'_> {
             if !self.is_prompt() { self.attend_in_splits(op, arguments) } else { self.attend(op, arguments, rows) }?;
         }
         Ok(())
+    }
+
+    /// Up to this many budgets into a prompt, it is faster to multiply all keys and mask most than to gather the chosen.
+    fn masked_budgets(&self, op: &Attention) -> usize {
+        if self.program.tier == Tier::Matrix && self.sharing(op).is_some() { 2 } else { 4 }
+    }
+
+    fn sharing(&self, op: &Attention) -> Option<Sharing> {
+        Sharing::new(op, self.program.tier, self.program.limits.kv)
     }
 
     fn append(&mut self, op: &Attention) -> Result<AppendArgs> {
@@ -226,7 +235,7 @@ impl Lowering<'_> {
         let (width, group) = (op.head_width, op.heads / op.kv_heads);
         let (tiling, launch);
         if arguments.selection.blocks.0 != 0 {
-            if let Some(sharing) = Sharing::new(op, self.program.tier, self.program.limits.kv) {
+            if let Some(sharing) = self.sharing(op) {
                 return self.attend_to_unions(op, arguments, sharing);
             }
             tiling = Tiling::single(width);

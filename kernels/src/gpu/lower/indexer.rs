@@ -23,9 +23,6 @@ const HELD_SCORES: usize = 32;
 /// Scores that are held at once; longer contexts take fewer rows at a time.
 const MOST_SCORES: usize = 16 << 20;
 
-/// Up to this many budgets into a prompt, tokens that share all keys and mask most are faster than each gathering its own.
-const MASKED_BUDGETS: usize = 4;
-
 device_structs! {
     struct IndexerArgs {
         query: Rows,
@@ -67,8 +64,14 @@ impl Scores {
 }
 
 impl Lowering<'_> {
-    /// Runs of the step's rows, each with the form in which its selection is given.
-    pub(super) fn select(&mut self, op: &Indexer, rope: Rotation) -> Result<Vec<(Range<usize>, Selection)>> {
+    /// Runs of the step's rows, each with the form in which its selection is given. A prompt has masks for its
+    /// first `masked_budgets`, and lists after them.
+    pub(super) fn select(
+        &mut self,
+        op: &Indexer,
+        rope: Rotation,
+        masked_budgets: usize,
+    ) -> Result<Vec<(Range<usize>, Selection)>> {
         let (rows, context, &Indexer { heads, width, block_tokens, budget_blocks, .. }) =
             (self.rows, self.program.limits.context, op);
         // The first token that cannot see every block.
@@ -79,7 +82,7 @@ impl Lowering<'_> {
         let fits = width.is_multiple_of(32) && width <= 256 && heads <= 8;
         require(fits, || format!("at most 8 indexer heads, a multiple of 32 up to 256 wide, not {heads} of {width}"))?;
 
-        let end_of_masks = (MASKED_BUDGETS * budget_blocks * block_tokens).min(context);
+        let end_of_masks = (masked_budgets * budget_blocks * block_tokens).min(context);
         let form = Selection {
             mask_words: (end_of_masks / block_tokens / 32 + 1) as i32,
             budget: budget_blocks as i32,

@@ -17,7 +17,7 @@ family!(WARPGROUP_SPARSE_ATTENTION = "sparse_attention", ["platform_hopper.cuh",
     unite_lists(SparseArgs), sparse_attention(SparseArgs)
 });
 
-const STAGES: usize = 3;
+const STAGES: usize = 2;
 
 /// Of the kernel's `Ring`, beside its rows.
 const BOOKKEEPING_BYTES: usize = 2048;
@@ -55,7 +55,7 @@ impl Sharing {
         // Hopper's warps can give each other registers.
         let (family, tokens, copiers, room) = match (tier, kv) {
             (Tier::Warpgroup, KvType::F16) => (&WARPGROUP_SPARSE_ATTENTION, 8, 4, WHOLE_PROCESSOR_BYTES),
-            (Tier::Matrix, KvType::F16) => (&SPARSE_ATTENTION, 7, 1, tier.shared_bytes()),
+            (Tier::Matrix, KvType::F16) => (&SPARSE_ATTENTION, 6, 2, tier.shared_bytes()),
             _ => return None,
         };
         let block_bytes = STAGES * 2 * op.indexer.as_ref()?.block_tokens * (op.head_width + 8) * size_of::<u16>();
