@@ -56,7 +56,8 @@ pub fn plan(
         let mut best = planning.largest_chunk(tried, Planning::resident)?;
         if !room.holds(&best.1) && facts.has_experts && matches!(room, Room::Vram { .. }) {
             let chunk = wanted_chunk(settings, STREAMED_CHUNK).min(tried.context);
-            let cached = planning.largest_chunk(Limits { chunk, ..tried }, Planning::cached)?;
+            let spilling = planning.with_spilled_checkpoints(Limits { chunk, ..tried })?;
+            let cached = planning.largest_chunk(spilling, Planning::cached)?;
             best = if cached.1.total() < best.1.total() { cached } else { best };
         }
         if room.holds(&best.1) {
@@ -75,7 +76,7 @@ pub fn plan(
     }
     for (what, from, to) in [
         ("the chunk", wanted.chunk, limits.chunk),
-        ("the number of checkpoints", wanted.checkpoints, limits.checkpoints),
+        ("the number of checkpoints", wanted.checkpoints, tried.checkpoints),
         ("the context", wanted.context, limits.context),
     ] {
         if to < from {
@@ -101,10 +102,9 @@ pub fn plan(
         }
         _ => {}
     }
-    (limits, footprint) = match limits.offload {
-        None => planning.with_idle_room((limits, footprint))?,
-        Some(_) => planning.with_spilled_checkpoints((limits, footprint))?,
-    };
+    if limits.offload.is_none() {
+        (limits, footprint) = planning.with_idle_room((limits, footprint))?;
+    }
     if limits.chunk < wanted.chunk && footprint.cache.is_some_and(|cache| cache.pool_bytes < footprint.kv) {
         let int8 = if limits.kv == KvType::F16 { " or --kv int8" } else { "" };
         notes.push(format!(
@@ -200,17 +200,17 @@ impl Planning<'_> {
 
     /// VRAM serves experts better, so checkpoints go to the RAM that pinned experts leave: first those of `--cache-mib`,
     /// then the others.
-    fn with_spilled_checkpoints(&self, (limits, footprint): Candidate) -> Result<Candidate> {
+    fn with_spilled_checkpoints(&self, limits: Limits) -> Result<Limits> {
+        let (limits, footprint) = self.cached(limits)?;
         let (Room::Vram { ram, unified: false, .. }, Some(cache)) = (self.room, footprint.cache) else {
-            return Ok((limits, footprint));
+            return Ok(limits);
         };
         let spare = ram.saturating_sub(cache.host_bytes + footprint.spilled_kv + UNPINNED_RAM);
         let count = self.checkpoints_in(spare.min(self.settings.cache_mib << 20), (limits, footprint))?;
         let checkpoints = limits.checkpoints + count;
         let pinned = spare.min((self.settings.cache_mib << 20) + MOVED_CHECKPOINT_RAM);
         let spilled_checkpoints = self.checkpoints_in(pinned, (limits, footprint))?.min(checkpoints);
-        let roomy = self.cached(Limits { checkpoints, spilled_checkpoints, ..limits })?;
-        Ok(if self.room.holds(&roomy.1) { roomy } else { (limits, footprint) })
+        Ok(Limits { checkpoints, spilled_checkpoints, ..limits })
     }
 
     /// How many further checkpoints `bytes` hold; none for a caller that wished for none.

@@ -83,17 +83,17 @@ fn experts_that_fit_are_resident_and_others_get_all_that_is_left_as_a_cache() {
     let Plan { limits, .. } = planned_with(true, &[], card(80_000, Some(6000), 64_000)).unwrap();
     let offload = limits.offload.unwrap();
     assert_eq!((offload.pool_bytes, offload.pins), ((6000 - 400 - 2124) * MIB, true));
-    assert_eq!((limits.context, limits.chunk), (32_768, 16_384));
+    assert_eq!((limits.context, limits.chunk), (32_768, (6000 - 400 - 2124 - 600) * 8 / GRAIN_TOKENS * GRAIN_TOKENS));
     let chunk = |prefill| planned_with(true, &["--prefill", prefill], vram(5600)).map(|plan| plan.limits.chunk);
     assert_eq!((chunk("auto:3000").unwrap(), chunk("777").unwrap()), (3000, 777));
     let error = planned_with(true, &["--prefill=30000"], vram(5600)).unwrap_err().to_string();
-    assert!(error.contains("needs 6594 MiB") && error.contains("a smaller --prefill"), "{error}");
+    assert!(error.contains("needs 6394 MiB") && error.contains("a smaller --prefill"), "{error}");
 }
 
 #[test]
 fn a_kv_cache_that_crowds_the_experts_out_is_noted() {
     let notes = |mib| planned_with(true, &["--max-context=65536"], vram(mib)).unwrap().notes.concat();
-    assert!(notes(5000).contains("--kv-resident or --kv int8 is faster") && notes(9000).is_empty());
+    assert!(notes(4200).contains("--kv-resident or --kv int8 is faster") && notes(9000).is_empty());
 }
 
 #[test]
@@ -115,6 +115,16 @@ fn beside_an_expert_cache_checkpoints_move_to_spare_ram() {
     };
     assert_eq!([sizes(&[], 64_000), sizes(&["--cache-mib=0"], 64_000)], [(8 + 10, 100, 1800), (8, 100, 800)]);
     assert_eq!(sizes(&[], EXPERT_MIB + UNPINNED_RAM / MIB + 250), (8 + 2, 900, 200));
+}
+
+#[test]
+fn checkpoints_in_ram_cost_neither_chunk_nor_context() {
+    let sizes = |mib| {
+        let Plan { limits, notes, .. } = planned_with(true, &[], vram(mib)).unwrap();
+        assert!(!notes.concat().contains("checkpoints"), "{notes:?}");
+        (limits.chunk, limits.context)
+    };
+    assert_eq!([sizes(2724 + 512), sizes(2724 + 64)], [(4096, 32_768), (512, 32_768)]);
 }
 
 #[test]
