@@ -16,6 +16,8 @@ const LEAST_CONTEXT: usize = 2048;
 /// A GPU gains from large chunks; on a CPU they only push activations out of the caches.
 const GPU_CHUNK: usize = 8192;
 const CPU_CHUNK: usize = 512;
+/// Each expert is unpacked for a tile of tokens, so a chunk should give it so many. For that it may be twice as long.
+const TOKENS_FOR_AN_EXPERT: usize = 256;
 /// Every chunk pays for the absent experts' transfer, so there should be few.
 const STREAMED_CHUNK: usize = 32_768;
 const LEAST_CHUNK: usize = 512;
@@ -51,12 +53,14 @@ pub fn plan(
 ) -> Result<Plan> {
     let planning = Planning { settings, room, footprint_of: &footprint_of };
     let wanted = wanted_limits(settings, checkpoints, facts, room);
-    let mut tried = wanted;
+    let (mut tried, on_card) = (wanted, matches!(room, Room::Vram { .. }));
     let (mut limits, mut footprint) = loop {
-        let mut best = planning.largest_chunk(tried, Planning::resident)?;
-        if !room.holds(&best.1) && facts.has_experts && matches!(room, Room::Vram { .. }) {
-            let chunk = wanted_chunk(settings, STREAMED_CHUNK).min(tried.context);
-            let spilling = planning.with_spilled_checkpoints(Limits { chunk, ..tried })?;
+        let with_chunk = |usual: usize| Limits { chunk: wanted_chunk(settings, usual).min(tried.context), ..tried };
+        let is_sparse = on_card && facts.sparsity * TOKENS_FOR_AN_EXPERT > GPU_CHUNK;
+        let mut best =
+            planning.largest_chunk(if is_sparse { with_chunk(2 * GPU_CHUNK) } else { tried }, Planning::resident)?;
+        if !room.holds(&best.1) && facts.has_experts && on_card {
+            let spilling = planning.with_spilled_checkpoints(with_chunk(STREAMED_CHUNK))?;
             let cached = planning.largest_chunk(spilling, Planning::cached)?;
             best = if cached.1.total() < best.1.total() { cached } else { best };
         }

@@ -12,6 +12,8 @@ pub struct Facts {
     /// It has state outside the KV pages, so a sequence can go back only to a checkpoint.
     pub recurrent: bool,
     pub has_experts: bool,
+    /// A token takes about one expert in so many; 0 without experts.
+    pub sparsity: usize,
     /// One was loaded with it.
     pub has_draft_block: bool,
     /// Without the n-gram table and draft blocks.
@@ -32,6 +34,7 @@ impl Facts {
             recurrent: config.ngram.is_some()
                 || config.layers.iter().any(|layer| !matches!(layer, Layer::Attention(None))),
             has_experts: config.experts.is_some(),
+            sparsity: config.experts.map_or(0, |experts| experts.count / experts.chosen),
             ..Facts::default()
         };
         for (name, tensor) in weights.tensors().filter(|(name, _)| layer_of(name) < Some(config.layers.len())) {

@@ -7,8 +7,9 @@ const EXPERT_MIB: usize = 30_000;
 
 /// 1,000 MiB of dense weights, 8 MiB a page, 100 MiB a state slot, and 1 MiB for 8 tokens of a chunk.
 /// With a cache, the landing zone takes 600 MiB.
-fn planned_with(has_experts: bool, flags: &[&str], room: Room) -> Result<Plan> {
-    let facts = Facts { trained_context: 65_536, recurrent: true, has_experts, ..Facts::default() };
+fn planned_for(sparsity: usize, flags: &[&str], room: Room) -> Result<Plan> {
+    let has_experts = sparsity > 0;
+    let facts = Facts { trained_context: 65_536, recurrent: true, has_experts, sparsity, ..Facts::default() };
     plan(&Settings::parse(flags).unwrap(), 8, &facts, room, |limits| {
         let spilled_kv = limits.spilled_pages() * 8 * MIB;
         let spilled_state = limits.spilled_checkpoints * 100 * MIB;
@@ -30,6 +31,10 @@ fn planned_with(has_experts: bool, flags: &[&str], room: Room) -> Result<Plan> {
             CacheFootprint { pool_bytes, least_pool_bytes: scratch + 600 * MIB, host_bytes, ..Default::default() };
         Ok(Footprint { weights, kv, state, scratch: 0, spilled_kv, spilled_state, cache: Some(cache) })
     })
+}
+
+fn planned_with(has_experts: bool, flags: &[&str], room: Room) -> Result<Plan> {
+    planned_for(if has_experts { 51 } else { 0 }, flags, room)
 }
 
 fn planned(flags: &[&str], room: Room) -> Result<Plan> {
@@ -88,6 +93,16 @@ fn experts_that_fit_are_resident_and_others_get_all_that_is_left_as_a_cache() {
     assert_eq!((chunk("auto:3000").unwrap(), chunk("777").unwrap()), (3000, 777));
     let error = planned_with(true, &["--prefill=30000"], vram(5600)).unwrap_err().to_string();
     assert!(error.contains("needs 6394 MiB") && error.contains("a smaller --prefill"), "{error}");
+}
+
+#[test]
+fn resident_experts_that_few_tokens_choose_get_a_longer_chunk_on_a_card() {
+    let chunk = |sparsity, flags, room| planned_for(sparsity, flags, room).unwrap().limits.chunk;
+    assert_eq!([32, 51].map(|sparsity| chunk(sparsity, &[], vram(40_000))), [8192, 16_384]);
+    assert_eq!(
+        [chunk(51, &["--prefill=auto:6144"], vram(40_000)), chunk(51, &[], Room::Ram(40_000 * MIB))],
+        [6144, 512]
+    );
 }
 
 #[test]
