@@ -53,14 +53,12 @@ pub fn plan(
 ) -> Result<Plan> {
     let planning = Planning { settings, room, footprint_of: &footprint_of };
     let wanted = wanted_limits(settings, checkpoints, facts, room);
-    let (mut tried, on_card) = (wanted, matches!(room, Room::Vram { .. }));
+    let mut tried = wanted;
     let (mut limits, mut footprint) = loop {
-        let with_chunk = |usual: usize| Limits { chunk: wanted_chunk(settings, usual).min(tried.context), ..tried };
-        let is_sparse = on_card && facts.sparsity * TOKENS_FOR_AN_EXPERT > GPU_CHUNK;
-        let mut best =
-            planning.largest_chunk(if is_sparse { with_chunk(2 * GPU_CHUNK) } else { tried }, Planning::resident)?;
-        if !room.holds(&best.1) && facts.has_experts && on_card {
-            let spilling = planning.with_spilled_checkpoints(with_chunk(STREAMED_CHUNK))?;
+        let mut best = planning.largest_chunk(tried, Planning::resident)?;
+        if !room.holds(&best.1) && facts.has_experts && matches!(room, Room::Vram { .. }) {
+            let chunk = wanted_chunk(settings, STREAMED_CHUNK).min(tried.context);
+            let spilling = planning.with_spilled_checkpoints(Limits { chunk, ..tried })?;
             let cached = planning.largest_chunk(spilling, Planning::cached)?;
             best = if cached.1.total() < best.1.total() { cached } else { best };
         }
@@ -235,9 +233,14 @@ fn wanted_chunk(settings: &Settings, usual: usize) -> usize {
 }
 
 fn wanted_limits(settings: &Settings, checkpoints: usize, facts: &Facts, room: Room) -> Limits {
+    let usual_chunk = match room {
+        Room::Ram(_) => CPU_CHUNK,
+        _ if facts.sparsity * TOKENS_FOR_AN_EXPERT > GPU_CHUNK => 2 * GPU_CHUNK,
+        _ => GPU_CHUNK,
+    };
     let limits = Limits {
         context: 0,
-        chunk: wanted_chunk(settings, if let Room::Ram(_) = room { CPU_CHUNK } else { GPU_CHUNK }),
+        chunk: wanted_chunk(settings, usual_chunk),
         sequences: settings.batch,
         checkpoints: if facts.recurrent { checkpoints } else { 0 },
         pages: 0,

@@ -30,7 +30,8 @@ impl ExpertWorkers {
         Ok(ExpertWorkers { pool, input: Activations::default(), hidden: Hidden::default() })
     }
 
-    /// Each token's row of `results` becomes the weighted sum of its experts in `work`, which is grouped by expert.
+    /// Each token's row of `results` becomes the weighted sum of its experts in `work`, which is grouped by expert
+    /// and not empty.
     pub fn run(
         &mut self,
         stacks: &Gated<Stack>,
@@ -39,9 +40,6 @@ impl ExpertWorkers {
         work: &[Assignment],
         results: &mut [f32],
     ) {
-        if work.is_empty() {
-            return results.fill(0.0);
-        }
         self.input.fill(&mut self.pool, inputs, stacks.gate.columns, norm, &[stacks.gate.format, stacks.up.format]);
         let (tokens, shares): (Vec<_>, Vec<_>) = work.iter().map(|work| (work.token, work.weight)).unzip();
         let mut end = 0;

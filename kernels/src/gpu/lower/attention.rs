@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::sparse_attention::Sharing;
+use super::sparse_attention::UnionTiling;
 use super::tiles::OPERAND_ALIGNMENT;
 use super::{Launch, Lowering};
 use crate::Result;
@@ -194,11 +194,11 @@ impl Lowering<'_> {
 
     /// Up to this many budgets into a prompt, it is faster to multiply all keys and mask most than to gather the chosen.
     fn masked_budgets(&self, op: &Attention) -> usize {
-        if self.program.tier == Tier::Matrix && self.sharing(op).is_some() { 2 } else { 4 }
+        if self.program.tier == Tier::Matrix && self.union_tiling(op).is_some() { 2 } else { 4 }
     }
 
-    fn sharing(&self, op: &Attention) -> Option<Sharing> {
-        Sharing::new(op, self.program.tier, self.program.limits.kv)
+    fn union_tiling(&self, op: &Attention) -> Option<UnionTiling> {
+        UnionTiling::new(op, self.program.tier, self.program.limits.kv)
     }
 
     fn append(&mut self, op: &Attention) -> Result<AppendArgs> {
@@ -235,8 +235,8 @@ impl Lowering<'_> {
         let (width, group) = (op.head_width, op.heads / op.kv_heads);
         let (tiling, launch);
         if arguments.selection.blocks.0 != 0 {
-            if let Some(sharing) = self.sharing(op) {
-                return self.attend_to_unions(op, arguments, sharing);
+            if let Some(tiling) = self.union_tiling(op) {
+                return self.attend_to_unions(op, arguments, tiling);
             }
             tiling = Tiling::single(width);
             launch = tiling.launch([1, op.kv_heads * group.div_ceil(tiling.queries()), rows.len()], width);

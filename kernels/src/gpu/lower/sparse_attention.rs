@@ -40,7 +40,7 @@ device_structs! {
 }
 
 /// How a processor is filled.
-pub struct Sharing {
+pub struct UnionTiling {
     family: &'static Family,
     /// Each has a warp. With heads of 256, its queries and outputs take nearly all the registers that one can have.
     tokens: usize,
@@ -49,9 +49,9 @@ pub struct Sharing {
     shared_bytes: usize,
 }
 
-impl Sharing {
+impl UnionTiling {
     /// `None` without asynchronous copies of keys, or if a stage would hold under a block for each token.
-    pub fn new(op: &Attention, tier: Tier, kv: KvType) -> Option<Sharing> {
+    pub fn new(op: &Attention, tier: Tier, kv: KvType) -> Option<UnionTiling> {
         // Hopper's warps can give each other registers.
         let (family, tokens, copiers, room) = match (tier, kv) {
             (Tier::Warpgroup, KvType::F16) => (&WARPGROUP_SPARSE_ATTENTION, 8, 4, WHOLE_PROCESSOR_BYTES),
@@ -61,7 +61,7 @@ impl Sharing {
         let block_bytes = STAGES * 2 * op.indexer.as_ref()?.block_tokens * (op.head_width + 8) * size_of::<u16>();
         let stage_blocks = ((room - BOOKKEEPING_BYTES) / block_bytes).min(32);
         let shared_bytes = stage_blocks * block_bytes + BOOKKEEPING_BYTES;
-        (stage_blocks >= tokens).then_some(Sharing { family, tokens, copiers, stage_blocks, shared_bytes })
+        (stage_blocks >= tokens).then_some(UnionTiling { family, tokens, copiers, stage_blocks, shared_bytes })
     }
 }
 
@@ -70,9 +70,9 @@ impl Lowering<'_> {
         &mut self,
         op: &Attention,
         attention: AttentionArgs,
-        sharing: Sharing,
+        tiling: UnionTiling,
     ) -> Result<()> {
-        let Sharing { family, tokens, copiers, stage_blocks, shared_bytes } = sharing;
+        let UnionTiling { family, tokens, copiers, stage_blocks, shared_bytes } = tiling;
         let runs = ((attention.end_row - attention.first_row) as usize).div_ceil(tokens);
         let most_united = tokens * (attention.selection.budget as usize + 1);
         let (united, counts) = (self.scratch(runs * most_united), self.scratch(runs));
