@@ -172,7 +172,7 @@ impl Model {
         self.ngram_table.as_ref().context("the model has no n-gram table")?.evict()
     }
 
-    /// Gives a step what [`Backend::fill`] takes for its rows' n-gram embeddings. The histories move only if it succeeds.
+    /// Gives a step what [`Backend::fill`] takes for its tokens' n-gram rows. The histories move only if it succeeds.
     fn with_ngrams<T>(
         &mut self,
         rows: &[Row],
@@ -180,21 +180,22 @@ impl Model {
         step: impl FnOnce(&mut dyn Backend, Option<(Buffer, usize, Fill)>) -> strata_kernels::Result<T>,
     ) -> Result<T> {
         let Some(table) = &mut self.ngram_table else { return Ok(step(&mut *self.backend, None)?) };
-        let (mut histories, mut windows) = (self.histories.clone(), Vec::new());
         for row in rows {
             ensure!(row.sequence < self.plan.limits.sequences, "there is no sequence {}", row.sequence);
-            histories[row.sequence].push(row.position, row.token);
-            windows.push(histories[row.sequence]);
         }
-        let (buffer, width) = (table.buffer, table.embedding_width());
-        let mut fill = |first: usize, embeddings: &mut [f32]| {
-            let end = first + embeddings.len() / width;
-            table.look_up(&windows[first..end], embeddings);
-            if end == windows.len() && !next.is_empty() {
-                table.read_ahead(windows[end - 1], next);
+        let (mut histories, buffer, width) = (self.histories.clone(), table.buffer, table.width());
+        let mut fill = |first: usize, packed: &mut [f32]| {
+            let (end, mut windows) = (first + packed.len() / width, Vec::with_capacity(packed.len() / width));
+            for row in &rows[first..end] {
+                histories[row.sequence].push(row.position, row.token);
+                windows.push(histories[row.sequence]);
+            }
+            table.look_up(&windows, packed);
+            if end == rows.len() && !next.is_empty() {
+                table.read_ahead(histories[rows[end - 1].sequence], next);
             }
         };
-        let result = step(&mut *self.backend, Some((buffer, windows.len() * width, &mut fill)))?;
+        let result = step(&mut *self.backend, Some((buffer, rows.len() * width, &mut fill)))?;
         self.histories = histories;
         Ok(result)
     }

@@ -7,7 +7,7 @@ use anyhow::Result;
 use rayon::prelude::*;
 use strata_kernels::backend::MAX_DECODE_ROWS;
 use strata_kernels::cpu::prefetch;
-use strata_kernels::network::Buffer;
+use strata_kernels::network::{Buffer, Unpack};
 
 use crate::weights::config::{MAX_NGRAM, NgramConfig};
 use crate::weights::mapping::{Hint, Mapping};
@@ -67,7 +67,7 @@ impl History {
 }
 
 pub struct NgramTable {
-    /// Where the network expects a step's embeddings.
+    /// Where the network expects a step's rows, as the file has them.
     pub buffer: Buffer,
     /// Spent in all lookups so far.
     pub time: Duration,
@@ -98,22 +98,20 @@ impl NgramTable {
         self.reader.table.pieces().try_for_each(|piece| evict(piece))
     }
 
-    pub fn embedding_width(&self) -> usize {
-        self.reader.config.embedding_width()
+    /// Of [`NgramTable::buffer`].
+    pub fn width(&self) -> usize {
+        self.reader.packed_width()
     }
 
-    /// Writes one embedding for the newest token of each history.
-    pub fn look_up(&mut self, histories: &[History], embeddings: &mut [f32]) {
+    /// Writes the rows of the newest token of each history.
+    pub fn look_up(&mut self, histories: &[History], packed: &mut [f32]) {
         let start = Instant::now();
-        let (reader, width) = (&self.reader, self.embedding_width());
+        let (reader, width) = (&self.reader, self.width());
         self.cold = if histories.len() <= TOKENS_IN_FLIGHT {
-            reader.read(histories, embeddings, self.cold)
+            reader.read(histories, packed, self.cold)
         } else {
-            let batches =
-                histories.par_chunks(TOKENS_IN_FLIGHT).zip(embeddings.par_chunks_mut(TOKENS_IN_FLIGHT * width));
-            batches
-                .map(|(histories, embeddings)| reader.read(histories, embeddings, false))
-                .reduce(|| false, |a, b| a || b)
+            let batches = histories.par_chunks(TOKENS_IN_FLIGHT).zip(packed.par_chunks_mut(TOKENS_IN_FLIGHT * width));
+            batches.map(|(histories, packed)| reader.read(histories, packed, false)).reduce(|| false, |a, b| a || b)
         };
         self.time += start.elapsed();
     }
@@ -128,6 +126,10 @@ impl NgramTable {
 }
 
 impl Reader {
+    fn packed_width(&self) -> usize {
+        Unpack::packed_width(self.table.format, self.config.embedding_width())
+    }
+
     fn file_of(&self, bytes: &[u8]) -> Option<&Arc<Mapping>> {
         self.files.iter().find(|file| file.holds(bytes))
     }
@@ -151,10 +153,12 @@ impl Reader {
         (rows, waited)
     }
 
-    fn read(&self, histories: &[History], embeddings: &mut [f32], asks_ahead: bool) -> bool {
+    fn read(&self, histories: &[History], packed: &mut [f32], asks_ahead: bool) -> bool {
         let (rows, waited) = self.fetch(histories, asks_ahead);
-        let outputs = embeddings.chunks_exact_mut(self.config.row_width);
-        rows.iter().zip(outputs).for_each(|(row, output)| self.table.format.decode(row, output));
+        for (rows, packed) in rows.chunks(self.config.heads.len()).zip(packed.chunks_exact_mut(self.packed_width())) {
+            let places = bytemuck::cast_slice_mut(packed).chunks_exact_mut(rows[0].len());
+            rows.iter().zip(places).for_each(|(row, place)| place.copy_from_slice(row));
+        }
         waited
     }
 }

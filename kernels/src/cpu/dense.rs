@@ -2,10 +2,11 @@
 
 use super::products::{Target, Weights, multiply};
 use super::step::Step;
-use crate::network::{Embed, Project};
+use crate::network::{Embed, Project, Unpack};
+
+const TASK_ROWS: usize = 8;
 
 pub(super) fn embed(op: &Embed, step: &mut Step) {
-    const TASK_ROWS: usize = 8;
     let (width, rows) = (step.buffers.width(op.output), step.rows);
     let [output] = step.buffers.get_mut([op.output]);
     step.pool.for_chunks(output, TASK_ROWS * width, |task, output, _| {
@@ -14,6 +15,17 @@ pub(super) fn embed(op: &Embed, step: &mut Step) {
             op.table.format.decode(op.table.row(row.token as usize), first);
             first.iter_mut().for_each(|value| *value *= op.scale);
             copies.chunks_exact_mut(first.len()).for_each(|copy| copy.copy_from_slice(first));
+        }
+    });
+}
+
+pub(super) fn unpack(op: &Unpack, step: &mut Step) {
+    let (packed_width, width) = (step.buffers.width(op.packed), step.buffers.width(op.output));
+    let [packed, output] = step.buffers.get_mut([op.packed, op.output]);
+    step.pool.for_chunks(output, TASK_ROWS * width, |task, output, _| {
+        let rows = packed.chunks_exact(packed_width).skip(task * TASK_ROWS);
+        for (output, packed) in output.chunks_exact_mut(width).zip(rows) {
+            op.format.decode(&bytemuck::cast_slice(packed)[..op.format.row_bytes(width)], output);
         }
     });
 }

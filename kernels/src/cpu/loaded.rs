@@ -144,6 +144,7 @@ impl Loaded {
 fn run(op: &Op, state: &mut State, step: &mut Step, workspace: &mut Workspace) {
     match (op, state) {
         (Op::Embed(op), _) => dense::embed(op, step),
+        (Op::Unpack(op), _) => dense::unpack(op, step),
         (Op::Project(op), _) => dense::project(op, step),
         (Op::FeedForward(op), _) => experts::feed_forward(op, step, &mut workspace.experts),
         (Op::Experts(op), _) => experts::experts(op, step, &mut workspace.experts),

@@ -18,8 +18,8 @@ use crate::backend::{Adjustment, Backend, Chunk, Fill, Ledger, MAX_DECODE_ROWS, 
 use crate::network::Buffer;
 use crate::{Error, Result};
 
-/// The most values that the host makes for one transfer: 4,096 rows of Flash-Next's n-grams, or so few that tests need several.
-const STAGED_VALUES: usize = if cfg!(test) { 1 << 14 } else { 10 << 20 };
+/// The most values that the host makes for one transfer: Flash-Next's n-gram rows for 16K tokens, or so few that tests need several.
+const STAGED_VALUES: usize = if cfg!(test) { 1 << 14 } else { 6 << 20 };
 
 pub struct Runner {
     driver: Arc<dyn Driver>,

@@ -1,12 +1,14 @@
 //! The operations that models are made of. Shapes describe one token's row; `s` is the logistic function.
 
 use super::{Buffer, Matrix, Stack, Vector};
+use crate::quant::Format;
 
 /// `Attention`, `DeltaNet`, `Ngram` and `Join` each own state per sequence, which is empty at position 0.
 #[derive(Clone, Debug)]
 #[allow(clippy::large_enum_variant, reason = "a network has few, and they are never moved in a step")]
 pub enum Op {
     Embed(Embed),
+    Unpack(Unpack),
     Project(Project),
     Attention(Attention),
     FeedForward(FeedForward),
@@ -48,6 +50,22 @@ pub struct Embed {
     pub table: Matrix,
     pub scale: f32,
     pub output: Buffer,
+}
+
+/// Decodes the blocks that the host has left in `packed`, so that they cross a card's link as the file has them.
+#[derive(Clone, Debug)]
+pub struct Unpack {
+    /// Its values stand for four bytes each: see [`Unpack::packed_width`].
+    pub packed: Buffer,
+    pub format: Format,
+    pub output: Buffer,
+}
+
+impl Unpack {
+    /// A row's blocks, and padding: kernels read aligned pieces, and up to four bytes beyond the last block.
+    pub fn packed_width(format: Format, output_width: usize) -> usize {
+        (format.row_bytes(output_width) + 4).next_multiple_of(16) / size_of::<f32>()
+    }
 }
 
 /// Products that share an input.

@@ -48,6 +48,7 @@ impl Op {
     pub fn name(&self) -> &'static str {
         match self {
             Op::Embed(_) => "an embedding",
+            Op::Unpack(_) => "an unpacking",
             Op::Project(_) => "a projection",
             Op::Attention(_) => "attention",
             Op::FeedForward(_) => "a feed-forward block",
@@ -61,13 +62,14 @@ impl Op {
 
     /// Whether it looks at a row's token, position or sequence.
     pub fn needs_sequence(&self) -> bool {
-        !matches!(self, Op::Project(_) | Op::FeedForward(_) | Op::Experts(_) | Op::Mix(_))
+        !matches!(self, Op::Unpack(_) | Op::Project(_) | Op::FeedForward(_) | Op::Experts(_) | Op::Mix(_))
     }
 
     /// The buffers whose values the results depend on, with those that it adds to.
     pub fn reads(&self) -> Vec<Buffer> {
         match self {
             Op::Embed(_) => vec![],
+            Op::Unpack(op) => vec![op.packed],
             Op::Project(op) => {
                 [op.input.buffer].into_iter().chain(op.products.iter().flat_map(|(_, output)| output.reads())).collect()
             }
@@ -88,6 +90,7 @@ impl Op {
     pub fn writes(&self) -> Vec<Buffer> {
         match self {
             Op::Embed(op) => vec![op.output],
+            Op::Unpack(op) => vec![op.output],
             Op::Project(op) => op.products.iter().map(|(_, output)| output.buffer()).collect(),
             Op::Attention(op) => vec![op.output],
             Op::FeedForward(op) => vec![op.output.buffer()],
@@ -120,7 +123,7 @@ impl Op {
             }
             Op::Mix(op) => op.inject.iter().map(|(matrix, _)| matrix).chain([&op.down, &op.up]).collect(),
             Op::Join(op) => vec![&op.matrix],
-            Op::Attention(_) | Op::DeltaNet(_) | Op::Ngram(_) => vec![],
+            Op::Unpack(_) | Op::Attention(_) | Op::DeltaNet(_) | Op::Ngram(_) => vec![],
         };
         matrices.into_iter().map(|matrix| &matrix.bytes).chain(stacks).collect()
     }

@@ -80,6 +80,12 @@ impl Network {
                 require!(width.is_multiple_of(columns), "rows of {columns} values cannot fill an output of {width}");
                 Ok(())
             }
+            &Op::Unpack(Unpack { packed, format, output }) => {
+                let shape = [1, self.width(output)];
+                matrix_bytes("the output", format, shape, shape)?;
+                self.buffer("the packed input", packed, &[Unpack::packed_width(format, shape[1])])?;
+                distinct(&[packed, output])
+            }
             Op::Project(Project { input, products }) => {
                 require!(!products.is_empty(), "it has no product");
                 let width = self.input(input)?;

@@ -21,6 +21,13 @@ pub fn embed(op: &Embed, buffers: &mut Buffers, rows: Range<usize>, tokens: &[Ro
 /// Any operation that may stand in the head.
 pub fn run(op: &Op, buffers: &mut Buffers, rows: Range<usize>, math: Math) {
     match op {
+        Op::Unpack(op) => {
+            let mut output = Rows::zeros(rows.len(), buffers.width(op.output));
+            for (output, packed) in output.iter_mut().zip(buffers.get(op.packed, rows.clone()).iter()) {
+                op.format.decode(&bytemuck::cast_slice(packed)[..op.format.row_bytes(output.len())], output);
+            }
+            buffers.set(op.output, rows.start, &output);
+        }
         Op::Project(op) => {
             let input = buffers.input(&op.input, rows.clone());
             for (matrix, output) in &op.products {

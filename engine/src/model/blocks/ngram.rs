@@ -1,7 +1,7 @@
 //! The n-gram embedding: rows that the host looks up, gated into the residual streams.
 
 use anyhow::{Result, ensure};
-use strata_kernels::network::{Convolution, Input, Ngram, Op, Project};
+use strata_kernels::network::{Convolution, Input, Ngram, Op, Project, Unpack};
 
 use crate::model::builder::Builder;
 use crate::model::ngram_table::NgramTable;
@@ -20,7 +20,8 @@ impl Builder<'_> {
         );
 
         let (width, wide) = (self.config.width, self.config.residual_width());
-        let embedding = self.buffer("n-gram rows", config.embedding_width());
+        let (format, embedding) = (table.format, self.buffer("n-gram embedding", config.embedding_width()));
+        let packed = self.buffer("n-gram rows", Unpack::packed_width(format, config.embedding_width()));
         let key = self.matrix("ple_key", wide, config.embedding_width())?;
         let value = self.matrix("ple_value", width, config.embedding_width())?;
         let mut products = Vec::new();
@@ -39,8 +40,9 @@ impl Builder<'_> {
                 dilation: config.multipliers.len(),
             },
         };
+        self.push(Op::Unpack(Unpack { packed, format, output: embedding }));
         self.push(Op::Project(Project { input: Input { buffer: embedding, norm: None }, products }));
         self.push(Op::Ngram(ngram));
-        Ok(NgramTable::new(self.weights, table.clone(), config.clone(), embedding))
+        Ok(NgramTable::new(self.weights, table.clone(), config.clone(), packed))
     }
 }

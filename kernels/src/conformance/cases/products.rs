@@ -6,12 +6,13 @@ use crate::conformance::builder::{Builder, Sink, VOCABULARY};
 use crate::conformance::script::Script;
 use crate::conformance::tolerance;
 use crate::conformance::trial::{Rerun, Trial};
-use crate::network::{Embed, FeedForward, Input, Op, Output, Project};
+use crate::network::{Embed, FeedForward, Input, Op, Output, Project, Unpack};
 use crate::quant::Format;
 
 pub fn add(cases: &mut Cases) {
     for &format in Format::ALL {
         cases.add(format!("embed/{format}"), move |builder| embed(builder, format));
+        cases.add(format!("embed/packed/{format}"), move |builder| unpack(builder, format));
     }
     for &format in Format::ALL {
         let mut add = |name: &str, shapes: Vec<[usize; 2]>, script: Script| {
@@ -73,6 +74,17 @@ fn embed(mut builder: Builder, format: Format) -> Trial {
         Op::Embed(Embed { output: builder.result(copies * table.columns), table, scale })
     });
     builder.trial(ops.into(), Script::new().prompt(0, &[1, 67]).decodes(), tolerance::EXACT)
+}
+
+fn unpack(mut builder: Builder, format: Format) -> Trial {
+    let (width, mut rng) = (5 * format.block_values().max(32), builder.rng.fork());
+    let packed = builder.fed(Unpack::packed_width(format, width));
+    let op = Op::Unpack(Unpack { packed, format, output: builder.result(width) });
+    let mut trial = builder.trial(vec![op], Script::new().prompt(0, &[1, 67]).decodes(), tolerance::EXACT);
+    trial.edit(packed, |_, _, row| {
+        format.fill_random(&mut bytemuck::cast_slice_mut(row)[..format.row_bytes(width)], 1.0, rng.u64(..));
+    });
+    trial
 }
 
 /// A product of each shape; every second one has a norm.

@@ -6,10 +6,9 @@ use super::program::{Weights, format_bits};
 use super::{Launch, Lifetime, Lowering};
 use crate::Result;
 use crate::gpu::Tier;
-use crate::gpu::abi::{Ptr, Rows, Sink, StepRow, device_structs, family};
-use crate::network::{Embed, Experts, FeedForward, Gated, Matrix, Project};
+use crate::gpu::abi::{Ptr, Rows, Sink, device_structs, family};
+use crate::network::{Experts, FeedForward, Gated, Matrix, Project};
 
-family!(EMBED = "embed", ["formats.cuh"], { embed(EmbedArgs) });
 family!(
     GEMV_GATE_UP = "gemv_gate_up",
     ["formats.cuh", "known_formats.cuh", "routing.cuh", "gemv_inputs.cuh", "gemv.cuh"],
@@ -20,14 +19,6 @@ family!(GEMV_DOWN = "gemv_down", ["formats.cuh", "known_formats.cuh", "routing.c
 });
 
 device_structs! {
-    struct EmbedArgs {
-        table: Ptr<u8>,
-        steps: Ptr<StepRow>,
-        output: Rows,
-        columns: i32,
-        scale: f32,
-    }
-
     struct ExpertsGateUpArgs {
         source: Source,
         /// Of each expert's gate, then of its up matrix.
@@ -67,15 +58,6 @@ const MOST_DOWN_ROWS: usize = 128;
 const PADDING: usize = 32;
 
 impl Lowering<'_> {
-    /// Serves prompts too.
-    pub(super) fn embed(&mut self, op: &Embed) -> Result<()> {
-        let table = self.program.matrix(&op.table);
-        let (steps, output) = (self.program.steps(), self.program.written(op.output, false));
-        let arguments =
-            EmbedArgs { table: table.address, steps, output, columns: table.columns as i32, scale: op.scale };
-        self.launch((&EMBED, "embed"), &[("FORMAT", table.format as usize)], Launch::new([self.rows], 128), &arguments)
-    }
-
     pub(super) fn project_decode(&mut self, op: &Project) -> Result<()> {
         let source = self.source(&op.input);
         let products: Vec<_> = op

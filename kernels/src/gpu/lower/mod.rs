@@ -4,6 +4,7 @@ mod attention;
 mod bands;
 mod decode;
 mod delta;
+mod embed;
 mod experts;
 mod gemm;
 mod gemv;
@@ -40,12 +41,12 @@ pub static FAMILIES: [&Family; 28] = [
     &bands::GEMM_BANDS,
     &bands::MIX_BANDS,
     &bands::UNPACK_BANDS,
-    &decode::EMBED,
     &decode::GEMV_DOWN,
     &decode::GEMV_GATE_UP,
     &delta::DELTA_CHUNKS,
     &delta::DELTA_SCAN,
     &delta::DELTA_STEP,
+    &embed::EMBED,
     &experts::GROUPING,
     &gemm::GEMM_MATRIX,
     &gemm::GEMM_PORTABLE,
@@ -156,6 +157,7 @@ impl Lowering<'_> {
         }
         match op {
             Op::Embed(op) => self.embed(op),
+            Op::Unpack(op) => self.unpack(op),
             Op::Project(op) if prompt => self.project_prompt(op),
             Op::Project(op) => self.project_decode(op),
             Op::FeedForward(op) if prompt => self.feed_forward_prompt(op),

@@ -82,7 +82,7 @@ fn dense_formats(op: &Op) -> Vec<Format> {
             op.inject.iter().map(|(matrix, _)| matrix).chain([&op.down]).map(format).collect()
         }
         Op::Join(op) => vec![op.matrix.format],
-        Op::Embed(_) | Op::Attention(_) | Op::DeltaNet(_) | Op::Ngram(_) => Vec::new(),
+        Op::Embed(_) | Op::Unpack(_) | Op::Attention(_) | Op::DeltaNet(_) | Op::Ngram(_) => Vec::new(),
     }
 }
 

@@ -26,6 +26,7 @@ fn complaints_name_the_operation_and_the_shapes() {
     refused!("embed/Q8_0", Embed, |op| op.table.format = Format::Q4_K, "rows of 96 Q4_K values, not a multiple of 256");
     refused!("embed/Q8_0", Embed, |op| op.table.rows = usize::MAX, "the table has 3264 bytes");
     refused!("embed/Q8_0", Embed, |op| op.output = Buffer(99), "buffer 99 is used");
+    refused!("embed/packed/Q8_0", Unpack, |op| op.format = Format::Q4_0, "44 values in the packed input are not [24]");
     refused!(
         "feed_forward/Q8_0",
         FeedForward,
