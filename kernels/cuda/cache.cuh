@@ -5,8 +5,10 @@ DEVICE int page_of(const Pages& pages, int sequence, int position) {
 }
 
 // A position's row among a layer's keys or values.
+DEVICE u32 slot_in(const Cache& cache, int page, int kv_head, int position) { return (page * cache.kv_heads + kv_head) * PAGE_TOKENS + position % PAGE_TOKENS; }
+
 DEVICE u32 slot_of(const Cache& cache, int sequence, int kv_head, int position) {
-    return (page_of(cache.pages, sequence, position) * cache.kv_heads + kv_head) * PAGE_TOKENS + position % PAGE_TOKENS;
+    return slot_in(cache, page_of(cache.pages, sequence, position), kv_head, position);
 }
 
 // Where a slot's keys or values, and their scales, are counted from.
@@ -24,6 +26,13 @@ DEVICE int visible_keys(const Selection& selection, int position) {
     return min((position + 1) / selection.block_tokens, selection.budget) * selection.block_tokens + (position + 1) % selection.block_tokens;
 }
 
+DEVICE float angle_of(const Rotation& rope, int position, int pair) {
+    float angle = __fmul_rn(position, rope.frequencies[pair]);
+    // Two terms of 2 pi bring an angle of any position into the range where the fast sine is accurate.
+    float turns = rintf(angle * 0.159154943f);
+    return fmaf(turns, 1.74845553e-7f, fmaf(turns, -6.28318548f, angle));
+}
+
 // Norms and turns the heads of one position with a whole warp. Lane l has values l, l + 32 and so on.
 // It can be made before their values exist.
 template <int VALUES> struct HeadMap {
@@ -38,10 +47,7 @@ template <int VALUES> struct HeadMap {
         UNROLL for (int turn = 0; turn < TURNS; turn++) {
             int index = 32 * turn + lane_id(), partner = partner_of(index);
             if (index >= 2 * rope.pairs) break;
-            float angle = __fmul_rn(position, rope.frequencies[rope.neighbours ? index / 2 : min(index, partner)]);
-            // Two terms of 2 pi bring an angle of any position into the range where the fast sine is accurate.
-            float turns = rintf(angle * 0.159154943f);
-            angle = fmaf(turns, 1.74845553e-7f, fmaf(turns, -6.28318548f, angle));
+            float angle = angle_of(rope, position, rope.neighbours ? index / 2 : min(index, partner));
             own[turn] *= rope.magnitude * __cosf(angle);
             others[turn] = (partner < index ? rope.magnitude : -rope.magnitude) * weight(partner) * __sinf(angle);
         }

@@ -3,7 +3,8 @@
 // Resident blocks take tiles of 128 tokens and up to 16 bands, through a ring of steps in shared memory. Two warpgroups
 // multiply 64 tokens each. Of the third, two warps copy tokens, one weights, and one hands what has landed to the matrix
 // units. A narrow tile's step lasts only as long as about a hundred of one warp's instructions, so their loops are kept short.
-// Constants: PARTS, the bands in a row that make the same outputs: 1, or 2 for a gate and up.
+// Constants: PARTS, the bands in a row that make the same outputs: 1, or 2 for a gate and up. Unless HEAD_BANDS is
+// 0, the first three products are queries, keys and values, and it appends them: see banded_heads.cuh.
 
 constexpr int TEAM = 128, THREADS = 3 * TEAM, COPIERS = 64;
 constexpr int TOKENS = 128, MOST_BANDS = 16, STEP = 64, MOST_STAGES = 8;
@@ -127,11 +128,13 @@ DEVICE float4 rounded_if(bool rounds, float4 sums) { return rounds ? from_halves
 // What a tile's results need besides the sums. It is fetched before they are made.
 struct Factors {
     float scales[2];
+    int positions[2], pages[2];
 
-    DEVICE Factors(const BandsArgs& args, const Tile& tile) {
+    DEVICE Factors(const BandsArgs& args, const Tile& tile, const StepRow& first) {
         UNROLL for (int second = 0; second < 2; second++) {
             int token = min(token_of(tile, second), args.tokens - 1);
             scales[second] = args.input_scale * (args.row_scales ? args.row_scales[token] : 1.0f);
+            if (HEAD_BANDS) positions[second] = first.position + token, pages[second] = page_of(args.append.cache.pages, first.sequence, positions[second]);
         }
     }
 };
@@ -162,12 +165,45 @@ DEVICE bool store_usual(const BandsProduct& product, const BandsArgs& args, cons
     return true;
 }
 
+// Gives a bit for each of the tile's bands that it has stored. A query's gate is not among them.
+template <int BANDS> DEVICE u32 append_heads(const BandsArgs& args, const Tile& tile, const Factors& factors, const Sums& sums) {
+    u32 stored = 0;
+    if constexpr (BANDS > 0) {
+        const AppendArgs& append = args.append;
+        const Cache& cache = append.cache;
+        int query_runs = args.products[0].end_band / BANDS, gated = query_runs > append.heads;
+        UNROLL for (int second = 0; second < 2; second++) {
+            int token = token_of(tile, second);
+            BandedHeads<BANDS, TURNED_BANDS, NEIGHBOURS> heads(append.rope, factors.positions[second]);
+            UNROLL for (int first = 0; first + BANDS <= MOST_BANDS; first += BANDS) {
+                int index = (tile.first_band + first) / BANDS, kv_index = index - query_runs;
+                bool is_query = kv_index < 0, is_value = kv_index >= cache.kv_heads;
+                if (first >= tile.bands || kv_index >= 2 * cache.kv_heads || (is_query && index & gated)) continue;
+                stored |= (1u << BANDS) - 1 << first;
+                float4 head[BANDS];
+                UNROLL for (int band = 0; band < BANDS; band++) head[band] = times(quad_of(sums, first + band, second), factors.scales[second]);
+                if (args.rounds) UNROLL for (float4& values : head) values = rounded_if(true, values);
+                const Scaling& norm = is_query ? append.query_norm : append.key_norm;
+                if (!is_value && norm.weight) heads.normalise(head, norm);
+                if (!is_value) heads.turn(head);
+                u32 slot = slot_in(cache, factors.pages[second], kv_index - is_value * cache.kv_heads, factors.positions[second]);
+                u64 row = is_query ? (u64)token * append.heads + (index >> gated) : slot;
+                heads.store((is_query ? append.queries : (u16*)data_of<true>(cache, is_value, slot)) + row * 16 * BANDS, head, token < args.tokens);
+            }
+        }
+    }
+    return stored;
+}
+
 DEVICE void store_sums(const BandsArgs& args, const Tile& tile, const Factors& factors, const Sums& sums) {
+    u32 stored = append_heads<HEAD_BANDS>(args, tile, factors, sums);
+    if (HEAD_BANDS && stored == (1u << tile.bands) - 1) return;
     int index = 0;
     while (PARTS == 1 && tile.first_band >= args.products[index].end_band) index++;
-    if (PARTS == 1 && store_usual(args.products[index], args, tile, factors, sums)) return;
+    if (PARTS == 1 && !stored && store_usual(args.products[index], args, tile, factors, sums)) return;
     UNROLL for (int band = 0; band < MOST_BANDS; band += PARTS) {
         if (band >= tile.bands) break;
+        if (stored >> band & 1) continue;
         while (PARTS == 1 && tile.first_band + band >= args.products[index].end_band) index++;
         const BandsProduct& product = args.products[index];
         int column = column_of(tile.first_band + band - product.first_band);
@@ -186,8 +222,9 @@ DEVICE void store_sums(const BandsArgs& args, const Tile& tile, const Factors& f
 
 DEVICE void multiply_all(Ring& ring, const BandsArgs& args, int team) {
     Cursor at(args);
+    StepRow first = HEAD_BANDS ? args.append.steps[0] : StepRow{};
     for_each_tile(args, [&](Tile tile) {
-        Factors factors(args, tile);
+        Factors factors(args, tile, first);
         Sums sums = {};
         int steps = steps_of(args);
         if (args.tile_bands == 16) multiply_steps<16>(sums, ring, at, steps, team);

@@ -2,12 +2,14 @@
 // between runs, but no result depends on a token's place in a tile.
 // Constants: COUNTS_APART; SPLITS, the parts that add up to a logit.
 
-// Takes the best expert that is left, CHOSEN times. Grid: tokens in eights, a warp each.
-KERNEL(256, 4) route(ARGUMENTS(RouteArgs)) {
-    __shared__ float chosen[8][CHOSEN];
+// Takes the best expert that is left, CHOSEN times. Grid: tokens in sixteens, a warp each.
+KERNEL(512, 2) route(ARGUMENTS(RouteArgs)) {
+    __shared__ float chosen[16][CHOSEN];
+    __shared__ int places[512];
+    places[thread_id()] = 0;
+    __syncthreads();
     begin_kernel();
-    int token = 8 * blockIdx.x + warp_id(), own_expert = 0;
-    if (token >= args.tokens) return;
+    int token = min(16 * (int)blockIdx.x + warp_id(), args.tokens - 1), own_expert = 0;
     u32 keys[ROUTER_WARPS];
     UNROLL for (int i = 0; i < ROUTER_WARPS; i++) {
         int expert = 32 * i + lane_id();
@@ -28,10 +30,16 @@ KERNEL(256, 4) route(ARGUMENTS(RouteArgs)) {
     }
     sync_warp();
     float weight = chosen_weight(chosen[warp_id()]);
-    if (lane_id() >= CHOSEN) return;
+    // Additions to one expert's count take turns, so a block first adds up its own.
+    bool assigns = lane_id() < CHOSEN && token == 16 * (int)blockIdx.x + warp_id();
+    int place = assigns ? atomicAdd(places + own_expert, 1) : 0;
+    __syncthreads();
+    if (int count = places[thread_id()]) places[thread_id()] = atomicAdd(args.counts + thread_id() * COUNTS_APART, count);
+    __syncthreads();
+    if (!assigns) return;
     int assignment = token * CHOSEN + lane_id();
     args.weights[assignment] = weight;
-    args.assignments[own_expert * args.tokens + atomicAdd(args.counts + own_expert * COUNTS_APART, 1)] = assignment;
+    args.assignments[own_expert * args.tokens + places[own_expert] + place] = assignment;
 }
 
 // Cuts each expert's list into tiles of equal size, and clears the counts for the next layer. One block.

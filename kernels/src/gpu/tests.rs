@@ -171,7 +171,7 @@ macro_rules! on_card {
             #[test]
             #[ignore = "needs an NVIDIA card"]
             fn pages_and_checkpoints_in_ram_change_no_bit() {
-                let cases = "delta_net/checkpoints,attention/sparse/checkpoints,attention/sparse/forked/,attention/sparse/group12/,attention/batches/f16,large/attention/sparse/";
+                let cases = "delta_net/checkpoints,attention/sparse/checkpoints,attention/sparse/forked/,attention/sparse/group12/,attention/batches/f16,attention/projected/,large/attention/sparse/";
                 super::assert_spilling_changes_no_bit(&super::card(super::Tiers::All), cases);
             }
         }
@@ -236,7 +236,10 @@ fn emulated_warpgroups_multiply_long_chunks_by_unpacked_bands() {
 #[test]
 #[ignore = "needs a C++ compiler and some minutes"]
 fn emulated_warpgroups_attend_and_scan() {
-    emulate(Tier::Warpgroup, "attention/width64_group3,attention/width256,attention/sparse/group12,delta_net/width128");
+    emulate(
+        Tier::Warpgroup,
+        "attention/width64_group3,attention/width256,attention/sparse/group12,attention/projected/,delta_net/width128",
+    );
 }
 
 #[test]

@@ -2,13 +2,14 @@
 
 use std::collections::HashMap;
 
-use super::Cases;
+use super::{Cases, F16_ROUTE};
 use crate::backend::KvType;
 use crate::conformance::builder::{Builder, fill_normal};
 use crate::conformance::script::{self, Script};
 use crate::conformance::tolerance;
 use crate::conformance::trial::Trial;
-use crate::network::{Attention, Buffer, Indexer, Op, Pairing, Rope};
+use crate::network::{Attention, Buffer, Indexer, Op, Output, Pairing, Project, Rope};
+use crate::quant::Format;
 use crate::reference::{dot, norm_and_turn};
 
 #[derive(Clone, Copy)]
@@ -116,6 +117,7 @@ pub fn add(cases: &mut Cases) {
             });
         }
     }
+    add_projected(cases);
     cases.add("attention/sparse/all_tied", move |builder| {
         let mut trial = attention(builder, sparse, medium());
         let (indexer, _) = indexer(&trial).expect("the layer is sparse");
@@ -128,6 +130,30 @@ pub fn add(cases: &mut Cases) {
         trial.edit(query, |_, _, query| query.iter_mut().for_each(|value| *value *= 1e3));
         Trial { tolerance: f32::INFINITY, ..trial }
     });
+}
+
+/// A back end may join attention to the projection before it.
+fn add_projected(cases: &mut Cases) {
+    let turns = || Script::new().prompt(0, &[131, 1]).prompt(1, &[3]).prompt(0, &[140]).decode(&[0, 1]);
+    let whole = |heads: [usize; 3]| Layer { turned: heads[2], gated: false, ..Layer::qwen(heads) };
+    let layers = [
+        ("width64", Layer::llama([5, 1, 64]), turns()),
+        ("width96", Layer { turned: 0, ..Layer::qwen([2, 2, 96]) }, turns()),
+        ("width128", whole([2, 1, 128]), turns()),
+        ("width256", Layer::sparse([2, 1, 256], [2, 64, 4, 128]), turns()),
+        ("f16_route", Layer::qwen([2, 2, 128]), Script::new().route(F16_ROUTE).prompt(0, &[3, 67])),
+    ];
+    for (name, layer, script) in layers {
+        cases.add(format!("attention/projected/{name}"), move |mut builder| {
+            let output = builder.result(layer.heads[0] * layer.heads[2]);
+            let op = Op::Attention(layer.op(&mut builder, Builder::buffer, output));
+            let input = builder.input(64, layer.normed);
+            let product =
+                |buffer| (builder.matrix(Format::F16, builder.width(buffer), 64), Output::Store { buffer, scale: 1.0 });
+            let project = Op::Project(Project { input, products: op.reads().into_iter().map(product).collect() });
+            builder.trial(vec![project, op], script.clone(), tolerance::product(Format::F16))
+        });
+    }
 }
 
 fn attention(mut builder: Builder, layer: Layer, script: Script) -> Trial {

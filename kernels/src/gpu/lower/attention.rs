@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::sparse_attention::UnionTiling;
 use super::tiles::OPERAND_ALIGNMENT;
-use super::{Launch, Lowering};
+use super::{Launch, Lifetime, Lowering};
 use crate::Result;
 use crate::backend::KvType;
 use crate::gpu::Tier;
@@ -24,12 +24,14 @@ const MOST_SPLITS: usize = 256;
 
 device_structs! {
     /// `[sequences, per_sequence]`.
+    #[derive(Default)]
     struct Pages {
         table: Ptr<i32>,
         per_sequence: i32,
     }
 
     /// Keys, then values. Int8 has an f16 scale for every 32 values.
+    #[derive(Default)]
     struct Cache {
         data: [Ptr<u8>; 2],
         scales: [Ptr<u16>; 2],
@@ -41,6 +43,7 @@ device_structs! {
         kv_heads: i32,
     }
 
+    #[derive(Default)]
     struct Rotation {
         frequencies: Ptr<f32>,
         pairs: i32,
@@ -62,6 +65,7 @@ device_structs! {
         block_bits: i32,
     }
 
+    #[derive(Default)]
     struct AppendArgs {
         query: Rows,
         key: Rows,
@@ -162,7 +166,7 @@ impl Tiling {
 
 impl Lowering<'_> {
     pub(super) fn attention(&mut self, op: &Attention) -> Result<()> {
-        let append = self.append(op)?;
+        let append = self.appended.take().map_or_else(|| self.append(op), Ok)?;
         let arguments = AttentionArgs {
             cache: self.readable_cache(op, append.cache)?,
             selection: Selection::default(),
@@ -201,9 +205,9 @@ impl Lowering<'_> {
         UnionTiling::new(op, self.program.tier, self.program.limits.kv)
     }
 
-    fn append(&mut self, op: &Attention) -> Result<AppendArgs> {
-        let (int8, cache) = (self.program.limits.kv == KvType::Int8, self.kv_cache(op));
-        let arguments = AppendArgs {
+    /// For the operation at `place`. Its queries are scratch of the operation at hand.
+    pub(super) fn append_arguments(&mut self, op: &Attention, place: usize, queries: Lifetime) -> AppendArgs {
+        AppendArgs {
             query: self.buffer(op.query),
             key: self.buffer(op.key),
             value: self.buffer(op.value),
@@ -215,11 +219,16 @@ impl Lowering<'_> {
                 magnitude: op.rope.magnitude,
                 neighbours: op.rope.pairing == Pairing::Neighbours,
             },
-            cache,
+            cache: self.kv_cache(op, place),
             steps: self.program.steps(),
-            queries: self.scratch(self.rows * op.heads * op.head_width),
+            queries: self.scratch_for(queries, self.rows * op.heads * op.head_width),
             heads: op.heads as i32,
-        };
+        }
+    }
+
+    fn append(&mut self, op: &Attention) -> Result<AppendArgs> {
+        let (int8, arguments) =
+            (self.program.limits.kv == KvType::Int8, self.append_arguments(op, self.op, Lifetime::Op));
         // In a prompt, narrow heads share a warp's work on the position.
         let suits =
             |heads: &usize| self.is_prompt() && heads * op.head_width <= 512 && op.kv_heads.is_multiple_of(*heads);

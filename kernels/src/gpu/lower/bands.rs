@@ -1,5 +1,7 @@
 //! A prompt's dense products on Hopper, whose weights are first unpacked to scratch, in bands of 16 rows.
 
+use super::attention::AppendArgs;
+use super::banded_heads::BandedHeads;
 use super::gemm::{Product, Staged};
 use super::program::{Weights, format_bits};
 use super::tiles::{OPERAND_ALIGNMENT, WHOLE_PROCESSOR_BYTES};
@@ -12,12 +14,12 @@ use crate::quant::Format;
 family!(UNPACK_BANDS = "unpack_bands", ["formats.cuh", "half_groups.cuh", "known_formats.cuh"], {
     unpack_bands(UnpackBandsArgs)
 });
-family!(GEMM_BANDS = "gemm_bands", ["platform_hopper.cuh"], { gemm_bands(BandsArgs) });
+family!(GEMM_BANDS = "gemm_bands", ["platform_hopper.cuh", "cache.cuh", "banded_heads.cuh"], { gemm_bands(BandsArgs) });
 family!(MIX_BANDS = "mix_bands", ["platform_hopper.cuh"], { mix_bands(MixBandsArgs) });
 
 const MOST_MATRICES: usize = 6;
 
-const BAND_ROWS: usize = 16;
+pub const BAND_ROWS: usize = 16;
 const STEP: usize = 64;
 const TILE_TOKENS: usize = 128;
 
@@ -70,6 +72,7 @@ device_structs! {
         row_scales: Ptr<f32>,
         weights: Ptr<u8>,
         products: [BandsProduct; MOST_MATRICES],
+        append: AppendArgs,
         input_scale: f32,
         tokens: i32,
         columns: i32,
@@ -103,20 +106,23 @@ fn parts(product: &Product) -> Vec<Weights> {
     (0..4).map(|stream| Weights { address: weights.address.skip(stream * bytes), rows, ..weights }).collect()
 }
 
-/// The width of tile with which the busiest processor ends first. A tile's tokens cost about as much as two bands.
-fn quickest_tile(bands: usize, parts: usize, tiles_across: usize, processors: usize) -> usize {
+/// The width of tile with which the busiest processor ends first, of those that `unit` divides. A tile's tokens cost
+/// about as much as two bands.
+fn quickest_tile(bands: usize, unit: usize, tiles_across: usize, processors: usize) -> usize {
     let time = |&width: &usize| (bands.div_ceil(width) * tiles_across).div_ceil(processors) * (width + 2);
-    TILE_BANDS.into_iter().filter(|width| width % parts == 0).min_by_key(time).expect("there are widths")
+    TILE_BANDS.into_iter().filter(|width| width % unit == 0).min_by_key(time).expect("there are widths")
 }
 
 impl Lowering<'_> {
-    /// A gated or a mixer's product comes alone.
-    pub(super) fn gemm_in_bands(&mut self, input: Staged, products: &[Product]) -> Result<()> {
+    /// A gated or a mixer's product comes alone. Any `heads` are the first three products.
+    pub(super) fn gemm_in_bands(&mut self, input: Staged, products: &[Product], mut heads: BandedHeads) -> Result<()> {
         products.chunks(MOST_MATRICES).try_for_each(|products| {
             let (unpacked, listed) = self.unpack_bands(input, products)?;
             match products[0].streams {
                 Some(streams) => self.mix_bands(input.rows, &unpacked, streams, products[0].output),
-                None => self.gemm_bands(input, &unpacked, listed, parts(&products[0]).len()),
+                None => {
+                    self.gemm_bands(input, &unpacked, listed, parts(&products[0]).len(), std::mem::take(&mut heads))
+                }
             }
         })
     }
@@ -174,14 +180,16 @@ impl Lowering<'_> {
         unpacked: &UnpackBandsArgs,
         products: [BandsProduct; MOST_MATRICES],
         parts: usize,
+        heads: BandedHeads,
     ) -> Result<()> {
         let (across, processors) = (self.rows.div_ceil(TILE_TOKENS) * input.splits, self.program.processors);
-        let tile_bands = quickest_tile(unpacked.bands as usize, parts, across, processors);
+        let tile_bands = quickest_tile(unpacked.bands as usize, parts.max(heads.bands), across, processors);
         let arguments = BandsArgs {
             input: input.rows,
             row_scales: input.row_scales,
             weights: unpacked.output,
             products,
+            append: heads.append,
             input_scale: input.scale,
             tokens: self.rows as i32,
             columns: unpacked.columns,
@@ -193,12 +201,8 @@ impl Lowering<'_> {
         };
         let blocks = processors.min((unpacked.bands as usize).div_ceil(tile_bands) * across);
         let launch = Launch::new([blocks], 384).whole_processor(WHOLE_PROCESSOR_BYTES);
-        self.launch(
-            (&GEMM_BANDS, "gemm_bands"),
-            &[("PARTS", parts), ("SHARED_BYTES", WHOLE_PROCESSOR_BYTES)],
-            launch,
-            &arguments,
-        )
+        let constants = [&[("PARTS", parts), ("SHARED_BYTES", WHOLE_PROCESSOR_BYTES)], &heads.constants()[..]].concat();
+        self.launch((&GEMM_BANDS, "gemm_bands"), &constants, launch, &arguments)
     }
 
     fn mix_bands(&mut self, hidden: Rows, unpacked: &UnpackBandsArgs, streams: Ptr<u16>, output: Rows) -> Result<()> {
@@ -230,5 +234,10 @@ mod tests {
     #[test]
     fn a_tile_keeps_each_band_of_a_gate_with_that_of_its_up_matrix() {
         assert!((1..200).all(|pairs| quickest_tile(2 * pairs, 2, 32, 132).is_multiple_of(2)));
+    }
+
+    #[test]
+    fn a_tile_holds_whole_heads_of_any_width() {
+        assert!((2..=16).step_by(2).all(|bands| quickest_tile(5 * bands, bands, 1, 132).is_multiple_of(bands)));
     }
 }

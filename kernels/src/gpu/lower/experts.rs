@@ -123,7 +123,7 @@ impl Lowering<'_> {
             experts: experts as i32,
             tokens: self.rows as i32,
         };
-        self.launch((&GROUPING, "route"), &constants, Launch::new([self.rows.div_ceil(8)], 256), &route)?;
+        self.launch((&GROUPING, "route"), &constants, Launch::new([self.rows.div_ceil(16)], 512), &route)?;
         let tile_count = most_tiles(tile_tokens);
         let cut = CutTilesArgs {
             counts: route.counts,

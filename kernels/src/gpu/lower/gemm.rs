@@ -1,5 +1,6 @@
 //! Products with a prompt's many tokens.
 
+use super::banded_heads::BandedHeads;
 use super::program::Weights;
 use super::tiles::{self, NARROW_TILE, NARROWEST_TILE, QUADS, Ring, WARPGROUP_QUADS, WIDE_TILE};
 use super::{Launch, Lowering};
@@ -123,7 +124,7 @@ pub struct Groups {
 impl Lowering<'_> {
     pub(super) fn gemm(&mut self, input: Staged, products: &[Product], groups: Option<Groups>) -> Result<()> {
         if groups.is_none() && self.program.tier == Tier::Warpgroup && input.rows.half {
-            return self.gemm_in_bands(input, products);
+            return self.gemm_in_bands(input, products, BandedHeads::default());
         }
         let mut products = products.to_vec();
         products.sort_by_key(Product::formats);

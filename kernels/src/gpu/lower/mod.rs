@@ -1,6 +1,7 @@
 //! Turns operations into launches. Each file holds the launchers of some kernel families, with their arguments.
 
 mod attention;
+mod banded_heads;
 mod bands;
 mod decode;
 mod delta;
@@ -125,6 +126,8 @@ struct Lowering<'a> {
     rows: usize,
     /// The operation at hand, counted as `Network::ops` gives them.
     op: usize,
+    /// The pass stops before this one.
+    end: usize,
     /// Bytes that this operation has taken of each scratch region, and how many pieces in all.
     taken: [usize; 3],
     pieces: usize,
@@ -132,13 +135,15 @@ struct Lowering<'a> {
     pending: Option<(prompt::Delivery, Buffer)>,
     /// One before it, which a mixer has seen but the streams do not have yet.
     deferred: Option<prompt::Delivery>,
+    /// What the last projection has done for the attention that follows.
+    appended: Option<attention::AppendArgs>,
 }
 
 /// How long a piece of scratch must last.
 #[derive(Clone, Copy)]
 enum Lifetime {
     Op,
-    /// Until it is delivered.
+    /// Until it is delivered, or the next operation has read it.
     Delivery,
     /// Until the result after it is.
     Deferred,

@@ -200,10 +200,12 @@ impl Program {
             pass,
             rows,
             op: 0,
+            end: ops.end,
             taken: [0; 3],
             pieces: 0,
             pending: None,
             deferred: None,
+            appended: None,
         };
         for (place, op) in network.ops().enumerate().filter(|(place, _)| runs(place) && ops.contains(place)) {
             lowering.lower(place, op)?;

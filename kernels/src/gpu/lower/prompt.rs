@@ -161,7 +161,13 @@ impl Lowering<'_> {
                 deliveries.push((parts, output));
             }
         }
-        self.gemm(input, &products, None)?;
+        match self.banded_heads(op) {
+            Some(heads) => {
+                self.gemm_in_bands(input, &products, heads)?;
+                self.appended = Some(heads.append);
+            }
+            None => self.gemm(input, &products, None)?,
+        }
         deliveries.into_iter().try_for_each(|(parts, output)| self.deliver_later(parts, output, self.may_defer(output)))
     }
 

@@ -78,13 +78,13 @@ impl Lowering<'_> {
         self.program.limits.spilled_pages() > 0
     }
 
-    /// The operation's cache, where it lives.
-    pub(super) fn kv_cache(&mut self, op: &Attention) -> Cache {
+    /// The cache of the operation at `place`, where it lives.
+    pub(super) fn kv_cache(&mut self, op: &Attention, place: usize) -> Cache {
         let (limits, mut resident) = (self.program.limits, [0; 4]);
         let resident_pages = limits.pages - limits.spilled_pages();
         for ((address, name), bytes) in resident.iter_mut().zip(PARTS).zip(page_bytes(op, limits.kv)) {
             *address =
-                self.program.memory.place(Key::OfOp(name, self.op), Kind::Kv(bytes), bytes * resident_pages, || None);
+                self.program.memory.place(Key::OfOp(name, place), Kind::Kv(bytes), bytes * resident_pages, || None);
         }
         let cache = Cache {
             data: [0, 1].map(|part| Ptr::new(resident[part])),
@@ -95,7 +95,7 @@ impl Lowering<'_> {
             pages: self.program.pages(),
             kv_heads: op.kv_heads as i32,
         };
-        let parts = self.spilled_parts(op);
+        let parts = self.spilled_parts(op, place);
         self.with_spilled(cache, &parts, |part| part.from)
     }
 
@@ -105,7 +105,7 @@ impl Lowering<'_> {
         if !self.spills() || self.rows <= MAX_DECODE_ROWS {
             return Ok(cache);
         }
-        let (limits, mut parts) = (self.program.limits, self.spilled_parts(op));
+        let (limits, mut parts) = (self.program.limits, self.spilled_parts(op, self.op));
         parts.iter_mut().for_each(|part| part.to = self.scratch(part.page_bytes as usize * limits.spilled_pages()));
         let arguments = GatherSpilledArgs {
             parts: std::array::from_fn(|index| parts.get(index).copied().unwrap_or_default()),
@@ -119,10 +119,10 @@ impl Lowering<'_> {
     }
 
     /// With their places in RAM.
-    fn spilled_parts(&mut self, op: &Attention) -> Vec<SpilledPart> {
+    fn spilled_parts(&mut self, op: &Attention, place: usize) -> Vec<SpilledPart> {
         let limits = self.program.limits;
         let part = |(name, bytes): (&'static str, usize)| SpilledPart {
-            from: Ptr::new(self.program.memory.spill(Key::OfOp(name, self.op), bytes * limits.spilled_pages())),
+            from: Ptr::new(self.program.memory.spill(Key::OfOp(name, place), bytes * limits.spilled_pages())),
             to: Ptr::default(),
             page_bytes: bytes as i32,
         };
