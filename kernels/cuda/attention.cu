@@ -4,7 +4,8 @@
 // bit for each block of tokens says which keys a token sees. Grid: KV heads; runs of queries, the latest first.
 // With SINGLE a block is one warp with one token, whose keys may be a list of blocks and may be split among several
 // warps. Grid: splits; KV heads times runs of 16 queries; tokens.
-// Constants: WIDTH, KV_INT8, SPILLS, SINGLE, MASKED, WARPS, TILES, KEYS (32 or 64).
+// With APPENDS, in decode, such a warp also does what `append` would.
+// Constants: WIDTH, KV_INT8, SPILLS, SINGLE, APPENDS, MASKED, WARPS, TILES, KEYS (32 or 64).
 
 constexpr int THREADS = 32 * WARPS;
 constexpr int QUERIES = 16 * TILES * WARPS;
@@ -12,10 +13,6 @@ constexpr int PIECES = WIDTH / 8;  // of 16 bytes, in a row of f16
 
 // The branch that skips scaling the outputs takes registers, which the portable tier lacks.
 constexpr bool SKIPS_SCALING = MATRIX_TIER && !SINGLE;
-
-// The first tile is copied before the step's own keys are written, and those again afterwards. Only asynchronous copies
-// pass by the first-level cache, which could keep the old ones.
-constexpr bool STAGES_EARLY = SINGLE && MATRIX_TIER && !KV_INT8;
 
 DEVICE int keys_per_split(int keys, int splits) { return divide_up(divide_up(keys, splits), KEYS) * KEYS; }
 
@@ -74,14 +71,39 @@ DEVICE void stage_tile(u16* to, const Cache& cache, int side, const Slots& slots
     commit_copies();
 }
 
-// A warp's f16 rows from `first` on.
-DEVICE void stage_again(u16* keys, u16* values, const Cache& cache, const Slots& slots, int first) {
-    _Pragma("unroll 1") for (int key = max(first, 0); key < min(slots.count, KEYS); key++) {
-        u32 slot = shuffle(key < 32 ? slots.own[0] : slots.own[KEYS / 32 - 1], key % 32);
+// Stages `count` of a row's queries, and appends those of the step's keys and values that lie from `first_key` to `end_key`.
+// Each warp that reads them writes the same bits. Its first tiles are on their way, with stale rows in their place.
+DEVICE void append_own(const AppendArgs& args, u16* queries, u16* const (&tiles)[2], int row, int kv_head, int first_head, int count, int first_key, int end_key) {
+    constexpr int HEADS = WIDTH <= 64 ? 2 : 4, TURNS = WIDTH / 32;
+    StepRow step = args.steps[row];
+    int oldest = max(first_key, step.position - step.earlier), position = max(end_key - 1, oldest), pitch = args.query.width / args.heads;
+    HeadMap<WIDTH> query_map(args.query_norm, args.rope, step.position), key_map(args.key_norm, args.rope, position);
+    auto head_in = [&](const Rows& rows, int position, int column) { return (const float*)rows.data + index_of(rows, row + position - step.position, column); };
+    HeadMap<WIDTH>::Fetched<1> raw_key;
+    float key[1][TURNS], value[TURNS], heads[HEADS][TURNS];
+    auto fetch = [&] {
+        raw_key = key_map.fetch<1>([&](int, int column) { return head_in(args.key, position, kv_head * WIDTH)[column]; });
+        UNROLL for (int turn = 0; turn < TURNS; turn++) value[turn] = head_in(args.value, position, kv_head * WIDTH)[32 * turn + lane_id()];
+    };
+    u32 slot = slot_of(args.cache, step.sequence, kv_head, position);
+    await_inputs();
+
+    fetch();
+    _Pragma("unroll 1") for (int first = 0; first < count; first += HEADS) {
+        query_map.apply(heads, [&](int i, int column) { return head_in(args.query, step.position, (first_head + min(first + i, count - 1)) * pitch)[column]; });
+        UNROLL for (int i = 0; i < HEADS; i++) store_head(queries + (first + i) * PITCH, heads[i]);
+    }
+    if (position >= end_key) return;
+    await_copies<0>(), sync_warp();
+    _Pragma("unroll 1") while (true) {
+        key_map.finish(key, raw_key);
         UNROLL for (int side = 0; side < 2; side++) {
-            const u16* row = (const u16*)data_of<SPILLS>(cache, side, slot) + (u64)slot * WIDTH;
-            if (lane_id() < PIECES) copy16((side ? values : keys) + place_of<KEYS>(key, 8 * lane_id()), row + 8 * lane_id());
+            store_head((u16*)data_of<SPILLS>(args.cache, side, slot) + (u64)slot * WIDTH, side ? value : key[0]);
+            if (position < first_key + KEYS) store_head(tiles[side] + (position - first_key) * PITCH, side ? value : key[0]);
         }
+        if (--position < oldest) return;
+        fetch();
+        key_map = {args.key_norm, args.rope, position}, slot = slot_of(args.cache, step.sequence, kv_head, position);
     }
 }
 
@@ -103,28 +125,22 @@ KERNEL(THREADS, SINGLE ? 4 : 2) attention(ARGUMENTS(AttentionArgs)) {
         int share = keys_per_split(end_key, gridDim.x);
         first_key = blockIdx.x * share, end_key = min(end_key, first_key + share);
     }
-    bool listed = SINGLE && args.selection.blocks;
+    bool listed = SINGLE && !APPENDS && args.selection.blocks;
     if (listed) await_inputs();
     if (first_key >= end_key) return await_inputs();
     Slots slots = find_slots(args, token, last.sequence, kv_head, first_key, end_key);
-    auto stage_queries = [&] {
+    if (!APPENDS) {
+        if (SINGLE && !listed) prefetch_tile(args.cache, slots);
+        await_inputs();
         for (int item = thread_id(); item < QUERIES * PIECES; item += THREADS) {
             int query = min(first_query + item / PIECES, end_query - 1), column = item % PIECES * 8;
             u64 head = (u64)token_of(query) * (args.heads - group) + kv_head * group + query;
             copy16(queries + place_of<QUERIES>(item / PIECES, column), args.queries + head * WIDTH + column);
         }
-    };
-    bool early = STAGES_EARLY && !listed;
-    if (SINGLE && !STAGES_EARLY && !listed) prefetch_tile(args.cache, slots);
-    if (!early) await_inputs(), stage_queries();
+    }
     stage_tile(keys, args.cache, 0, slots);
     stage_tile(values, args.cache, 1, slots);
-    if (early) {
-        await_inputs();
-        await_copies<0>(), sync_warp();
-        stage_again(keys, values, args.cache, slots, last.position - last.earlier - first_key), stage_queries();
-        commit_copies(), await_copies<0>();
-    }
+    if (APPENDS) append_own(args.append, queries, {keys, values}, token, kv_head, (kv_head - token) * group + first_query, end_query - first_query, first_key, end_key);
 
     // This lane's query i is row `8 * i + lane / 4` of the warp's.
     int warp_first = first_query + 16 * TILES * warp_id();

@@ -55,20 +55,30 @@ template <int VALUES> struct HeadMap {
 
     DEVICE int partner_of(int index) const { return rope.neighbours ? index ^ 1 : index >= rope.pairs ? index - rope.pairs : index + rope.pairs; }
 
+    template <int HEADS> struct Fetched { float values[HEADS][TURNS], partners[HEADS][TURNS]; };
+
     // `raw(head, i)` gives the values. All their loads are in flight at once.
-    template <int HEADS, class Raw> DEVICE void apply(float (&results)[HEADS][TURNS], Raw raw) const {
-        float partners[HEADS][TURNS];
+    template <int HEADS, class Raw> DEVICE Fetched<HEADS> fetch(Raw raw) const {
+        Fetched<HEADS> fetched;
         UNROLL for (int i = 0; i < HEADS * TURNS; i++) {
             int head = i / TURNS, turn = i % TURNS, index = 32 * turn + lane_id();
-            results[head][turn] = raw(head, index), partners[head][turn] = index < 2 * rope.pairs ? raw(head, partner_of(index)) : 0.0f;
+            fetched.values[head][turn] = raw(head, index), fetched.partners[head][turn] = index < 2 * rope.pairs ? raw(head, partner_of(index)) : 0.0f;
         }
+        return fetched;
+    }
+
+    template <int HEADS> DEVICE void finish(float (&results)[HEADS][TURNS], const Fetched<HEADS>& fetched) const {
         UNROLL for (int head = 0; head < HEADS; head++) {
             float squares = 0.0f;
-            UNROLL for (float value : results[head]) squares = fmaf(value, value, squares);
+            UNROLL for (float value : fetched.values[head]) squares = fmaf(value, value, squares);
             float factor = norm.weight ? inverse_rms(warp_sum(squares), VALUES, norm.epsilon) : 1.0f;
-            UNROLL for (int turn = 0; turn < TURNS; turn++) results[head][turn] = factor * fmaf(results[head][turn], own[turn], partners[head][turn] * others[turn]);
+            UNROLL for (int turn = 0; turn < TURNS; turn++) {
+                results[head][turn] = factor * fmaf(fetched.values[head][turn], own[turn], fetched.partners[head][turn] * others[turn]);
+            }
         }
     }
+
+    template <int HEADS, class Raw> DEVICE void apply(float (&results)[HEADS][TURNS], Raw raw) const { finish(results, fetch<HEADS>(raw)); }
 };
 
 template <int COUNT> DEVICE void store_head(u16* to, const float (&values)[COUNT]) {

@@ -81,6 +81,8 @@ device_structs! {
     }
 
     struct AttentionArgs {
+        /// For the kernel that appends too.
+        append: AppendArgs,
         cache: Cache,
         selection: Selection,
         /// The buffer of queries and gates, or null.
@@ -102,6 +104,7 @@ device_structs! {
 /// The constants of `attention.cu` that the launcher chooses.
 struct Tiling {
     single: bool,
+    appends: bool,
     masked: bool,
     warpgroups: bool,
     warps: usize,
@@ -113,6 +116,7 @@ impl Tiling {
     fn single(width: usize) -> Tiling {
         Tiling {
             single: true,
+            appends: false,
             masked: false,
             warpgroups: false,
             warps: 1,
@@ -126,10 +130,11 @@ impl Tiling {
         let (masked, portable) = (selection.mask.0 != 0, !tier.includes_matrix());
         // A tile's blocks must fit one word of the mask.
         if tier == Tier::Warpgroup && [64, 128, 256].contains(&width) && (!masked || selection.block_tokens > 1) {
-            return Tiling { single: false, masked, warpgroups: true, warps: 4, tiles: 1, keys: 64 };
+            return Tiling { single: false, appends: false, masked, warpgroups: true, warps: 4, tiles: 1, keys: 64 };
         }
         Tiling {
             single: false,
+            appends: false,
             masked,
             warpgroups: false,
             warps: if portable && width > 128 { 2 } else { 4 },
@@ -142,12 +147,13 @@ impl Tiling {
         16 * self.tiles * self.warps
     }
 
-    fn constants(&self, width: usize, kv: KvType, spills: bool) -> [(&'static str, usize); 8] {
+    fn constants(&self, width: usize, kv: KvType, spills: bool) -> [(&'static str, usize); 9] {
         [
             ("WIDTH", width),
             ("KV_INT8", (kv == KvType::Int8).into()),
             ("SPILLS", spills.into()),
             ("SINGLE", self.single.into()),
+            ("APPENDS", self.appends.into()),
             ("MASKED", self.masked.into()),
             ("WARPS", self.warps),
             ("TILES", self.tiles),
@@ -166,8 +172,13 @@ impl Tiling {
 
 impl Lowering<'_> {
     pub(super) fn attention(&mut self, op: &Attention) -> Result<()> {
-        let append = self.appended.take().map_or_else(|| self.append(op), Ok)?;
+        let append = match self.appended.take() {
+            Some(append) => append,
+            None if self.attention_appends(op) => self.append_arguments(op, self.op, Lifetime::Op),
+            None => self.append(op)?,
+        };
         let arguments = AttentionArgs {
+            append,
             cache: self.readable_cache(op, append.cache)?,
             selection: Selection::default(),
             gates: if op.gated { append.query } else { Rows::default() },
@@ -194,6 +205,11 @@ impl Lowering<'_> {
             if !self.is_prompt() { self.attend_in_splits(op, arguments) } else { self.attend(op, arguments, rows) }?;
         }
         Ok(())
+    }
+
+    /// It can then copy its first keys while the projection still runs, unless an indexer has yet to choose them.
+    fn attention_appends(&self, op: &Attention) -> bool {
+        !self.is_prompt() && op.indexer.is_none() && self.program.limits.kv == KvType::F16
     }
 
     /// Up to this many budgets into a prompt, it is faster to multiply all keys and mask most than to gather the chosen.
@@ -260,7 +276,8 @@ impl Lowering<'_> {
 
     /// The splits do not depend on the row count, so a row gives the same bits alone and in a batch.
     fn attend_in_splits(&mut self, op: &Attention, arguments: AttentionArgs) -> Result<()> {
-        let (width, tiling, selection) = (op.head_width, Tiling::single(op.head_width), arguments.selection);
+        let (width, selection) = (op.head_width, arguments.selection);
+        let tiling = Tiling { appends: self.attention_appends(op), ..Tiling::single(width) };
         let constants = tiling.constants(width, self.program.limits.kv, self.spills());
         let most_keys = match selection.blocks.0 {
             0 => self.program.limits.context,
