@@ -2,7 +2,7 @@
 // Grid: tokens in runs of TOKENS (fastest, so that they share a read of the weights) times tiles of rows; streams.
 
 KERNEL(THREADS, 2) gemv(ARGUMENTS(GemvArgs)) {
-    __shared__ float squares[THREADS / 32];
+    __shared__ float squares[THREADS / 32], made[32];
     start_next_kernel();
     int runs = divide_up(args.tokens, TOKENS), tile = blockIdx.x / runs, first_token = blockIdx.x % runs * TOKENS;
     int index = 0;
@@ -20,6 +20,7 @@ KERNEL(THREADS, 2) gemv(ARGUMENTS(GemvArgs)) {
     auto weights = stream_rows(cursor.take_ring(shape), shape, rows, [&](u32 row) { return first_weights + (u64)row * row_stride; });
     weights.stage_grid(), weights.start();
     if (args.source.norm.weight && 32 * thread_id() < columns) prefetch(args.source.norm.weight + stream * columns + 32 * thread_id());
+    RouterShare router(args.router, first_row, rows);
 
     await_inputs();
     int mine = warp_id() % TOKENS, prepared = min(first_token + mine, args.tokens - 1);
@@ -36,7 +37,9 @@ KERNEL(THREADS, 2) gemv(ARGUMENTS(GemvArgs)) {
     weights.template multiply<TOKENS>([&](int) { return Activations{inputs, groups}; }, [&](int row) {
         return [&, row, before = destination.before(row)](float sum) {
             destination.put(row, before, sum * factor);
+            if (ROUTER_PARTS && destination.values) made[row] = destination.after(before, sum * factor);
             if (own_stream + streams_apart < streams) deliver_to_the_rest(product.sink, output_row, own_stream, streams_apart, first_row + row, sum * factor);
         };
     });
+    if (ROUTER_PARTS) __syncthreads(), router.write(args.router, tile, made, rows);
 }

@@ -227,7 +227,8 @@ struct Destination {
     }
 
     DEVICE float before(int column) const { return adds ? values[column] : 0.0f; }
-    DEVICE void put(int column, float before, float value) const { if (values) values[column] = fmaf(value, scale, before); }
+    DEVICE float after(float before, float value) const { return fmaf(value, scale, before); }
+    DEVICE void put(int column, float before, float value) const { if (values) values[column] = after(before, value); }
 };
 
 DEVICE void deliver_to_the_rest(const Sink& sink, int row, int done, int streams_apart, int column, float value) {

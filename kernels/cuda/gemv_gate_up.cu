@@ -28,11 +28,11 @@ KERNEL(THREADS, 2) experts_gate_up(ARGUMENTS(ExpertsGateUpArgs)) {
     _Pragma("unroll 1") for (int side = 0; side < sides; side++) weights_of(side).stage_grid();
 
     await_inputs();
-    float logit = args.logits[token * args.experts + expert];
+    Logit logit(args.router, args.logits, token, args.experts);
     _Pragma("unroll 1") for (int side = 0; side < sides; side++) {
         prepare_input(input_of(side), shapes[side], args.source, token, 0, squares);
     }
-    if (rank_expert(logit, args.experts) == slot) matrices[0] = own[0], matrices[1] = own[1];
+    if (rank_expert(logit.value(args.router), args.experts) == slot) matrices[0] = own[0], matrices[1] = own[1];
     __syncthreads();
     _Pragma("unroll 1") for (int side = 0; side < sides; side++) weights_of(side).start();
     start_next_kernel();  // only now, so that the next kernel finds the logits written

@@ -1,5 +1,6 @@
 //! `experts/`.
 
+use std::collections::VecDeque;
 use std::ops::Range;
 
 use super::{Cases, F16_ROUTE, KINDS, LONG};
@@ -8,7 +9,7 @@ use crate::conformance::builder::{Builder, Sink, fill_normal};
 use crate::conformance::script::Script;
 use crate::conformance::tolerance;
 use crate::conformance::trial::{Rerun, Trial};
-use crate::network::{Experts, Input, Matrix, Op, Output, SharedExpert};
+use crate::network::{Experts, Input, Matrix, Op, Output, Project, SharedExpert};
 use crate::quant::Format;
 use crate::reference::{dot, normalise};
 
@@ -123,6 +124,12 @@ pub fn add(cases: &mut Cases) {
     }
     add_f16_route(cases);
     add_layers(cases);
+    for (name, count, normed) in [("normed", 32, true), ("plain", 40, false)] {
+        let layer = Layer { shape: [count, 64, 32], chosen: 3, normed, sink: None, ..Layer::of(Format::F16) };
+        cases.add(format!("experts/after_projection/{name}"), move |builder| after_projection(builder, &layer));
+    }
+    let layer = Layer { shape: [32, 1024, 32], chosen: 8, sink: None, ..Layer::of(Format::F16) };
+    cases.add("large/experts/after_projection", move |builder| after_projection(builder, &layer));
 }
 
 /// Layers whose experts differ in size, and long and short chunks between steps: what an expert cache must follow.
@@ -172,14 +179,38 @@ fn experts(builder: Builder, layer: &Layer, script: Script) -> Trial {
     independent_layers(builder, std::slice::from_ref(layer), script)
 }
 
+/// A back end may join the router to the product that adds to its input.
+fn after_projection(mut builder: Builder, layer: &Layer) -> Trial {
+    let (op, input) = (operation(&mut builder, layer), builder.input(32, false));
+    let (matrix, mut rng) = (builder.matrix(Format::F32, op.router.columns, 32), builder.rng.fork());
+    let (source, weights, router) = (input.buffer, values(&matrix), values(&op.router));
+    let products = vec![(matrix, Output::Add { buffer: op.input.buffer, scale: 1.0 })];
+    let body = vec![Op::Project(Project { input, products }), Op::Experts(op.clone())];
+    let mut trial = builder.trial(body, Script::new().decodes().decode(&[0]), tolerance::gated(layer.formats[0]));
+    let mut results: VecDeque<Vec<f32>> = VecDeque::new();
+    trial.edit(source, |_, _, row| results.push_back(weights.chunks(32).map(|weights| dot(weights, row)).collect()));
+    trial.edit(op.input.buffer, |_, _, row| {
+        let result = results.pop_front().expect("both buffers have the same rows");
+        while !layer.margin.contains(&margin(&op, &router, row.iter().zip(&result).map(|(a, b)| a + b).collect())) {
+            fill_normal(&mut rng, row, 1.0);
+        }
+    });
+    trial
+}
+
+fn values(matrix: &Matrix) -> Vec<f32> {
+    let mut values = vec![0.0; matrix.rows * matrix.columns];
+    matrix.format.decode(&matrix.bytes, &mut values);
+    values
+}
+
 fn independent_layers(mut builder: Builder, layers: &[Layer], script: Script) -> Trial {
     let ops: Vec<_> = layers.iter().map(|layer| operation(&mut builder, layer)).collect();
     let (mut rng, body) = (builder.rng.fork(), ops.iter().cloned().map(Op::Experts).collect());
     let mut trial = builder.trial(body, script, tolerance::gated(layers[0].formats[0]));
     // Inputs are drawn again until their routing has the wanted margin.
     for (op, layer) in ops.iter().zip(layers) {
-        let mut router = vec![0.0; op.router.rows * op.router.columns];
-        op.router.format.decode(&op.router.bytes, &mut router);
+        let router = values(&op.router);
         trial.edit(op.input.buffer, |_, _, row| {
             while !layer.margin.contains(&margin(op, &router, row.to_vec())) {
                 fill_normal(&mut rng, row, 1.0);

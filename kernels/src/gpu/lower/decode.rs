@@ -1,8 +1,9 @@
-//! A decode step's embedding, projections, feed-forward blocks and experts.
+//! A decode step's projections, feed-forward blocks and experts.
 
 use super::experts::routing_constants;
 use super::gemv::{Lanes, RowShape, Source, THREADS, input_bytes};
 use super::program::{Weights, format_bits};
+use super::router_parts::RouterParts;
 use super::{Launch, Lifetime, Lowering};
 use crate::Result;
 use crate::gpu::Tier;
@@ -11,12 +12,14 @@ use crate::network::{Experts, FeedForward, Gated, Matrix, Project};
 
 family!(
     GEMV_GATE_UP = "gemv_gate_up",
-    ["formats.cuh", "known_formats.cuh", "routing.cuh", "gemv_inputs.cuh", "gemv.cuh"],
+    ["formats.cuh", "known_formats.cuh", "routing.cuh", "router_parts.cuh", "gemv_inputs.cuh", "gemv.cuh"],
     { experts_gate_up(ExpertsGateUpArgs) }
 );
-family!(GEMV_DOWN = "gemv_down", ["formats.cuh", "known_formats.cuh", "routing.cuh", "gemv_inputs.cuh", "gemv.cuh"], {
-    experts_down(ExpertsDownArgs)
-});
+family!(
+    GEMV_DOWN = "gemv_down",
+    ["formats.cuh", "known_formats.cuh", "routing.cuh", "router_parts.cuh", "gemv_inputs.cuh", "gemv.cuh"],
+    { experts_down(ExpertsDownArgs) }
+);
 
 device_structs! {
     struct ExpertsGateUpArgs {
@@ -28,6 +31,7 @@ device_structs! {
         shared: Rows,
         hidden: Rows,
         logits: Ptr<f32>,
+        router: RouterParts,
         experts: i32,
         rows: i32,
     }
@@ -40,6 +44,7 @@ device_structs! {
         /// A logit for each token.
         shared_gate: Ptr<f32>,
         logits: Ptr<f32>,
+        router: RouterParts,
         /// Of the routed experts, then of the shared one.
         shapes: [RowShape; 2],
         experts: i32,
@@ -65,6 +70,7 @@ impl Lowering<'_> {
             .iter()
             .map(|(matrix, output)| (self.program.matrix(matrix), self.sink(output, matrix.rows)))
             .collect();
+        self.router_parts = self.router_parts_of(op).unwrap_or_default();
         self.gemv(source, &products, true)
     }
 
@@ -85,7 +91,7 @@ impl Lowering<'_> {
     }
 
     pub(super) fn experts_decode(&mut self, op: &Experts) -> Result<()> {
-        let source = self.source(&op.input);
+        let (source, router) = (self.source(&op.input), std::mem::take(&mut self.router_parts));
         let routers = Vec::from_iter([self.program.exact_matrix(&op.router)].into_iter().chain(self.guessing_router()));
         let (tokens, logits) =
             (self.rows, self.scratch_rows(Lifetime::Op, routers.len() * self.rows, op.router.rows, false));
@@ -99,12 +105,12 @@ impl Lowering<'_> {
             shared = both;
             products.extend(pair);
         }
-        self.gemv(source, &products, false)?;
-        self.place_experts(op, source.rows, logits.data.cast())?;
+        self.gemv(source, &products[usize::from(router.count > 0)..], false)?;
+        let routing = [routing_constants(op)?, router.constants()].concat();
+        self.place_experts(op, source.rows, logits.data.cast(), router, &routing)?;
 
         let [gate, up, down] = self.routed_weights(op);
         let shared_down = op.shared.as_ref().map(|shared| self.program.matrix(&shared.weights.down));
-        let routing = routing_constants(op)?;
         let constants = |routed: Weights, other: Weights| {
             let formats = [("FORMATS", format_bits([routed.format, other.format]))];
             [&formats[..], &Lanes::new(routed.columns, 1).constants(), &routing].concat()
@@ -121,7 +127,7 @@ impl Lowering<'_> {
         let tiles = blocks_per_row.clamp(op.chosen * gate.rows.div_ceil(MOST_HIDDEN_ROWS), op.chosen * gate.rows);
         let (shapes, bytes) = self.gate_up_shapes(&gate, &up, gate.rows.div_ceil(tiles / op.chosen));
         let (addresses, rows) = ([gate.address.cast(), up.address.cast()], gate.rows as i32);
-        let arguments = ExpertsGateUpArgs { source, addresses, shapes, shared, hidden, logits, experts, rows };
+        let arguments = ExpertsGateUpArgs { source, addresses, shapes, shared, hidden, logits, router, experts, rows };
         let launch = Launch::new([tiles, self.rows], THREADS).shared(bytes).spread(leaves_room);
         self.launch((&GEMV_GATE_UP, "experts_gate_up"), &constants(gate, up), launch, &arguments)?;
 
@@ -134,6 +140,7 @@ impl Lowering<'_> {
             shared_weights: shared_down.map(|weights| weights.address).unwrap_or_default(),
             shared_gate: shared_gate.data.cast(),
             logits,
+            router,
             shapes,
             experts,
             rows: down.rows as i32,
@@ -142,7 +149,7 @@ impl Lowering<'_> {
         let mut constants = constants(down, shared_down.unwrap_or(down));
         constants.push(("SHARED_GROUPS", shared_down.map_or(0, |weights| weights.columns / 32)));
         self.launch((&GEMV_DOWN, "experts_down"), &constants, launch, &arguments)?;
-        self.add_cpu_results(op, arguments.sink)
+        self.add_cpu_results(op, arguments.sink, &routing)
     }
 
     /// For a block with `rows` of each, with the shared memory that it takes.

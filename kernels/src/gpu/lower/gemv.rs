@@ -1,13 +1,16 @@
 //! Products with a decode step's few tokens: how rows are shared out among blocks, and the dense kernel.
 
 use super::program::Weights;
+use super::router_parts::RouterParts;
 use super::tiles::pieces_holding;
 use super::{Launch, Lowering};
 use crate::Result;
 use crate::gpu::abi::{Ptr, Rows, Scaling, Sink, device_structs, family};
 use crate::network::Input;
 
-family!(GEMV = "gemv", ["formats.cuh", "known_formats.cuh", "gemv_inputs.cuh", "gemv.cuh"], { gemv(GemvArgs) });
+family!(GEMV = "gemv", ["formats.cuh", "known_formats.cuh", "router_parts.cuh", "gemv_inputs.cuh", "gemv.cuh"], {
+    gemv(GemvArgs)
+});
 
 pub const THREADS: usize = 512;
 
@@ -58,6 +61,7 @@ device_structs! {
         products: [GemvProduct; MOST_PRODUCTS],
         /// Where not null, gets what the norm divides each such row by.
         norm_factors: Ptr<f32>,
+        router: RouterParts,
         tokens: i32,
     }
 }
@@ -178,6 +182,9 @@ impl Lowering<'_> {
     }
 
     pub(super) fn gemv(&mut self, source: Source, products: &[(Weights, Sink)], spread: bool) -> Result<()> {
+        if products.is_empty() {
+            return Ok(());
+        }
         self.gemv_by_stream(source, products, 1, Ptr::default(), spread)
     }
 
@@ -198,11 +205,12 @@ impl Lowering<'_> {
         let blocks_per_processor = if self.rows > 4 { 2 } else { 1 };
         let (places, spread) = (self.program.processors * blocks_per_processor, spread && blocks_per_processor == 1);
 
+        let router = self.router_parts;
         for products in products.chunks(MOST_PRODUCTS) {
             let matrices: Vec<_> = products.iter().map(|&(weights, _)| weights).collect();
             let shares = share_out(&matrices, blocks_in_a_run(places / streams, runs, matrices.len()), tokens);
             let mut arguments =
-                GemvArgs { source, products: Default::default(), norm_factors, tokens: self.rows as i32 };
+                GemvArgs { source, products: Default::default(), norm_factors, router, tokens: self.rows as i32 };
             let (mut tiles, mut shared) = (0, 0);
             for ((place, &(weights, sink)), share) in arguments.products.iter_mut().zip(products).zip(shares) {
                 let inputs = tokens * input_bytes(&weights, columns);
@@ -219,9 +227,15 @@ impl Lowering<'_> {
                 };
                 (tiles, shared) = (end_tile, shared.max(inputs + shape.ring_bytes as usize));
             }
+            assert!(router.count == 0 || router.count as usize == tiles, "each block makes a part");
             let launch = Launch::new([tiles * runs, streams], THREADS).shared(shared).spread(spread);
             let constants = [("FORMATS", self.program.dense_formats), ("TOKENS", tokens)];
-            self.launch((&GEMV, "gemv"), &[&constants[..], &lanes.constants()].concat(), launch, &arguments)?;
+            self.launch(
+                (&GEMV, "gemv"),
+                &[&constants[..], &lanes.constants(), &router.constants()].concat(),
+                launch,
+                &arguments,
+            )?;
         }
         Ok(())
     }

@@ -1,7 +1,8 @@
 //! Where a step meets the expert cache: the tables of addresses, the pinned mailbox, and the kernels that use that.
 
-use super::experts::routing_constants;
+use super::gemv::THREADS;
 use super::program::{Program, Weights};
+use super::router_parts::RouterParts;
 use super::{Launch, Lowering};
 use crate::Result;
 use crate::backend::{MAX_DECODE_ROWS, Offload};
@@ -13,7 +14,7 @@ use crate::gpu::queue::Stop;
 use crate::gpu::upload::Contents;
 use crate::network::{Experts, Gated, Network};
 
-family!(HANDOFF = "handoff", ["routing.cuh"], {
+family!(HANDOFF = "handoff", ["routing.cuh", "router_parts.cuh"], {
     announce(AnnounceArgs), take_placements(TakePlacementsArgs), fetch(FetchArgs), add_results(AddResultsArgs)
 });
 
@@ -57,6 +58,7 @@ device_structs! {
         /// In f32.
         source: Rows,
         logits: Ptr<f32>,
+        router: RouterParts,
         choices: Ptr<Choice>,
         inputs: Ptr<f32>,
         signals: Ptr<Signals>,
@@ -224,15 +226,23 @@ impl Lowering<'_> {
     }
 
     /// Hands a decode step's routing to the cache, if there is one, and takes the experts from it.
-    pub(super) fn place_experts(&mut self, op: &Experts, source: Rows, logits: Ptr<f32>) -> Result<()> {
+    pub(super) fn place_experts(
+        &mut self,
+        op: &Experts,
+        source: Rows,
+        logits: Ptr<f32>,
+        router: RouterParts,
+        constants: &[(&'static str, usize)],
+    ) -> Result<()> {
         let Some(layer) = self.cached_layer() else { return Ok(()) };
         let Mailbox { choices, inputs, placements, signals, .. } = self.program.mailbox;
-        let (shape, constants) = (LayerShape::of(op), routing_constants(op)?);
+        let shape = LayerShape::of(op);
         let experts = shape.experts as i32;
-        let arguments = AnnounceArgs { source, logits, choices, inputs, signals, experts, layer: layer as u32 };
+        let arguments = AnnounceArgs { source, logits, router, choices, inputs, signals, experts, layer: layer as u32 };
         let routers = 1 + usize::from(self.guessing_router().is_some());
-        let launch = Launch::new([self.rows, routers], shape.experts.next_multiple_of(32));
-        self.launch((&HANDOFF, "announce"), &constants, launch, &arguments)?;
+        let threads = if router.count > 0 { THREADS } else { shape.experts.next_multiple_of(32) };
+        let launch = Launch::new([self.rows, routers], threads);
+        self.launch((&HANDOFF, "announce"), constants, launch, &arguments)?;
         self.queue.stop(Stop::Routed(layer))?;
 
         let (count, fetch_follows) = (self.rows * op.chosen, self.run_ahead_polls().is_some());
@@ -247,18 +257,23 @@ impl Lowering<'_> {
             experts,
             fetch_follows,
         };
-        self.launch((&HANDOFF, "take_placements"), &constants, Launch::new([1], 256), &arguments)?;
+        self.launch((&HANDOFF, "take_placements"), constants, Launch::new([1], 256), &arguments)?;
         if !fetch_follows {
             return Ok(());
         }
         let arguments =
             FetchArgs { placements: arguments.copy, count: count as i32, pieces: (shape.bytes / 16) as u32 };
         let launch = Launch::new([self.program.processors.clamp(1, FETCH_BLOCKS)], 512);
-        self.launch((&HANDOFF, "fetch"), &constants, launch, &arguments)
+        self.launch((&HANDOFF, "fetch"), constants, launch, &arguments)
     }
 
     /// Adds the experts that the CPU took, if it may take any, to what the card's have delivered to `sink`.
-    pub(super) fn add_cpu_results(&mut self, op: &Experts, sink: Sink) -> Result<()> {
+    pub(super) fn add_cpu_results(
+        &mut self,
+        op: &Experts,
+        sink: Sink,
+        constants: &[(&'static str, usize)],
+    ) -> Result<()> {
         let shares = self.program.limits.offload.as_ref().is_some_and(involves_cpu);
         let Some(layer) = self.cached_layer().filter(|_| shares) else { return Ok(()) };
         let arguments = AddResultsArgs {
@@ -268,6 +283,6 @@ impl Lowering<'_> {
             sink: Sink { adds: true, ..sink },
         };
         let launch = Launch::new([op.routed.down.rows.div_ceil(256), self.rows], 256);
-        self.launch((&HANDOFF, "add_results"), &routing_constants(op)?, launch, &arguments)
+        self.launch((&HANDOFF, "add_results"), constants, launch, &arguments)
     }
 }

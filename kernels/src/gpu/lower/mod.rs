@@ -17,6 +17,7 @@ mod mix;
 mod ngram;
 mod program;
 mod prompt;
+mod router_parts;
 mod sample;
 mod sparse_attention;
 mod spill;
@@ -137,6 +138,8 @@ struct Lowering<'a> {
     deferred: Option<prompt::Delivery>,
     /// What the last projection has done for the attention that follows.
     appended: Option<attention::AppendArgs>,
+    /// What the projection at hand makes for the experts that follow, until those take it.
+    router_parts: router_parts::RouterParts,
 }
 
 /// How long a piece of scratch must last.

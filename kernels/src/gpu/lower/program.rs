@@ -206,6 +206,7 @@ impl Program {
             pending: None,
             deferred: None,
             appended: None,
+            router_parts: Default::default(),
         };
         for (place, op) in network.ops().enumerate().filter(|(place, _)| runs(place) && ops.contains(place)) {
             lowering.lower(place, op)?;
