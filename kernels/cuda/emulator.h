@@ -241,6 +241,7 @@ inline void await_inputs() {}
 inline void start_next_kernel() {}
 inline void prefetch(const void*) {}
 inline float4 load_last(const float4* address) { return *address; }
+template <class T> inline T load_fresh(const T* address) { return *address; }
 
 inline u64 poll(const u64* address) {
     usleep(100);

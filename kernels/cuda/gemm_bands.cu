@@ -249,7 +249,9 @@ KERNEL(THREADS, 1) gemm_bands(ARGUMENTS(BandsArgs)) {
         publish_to_matrix_units();
     }
     __syncthreads();
-    begin_kernel();
+    // Attention's longest blocks come first. If it started early, they would crowd the processors that are free first.
+    if (!HEAD_BANDS) start_next_kernel();
+    await_inputs();
     int warp = shuffle(warp_id(), 0);
     if (warp < 8) {
         raise_registers<232>();

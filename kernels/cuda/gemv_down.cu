@@ -9,10 +9,9 @@ KERNEL(THREADS, 2) experts_down(ARGUMENTS(ExpertsDownArgs)) {
     start_next_kernel();
     Share share(args.rows, blockIdx.x, gridDim.x);
     int token = blockIdx.y, first_row = share.first, rows = share.count;
-    const u8* own = args.addresses[min(thread_id(), args.experts - 1)];
+    const u8* own = args.addresses[own_expert(args.experts)];
     Logit fetched(args.router, args.logits, token, args.experts);
-    // Nothing has been awaited, so this too is read past the first-level cache.
-    if (thread_id() == 0) weights[CHOSEN] = args.shared_gate ? sigmoid(((const volatile float*)args.shared_gate)[token]) : 1.0f;
+    if (thread_id() == 0) weights[CHOSEN] = args.shared_gate ? sigmoid(load_fresh(args.shared_gate + token)) : 1.0f;
     float logit = fetched.value(args.router);
     int rank = rank_expert(logit, args.experts);
     if (rank < CHOSEN) matrices[rank] = own, logits[rank] = logit;

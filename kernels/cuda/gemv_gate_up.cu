@@ -7,7 +7,7 @@ KERNEL(THREADS, 2) experts_gate_up(ARGUMENTS(ExpertsGateUpArgs)) {
     int slot = blockIdx.x % CHOSEN, tile = blockIdx.x / CHOSEN, tiles = divide_up(gridDim.x - slot, CHOSEN), token = blockIdx.y;
     const RowShape* shapes = in_place(args).shapes;
     Share share(args.rows, tile, tiles);
-    int first_row = share.first, rows = share.count, expert = min(thread_id(), args.experts - 1);
+    int first_row = share.first, rows = share.count, expert = own_expert(args.experts);
     const u8* own[2];
     UNROLL for (int side = 0; side < 2; side++) own[side] = args.addresses[side][expert];
 

@@ -9,7 +9,7 @@ KERNEL(512, 2) route(ARGUMENTS(RouteArgs)) {
     places[thread_id()] = 0;
     __syncthreads();
     begin_kernel();
-    int token = min(16 * (int)blockIdx.x + warp_id(), args.tokens - 1), own_expert = 0;
+    int token = min(16 * (int)blockIdx.x + warp_id(), args.tokens - 1), assigned = 0;
     u32 keys[ROUTER_WARPS];
     UNROLL for (int i = 0; i < ROUTER_WARPS; i++) {
         int expert = 32 * i + lane_id();
@@ -26,20 +26,20 @@ KERNEL(512, 2) route(ARGUMENTS(RouteArgs)) {
         UNROLL for (int i = ROUTER_WARPS - 1; i >= 0; i--) place = keys[i] == best ? ~(32 * i + lane_id()) : place;
         int expert = ~warp_max_bits(place);
         UNROLL for (int i = 0; i < ROUTER_WARPS; i++) keys[i] = expert == 32 * i + lane_id() ? 0 : keys[i];
-        if (lane_id() == rank) own_expert = expert, chosen[warp_id()][rank] = from_ordered_bits(best);
+        if (lane_id() == rank) assigned = expert, chosen[warp_id()][rank] = from_ordered_bits(best);
     }
     sync_warp();
     float weight = chosen_weight(chosen[warp_id()]);
     // Additions to one expert's count take turns, so a block first adds up its own.
     bool assigns = lane_id() < CHOSEN && token == 16 * (int)blockIdx.x + warp_id();
-    int place = assigns ? atomicAdd(places + own_expert, 1) : 0;
+    int place = assigns ? atomicAdd(places + assigned, 1) : 0;
     __syncthreads();
     if (int count = places[thread_id()]) places[thread_id()] = atomicAdd(args.counts + thread_id() * COUNTS_APART, count);
     __syncthreads();
     if (!assigns) return;
     int assignment = token * CHOSEN + lane_id();
     args.weights[assignment] = weight;
-    args.assignments[own_expert * args.tokens + places[own_expert] + place] = assignment;
+    args.assignments[assigned * args.tokens + places[assigned] + place] = assignment;
 }
 
 // Cuts each expert's list into tiles of equal size, and clears the counts for the next layer. One block.

@@ -19,7 +19,7 @@ DEVICE bool await_host(const Wait& wait) {
 
 // Tells the host a token's experts, as the expert kernels will rank them, and gives it the input.
 // Grid: tokens; this layer, and a guess for the next, whose logits, choices and signals follow this one's.
-KERNEL(ROUTER_PARTS ? 512 : 32 * ROUTER_WARPS, 1) announce(ARGUMENTS(AnnounceArgs)) {
+KERNEL(512, 1) announce(ARGUMENTS(AnnounceArgs)) {
     __shared__ float logits[CHOSEN];
     __shared__ int experts[CHOSEN];
     begin_kernel();
@@ -27,9 +27,9 @@ KERNEL(ROUTER_PARTS ? 512 : 32 * ROUTER_WARPS, 1) announce(ARGUMENTS(AnnounceArg
     for (int column = 4 * thread_id(); column < width; column += 4 * blockDim.x) {
         *(float4*)(args.inputs + index_of(args.source, token, column)) = load4(args.source, token, column);
     }
-    float logit = blockIdx.y ? args.logits[row * args.experts + min(thread_id(), args.experts - 1)] : Logit(args.router, args.logits, row, args.experts).value(args.router);
+    float logit = blockIdx.y ? args.logits[row * args.experts + own_expert(args.experts)] : Logit(args.router, args.logits, row, args.experts).value(args.router);
     int rank = rank_expert(logit, args.experts);
-    if (rank < CHOSEN) logits[rank] = logit, experts[rank] = thread_id();
+    if (rank < CHOSEN) logits[rank] = logit, experts[rank] = thread_expert();
     __syncthreads();
     if (warp_id() == 0) {
         float weight = chosen_weight(logits);

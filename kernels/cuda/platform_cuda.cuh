@@ -145,6 +145,9 @@ DEVICE void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0
 // For what is not read again: it leaves the caches first.
 DEVICE float4 load_last(const float4* address) { return __ldcs(address); }
 
+// Past the first-level cache, which may be stale until `await_inputs`.
+template <class T> DEVICE T load_fresh(const T* address) { return __ldcg(address); }
+
 // Reads pinned memory that the host may be writing.
 DEVICE u64 poll(const u64* address) { return *(const volatile u64*)address; }
 

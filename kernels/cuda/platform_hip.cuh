@@ -93,6 +93,7 @@ DEVICE void await_inputs() {}
 DEVICE void start_next_kernel() {}
 DEVICE void prefetch(const void*) {}
 DEVICE float4 load_last(const float4* address) { return *address; }
+template <class T> DEVICE T load_fresh(const T* address) { return *address; }
 DEVICE void commit_copies() {}
 template <int PENDING> DEVICE void await_copies() {}
 

@@ -1,19 +1,26 @@
-// Picks a token's experts with a block that has a thread for each.
+// Picks a token's experts with a block of 512 threads.
 // Constants: CHOSEN (at most 32), and ROUTER_WARPS, the experts divided by 32, rounded up.
 
-// Of equal keys the first wins.
-DEVICE int rank_in_warp(u32 key) {
-    int rank = 0;
-    UNROLL for (int other = 0; other < 32; other++) rank += shuffle(key, other) > key - (other < lane_id());
-    return key ? min(rank, CHOSEN) : CHOSEN;
+// Where one warp can hold them all, every warp does.
+DEVICE int thread_expert() { return ROUTER_WARPS == 1 ? lane_id() : thread_id(); }
+DEVICE int own_expert(int experts) { return min(thread_expert(), experts - 1); }
+
+// Warp w ranks experts w and w + 16. Of equal keys the first wins.
+DEVICE int rank_among_few(u32 key) {
+    int rank = CHOSEN;
+    UNROLL for (int second = 0; second < 2; second++) {
+        int expert = warp_id() + 16 * second, better = __popc(ballot(key > shuffle(key, expert) - (lane_id() < expert)));
+        if (lane_id() == expert && key) rank = min(better, CHOSEN);
+    }
+    return rank;
 }
 
-// The place of this thread's expert among the best, or CHOSEN if it is not one of them. For the whole block.
+// The place of this thread's expert among the best, or CHOSEN if it is not one of them or another thread gets its place.
 // Each warp takes its own experts from the best down, and counts those of all warps that beat them.
 DEVICE int rank_expert(float logit, int experts) {
     __shared__ u32 all_keys[32 * ROUTER_WARPS];
-    u32 key = thread_id() < experts ? max(ordered_bits(logit), 1u) : 0;
-    if constexpr (ROUTER_WARPS == 1) return warp_id() ? CHOSEN : rank_in_warp(key);
+    u32 key = thread_expert() < experts ? max(ordered_bits(logit), 1u) : 0;
+    if constexpr (ROUTER_WARPS == 1) return rank_among_few(key);
     if (warp_id() < ROUTER_WARPS) all_keys[thread_id()] = key;
     __syncthreads();
     int my_rank = CHOSEN;

@@ -12,12 +12,12 @@ use crate::network::{Experts, FeedForward, Gated, Matrix, Project};
 
 family!(
     GEMV_GATE_UP = "gemv_gate_up",
-    ["formats.cuh", "known_formats.cuh", "routing.cuh", "router_parts.cuh", "gemv_inputs.cuh", "gemv.cuh"],
+    ["formats.cuh", "known_formats.cuh", "routing.cuh", "router_parts.cuh", "logit.cuh", "gemv_inputs.cuh", "gemv.cuh"],
     { experts_gate_up(ExpertsGateUpArgs) }
 );
 family!(
     GEMV_DOWN = "gemv_down",
-    ["formats.cuh", "known_formats.cuh", "routing.cuh", "router_parts.cuh", "gemv_inputs.cuh", "gemv.cuh"],
+    ["formats.cuh", "known_formats.cuh", "routing.cuh", "router_parts.cuh", "logit.cuh", "gemv_inputs.cuh", "gemv.cuh"],
     { experts_down(ExpertsDownArgs) }
 );
 

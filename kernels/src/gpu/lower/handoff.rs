@@ -14,7 +14,7 @@ use crate::gpu::queue::Stop;
 use crate::gpu::upload::Contents;
 use crate::network::{Experts, Gated, Network};
 
-family!(HANDOFF = "handoff", ["routing.cuh", "router_parts.cuh"], {
+family!(HANDOFF = "handoff", ["routing.cuh", "router_parts.cuh", "logit.cuh"], {
     announce(AnnounceArgs), take_placements(TakePlacementsArgs), fetch(FetchArgs), add_results(AddResultsArgs)
 });
 
@@ -240,8 +240,7 @@ impl Lowering<'_> {
         let experts = shape.experts as i32;
         let arguments = AnnounceArgs { source, logits, router, choices, inputs, signals, experts, layer: layer as u32 };
         let routers = 1 + usize::from(self.guessing_router().is_some());
-        let threads = if router.count > 0 { THREADS } else { shape.experts.next_multiple_of(32) };
-        let launch = Launch::new([self.rows, routers], threads);
+        let launch = Launch::new([self.rows, routers], THREADS);
         self.launch((&HANDOFF, "announce"), constants, launch, &arguments)?;
         self.queue.stop(Stop::Routed(layer))?;
 

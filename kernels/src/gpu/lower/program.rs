@@ -263,9 +263,13 @@ impl Program {
 
     /// Kernels leave them at 0 between uses.
     pub(super) fn counters(&mut self, name: &'static str, count: usize) -> Ptr<i32> {
-        let bytes = count * size_of::<i32>();
-        let zeros = || Some(Contents::Bytes(vec![0; bytes].into()));
-        Ptr::new(self.memory.place(Key::OfOp(name, count), Kind::Scratch, bytes, zeros))
+        self.zeros(Key::OfOp(name, count), count)
+    }
+
+    /// Scratch that is 0 at load.
+    pub(super) fn zeros<T>(&mut self, key: Key, count: usize) -> Ptr<T> {
+        let bytes = count * size_of::<T>();
+        Ptr::new(self.memory.place(key, Kind::Scratch, bytes, || Some(Contents::Bytes(vec![0; bytes].into()))))
     }
 
     /// An operation's cache, with `count` values for each page.

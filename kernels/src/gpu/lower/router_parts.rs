@@ -2,6 +2,7 @@
 
 use super::Lowering;
 use crate::gpu::abi::{Ptr, Scaling, device_structs};
+use crate::gpu::memory::Key;
 use crate::network::{Op, Output, Project};
 use crate::quant::Format;
 
@@ -46,7 +47,7 @@ impl Lowering<'_> {
         (self.rows == 1 && fits && suits).then(|| RouterParts {
             weights: self.program.matrix(&next.router).address.cast(),
             norm: self.scaling(next.input.norm.as_ref()),
-            parts: self.program.named("router parts", (MOST_EXPERTS + 1) * MOST_PARTS),
+            parts: self.program.zeros(Key::OfOp("router parts", count), (MOST_EXPERTS + 1) * MOST_PARTS),
             count: count as i32,
             experts: experts as i32,
             columns: columns as i32,
