@@ -113,7 +113,7 @@ fn assert_conforms_on_every_core(gpu: &Gpu, prefix: &str) {
 
 fn assert_the_cache_works(run_ahead_polls: Option<u32>) {
     let (card, models) = (card(Tiers::All), "model/flash_next/Q8_0/repeats,model/flash_next/Q8_0/drafts");
-    let cases = format!("experts/layers/,experts/many/Q8_0/,large/experts/,{models}");
+    let cases = format!("experts/layers/,experts/many/Q8_0/,experts/after_projection/,large/experts/,{models}");
     assert_the_cache_changes_no_bit(&card, &cases, run_ahead_polls);
     assert_the_cpu_can_take_misses(&card, "experts/layers/,experts/many/Q8_0/decode", run_ahead_polls);
     assert_misses_are_counted_and_become_hits(&card, run_ahead_polls);
@@ -171,7 +171,7 @@ macro_rules! on_card {
             #[test]
             #[ignore = "needs an NVIDIA card"]
             fn pages_and_checkpoints_in_ram_change_no_bit() {
-                let cases = "delta_net/checkpoints,attention/sparse/checkpoints,attention/sparse/forked/,attention/sparse/group12/,attention/batches/f16,attention/projected/,large/attention/sparse/";
+                let cases = "delta_net/checkpoints,attention/sparse/checkpoints,attention/sparse/forked/,attention/sparse/group12/,attention/batches/f16,attention/pages/f16,attention/projected/,large/attention/sparse/";
                 super::assert_spilling_changes_no_bit(&super::card(super::Tiers::All), cases);
             }
         }
@@ -210,7 +210,7 @@ fn emulate(tier: Tier, prefixes: &str) {
 #[test]
 #[ignore = "needs a C++ compiler and some minutes"]
 fn emulated_matrix_tier_runs_whole_models() {
-    emulate(Tier::Matrix, "model/");
+    emulate(Tier::Matrix, "model/,experts/after_projection/");
 }
 
 #[test]

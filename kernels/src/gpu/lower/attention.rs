@@ -102,6 +102,7 @@ device_structs! {
 }
 
 /// The constants of `attention.cu` that the launcher chooses.
+#[derive(Clone, Copy)]
 struct Tiling {
     single: bool,
     appends: bool,
@@ -110,6 +111,7 @@ struct Tiling {
     warps: usize,
     tiles: usize,
     keys: usize,
+    splits: usize,
 }
 
 impl Tiling {
@@ -122,24 +124,23 @@ impl Tiling {
             warps: 1,
             tiles: 1,
             keys: if width <= 64 { 64 } else { 32 },
+            splits: 1,
         }
     }
 
     /// As large as the registers and the tier's shared memory allow.
     fn shared_keys(width: usize, selection: Selection, tier: Tier) -> Tiling {
         let (masked, portable) = (selection.mask.0 != 0, !tier.includes_matrix());
+        let shared = Tiling { single: false, masked, ..Tiling::single(width) };
         // A tile's blocks must fit one word of the mask.
         if tier == Tier::Warpgroup && [64, 128, 256].contains(&width) && (!masked || selection.block_tokens > 1) {
-            return Tiling { single: false, appends: false, masked, warpgroups: true, warps: 4, tiles: 1, keys: 64 };
+            return Tiling { warpgroups: true, warps: 4, keys: 64, ..shared };
         }
         Tiling {
-            single: false,
-            appends: false,
-            masked,
-            warpgroups: false,
             warps: if portable && width > 128 { 2 } else { 4 },
             tiles: if width <= if portable { 64 } else { 128 } { 2 } else { 1 },
             keys: if width <= 64 && !masked { 64 } else { 32 },
+            ..shared
         }
     }
 
@@ -147,7 +148,7 @@ impl Tiling {
         16 * self.tiles * self.warps
     }
 
-    fn constants(&self, width: usize, kv: KvType, spills: bool) -> [(&'static str, usize); 9] {
+    fn constants(&self, width: usize, kv: KvType, spills: bool) -> [(&'static str, usize); 10] {
         [
             ("WIDTH", width),
             ("KV_INT8", (kv == KvType::Int8).into()),
@@ -158,6 +159,7 @@ impl Tiling {
             ("WARPS", self.warps),
             ("TILES", self.tiles),
             ("KEYS", self.keys),
+            ("SPLIT_TURNS", self.splits.div_ceil(32)),
         ]
     }
 
@@ -278,13 +280,13 @@ impl Lowering<'_> {
     fn attend_in_splits(&mut self, op: &Attention, arguments: AttentionArgs) -> Result<()> {
         let (width, selection) = (op.head_width, arguments.selection);
         let tiling = Tiling { appends: self.attention_appends(op), ..Tiling::single(width) };
-        let constants = tiling.constants(width, self.program.limits.kv, self.spills());
         let most_keys = match selection.blocks.0 {
             0 => self.program.limits.context,
             _ => ((selection.budget + 1) * selection.block_tokens) as usize,
         };
         let runs = op.kv_heads * (op.heads / op.kv_heads).div_ceil(tiling.queries());
         let splits = (8 * self.program.processors / runs).min(most_keys.div_ceil(tiling.keys)).clamp(1, MOST_SPLITS);
+        let constants = Tiling { splits, ..tiling }.constants(width, self.program.limits.kv, self.spills());
         let parts = self.rows * op.heads * splits;
         let (partials, partial_totals) = (self.scratch(parts * width), self.scratch(parts * 2));
         let arguments = AttentionArgs { partials, partial_totals, splits: splits as i32, ..arguments };
