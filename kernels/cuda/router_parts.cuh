@@ -3,7 +3,7 @@
 // Constants: ROUTER_PARTS, the product's blocks, or 0 if the logits are whole; PARTED_EXPERTS, a multiple of 32.
 
 // Parts are [PARTED_EXPERTS + 1, PARTS_PITCH], and the last row has the input's squares. What no block writes is 0.
-constexpr int PARTS_PITCH = 64 * divide_up(ROUTER_PARTS, 64);
+constexpr int PARTS_PITCH = (ROUTER_PARTS + 63) / 64 * 64;
 
 // For a block that makes up to 32 values. Sixteen lanes share an expert.
 struct RouterShare {
