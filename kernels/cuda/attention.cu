@@ -5,7 +5,7 @@
 // With SINGLE a block is one warp with one token, whose keys may be a list of blocks and may be split among several
 // warps. Grid: splits; KV heads times runs of 16 queries; tokens.
 // With APPENDS, in decode, such a warp also does what `append` would.
-// Constants: WIDTH, KV_INT8, SPILLS, SINGLE, APPENDS, MASKED, WARPS, TILES, KEYS (32 or 64), SPLIT_TURNS.
+// Constants: WIDTH, KV_INT8, SPILLS, SINGLE, APPENDS, MASKED, WARPS, TILES, KEYS (32 or 64).
 
 constexpr int THREADS = 32 * WARPS;
 constexpr int QUERIES = 16 * TILES * WARPS;
@@ -126,8 +126,8 @@ KERNEL(THREADS, SINGLE ? 4 : 2) attention(ARGUMENTS(AttentionArgs)) {
         first_key = blockIdx.x * share, end_key = min(end_key, first_key + share);
     }
     bool listed = SINGLE && !APPENDS && args.selection.blocks;
+    if (first_key >= end_key) return;  // at once, to make way for the splits that have keys
     if (listed) await_inputs();
-    if (first_key >= end_key) return await_inputs();
     Slots slots = find_slots(args, token, last.sequence, kv_head, first_key, end_key);
     if (!APPENDS) {
         if (SINGLE && !listed) prefetch_tile(args.cache, slots);
@@ -218,7 +218,7 @@ KERNEL(THREADS, SINGLE ? 4 : 2) attention(ARGUMENTS(AttentionArgs)) {
     }
 }
 
-// Joins the splits of one head, of which there are at most 32 * SPLIT_TURNS. Grid: runs of 32 values; heads; tokens.
+// Joins the splits of one head, of which there are at most 256. Grid: runs of 32 values; heads; tokens.
 KERNEL(256, 4) join_splits(ARGUMENTS(AttentionArgs)) {
     __shared__ float4 sums[8][8];
     __shared__ float tops[8], totals[8];
@@ -228,21 +228,24 @@ KERNEL(256, 4) join_splits(ARGUMENTS(AttentionArgs)) {
     u64 first = ((u64)row * args.heads + head) * args.splits;
     await_inputs();
 
-    // Every load is issued before the first is used: eight lanes take a split, and a thread one in each turn.
+    // Every load is issued before the first is used: eight lanes take a split, and a thread up to eight of them.
     float gate = args.gates.data ? load(args.gates, row, (2 * head + 1) * WIDTH + 32 * blockIdx.x + lane_id()) : 0.0f;
-    float2 headers[SPLIT_TURNS];
-    float4 parts[SPLIT_TURNS];
+    float2 headers[8];
+    float4 parts[8];
+    UNROLL for (float2& header : headers) header.x = NO_SCORE;
     float top = NO_SCORE;
-    UNROLL for (int turn = 0; turn < SPLIT_TURNS; turn++) {
+    UNROLL for (int turn = 0; turn < 8; turn++) {
+        if (32 * turn >= used) break;
         int split = 32 * turn + thread_id() / 8;
         headers[turn] = split < used ? ((const float2*)args.partial_totals)[first + split] : make_float2(NO_SCORE, 0.0f);
         parts[turn] = split < used ? load4(args.partials + (first + split) * WIDTH, column) : splat(0.0f);
     }
-    UNROLL for (int turn = 0; turn < SPLIT_TURNS; turn++) top = fmaxf(top, headers[turn].x);
+    UNROLL for (float2 header : headers) top = fmaxf(top, header.x);
     top = warp_max(top);
     float total = 0.0f;
     float4 sum = splat(0.0f);
-    UNROLL for (int turn = 0; turn < SPLIT_TURNS; turn++) {
+    UNROLL for (int turn = 0; turn < 8; turn++) {
+        if (32 * turn >= used) break;
         float weight = fast_exp2(headers[turn].x - top);
         total = fmaf(headers[turn].y, weight, total), sum = add_scaled(sum, parts[turn], weight);
     }

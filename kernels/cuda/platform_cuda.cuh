@@ -126,7 +126,7 @@ DEVICE u32 warp_sum_bits(u32 value) {
 }
 
 // ---- Overlapped launches. A kernel may start while earlier ones still run: until `await_inputs` it reads only what is
-// constant during a step and writes nothing. Every block calls it, so that a kernel's end implies all earlier ends.
+// constant during a step and writes nothing. At least one block calls it, so that a kernel's end implies all earlier ends.
 
 DEVICE void await_inputs() {
 #if __CUDA_ARCH__ >= 900

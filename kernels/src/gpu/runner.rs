@@ -4,6 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::thread;
 
+use bytemuck::Zeroable;
 use half::f16;
 use half::slice::HalfFloatSliceExt;
 
@@ -30,8 +31,6 @@ pub struct Runner {
     /// A decode step of each row count, captured when it is first needed. The cache may cut it into segments.
     graphs: [Vec<Graph>; MAX_DECODE_ROWS],
     draft_graphs: [Option<Graph>; MAX_DECODE_ROWS],
-    /// What the card holds, so that unchanged picks are not sent again.
-    picks: Vec<Pick>,
     /// Pinned memory, through which the host fills buffers.
     staging: Ptr<f32>,
     staged_values: usize,
@@ -67,18 +66,8 @@ impl Runner {
         let cache =
             offload.map(|offload| Cache::load(driver.clone(), &network, &offload, program.cache_regions(&offload)));
         let (cache, graphs, draft_graphs) = (cache.transpose()?, Default::default(), Default::default());
-        let mut runner = Runner {
-            driver,
-            ledger,
-            program,
-            kernels,
-            cache,
-            graphs,
-            draft_graphs,
-            picks: Vec::new(),
-            staging,
-            staged_values,
-        };
+        let mut runner =
+            Runner { driver, ledger, program, kernels, cache, graphs, draft_graphs, staging, staged_values };
         runner.capture(1)?;
         Ok(runner)
     }
@@ -107,14 +96,13 @@ impl Runner {
         unsafe { self.driver.copy_in(to.0, bytemuck::cast_slice(values)) }
     }
 
-    fn send_samplings(&mut self, samplings: &[Sampling]) -> Result<()> {
-        let mut adjustments: Vec<Adjustment> = Vec::new();
-        let picks: Vec<Pick> = samplings.iter().map(|sampling| Pick::new(sampling, &mut adjustments)).collect();
+    fn send_step(&mut self, rows: &[Row], samplings: &[Sampling]) -> Result<()> {
+        let (mut picks, mut adjustments) = ([Pick::zeroed(); MAX_DECODE_ROWS], Vec::<Adjustment>::new());
+        picks.iter_mut().zip(samplings).for_each(|(pick, sampling)| *pick = Pick::new(sampling, &mut adjustments));
+        let step_rows: Vec<_> =
+            runs(rows).flat_map(|run| run.iter().enumerate().map(|(index, &row)| step_row(row, index))).collect();
         let (picks_region, adjustments_region) = (self.program.picks(), self.program.adjustments());
-        if picks != self.picks {
-            self.send(picks_region, &picks)?;
-            self.picks = picks;
-        }
+        self.send(picks_region, &[bytemuck::bytes_of(&picks), bytemuck::cast_slice(&step_rows)].concat())?;
         self.send(adjustments_region, &adjustments)
     }
 
@@ -167,7 +155,8 @@ impl Runner {
 
     fn begin_chunk(&mut self, chunk: &Chunk) -> Result<()> {
         self.ledger.prompt(chunk)?;
-        self.send_steps(&chunk.rows())?;
+        self.make_room(chunk.tokens.len())?;
+        self.send_step(&chunk.rows(), &[])?;
         self.cache.as_mut().map_or(Ok(()), |cache| cache.begin_chunk(chunk.tokens.len()))
     }
 
@@ -193,19 +182,11 @@ impl Runner {
         }
     }
 
-    fn send_steps(&mut self, rows: &[Row]) -> Result<()> {
-        self.make_room(rows.len())?;
-        let step_rows: Vec<_> =
-            runs(rows).flat_map(|run| run.iter().enumerate().map(|(index, &row)| step_row(row, index))).collect();
-        let steps = self.program.steps();
-        self.send(steps, &step_rows)
-    }
-
     /// Sends what a decode or draft step needs to know.
     fn begin_step(&mut self, rows: &[Row], samplings: &[Sampling]) -> Result<()> {
-        self.send_steps(rows)?;
+        self.make_room(rows.len())?;
         self.program.forget_halves();
-        self.send_samplings(samplings)
+        self.send_step(rows, samplings)
     }
 
     fn picked(&self, count: usize) -> Result<Vec<u32>> {
@@ -271,7 +252,7 @@ impl Backend for Runner {
     fn head(&mut self, first_row: usize, samplings: &[Sampling]) -> Result<Vec<u32>> {
         self.ledger.head(first_row, samplings)?;
         self.check_held(first_row + samplings.len())?;
-        self.send_samplings(samplings)?;
+        self.send_step(&[], samplings)?;
         self.program.lower(&mut self.kernels, Pass::Head { first_row }, samplings.len())?;
         self.picked(samplings.len())
     }

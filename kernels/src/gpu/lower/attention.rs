@@ -102,7 +102,6 @@ device_structs! {
 }
 
 /// The constants of `attention.cu` that the launcher chooses.
-#[derive(Clone, Copy)]
 struct Tiling {
     single: bool,
     appends: bool,
@@ -111,7 +110,6 @@ struct Tiling {
     warps: usize,
     tiles: usize,
     keys: usize,
-    splits: usize,
 }
 
 impl Tiling {
@@ -124,7 +122,6 @@ impl Tiling {
             warps: 1,
             tiles: 1,
             keys: if width <= 64 { 64 } else { 32 },
-            splits: 1,
         }
     }
 
@@ -148,7 +145,7 @@ impl Tiling {
         16 * self.tiles * self.warps
     }
 
-    fn constants(&self, width: usize, kv: KvType, spills: bool) -> [(&'static str, usize); 10] {
+    fn constants(&self, width: usize, kv: KvType, spills: bool) -> [(&'static str, usize); 9] {
         [
             ("WIDTH", width),
             ("KV_INT8", (kv == KvType::Int8).into()),
@@ -159,7 +156,6 @@ impl Tiling {
             ("WARPS", self.warps),
             ("TILES", self.tiles),
             ("KEYS", self.keys),
-            ("SPLIT_TURNS", self.splits.div_ceil(32)),
         ]
     }
 
@@ -286,7 +282,7 @@ impl Lowering<'_> {
         };
         let runs = op.kv_heads * (op.heads / op.kv_heads).div_ceil(tiling.queries());
         let splits = (8 * self.program.processors / runs).min(most_keys.div_ceil(tiling.keys)).clamp(1, MOST_SPLITS);
-        let constants = Tiling { splits, ..tiling }.constants(width, self.program.limits.kv, self.spills());
+        let constants = tiling.constants(width, self.program.limits.kv, self.spills());
         let parts = self.rows * op.heads * splits;
         let (partials, partial_totals) = (self.scratch(parts * width), self.scratch(parts * 2));
         let arguments = AttentionArgs { partials, partial_totals, splits: splits as i32, ..arguments };

@@ -244,12 +244,14 @@ impl Program {
         Ptr::new(self.memory.place(Key::Named(name), Kind::Scratch, count * size_of::<T>(), || None))
     }
 
-    pub fn steps(&mut self) -> Ptr<StepRow> {
-        self.named("steps", self.limits.buffer_rows())
+    /// [`MAX_DECODE_ROWS`] of them, and then the steps' rows, so that one copy brings both.
+    pub fn picks(&mut self) -> Ptr<Pick> {
+        let bytes = MAX_DECODE_ROWS * size_of::<Pick>() + self.limits.buffer_rows() * size_of::<StepRow>();
+        self.named::<u8>("picks and steps", bytes).cast()
     }
 
-    pub fn picks(&mut self) -> Ptr<Pick> {
-        self.named("picks", MAX_DECODE_ROWS)
+    pub(super) fn steps(&mut self) -> Ptr<StepRow> {
+        self.picks().skip(MAX_DECODE_ROWS).cast()
     }
 
     pub fn adjustments(&mut self) -> Ptr<TokenAdjustment> {

@@ -12,7 +12,7 @@ const SLICE: usize = 256;
 
 device_structs! {
     /// One row's `Sampling`.
-    #[derive(PartialEq, bytemuck::Pod, bytemuck::Zeroable)]
+    #[derive(bytemuck::Pod, bytemuck::Zeroable)]
     struct Pick {
         seed: u64,
         temperature: f32,
