@@ -23,8 +23,6 @@ Rates = tuple[float, float]
 
 
 def served(url: str, length: int) -> Rates:
-    # This takes the card back from the other process, as bench's warm-up does.
-    post(f"{url}/v1/completions", {"prompt": random.choices(TOKENS, k=8), "max_tokens": 1})
     prompt = random.choices(TOKENS, k=length)
     # The first token counts as the prompt's.
     request = {"prompt": prompt, "max_tokens": DECODE + 1, "ignore_eos": True, "temperature": 0.7, "top_p": 0.9}

@@ -127,9 +127,13 @@ impl Model {
     }
 
     pub fn decode(&mut self, rows: &[Row], samplings: &[Sampling]) -> Result<Vec<u32>> {
+        self.decode_during(rows, samplings, || ())
+    }
+
+    pub fn decode_during(&mut self, rows: &[Row], samplings: &[Sampling], mut task: impl FnMut()) -> Result<Vec<u32>> {
         self.with_ngrams(rows, &[], |backend, embeddings| {
             embeddings.map_or(Ok(()), |(buffer, length, fill)| backend.fill(buffer, length, fill))?;
-            backend.decode(rows, samplings)
+            backend.decode_during(rows, samplings, &mut task)
         })
     }
 

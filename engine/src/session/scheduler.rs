@@ -77,6 +77,7 @@ impl Scheduler {
                 self.waiting.push_back(ticket);
             }
             if let Err(error) = self.turn() {
+                self.send_tokens();
                 self.running.iter().for_each(|sequence| sequence.send(Event::Failed(format!("{error:#}"))));
                 return Err(error);
             }
@@ -86,6 +87,9 @@ impl Scheduler {
     /// Admits what has come, and runs one chunk and one decode pass.
     pub fn turn(&mut self) -> Result<()> {
         self.admit()?;
+        if self.running.iter().any(Sequence::is_reading) {
+            self.send_tokens();
+        }
         // The shortest prompt goes first, so that a short question does not wait for a long document.
         let reading = self.running.iter_mut().filter(|sequence| sequence.is_reading());
         if let Some(sequence) = reading.min_by_key(|sequence| sequence.tokens.len() - sequence.read) {
@@ -98,12 +102,17 @@ impl Scheduler {
         self.retire()
     }
 
+    fn send_tokens(&mut self) {
+        self.running.iter_mut().for_each(Sequence::send_tokens);
+    }
+
     fn admit(&mut self) -> Result<()> {
         self.waiting.extend(self.queue.try_iter());
         self.waiting.retain(|ticket| !ticket.events.is_closed());
         while let Some(slot) = (0..self.runner.settings.batch).find(|&slot| self.running.iter().all(|s| s.slot != slot))
             && let Some(ticket) = self.waiting.pop_front()
         {
+            self.send_tokens();
             self.running.push(self.runner.start(slot, ticket, &self.running)?);
             self.activity.running.fetch_add(1, Ordering::Relaxed);
         }
@@ -112,6 +121,7 @@ impl Scheduler {
 
     fn retire(&mut self) -> Result<()> {
         while let Some(index) = self.running.iter().position(Sequence::is_over) {
+            self.send_tokens();
             self.runner.checkpoint(&mut self.running[index])?;
             let reusable = self.running[index].reusable().len();
             let Sequence { slot, mut tokens, stable, holding, summary, events, place, .. } = self.running.remove(index);
@@ -179,6 +189,7 @@ impl Runner {
             summary,
             started,
             events,
+            unsent: Vec::new(),
             place,
         })
     }
@@ -332,7 +343,8 @@ impl Runner {
             .flat_map(|sequence| (sequence.read..sequence.tokens.len()).map(|position| sequence.step_at(position)))
             .unzip();
         let before = self.model.traffic();
-        let mut picks = self.model.decode(&rows, &samplings)?;
+        let send_tokens = || decoding.iter_mut().for_each(|sequence| sequence.send_tokens());
+        let mut picks = self.model.decode_during(&rows, &samplings, send_tokens)?;
         let mut first = 0;
         for sequence in decoding {
             sequence.summary.count_experts(self.traffic_since(before));
@@ -364,6 +376,7 @@ impl Runner {
             if drafting.is_empty() {
                 return Ok(());
             }
+            drafting.iter_mut().for_each(|(sequence, _)| sequence.send_tokens());
             let (rows, samplings): (Vec<_>, Vec<_>) =
                 drafting.iter().map(|(sequence, _)| sequence.step_at(sequence.tokens.len() - 1)).unzip();
             let picks = self.model.draft(&rows, &samplings)?;

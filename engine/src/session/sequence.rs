@@ -30,6 +30,8 @@ pub(super) struct Sequence {
     pub summary: Summary,
     pub started: Instant,
     pub events: UnboundedSender<Event>,
+    /// Waking the client takes long enough to slow a fast card, so these wait until its next step has started.
+    pub unsent: Vec<Token>,
     pub place: OwnedSemaphorePermit,
 }
 
@@ -82,6 +84,11 @@ impl Sequence {
         let _ = self.events.send(event);
     }
 
+    /// Must come before any other work that takes time, and before any other event.
+    pub fn send_tokens(&mut self) {
+        std::mem::take(&mut self.unsent).into_iter().for_each(|token| self.send(Event::Token(token)));
+    }
+
     /// Appends the looked-up drafts that should pay, up to `most`, or returns how many the draft block should make.
     pub fn draft(&mut self, most: usize) -> usize {
         let Output::Reply(reply) = &mut self.output else { return 0 };
@@ -128,7 +135,7 @@ impl Sequence {
         Ok(())
     }
 
-    /// Adds a token to the reply and sends it. `logits` are its row's, if log-probabilities are wanted.
+    /// Adds a token to the reply. `logits` are its row's, if log-probabilities are wanted.
     pub fn emit(&mut self, id: u32, logits: Option<&[f32]>, tokenizer: &Tokenizer) {
         let (Output::Reply(reply), summary) = (&mut self.output, &mut self.summary) else { return };
         let elapsed = self.started.elapsed();
@@ -149,7 +156,7 @@ impl Sequence {
             text += &reply.text.finish();
         }
         let logprobs = logits.zip(reply.logprobs).map(|(logits, count)| Logprobs::new(logits, id, count));
-        self.send(Event::Token(Token { id, text, logprobs }));
+        self.unsent.push(Token { id, text, logprobs });
     }
 
     /// Takes the picks of a pass whose rows were the last token and its drafts. A draft stands only if it is the very

@@ -179,7 +179,8 @@ fn a_long_prompt_stalls_a_reply_for_one_chunk_and_a_hang_up_ends_it() {
     let long = rig.submit(&prompt(2, 900), generation(1));
     (0..5).for_each(|_| rig.scheduler.turn().unwrap());
     reply.collect(&mut short);
-    assert_eq!((reply.tokens.len(), rig.engine.occupancy()), (7, (2, 0)));
+    // The seventh token goes out as the next turn begins.
+    assert_eq!((reply.tokens.len(), rig.engine.occupancy()), (6, (2, 0)));
     drop(long);
     rig.scheduler.turn().unwrap();
     assert_eq!((rig.engine.occupancy(), rig.engine.totals().cancelled), ((1, 0), 1));
@@ -360,6 +361,7 @@ fn a_failed_pass_ends_every_job_and_the_scheduler() {
     // The back end refuses a token beyond the vocabulary.
     let [reading, mut waiting] = [u32::MAX, 1].map(|token| rig.submit(&[token], generation(1)));
     assert!(rig.scheduler.run().is_err());
+    assert!(matches!(decoding.blocking_recv(), Some(Event::Token(_))), "its last token comes before the failure");
     for mut running in [decoding, reading] {
         assert!(matches!([running.blocking_recv(), running.blocking_recv()], [Some(Event::Failed(_)), None]));
     }

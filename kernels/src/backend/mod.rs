@@ -217,6 +217,12 @@ pub trait Backend: Send {
     /// Runs the body and the head on up to [`MAX_DECODE_ROWS`] rows, and picks a token for each.
     fn decode(&mut self, rows: &[Row], samplings: &[Sampling]) -> Result<Vec<u32>>;
 
+    /// [`Backend::decode`], with a short task for the host. It runs while a card does the step, or else before it.
+    fn decode_during(&mut self, rows: &[Row], samplings: &[Sampling], task: &mut dyn FnMut()) -> Result<Vec<u32>> {
+        task();
+        self.decode(rows, samplings)
+    }
+
     /// Takes back the last `count` rows that a sequence had in its latest decode step, as if they had never run. Its
     /// first row there stays, and no other call may have touched the sequence since. Only the logits outlast this.
     fn rewind(&mut self, sequence: usize, count: usize) -> Result<()>;

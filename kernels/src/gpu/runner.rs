@@ -118,11 +118,15 @@ impl Runner {
         Ok(())
     }
 
-    fn run_decode(&mut self, rows: usize) -> Result<()> {
+    fn run_decode(&mut self, rows: usize, task: &mut dyn FnMut()) -> Result<()> {
         self.capture(rows)?;
         match &mut self.cache {
-            Some(cache) => cache.decode(&self.graphs[rows - 1], rows),
-            None => self.driver.replay(self.graphs[rows - 1][0]),
+            Some(cache) => {
+                // The host is busy with the cache for all of the step.
+                task();
+                cache.decode(&self.graphs[rows - 1], rows)
+            }
+            None => self.driver.replay(self.graphs[rows - 1][0]).map(|()| task()),
         }
     }
 
@@ -258,9 +262,13 @@ impl Backend for Runner {
     }
 
     fn decode(&mut self, rows: &[Row], samplings: &[Sampling]) -> Result<Vec<u32>> {
+        self.decode_during(rows, samplings, &mut || ())
+    }
+
+    fn decode_during(&mut self, rows: &[Row], samplings: &[Sampling], task: &mut dyn FnMut()) -> Result<Vec<u32>> {
         self.ledger.decode(rows, samplings)?;
         self.begin_step(rows, samplings)?;
-        self.run_decode(rows.len())?;
+        self.run_decode(rows.len(), task)?;
         self.picked(rows.len())
     }
 
