@@ -19,10 +19,10 @@ fn five_bits<C: Codes>(span: &[u8], at: usize, bytes: usize, pair: usize, half: 
 }
 
 layout! {
-    Q4_0, Coding::up_to(15);
+    Q4_0, Coding::up_to(15).around(8);
 
     fn scales<C: Codes>(span: &[u8]) -> Scales<C::Floats> {
-        Scales::centred(C::floats_from_diagonal(&bytes_at(span, 0)), 8)
+        Scales::centred::<Self>(C::floats_from_diagonal(&bytes_at(span, 0)))
     }
 
     fn codes<C: Codes>(span: &[u8], pair: usize, half: usize) -> C {
@@ -43,10 +43,10 @@ layout! {
 }
 
 layout! {
-    Q5_0, Coding::up_to(31);
+    Q5_0, Coding::up_to(31).around(16);
 
     fn scales<C: Codes>(span: &[u8]) -> Scales<C::Floats> {
-        Scales::centred(block_factors::<C>(span, 22, 1, 0), 16)
+        Scales::centred::<Self>(block_factors::<C>(span, 22, 1, 0))
     }
 
     fn codes<C: Codes>(span: &[u8], pair: usize, half: usize) -> C {
@@ -70,7 +70,7 @@ layout! {
     Q8_0, Coding { fine: true, ..Coding::SIGNED };
 
     fn scales<C: Codes>(span: &[u8]) -> Scales<C::Floats> {
-        Scales::centred(block_factors::<C>(span, 34, 1, 0), 0)
+        Scales::centred::<Self>(block_factors::<C>(span, 34, 1, 0))
     }
 
     fn codes<C: Codes>(span: &[u8], pair: usize, half: usize) -> C {
@@ -80,10 +80,10 @@ layout! {
 
 layout! {
     // In the weights' own order the codes would take three times the work, so the activations are reordered instead.
-    Q2_0, Coding { planar: true, ..Coding::up_to(3) };
+    Q2_0, Coding { planar: true, ..Coding::up_to(3).around(1) };
 
     fn scales<C: Codes>(span: &[u8]) -> Scales<C::Floats> {
-        Scales::centred(block_factors::<C>(span, 18, 2, 0), 1)
+        Scales::centred::<Self>(block_factors::<C>(span, 18, 2, 0))
     }
 
     fn codes<C: Codes>(span: &[u8], pair: usize, half: usize) -> C {
@@ -98,7 +98,7 @@ layout! {
     IQ4_NL, Coding::SIGNED;
 
     fn scales<C: Codes>(span: &[u8]) -> Scales<C::Floats> {
-        Scales::centred(C::floats_from_diagonal(&bytes_at(span, 0)), 0)
+        Scales::centred::<Self>(C::floats_from_diagonal(&bytes_at(span, 0)))
     }
 
     fn codes<C: Codes>(span: &[u8], pair: usize, half: usize) -> C {
@@ -107,13 +107,13 @@ layout! {
 }
 
 layout! {
-    MXFP4, Coding::up_to(24);
+    MXFP4, Coding::up_to(24).around(12);
 
     fn scales<C: Codes>(span: &[u8]) -> Scales<C::Floats> {
         let exponents = from_fn(|group| span[17 * group]);
         // 2^(exponent - 128). The smallest, 3e-39, becomes 0; the largest is cut so that 12 times it stays finite.
         let doubled = C::widen_bytes(exponents).shift_left(23).floats_from_bits();
-        Scales::centred((doubled * C::Floats::splat(0.5)).min(C::Floats::splat(f32::MAX / 16.0)), 12)
+        Scales::centred::<Self>((doubled * C::Floats::splat(0.5)).min(C::Floats::splat(f32::MAX / 16.0)))
     }
 
     fn codes<C: Codes>(span: &[u8], pair: usize, half: usize) -> C {

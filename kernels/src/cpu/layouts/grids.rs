@@ -55,10 +55,9 @@ fn odd_multiples<C: Codes>(fields: C, factor: C::Floats) -> C::Floats {
 
 /// IQ2_XS and IQ2_S: a byte at `at` for each group, with a scale for each half.
 #[inline(always)]
-fn nibble_scales<C: Codes>(span: &[u8], at: usize) -> Scales<C::Floats> {
+fn nibble_scales<C: Codes>(span: &[u8], at: usize) -> [C::Floats; 2] {
     let (fields, factor) = (C::widen_bytes(bytes_at(span, at)), factor_at::<C>(span, 0) * C::Floats::splat(0.125));
-    let scales = [odd_multiples(lane_field(fields, 0, 4), factor), odd_multiples(fields.shift_right(4), factor)];
-    Scales::centred_halves(scales, 43)
+    [odd_multiples(lane_field(fields, 0, 4), factor), odd_multiples(fields.shift_right(4), factor)]
 }
 
 /// IQ1 points as 0, 1 and 2. Their indices' low bytes are at `low`. Each group has a u16 from `high` on, with three
@@ -90,7 +89,7 @@ layout! {
 
 layout! {
     // The shift by an eighth changes within a half, so codes count in eighths.
-    IQ1_M, Coding::up_to(18).in_halves();
+    IQ1_M, Coding::up_to(18).around(9).in_halves();
 
     fn scales<C: Codes>(span: &[u8]) -> Scales<C::Floats> {
         let [a, b, c, d]: [u16; 4] = from_fn(|word| u16_at(span, 48 + 2 * word));
@@ -98,7 +97,7 @@ layout! {
         let factor = C::Floats::splat_f16(factor) * C::Floats::splat(0.125);
         let fields = C::widen_words(bytemuck::cast([a, a >> 6, b, b >> 6, c, c >> 6, d, d >> 6]));
         let (first, second) = (lane_field(fields, 0, 3), lane_field(fields, 3, 3));
-        Scales::centred_halves([odd_multiples(first, factor), odd_multiples(second, factor)], 9)
+        Scales::centred_halves::<Self>([odd_multiples(first, factor), odd_multiples(second, factor)])
     }
 
     fn codes<C: Codes>(span: &[u8], pair: usize, half: usize) -> C {
@@ -110,11 +109,11 @@ layout! {
 }
 
 layout! {
-    IQ2_XXS, Coding::up_to(86);
+    IQ2_XXS, Coding::up_to(86).around(43);
 
     fn scales<C: Codes>(span: &[u8]) -> Scales<C::Floats> {
         let fields = C::widen_bytes(from_fn(|group| span[9 + 8 * group])).shift_right(4);
-        Scales::centred(odd_multiples(fields, factor_at::<C>(span, 0) * C::Floats::splat(0.125)), 43)
+        Scales::centred::<Self>(odd_multiples(fields, factor_at::<C>(span, 0) * C::Floats::splat(0.125)))
     }
 
     fn codes<C: Codes>(span: &[u8], pair: usize, half: usize) -> C {
@@ -124,10 +123,10 @@ layout! {
 }
 
 layout! {
-    IQ2_XS, Coding::up_to(86).in_halves();
+    IQ2_XS, Coding::up_to(86).around(43).in_halves();
 
     fn scales<C: Codes>(span: &[u8]) -> Scales<C::Floats> {
-        nibble_scales::<C>(span, 66)
+        Scales::centred_halves::<Self>(nibble_scales::<C>(span, 66))
     }
 
     fn codes<C: Codes>(span: &[u8], pair: usize, half: usize) -> C {
@@ -138,10 +137,10 @@ layout! {
 }
 
 layout! {
-    IQ2_S, Coding::up_to(86).in_halves();
+    IQ2_S, Coding::up_to(86).around(43).in_halves();
 
     fn scales<C: Codes>(span: &[u8]) -> Scales<C::Floats> {
-        nibble_scales::<C>(span, 74)
+        Scales::centred_halves::<Self>(nibble_scales::<C>(span, 74))
     }
 
     fn codes<C: Codes>(span: &[u8], pair: usize, half: usize) -> C {
@@ -154,11 +153,11 @@ layout! {
 }
 
 layout! {
-    IQ3_XXS, Coding::up_to(124);
+    IQ3_XXS, Coding::up_to(124).around(62);
 
     fn scales<C: Codes>(span: &[u8]) -> Scales<C::Floats> {
         let fields = C::load(&span[66..]).shift_right(28);
-        Scales::centred(odd_multiples(fields, factor_at::<C>(span, 0) * C::Floats::splat(0.25)), 62)
+        Scales::centred::<Self>(odd_multiples(fields, factor_at::<C>(span, 0) * C::Floats::splat(0.25)))
     }
 
     fn codes<C: Codes>(span: &[u8], pair: usize, half: usize) -> C {
@@ -168,11 +167,11 @@ layout! {
 }
 
 layout! {
-    IQ3_S, Coding::up_to(30);
+    IQ3_S, Coding::up_to(30).around(15);
 
     fn scales<C: Codes>(span: &[u8]) -> Scales<C::Floats> {
         let fields = C::splat(u32_at(span, 106)).shift_lanes_right([0, 4, 8, 12, 16, 20, 24, 28]) & C::splat(15);
-        Scales::centred(odd_multiples(fields, factor_at::<C>(span, 0)), 15)
+        Scales::centred::<Self>(odd_multiples(fields, factor_at::<C>(span, 0)))
     }
 
     fn codes<C: Codes>(span: &[u8], pair: usize, half: usize) -> C {

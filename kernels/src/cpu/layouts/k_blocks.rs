@@ -64,7 +64,7 @@ layout! {
 }
 
 layout! {
-    Q3_K, Coding::up_to(7).in_halves();
+    Q3_K, Coding::up_to(7).around(4).in_halves();
 
     fn scales<C: Codes>(span: &[u8]) -> Scales<C::Floats> {
         // A lane takes the two bytes that hold its halves' fields.
@@ -74,7 +74,7 @@ layout! {
         let fields = low | high.shift_left(4);
         let (factor, bias) = (factor_at::<C>(span, 108), C::Floats::splat(32.0));
         let (first, second) = (lane_field(fields, 0, 8).to_floats(), fields.shift_right(8).to_floats());
-        Scales::centred_halves([(first - bias) * factor, (second - bias) * factor], 4)
+        Scales::centred_halves::<Self>([(first - bias) * factor, (second - bias) * factor])
     }
 
     fn codes<C: Codes>(span: &[u8], pair: usize, half: usize) -> C {
@@ -107,13 +107,13 @@ layout! {
 }
 
 layout! {
-    Q6_K, Coding::up_to(63).in_halves();
+    Q6_K, Coding::up_to(63).around(32).in_halves();
 
     fn scales<C: Codes>(span: &[u8]) -> Scales<C::Floats> {
         let (fields, factor) = (C::widen_words(bytes_at(span, 192)), factor_at::<C>(span, 208));
         let first = fields.shift_left(24).shift_right_signed(24).to_floats();
         let second = fields.shift_left(16).shift_right_signed(24).to_floats();
-        Scales::centred_halves([first * factor, second * factor], 32)
+        Scales::centred_halves::<Self>([first * factor, second * factor])
     }
 
     fn codes<C: Codes>(span: &[u8], pair: usize, half: usize) -> C {
@@ -129,7 +129,7 @@ layout! {
         let low = C::splat(u32_at(span, 4)).shift_lanes_right([0, 4, 8, 12, 16, 20, 24, 28]) & C::splat(15);
         let high = C::splat(u32::from(u16_at(span, 2)) << 4).shift_lanes_right([0, 2, 4, 6, 8, 10, 12, 14]);
         let scales = (low | (high & C::splat(48))).to_floats() - C::Floats::splat(32.0);
-        Scales::centred(scales * factor_at::<C>(span, 0), 0)
+        Scales::centred::<Self>(scales * factor_at::<C>(span, 0))
     }
 
     fn codes<C: Codes>(span: &[u8], pair: usize, half: usize) -> C {

@@ -24,6 +24,8 @@ pub(super) const SPAN: usize = SPAN_GROUPS * GROUP;
 pub(super) struct Coding {
     /// The largest code, at most 127; `None` where codes are signed bytes, which have no offset.
     pub largest: Option<u8>,
+    /// The code that stands for 0, if it is the same in every group. An offset is then minus that times the scale.
+    pub zero: Option<u8>,
     /// Each half of a group has its own scale and offset.
     pub halves: bool,
     /// Code `8 * p + i` of a group is its weight `4 * i + p`.
@@ -33,10 +35,14 @@ pub(super) struct Coding {
 }
 
 impl Coding {
-    const SIGNED: Coding = Coding { largest: None, halves: false, planar: false, fine: false };
+    const SIGNED: Coding = Coding { largest: None, zero: Some(0), halves: false, planar: false, fine: false };
 
     const fn up_to(largest: u8) -> Coding {
-        Coding { largest: Some(largest), ..Coding::SIGNED }
+        Coding { largest: Some(largest), zero: None, ..Coding::SIGNED }
+    }
+
+    const fn around(self, zero: u8) -> Coding {
+        Coding { zero: Some(zero), ..self }
     }
 
     const fn in_halves(self) -> Coding {
@@ -46,6 +52,11 @@ impl Coding {
     /// Whether a prompt's activations are int16, where bytes are summed in 32 bits or not.
     pub const fn tiles_meet_words(self, wide_sums: bool) -> bool {
         self.fine || self.largest.is_none() && !wide_sums
+    }
+
+    /// [`Coding::zero`] among unsigned bytes, which signed codes become when they are raised by 128.
+    pub const fn unsigned_zero(self) -> Option<u8> {
+        if self.largest.is_none() { Some(128) } else { self.zero }
     }
 
     /// Panics if the format is not quantized.
@@ -67,15 +78,15 @@ impl<F: Floats> Scales<F> {
         Scales { scales: [scales; 2], offsets: [offsets; 2] }
     }
 
-    /// The code `zero` stands for 0.
+    /// For a layout with a [`Coding::zero`].
     #[inline(always)]
-    fn centred(scales: F, zero: u8) -> Self {
-        Scales::centred_halves([scales; 2], zero)
+    fn centred<L: Layout>(scales: F) -> Self {
+        Scales::centred_halves::<L>([scales; 2])
     }
 
     #[inline(always)]
-    fn centred_halves(scales: [F; 2], zero: u8) -> Self {
-        let shift = F::splat(-f32::from(zero));
+    fn centred_halves<L: Layout>(scales: [F; 2]) -> Self {
+        let shift = F::splat(-f32::from(const { L::CODING.zero.unwrap() }));
         Scales { scales, offsets: [scales[0] * shift, scales[1] * shift] }
     }
 }

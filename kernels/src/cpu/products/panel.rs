@@ -22,6 +22,7 @@ pub(super) struct Panel {
     pub steps: [TileRow; STEPS],
     /// By unit.
     pub scales: [TileRow; 2 * SPAN_GROUPS],
+    /// By unit, for codes without a [`Coding::zero`].
     pub offsets: [TileRow; 2 * SPAN_GROUPS],
 }
 
@@ -62,7 +63,9 @@ fn unpack<S: Simd, L: Layout>(_: S, weights: Weights, span: usize, Unpacked(vect
         let Scales { scales, offsets } = L::scales::<S::Codes>(bytes);
         for half in 0..1 + usize::from(L::CODING.halves) {
             scales[half].store(&mut vectors[SCALES + half][row]);
-            offsets[half].store(&mut vectors[OFFSETS + half][row]);
+            if L::CODING.zero.is_none() {
+                offsets[half].store(&mut vectors[OFFSETS + half][row]);
+            }
         }
     }
 }
@@ -98,13 +101,11 @@ fn pack_codes<S: Simd>(_: S, Unpacked(vectors): &Unpacked, coding: Coding, first
     }
     let halves = 1 + usize::from(coding.halves);
     for half in 0..halves {
-        let scales = transposed::<S::Codes>(&vectors[SCALES + half]);
-        let offsets = transposed::<S::Codes>(&vectors[OFFSETS + half]);
-        for group in 0..SPAN_GROUPS {
-            let scales = scales[group].floats_from_bits();
-            let offsets = if signed { scales * Floats::splat(-128.0) } else { offsets[group].floats_from_bits() };
-            scales.store(&mut panel.scales[halves * group + half][first..]);
-            offsets.store(&mut panel.offsets[halves * group + half][first..]);
+        let fields = [(SCALES, &mut panel.scales), (OFFSETS, &mut panel.offsets)];
+        for (field, units) in fields.into_iter().take(1 + usize::from(coding.zero.is_none())) {
+            for (group, lanes) in transposed::<S::Codes>(&vectors[field + half]).into_iter().enumerate() {
+                lanes.floats_from_bits().store(&mut units[halves * group + half][first..]);
+            }
         }
     }
 }

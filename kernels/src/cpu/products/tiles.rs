@@ -27,7 +27,8 @@ macro_rules! in_tiles {
 trait Span: Pod {
     const WORDS: bool;
     fn scale(&self, group: usize) -> f32;
-    fn sum(&self, unit: usize, halves: bool) -> f32;
+    /// Of one half of each group, or of the whole groups.
+    fn sums(&self, half: Option<usize>) -> &[f32; SPAN_GROUPS];
 }
 
 impl Span for ByteSpan {
@@ -39,8 +40,8 @@ impl Span for ByteSpan {
     }
 
     #[inline(always)]
-    fn sum(&self, unit: usize, halves: bool) -> f32 {
-        if halves { self.half_sums[unit % 2][unit / 2] } else { self.sums[unit] }
+    fn sums(&self, half: Option<usize>) -> &[f32; SPAN_GROUPS] {
+        half.map_or(&self.sums, |half| &self.half_sums[half])
     }
 }
 
@@ -52,8 +53,10 @@ impl Span for WordSpan {
         self.scales[group]
     }
 
-    fn sum(&self, _: usize, _: bool) -> f32 {
-        unreachable!("signed codes have no offset")
+    /// Signed codes have no offset to multiply.
+    #[inline(always)]
+    fn sums(&self, _: Option<usize>) -> &[f32; SPAN_GROUPS] {
+        &[0.0; SPAN_GROUPS]
     }
 }
 
@@ -90,14 +93,24 @@ fn code_tiles<S: Simd, X: Span, const STEPS: usize, const DEPTH: usize>(
         unreachable!("only narrow sums need this kernel");
     }
     let (all, spans): (&[X], _) = (&input.in_form(form)[span..], input.columns().div_ceil(SPAN));
-    let groups = SPAN_GROUPS.min((input.columns() - span * SPAN) / GROUP);
+    let (groups, halves) = (SPAN_GROUPS.min((input.columns() - span * SPAN) / GROUP), STEPS == 4);
+    // With a fixed zero, the offset joins the sum before the weights' scale does, which saves a multiplication.
+    let zero = Coding::of(weights.format).unsigned_zero();
+    let shift = <S::Codes as Ints>::Floats::splat(zero.map_or(1.0, |zero| -f32::from(zero)));
     in_tiles!(tokens.len(), first, TOKENS in [4, 2, 1] {
         for &later in tokens[first + TOKENS..].iter().take(TOKENS) {
             prefetch(cast_slice(all), later as usize * spans * size_of::<X>(), size_of::<X>());
         }
         let inputs: [&X; TOKENS] = from_fn(|token| &all[tokens[first + token] as usize * spans]);
+        let mut input_sums = [[[0.0; SPAN_GROUPS]; 2]; TOKENS];
+        for (sums, input) in input_sums.iter_mut().zip(inputs) {
+            for (half, sums) in sums.iter_mut().enumerate().take(1 + usize::from(halves)) {
+                (shift * Floats::load(input.sums(halves.then_some(half)))).store(sums);
+            }
+        }
+        let (centred, results) = (zero.is_some(), &mut results[first..]);
         for lane in (0..weights.rows).step_by(2 * S::Floats::LANES) {
-            code_tile::<S::Ints, X, STEPS, DEPTH, TOKENS>(panel, groups, lane, inputs, &mut results[first..]);
+            code_tile::<S::Ints, X, STEPS, DEPTH, TOKENS>(panel, groups, centred, lane, inputs, &input_sums, results);
         }
     });
 }
@@ -113,19 +126,26 @@ fn store_pair<F: Floats>(pair: [F; 2], row: &mut TileRow, lane: usize) {
     pair[1].store(&mut row[lane + F::LANES..]);
 }
 
-/// A unit has `STEPS` steps of bytes, or twice as many of words.
+/// A unit has `STEPS` steps of bytes, or twice as many of words. `input_sums` is `[token, half, group]`; if the codes are
+/// `centred`, it has been multiplied by minus their zero, and the panel has no offsets.
 #[inline(always)]
 #[allow(clippy::needless_range_loop)]
 fn code_tile<I: Ints, X: Span, const STEPS: usize, const DEPTH: usize, const TOKENS: usize>(
     panel: &Panel,
     groups: usize,
+    centred: bool,
     lane: usize,
     inputs: [&X; TOKENS],
+    input_sums: &[[[f32; SPAN_GROUPS]; 2]; TOKENS],
     results: &mut [TileRow],
 ) {
     let (halves, lanes, results) = (STEPS == 4, I::Floats::LANES, &mut results[..TOKENS]);
     assert!(groups <= SPAN_GROUPS && lane <= TILE_ROWS - 2 * lanes);
     let width = 1 + usize::from(X::WORDS);
+    let mut pairs = [[I::Floats::zero(); 2]; TOKENS];
+    for token in 0..TOKENS {
+        pairs[token] = load_pair(&results[token], lane);
+    }
     for unit in 0..groups << usize::from(halves) {
         let first = 4 * width * if halves { side_of(unit / 2, unit % 2) } else { side_of(unit, 0) };
         let (mut totals, mut sums) = ([[I::splat(0); 2]; TOKENS], [[I::splat(0); 2]; TOKENS]);
@@ -144,19 +164,26 @@ fn code_tile<I: Ints, X: Span, const STEPS: usize, const DEPTH: usize, const TOK
                 }
             }
         });
-        let (scales, offsets) =
-            (load_pair(&panel.scales[unit], lane), load_pair::<I::Floats>(&panel.offsets[unit], lane));
+        let (group, half) = if halves { (unit / 2, unit % 2) } else { (unit, 0) };
+        let scales = load_pair(&panel.scales[unit], lane);
         for token in 0..TOKENS {
-            let scale = I::Floats::splat(inputs[token].scale(unit >> usize::from(halves)));
-            let mut pair = load_pair(&results[token], lane);
+            let (scale, sum) =
+                (I::Floats::splat(inputs[token].scale(group)), Floats::splat(input_sums[token][half][group]));
             for side in 0..2 {
-                pair[side] = (totals[token][side].to_floats() * scale).mul_add(scales[side], pair[side]);
-                if !X::WORDS {
-                    pair[side] = offsets[side].mul_add(Floats::splat(inputs[token].sum(unit, halves)), pair[side]);
-                }
+                let (total, result) = (totals[token][side].to_floats(), pairs[token][side]);
+                pairs[token][side] = if X::WORDS {
+                    (total * scale).mul_add(scales[side], result)
+                } else if centred {
+                    total.mul_add(scale, sum).mul_add(scales[side], result)
+                } else {
+                    let offsets = load_pair::<I::Floats>(&panel.offsets[unit], lane);
+                    offsets[side].mul_add(sum, (total * scale).mul_add(scales[side], result))
+                };
             }
-            store_pair(pair, &mut results[token], lane);
         }
+    }
+    for token in 0..TOKENS {
+        store_pair(pairs[token], &mut results[token], lane);
     }
 }
 
