@@ -9,8 +9,11 @@ use crate::cpu::layouts::GROUP;
 use crate::cpu::math::largest;
 use crate::cpu::simd::{Floats, Simd, dispatch, prefetch};
 
-/// Positions whose values stay in the first cache while all heads use them. Reading runs as far ahead.
+/// Positions whose values stay in the first cache while all heads use them.
 pub(super) const BATCH: usize = 16;
+
+/// How many bytes ahead keys and values are asked for, in whole batches.
+const READ_AHEAD: usize = 8192;
 
 /// A head's *share* is its weighted values, then its largest score, its total weight and padding.
 pub(super) const SHARE_EXTRA: usize = 16;
@@ -59,8 +62,9 @@ fn attend<S: Simd, const INT8: bool>(_: S, heads: &Heads, scores: &mut [f32], sh
     let &Heads { cache: &Cache { shape, ref bytes }, queries, offsets, count } = heads;
     let (keys, values, padded) = (&**bytes, &bytes[shape.value_distance()..], offsets.len());
     let share_length = shape.head_width + SHARE_EXTRA;
+    let ahead = (READ_AHEAD / shape.row_bytes).next_multiple_of(BATCH).min(padded);
     for (first, four) in (0..).step_by(4).zip(offsets.as_chunks::<4>().0) {
-        let (later, at) = if first + BATCH < padded { (keys, first + BATCH) } else { (values, first + BATCH - padded) };
+        let (later, at) = if first + ahead < padded { (keys, first + ahead) } else { (values, first + ahead - padded) };
         offsets[at..][..4].iter().for_each(|&offset| prefetch(later, offset, shape.row_bytes));
         let keys = four.map(|offset| keys.as_ptr().wrapping_add(offset));
         in_head_tiles!(queries.len(), head, HEADS {
@@ -85,8 +89,8 @@ fn attend<S: Simd, const INT8: bool>(_: S, heads: &Heads, scores: &mut [f32], sh
 
     let batches = offsets.as_chunks::<BATCH>().0;
     for (index, batch) in batches.iter().enumerate() {
-        let batch =
-            Batch { values, offsets: batch, next: batches.get(index + 1).unwrap_or(batch), width: shape.head_width };
+        let later = batches.get(index + ahead / BATCH).unwrap_or(batch);
+        let batch = Batch { values, offsets: batch, later, width: shape.head_width };
         in_head_tiles!(queries.len(), head, HEADS {
             let weights = from_fn(|own| &scores[(head + own) * padded..].as_chunks().0[index]);
             add_values::<S::Floats, INT8, HEADS>(&batch, weights, &mut shares[head * share_length..]);
@@ -123,14 +127,14 @@ fn score<F: Floats, const INT8: bool, const HEADS: usize>(
 struct Batch<'a> {
     values: &'a [u8],
     offsets: &'a [usize; BATCH],
-    next: &'a [usize; BATCH],
+    later: &'a [usize; BATCH],
     width: usize,
 }
 
 #[inline(always)]
 #[allow(clippy::needless_range_loop)]
 fn add_values<F: Floats, const INT8: bool, const HEADS: usize>(
-    &Batch { values, offsets, next, width }: &Batch,
+    &Batch { values, offsets, later, width }: &Batch,
     weights: [&[f32; BATCH]; HEADS],
     shares: &mut [f32],
 ) {
@@ -138,7 +142,7 @@ fn add_values<F: Floats, const INT8: bool, const HEADS: usize>(
     for group in 0..width / GROUP {
         let mut sums = [[F::zero(); 4]; HEADS];
         for position in 0..BATCH {
-            prefetch(values, next[position] + group * group_bytes(INT8), 1);
+            prefetch(values, later[position] + group * group_bytes(INT8), 1);
             for index in 0..vectors {
                 // SAFETY: `attend_offsets` checked that values are whole.
                 let value = unsafe { read::<F, INT8>(values.as_ptr().add(offsets[position]), group, index) };

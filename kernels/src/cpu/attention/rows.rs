@@ -1,6 +1,5 @@
 //! Attention a row at a time: which positions a row sees, how they are cut into pieces, and how those are merged.
 
-use std::array::from_fn;
 use std::ops::Range;
 
 use super::heads::{BATCH, Heads, SHARE_EXTRA, attend_offsets};
@@ -132,8 +131,10 @@ fn attend_piece(
     offsets.clear();
     offsets.resize(count, 0);
     let (fours, rest) = offsets.as_chunks_mut::<4>();
-    for (index, four) in fours.iter_mut().enumerate() {
-        *four = from_fn(|run| offset(run * quarter + index));
+    for run in 0..4 {
+        for (four, index) in fours.iter_mut().zip(run * quarter..) {
+            four[run] = offset(index);
+        }
     }
     rest.iter_mut().zip(4 * quarter..).for_each(|(slot, index)| *slot = offset(index));
     offsets.resize(count.next_multiple_of(BATCH), offsets[0]);

@@ -12,7 +12,7 @@ use crate::cpu::simd::{Codes, Floats, Ints, Simd, dispatch, prefetch};
 use crate::quant::Format;
 
 /// How many bytes ahead weights are asked for. The processor's own prefetching stops at the end of every page.
-pub(super) const READ_AHEAD: usize = 1024;
+pub(super) const READ_AHEAD: usize = 2048;
 
 /// The tiles have one format and one shape.
 pub(super) fn multiply(isa: Isa, tiles: &[Tile], results: &mut [TileRow]) {

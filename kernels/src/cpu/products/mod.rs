@@ -116,7 +116,17 @@ impl Multiplier {
                 (alike[count], count) = (next, count + 1);
             }
             let tokens = alike[..count].iter().map(|tile| tile.tokens.len()).sum();
-            self.multiply(isa, &alike[..count], results.split_off_mut(..tokens).expect("every token has a result"));
+            let results = results.split_off_mut(..tokens).expect("every token has a result");
+            if count < STREAMS {
+                self.multiply(isa, &alike[..count], results);
+                continue;
+            }
+            // Tiles are often equally far apart. Read in order, they look like one run with a long stride, and the
+            // processor wastes a third of its bandwidth on where a fifth would be. So the last two change places.
+            let [.., third, fourth] = alike.map(|tile| tile.tokens.len());
+            alike.swap(2, 3);
+            self.multiply(isa, &alike, results);
+            results[tokens - third - fourth..].rotate_left(fourth);
         }
     }
 
