@@ -233,11 +233,8 @@ fn wanted_chunk(settings: &Settings, usual: usize) -> usize {
 }
 
 fn wanted_limits(settings: &Settings, checkpoints: usize, facts: &Facts, room: Room) -> Limits {
-    let usual_chunk = match room {
-        Room::Ram(_) => CPU_CHUNK,
-        _ if facts.sparsity * TOKENS_FOR_AN_EXPERT > GPU_CHUNK => 2 * GPU_CHUNK,
-        _ => GPU_CHUNK,
-    };
+    let dense_chunk = if matches!(room, Room::Ram(_)) { CPU_CHUNK } else { GPU_CHUNK };
+    let usual_chunk = if facts.sparsity * TOKENS_FOR_AN_EXPERT > dense_chunk { 2 * dense_chunk } else { dense_chunk };
     let limits = Limits {
         context: 0,
         chunk: wanted_chunk(settings, usual_chunk),

@@ -96,14 +96,12 @@ fn experts_that_fit_are_resident_and_others_get_all_that_is_left_as_a_cache() {
 }
 
 #[test]
-fn resident_experts_that_few_tokens_choose_get_a_longer_chunk_on_a_card() {
+fn resident_experts_that_few_tokens_choose_get_a_longer_chunk() {
     let chunk = |sparsity, flags, room| planned_for(sparsity, flags, room).unwrap().limits.chunk;
     assert!(planned_for(51, &[], vram(34_200)).unwrap().notes[0].starts_with("the chunk is cut from 16384 to 9984"));
     assert_eq!([32, 51].map(|sparsity| chunk(sparsity, &[], vram(40_000))), [8192, 16_384]);
-    assert_eq!(
-        [chunk(51, &["--prefill=auto:6144"], vram(40_000)), chunk(51, &[], Room::Ram(40_000 * MIB))],
-        [6144, 512]
-    );
+    assert_eq!([0, 2, 4, 51].map(|sparsity| chunk(sparsity, &[], Room::Ram(40_000 * MIB))), [512, 512, 1024, 1024]);
+    assert_eq!(chunk(51, &["--prefill=auto:6144"], vram(40_000)), 6144);
 }
 
 #[test]
