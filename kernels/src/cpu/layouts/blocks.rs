@@ -117,6 +117,6 @@ layout! {
     }
 
     fn codes<C: Codes>(span: &[u8], pair: usize, half: usize) -> C {
-        table::<C>(MXFP4_LEVELS).add_bytes(C::splat_byte(12)).lookup(nibbles(span, 1, 17, pair, half))
+        table::<C>(MXFP4_LEVELS).add_bytes(C::splat_byte(Self::ZERO)).lookup(nibbles(span, 1, 17, pair, half))
     }
 }

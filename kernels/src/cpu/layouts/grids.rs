@@ -118,7 +118,7 @@ layout! {
 
     fn codes<C: Codes>(span: &[u8], pair: usize, half: usize) -> C {
         let magnitudes = octets(pair, half, |group, index| grids::IQ2_XXS[usize::from(span[2 + 8 * group + index])]);
-        signed(magnitudes, seven_bit_signs(span, 6, 8, pair, half), 43)
+        signed(magnitudes, seven_bit_signs(span, 6, 8, pair, half), Self::ZERO)
     }
 }
 
@@ -132,7 +132,7 @@ layout! {
     fn codes<C: Codes>(span: &[u8], pair: usize, half: usize) -> C {
         let word = |group: usize, index: usize| usize::from(u16_at(span, 2 + 8 * group + 2 * index));
         let magnitudes = octets(pair, half, |group, index| grids::IQ2_XS[word(group, index) & 511]);
-        signed(magnitudes, octets(pair, half, |group, index| SIGN_MASKS[word(group, index) >> 9]), 43)
+        signed(magnitudes, octets(pair, half, |group, index| SIGN_MASKS[word(group, index) >> 9]), Self::ZERO)
     }
 }
 
@@ -148,7 +148,7 @@ layout! {
             let high = (usize::from(span[66 + group]) << (8 - 2 * index)) & 0x300;
             grids::IQ2_S[usize::from(span[2 + 4 * group + index]) | high]
         });
-        signed(magnitudes, bit_mask(span, 34, 4, pair, half), 43)
+        signed(magnitudes, bit_mask(span, 34, 4, pair, half), Self::ZERO)
     }
 }
 
@@ -162,7 +162,7 @@ layout! {
 
     fn codes<C: Codes>(span: &[u8], pair: usize, half: usize) -> C {
         let magnitudes = quartets(pair, half, |group, index| grids::IQ3_XXS[usize::from(span[2 + 8 * group + index])]);
-        signed(magnitudes, seven_bit_signs(span, 66, 4, pair, half), 62)
+        signed(magnitudes, seven_bit_signs(span, 66, 4, pair, half), Self::ZERO)
     }
 }
 
@@ -179,6 +179,6 @@ layout! {
             let high = (usize::from(span[66 + group]) << (8 - index)) & 0x100;
             grids::IQ3_S[usize::from(span[2 + 8 * group + index]) | high]
         });
-        signed(magnitudes, bit_mask(span, 74, 4, pair, half), 15)
+        signed(magnitudes, bit_mask(span, 74, 4, pair, half), Self::ZERO)
     }
 }

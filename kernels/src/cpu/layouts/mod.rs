@@ -78,7 +78,6 @@ impl<F: Floats> Scales<F> {
         Scales { scales: [scales; 2], offsets: [offsets; 2] }
     }
 
-    /// For a layout with a [`Coding::zero`].
     #[inline(always)]
     fn centred<L: Layout>(scales: F) -> Self {
         Scales::centred_halves::<L>([scales; 2])
@@ -86,7 +85,7 @@ impl<F: Floats> Scales<F> {
 
     #[inline(always)]
     fn centred_halves<L: Layout>(scales: [F; 2]) -> Self {
-        let shift = F::splat(-f32::from(const { L::CODING.zero.unwrap() }));
+        let shift = F::splat(-f32::from(L::ZERO));
         Scales { scales, offsets: [scales[0] * shift, scales[1] * shift] }
     }
 }
@@ -101,6 +100,8 @@ pub(super) const fn side_of(group: usize, half: usize) -> usize {
 pub(super) trait Layout {
     const SPAN_BYTES: usize;
     const CODING: Coding;
+    /// Only a layout with a [`Coding::zero`] can name this.
+    const ZERO: u8 = Self::CODING.zero.unwrap();
 
     fn scales<C: Codes>(span: &[u8]) -> Scales<C::Floats>;
     fn codes<C: Codes>(span: &[u8], pair: usize, half: usize) -> C;

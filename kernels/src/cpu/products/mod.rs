@@ -121,8 +121,8 @@ impl Multiplier {
                 self.multiply(isa, &alike[..count], results);
                 continue;
             }
-            // Tiles are often equally far apart. Read in order, they look like one run with a long stride, and the
-            // processor wastes a third of its bandwidth on where a fifth would be. So the last two change places.
+            // Tiles are often equally far apart. Read in order, they get a third less bandwidth on a Zen 5, probably
+            // because it prefetches where a fifth would be. So the last two change places.
             let [.., third, fourth] = alike.map(|tile| tile.tokens.len());
             alike.swap(2, 3);
             self.multiply(isa, &alike, results);
