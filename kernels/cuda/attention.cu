@@ -4,8 +4,8 @@
 // bit for each block of tokens says which keys a token sees. Grid: KV heads; runs of queries, the latest first.
 // With SINGLE a block is one warp with one token, whose keys may be a list of blocks and may be split among several
 // warps. Grid: splits; KV heads times runs of 16 queries; tokens.
-// With APPENDS, in decode, such a warp also does what `append` would.
-// Constants: WIDTH, KV_INT8, SPILLS, SINGLE, APPENDS, MASKED, WARPS, TILES, KEYS (32 or 64).
+// With APPENDS, in decode, such a warp also does what `append` would. With JOINS, further blocks after the splits join them.
+// Constants: WIDTH, KV_INT8, SPILLS, SINGLE, APPENDS, JOINS, MASKED, WARPS, TILES, KEYS (32 or 64).
 
 constexpr int THREADS = 32 * WARPS;
 constexpr int QUERIES = 16 * TILES * WARPS;
@@ -13,8 +13,6 @@ constexpr int PIECES = WIDTH / 8;  // of 16 bytes, in a row of f16
 
 // The branch that skips scaling the outputs takes registers, which the portable tier lacks.
 constexpr bool SKIPS_SCALING = MATRIX_TIER && !SINGLE;
-
-DEVICE int keys_per_split(int keys, int splits) { return divide_up(divide_up(keys, splits), KEYS) * KEYS; }
 
 // The cache rows of a tile of keys. With SINGLE each lane holds those of its own keys; else they are consecutive.
 struct Slots {
@@ -118,11 +116,14 @@ KERNEL(THREADS, SINGLE ? 4 : 2) attention(ARGUMENTS(AttentionArgs)) {
     int first_query = SINGLE ? token * group + blockIdx.y % runs * QUERIES : args.first_row * group + (gridDim.y - 1 - blockIdx.y) * QUERIES;
     int end_query = min(first_query + QUERIES, (SINGLE ? token + 1 : args.end_row) * group);
     auto token_of = [&](int query) { return SINGLE ? token : query / group; };
+    if (int extra = blockIdx.x - args.splits; JOINS && extra >= 0) {
+        return join_eight(args, token, kv_head * group + extra / EIGHTS, extra % EIGHTS);
+    }
     int last_row = token_of(end_query - 1);
     StepRow last = args.steps[last_row];
     int first_key = 0, end_key = SINGLE ? visible_keys(args.selection, last.position) : last.position + 1;
     if (SINGLE) {
-        int share = keys_per_split(end_key, gridDim.x);
+        int share = keys_per_split(end_key, args.splits);
         first_key = blockIdx.x * share, end_key = min(end_key, first_key + share);
     }
     bool listed = SINGLE && !APPENDS && args.selection.blocks;
@@ -197,10 +198,10 @@ KERNEL(THREADS, SINGLE ? 4 : 2) attention(ARGUMENTS(AttentionArgs)) {
         auto output = [&](int eight, int second) { return outputs[i / 2][eight][i % 2 * 2 + second]; };
         int column = lane_id() % 4 * 2;
         if (SINGLE && args.partials) {
-            u64 part = ((u64)row * args.heads + head) * gridDim.x + blockIdx.x;
-            if (column == 0) ((float2*)args.partial_totals)[part] = make_float2(softmax.largest[i], total);
-            float2* to = (float2*)(args.partials + part * WIDTH + column);
-            UNROLL for (int eight = 0; eight < WIDTH / 8; eight++) to[4 * eight] = make_float2(output(eight, 0), output(eight, 1));
+            float log_weight = softmax.largest[i] + fast_log2(total);
+            UNROLL for (int eight = 0; eight < EIGHTS; eight++) {
+                partials_of(args, row, head, eight)[4 * blockIdx.x + lane_id() % 4] = partial(log_weight, output(eight, 0) * inverse, output(eight, 1) * inverse);
+            }
             continue;
         }
         // Through shared memory, where this warp's queries were, so that the code that stores is a short loop.
@@ -218,50 +219,8 @@ KERNEL(THREADS, SINGLE ? 4 : 2) attention(ARGUMENTS(AttentionArgs)) {
     }
 }
 
-// Joins the splits of one head, of which there are at most 256. Grid: runs of 32 values; heads; tokens.
-KERNEL(256, 4) join_splits(ARGUMENTS(AttentionArgs)) {
-    __shared__ float4 sums[8][8];
-    __shared__ float tops[8], totals[8];
+// Grid: the eights of a head, a warp each; heads; tokens.
+KERNEL(128, 4) join_splits(ARGUMENTS(AttentionArgs)) {
     start_next_kernel();
-    int head = blockIdx.y, row = blockIdx.z, keys = visible_keys(args.selection, args.steps[row].position);
-    int used = divide_up(keys, keys_per_split(keys, args.splits)), column = 32 * blockIdx.x + lane_id() % 8 * 4;
-    u64 first = ((u64)row * args.heads + head) * args.splits;
-    await_inputs();
-
-    // Every load is issued before the first is used: eight lanes take a split, and a thread up to eight of them.
-    float gate = args.gates.data ? load(args.gates, row, (2 * head + 1) * WIDTH + 32 * blockIdx.x + lane_id()) : 0.0f;
-    float2 headers[8];
-    float4 parts[8];
-    UNROLL for (float2& header : headers) header.x = NO_SCORE;
-    float top = NO_SCORE;
-    UNROLL for (int turn = 0; turn < 8; turn++) {
-        if (32 * turn >= used) break;
-        int split = 32 * turn + thread_id() / 8;
-        headers[turn] = split < used ? ((const float2*)args.partial_totals)[first + split] : make_float2(NO_SCORE, 0.0f);
-        parts[turn] = split < used ? load4(args.partials + (first + split) * WIDTH, column) : splat(0.0f);
-    }
-    UNROLL for (float2 header : headers) top = fmaxf(top, header.x);
-    top = warp_max(top);
-    float total = 0.0f;
-    float4 sum = splat(0.0f);
-    UNROLL for (int turn = 0; turn < 8; turn++) {
-        if (32 * turn >= used) break;
-        float weight = fast_exp2(headers[turn].x - top);
-        total = fmaf(headers[turn].y, weight, total), sum = add_scaled(sum, parts[turn], weight);
-    }
-    auto across_splits = [](float x) { return x += shuffle_xor(x, 8), x + shuffle_xor(x, 16); };
-    total = across_splits(total);
-    sum.x = across_splits(sum.x), sum.y = across_splits(sum.y), sum.z = across_splits(sum.z), sum.w = across_splits(sum.w);
-    if (lane_id() < 8) sums[warp_id()][lane_id()] = sum;
-    if (lane_id() == 0) tops[warp_id()] = top, totals[warp_id()] = total;
-    __syncthreads();
-
-    if (thread_id() >= 32) return;
-    UNROLL for (int warp = 1; warp < 8; warp++) top = fmaxf(top, tops[warp]);
-    float value = total = 0.0f;
-    UNROLL for (int warp = 0; warp < 8; warp++) {
-        float weight = fast_exp2(tops[warp] - top);
-        total = fmaf(totals[warp], weight, total), value = fmaf(((const float*)sums[warp])[lane_id()], weight, value);
-    }
-    store(args.output, row, head * WIDTH + 32 * blockIdx.x + lane_id(), value / total * (args.gates.data ? sigmoid(gate) : 1.0f));
+    join_eight(args, blockIdx.z, blockIdx.y, 4 * blockIdx.x + warp_id());
 }

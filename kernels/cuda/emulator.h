@@ -212,6 +212,7 @@ inline u32 pick_bytes(u32 low, u32 high, u32 selector) {
 
 inline u32 in_register(u32 constant) { return constant; }
 inline float fast_exp2(float x) { return exp2f(x); }
+inline float fast_log2(float x) { return log2f(x); }
 inline float fast_inverse(float x) { return 1.0f / x; }
 inline void sync_warp() { emulator::exchange(0); }
 template <class T> inline T shuffle(T value, int lane) { return emulator::exchange(value)(lane % 32); }

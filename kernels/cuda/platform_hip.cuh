@@ -63,6 +63,7 @@ DEVICE u32 pick_bytes(u32 low, u32 high, u32 selector) {
 DEVICE u32 in_register(u32 constant) { return constant; }
 
 DEVICE float fast_exp2(float x) { return __builtin_amdgcn_exp2f(x); }
+DEVICE float fast_log2(float x) { return __builtin_amdgcn_logf(x); }
 DEVICE float fast_inverse(float x) { return __builtin_amdgcn_rcpf(x); }
 
 // A wave's lanes run in step, so only the order of its memory accesses needs keeping.

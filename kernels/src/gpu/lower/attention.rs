@@ -6,21 +6,27 @@ use super::sparse_attention::UnionTiling;
 use super::tiles::OPERAND_ALIGNMENT;
 use super::{Launch, Lifetime, Lowering};
 use crate::Result;
-use crate::backend::KvType;
+use crate::backend::{KvType, MAX_DECODE_ROWS};
 use crate::gpu::Tier;
 use crate::gpu::abi::{Ptr, Rows, Scaling, StepRow, device_structs, family};
+use crate::gpu::memory::Key;
 use crate::network::{Attention, Pairing};
 
 family!(APPEND = "append", ["cache.cuh"], { append(AppendArgs) });
-family!(ATTENTION = "attention", ["cache.cuh", "softmax.cuh", "attention_tiles.cuh"], { attention(AttentionArgs), join_splits(AttentionArgs) });
+family!(ATTENTION = "attention", ["cache.cuh", "softmax.cuh", "attention_tiles.cuh", "attention_splits.cuh"], {
+    attention(AttentionArgs), join_splits(AttentionArgs)
+});
 family!(
     WARPGROUP_ATTENTION = "attention",
-    ["platform_hopper.cuh", "cache.cuh", "softmax.cuh", "attention_tiles.cuh"],
+    ["platform_hopper.cuh", "cache.cuh", "softmax.cuh", "attention_tiles.cuh", "attention_splits.cuh"],
     { attention(AttentionArgs) }
 );
 
-/// What `join_splits` can hold.
+/// More would take longer to join than they save.
 const MOST_SPLITS: usize = 256;
+
+/// Up to so many warps for each KV head join its splits within their launch, where each takes as much shared memory as a split.
+const MOST_JOINING_WARPS: usize = 32;
 
 device_structs! {
     /// `[sequences, per_sequence]`.
@@ -90,9 +96,8 @@ device_structs! {
         output: Rows,
         steps: Ptr<StepRow>,
         queries: Ptr<u16>,
-        /// `[rows, heads, splits, width]`, and each split's largest score and total weight.
-        partials: Ptr<f32>,
-        partial_totals: Ptr<f32>,
+        /// `[rows, heads, width / 8, splits, 4]`: see `attention_splits.cuh`.
+        partials: Ptr<u64>,
         splits: i32,
         heads: i32,
         first_row: i32,
@@ -105,6 +110,7 @@ device_structs! {
 struct Tiling {
     single: bool,
     appends: bool,
+    joins: bool,
     masked: bool,
     warpgroups: bool,
     warps: usize,
@@ -117,6 +123,7 @@ impl Tiling {
         Tiling {
             single: true,
             appends: false,
+            joins: false,
             masked: false,
             warpgroups: false,
             warps: 1,
@@ -145,13 +152,14 @@ impl Tiling {
         16 * self.tiles * self.warps
     }
 
-    fn constants(&self, width: usize, kv: KvType, spills: bool) -> [(&'static str, usize); 9] {
+    fn constants(&self, width: usize, kv: KvType, spills: bool) -> [(&'static str, usize); 10] {
         [
             ("WIDTH", width),
             ("KV_INT8", (kv == KvType::Int8).into()),
             ("SPILLS", spills.into()),
             ("SINGLE", self.single.into()),
             ("APPENDS", self.appends.into()),
+            ("JOINS", self.joins.into()),
             ("MASKED", self.masked.into()),
             ("WARPS", self.warps),
             ("TILES", self.tiles),
@@ -185,7 +193,6 @@ impl Lowering<'_> {
             steps: append.steps,
             queries: append.queries,
             partials: Ptr::default(),
-            partial_totals: Ptr::default(),
             splits: 1,
             heads: append.heads,
             first_row: 0,
@@ -275,7 +282,9 @@ impl Lowering<'_> {
     /// The splits do not depend on the row count, so a row gives the same bits alone and in a batch.
     fn attend_in_splits(&mut self, op: &Attention, arguments: AttentionArgs) -> Result<()> {
         let (width, selection) = (op.head_width, arguments.selection);
-        let tiling = Tiling { appends: self.attention_appends(op), ..Tiling::single(width) };
+        let joining_warps = op.heads / op.kv_heads * width / 8;
+        let joins = joining_warps <= MOST_JOINING_WARPS;
+        let tiling = Tiling { appends: self.attention_appends(op), joins, ..Tiling::single(width) };
         let most_keys = match selection.blocks.0 {
             0 => self.program.limits.context,
             _ => ((selection.budget + 1) * selection.block_tokens) as usize,
@@ -283,20 +292,22 @@ impl Lowering<'_> {
         let runs = op.kv_heads * (op.heads / op.kv_heads).div_ceil(tiling.queries());
         let splits = (8 * self.program.processors / runs).min(most_keys.div_ceil(tiling.keys)).clamp(1, MOST_SPLITS);
         let constants = tiling.constants(width, self.program.limits.kv, self.spills());
-        let parts = self.rows * op.heads * splits;
-        let (partials, partial_totals) = (self.scratch(parts * width), self.scratch(parts * 2));
-        let arguments = AttentionArgs { partials, partial_totals, splits: splits as i32, ..arguments };
-        self.launch(
-            (&ATTENTION, "attention"),
-            &constants,
-            tiling.launch([splits, runs, self.rows], width),
-            &arguments,
-        )?;
-        self.launch(
-            (&ATTENTION, "join_splits"),
-            &constants,
-            Launch::new([width / 32, op.heads, self.rows], 256),
-            &arguments,
-        )
+        let (row_words, arguments) =
+            (op.heads * splits * width / 2, AttentionArgs { splits: splits as i32, ..arguments });
+        if joins {
+            let partials = self.program.zeros(Key::OfOp("partials", row_words), MAX_DECODE_ROWS * row_words);
+            let launch = tiling.launch([splits + joining_warps, runs, self.rows], width);
+            return self.launch(
+                (&ATTENTION, "attention"),
+                &constants,
+                launch,
+                &AttentionArgs { partials, ..arguments },
+            );
+        }
+        let arguments = AttentionArgs { partials: self.scratch(self.rows * row_words), ..arguments };
+        let launch = tiling.launch([splits, runs, self.rows], width);
+        self.launch((&ATTENTION, "attention"), &constants, launch, &arguments)?;
+        let launch = Launch::new([width / 32, op.heads, self.rows], 128);
+        self.launch((&ATTENTION, "join_splits"), &constants, launch, &arguments)
     }
 }
