@@ -20,20 +20,20 @@ DEVICE bool await_host(const Wait& wait) {
 // Tells the host a token's experts, as the expert kernels will rank them, and gives it the input.
 // Grid: tokens; this layer, and a guess for the next, whose logits, choices and signals follow this one's.
 KERNEL(512, 1) announce(ARGUMENTS(AnnounceArgs)) {
-    __shared__ float logits[CHOSEN];
-    __shared__ int experts[CHOSEN];
+    __shared__ float logits[32];
+    __shared__ int experts[32];
     begin_kernel();
     int token = blockIdx.x, row = blockIdx.y * gridDim.x + token, width = args.inputs && !blockIdx.y ? args.source.width : 0;
     for (int column = 4 * thread_id(); column < width; column += 4 * blockDim.x) {
         *(float4*)(args.inputs + index_of(args.source, token, column)) = load4(args.source, token, column);
     }
     float logit = blockIdx.y ? args.logits[row * args.experts + own_expert(args.experts)] : Logit(args.router, args.logits, row, args.experts).value(args.router);
-    int rank = rank_expert(logit, args.experts);
-    if (rank < CHOSEN) logits[rank] = logit, experts[rank] = thread_expert();
+    int count = blockIdx.y ? args.guesses : CHOSEN, rank = rank_expert(logit, args.experts, count);
+    if (rank < count) logits[rank] = logit, experts[rank] = thread_expert();
     __syncthreads();
     if (warp_id() == 0) {
         float weight = chosen_weight(logits);
-        if (lane_id() < CHOSEN) args.choices[row * CHOSEN + lane_id()] = {experts[lane_id()], weight};
+        if (lane_id() < count) args.choices[blockIdx.y * gridDim.x * CHOSEN + token * count + lane_id()] = {experts[lane_id()], weight};
     }
     __syncthreads();
     if (thread_id() == 0) {

@@ -7,7 +7,6 @@ use std::ops::Range;
 
 use super::math::add_scaled;
 use super::memory::{Aligned, Disjoint};
-use super::pool::Pool;
 use super::products::{
     Activations, TILE_ROWS, Target, Tile, TileRow, Weights, Writer, multiply, round_results, tiles_together,
 };
@@ -15,7 +14,6 @@ use super::routing::Routing;
 use super::simd::{Floats, Simd, dispatch};
 use super::step::Step;
 use super::{Isa, Scratch};
-use crate::backend::Route;
 use crate::network::{Experts, FeedForward, Gated, Matrix, Output, Stack};
 use crate::quant::Format;
 
@@ -29,7 +27,7 @@ pub(super) struct Workspace {
 }
 
 #[derive(Default)]
-pub(super) struct Hidden {
+struct Hidden {
     /// By slot for the routed experts, and by token for the shared one.
     values: [Activations; 2],
     /// The plain route's gate and up products, task after task.
@@ -37,7 +35,7 @@ pub(super) struct Hidden {
 }
 
 /// An expert with its tokens.
-pub(super) struct Expert<'a> {
+struct Expert<'a> {
     weights: Gated<Weights<'a>>,
     tokens: &'a [u32],
     shares: &'a [f32],
@@ -46,16 +44,9 @@ pub(super) struct Expert<'a> {
     slots: Range<usize>,
 }
 
-/// What experts are multiplied with.
-pub(super) struct Phase<'a> {
-    pub pool: &'a mut Pool,
-    pub input: &'a Activations,
-    pub route: Route,
-}
-
 impl<'a> Expert<'a> {
     /// `tokens` and `shares` are those of all slots.
-    pub fn routed(
+    fn routed(
         stacks: &'a Gated<Stack>,
         expert: usize,
         slots: Range<usize>,
@@ -115,16 +106,11 @@ pub(super) fn widen_router(router: &mut Matrix) {
 }
 
 fn run(step: &mut Step, experts: &[Expert], fused: bool, output: &Output, hidden: &mut Hidden) {
-    let phase = Phase { pool: step.pool, input: step.input, route: Route { fused_experts: fused, ..step.route } };
-    multiply_experts(phase, experts, &Target::of_outputs(step.buffers, &[*output])[0], hidden);
-}
-
-pub(super) fn multiply_experts(mut phase: Phase, experts: &[Expert], target: &Target, hidden: &mut Hidden) {
-    let (isa, f16_products, tokens) = (phase.pool.isa, phase.route.f16_products, phase.input.every_row().len());
-    make_hidden(&mut phase, experts, hidden);
-    let together = tiles_together(phase.input);
-    let outputs = experts[0].weights.down.rows;
-    phase.pool.run(outputs.div_ceil(TILE_ROWS), |tile, Scratch { multiplier, tiles: [sums, results, _], .. }| {
+    let (isa, f16_products, tokens) = (step.pool.isa, step.route.f16_products, step.input.every_row().len());
+    make_hidden(step, experts, fused, hidden);
+    let (together, outputs) = (tiles_together(step.input), experts[0].weights.down.rows);
+    let target = &Target::of_outputs(step.buffers, &[*output])[0];
+    step.pool.run(outputs.div_ceil(TILE_ROWS), |tile, Scratch { multiplier, tiles: [sums, results, _], .. }| {
         let (first, sums) = (tile * TILE_ROWS, sums.reuse(tokens));
         sums.fill([0.0; TILE_ROWS]);
         for experts in experts.chunks(together) {
@@ -152,8 +138,8 @@ struct Piece<'a> {
     products: Range<usize>,
 }
 
-fn make_hidden(phase: &mut Phase, experts: &[Expert], Hidden { values, products }: &mut Hidden) {
-    let (isa, input, Route { f16_products, fused_experts: fused }) = (phase.pool.isa, phase.input, phase.route);
+fn make_hidden(step: &mut Step, experts: &[Expert], fused: bool, Hidden { values, products }: &mut Hidden) {
+    let (isa, input, f16_products) = (step.pool.isa, &*step.input, step.route.f16_products);
     let mut kinds = 0..;
     let writers = values.each_mut().map(|values| {
         let kind = kinds.next();
@@ -173,9 +159,9 @@ fn make_hidden(phase: &mut Phase, experts: &[Expert], Hidden { values, products 
     // SAFETY: pieces do not overlap, and in each job a piece has one task.
     let kept = |piece: &Piece| unsafe { products.part(piece.products.start, piece.products.len()) };
     // A few pieces go one to a task, so that no thread is left without.
-    let together = if pieces.len() < 4 * phase.pool.threads() { 1 } else { tiles_together(input).div_ceil(2) };
+    let together = if pieces.len() < 4 * step.pool.threads() { 1 } else { tiles_together(input).div_ceil(2) };
     let tasks = pieces.len().div_ceil(together);
-    phase.pool.run(tasks, |task, scratch| {
+    step.pool.run(tasks, |task, scratch| {
         let own = pieces[task..].iter().step_by(tasks);
         let tiles = own.clone().flat_map(|&Piece { expert: &Expert { ref weights, tokens, .. }, first, .. }| {
             [weights.gate, weights.up].map(|weights| Tile { weights: weights.slice(first, TILE_ROWS), input, tokens })
@@ -191,7 +177,7 @@ fn make_hidden(phase: &mut Phase, experts: &[Expert], Hidden { values, products 
         }
     });
     if !fused {
-        phase.pool.run(pieces.len(), |task, _| finish_piece(isa, &pieces[task], kept(&pieces[task]), &writers));
+        step.pool.run(pieces.len(), |task, _| finish_piece(isa, &pieces[task], kept(&pieces[task]), &writers));
     }
 }
 
@@ -205,7 +191,7 @@ fn finish_piece(isa: Isa, &Piece { expert, first, .. }: &Piece, both: &mut [Tile
 }
 
 #[inline(always)]
-fn activate<S: Simd>(_: S, gates: &mut [f32], ups: &[f32]) {
+pub(super) fn activate<S: Simd>(_: S, gates: &mut [f32], ups: &[f32]) {
     for (gate, up) in gates.chunks_exact_mut(S::Floats::LANES).zip(ups.chunks_exact(S::Floats::LANES)) {
         (S::Floats::load(gate).silu() * S::Floats::load(up)).store(gate);
     }

@@ -7,7 +7,7 @@ use bytemuck::Pod;
 
 use crate::{Error, Result};
 
-const CACHE_LINE: usize = 64;
+pub(super) const CACHE_LINE: usize = 64;
 
 /// Values that start on a cache line. They begin as zeros, which take no RAM until they are written.
 pub(super) struct Aligned<T> {

@@ -14,6 +14,7 @@ mod mix;
 mod ngram;
 mod pool;
 mod products;
+mod read_ahead;
 mod recurrent;
 mod routing;
 mod sample;
@@ -30,7 +31,7 @@ use std::mem::discriminant;
 
 pub use simd::Isa;
 pub use simd::prefetch;
-pub(crate) use workers::{Assignment, ExpertWorkers};
+pub(crate) use workers::{Assignment, ExpertLayer, ExpertWorkers};
 
 use crate::Result;
 use crate::backend::{Backend, Description, Device, Footprint, Limits};

@@ -8,11 +8,12 @@ use std::any::Any;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, JoinHandle, Thread};
 use std::time::{Duration, Instant};
 
 use super::memory::Disjoint;
+use super::read_ahead::ReadAhead;
 use super::{Isa, Scratch};
 use crate::{Error, Result};
 
@@ -21,10 +22,10 @@ const SPIN: Duration = Duration::from_micros(50);
 /// An idle worker then offers its core to others until this time, which covers the gap between steps, and sleeps.
 const STAY_AWAKE: Duration = Duration::from_millis(1);
 
-struct Job<'a> {
-    work: &'a (dyn Fn(usize, &mut Scratch) + Sync),
-    caller: Thread,
-}
+/// A caller that has no tasks of its own helps only after this time. Sooner, it would take what others have in their caches.
+const PATIENCE: Duration = Duration::from_micros(20);
+
+type Job<'a> = &'a (dyn Fn(usize, &mut Scratch) + Sync);
 
 /// On cache lines of its own.
 #[derive(Default)]
@@ -37,15 +38,21 @@ struct Board {
     runs: Vec<Padded<AtomicU64>>,
     /// Valid for a thread that holds a claimed task which it has not yet taken off `unfinished`.
     job: AtomicPtr<Job<'static>>,
-    jobs_posted: AtomicUsize,
+    /// Of jobs, and of lists to read ahead.
+    posts: AtomicUsize,
+    reads_ahead: AtomicBool,
     closed: AtomicBool,
     unfinished: Padded<AtomicUsize>,
+    /// Whom the last task wakes.
+    caller: Padded<Mutex<Option<Thread>>>,
+    ahead: Padded<ReadAhead>,
     panic: Mutex<Option<Box<dyn Any + Send>>>,
 }
 
 impl Board {
-    fn claim(&self, thread: usize) -> Option<usize> {
-        (0..self.runs.len()).find_map(|distance| {
+    /// From the first `runs` of the thread's own and those after it.
+    fn claim(&self, thread: usize, runs: usize) -> Option<usize> {
+        (0..runs).find_map(|distance| {
             let own = distance == 0;
             let shorten =
                 |run: u64| ((run as u32) < (run >> 32) as u32).then(|| if own { run + 1 } else { run - (1 << 32) });
@@ -55,39 +62,48 @@ impl Board {
         })
     }
 
-    /// Does tasks until none is left to claim.
-    fn work(&self, thread: usize, scratch: &mut Scratch) {
-        let Some(first) = self.claim(thread) else { return };
+    /// Does tasks until none is left to claim in that many runs.
+    fn work(&self, thread: usize, runs: usize, scratch: &mut Scratch) {
+        let Some(first) = self.claim(thread, runs) else { return };
         // SAFETY: the job was posted before the task that was just claimed, and its caller waits for `unfinished`,
         // which counts that task until the subtraction below.
-        let job = unsafe { &*self.job.load(Acquire) };
+        let job = unsafe { *self.job.load(Acquire) };
         let mut done = 0;
-        for task in std::iter::once(first).chain(std::iter::from_fn(|| self.claim(thread))) {
-            if let Err(panic) = catch_unwind(AssertUnwindSafe(|| (job.work)(task, scratch))) {
-                *self.panic.lock().unwrap_or_else(PoisonError::into_inner) = Some(panic);
+        for task in std::iter::once(first).chain(std::iter::from_fn(|| self.claim(thread, runs))) {
+            if let Err(panic) = catch_unwind(AssertUnwindSafe(|| job(task, scratch))) {
+                *lock(&self.panic) = Some(panic);
             }
             done += 1;
         }
-        let caller = (thread != 0).then(|| job.caller.clone());
-        if self.unfinished.0.fetch_sub(done, SeqCst) == done
-            && let Some(caller) = caller
-        {
-            caller.unpark();
+        if self.unfinished.0.fetch_sub(done, SeqCst) == done && thread != 0 {
+            lock(&self.caller.0).iter().for_each(Thread::unpark);
         }
     }
 
     fn serve(&self, thread: usize) {
-        let mut scratch = Scratch::default();
+        let (mut scratch, threads) = (Scratch::default(), self.runs.len());
         let mut seen = 0;
         loop {
-            wait(STAY_AWAKE, || self.jobs_posted.load(Acquire) != seen);
-            seen = self.jobs_posted.load(Acquire);
+            wait(STAY_AWAKE, || self.posts.load(Acquire) != seen);
+            seen = self.posts.load(Acquire);
             if self.closed.load(Acquire) {
                 return;
             }
-            self.work(thread, &mut scratch);
+            let reads_ahead = self.reads_ahead.load(Relaxed);
+            self.work(thread, 1, &mut scratch);
+            let has_news = || self.posts.load(Relaxed) != seen;
+            if reads_ahead {
+                self.ahead.0.fetch(thread - 1, threads - 1, has_news);
+            }
+            if !has_news() {
+                self.work(thread, threads, &mut scratch);
+            }
         }
     }
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// Whoever makes `ready` true must unpark this thread.
@@ -111,8 +127,6 @@ fn wait(stay_awake: Duration, ready: impl Fn() -> bool) {
 /// Threads that share out tasks. The calling thread is one of them.
 pub(super) struct Pool {
     pub isa: Isa,
-    /// A job with more tasks hands them out in this many runs.
-    pub most_tasks: usize,
     board: Arc<Board>,
     workers: Vec<JoinHandle<()>>,
     scratch: Scratch,
@@ -121,7 +135,7 @@ pub(super) struct Pool {
 impl Pool {
     pub fn new(isa: Isa, threads: usize) -> Result<Pool> {
         let board = Arc::new(Board { runs: (0..threads).map(|_| Padded::default()).collect(), ..Board::default() });
-        let mut pool = Pool { isa, most_tasks: usize::MAX, board, workers: Vec::new(), scratch: Scratch::default() };
+        let mut pool = Pool { isa, board, workers: Vec::new(), scratch: Scratch::default() };
         for thread in 1..threads {
             let board = pool.board.clone();
             let worker = thread::Builder::new().name(format!("strata-cpu-{thread}")).spawn(move || board.serve(thread));
@@ -137,13 +151,32 @@ impl Pool {
 
     /// Calls `work` once for each of `0..tasks`, with the scratch memory of whichever thread does it.
     pub fn run(&mut self, tasks: usize, work: impl Fn(usize, &mut Scratch) + Sync) {
-        let runs = self.most_tasks;
-        if tasks <= runs {
-            return self.run_job(tasks, &work);
+        if tasks <= 1 || self.workers.is_empty() {
+            return (0..tasks).for_each(|task| work(task, &mut self.scratch));
         }
-        self.run_job(runs, &|run, scratch| {
-            (tasks * run / runs..tasks * (run + 1) / runs).for_each(|task| work(task, scratch))
-        });
+        self.run_job(tasks, &work, 0, false, || {});
+    }
+
+    /// The same, but the workers start with all tasks, and go on to read `ahead`. The caller does `meanwhile` before it helps.
+    pub fn run_aside<'a, T>(
+        &mut self,
+        tasks: usize,
+        work: impl Fn(usize, &mut Scratch) + Sync,
+        ahead: impl IntoIterator<Item = &'a [u8]>,
+        meanwhile: impl FnOnce() -> T,
+    ) -> T {
+        let reads_ahead = self.board.ahead.0.set(ahead) > 0;
+        self.run_job(tasks, &work, self.workers.len().min(1), reads_ahead, meanwhile)
+    }
+
+    /// Until the next job, each worker fetches the share of these ranges that it has of `run_aside`'s tasks. Says how
+    /// many ranges that is, from the first on.
+    pub fn read_ahead<'a>(&mut self, ranges: impl IntoIterator<Item = &'a [u8]>) -> usize {
+        let count = if self.workers.is_empty() { 0 } else { self.board.ahead.0.set(ranges) };
+        if count > 0 {
+            self.post(true);
+        }
+        count
     }
 
     /// A task for each `length` values, which gets its index and those values. The last may be short.
@@ -160,29 +193,44 @@ impl Pool {
         });
     }
 
-    fn run_job(&mut self, tasks: usize, work: &(dyn Fn(usize, &mut Scratch) + Sync)) {
-        if tasks <= 1 || self.workers.is_empty() {
-            return (0..tasks).for_each(|task| work(task, &mut self.scratch));
-        }
+    /// The threads from `first_thread` on start with equal runs.
+    fn run_job<T>(
+        &mut self,
+        tasks: usize,
+        job: Job,
+        first_thread: usize,
+        reads_ahead: bool,
+        meanwhile: impl FnOnce() -> T,
+    ) -> T {
         assert!(u32::try_from(tasks).is_ok());
-        let (board, job) = (&*self.board, Job { work, caller: thread::current() });
+        let (board, runs) = (&*self.board, &self.board.runs[first_thread..]);
         board.job.store((&raw const job).cast_mut().cast(), Release);
         board.unfinished.0.store(tasks, Release);
-        let boundary = |thread: usize| (tasks as u64 * thread as u64).div_ceil(board.runs.len() as u64);
-        for (thread, run) in board.runs.iter().enumerate() {
-            run.0.store(boundary(thread) | (boundary(thread + 1) << 32), Release);
+        let boundary = |run: usize| (tasks as u64 * run as u64).div_ceil(runs.len() as u64);
+        for (index, run) in runs.iter().enumerate() {
+            run.0.store(boundary(index) | (boundary(index + 1) << 32), Release);
         }
-        self.wake();
-        board.work(0, &mut self.scratch);
-        wait(SPIN, || board.unfinished.0.load(Acquire) == 0);
-        let panic = board.panic.lock().unwrap_or_else(PoisonError::into_inner).take();
-        if let Some(panic) = panic {
-            resume_unwind(panic);
+        self.post(reads_ahead);
+
+        // The workers borrow `job`, so nothing may unwind before they have finished.
+        let outcome = catch_unwind(AssertUnwindSafe(meanwhile));
+        let finished = || board.unfinished.0.load(SeqCst) == 0;
+        if first_thread > 0 {
+            let start = Instant::now();
+            wait(Duration::MAX, || finished() || start.elapsed() > PATIENCE);
         }
+        board.work(0, board.runs.len(), &mut self.scratch);
+        if !finished() {
+            *lock(&board.caller.0) = Some(thread::current());
+            wait(SPIN, finished);
+        }
+        let panic = lock(&board.panic).take();
+        panic.map_or(outcome, Err).unwrap_or_else(|panic| resume_unwind(panic))
     }
 
-    fn wake(&self) {
-        self.board.jobs_posted.fetch_add(1, Release);
+    fn post(&self, reads_ahead: bool) {
+        self.board.reads_ahead.store(reads_ahead, Relaxed);
+        self.board.posts.fetch_add(1, Release);
         self.workers.iter().for_each(|worker| worker.thread().unpark());
     }
 }
@@ -190,7 +238,7 @@ impl Pool {
 impl Drop for Pool {
     fn drop(&mut self) {
         self.board.closed.store(true, Release);
-        self.wake();
+        self.post(false);
         for worker in self.workers.drain(..) {
             // Workers catch their tasks' panics, so there is none to pass on.
             let _ = worker.join();

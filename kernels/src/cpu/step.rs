@@ -5,6 +5,7 @@ use std::ops::Range;
 use super::memory::Aligned;
 use super::pool::Pool;
 use super::products::{Activations, Multiplier, TileRow};
+use super::workers::OwnInput;
 use crate::Result;
 use crate::backend::{Ledger, Limits, MAX_DECODE_ROWS, Route, Row};
 use crate::network::{Buffer, Input, Network};
@@ -30,13 +31,14 @@ impl Step<'_> {
     }
 }
 
-/// One thread's memory, which holds nothing from one task to the next.
+/// One thread's memory. Only `input` holds anything from one task to the next.
 #[derive(Default)]
 pub(super) struct Scratch {
     pub multiplier: Multiplier,
     pub tiles: [Aligned<TileRow>; 3],
     pub floats: Aligned<f32>,
     pub offsets: Vec<usize>,
+    pub input: OwnInput,
 }
 
 /// The network's buffers, of which operations see the step's rows.

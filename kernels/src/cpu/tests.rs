@@ -6,14 +6,16 @@ use std::array::from_fn;
 
 use fastrand::Rng;
 
+use super::experts::activate;
+use super::math::add_scaled;
 use super::memory::Aligned;
 use super::pool::Pool;
 use super::products::{Activations, Target, Weights, multiply};
 use super::simd::{Floats, Simd, dispatch};
-use super::{Cpu, Isa, sample};
+use super::{Assignment, Cpu, ExpertLayer, ExpertWorkers, Isa, sample};
 use crate::backend::{Adjustment, Sampling};
 use crate::conformance::assert_conforms;
-use crate::network::Matrix;
+use crate::network::{Gated, Matrix, Stack};
 use crate::quant::Format;
 use crate::reference;
 
@@ -73,6 +75,44 @@ fn a_tokens_product_depends_on_neither_threads_nor_other_tokens() {
                 let among_few = product(&mut alone, &matrix, &values[..few * matrix.columns]);
                 let among_many = product(&mut five, &matrix, &values[..many * matrix.columns]);
                 assert_eq!(among_few, among_many[..among_few.len()], "{isa}, {format}, {few} of {many} tokens");
+            }
+        }
+    }
+}
+
+#[test]
+fn a_cards_helpers_give_the_bits_of_three_products_however_they_share_them_out() {
+    let (mut rng, isa, width, hidden) = (Rng::with_seed(2), Cpu::new(None).isa, 256, 320);
+    for format in [Format::Q2_0, Format::Q8_0, Format::Q4_0, Format::F16] {
+        let stack = |rows: usize, columns: usize, seed: u64| {
+            let (stride, mut bytes) = (rows * format.row_bytes(columns), vec![0; 4 * rows * format.row_bytes(columns)]);
+            format.fill_random(&mut bytes, 0.05, seed);
+            Stack { bytes: bytes.into(), format, rows, columns, count: 4, stride }
+        };
+        let stacks =
+            Gated { gate: stack(hidden, width, 1), up: stack(hidden, width, 2), down: stack(width, hidden, 3) };
+        let (layer, mut alone) = (ExpertLayer { stacks: stacks.clone(), norm: None }, Pool::new(isa, 1).unwrap());
+        for (threads, most_tasks) in [(1, None), (2, Some(1)), (5, None), (70, None)] {
+            let mut workers = ExpertWorkers::new(Some(threads), most_tasks).unwrap();
+            // Experts with their tokens. Token 1 has none.
+            for pairs in [&[(3, 0), (3, 2), (0, 2), (1, 0)][..], &[(2, 2)]] {
+                let inputs: Vec<f32> = (0..3 * width).map(|_| rng.f32() - 0.5).collect();
+                let work = Vec::from_iter(pairs.iter().map(|&(expert, token)| Assignment {
+                    expert,
+                    token,
+                    weight: rng.f32(),
+                }));
+                let (mut expected, mut results) = (vec![0.0; 3 * width], vec![f32::NAN; 3 * width]);
+                for &Assignment { expert, token, weight } in &work {
+                    let row = token as usize * width..(token as usize + 1) * width;
+                    let [mut gates, ups] = [&stacks.gate, &stacks.up]
+                        .map(|stack| product(&mut alone, &stack.expert(expert), &inputs[row.clone()]));
+                    dispatch!(isa, activate(&mut gates, &ups));
+                    add_scaled(&mut expected[row], weight, &product(&mut alone, &stacks.down.expert(expert), &gates));
+                }
+                assert_eq!(workers.read_ahead(&layer, &[1, 2]), if threads == 1 { 0 } else { 2 });
+                assert_eq!(workers.run(&layer, &inputs, &work, &mut results, || "done"), "done");
+                assert_eq!(results, expected, "{format}, {threads} threads");
             }
         }
     }
@@ -192,14 +232,28 @@ fn more_threads_than_cores_do_every_task_once() {
     let mut pool = Pool::new(Isa::available()[0], 4 * num_cpus::get()).unwrap();
     for job in 0..2000 {
         let counts: Vec<_> = (0..job % 37).map(|_| AtomicUsize::new(0)).collect();
-        pool.run(counts.len(), |task, _| {
+        let count = |task: usize, _: &mut _| {
             counts[task].fetch_add(1, Ordering::Relaxed);
             if job % 100 == 0 {
                 std::thread::yield_now();
             }
-        });
+        };
+        if job % 3 == 0 {
+            pool.run_aside(counts.len(), count, [&[0; 5000][..]], || {})
+        } else {
+            pool.run(counts.len(), count)
+        }
         assert!(counts.into_iter().all(|count| count.into_inner() == 1), "job {job}");
     }
+}
+
+#[test]
+fn a_caller_that_panics_beside_a_job_still_waits_for_it() {
+    let (mut pool, done) = (Pool::new(Isa::available()[0], 3).unwrap(), AtomicUsize::new(0));
+    let count = |_: usize, _: &mut _| _ = done.fetch_add(1, Ordering::Relaxed);
+    let failing = std::panic::AssertUnwindSafe(|| pool.run_aside(100_000, count, [], || panic!("meanwhile")));
+    assert!(std::panic::catch_unwind(failing).is_err());
+    assert_eq!(done.into_inner(), 100_000);
 }
 
 #[test]

@@ -15,6 +15,9 @@ use crate::cpu::simd::{Codes, Floats, Simd, dispatch};
 use crate::network::Norm;
 use crate::quant::Format;
 
+/// A group's largest magnitude counts as at least this, which keeps its inverse finite.
+pub(super) const LEAST_BOUND: f32 = 1e-20;
+
 /// 256 activations as int8, in the order of a span of weights. Groups beyond a row's end have scales and sums of 0.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
@@ -107,15 +110,9 @@ impl Activations {
         let (isa, rows) = (pool.isa, values.len() / columns);
         let writer = self.reshape(isa, rows, columns, rows, formats);
         pool.run(rows.div_ceil(TASK_ROWS), |task, scratch| {
-            for (row, mut values) in values.chunks_exact(columns).enumerate().skip(task * TASK_ROWS).take(TASK_ROWS) {
-                if let Some(norm) = norm {
-                    let normed = scratch.floats.reuse(columns);
-                    normed.copy_from_slice(values);
-                    dispatch!(isa, normalise_row(normed, norm));
-                    values = normed;
-                }
+            for (row, values) in values.chunks_exact(columns).enumerate().skip(task * TASK_ROWS).take(TASK_ROWS) {
                 // SAFETY: each row belongs to one task.
-                unsafe { writer.put(row, 0, values, columns) };
+                unsafe { writer.put_normed(row, values, norm, &mut scratch.floats) };
             }
         });
     }
@@ -187,6 +184,27 @@ impl Writer<'_> {
         assert!(first_column + width <= self.columns);
         dispatch!(self.isa, put(self, first_row, first_column, values, width));
     }
+
+    /// Writes a whole row, normed if there is a norm.
+    ///
+    /// # Safety
+    /// As for [`Writer::put`].
+    pub unsafe fn put_normed<'a>(
+        &self,
+        row: usize,
+        mut values: &'a [f32],
+        norm: Option<&Norm>,
+        spare: &'a mut Aligned<f32>,
+    ) {
+        if let Some(norm) = norm {
+            let normed = spare.reuse(self.columns);
+            normed.copy_from_slice(values);
+            dispatch!(self.isa, normalise_row(normed, norm));
+            values = normed;
+        }
+        // SAFETY: the caller has the row alone.
+        unsafe { self.put(row, 0, values, self.columns) };
+    }
 }
 
 #[inline(always)]
@@ -195,6 +213,13 @@ fn put<S: Simd>(_: S, writer: &Writer, first_row: usize, first_column: usize, va
         let Some(bytes) = bytes else { continue };
         for (row, values) in (first_row..).zip(values.chunks_exact(width)) {
             let row_start = row * form.row_bytes(writer.columns);
+            #[cfg(target_arch = "x86_64")]
+            if form == Form::Planes && width == writer.columns {
+                // SAFETY: the caller of `Writer::put` has the row alone.
+                let spans = unsafe { bytes.part(row_start, form.row_bytes(width)) };
+                super::planes::quantize_row(writer.isa, values, bytemuck::cast_slice_mut(spans));
+                continue;
+            }
             for (group, values) in (first_column / GROUP..).zip(values.as_chunks().0) {
                 let ends_row = (group + 1) * GROUP == writer.columns;
                 let start = row_start + form.row_bytes(group / SPAN_GROUPS * SPAN);
@@ -251,8 +276,7 @@ fn quantize<C: Codes>(values: &[f32; GROUP], most: f32) -> (f32, [C; 4]) {
     for quarter in values.chunks_exact(8) {
         largest = largest.max((C::bits_of(C::Floats::load(quarter)) & C::splat(u32::MAX >> 1)).floats_from_bits());
     }
-    // The least bound keeps the inverse finite.
-    let largest = largest.largest().max(1e-20);
+    let largest = largest.largest().max(LEAST_BOUND);
     let inverse = C::Floats::splat(most / largest);
     for (codes, quarter) in codes.iter_mut().zip(values.chunks_exact(8)) {
         *codes = C::round(C::Floats::load(quarter) * inverse);
@@ -311,4 +335,28 @@ fn put_words<C: Codes>(place: &Place, values: &[f32; GROUP], split: bool) {
         place.write_codes(bytes_of(&codes));
     }
     place.write_lane(offset_of!(WordSpan, scales), scale);
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_row_is_the_same_whole_and_group_by_group() {
+        let mut random = fastrand::Rng::with_seed(1);
+        let sizes = [1.0, 0.0, 1e-30, 1e30, 3.0, 1e-3, 7.0, 100.0];
+        let values: Vec<f32> = (0..2 * SPAN).map(|at| (random.f32() - 0.5) * sizes[at / GROUP % 8]).collect();
+        for isa in Isa::available() {
+            let [whole, by_groups] = [values.len(), GROUP].map(|width| {
+                let mut input = Activations::default();
+                let writer = input.reshape(isa, 1, values.len(), 1, &[Format::Q2_0]);
+                for (index, part) in values.chunks(width).enumerate() {
+                    // SAFETY: there is one thread.
+                    unsafe { writer.put(0, index * width, part, width) };
+                }
+                input.in_form::<u8>(Form::of(isa, Format::Q2_0, false)).to_vec()
+            });
+            assert_eq!(whole, by_groups, "{isa}");
+        }
+    }
 }

@@ -61,6 +61,10 @@ impl<'a> Weights<'a> {
         Weights { bytes, format: stack.format, rows: stack.rows, row_bytes: stack.format.row_bytes(stack.columns) }
     }
 
+    pub fn bytes(self) -> &'a [u8] {
+        &self.bytes[..self.rows * self.row_bytes]
+    }
+
     /// `count` rows from `first` on, or as many as there are.
     pub fn slice(self, first: usize, count: usize) -> Self {
         Weights { bytes: &self.bytes[first * self.row_bytes..], rows: count.min(self.rows - first), ..self }

@@ -219,6 +219,17 @@ pub fn prefetch(bytes: &[u8], ahead: usize, length: usize) {
     }
 }
 
+/// Asks for a line in the second-level cache. It need not exist.
+#[inline(always)]
+#[cfg_attr(not(target_arch = "x86_64"), allow(unused_variables))]
+pub fn prefetch_far(address: usize) {
+    // SAFETY: as above.
+    #[cfg(target_arch = "x86_64")]
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(std::ptr::without_provenance(address));
+    }
+}
+
 /// Methods whose bodies are intrinsics of the instruction set that their type stands for.
 #[cfg(target_arch = "x86_64")]
 macro_rules! intrinsics {

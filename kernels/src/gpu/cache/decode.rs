@@ -2,13 +2,16 @@
 //!
 //! A step that runs ahead is one graph, whose kernels wait for the host and fetch the misses themselves. Otherwise it
 //! has a graph up to each router, and the driver copies the misses in between. Either way the link is idle while the
-//! dense weights are multiplied, so it then brings the experts that the next layer is likely to choose.
+//! dense weights are multiplied, so it then brings the experts that the next layer is likely to choose. So is the CPU,
+//! which reads the next likeliest into its caches.
 
 use super::Cache;
+use super::sharing::Sharing;
 use crate::Result;
 use crate::cpu::Assignment;
 use crate::gpu::driver::{Graph, Lane};
-use crate::gpu::lower::{Placement, Stage};
+use crate::gpu::lower::{Choice, Placement, Stage};
+use crate::network::Gated;
 
 /// A layer that is not pinned prefetches an expert only once in this many decode steps, since the host waits for it.
 const UNPINNED_PREFETCH_STEPS: usize = 8;
@@ -22,16 +25,19 @@ impl Cache {
     /// Runs a step of `rows`, and waits for it.
     pub fn decode(&mut self, segments: &[Graph], rows: usize) -> Result<()> {
         self.decode_steps += 1;
-        self.handshake.pace(|| {
+        let mut sharing = self.sharing.take();
+        let outcome = self.handshake.pace(|| {
             self.driver.replay(segments[0])?;
             for index in 0..self.layers.len() {
-                self.serve_rows(index, rows)?;
+                self.serve_rows(index, rows, sharing.as_mut())?;
                 segments.get(index + 1).map_or(Ok(()), |&next| self.driver.replay(next))?;
             }
             // Whatever follows finds the experts that this step prefetched.
             self.driver.order(Lane::Copy, Lane::Compute)?;
             self.driver.synchronize()
-        })
+        });
+        self.sharing = sharing;
+        outcome
     }
 
     /// Waits for a layer's choices, and for the experts that were prefetched for it.
@@ -48,45 +54,59 @@ impl Cache {
         }
     }
 
-    fn serve_rows(&mut self, index: usize, rows: usize) -> Result<()> {
+    fn serve_rows(&mut self, index: usize, rows: usize, mut sharing: Option<&mut Sharing>) -> Result<()> {
         self.await_layer(index, rows)?;
         let (shape, routers) = (self.layers[index].home.shape, self.layers[index].routers);
+        let count = rows * (shape.chosen + (routers - 1) * shape.guesses());
         // SAFETY: the mailbox is sized for any layer and step. The card writes it again only after this layer's
         // signals, or after it has given the step up, which is checked before anything is made of these.
-        let announced = unsafe { self.mailbox.choices.on_host(routers * rows * shape.chosen) }.to_vec();
+        let announced = unsafe { self.mailbox.choices.on_host(count) }.to_vec();
         self.handshake.check()?;
         let (choices, guesses) = announced.split_at(rows * shape.chosen);
         let mut counts = vec![0; shape.experts];
         choices.iter().for_each(|choice| counts[choice.expert as usize] += 1);
         self.layers[index].residents.observe(&counts, rows);
-        let for_cpu = self.place(index, choices.len())?;
-        self.handshake.signal(index, Stage::Placed);
+        let mut for_link = self.layers[index].residents.misses();
+        let for_cpu = sharing.as_mut().map_or(Vec::new(), |sharing| sharing.take(index, &mut for_link));
 
         // Every row's best guess comes before any row's second.
-        let of_rank = |rank| guesses.iter().skip(rank).step_by(shape.chosen).map(|guess| guess.expert as usize);
-        let (next, likely) = ((index + 1) % self.layers.len(), Vec::from_iter((0..shape.chosen).flat_map(of_rank)));
-        // Prefetches follow the misses over the link: in the lane's order, or by the time that the CPU takes.
-        if !self.runs_ahead {
-            self.prefetch(next, &likely)?;
-        }
-        let assignments_of = |&expert: &usize| {
-            let own = choices.iter().enumerate().filter(move |(_, choice)| choice.expert as usize == expert);
-            own.map(move |(at, choice)| Assignment { expert, token: (at / shape.chosen) as u32, weight: choice.weight })
+        let of_rank = |rank| guesses.iter().skip(rank).step_by(shape.guesses()).map(|guess| guess.expert as usize);
+        let (next, guesses) = ((index + 1) % self.layers.len(), Vec::from_iter((0..shape.guesses()).flat_map(of_rank)));
+        let likely = &guesses[..guesses.len().min(choices.len())];
+        let (mailbox, Gated { gate, down, .. }) = (self.mailbox, &self.layers[index].home.stacks);
+        let (input_width, result_width) = (gate.columns, down.rows);
+        let mut hand_over = || {
+            self.place(index, choices.len(), &for_link, &for_cpu)?;
+            self.handshake.signal(index, Stage::Placed);
+            // Prefetches follow the misses over the link: in the lane's order, or by the time that the CPU takes.
+            if self.runs_ahead { Ok(()) } else { self.prefetch(next, likely) }
         };
-        self.multiply(index, rows, &for_cpu.iter().flat_map(assignments_of).collect::<Vec<_>>());
+        match sharing.as_mut().filter(|_| !for_cpu.is_empty()) {
+            // Without work for the CPU the card does not wait, and may soon be writing the next inputs.
+            None => hand_over()?,
+            Some(sharing) => {
+                // SAFETY: the card has written the inputs, and reads the results only after the signal.
+                let (inputs, results) = unsafe {
+                    (mailbox.inputs.on_host(rows * input_width), mailbox.results.on_host(rows * result_width))
+                };
+                sharing.multiply(index, inputs, &assignments(choices, shape.chosen, &for_cpu), results, hand_over)?;
+            }
+        }
         self.handshake.signal(index, Stage::Multiplied);
-        if self.runs_ahead { self.prefetch(next, &likely) } else { Ok(()) }
+        if self.runs_ahead {
+            self.prefetch(next, likely)?;
+        }
+        if let Some(sharing) = sharing {
+            let residents = &self.layers[next].residents;
+            sharing.expect(next, guesses.iter().copied().filter(|&expert| residents.slot(expert).is_none()));
+        }
+        Ok(())
     }
 
-    /// Fills the mailbox's `count` placements with the experts that the step wants, and gives those left to the CPU.
-    fn place(&mut self, index: usize, count: usize) -> Result<Vec<usize>> {
-        let layer = &self.layers[index];
-        let hits: Vec<_> = layer.wanted_residents().collect();
-        // The link takes the hottest misses, since those may stay.
-        let mut for_link = layer.residents.misses();
-        let taken = self.sharing.as_ref().map_or(0, |sharing| sharing.taken(index, for_link.len()));
-        let for_cpu = for_link.split_off(for_link.len() - taken);
-        let moves = self.find_room(index, &for_link);
+    /// Fills the mailbox's `count` placements with the experts that the step wants.
+    fn place(&mut self, index: usize, count: usize, for_link: &[usize], for_cpu: &[usize]) -> Result<()> {
+        let hits: Vec<_> = self.layers[index].wanted_residents().collect();
+        let moves = self.find_room(index, for_link);
         if !self.runs_ahead {
             self.fetch(index, Lane::Compute, &moves)?;
         }
@@ -104,19 +124,7 @@ impl Cache {
         self.traffic.link_misses += moves.len() as u64;
         self.traffic.cpu_misses += for_cpu.len() as u64;
         self.traffic.decode_bytes += (moves.len() * home.shape.bytes) as u64;
-        Ok(for_cpu)
-    }
-
-    fn multiply(&mut self, index: usize, rows: usize, work: &[Assignment]) {
-        // Without work the card does not wait, and may already be writing the next inputs.
-        let Some(sharing) = self.sharing.as_mut().filter(|_| !work.is_empty()) else { return };
-        let layer = &self.layers[index];
-        let (stacks, mailbox) = (&layer.home.stacks, self.mailbox);
-        // SAFETY: the card has written the inputs, and reads the results only after the signal.
-        let (inputs, results) = unsafe {
-            (mailbox.inputs.on_host(rows * stacks.gate.columns), mailbox.results.on_host(rows * stacks.down.rows))
-        };
-        sharing.workers.run(stacks, layer.norm.as_ref(), inputs, work, results);
+        Ok(())
     }
 
     /// No kernel reads the layer's slots before [`Cache::await_layer`].
@@ -137,4 +145,13 @@ impl Cache {
         self.traffic.decode_bytes += self.fetch(index, Lane::Copy, &moves)?;
         Ok(())
     }
+}
+
+/// Of `[rows, chosen]` choices, those of each of these experts in turn.
+fn assignments(choices: &[Choice], chosen: usize, experts: &[usize]) -> Vec<Assignment> {
+    let of_expert = |&expert: &usize| {
+        let own = choices.iter().enumerate().filter(move |(_, choice)| choice.expert as usize == expert);
+        own.map(move |(at, choice)| Assignment { expert, token: (at / chosen) as u32, weight: choice.weight })
+    };
+    experts.iter().flat_map(of_expert).collect()
 }

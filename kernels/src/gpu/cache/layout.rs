@@ -30,6 +30,11 @@ impl LayerShape {
             bytes: gate + up + down,
         }
     }
+
+    /// How many of its likeliest experts a row's guess names. A warp lists them.
+    pub fn guesses(&self) -> usize {
+        (2 * self.chosen).min(self.experts).min(32)
+    }
 }
 
 /// The operations whose experts are cached, with their places in the body.

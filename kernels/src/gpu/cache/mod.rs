@@ -22,7 +22,8 @@ pub use policy::Residents;
 use super::driver::{Address, Driver, Lane};
 use super::lower::{CacheRegions, Mailbox};
 use crate::backend::{MAX_DECODE_ROWS, Offload, Traffic};
-use crate::network::{Experts, Network, Norm};
+use crate::cpu::ExpertLayer;
+use crate::network::{Experts, Network};
 use crate::{Error, Result};
 use allowance::Allowance;
 use handshake::Handshake;
@@ -31,8 +32,6 @@ use sharing::Sharing;
 
 struct Layer {
     home: Home,
-    /// Of the operation's input.
-    norm: Option<Norm>,
     residents: Residents,
     /// That decode runs on its input: its own, and the next layer's if that guesses.
     routers: usize,
@@ -87,11 +86,13 @@ impl Cache {
             host::pin_all(&mut homes, &driver);
         }
         let runs_ahead = offload.run_ahead_polls.is_some() && homes.iter().all(Home::is_pinned);
+        let for_cpu =
+            |(home, op): (&Home, &Experts)| ExpertLayer { stacks: home.stacks.clone(), norm: op.input.norm.clone() };
+        let for_cpu = homes.iter().zip(ops()).map(for_cpu).collect();
         // SAFETY: the least pool, which the caller has checked for, holds any one expert, and is still unused.
-        let share = || unsafe { Sharing::new(offload, runs_ahead, &homes, &*driver, pool) };
+        let share = || unsafe { Sharing::new(offload, runs_ahead, &homes, for_cpu, &*driver, pool) };
         let sharing = mailbox.serves_cpu().then(share).transpose()?;
-        let layer = |(index, (home, op)): (usize, (Home, &Experts))| Layer {
-            norm: op.input.norm.clone(),
+        let layer = |(index, home): (usize, Home)| Layer {
             residents: Residents::new(home.shape.experts),
             routers: 1 + usize::from(guessing_router(network, offload, index).is_some()),
             allowance: Allowance::new(),
@@ -100,7 +101,7 @@ impl Cache {
             table: tables[index],
             home,
         };
-        let layers = homes.into_iter().zip(ops()).enumerate().map(layer).collect();
+        let layers = homes.into_iter().enumerate().map(layer).collect();
         // SAFETY: the mailbox belongs to the driver, which the cache keeps.
         let handshake = unsafe { Handshake::new(mailbox.signals) };
         let (landing, landed, decode_steps, traffic) = Default::default();

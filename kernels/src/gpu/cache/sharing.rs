@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use super::host::Home;
 use crate::Result;
 use crate::backend::Offload;
-use crate::cpu::{Assignment, ExpertWorkers};
+use crate::cpu::{Assignment, ExpertLayer, ExpertWorkers};
 use crate::gpu::driver::{Address, Driver, Lane};
 
 /// About as many as a layer misses in one step.
@@ -21,15 +21,26 @@ struct Overhead {
 
 /// The card multiplies its experts after the link has brought them, while the CPU still works.
 const RUNNING_AHEAD: Overhead = Overhead { link: 0.7, cpu: 0.0 };
-/// The CPU begins only once the link's copies are queued, and the card only after both.
+/// The card goes on only once the CPU has finished.
 const STOPPING: Overhead = Overhead { link: 0.0, cpu: 0.5 };
 
+/// What an expert takes the CPU, beside what it takes the link.
+#[derive(Clone, Copy)]
+struct Costs {
+    /// The link takes this share of some time, and the CPU the rest.
+    share: f32,
+    /// The part of the CPU's time that is left if it has read the expert ahead.
+    warm: f32,
+}
+
 pub struct Sharing {
-    pub workers: ExpertWorkers,
-    /// By layer, since formats differ in what they cost the CPU.
-    shares: Vec<f32>,
-    /// If the shares were measured.
+    workers: ExpertWorkers,
+    /// Formats differ in what they cost the CPU.
+    layers: Vec<(ExpertLayer, Costs)>,
+    /// If the costs were measured.
     overhead: Option<Overhead>,
+    /// The next layer's experts that the CPU reads ahead.
+    warm: Vec<usize>,
 }
 
 impl Sharing {
@@ -39,17 +50,19 @@ impl Sharing {
         offload: &Offload,
         runs_ahead: bool,
         homes: &[Home],
+        layers: Vec<ExpertLayer>,
         driver: &dyn Driver,
         spare: Address,
     ) -> Result<Sharing> {
         let mut workers = ExpertWorkers::new(offload.threads, offload.pool_tasks)?;
         if let Some(share) = offload.cpu_share {
-            return Ok(Sharing { workers, shares: vec![share; homes.len()], overhead: None });
+            let layers = layers.into_iter().map(|layer| (layer, Costs { share, warm: 1.0 })).collect();
+            return Ok(Sharing { workers, layers, overhead: None, warm: Vec::new() });
         }
-        // Each layer's best times, on the link and on the CPU. Every round takes other experts, which no cache holds.
-        let mut best = vec![[Duration::MAX; 2]; homes.len()];
+        // Each layer's best times: on the link, on the CPU, and there again. Every round takes other experts, which no cache holds.
+        let mut best = vec![[Duration::MAX; 3]; homes.len()];
         for round in 0..TRIAL_ROUNDS {
-            for (home, best) in homes.iter().zip(&mut best) {
+            for ((home, layer), best) in homes.iter().zip(&layers).zip(&mut best) {
                 let experts = (round * TRIAL_EXPERTS..).take(TRIAL_EXPERTS).map(|index| index % home.shape.experts);
                 let start = Instant::now();
                 // SAFETY: the caller vouches for `spare`.
@@ -61,35 +74,74 @@ impl Sharing {
 
                 let work: Vec<_> = experts.map(|expert| Assignment { expert, token: 0, weight: 1.0 }).collect();
                 let (input, mut output) = (vec![1.0; home.stacks.gate.columns], vec![0.0; home.stacks.down.rows]);
-                let start = Instant::now();
-                workers.run(&home.stacks, None, &input, &work, &mut output);
-                *best = [best[0].min(link), best[1].min(start.elapsed())];
+                let [cold, warm] = [(); 2].map(|()| {
+                    let start = Instant::now();
+                    workers.run(layer, &input, &work, &mut output, || {});
+                    start.elapsed()
+                });
+                *best = [best[0].min(link), best[1].min(cold), best[2].min(warm)];
             }
         }
         let bytes = homes.iter().map(|home| TRIAL_EXPERTS * home.shape.bytes).sum::<usize>() as f64;
-        let [link, cpu] = [0, 1].map(|side| bytes / best.iter().map(|best| best[side].as_nanos() as f64).sum::<f64>());
-        let shares: Vec<f32> =
-            homes.iter().zip(best).map(|(home, times)| best_share(times, home.is_pinned())).collect();
-        let percent = 100.0 * shares.iter().sum::<f32>() / shares.len() as f32;
+        let rate = |side: usize| bytes / best.iter().map(|best| best[side].as_nanos() as f64).sum::<f64>();
+        let costs = homes.iter().zip(&best).map(|(home, &[link, cold, warm])| Costs {
+            share: best_share([link, cold], home.is_pinned()),
+            warm: warm.div_duration_f32(cold).min(1.0),
+        });
+        let percent = 100.0 * costs.clone().map(|costs| costs.share).sum::<f32>() / homes.len() as f32;
+        let [link, cold, warm] = [0, 1, 2].map(rate);
         tracing::info!(
-            "experts: the link moves {link:.1} GB/s, the CPU multiplies {cpu:.1} GB/s and takes about {percent:.0}% of misses"
+            "experts: the link moves {link:.1} GB/s, the CPU multiplies {cold:.1} GB/s ({warm:.1} from its caches) and takes about {percent:.0}% of misses"
         );
-        Ok(Sharing { workers, shares, overhead: Some(if runs_ahead { RUNNING_AHEAD } else { STOPPING }) })
+        let overhead = Some(if runs_ahead { RUNNING_AHEAD } else { STOPPING });
+        Ok(Sharing { workers, layers: layers.into_iter().zip(costs).collect(), overhead, warm: Vec::new() })
     }
 
-    /// How many of a layer's misses the CPU takes.
-    pub fn taken(&self, layer: usize, misses: usize) -> usize {
-        let share = self.shares[layer];
-        self.overhead
-            .map_or((share * misses as f32).round() as usize, |overhead| quickest_split(share, overhead, misses))
+    /// Takes the CPU's part out of a layer's misses, which come hottest first: those that it has read ahead, then the
+    /// coldest. The link keeps the hottest, since those may stay.
+    pub fn take(&mut self, layer: usize, misses: &mut Vec<usize>) -> Vec<usize> {
+        misses.sort_by_key(|expert| self.warm.contains(expert));
+        let (costs, count) = (self.layers[layer].1, misses.len());
+        let warm = misses.iter().filter(|expert| self.warm.contains(expert)).count();
+        let taken = match self.overhead {
+            Some(overhead) => quickest_split(costs, overhead, count, warm),
+            None => (costs.share * count as f32).round() as usize,
+        };
+        self.warm.clear();
+        misses.split_off(count - taken)
+    }
+
+    /// See [`ExpertWorkers::run`].
+    pub fn multiply<T>(
+        &mut self,
+        layer: usize,
+        inputs: &[f32],
+        work: &[Assignment],
+        results: &mut [f32],
+        meanwhile: impl FnOnce() -> T,
+    ) -> T {
+        self.workers.run(&self.layers[layer].0, inputs, work, results, meanwhile)
+    }
+
+    /// Has the CPU read ahead what the next layer may miss, the likeliest first.
+    pub fn expect(&mut self, layer: usize, absent: impl Iterator<Item = usize>) {
+        self.warm.clear();
+        for expert in absent {
+            if !self.warm.contains(&expert) {
+                self.warm.push(expert);
+            }
+        }
+        let count = self.workers.read_ahead(&self.layers[layer].0, &self.warm);
+        self.warm.truncate(count);
     }
 }
 
-/// An expert takes the link `share` of some time, and the CPU the rest. Ties go to the link, whose experts may stay.
-fn quickest_split(share: f32, overhead: Overhead, misses: usize) -> usize {
+/// How many of the misses the CPU takes, of which it has read the first `warm`. Ties go to the link, whose experts may stay.
+fn quickest_split(costs: Costs, overhead: Overhead, misses: usize, warm: usize) -> usize {
     let time = |taken: usize| {
-        let cpu = if taken == 0 { 0.0 } else { (1.0 - share) * (taken as f32 + overhead.cpu) };
-        cpu.max(share * ((misses - taken) as f32 + overhead.link))
+        let experts = taken as f32 - (1.0 - costs.warm) * warm.min(taken) as f32;
+        let cpu = if taken == 0 { 0.0 } else { (1.0 - costs.share) * (experts + overhead.cpu) };
+        cpu.max(costs.share * ((misses - taken) as f32 + overhead.link))
     };
     (0..=misses).min_by(|&a, &b| time(a).total_cmp(&time(b))).unwrap_or(0)
 }
@@ -105,7 +157,8 @@ mod tests {
 
     #[test]
     fn a_lone_miss_goes_to_the_cpu_only_if_that_is_much_faster() {
-        let splits = |share| [0, 1, 2, 3, 4, 10].map(|misses| quickest_split(share, STOPPING, misses));
+        let splits =
+            |share| [0, 1, 2, 3, 4, 10].map(|misses| quickest_split(Costs { share, warm: 0.4 }, STOPPING, misses, 0));
         assert_eq!(splits(0.51), [0, 0, 1, 1, 2, 5]);
         assert_eq!(splits(0.75), [0, 1, 2, 2, 3, 8]);
         assert_eq!((splits(0.0), splits(1.0)), ([0; 6], [0, 1, 2, 3, 4, 10]));
@@ -113,8 +166,16 @@ mod tests {
 
     #[test]
     fn a_step_that_runs_ahead_hides_more_misses_on_the_cpu_unless_that_is_slow() {
-        let splits = |share| [0, 1, 2, 3, 4, 10].map(|misses| quickest_split(share, RUNNING_AHEAD, misses));
+        let splits = |share| {
+            [0, 1, 2, 3, 4, 10].map(|misses| quickest_split(Costs { share, warm: 0.4 }, RUNNING_AHEAD, misses, 0))
+        };
         assert_eq!([splits(0.57), splits(0.2)], [[0, 1, 2, 2, 3, 6], [0, 0, 0, 0, 1, 2]]);
+    }
+
+    #[test]
+    fn experts_that_were_read_ahead_leave_the_cpu_time_for_more() {
+        let split = |warm| quickest_split(Costs { share: 0.5, warm: 0.25 }, RUNNING_AHEAD, 6, warm);
+        assert_eq!([0, 2, 4].map(split), [3, 4, 5]);
     }
 
     #[test]

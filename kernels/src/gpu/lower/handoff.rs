@@ -63,6 +63,8 @@ device_structs! {
         inputs: Ptr<f32>,
         signals: Ptr<Signals>,
         experts: i32,
+        /// For each row.
+        guesses: i32,
         layer: u32,
     }
 
@@ -114,7 +116,7 @@ impl Stage {
 pub struct Mailbox {
     /// `[experts]`: a chunk's tokens for each.
     pub counts: Ptr<u32>,
-    /// `[2, rows, chosen]`: a decode step's, and the guesses for its next layer.
+    /// A decode step's `[rows, chosen]`, and then `[rows, guesses]` for its next layer.
     pub choices: Ptr<Choice>,
     pub placements: Ptr<Placement>,
     /// `[2]`: of the second, only `announced` is used, for the guesses.
@@ -128,9 +130,10 @@ impl Mailbox {
     pub fn allocate(driver: &dyn Driver, network: &Network, offload: &Offload) -> Result<Mailbox> {
         let most = |size: fn(&Experts) -> usize| cached_ops(network).map(|(_, op)| size(op)).max().unwrap_or(1);
         let choices = MAX_DECODE_ROWS * most(|op| op.chosen);
+        let guesses = MAX_DECODE_ROWS * most(|op| LayerShape::of(op).guesses());
         let mut mailbox = Mailbox {
             counts: Ptr::new(driver.allocate_pinned(most(|op| op.router.rows) * size_of::<u32>())?),
-            choices: Ptr::new(driver.allocate_pinned(2 * choices * size_of::<Choice>())?),
+            choices: Ptr::new(driver.allocate_pinned((choices + guesses) * size_of::<Choice>())?),
             placements: Ptr::new(driver.allocate_pinned(choices * size_of::<Placement>())?),
             signals: Ptr::new(driver.allocate_pinned(2 * size_of::<Signals>())?),
             ..Mailbox::default()
@@ -237,8 +240,9 @@ impl Lowering<'_> {
         let Some(layer) = self.cached_layer() else { return Ok(()) };
         let Mailbox { choices, inputs, placements, signals, .. } = self.program.mailbox;
         let shape = LayerShape::of(op);
-        let experts = shape.experts as i32;
-        let arguments = AnnounceArgs { source, logits, router, choices, inputs, signals, experts, layer: layer as u32 };
+        let (experts, guesses) = (shape.experts as i32, shape.guesses() as i32);
+        let arguments =
+            AnnounceArgs { source, logits, router, choices, inputs, signals, experts, guesses, layer: layer as u32 };
         let routers = 1 + usize::from(self.guessing_router().is_some());
         let launch = Launch::new([self.rows, routers], THREADS);
         self.launch((&HANDOFF, "announce"), constants, launch, &arguments)?;

@@ -23,7 +23,7 @@ mod sparse_attention;
 mod spill;
 mod tiles;
 
-pub use handoff::{CacheRegions, Mailbox, Placement, Signals, Stage};
+pub use handoff::{CacheRegions, Choice, Mailbox, Placement, Signals, Stage};
 pub use program::Program;
 pub use sample::Pick;
 pub use tiles::has_table;

@@ -14,6 +14,7 @@ macro_rules! with_byte_permutes {
 }
 
 mod formats;
+mod input;
 mod tables;
 
 use std::arch::x86_64::*;
@@ -29,6 +30,7 @@ use crate::cpu::layouts::SPAN;
 use crate::cpu::simd::prefetch;
 use crate::quant::Format;
 use formats::Unpacked;
+pub(super) use input::quantize_row;
 
 /// The tiles have one shape, and one format whose input is in [`Form::Planes`].
 pub(super) fn multiply(isa: Isa, tiles: &[Tile], results: &mut [TileRow]) {
