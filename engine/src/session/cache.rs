@@ -70,6 +70,8 @@ pub(super) struct Cache {
     holders: Vec<u32>,
     /// The last freed is used first, so that untouched RAM stays so.
     free_pages: Vec<u32>,
+    /// The pages from this number on have never been written.
+    first_unwritten: u32,
     free_slots: Vec<usize>,
     evicted_worth: usize,
 }
@@ -82,6 +84,7 @@ impl Cache {
             idle: Vec::new(),
             holders: vec![0; pages],
             free_pages: (0..pages as u32).rev().collect(),
+            first_unwritten: 0,
             free_slots: (limits.sequences..limits.sequences + limits.checkpoints).rev().collect(),
             evicted_worth: 0,
         }
@@ -132,9 +135,8 @@ impl Cache {
     /// Swaps a shared page for a new one, which must become its copy.
     fn make_sole(&mut self, page: &mut u32) -> Option<(u32, u32)> {
         while self.holders[*page as usize] > 1 {
-            if let Some(copy) = self.free_pages.pop() {
+            if let Some(copy) = self.take_page() {
                 self.holders[*page as usize] -= 1;
-                self.holders[copy as usize] = 1;
                 return Some((std::mem::replace(page, copy), copy));
             }
             self.evict_page();
@@ -142,14 +144,26 @@ impl Cache {
         None
     }
 
+    fn take_page(&mut self) -> Option<u32> {
+        let page = self.free_pages.pop()?;
+        self.holders[page as usize] = 1;
+        self.first_unwritten = self.first_unwritten.max(page + 1);
+        Some(page)
+    }
+
+    /// The first page that the next `tokens` would take and that was never written. It counts as written from now on.
+    pub fn unwritten_page(&mut self, tokens: usize) -> Option<u32> {
+        let mut next = self.free_pages.iter().rev().take(tokens.div_ceil(PAGE_TOKENS));
+        let &page = next.find(|&&page| page >= self.first_unwritten)?;
+        self.first_unwritten = page + 1;
+        Some(page)
+    }
+
     /// Makes room for `tokens`.
     pub fn grow(&mut self, holding: &mut Holding, tokens: usize) {
         while holding.pages.len() * PAGE_TOKENS < tokens {
-            match self.free_pages.pop() {
-                Some(page) => {
-                    self.holders[page as usize] = 1;
-                    holding.pages.push(page);
-                }
+            match self.take_page() {
+                Some(page) => holding.pages.push(page),
                 None => self.evict_page(),
             }
         }

@@ -26,6 +26,8 @@ pub struct Scheduler {
     running: Vec<Sequence>,
     activity: Arc<Activity>,
     runner: Runner,
+    /// That the last job added to its conversation.
+    last_new_tokens: usize,
     /// Off where the log shares a terminal with the reply, which is still being printed when its job ends.
     pub logs_summaries: bool,
 }
@@ -57,6 +59,7 @@ impl Scheduler {
             running: Vec::new(),
             activity: engine.activity.clone(),
             runner,
+            last_new_tokens: 0,
             logs_summaries: true,
         }
     }
@@ -73,7 +76,7 @@ impl Scheduler {
     pub fn run(mut self) -> Result<()> {
         loop {
             if self.running.is_empty() && self.waiting.is_empty() {
-                let Ok(ticket) = self.queue.recv() else { return Ok(()) };
+                let Some(ticket) = self.await_ticket()? else { return Ok(()) };
                 self.waiting.push_back(ticket);
             }
             if let Err(error) = self.turn() {
@@ -82,6 +85,20 @@ impl Scheduler {
                 return Err(error);
             }
         }
+    }
+
+    /// RAM is slow when it is first written. So an idle CPU writes the pages that a job like the last would take.
+    fn await_ticket(&mut self) -> Result<Option<Ticket>> {
+        let Runner { model, cache, places, .. } = &mut self.runner;
+        while model.device().free_vram.is_none()
+            && let Some(page) = cache.unwritten_page(self.last_new_tokens)
+        {
+            match self.queue.try_recv() {
+                Err(mpsc::TryRecvError::Empty) => model.copy_pages(&[(places.of(0), places.of(page))])?,
+                received => return Ok(received.ok()),
+            }
+        }
+        Ok(self.queue.recv().ok())
     }
 
     /// Admits what has come, and runs one chunk and one decode pass.
@@ -125,6 +142,7 @@ impl Scheduler {
             self.runner.checkpoint(&mut self.running[index])?;
             let reusable = self.running[index].reusable().len();
             let Sequence { slot, mut tokens, stable, holding, summary, events, place, .. } = self.running.remove(index);
+            self.last_new_tokens = tokens.len() - summary.cached_tokens;
             tokens.truncate(reusable);
             self.runner.cache.store(tokens, stable, holding);
             self.runner.places.release(slot);

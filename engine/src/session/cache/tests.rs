@@ -192,3 +192,15 @@ fn no_conversation_ever_sees_another_and_nothing_leaks() {
         assert_eq!((rig.cache.free_pages.len(), rig.cache.free_slots.len()), (18, 8));
     }
 }
+
+#[test]
+fn each_page_that_would_be_taken_next_is_offered_once_unless_it_was_written() {
+    let Rig { mut cache, .. } = Rig::new(8 * PAGE_TOKENS, 1, false);
+    let offered = |cache: &mut Cache, tokens| Vec::from_iter(std::iter::from_fn(|| cache.unwritten_page(tokens)));
+    let mut holding = Holding::default();
+    cache.grow(&mut holding, 3 * PAGE_TOKENS);
+    cache.store(vec![0; 2 * PAGE_TOKENS], 0, holding);
+    assert_eq!(offered(&mut cache, 2 * PAGE_TOKENS + 1), [3, 4]);
+    assert_eq!(offered(&mut cache, 2 * PAGE_TOKENS + 1), [0; 0]);
+    assert_eq!(offered(&mut cache, 100 * PAGE_TOKENS), [5, 6, 7]);
+}
