@@ -83,7 +83,7 @@ pub struct Settings {
     #[arg(long, value_name = "auto|F", default_value = "auto")]
     pub cpu_share: CpuShare,
 
-    /// The most tasks that a phase of the CPU's share is cut into [default: one for each tile of rows]
+    /// The most tasks that a phase of the CPU's share is cut into [default: three for each thread but one]
     #[arg(long, value_name = "N", value_parser = within(1, 65_536))]
     pub pool_tasks: Option<usize>,
 
