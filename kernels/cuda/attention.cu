@@ -9,6 +9,7 @@
 
 constexpr int THREADS = 32 * WARPS;
 constexpr int QUERIES = 16 * TILES * WARPS;
+constexpr int OWN = JOINS ? 1 : 2 * TILES;  // queries of a lane: a KV head that joins has at most eight
 constexpr int PIECES = WIDTH / 8;  // of 16 bytes, in a row of f16
 
 // The branch that skips scaling the outputs takes registers, which the portable tier lacks.
@@ -147,17 +148,17 @@ KERNEL(THREADS, SINGLE ? 4 : 2) attention(ARGUMENTS(AttentionArgs)) {
     int warp_first = first_query + 16 * TILES * warp_id();
     auto row_of = [&](int i) { return token_of(min(warp_first + 8 * i + lane_id() / 4, end_query - 1)); };
     int all_see = SINGLE ? end_key : last.position + 1 - (last_row - min(warp_first / group, last_row));
-    int limits[2 * TILES];
-    UNROLL for (int i = 0; i < 2 * TILES; i++) limits[i] = SINGLE ? end_key : last.position + 1 - (last_row - row_of(i));
-    Softmax<SKIPS_SCALING> softmax(args.scale);
+    int limits[OWN];
+    UNROLL for (int i = 0; i < OWN; i++) limits[i] = SINGLE ? end_key : last.position + 1 - (last_row - row_of(i));
+    Softmax<SKIPS_SCALING, OWN> softmax(args.scale);
     Outputs outputs = {};
 
     _Pragma("unroll 1") for (int key = first_key; key < end_key; key += KEYS) {
         slots = find_slots(args, token, last.sequence, kv_head, key + KEYS, end_key);
-        u32 masks[2 * TILES];
+        u32 masks[OWN];
         if (MASKED) {
             int block = key >> args.selection.block_bits;
-            UNROLL for (int i = 0; i < 2 * TILES; i++) {
+            UNROLL for (int i = 0; i < OWN; i++) {
                 masks[i] = args.selection.mask[row_of(i) * args.selection.mask_words + block / 32] >> (MATRIX_TIER ? block % 32 : 0);
             }
         }
@@ -170,7 +171,7 @@ KERNEL(THREADS, SINGLE ? 4 : 2) attention(ARGUMENTS(AttentionArgs)) {
         stage_tile(keys, args.cache, 0, slots);
 
         auto hide = [&](auto hidden) {
-            UNROLL for (int i = 0; i < 2 * TILES; i++) {
+            UNROLL for (int i = 0; i < OWN; i++) {
                 UNROLL for (int entry = 0; entry < KEYS / 4; entry++) {
                     if (hidden(i, entry / 2 * 8 + lane_id() % 4 * 2 + entry % 2)) scores[i / 2][entry / 2][i % 2 * 2 + entry % 2] = MINUS_INFINITY;
                 }
@@ -191,13 +192,13 @@ KERNEL(THREADS, SINGLE ? 4 : 2) attention(ARGUMENTS(AttentionArgs)) {
     }
     if (!SINGLE) start_next_kernel();
 
-    UNROLL for (int i = 0; i < 2 * TILES; i++) {
+    UNROLL for (int i = 0; i < OWN; i++) {
         int query = warp_first + 8 * i + lane_id() / 4, row = token_of(query), head = (kv_head - row) * group + query;
         float total = warp_sum(softmax.totals[i], 4), inverse = 1.0f / total;
         if (query >= end_query) continue;
         auto output = [&](int eight, int second) { return outputs[i / 2][eight][i % 2 * 2 + second]; };
         int column = lane_id() % 4 * 2;
-        if (SINGLE && args.partials) {
+        if (JOINS || (SINGLE && args.partials)) {
             float log_weight = softmax.largest[i] + fast_log2(total);
             UNROLL for (int eight = 0; eight < EIGHTS; eight++) {
                 partials_of(args, row, head, eight)[4 * blockIdx.x + lane_id() % 4] = partial(log_weight, output(eight, 0) * inverse, output(eight, 1) * inverse);
@@ -209,7 +210,7 @@ KERNEL(THREADS, SINGLE ? 4 : 2) attention(ARGUMENTS(AttentionArgs)) {
             *(u32*)(queries + place_of<QUERIES>(query - first_query, 8 * eight) + column) = to_finite_halves(output(eight, 0) * inverse, output(eight, 1) * inverse);
         }
     }
-    if (SINGLE && args.partials) return;
+    if (JOINS || (SINGLE && args.partials)) return;
     sync_warp();
     int warp_queries = min(16 * TILES, end_query - warp_first);
     _Pragma("unroll 4") for (int item = lane_id(); item < warp_queries * WIDTH / 4; item += 32) {

@@ -10,17 +10,18 @@ typedef float Outputs[TILES][WIDTH / 8][4];
 constexpr float NO_SCORE = -1e30f;
 
 // Turns scores into weights, one tile of keys after another. A lane's query i is row `8 * i + lane / 4` of the warp's.
-template <bool SKIPS_SCALING> struct Softmax {
+// Only its first OWN count.
+template <bool SKIPS_SCALING, int OWN = 2 * TILES> struct Softmax {
     // Weights may reach two to this power before what they are relative to moves, so the outputs are seldom scaled.
     static constexpr float HEADROOM = SKIPS_SCALING ? 6.0f : 0.0f;
-    float scale, largest[2 * TILES], totals[2 * TILES];
+    float scale, largest[OWN], totals[OWN];
 
     DEVICE Softmax(float factor) : scale(factor * LOG2_E) {
-        UNROLL for (int i = 0; i < 2 * TILES; i++) largest[i] = NO_SCORE, totals[i] = 0.0f;
+        UNROLL for (int i = 0; i < OWN; i++) largest[i] = NO_SCORE, totals[i] = 0.0f;
     }
 
     DEVICE void weigh(Scores& scores, Outputs& outputs) {
-        UNROLL for (int i = 0; i < 2 * TILES; i++) {
+        UNROLL for (int i = 0; i < OWN; i++) {
             auto score = [&](int entry) -> float& { return scores[i / 2][entry / 2][i % 2 * 2 + entry % 2]; };
             float top = MINUS_INFINITY;
             UNROLL for (int entry = 0; entry < KEYS / 4; entry++) top = fmaxf(top, score(entry));
