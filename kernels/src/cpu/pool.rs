@@ -90,12 +90,12 @@ impl Board {
                 return;
             }
             let reads_ahead = self.reads_ahead.load(Relaxed);
+            // A job's end does not wait for the look at the others' runs.
             self.work(thread, 1, &mut scratch);
             let has_news = || self.posts.load(Relaxed) != seen;
             if reads_ahead {
                 self.ahead.0.fetch(thread - 1, threads - 1, has_news);
-            }
-            if !has_news() {
+            } else if !has_news() {
                 self.work(thread, threads, &mut scratch);
             }
         }
@@ -154,19 +154,17 @@ impl Pool {
         if tasks <= 1 || self.workers.is_empty() {
             return (0..tasks).for_each(|task| work(task, &mut self.scratch));
         }
-        self.run_job(tasks, &work, 0, false, || {});
+        self.run_job(tasks, &work, 0, || {});
     }
 
-    /// The same, but the workers start with all tasks, and go on to read `ahead`. The caller does `meanwhile` before it helps.
-    pub fn run_aside<'a, T>(
+    /// The same, but the workers start with all tasks and the caller does `meanwhile` before it helps.
+    pub fn run_aside<T>(
         &mut self,
         tasks: usize,
         work: impl Fn(usize, &mut Scratch) + Sync,
-        ahead: impl IntoIterator<Item = &'a [u8]>,
         meanwhile: impl FnOnce() -> T,
     ) -> T {
-        let reads_ahead = self.board.ahead.0.set(ahead) > 0;
-        self.run_job(tasks, &work, self.workers.len().min(1), reads_ahead, meanwhile)
+        self.run_job(tasks, &work, self.workers.len().min(1), meanwhile)
     }
 
     /// Until the next job, each worker fetches the share of these ranges that it has of `run_aside`'s tasks. Says how
@@ -194,14 +192,7 @@ impl Pool {
     }
 
     /// The threads from `first_thread` on start with equal runs.
-    fn run_job<T>(
-        &mut self,
-        tasks: usize,
-        job: Job,
-        first_thread: usize,
-        reads_ahead: bool,
-        meanwhile: impl FnOnce() -> T,
-    ) -> T {
+    fn run_job<T>(&mut self, tasks: usize, job: Job, first_thread: usize, meanwhile: impl FnOnce() -> T) -> T {
         assert!(u32::try_from(tasks).is_ok());
         let (board, runs) = (&*self.board, &self.board.runs[first_thread..]);
         board.job.store((&raw const job).cast_mut().cast(), Release);
@@ -210,7 +201,7 @@ impl Pool {
         for (index, run) in runs.iter().enumerate() {
             run.0.store(boundary(index) | (boundary(index + 1) << 32), Release);
         }
-        self.post(reads_ahead);
+        self.post(false);
 
         // The workers borrow `job`, so nothing may unwind before they have finished.
         let outcome = catch_unwind(AssertUnwindSafe(meanwhile));

@@ -239,7 +239,7 @@ fn more_threads_than_cores_do_every_task_once() {
             }
         };
         if job % 3 == 0 {
-            pool.run_aside(counts.len(), count, [&[0; 5000][..]], || {})
+            pool.run_aside(counts.len(), count, || {})
         } else {
             pool.run(counts.len(), count)
         }
@@ -251,7 +251,7 @@ fn more_threads_than_cores_do_every_task_once() {
 fn a_caller_that_panics_beside_a_job_still_waits_for_it() {
     let (mut pool, done) = (Pool::new(Isa::available()[0], 3).unwrap(), AtomicUsize::new(0));
     let count = |_: usize, _: &mut _| _ = done.fetch_add(1, Ordering::Relaxed);
-    let failing = std::panic::AssertUnwindSafe(|| pool.run_aside(100_000, count, [], || panic!("meanwhile")));
+    let failing = std::panic::AssertUnwindSafe(|| pool.run_aside(100_000, count, || panic!("meanwhile")));
     assert!(std::panic::catch_unwind(failing).is_err());
     assert_eq!(done.into_inner(), 100_000);
 }

@@ -9,7 +9,7 @@ use super::experts::activate;
 use super::math::add_scaled;
 use super::memory::{Aligned, Disjoint};
 use super::pool::Pool;
-use super::products::{Activations, TILE_ROWS, Target, Tile, TileRow, Weights};
+use super::products::{Activations, BAND_ROWS, TILE_ROWS, Target, Tile, TileRow, Weights};
 use super::simd::{Simd, dispatch};
 use super::{Cpu, Scratch};
 use crate::Result;
@@ -142,7 +142,7 @@ impl ExpertWorkers {
                     }
                 }
             };
-        self.pool.run_aside(tasks, task, experts.iter().map(|([.., down], _)| down.bytes()), meanwhile)
+        self.pool.run_aside(tasks, task, meanwhile)
     }
 
     fn add_outputs(&mut self, experts: &[Expert], work: &[Assignment], results: &mut [f32]) {
@@ -168,13 +168,13 @@ impl ExpertWorkers {
                 unsafe { target.put(isa, 0, first, count, sums) };
             }
         };
-        self.pool.run_aside(tasks, task, [], || {});
+        self.pool.run_aside(tasks, task, || {});
     }
 }
 
-/// The first row and the count of each tile in a task's share of `rows`. The kernels take rows in pairs.
+/// The first row and the count of each tile in a task's share of `rows`.
 fn tiles_of(rows: usize, task: usize, tasks: usize) -> impl Iterator<Item = (usize, usize)> {
-    let [start, end] = [task, task + 1].map(|task| rows.min(2 * (rows.div_ceil(2) * task / tasks)));
+    let [start, end] = [task, task + 1].map(|task| rows.min(BAND_ROWS * (rows.div_ceil(BAND_ROWS) * task / tasks)));
     (start..end).step_by(TILE_ROWS).map(move |first| (first, TILE_ROWS.min(end - first)))
 }
 

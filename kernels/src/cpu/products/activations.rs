@@ -69,8 +69,11 @@ impl Form {
     const ALL: [Form; FORMS] = [Form::Floats, Form::Bytes, Form::Planar, Form::Words, Form::SplitWords, Form::Planes];
 
     pub fn of(isa: Isa, format: Format, tiled: bool) -> Form {
-        use Format::{IQ2_S, IQ2_XS, IQ2_XXS, IQ3_S, IQ3_XXS, Q2_0};
-        if !tiled && isa.has_byte_permutes() && matches!(format, Q2_0 | IQ2_XXS | IQ2_XS | IQ2_S | IQ3_XXS | IQ3_S) {
+        use Format::{IQ2_S, IQ2_XS, IQ2_XXS, IQ3_S, IQ3_XXS, IQ4_NL, Q2_0};
+        if !tiled
+            && isa.has_byte_permutes()
+            && matches!(format, Q2_0 | IQ2_XXS | IQ2_XS | IQ2_S | IQ3_XXS | IQ3_S | IQ4_NL)
+        {
             return Form::Planes;
         }
         match format.is_quantized().then(|| Coding::of(format)) {

@@ -31,6 +31,9 @@ use activations::Form;
 /// The rows of weights in one task. It is a group of the next product's input.
 pub(super) const TILE_ROWS: usize = 32;
 
+/// The kernels for a few tokens may multiply up to a multiple of this many rows.
+pub(super) const BAND_ROWS: usize = 4;
+
 /// One token's results for a tile's rows.
 pub(super) type TileRow = [f32; TILE_ROWS];
 

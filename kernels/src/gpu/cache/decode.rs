@@ -63,23 +63,29 @@ impl Cache {
         let announced = unsafe { self.mailbox.choices.on_host(count) }.to_vec();
         self.handshake.check()?;
         let (choices, guesses) = announced.split_at(rows * shape.chosen);
-        let mut counts = vec![0; shape.experts];
-        choices.iter().for_each(|choice| counts[choice.expert as usize] += 1);
-        self.layers[index].residents.observe(&counts, rows);
-        let mut for_link = self.layers[index].residents.misses();
+        let mut wanted = Vec::from_iter(choices.iter().map(|choice| choice.expert as usize));
+        wanted.sort_unstable();
+        wanted.dedup();
+        let residents = &self.layers[index].residents;
+        let mut for_link =
+            residents.hottest_first(wanted.iter().copied().filter(|&expert| residents.slot(expert).is_none()));
         let for_cpu = sharing.as_mut().map_or(Vec::new(), |sharing| sharing.take(index, &mut for_link));
 
-        // Every row's best guess comes before any row's second.
-        let of_rank = |rank| guesses.iter().skip(rank).step_by(shape.guesses()).map(|guess| guess.expert as usize);
-        let (next, guesses) = ((index + 1) % self.layers.len(), Vec::from_iter((0..shape.guesses()).flat_map(of_rank)));
-        let likely = &guesses[..guesses.len().min(choices.len())];
+        let next = (index + 1) % self.layers.len();
         let (mailbox, Gated { gate, down, .. }) = (self.mailbox, &self.layers[index].home.stacks);
         let (input_width, result_width) = (gate.columns, down.rows);
         let mut hand_over = || {
-            self.place(index, choices.len(), &for_link, &for_cpu)?;
+            // The link's misses need this step's heat to find room. Without them, the card need not wait for it.
+            if !for_link.is_empty() {
+                self.observe(index, choices, rows);
+            }
+            self.place(index, choices.len(), &wanted, &for_link, &for_cpu)?;
             self.handshake.signal(index, Stage::Placed);
+            if for_link.is_empty() {
+                self.observe(index, choices, rows);
+            }
             // Prefetches follow the misses over the link: in the lane's order, or by the time that the CPU takes.
-            if self.runs_ahead { Ok(()) } else { self.prefetch(next, likely) }
+            if self.runs_ahead { Ok(()) } else { self.prefetch(next, &by_rank(guesses, rows, shape.chosen)) }
         };
         match sharing.as_mut().filter(|_| !for_cpu.is_empty()) {
             // Without work for the CPU the card does not wait, and may soon be writing the next inputs.
@@ -94,18 +100,33 @@ impl Cache {
         }
         self.handshake.signal(index, Stage::Multiplied);
         if self.runs_ahead {
-            self.prefetch(next, likely)?;
+            self.prefetch(next, &by_rank(guesses, rows, shape.chosen))?;
         }
         if let Some(sharing) = sharing {
             let residents = &self.layers[next].residents;
-            sharing.expect(next, guesses.iter().copied().filter(|&expert| residents.slot(expert).is_none()));
+            let likely = by_rank(guesses, rows, shape.guesses()).into_iter();
+            sharing.expect(next, likely.filter(|&expert| residents.slot(expert).is_none()));
         }
         Ok(())
     }
 
+    fn observe(&mut self, index: usize, choices: &[Choice], rows: usize) {
+        let layer = &mut self.layers[index];
+        let mut counts = vec![0; layer.home.shape.experts];
+        choices.iter().for_each(|choice| counts[choice.expert as usize] += 1);
+        layer.residents.observe(&counts, rows);
+    }
+
     /// Fills the mailbox's `count` placements with the experts that the step wants.
-    fn place(&mut self, index: usize, count: usize, for_link: &[usize], for_cpu: &[usize]) -> Result<()> {
-        let hits: Vec<_> = self.layers[index].wanted_residents().collect();
+    fn place(
+        &mut self,
+        index: usize,
+        count: usize,
+        wanted: &[usize],
+        for_link: &[usize],
+        for_cpu: &[usize],
+    ) -> Result<()> {
+        let hits: Vec<_> = self.layers[index].residents_among(wanted.iter().copied()).collect();
         let moves = self.find_room(index, for_link);
         if !self.runs_ahead {
             self.fetch(index, Lane::Compute, &moves)?;
@@ -154,4 +175,11 @@ fn assignments(choices: &[Choice], chosen: usize, experts: &[usize]) -> Vec<Assi
         own.map(move |(at, choice)| Assignment { expert, token: (at / chosen) as u32, weight: choice.weight })
     };
     experts.iter().flat_map(of_expert).collect()
+}
+
+/// The experts of each row's best `ranks` guesses, if there are any. Every row's best comes before any row's second.
+fn by_rank(guesses: &[Choice], rows: usize, ranks: usize) -> Vec<usize> {
+    let each = guesses.len() / rows;
+    let of_rank = |rank: usize| (0..rows).map(move |row| guesses[row * each + rank].expert as usize);
+    (0..ranks.min(each)).flat_map(of_rank).collect()
 }

@@ -51,8 +51,8 @@ impl Layer {
         self.residents.fill().into_iter().map(|(expert, slot)| (expert, self.slot_address(slot))).collect()
     }
 
-    fn wanted_residents(&self) -> impl Iterator<Item = (usize, Address)> + use<'_> {
-        self.residents.wanted().filter_map(|expert| Some((expert, self.slot_address(self.residents.slot(expert)?))))
+    fn residents_among(&self, experts: impl Iterator<Item = usize>) -> impl Iterator<Item = (usize, Address)> {
+        experts.filter_map(|expert| Some((expert, self.slot_address(self.residents.slot(expert)?))))
     }
 }
 
@@ -176,7 +176,10 @@ impl Cache {
     fn send_table(&self, index: usize) -> Result<()> {
         let layer = &self.layers[index];
         let mut starts = vec![self.zeros; layer.home.shape.experts];
-        layer.wanted_residents().chain(self.landed.iter().copied()).for_each(|(expert, start)| starts[expert] = start);
+        layer
+            .residents_among(layer.residents.wanted())
+            .chain(self.landed.iter().copied())
+            .for_each(|(expert, start)| starts[expert] = start);
         let matrices = |&offset: &usize| starts.iter().map(move |start| start + offset as Address);
         let table: Vec<_> = layer.home.shape.offsets.iter().flat_map(matrices).collect();
         // SAFETY: the region was placed with three addresses for each expert.

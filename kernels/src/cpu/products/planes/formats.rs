@@ -5,7 +5,7 @@ use std::arch::x86_64::*;
 use bytemuck::{Pod, pod_read_unaligned};
 
 use super::tables::{self, bytes, levels_by_field};
-use crate::quant::grids::{self, IQ2_LEVELS, IQ3_S_LEVELS, IQ3_XXS_LEVELS};
+use crate::quant::grids::{self, IQ2_LEVELS, IQ3_S_LEVELS, IQ3_XXS_LEVELS, IQ4_LEVELS};
 
 pub(super) struct Unpacked {
     pub planes: [__m512i; 4],
@@ -76,6 +76,25 @@ with_byte_permutes! {
         Unpacked {
             planes: signed(magnitudes, doubled(field(span, 74))),
             scales: odd_multiples(_mm512_set1_epi32(field(span, 106)), const { bytes!(at => at / 8 * 4) }, span, 1.0),
+        }
+    }
+
+    pub(super) fn iq4_nl(span: &[u8; 144]) -> Unpacked {
+        // Eight blocks of 18 bytes. Each gets 64 bits of a vector: a byte for each of two planes and four weights of a half.
+        let (front, middle, back) = (field(span, 0), field(span, 64), field(span, 80));
+        let gather = |first_plane: i8| {
+            let places = const { bytes!(at => at / 8 * 18 + 2 + at % 4 * 4 + at / 4 % 2 - at / 56 * 80) };
+            let places = _mm512_add_epi8(places, _mm512_set1_epi8(first_plane));
+            _mm512_mask_permutexvar_epi8(_mm512_permutex2var_epi8(front, places, middle), 0xFF << 56, places, back)
+        };
+        let levels = const { bytes!(at => (IQ4_LEVELS[at % 16] as i32 + 128) as usize) };
+        let plane = |codes, bits| _mm512_permutexvar_epi8(_mm512_multishift_epi64_epi8(bits, codes), levels);
+        let [first, second] = const { [bytes!(at => at % 4 * 8 + at / 4 % 2 * 4), bytes!(at => 32 + at % 4 * 8 + at / 4 % 2 * 4)] };
+        let (low, high) = (gather(0), gather(2));
+        let factors = _mm512_permutex2var_epi8(front, const { bytes!(at => at / 4 * 18 + at % 2) }, middle);
+        Unpacked {
+            planes: [plane(low, first), plane(low, second), plane(high, first), plane(high, second)],
+            scales: _mm512_cvtph_ps(_mm512_castsi512_si256(factors)),
         }
     }
 
