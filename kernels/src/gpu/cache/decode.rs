@@ -85,7 +85,13 @@ impl Cache {
                 self.observe(index, choices, rows);
             }
             // Prefetches follow the misses over the link: in the lane's order, or by the time that the CPU takes.
-            if self.runs_ahead { Ok(()) } else { self.prefetch(next, &by_rank(guesses, rows, shape.chosen)) }
+            // If the CPU has all the misses, that time is free for one more.
+            if !self.runs_ahead {
+                self.prefetch(next, &by_rank(guesses, rows, shape.chosen))?;
+            } else if for_link.is_empty() && !for_cpu.is_empty() {
+                self.send_likely(next, &by_rank(guesses, rows, shape.chosen), 1)?;
+            }
+            Ok::<_, crate::Error>(())
         };
         match sharing.as_mut().filter(|_| !for_cpu.is_empty()) {
             // Without work for the CPU the card does not wait, and may soon be writing the next inputs.
@@ -148,23 +154,29 @@ impl Cache {
         Ok(())
     }
 
-    /// No kernel reads the layer's slots before [`Cache::await_layer`].
     fn prefetch(&mut self, index: usize, likely: &[usize]) -> Result<()> {
-        if self.layers.len() == 1 {
-            // Its own kernels are still to come.
-            return Ok(());
-        }
-        let layer = &mut self.layers[index];
+        let layer = &self.layers[index];
         let its_turn = (self.decode_steps + index).is_multiple_of(UNPINNED_PREFETCH_STEPS);
         let most = if layer.home.is_pinned() { layer.allowance.experts() } else { its_turn.into() };
+        let count = self.send_likely(index, likely, most)?;
+        self.layers[index].allowance.spend(count);
+        Ok(())
+    }
+
+    /// Says how many it sent. No kernel reads the layer's slots before [`Cache::await_layer`].
+    fn send_likely(&mut self, index: usize, likely: &[usize], most: usize) -> Result<usize> {
+        if self.layers.len() == 1 {
+            // Its own kernels are still to come.
+            return Ok(0);
+        }
+        let layer = &mut self.layers[index];
         let fetched = layer.residents.prefetch(likely, most);
-        layer.allowance.spend(fetched.len());
         let moves: Vec<_> = fetched.into_iter().map(|(expert, slot)| (expert, layer.slot_address(slot))).collect();
         if !self.runs_ahead && !moves.is_empty() {
             self.driver.order(Lane::Compute, Lane::Copy)?;
         }
         self.traffic.decode_bytes += self.fetch(index, Lane::Copy, &moves)?;
-        Ok(())
+        Ok(moves.len())
     }
 }
 
