@@ -85,11 +85,12 @@ impl Cache {
                 self.observe(index, choices, rows);
             }
             // Prefetches follow the misses over the link: in the lane's order, or by the time that the CPU takes.
-            // If the CPU has all the misses, that time is free for one more.
+            // If the CPU has all the misses, that time is free for one more, unless even one comes late.
             if !self.runs_ahead {
                 self.prefetch(next, &by_rank(guesses, rows, shape.chosen))?;
             } else if for_link.is_empty() && !for_cpu.is_empty() {
-                self.send_likely(next, &by_rank(guesses, rows, shape.chosen), 1)?;
+                let most = self.layers[next].allowance.experts().min(1);
+                self.send_likely(next, &by_rank(guesses, rows, shape.chosen), most)?;
             }
             Ok::<_, crate::Error>(())
         };

@@ -31,6 +31,8 @@ struct Costs {
     share: f32,
     /// The part of the CPU's time that is left if it has read the expert ahead.
     warm: f32,
+    /// From RAM; zero if it was not measured.
+    cold_time: Duration,
 }
 
 pub struct Sharing {
@@ -39,8 +41,9 @@ pub struct Sharing {
     layers: Vec<(ExpertLayer, Costs)>,
     /// If the costs were measured.
     overhead: Option<Overhead>,
-    /// The next layer's experts that the CPU reads ahead.
+    /// The next layer's experts that the CPU reads ahead, in order, and since when.
     warm: Vec<usize>,
+    reading_since: Instant,
 }
 
 impl Sharing {
@@ -56,8 +59,11 @@ impl Sharing {
     ) -> Result<Sharing> {
         let mut workers = ExpertWorkers::new(offload.threads, offload.pool_tasks)?;
         if let Some(share) = offload.cpu_share {
-            let layers = layers.into_iter().map(|layer| (layer, Costs { share, warm: 1.0 })).collect();
-            return Ok(Sharing { workers, layers, overhead: None, warm: Vec::new() });
+            let layers = layers
+                .into_iter()
+                .map(|layer| (layer, Costs { share, warm: 1.0, cold_time: Duration::ZERO }))
+                .collect();
+            return Ok(Sharing { workers, layers, overhead: None, warm: Vec::new(), reading_since: Instant::now() });
         }
         // Each layer's best times: on the link, on the CPU, and there again. Every round takes other experts, which no cache holds.
         let mut best = vec![[Duration::MAX; 3]; homes.len()];
@@ -87,6 +93,7 @@ impl Sharing {
         let costs = homes.iter().zip(&best).map(|(home, &[link, cold, warm])| Costs {
             share: best_share([link, cold], home.is_pinned()),
             warm: warm.div_duration_f32(cold).min(1.0),
+            cold_time: cold / TRIAL_EXPERTS as u32,
         });
         let percent = 100.0 * costs.clone().map(|costs| costs.share).sum::<f32>() / homes.len() as f32;
         let [link, cold, warm] = [0, 1, 2].map(rate);
@@ -94,14 +101,21 @@ impl Sharing {
             "experts: the link moves {link:.1} GB/s, the CPU multiplies {cold:.1} GB/s ({warm:.1} from its caches) and takes about {percent:.0}% of misses"
         );
         let overhead = Some(if runs_ahead { RUNNING_AHEAD } else { STOPPING });
-        Ok(Sharing { workers, layers: layers.into_iter().zip(costs).collect(), overhead, warm: Vec::new() })
+        Ok(Sharing {
+            workers,
+            layers: layers.into_iter().zip(costs).collect(),
+            overhead,
+            warm: Vec::new(),
+            reading_since: Instant::now(),
+        })
     }
 
     /// Takes the CPU's part out of a layer's misses, which come hottest first: those that it has read ahead, then the
     /// coldest. The link keeps the hottest, since those may stay.
     pub fn take(&mut self, layer: usize, misses: &mut Vec<usize>) -> Vec<usize> {
-        misses.sort_by_key(|expert| self.warm.contains(expert));
         let (costs, count) = (self.layers[layer].1, misses.len());
+        self.warm.truncate(self.reading_since.elapsed().div_duration_f32(costs.cold_time).round() as usize);
+        misses.sort_by_key(|expert| self.warm.contains(expert));
         let warm = misses.iter().filter(|expert| self.warm.contains(expert)).count();
         let taken = match self.overhead {
             Some(overhead) => quickest_split(costs, overhead, count, warm),
@@ -133,6 +147,7 @@ impl Sharing {
         }
         let count = self.workers.read_ahead(&self.layers[layer].0, &self.warm);
         self.warm.truncate(count);
+        self.reading_since = Instant::now();
     }
 }
 
@@ -155,10 +170,13 @@ fn best_share([link, cpu]: [Duration; 2], at_once: bool) -> f32 {
 mod tests {
     use super::*;
 
+    fn costs(share: f32) -> Costs {
+        Costs { share, warm: 0.25, cold_time: Duration::ZERO }
+    }
+
     #[test]
     fn a_lone_miss_goes_to_the_cpu_only_if_that_is_much_faster() {
-        let splits =
-            |share| [0, 1, 2, 3, 4, 10].map(|misses| quickest_split(Costs { share, warm: 0.4 }, STOPPING, misses, 0));
+        let splits = |share| [0, 1, 2, 3, 4, 10].map(|misses| quickest_split(costs(share), STOPPING, misses, 0));
         assert_eq!(splits(0.51), [0, 0, 1, 1, 2, 5]);
         assert_eq!(splits(0.75), [0, 1, 2, 2, 3, 8]);
         assert_eq!((splits(0.0), splits(1.0)), ([0; 6], [0, 1, 2, 3, 4, 10]));
@@ -166,15 +184,13 @@ mod tests {
 
     #[test]
     fn a_step_that_runs_ahead_hides_more_misses_on_the_cpu_unless_that_is_slow() {
-        let splits = |share| {
-            [0, 1, 2, 3, 4, 10].map(|misses| quickest_split(Costs { share, warm: 0.4 }, RUNNING_AHEAD, misses, 0))
-        };
+        let splits = |share| [0, 1, 2, 3, 4, 10].map(|misses| quickest_split(costs(share), RUNNING_AHEAD, misses, 0));
         assert_eq!([splits(0.57), splits(0.2)], [[0, 1, 2, 2, 3, 6], [0, 0, 0, 0, 1, 2]]);
     }
 
     #[test]
     fn experts_that_were_read_ahead_leave_the_cpu_time_for_more() {
-        let split = |warm| quickest_split(Costs { share: 0.5, warm: 0.25 }, RUNNING_AHEAD, 6, warm);
+        let split = |warm| quickest_split(costs(0.5), RUNNING_AHEAD, 6, warm);
         assert_eq!([0, 2, 4].map(split), [3, 4, 5]);
     }
 
