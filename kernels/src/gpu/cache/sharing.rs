@@ -19,8 +19,9 @@ struct Overhead {
     cpu: f32,
 }
 
-/// The card multiplies its experts after the link has brought them, while the CPU still works.
-const RUNNING_AHEAD: Overhead = Overhead { link: 0.7, cpu: 0.0 };
+/// The card multiplies its experts after the link has brought them, while the CPU still works. Of 0.05, 0.35 and 0.7,
+/// the second was the fastest on an H100, at Q2_0 and at IQ3_S.
+const RUNNING_AHEAD: Overhead = Overhead { link: 0.35, cpu: 0.0 };
 /// The card goes on only once the CPU has finished.
 const STOPPING: Overhead = Overhead { link: 0.0, cpu: 0.5 };
 
@@ -185,7 +186,7 @@ mod tests {
     #[test]
     fn a_step_that_runs_ahead_hides_more_misses_on_the_cpu_unless_that_is_slow() {
         let splits = |share| [0, 1, 2, 3, 4, 10].map(|misses| quickest_split(costs(share), RUNNING_AHEAD, misses, 0));
-        assert_eq!([splits(0.57), splits(0.2)], [[0, 1, 2, 2, 3, 6], [0, 0, 0, 0, 1, 2]]);
+        assert_eq!([splits(0.57), splits(0.2)], [[0, 1, 1, 2, 3, 6], [0, 0, 0, 0, 1, 2]]);
     }
 
     #[test]
