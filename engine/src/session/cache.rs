@@ -68,7 +68,7 @@ pub(super) struct Cache {
     idle: Vec<Idle>,
     /// How many conversations hold each page.
     holders: Vec<u32>,
-    /// The last freed is used first, so that untouched RAM stays so.
+    /// The last freed is used first, so that as little RAM is written as can be.
     free_pages: Vec<u32>,
     /// The pages from this number on have never been written.
     first_unwritten: u32,

@@ -141,8 +141,9 @@ impl Scheduler {
             self.send_tokens();
             self.runner.checkpoint(&mut self.running[index])?;
             let reusable = self.running[index].reusable().len();
-            let Sequence { slot, mut tokens, stable, holding, summary, events, place, .. } = self.running.remove(index);
-            self.last_new_tokens = tokens.len() - summary.cached_tokens;
+            let Sequence { slot, mut tokens, read, stable, holding, summary, events, place, .. } =
+                self.running.remove(index);
+            self.last_new_tokens = read - summary.cached_tokens;
             tokens.truncate(reusable);
             self.runner.cache.store(tokens, stable, holding);
             self.runner.places.release(slot);

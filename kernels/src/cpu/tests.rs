@@ -92,7 +92,7 @@ fn a_cards_helpers_give_the_bits_of_three_products_however_they_share_them_out()
         let stacks =
             Gated { gate: stack(hidden, width, 1), up: stack(hidden, width, 2), down: stack(width, hidden, 3) };
         let (layer, mut alone) = (ExpertLayer { stacks: stacks.clone(), norm: None }, Pool::new(isa, 1).unwrap());
-        for (threads, most_tasks) in [(1, None), (2, Some(1)), (5, None), (70, None)] {
+        for (threads, most_tasks) in [(1, None), (2, Some(1)), (5, Some(3)), (5, None), (70, None)] {
             let mut workers = ExpertWorkers::new(Some(threads), most_tasks).unwrap();
             // Experts with their tokens. Token 1 has none.
             for pairs in [&[(3, 0), (3, 2), (0, 2), (1, 0)][..], &[(2, 2)]] {
@@ -110,7 +110,10 @@ fn a_cards_helpers_give_the_bits_of_three_products_however_they_share_them_out()
                     dispatch!(isa, activate(&mut gates, &ups));
                     add_scaled(&mut expected[row], weight, &product(&mut alone, &stacks.down.expert(expert), &gates));
                 }
-                assert_eq!(workers.read_ahead(&layer, &[1, 2]), if threads == 1 { 0 } else { 2 });
+                assert_eq!(
+                    workers.read_ahead(&layer, &[1, 2]),
+                    if threads == 1 || most_tasks == Some(3) { 0 } else { 2 }
+                );
                 assert_eq!(workers.run(&layer, &inputs, &work, &mut results, || "done"), "done");
                 assert_eq!(results, expected, "{format}, {threads} threads");
             }

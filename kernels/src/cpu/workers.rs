@@ -78,6 +78,10 @@ impl ExpertWorkers {
 
     /// Has the threads read the first of these experts into their caches until they get other work. Says how many it took.
     pub fn read_ahead(&mut self, layer: &ExpertLayer, experts: &[usize]) -> usize {
+        if self.tasks < self.pool.threads() - 1 {
+            // Some would read rows that they do not get.
+            return 0;
+        }
         let matrices = experts.iter().flat_map(|&expert| layer.weights(expert)).map(Weights::bytes);
         self.pool.read_ahead(matrices) / 3
     }

@@ -161,9 +161,10 @@ pub(super) fn multiply(pool: &mut Pool, input: &Activations, products: &[(Weight
     let count_tasks = |rows: usize| products.iter().map(|(weights, _)| weights.rows.div_ceil(rows)).sum::<usize>();
     // A small matrix, such as a router, is cut finer, by tokens or by rows, until every thread has a few tasks.
     let cuts = (2 * pool.threads()).div_ceil(count_tasks(TILE_ROWS));
+    let band_rows = if products.iter().any(|(weights, _)| weights.format.is_quantized()) { BAND_ROWS } else { 1 };
     let (tile_rows, task_tokens) = match input.is_tiled() {
         true => (TILE_ROWS, tokens.len().div_ceil(cuts.max(tokens.len().div_ceil(TASK_TOKENS))).max(24)),
-        false => (TILE_ROWS.div_ceil(cuts * together), tokens.len()),
+        false => (TILE_ROWS.div_ceil(cuts * together).next_multiple_of(band_rows), tokens.len()),
     };
     let row_tasks = count_tasks(tile_rows * together);
     pool.run(row_tasks * tokens.len().div_ceil(task_tokens), |task, scratch| {

@@ -111,7 +111,7 @@ impl Sharing {
         })
     }
 
-    /// Takes the CPU's part out of a layer's misses, which come hottest first: those that it has read ahead, then the
+    /// Takes the CPU's part out of a layer's misses, which come hottest first, as of the step before: those that it has read ahead, then the
     /// coldest. The link keeps the hottest, since those may stay.
     pub fn take(&mut self, layer: usize, misses: &mut Vec<usize>) -> Vec<usize> {
         let (costs, count) = (self.layers[layer].1, misses.len());

@@ -1,4 +1,4 @@
-//! Whole rows of activations as planes. The codes and scales are those of the general code, in a fifth of its time.
+//! Whole rows of activations as planes. A row's codes and scales are those of the general code, in a fifth of its time.
 
 use std::arch::x86_64::*;
 
