@@ -104,6 +104,8 @@ pub fn add(cases: &mut Cases) {
         ("large/attention/long_lists", Layer::sparse([24, 2, 256], [4, 64, 4, 18]), pages()),
         ("large/attention/many_blocks", Layer::sparse([1, 1, 32], [1, 32, 1, 3]), longest),
         ("large/attention/dense", Layer::llama([4, 2, 64]), long()),
+        // More splits than a warp joins at once.
+        ("large/attention/many_splits", Layer::llama([1, 1, 32]), Script::new().prompt(0, &[2500, 2500]).decodes()),
         ("large/attention/wide_pages", Layer::sparse([3, 1, 256], [4, 128, 4, 40]), pages()),
         ("large/attention/sparse", Layer::sparse([3, 1, 64], [4, 128, 4, 512]), long()),
     ];
