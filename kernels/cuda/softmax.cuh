@@ -26,6 +26,8 @@ template <bool SKIPS_SCALING, int OWN = 2 * TILES> struct Softmax {
             float top = MINUS_INFINITY;
             UNROLL for (int entry = 0; entry < KEYS / 4; entry++) top = fmaxf(top, score(entry));
             top = warp_max(top, 4) * scale;
+            // Rounded down: beside a huge score, half a step too much would take every weight to 0.
+            top = fmaf(fabsf(top), -0x1p-23f, top);
             top = top > largest[i] + HEADROOM ? top : largest[i];
             if (!SKIPS_SCALING || ballot(top != largest[i])) {
                 float fade = fast_exp2(largest[i] - top);

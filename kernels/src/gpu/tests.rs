@@ -210,7 +210,7 @@ fn emulate(tier: Tier, prefixes: &str) {
 #[test]
 #[ignore = "needs a C++ compiler and some minutes"]
 fn emulated_matrix_tier_runs_whole_models() {
-    emulate(Tier::Matrix, "model/,experts/after_projection/");
+    emulate(Tier::Matrix, "model/,experts/after_projection/,attention/coarse_scores");
 }
 
 #[test]

@@ -132,6 +132,15 @@ pub fn add(cases: &mut Cases) {
         trial.edit(query, |_, _, query| query.iter_mut().for_each(|value| *value *= 1e3));
         Trial { tolerance: f32::INFINITY, ..trial }
     });
+    // Scores whose f32 step is wider than the range of `exp`. The inputs are exact in f16, so the same key wins.
+    cases.add("attention/coarse_scores", move |builder| {
+        let mut trial = attention(builder, Layer { turned: 0, ..Layer::llama([2, 1, 64]) }, medium());
+        let coarse = |value: f32| (value * 2e3).round().clamp(-2e3, 2e3) * 32.0;
+        for input in trial.network.body[0].reads().into_iter().take(2) {
+            trial.edit(input, |_, _, row| row.iter_mut().for_each(|value| *value = coarse(*value)));
+        }
+        trial
+    });
 }
 
 /// A back end may join attention to the projection before it.
