@@ -153,6 +153,7 @@ impl Planning<'_> {
             pins: true,
             streaming_tokens,
             cpu_share,
+            prompt_cpu_share: self.settings.prompt_cpu_share().fixed(),
             threads,
             pool_tasks,
             guesses,

@@ -191,6 +191,7 @@ fn expert_cache(traffic: &Traffic) -> Value {
     json!({
         "hit_rate": traffic.hit_rate(),
         "cpu_share": traffic.cpu_share(),
+        "prompt_cpu_experts": traffic.prompt_cpu_experts,
         "prompt_bytes_moved": traffic.prompt_bytes,
         "decode_bytes_moved": traffic.decode_bytes,
     })

@@ -80,6 +80,7 @@ pub async fn metrics(Loaded(engine): Loaded) -> impl IntoResponse {
         ("expert_hits_total", "Experts that decode found in the expert cache.", experts.hits as f64),
         ("expert_misses_total", "Experts that it did not find.", experts.misses() as f64),
         ("expert_cpu_misses_total", "Those of them that the CPU took.", experts.cpu_misses as f64),
+        ("expert_prompt_cpu_total", "Experts that the CPU multiplied for prompts.", experts.prompt_cpu_experts as f64),
         ("expert_prompt_bytes_total", "Bytes of experts moved to the card for prompts.", experts.prompt_bytes as f64),
         ("expert_decode_bytes_total", "Bytes of experts moved to the card in decode.", experts.decode_bytes as f64),
     ];

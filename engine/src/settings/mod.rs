@@ -83,7 +83,11 @@ pub struct Settings {
     #[arg(long, value_name = "auto|F", default_value = "auto")]
     pub cpu_share: CpuShare,
 
-    /// The most tasks that a phase of the CPU's share is cut into [default: three for each thread but one]
+    /// The same in a prompt [default: auto, or 0 if --cpu-share is a number]
+    #[arg(long, value_name = "auto|F")]
+    pub prompt_cpu_share: Option<CpuShare>,
+
+    /// The most tasks that a phase of the CPU's share in decode is cut into [default: three for each thread but one]
     #[arg(long, value_name = "N", value_parser = within(1, 65_536))]
     pub pool_tasks: Option<usize>,
 
@@ -131,6 +135,10 @@ impl Settings {
         self.prefill_equal.unwrap_or(matches!(self.prefill, Prefill::Auto { .. }))
     }
 
+    pub fn prompt_cpu_share(&self) -> CpuShare {
+        self.prompt_cpu_share.unwrap_or(self.cpu_share.fixed().map_or(CpuShare::Auto, |_| CpuShare::Fixed(0.0)))
+    }
+
     /// A driver that holds work back, or waits for a kernel, would stall such a step. CUDA on Linux does neither.
     pub fn runs_ahead(&self, device: &Description) -> bool {
         self.run_ahead.unwrap_or(device.backend == "cuda" && cfg!(target_os = "linux"))
@@ -161,6 +169,7 @@ impl Settings {
             "vram_reserve_mib": self.vram_reserve_mib,
             "vram_budget_mib": self.vram_budget_mib,
             "cpu_share": self.cpu_share.to_string(),
+            "prompt_cpu_share": self.prompt_cpu_share().to_string(),
             "pool_tasks": self.pool_tasks,
             "run_ahead": limits.offload.is_some_and(|offload| offload.pins && offload.run_ahead_polls.is_some()),
             "guess_experts": limits.offload.is_some_and(|offload| offload.pins && offload.guesses),
@@ -193,9 +202,19 @@ mod tests {
     }
 
     #[test]
+    fn a_fixed_cpu_share_leaves_prompts_to_the_card_unless_they_have_their_own() {
+        let share = |flags: &[&str]| Settings::parse(flags).unwrap().prompt_cpu_share().fixed();
+        assert_eq!([share(&[]), share(&["--cpu-share=0"]), share(&["--cpu-share=0.5"])], [None, Some(0.0), Some(0.0)]);
+        assert_eq!(share(&["--cpu-share=0", "--prompt-cpu-share=auto"]), None);
+        assert_eq!(share(&["--prompt-cpu-share=0.25"]), Some(0.25));
+    }
+
+    #[test]
     fn impossible_values_are_refused() {
         let flags = ["--prefill=0", "--prefill=auto:", "--max-context=262145", "--batch=9", "--kv=q4", "--threads=0"];
-        for flag in flags.into_iter().chain(["--cpu-share=1.5", "--cpu-share=nan", "--pool-tasks=0"]) {
+        for flag in
+            flags.into_iter().chain(["--cpu-share=1.5", "--cpu-share=nan", "--prompt-cpu-share=-1", "--pool-tasks=0"])
+        {
             assert!(Settings::parse(&[flag]).is_err(), "{flag}");
         }
     }

@@ -2,7 +2,7 @@
 
 use std::ops::{AddAssign, Sub};
 
-/// A chunk of this many tokens or more streams the absent experts, so its cost is nearly fixed.
+/// A chunk of this many tokens or more streams absent experts before their router has run, and its cost grows slowly.
 pub const STREAMING_TOKENS: usize = 1024;
 
 /// A look over the link takes one or two microseconds, so a card waits about half a minute for a host that has stalled.
@@ -19,6 +19,8 @@ pub struct Offload {
     pub streaming_tokens: usize,
     /// The share of a decode step's misses that the CPU takes; by measured rates if `None`.
     pub cpu_share: Option<f32>,
+    /// The same for the absent experts that a prompt chunk chooses.
+    pub prompt_cpu_share: Option<f32>,
     pub threads: Option<usize>,
     /// The most tasks that a phase of the CPU's work is cut into.
     pub pool_tasks: Option<usize>,
@@ -50,6 +52,8 @@ pub struct Traffic {
     pub hits: u64,
     pub link_misses: u64,
     pub cpu_misses: u64,
+    /// Experts that the CPU multiplied for prompt chunks.
+    pub prompt_cpu_experts: u64,
     /// Experts' bytes that went over the link.
     pub prompt_bytes: u64,
     pub decode_bytes: u64,
@@ -74,6 +78,7 @@ impl Traffic {
             hits: combine(self.hits, other.hits),
             link_misses: combine(self.link_misses, other.link_misses),
             cpu_misses: combine(self.cpu_misses, other.cpu_misses),
+            prompt_cpu_experts: combine(self.prompt_cpu_experts, other.prompt_cpu_experts),
             prompt_bytes: combine(self.prompt_bytes, other.prompt_bytes),
             decode_bytes: combine(self.decode_bytes, other.decode_bytes),
         }

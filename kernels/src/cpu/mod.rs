@@ -1,6 +1,7 @@
 //! The CPU back end: int8 vector code, chosen at run time, on a pool of threads. docs/cpu.md explains it.
 
 mod attention;
+mod chunk_workers;
 mod delta_net;
 mod dense;
 mod experts;
@@ -29,6 +30,7 @@ mod workers;
 use std::collections::HashMap;
 use std::mem::discriminant;
 
+pub(crate) use chunk_workers::{ChunkWorkers, Load};
 pub use simd::Isa;
 pub use simd::prefetch;
 pub(crate) use workers::{Assignment, ExpertLayer, ExpertWorkers};

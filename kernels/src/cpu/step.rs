@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use super::chunk_workers::Alone;
 use super::memory::Aligned;
 use super::pool::Pool;
 use super::products::{Activations, Multiplier, TileRow};
@@ -39,6 +40,7 @@ pub(super) struct Scratch {
     pub floats: Aligned<f32>,
     pub offsets: Vec<usize>,
     pub input: OwnInput,
+    pub alone: Option<Box<Alone>>,
 }
 
 /// The network's buffers, of which operations see the step's rows.

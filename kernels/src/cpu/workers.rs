@@ -1,4 +1,4 @@
-//! The CPU as a helper of a card: it multiplies the experts that the card lacks.
+//! The CPU as a helper of a card in decode: it multiplies the experts that the card lacks.
 //!
 //! A job is over in microseconds, and each cache line that passes between cores takes a tenth of one. So a thread has the
 //! same rows of every expert, which it can read ahead into its own cache, and quantizes the inputs for itself.
@@ -35,7 +35,7 @@ pub(crate) struct ExpertLayer {
 }
 
 impl ExpertLayer {
-    fn weights(&self, expert: usize) -> [Weights<'_>; 3] {
+    pub(super) fn weights(&self, expert: usize) -> [Weights<'_>; 3] {
         let Gated { gate, up, down } = &self.stacks;
         [gate, up, down].map(|stack| Weights::of_expert(stack, expert))
     }

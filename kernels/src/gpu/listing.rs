@@ -54,6 +54,7 @@ pub fn compile_for(architecture: &str, allowed: Tiers, prefixes: &[&str]) -> Res
             pins: true,
             streaming_tokens: 0,
             cpu_share: None,
+            prompt_cpu_share: None,
             threads: None,
             pool_tasks: None,
             guesses: true,

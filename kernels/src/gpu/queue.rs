@@ -12,8 +12,10 @@ use crate::Result;
 /// A point in a step at which the expert cache acts, with the number of its layer.
 #[derive(Clone, Copy, Debug)]
 pub enum Stop {
-    /// The launches so far put the routing in the mailbox, and the next reads the experts.
+    /// The launches so far put the routing in the mailbox. In decode, the next reads the experts.
     Routed(usize),
+    /// They have put a chunk's rows for the CPU there too, and the next reads the experts.
+    Given(usize),
     /// No later launch of this chunk reads the layer's experts.
     Multiplied(usize),
 }
@@ -28,12 +30,21 @@ pub trait Queue {
     fn stop(&mut self, _stop: Stop) -> Result<()> {
         Ok(())
     }
+
+    /// How many of a chunk's rows the CPU takes in the layer that was last routed.
+    fn cpu_rows(&self) -> usize {
+        0
+    }
 }
 
 impl Queue for HashSet<Variant> {
     unsafe fn launch(&mut self, variant: Variant, _: usize, _: Shape, _: *const c_void) -> Result<()> {
         self.insert(variant);
         Ok(())
+    }
+
+    fn cpu_rows(&self) -> usize {
+        1
     }
 }
 
@@ -115,8 +126,13 @@ impl Queue for CachedChunk<'_> {
 
     fn stop(&mut self, stop: Stop) -> Result<()> {
         match stop {
-            Stop::Routed(layer) => self.cache.serve_chunk(layer, self.tokens),
+            Stop::Routed(layer) => self.cache.divide_layer(layer, self.tokens),
+            Stop::Given(layer) => self.cache.supply_layer(layer, self.tokens),
             Stop::Multiplied(layer) => self.cache.leave_layer(layer, self.tokens),
         }
+    }
+
+    fn cpu_rows(&self) -> usize {
+        self.cache.cpu_rows()
     }
 }

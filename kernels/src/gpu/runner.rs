@@ -53,7 +53,7 @@ impl Runner {
                 let (needed, free) = (sizes.least_pool_bytes, sizes.pool_bytes);
                 return Err(Error::OutOfMemory { what: "a chunk".into(), memory: "the expert cache", needed, free });
             }
-            program.mailbox = Mailbox::allocate(&*driver, &network, &offload)?;
+            program.mailbox = Mailbox::allocate(&*driver, &network, &offload, program.limits.chunk)?;
         }
         program.picked = Ptr::new(driver.allocate_pinned(MAX_DECODE_ROWS * size_of::<u32>())?);
         let widest = network.widths.iter().copied().max().unwrap_or(1);

@@ -115,7 +115,12 @@ fn assert_the_cache_works(run_ahead_polls: Option<u32>) {
     let (card, models) = (card(Tiers::All), "model/flash_next/Q8_0/repeats,model/flash_next/Q8_0/drafts");
     let cases = format!("experts/layers/,experts/many/Q8_0/,experts/after_projection/,large/experts/,{models}");
     assert_the_cache_changes_no_bit(&card, &cases, run_ahead_polls);
-    assert_the_cpu_can_take_misses(&card, "experts/layers/,experts/many/Q8_0/decode", run_ahead_polls);
+    assert_the_cpu_can_take_misses(
+        &card,
+        "experts/layers/,experts/many/Q8_0/,large/experts/,experts/f16_route/Q8_0/",
+        run_ahead_polls,
+    );
+    assert_a_chunk_moves_only_what_the_card_multiplies(&card);
     assert_misses_are_counted_and_become_hits(&card, run_ahead_polls);
 }
 
@@ -264,6 +269,7 @@ fn emulated_expert_cache_changes_no_bit_and_shares_misses_with_the_cpu() {
         assert_the_cpu_can_take_misses(&gpu, &cases, run_ahead_polls);
         assert_misses_are_counted_and_become_hits(&gpu, run_ahead_polls);
     }
+    assert_a_chunk_moves_only_what_the_card_multiplies(&gpu);
 }
 
 #[test]

@@ -118,12 +118,6 @@ impl Layout {
     }
 }
 
-/// The part of the landing zone that a streamed layer takes. Layers take turns at its two ends, so they overlap least.
-pub fn ring_span(landing: &Range<usize>, layer: usize, bytes: usize) -> Range<usize> {
-    assert!(bytes <= landing.len(), "the landing zone holds any layer's absent experts");
-    if layer.is_multiple_of(2) { landing.start..landing.start + bytes } else { landing.end - bytes..landing.end }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -150,10 +144,9 @@ mod tests {
             let (landing, room) = (layout.landing(tokens, slots), layout.pool_bytes - tokens * token_bytes);
             assert!(landing.end <= room);
             assert!(slots == experts || layout.landing(tokens, slots + 1).end > room);
-            for (index, layer) in layout.layers.iter().enumerate() {
+            for layer in &layout.layers {
                 let needed = if layout.streams(tokens) { experts } else { tokens * chosen }.min(experts - slots);
-                let span = ring_span(&landing, index, needed * layer.bytes);
-                assert!(slots * layout.row_bytes() <= span.start && span.end <= room);
+                assert!(slots * layout.row_bytes() <= landing.start && needed * layer.bytes <= landing.len());
             }
         }
     }

@@ -4,16 +4,18 @@
 //! that was chosen has its address and is on its way there. So no result depends on what the slots hold.
 
 mod allowance;
+mod chunk;
+mod chunk_sharing;
 mod decode;
 mod handshake;
 mod host;
 mod layout;
 mod policy;
+mod ring;
 mod sharing;
 #[cfg(test)]
 pub mod tests;
 
-use std::ops::Range;
 use std::sync::Arc;
 
 pub use layout::{LayerShape, Layout, cached_ops, guessing_router};
@@ -26,9 +28,15 @@ use crate::cpu::ExpertLayer;
 use crate::network::{Experts, Network};
 use crate::{Error, Result};
 use allowance::Allowance;
+use chunk::Arrivals;
+use chunk_sharing::ChunkSharing;
 use handshake::Handshake;
 use host::Home;
+use ring::Ring;
 use sharing::Sharing;
+
+/// Experts, and where each goes.
+type Moves = Vec<(usize, Address)>;
 
 struct Layer {
     home: Home,
@@ -47,7 +55,7 @@ impl Layer {
         self.first_slot + (slot * self.row_bytes) as Address
     }
 
-    fn fill(&mut self) -> Vec<(usize, Address)> {
+    fn fill(&mut self) -> Moves {
         self.residents.fill().into_iter().map(|(expert, slot)| (expert, self.slot_address(slot))).collect()
     }
 
@@ -67,10 +75,10 @@ pub struct Cache {
     handshake: Handshake,
     runs_ahead: bool,
     sharing: Option<Sharing>,
-    /// In the pool, for the step at hand.
-    landing: Range<usize>,
-    /// The experts that are in the landing zone or on their way there, by rising number and address.
-    landed: Vec<(usize, Address)>,
+    chunk_sharing: Option<ChunkSharing>,
+    /// The landing zone of the step at hand.
+    ring: Ring,
+    arrivals: Arrivals,
     decode_steps: usize,
     pub traffic: Traffic,
 }
@@ -88,10 +96,13 @@ impl Cache {
         let runs_ahead = offload.run_ahead_polls.is_some() && homes.iter().all(Home::is_pinned);
         let for_cpu =
             |(home, op): (&Home, &Experts)| ExpertLayer { stacks: home.stacks.clone(), norm: op.input.norm.clone() };
-        let for_cpu = homes.iter().zip(ops()).map(for_cpu).collect();
+        let for_cpu = || homes.iter().zip(ops()).map(for_cpu).collect();
         // SAFETY: the least pool, which the caller has checked for, holds any one expert, and is still unused.
-        let share = || unsafe { Sharing::new(offload, runs_ahead, &homes, for_cpu, &*driver, pool) };
+        let share = || unsafe { Sharing::new(offload, runs_ahead, &homes, for_cpu(), &*driver, pool) };
         let sharing = mailbox.serves_cpu().then(share).transpose()?;
+        // SAFETY: as above, and the rows belong to the driver, which the cache keeps.
+        let share = || unsafe { ChunkSharing::new(offload, &homes, for_cpu(), mailbox.chunk, &*driver, pool) };
+        let chunk_sharing = (mailbox.chunk.capacity > 0).then(share).transpose()?;
         let layer = |(index, home): (usize, Home)| Layer {
             residents: Residents::new(home.shape.experts),
             routers: 1 + usize::from(guessing_router(network, offload, index).is_some()),
@@ -104,7 +115,7 @@ impl Cache {
         let layers = homes.into_iter().enumerate().map(layer).collect();
         // SAFETY: the mailbox belongs to the driver, which the cache keeps.
         let handshake = unsafe { Handshake::new(mailbox.signals) };
-        let (landing, landed, decode_steps, traffic) = Default::default();
+        let (ring, arrivals, decode_steps, traffic) = Default::default();
         let mut cache = Cache {
             driver,
             layout,
@@ -115,8 +126,9 @@ impl Cache {
             handshake,
             runs_ahead,
             sharing,
-            landing,
-            landed,
+            chunk_sharing,
+            ring,
+            arrivals,
             decode_steps,
             traffic,
         };
@@ -124,7 +136,7 @@ impl Cache {
         for index in 0..cache.layers.len() {
             let moves = cache.layers[index].fill();
             cache.fetch(index, Lane::Compute, &moves)?;
-            cache.send_table(index)?;
+            cache.send_table(index, &[])?;
         }
         cache.driver.synchronize()?;
         Ok(cache)
@@ -137,7 +149,8 @@ impl Cache {
                 (format!("a step of {tokens} tokens"), self.layout.landing(tokens, 0).end + scratch_bytes);
             return Err(Error::OutOfMemory { what, memory: "the expert cache", needed, free: self.layout.pool_bytes });
         };
-        self.landing = self.layout.landing(tokens, slots);
+        let landing = self.layout.landing(tokens, slots);
+        self.ring = Ring::new(self.pool + landing.start as Address..self.pool + landing.end as Address);
         for layer in &mut self.layers {
             for (from, to) in layer.residents.resize(slots) {
                 // SAFETY: these are two slots of this layer, and whatever reuses the old one is queued after this.
@@ -156,8 +169,9 @@ impl Cache {
         Ok((moves.len() * home.shape.bytes) as u64)
     }
 
-    /// Addresses for a step's misses: slots if they are hot enough, or else the landing zone.
-    fn find_room(&mut self, index: usize, misses: &[usize]) -> Vec<(usize, Address)> {
+    /// Addresses for a step's misses: slots if they are hot enough, or else the landing zone. Gives them all, and
+    /// then those in the zone.
+    fn find_room(&mut self, index: usize, misses: &[usize]) -> (Moves, Moves) {
         let (layer, mut moves, mut passing) = (&mut self.layers[index], Vec::new(), Vec::new());
         for &expert in misses {
             match layer.residents.admit(expert) {
@@ -165,90 +179,24 @@ impl Cache {
                 None => passing.push(expert),
             }
         }
-        passing.sort_unstable();
-        let span = layout::ring_span(&self.landing, 0, passing.len() * layer.home.shape.bytes);
-        self.landed = places(passing, self.pool, span, layer.home.shape.bytes);
-        moves.extend(&self.landed);
-        moves
+        self.ring.turn();
+        self.ring.release();
+        let landed = self.ring.take(passing, layer.home.shape.bytes);
+        moves.extend(&landed);
+        (moves, landed)
     }
 
     /// Points the experts that a chunk wants at their slots or the landing zone, and the others at zeros.
-    fn send_table(&self, index: usize) -> Result<()> {
+    fn send_table(&self, index: usize, landed: &[(usize, Address)]) -> Result<()> {
         let layer = &self.layers[index];
         let mut starts = vec![self.zeros; layer.home.shape.experts];
         layer
             .residents_among(layer.residents.wanted())
-            .chain(self.landed.iter().copied())
+            .chain(landed.iter().copied())
             .for_each(|(expert, start)| starts[expert] = start);
         let matrices = |&offset: &usize| starts.iter().map(move |start| start + offset as Address);
         let table: Vec<_> = layer.home.shape.offsets.iter().flat_map(matrices).collect();
         // SAFETY: the region was placed with three addresses for each expert.
         unsafe { self.driver.copy_in(layer.table, bytemuck::cast_slice(&table)) }
     }
-
-    pub fn begin_chunk(&mut self, tokens: usize) -> Result<()> {
-        self.handshake.check()?;
-        if !self.layout.streams(tokens) {
-            return Ok(());
-        }
-        self.driver.order(Lane::Compute, Lane::Copy)?;
-        self.stream(0, 0..0)
-    }
-
-    /// Waits for a layer's router, and sees to the experts that a chunk of `tokens` chose.
-    pub fn serve_chunk(&mut self, index: usize, tokens: usize) -> Result<()> {
-        self.driver.synchronize()?;
-        let layer = &mut self.layers[index];
-        // SAFETY: the mailbox is sized for any layer, and no kernel runs.
-        layer.residents.observe(unsafe { self.mailbox.counts.on_host(layer.home.shape.experts) }, tokens);
-        if self.layout.streams(tokens) {
-            self.send_table(index)?;
-            return self.driver.order(Lane::Copy, Lane::Compute);
-        }
-        let misses = layer.residents.misses();
-        let moves = self.find_room(index, &misses);
-        self.send_table(index)?;
-        self.traffic.prompt_bytes += self.fetch(index, Lane::Compute, &moves)?;
-        Ok(())
-    }
-
-    /// Once a layer's products are queued: keeps the hottest of the experts that passed, and streams the next layer.
-    pub fn leave_layer(&mut self, index: usize, tokens: usize) -> Result<()> {
-        let (layer, landed) = (&mut self.layers[index], std::mem::take(&mut self.landed));
-        let bytes = layer.home.shape.bytes;
-        layer.residents.release();
-        for expert in layer.residents.hottest_first(landed.iter().map(|&(expert, _)| expert)) {
-            let Some(slot) = layer.residents.admit(expert) else { break };
-            let (_, from) = landed[landed.partition_point(|&(other, _)| other < expert)];
-            // SAFETY: from the landing zone to a slot, behind the products that read either.
-            unsafe { self.driver.copy(layer.slot_address(slot), from, bytes)? };
-        }
-        if !self.layout.streams(tokens) || index + 1 == self.layers.len() {
-            return Ok(());
-        }
-        let start = landed.first().map_or(0, |&(_, address)| address);
-        self.stream(index + 1, start..start + (landed.len() * bytes) as Address)
-    }
-
-    /// Queues all that a layer lacks on the copy lane. Of the pool, queued kernels read only slots and `in_use`.
-    fn stream(&mut self, index: usize, in_use: Range<Address>) -> Result<()> {
-        let layer = &mut self.layers[index];
-        let (mut early, bytes) = (layer.fill(), layer.home.shape.bytes);
-        let absent: Vec<_> = layer.residents.absent().collect();
-        let span = layout::ring_span(&self.landing, index, absent.len() * bytes);
-        self.landed = places(absent, self.pool, span, bytes);
-        let must_wait =
-            |&(_, address): &(usize, Address)| address < in_use.end && in_use.start < address + bytes as Address;
-        let (late, free): (Vec<_>, Vec<_>) = self.landed.iter().copied().partition(must_wait);
-        early.extend(free);
-        self.traffic.prompt_bytes += self.fetch(index, Lane::Copy, &early)?;
-        self.driver.order(Lane::Compute, Lane::Copy)?;
-        self.traffic.prompt_bytes += self.fetch(index, Lane::Copy, &late)?;
-        Ok(())
-    }
-}
-
-/// Experts of `bytes` each, one after another in a span of the pool.
-fn places(experts: Vec<usize>, pool: Address, span: Range<usize>, bytes: usize) -> Vec<(usize, Address)> {
-    experts.into_iter().zip(span.step_by(bytes).map(|offset| pool + offset as Address)).collect()
 }

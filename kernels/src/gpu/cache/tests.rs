@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use crate::Result;
 use crate::backend::{
     Backend, Chunk, Description, Device, Footprint, Limits, MAX_DECODE_ROWS, Offload, RUN_AHEAD_POLLS, Row, Sampling,
+    Traffic,
 };
 use crate::conformance::{assert_conforms, assert_same_bits, example};
 use crate::gpu::{CODE_BYTES, Gpu};
@@ -47,6 +48,7 @@ impl Cached<'_> {
             pins,
             streaming_tokens: 32,
             cpu_share,
+            prompt_cpu_share: cpu_share,
             threads: Some(2),
             pool_tasks: Some(3),
             guesses: true,
@@ -130,7 +132,9 @@ pub fn assert_misses_are_counted_and_become_hits(gpu: &Gpu, run_ahead_polls: Opt
         let mut backend = gpu.load(network.clone(), Limits { offload, ..limits }).unwrap();
         feed(&mut *backend, limits.chunk, -0.5);
         backend.prompt(&Chunk::new(0, &vec![0; limits.chunk])).unwrap();
-        assert_eq!(backend.traffic().unwrap().prompt_bytes, host_bytes as u64);
+        // Equal tokens choose the same three experts, of which the CPU takes two unless they were sent before the router.
+        let Traffic { prompt_bytes, prompt_cpu_experts, .. } = backend.traffic().unwrap();
+        assert!((1..=host_bytes as u64).contains(&prompt_bytes) && prompt_cpu_experts <= 2 * inputs.len() as u64);
         // So many that all can be prefetched even if every transfer is late.
         let mut steps = (0..100).map(|_| {
             let before = backend.traffic().unwrap();
@@ -143,6 +147,22 @@ pub fn assert_misses_are_counted_and_become_hits(gpu: &Gpu, run_ahead_polls: Opt
         assert_eq!((first.hits, first.misses()), (guessed, uses - guessed));
         assert!(first.link_misses > 0 && first.cpu_misses > 0 && first.decode_bytes > 0, "{first:?}");
         assert!(steps.any(|step| (step.hits, step.misses(), step.decode_bytes) == (uses, 0, 0)));
+    }
+}
+
+/// Equal tokens choose three of each layer's 40 experts, and a chunk in the least pool finds none of them in VRAM.
+pub fn assert_a_chunk_moves_only_what_the_card_multiplies(gpu: &Gpu) {
+    let (network, limits) = example("experts/layers/Q8_0");
+    let inputs: Vec<_> = super::cached_ops(&network).map(|(_, op)| (op.input.buffer, op.router.columns)).collect();
+    for (share, on_cpu) in [(0.0, 0), (0.5, 2), (1.0, 3)] {
+        let cached = Cached { gpu, spare: 0.0, pins: true, cpu_share: Some(share), run_ahead_polls: STOPPING };
+        let limits = Limits { chunk: 20, ..limits };
+        let one_of_each = cached.footprint(&network, &limits).unwrap().cache.unwrap().host_bytes as u64 / 40;
+        let mut backend = cached.load(network.clone(), limits).unwrap();
+        inputs.iter().for_each(|&(buffer, width)| backend.write(buffer, &vec![0.5; 20 * width]).unwrap());
+        backend.prompt(&Chunk::new(0, &[0; 20])).unwrap();
+        let Traffic { prompt_bytes, prompt_cpu_experts, .. } = backend.traffic().unwrap();
+        assert_eq!((prompt_bytes, prompt_cpu_experts), ((3 - on_cpu) * one_of_each, on_cpu * inputs.len() as u64));
     }
 }
 

@@ -65,8 +65,11 @@ impl Lowering<'_> {
         let Routed { input, in_own_order, logits, shared_gate } = self.router_logits(op, tiling.ordered)?;
         let (groups, part_weights) = self.group(op, logits, tiling)?;
         self.stop(Stop::Routed)?;
+        self.give_cpu_inputs(op, groups)?;
+        self.stop(Stop::Given)?;
         let parts = self.gated(input, weights, Some(groups), self.route().fused_experts)?;
         self.stop(Stop::Multiplied)?;
+        self.take_cpu_results(groups, parts)?;
         let shared = op.shared.as_ref().map(|shared| self.dense_gated(in_own_order, &shared.weights)).transpose()?;
         let sink = self.sink(&op.output, op.routed.down.rows);
         let (shared, part_count) = (shared.unwrap_or_default(), op.chosen as i32);

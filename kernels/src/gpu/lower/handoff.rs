@@ -1,5 +1,6 @@
 //! Where a step meets the expert cache: the tables of addresses, the pinned mailbox, and the kernels that use that.
 
+use super::chunk_handoff::ChunkRows;
 use super::gemv::THREADS;
 use super::program::{Program, Weights};
 use super::router_parts::RouterParts;
@@ -124,10 +125,11 @@ pub struct Mailbox {
     /// `[rows, width]`: what the CPU's experts read, before any norm, and their weighted sum. Null if it takes none.
     pub inputs: Ptr<f32>,
     pub results: Ptr<f32>,
+    pub chunk: ChunkRows,
 }
 
 impl Mailbox {
-    pub fn allocate(driver: &dyn Driver, network: &Network, offload: &Offload) -> Result<Mailbox> {
+    pub fn allocate(driver: &dyn Driver, network: &Network, offload: &Offload, chunk: usize) -> Result<Mailbox> {
         let most = |size: fn(&Experts) -> usize| cached_ops(network).map(|(_, op)| size(op)).max().unwrap_or(1);
         let choices = MAX_DECODE_ROWS * most(|op| op.chosen);
         let guesses = MAX_DECODE_ROWS * most(|op| LayerShape::of(op).guesses());
@@ -136,6 +138,7 @@ impl Mailbox {
             choices: Ptr::new(driver.allocate_pinned((choices + guesses) * size_of::<Choice>())?),
             placements: Ptr::new(driver.allocate_pinned(choices * size_of::<Placement>())?),
             signals: Ptr::new(driver.allocate_pinned(2 * size_of::<Signals>())?),
+            chunk: ChunkRows::allocate(driver, network, offload, chunk)?,
             ..Mailbox::default()
         };
         if involves_cpu(offload) {

@@ -3,6 +3,7 @@
 mod attention;
 mod banded_heads;
 mod bands;
+mod chunk_handoff;
 mod decode;
 mod delta;
 mod embed;
@@ -23,6 +24,7 @@ mod sparse_attention;
 mod spill;
 mod tiles;
 
+pub use chunk_handoff::ChunkRows;
 pub use handoff::{CacheRegions, Choice, Mailbox, Placement, Signals, Stage};
 pub use program::Program;
 pub use sample::Pick;
@@ -37,12 +39,13 @@ use crate::backend::Route;
 use crate::network::{Buffer, Norm, Op, Output};
 use crate::{Error, Result};
 
-pub static FAMILIES: [&Family; 28] = [
+pub static FAMILIES: [&Family; 29] = [
     &attention::APPEND,
     &attention::ATTENTION,
     &bands::GEMM_BANDS,
     &bands::MIX_BANDS,
     &bands::UNPACK_BANDS,
+    &chunk_handoff::CHUNK_HANDOFF,
     &decode::GEMV_DOWN,
     &decode::GEMV_GATE_UP,
     &delta::DELTA_CHUNKS,

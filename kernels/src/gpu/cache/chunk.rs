@@ -1,0 +1,156 @@
+//! A prompt chunk behind the cache.
+//!
+//! After a layer's router, the CPU takes the absent experts with the fewest tokens, and the others that have any cross the
+//! link. A long chunk keeps the link busy before that too, with the experts that are likeliest to be worth it.
+
+use std::collections::HashMap;
+
+use super::{Cache, Moves};
+use crate::Result;
+use crate::cpu::Load;
+use crate::gpu::driver::Lane;
+
+/// Of experts that are sent before their router has run. The link rests for some microseconds after each such batch, and
+/// the last may hold up experts that are surely needed. Tests need several batches too.
+const BATCH_BYTES: usize = if cfg!(test) { 1 << 14 } else { 16 << 20 };
+
+/// The absent experts of a chunk's layer.
+#[derive(Default)]
+pub struct Arrivals {
+    /// Not sent yet, while the router is still to run: the hottest last.
+    waiting: Vec<usize>,
+    /// In the landing zone, or on their way there.
+    landed: Moves,
+    /// For a short chunk to fetch.
+    due: Moves,
+    on_cpu: Vec<Load>,
+}
+
+impl Cache {
+    pub fn begin_chunk(&mut self, tokens: usize) -> Result<()> {
+        self.handshake.check()?;
+        self.arrivals = Arrivals::default();
+        if !self.layout.streams(tokens) {
+            return Ok(());
+        }
+        self.driver.order(Lane::Compute, Lane::Copy)?;
+        self.begin_streaming(0);
+        self.ring.release();
+        self.send_batch(0)
+    }
+
+    /// Of the layer at hand, from [`Cache::divide_layer`] on.
+    pub fn cpu_rows(&self) -> usize {
+        self.arrivals.on_cpu.iter().map(|load| load.rows).sum()
+    }
+
+    /// Waits for a layer's router, and divides the absent experts that a chunk of `tokens` chose.
+    pub fn divide_layer(&mut self, index: usize, tokens: usize) -> Result<()> {
+        self.stream_while_busy(index)?;
+        self.driver.synchronize()?;
+        self.ring.release();
+        let (layer, arrivals) = (&mut self.layers[index], &mut self.arrivals);
+        // SAFETY: the mailbox is sized for any layer, and no kernel runs.
+        let counts = unsafe { self.mailbox.counts.on_host(layer.home.shape.experts) };
+        layer.residents.observe(counts, tokens);
+        let mut unsent = counts.to_vec();
+        arrivals.landed.iter().for_each(|&(expert, _)| unsent[expert] = 0);
+        let misses = layer.residents.misses().into_iter().rev();
+        let mut loads: Vec<_> =
+            misses.map(|expert| Load { expert, rows: unsent[expert] as usize }).filter(|load| load.rows > 0).collect();
+        loads.sort_by_key(|load| load.rows);
+        let taken = self.chunk_sharing.as_ref().map_or(0, |sharing| sharing.count(index, &loads));
+        let for_link: Vec<_> = loads.drain(taken..).rev().map(|load| load.expert).collect();
+        (arrivals.on_cpu, arrivals.waiting) = (loads, Vec::new());
+        self.traffic.prompt_cpu_experts += taken as u64;
+
+        if self.layout.streams(tokens) {
+            self.send_to_ring(index, for_link)?;
+        } else {
+            (self.arrivals.due, self.arrivals.landed) = self.find_room(index, &for_link);
+        }
+        let places = |load: &Load| (load.expert * tokens..).take(load.rows);
+        for (row, place) in self.arrivals.on_cpu.iter().flat_map(places).enumerate() {
+            // SAFETY: the CPU's share stays within the capacity, and no kernel runs.
+            unsafe { self.mailbox.chunk.places.skip(row).on_host(1)[0] = place as u32 };
+        }
+        Ok(())
+    }
+
+    /// Waits for the CPU's inputs. What is queued next finds the card's experts.
+    pub fn supply_layer(&mut self, index: usize, tokens: usize) -> Result<()> {
+        self.driver.synchronize()?;
+        self.send_table(index, &self.arrivals.landed)?;
+        if self.layout.streams(tokens) {
+            return self.driver.order(Lane::Copy, Lane::Compute);
+        }
+        self.traffic.prompt_bytes += self.fetch(index, Lane::Compute, &self.arrivals.due)?;
+        Ok(())
+    }
+
+    /// Once a layer's products are queued: keeps the hottest of the experts that passed, has the CPU multiply its own,
+    /// and starts to stream the next layer.
+    pub fn leave_layer(&mut self, index: usize, tokens: usize) -> Result<()> {
+        self.keep_hottest(index)?;
+        let (next, streams) = (index + 1, self.layout.streams(tokens) && index + 1 < self.layers.len());
+        if streams {
+            self.begin_streaming(next);
+            self.send_batch(next)?;
+        }
+        if let Some(sharing) = &mut self.chunk_sharing {
+            // SAFETY: the inputs have arrived, and the kernel that reads the results is not queued yet.
+            unsafe { sharing.multiply(index, &self.arrivals.on_cpu) };
+        }
+        if streams {
+            self.stream_while_busy(next)?;
+            // Either the products have ended, or nothing is left to send before they have.
+            self.ring.release();
+            // This lasts while the host queues the next layer's kernels.
+            self.send_batch(next)?;
+        }
+        Ok(())
+    }
+
+    fn keep_hottest(&mut self, index: usize) -> Result<()> {
+        let (layer, landed) = (&mut self.layers[index], std::mem::take(&mut self.arrivals.landed));
+        layer.residents.release();
+        let addresses: HashMap<_, _> = landed.iter().copied().collect();
+        for expert in layer.residents.hottest_first(landed.iter().map(|&(expert, _)| expert)) {
+            let Some(slot) = layer.residents.admit(expert) else { break };
+            // SAFETY: from the landing zone to a slot, behind the products that read either.
+            unsafe { self.driver.copy(layer.slot_address(slot), addresses[&expert], layer.home.shape.bytes)? };
+        }
+        Ok(())
+    }
+
+    fn begin_streaming(&mut self, index: usize) {
+        let residents = &self.layers[index].residents;
+        self.arrivals.waiting = residents.hottest_first(residents.absent());
+        self.arrivals.waiting.reverse();
+        self.ring.turn();
+    }
+
+    /// Keeps the link busy with the layer's waiting experts, until the card has done what is queued or all are sent.
+    fn stream_while_busy(&mut self, index: usize) -> Result<()> {
+        while !self.arrivals.waiting.is_empty() && !self.driver.is_idle(Lane::Compute)? {
+            if self.driver.is_idle(Lane::Copy)? {
+                self.send_batch(index)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn send_batch(&mut self, index: usize) -> Result<()> {
+        let (bytes, waiting) = (self.layers[index].home.shape.bytes, &mut self.arrivals.waiting);
+        let count = BATCH_BYTES.div_ceil(bytes).min(self.ring.room() / bytes);
+        let batch = waiting.split_off(waiting.len().saturating_sub(count));
+        self.send_to_ring(index, batch)
+    }
+
+    fn send_to_ring(&mut self, index: usize, experts: Vec<usize>) -> Result<()> {
+        let moves = self.ring.take(experts, self.layers[index].home.shape.bytes);
+        self.traffic.prompt_bytes += self.fetch(index, Lane::Copy, &moves)?;
+        self.arrivals.landed.extend(moves);
+        Ok(())
+    }
+}
