@@ -3,18 +3,18 @@
 // Of the CPU's experts in a layer.
 enum Results { NO_RESULTS, RESULTS_COMING, RESULTS_READY };
 
-// Waits for the host's next signal. False if either side has given the step up.
+// Waits for the host to reach a stage, and gives the one that it has reached: 0 if either side has given the step up.
 // Reads of one pinned address queue up, at a microsecond each, so only one thread on the card may look.
-DEVICE bool await_host(const Wait& wait) {
+DEVICE u32 await_host(const Wait& wait) {
     for (u32 left = wait.polls;; left--) {
         u64 both = poll((const u64*)wait.signals);
         u32 served = both, abandoned = both >> 32;
-        if (!abandoned && served >= wait.stage) return __threadfence(), true;
+        if (!abandoned && served >= wait.stage) return __threadfence(), served;
         if (abandoned || !left) break;
     }
     *(volatile u32*)&wait.signals->abandoned = 1;
     __threadfence_system();
-    return false;
+    return 0;
 }
 
 // Tells the host a token's experts, as the expert kernels will rank them, and gives it the input.
@@ -34,6 +34,7 @@ KERNEL(512, 1) announce(ARGUMENTS(AnnounceArgs)) {
     if (warp_id() == 0) {
         float weight = chosen_weight(logits);
         if (lane_id() < count) args.choices[blockIdx.y * gridDim.x * CHOSEN + token * count + lane_id()] = {experts[lane_id()], weight};
+        if (lane_id() < count && !blockIdx.y) args.chosen[token * CHOSEN + lane_id()] = experts[lane_id()];
     }
     __syncthreads();
     if (thread_id() == 0) {
@@ -43,13 +44,27 @@ KERNEL(512, 1) announce(ARGUMENTS(AnnounceArgs)) {
 }
 
 // Puts the step's experts in the table, and leaves a copy of their placements in VRAM. One block, with a thread for each.
+// If the host has offered them all before the router ends, there is no need to wait for its answer.
 KERNEL(256, 1) take_placements(ARGUMENTS(TakePlacementsArgs)) {
-    __shared__ bool served;
+    __shared__ u64 offers[32 * ROUTER_WARPS];
+    __shared__ u32 served;
+    __shared__ bool all_offered;
     if (args.fetch_follows) start_next_kernel();  // the experts' kernels read the table as soon as they start
-    await_inputs();
-    if (thread_id() == 0) served = await_host(args.wait);
+    if (thread_id() == 0) served = await_host(args.offered), all_offered = served == args.offered.stage;
     __syncthreads();
-    for (int word = thread_id(); word < args.count * (int)sizeof(Placement) / 8; word += 256) {
+    bool has_offers = all_offered;
+    for (int expert = thread_id(); has_offers && expert < args.experts; expert += 256) offers[expert] = ((const volatile u64*)args.offers)[expert];
+    await_inputs();
+    __syncthreads();
+    if (has_offers && thread_id() < args.count) {
+        int expert = args.chosen[thread_id()];
+        args.copy[thread_id()] = {0, offers[expert], expert, false};
+        if (!offers[expert]) all_offered = false;
+    }
+    __syncthreads();
+    if (thread_id() == 0 && has_offers && !all_offered) served = await_host(args.placed);
+    __syncthreads();
+    for (int word = thread_id(); !all_offered && word < args.count * (int)sizeof(Placement) / 8; word += 256) {
         ((u64*)args.copy)[word] = served ? ((const volatile u64*)args.placements)[word] : 0;
     }
     __syncthreads();

@@ -285,6 +285,14 @@ fn emulated_steps_that_run_ahead_end_when_either_side_fails() {
 
 #[test]
 #[ignore = "needs a C++ compiler and some minutes"]
+fn emulated_card_that_passes_the_host_leaves_it_each_layers_choices() {
+    let (_alone, faults) = (ONE_EMULATION.lock(), Faults::none());
+    faults.host_lags.store(true, Ordering::Relaxed);
+    assert_a_repeated_step_only_hits(&faulty_emulator(Tier::Matrix, faults));
+}
+
+#[test]
+#[ignore = "needs a C++ compiler and some minutes"]
 fn emulated_layers_that_the_system_will_not_pin_change_no_bit() {
     let (_alone, faults) = (ONE_EMULATION.lock(), Faults::none());
     let scarce = faulty_emulator(Tier::Matrix, faults.clone());

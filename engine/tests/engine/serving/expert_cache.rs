@@ -37,7 +37,8 @@ fn on_a_card_too_small_for_the_model_replies_and_metrics_report_the_cache() {
     assert_eq!(resident["strata"]["expert_cache"], Value::Null);
 
     for (run_ahead, share) in [("on", "0"), ("off", "0"), ("on", "0.5")] {
-        let server = serve(&["--spec=1", "--vram-budget-mib=1300", "--run-ahead", run_ahead, "--cpu-share", share]);
+        let shares = ["--cpu-share", share, "--prompt-cpu-share", share];
+        let server = serve(&[&["--spec=1", "--vram-budget-mib=1300", "--run-ahead", run_ahead], &shares[..]].concat());
         let props: Value = server.get("/props").json().unwrap();
         assert_eq!(props["settings"]["run_ahead"], run_ahead == "on");
         let reply = server.ask(TEXT, &request);
@@ -54,5 +55,7 @@ fn on_a_card_too_small_for_the_model_replies_and_metrics_report_the_cache() {
         assert!((reported("hit_rate") - hits / (hits + misses)).abs() < 1e-9);
         assert!((reported("cpu_share") - on_cpu / misses).abs() < 1e-9);
         assert_eq!([reported("prompt_bytes_moved"), reported("decode_bytes_moved")], [prompt_bytes, decode_bytes]);
+        assert_eq!(reported("prompt_cpu_experts"), server.metric("expert_prompt_cpu_total"));
+        assert_eq!(reported("prompt_cpu_experts") > 0.0, share != "0");
     }
 }

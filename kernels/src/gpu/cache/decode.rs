@@ -1,9 +1,9 @@
 //! A decode step behind the cache: the host places each layer's experts as soon as the card has chosen them.
 //!
-//! A step that runs ahead is one graph, whose kernels wait for the host and fetch the misses themselves. Otherwise it
-//! has a graph up to each router, and the driver copies the misses in between. Either way the link is idle while the
-//! dense weights are multiplied, so it then brings the experts that the next layer is likely to choose. So is the CPU,
-//! which reads the next likeliest into its caches.
+//! A step that runs ahead is one graph, whose kernels wait for the host if a layer has misses, and fetch those
+//! themselves. Otherwise it has a graph up to each router, and the driver copies the misses in between. Either way the
+//! link is idle while the dense weights are multiplied, so it then brings the experts that the next layer is likely to
+//! choose. So is the CPU, which reads the next likeliest into its caches.
 
 use super::Cache;
 use super::sharing::Sharing;
@@ -40,27 +40,34 @@ impl Cache {
         outcome
     }
 
-    /// Waits for a layer's choices, and for the experts that were prefetched for it.
+    /// Waits for the experts that were prefetched for a layer, offers the card all that it has, and waits for its choices.
     fn await_layer(&mut self, index: usize, rows: usize) -> Result<()> {
         let (layer, mut late) = (&mut self.layers[index], false);
         while !self.driver.is_idle(Lane::Copy)? {
             late |= self.handshake.has_choices(index, layer.routers, rows);
         }
         layer.allowance.settle(late);
-        if self.runs_ahead {
-            self.handshake.await_choices(&*self.driver, index, layer.routers, rows)
-        } else {
-            self.driver.synchronize()
+        if !self.runs_ahead {
+            return self.driver.synchronize();
         }
+        if !self.handshake.has_choices(index, 1, rows) {
+            // SAFETY: the mailbox is sized for any layer, and the card has left the layer before the last.
+            let offers = unsafe { self.mailbox.offers[index % 2].on_host(layer.home.shape.experts) };
+            for (expert, offer) in offers.iter_mut().enumerate() {
+                *offer = layer.residents.slot(expert).map_or(0, |slot| layer.slot_address(slot));
+            }
+            self.handshake.signal(index, Stage::Offered);
+        }
+        self.handshake.await_choices(&*self.driver, index, layer.routers, rows)
     }
 
     fn serve_rows(&mut self, index: usize, rows: usize, mut sharing: Option<&mut Sharing>) -> Result<()> {
         self.await_layer(index, rows)?;
         let (shape, routers) = (self.layers[index].home.shape, self.layers[index].routers);
         let count = rows * (shape.chosen + (routers - 1) * shape.guesses());
-        // SAFETY: the mailbox is sized for any layer and step. The card writes it again only after this layer's
-        // signals, or after it has given the step up, which is checked before anything is made of these.
-        let announced = unsafe { self.mailbox.choices.on_host(count) }.to_vec();
+        // SAFETY: the mailbox is sized for any layer and step. The card writes these again only after the next
+        // layer's first signal, or after it has given the step up, which is checked before they are used.
+        let announced = unsafe { self.mailbox.choices[index % 2].on_host(count) }.to_vec();
         self.handshake.check()?;
         let (choices, guesses) = announced.split_at(rows * shape.chosen);
         let mut wanted = Vec::from_iter(choices.iter().map(|choice| choice.expert as usize));

@@ -1,6 +1,6 @@
 //! The expert cache: all routed experts in RAM, the hottest in slots of VRAM. `docs/memory.md` explains it.
 //!
-//! Kernels find an expert through a table of addresses. A step waits after each router, and goes on once every expert
+//! Kernels find an expert through a table of addresses. A step goes on after each router only once every expert
 //! that was chosen has its address and is on its way there. So no result depends on what the slots hold.
 
 mod allowance;

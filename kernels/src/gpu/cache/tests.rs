@@ -9,7 +9,7 @@ use crate::backend::{
 };
 use crate::conformance::{assert_conforms, assert_same_bits, example};
 use crate::gpu::{CODE_BYTES, Gpu};
-use crate::network::Network;
+use crate::network::{Buffer, Network};
 
 /// Loads every network with the least pool for its chunks, and this share of its experts' bytes on top.
 struct Cached<'a> {
@@ -115,22 +115,27 @@ pub fn assert_the_cpu_can_take_misses(gpu: &Gpu, prefixes: &str, run_ahead_polls
     }
 }
 
+/// Each layer's input, with its width.
+fn inputs_of(network: &Network) -> Vec<(Buffer, usize)> {
+    super::cached_ops(network).map(|(_, op)| (op.input.buffer, op.router.columns)).collect()
+}
+
+fn feed(backend: &mut dyn Backend, inputs: &[(Buffer, usize)], rows: usize, value: f32) {
+    inputs.iter().for_each(|&(buffer, width)| backend.write(buffer, &vec![value; rows * width]).unwrap());
+}
+
 /// The same token again and again, after a chunk that borrowed every slot and chose other experts.
 pub fn assert_misses_are_counted_and_become_hits(gpu: &Gpu, run_ahead_polls: Option<u32>) {
     let (network, limits) = example("experts/layers/Q8_0");
-    let inputs: Vec<_> =
-        super::cached_ops(&network).map(|(_, op)| (op.input.buffer, op.router.columns, op.chosen)).collect();
-    let uses = inputs.iter().map(|&(_, _, chosen)| chosen as u64).sum::<u64>();
+    let inputs = inputs_of(&network);
+    let uses = super::cached_ops(&network).map(|(_, op)| op.chosen as u64).sum::<u64>();
     let cached = Cached { gpu, spare: 0.0, pins: true, cpu_share: Some(0.5), run_ahead_polls };
     let host_bytes = cached.footprint(&network, &limits).unwrap().cache.unwrap().host_bytes;
     let limits = cached.limits(&network, limits).unwrap();
-    let feed = |backend: &mut dyn Backend, rows: usize, value: f32| {
-        inputs.iter().for_each(|&(buffer, width, _)| backend.write(buffer, &vec![value; rows * width]).unwrap());
-    };
     for guesses in [false, true] {
         let offload = limits.offload.map(|offload| Offload { guesses, ..offload });
         let mut backend = gpu.load(network.clone(), Limits { offload, ..limits }).unwrap();
-        feed(&mut *backend, limits.chunk, -0.5);
+        feed(&mut *backend, &inputs, limits.chunk, -0.5);
         backend.prompt(&Chunk::new(0, &vec![0; limits.chunk])).unwrap();
         // Equal tokens choose the same three experts, of which the CPU takes two unless they were sent before the router.
         let Traffic { prompt_bytes, prompt_cpu_experts, .. } = backend.traffic().unwrap();
@@ -138,7 +143,7 @@ pub fn assert_misses_are_counted_and_become_hits(gpu: &Gpu, run_ahead_polls: Opt
         // So many that all can be prefetched even if every transfer is late.
         let mut steps = (0..100).map(|_| {
             let before = backend.traffic().unwrap();
-            feed(&mut *backend, 1, 0.5);
+            feed(&mut *backend, &inputs, 1, 0.5);
             backend.decode(&[Row { sequence: 0, position: 0, token: 0 }], &[Sampling::GREEDY]).unwrap();
             backend.traffic().unwrap() - before
         });
@@ -150,16 +155,31 @@ pub fn assert_misses_are_counted_and_become_hits(gpu: &Gpu, run_ahead_polls: Opt
     }
 }
 
+/// The card does not wait for the host in such a step.
+pub fn assert_a_repeated_step_only_hits(gpu: &Gpu) {
+    let (network, limits) = example("experts/layers/Q8_0");
+    let inputs = inputs_of(&network);
+    let cached = Cached { gpu, spare: 0.0, pins: true, cpu_share: Some(0.0), run_ahead_polls: RUNNING_AHEAD };
+    let mut backend = cached.load(network, Limits { chunk: 20, ..limits }).unwrap();
+    let [first, second] = [(); 2].map(|()| {
+        feed(&mut *backend, &inputs, 1, 0.5);
+        backend.decode(&[Row { sequence: 0, position: 0, token: 0 }], &[Sampling::GREEDY]).unwrap();
+        backend.traffic().unwrap()
+    });
+    assert!(first.misses() > 0);
+    assert_eq!((second.hits - first.hits, second.misses()), (3 * inputs.len() as u64, first.misses()));
+}
+
 /// Equal tokens choose three of each layer's 40 experts, and a chunk in the least pool finds none of them in VRAM.
 pub fn assert_a_chunk_moves_only_what_the_card_multiplies(gpu: &Gpu) {
     let (network, limits) = example("experts/layers/Q8_0");
-    let inputs: Vec<_> = super::cached_ops(&network).map(|(_, op)| (op.input.buffer, op.router.columns)).collect();
+    let inputs = inputs_of(&network);
     for (share, on_cpu) in [(0.0, 0), (0.5, 2), (1.0, 3)] {
         let cached = Cached { gpu, spare: 0.0, pins: true, cpu_share: Some(share), run_ahead_polls: STOPPING };
         let limits = Limits { chunk: 20, ..limits };
         let one_of_each = cached.footprint(&network, &limits).unwrap().cache.unwrap().host_bytes as u64 / 40;
         let mut backend = cached.load(network.clone(), limits).unwrap();
-        inputs.iter().for_each(|&(buffer, width)| backend.write(buffer, &vec![0.5; 20 * width]).unwrap());
+        feed(&mut *backend, &inputs, 20, 0.5);
         backend.prompt(&Chunk::new(0, &[0; 20])).unwrap();
         let Traffic { prompt_bytes, prompt_cpu_experts, .. } = backend.traffic().unwrap();
         assert_eq!((prompt_bytes, prompt_cpu_experts), ((3 - on_cpu) * one_of_each, on_cpu * inputs.len() as u64));
@@ -169,14 +189,11 @@ pub fn assert_a_chunk_moves_only_what_the_card_multiplies(gpu: &Gpu) {
 /// The error of a decode step with the fault that `spoil` turns on. Nothing runs after it, or hangs.
 pub fn error_of_a_spoiled_step(gpu: &Gpu, polls: u32, spoil: impl Fn(bool)) -> String {
     let (network, limits) = example("experts/layers/Q8_0");
-    let inputs: Vec<_> = super::cached_ops(&network).map(|(_, op)| (op.input.buffer, op.router.columns)).collect();
+    let inputs = inputs_of(&network);
     let cached = Cached { gpu, spare: 0.0, pins: true, cpu_share: Some(1.0), run_ahead_polls: Some(polls) };
     let mut backend = cached.load(network, limits).unwrap();
-    let feed = |backend: &mut dyn Backend, rows: usize| {
-        inputs.iter().for_each(|&(buffer, width)| backend.write(buffer, &vec![0.5; rows * width]).unwrap());
-    };
     let step = |backend: &mut dyn Backend, position: usize| {
-        feed(backend, 1);
+        feed(backend, &inputs, 1, 0.5);
         backend
             .decode(&[Row { sequence: 0, position, token: 0 }], &[Sampling::GREEDY])
             .map_err(|error| error.to_string())
@@ -184,7 +201,7 @@ pub fn error_of_a_spoiled_step(gpu: &Gpu, polls: u32, spoil: impl Fn(bool)) -> S
     // This borrows every slot, so that the step has experts to promote.
     let tokens = vec![0; limits.chunk];
     let chunk = Chunk::new(0, &tokens);
-    feed(&mut *backend, limits.chunk);
+    feed(&mut *backend, &inputs, limits.chunk, 0.5);
     backend.prompt(&chunk).unwrap();
     spoil(true);
     let error = step(&mut *backend, 0).unwrap_err();

@@ -6,6 +6,7 @@ use std::process::Command;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
+use std::time::Duration;
 use std::{fs, ptr};
 
 use libloading::Library;
@@ -54,6 +55,8 @@ pub struct Faults {
     /// A graph has ended when its launch returns, as under some profilers.
     pub graphs_block: AtomicBool,
     pub copy_lane_fails: AtomicBool,
+    /// The host is put aside whenever it looks at the compute lane, so the card runs as far ahead as it may.
+    pub host_lags: AtomicBool,
 }
 
 impl Faults {
@@ -234,6 +237,9 @@ impl Driver for Emulator {
     /// One of the copy lane's copies arrives with each look.
     fn is_idle(&self, lane: Lane) -> Result<bool> {
         if lane == Lane::Compute {
+            if self.faults.host_lags.load(Ordering::Relaxed) {
+                thread::sleep(Duration::from_millis(200));
+            }
             return Ok(self.running.lock().unwrap().as_ref().is_none_or(JoinHandle::is_finished));
         }
         let Some((to, bytes)) = self.in_flight.lock().unwrap().extract_if(.., |_| true).next() else { return Ok(true) };

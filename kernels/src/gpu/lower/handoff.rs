@@ -30,7 +30,7 @@ device_structs! {
 
     /// How far each side has come in a step.
     struct Signals {
-        /// By the host: twice the layers that it has finished, plus one once the next has its placements.
+        /// By the host: the stages that it has finished, of all layers.
         served: u32,
         /// By either side, for good.
         abandoned: u32,
@@ -61,6 +61,8 @@ device_structs! {
         logits: Ptr<f32>,
         router: RouterParts,
         choices: Ptr<Choice>,
+        /// `[rows, chosen]`, in VRAM.
+        chosen: Ptr<i32>,
         inputs: Ptr<f32>,
         signals: Ptr<Signals>,
         experts: i32,
@@ -70,7 +72,10 @@ device_structs! {
     }
 
     struct TakePlacementsArgs {
-        wait: Wait,
+        offered: Wait,
+        placed: Wait,
+        offers: Ptr<u64>,
+        chosen: Ptr<i32>,
         placements: Ptr<Placement>,
         copy: Ptr<Placement>,
         table: Ptr<u64>,
@@ -102,13 +107,15 @@ device_structs! {
 /// What the host has done for a layer.
 #[derive(Clone, Copy)]
 pub enum Stage {
-    Placed = 1,
+    /// A step that stops leaves this out.
+    Offered = 1,
+    Placed,
     Multiplied,
 }
 
 impl Stage {
     pub fn served(self, layer: usize) -> u32 {
-        2 * layer as u32 + self as u32
+        3 * layer as u32 + self as u32
     }
 }
 
@@ -117,8 +124,11 @@ impl Stage {
 pub struct Mailbox {
     /// `[experts]`: a chunk's tokens for each.
     pub counts: Ptr<u32>,
-    /// A decode step's `[rows, chosen]`, and then `[rows, guesses]` for its next layer.
-    pub choices: Ptr<Choice>,
+    /// A decode step's `[rows, chosen]`, and then `[rows, guesses]` for its next layer. The card may be a layer ahead of
+    /// the host, so even and odd layers have their own.
+    pub choices: [Ptr<Choice>; 2],
+    /// `[experts]`, likewise: the addresses of those that are in VRAM, and 0 for the others.
+    pub offers: [Ptr<Address>; 2],
     pub placements: Ptr<Placement>,
     /// `[2]`: of the second, only `announced` is used, for the guesses.
     pub signals: Ptr<Signals>,
@@ -135,7 +145,8 @@ impl Mailbox {
         let guesses = MAX_DECODE_ROWS * most(|op| LayerShape::of(op).guesses());
         let mut mailbox = Mailbox {
             counts: Ptr::new(driver.allocate_pinned(most(|op| op.router.rows) * size_of::<u32>())?),
-            choices: Ptr::new(driver.allocate_pinned((choices + guesses) * size_of::<Choice>())?),
+            choices: pair(driver, choices + guesses)?,
+            offers: pair(driver, most(|op| op.router.rows))?,
             placements: Ptr::new(driver.allocate_pinned(choices * size_of::<Placement>())?),
             signals: Ptr::new(driver.allocate_pinned(2 * size_of::<Signals>())?),
             chunk: ChunkRows::allocate(driver, network, offload, chunk)?,
@@ -152,6 +163,11 @@ impl Mailbox {
     pub fn serves_cpu(&self) -> bool {
         self.results.0 != 0
     }
+}
+
+fn pair<T>(driver: &dyn Driver, count: usize) -> Result<[Ptr<T>; 2]> {
+    let first = Ptr::new(driver.allocate_pinned(2 * count * size_of::<T>())?);
+    Ok([Ptr::new(first.0), first.skip(count)])
 }
 
 fn involves_cpu(offload: &Offload) -> bool {
@@ -241,19 +257,34 @@ impl Lowering<'_> {
         constants: &[(&'static str, usize)],
     ) -> Result<()> {
         let Some(layer) = self.cached_layer() else { return Ok(()) };
-        let Mailbox { choices, inputs, placements, signals, .. } = self.program.mailbox;
+        let Mailbox { choices, offers, inputs, placements, signals, .. } = self.program.mailbox;
         let shape = LayerShape::of(op);
         let (experts, guesses) = (shape.experts as i32, shape.guesses() as i32);
-        let arguments =
-            AnnounceArgs { source, logits, router, choices, inputs, signals, experts, guesses, layer: layer as u32 };
+        let (count, choices) = (self.rows * op.chosen, choices[layer % 2]);
+        let chosen = self.scratch(count);
+        let arguments = AnnounceArgs {
+            source,
+            logits,
+            router,
+            choices,
+            chosen,
+            inputs,
+            signals,
+            experts,
+            guesses,
+            layer: layer as u32,
+        };
         let routers = 1 + usize::from(self.guessing_router().is_some());
         let launch = Launch::new([self.rows, routers], THREADS);
         self.launch((&HANDOFF, "announce"), constants, launch, &arguments)?;
         self.queue.stop(Stop::Routed(layer))?;
 
-        let (count, fetch_follows) = (self.rows * op.chosen, self.run_ahead_polls().is_some());
+        let fetch_follows = self.run_ahead_polls().is_some();
         let arguments = TakePlacementsArgs {
-            wait: self.wait(layer, Stage::Placed),
+            offered: self.wait(layer, Stage::Offered),
+            placed: self.wait(layer, Stage::Placed),
+            offers: offers[layer % 2],
+            chosen,
             placements,
             copy: self.scratch(count),
             table: self.program.expert_table(self.op, op),
