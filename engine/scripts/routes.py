@@ -71,6 +71,7 @@ def main() -> None:
     parser.add_argument("--vocabulary", type=int, default=1024, help="tokens are drawn from the first N")
     parser.add_argument("--oracle", type=Path, help="the reference's logits, computed if the file does not exist")
     parser.add_argument("--routes", nargs="*", choices=ROUTES, default=list(ROUTES))
+    parser.add_argument("--flags", default="", help="for Strata on every route, as in --flags='--threads 4'")
     parser.add_argument("--no-peer", action="store_true")
     args = parser.parse_args()
 
@@ -87,7 +88,7 @@ def main() -> None:
         if not oracle.exists():
             score("--backend", "reference", "--prefill", str(POSITIONS), "--save", oracle)
         for route in args.routes:
-            scores = score("--backend", args.backend, "--oracle", oracle, *ROUTES[route].split())
+            scores = score("--backend", args.backend, "--oracle", oracle, *ROUTES[route].split(), *args.flags.split())
             print(f"Strata, {route}: mean KL {scores['mean_kl']:.3g}", flush=True)
         if not args.no_peer:
             logits = np.memmap(oracle, "<f4", "r").reshape(SEQUENCES, POSITIONS, -1)
