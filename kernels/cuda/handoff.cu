@@ -4,7 +4,7 @@
 enum Results { NO_RESULTS, RESULTS_COMING, RESULTS_READY };
 
 // Waits for the host to reach a stage, and gives the one that it has reached: 0 if either side has given the step up.
-// Reads of one pinned address queue up, at a microsecond each, so only one thread on the card may look.
+// Reads of one pinned address queue up, at a microsecond each, so only one thread of a launch may look.
 DEVICE u32 await_host(const Wait& wait) {
     for (u32 left = wait.polls;; left--) {
         u64 both = poll((const u64*)wait.signals);

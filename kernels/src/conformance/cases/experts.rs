@@ -144,7 +144,7 @@ fn add_layers(cases: &mut Cases) {
                 layer(32, Some(Sink::Add)),
             ];
             let script = Script::new().route(Route { fused_experts: true, ..Route::default() });
-            let script = script.prompt(0, &[40, 12, 3]).decodes().route(Route::default()).prompt(0, &[33, 300]);
+            let script = script.prompt(0, &[40, 12, 3]).decodes().route(Route::default()).prompt(0, &[33, 300, 60]);
             independent_layers(builder, &layers, script.decode(&[0]).decode(&[0, 0]))
         });
     }

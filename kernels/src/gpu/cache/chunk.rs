@@ -17,11 +17,11 @@ const BATCH_BYTES: usize = if cfg!(test) { 1 << 14 } else { 16 << 20 };
 /// The absent experts of a chunk's layer.
 #[derive(Default)]
 pub struct Arrivals {
-    /// Not sent yet, while the router is still to run: the hottest last.
+    /// Not sent yet, while the router is still to run: the hottest first.
     waiting: Vec<usize>,
     /// In the landing zone, or on their way there.
     landed: Moves,
-    /// For a short chunk to fetch.
+    /// Sent after the router.
     due: Moves,
     on_cpu: Vec<Load>,
 }
@@ -36,7 +36,7 @@ impl Cache {
         self.driver.order(Lane::Compute, Lane::Copy)?;
         self.begin_streaming(0);
         self.ring.release();
-        self.send_batch(0)
+        self.send_behind(0)
     }
 
     /// Of the layer at hand, from [`Cache::divide_layer`] on.
@@ -59,15 +59,24 @@ impl Cache {
         let mut loads: Vec<_> =
             misses.map(|expert| Load { expert, rows: unsent[expert] as usize }).filter(|load| load.rows > 0).collect();
         loads.sort_by_key(|load| load.rows);
-        let taken = self.chunk_sharing.as_ref().map_or(0, |sharing| sharing.count(index, &loads));
+        // Decode hardly fills the free slots of a layer that is not pinned, so the chunk does.
+        let kept = if layer.home.is_pinned() { 0 } else { layer.residents.free_slots().count() };
+        let offered = &loads[..loads.len().saturating_sub(kept)];
+        let taken = self.chunk_sharing.as_ref().map_or(0, |sharing| sharing.count(index, offered));
         let for_link: Vec<_> = loads.drain(taken..).rev().map(|load| load.expert).collect();
         (arrivals.on_cpu, arrivals.waiting) = (loads, Vec::new());
         self.traffic.prompt_cpu_experts += taken as u64;
 
-        if self.layout.streams(tokens) {
-            self.send_to_ring(index, for_link)?;
+        let streams = self.layout.streams(tokens);
+        if streams {
+            self.arrivals.due = self.find_streaming_room(index, &for_link);
         } else {
             (self.arrivals.due, self.arrivals.landed) = self.find_room(index, &for_link);
+        }
+        // First, since a driver may hold the host up until the link has moved all that came before.
+        self.send_table(index, &self.arrivals.landed)?;
+        if streams {
+            self.traffic.prompt_bytes += self.fetch(index, Lane::Copy, &self.arrivals.due)?;
         }
         let places = |load: &Load| (load.expert * tokens..).take(load.rows);
         for (row, place) in self.arrivals.on_cpu.iter().flat_map(places).enumerate() {
@@ -79,8 +88,9 @@ impl Cache {
 
     /// Waits for the CPU's inputs. What is queued next finds the card's experts.
     pub fn supply_layer(&mut self, index: usize, tokens: usize) -> Result<()> {
-        self.driver.synchronize()?;
-        self.send_table(index, &self.arrivals.landed)?;
+        if !self.arrivals.on_cpu.is_empty() {
+            self.driver.synchronize()?;
+        }
         if self.layout.streams(tokens) {
             return self.driver.order(Lane::Copy, Lane::Compute);
         }
@@ -95,7 +105,7 @@ impl Cache {
         let (next, streams) = (index + 1, self.layout.streams(tokens) && index + 1 < self.layers.len());
         if streams {
             self.begin_streaming(next);
-            self.send_batch(next)?;
+            self.send_behind(next)?;
         }
         if let Some(sharing) = &mut self.chunk_sharing {
             // SAFETY: the inputs have arrived, and the kernel that reads the results is not queued yet.
@@ -105,8 +115,7 @@ impl Cache {
             self.stream_while_busy(next)?;
             // Either the products have ended, or nothing is left to send before they have.
             self.ring.release();
-            // This lasts while the host queues the next layer's kernels.
-            self.send_batch(next)?;
+            self.send_behind(next)?;
         }
         Ok(())
     }
@@ -126,7 +135,6 @@ impl Cache {
     fn begin_streaming(&mut self, index: usize) {
         let residents = &self.layers[index].residents;
         self.arrivals.waiting = residents.hottest_first(residents.absent());
-        self.arrivals.waiting.reverse();
         self.ring.turn();
     }
 
@@ -140,17 +148,28 @@ impl Cache {
         Ok(())
     }
 
-    fn send_batch(&mut self, index: usize) -> Result<()> {
-        let (bytes, waiting) = (self.layers[index].home.shape.bytes, &mut self.arrivals.waiting);
-        let count = BATCH_BYTES.div_ceil(bytes).min(self.ring.room() / bytes);
-        let batch = waiting.split_off(waiting.len().saturating_sub(count));
-        self.send_to_ring(index, batch)
+    /// Gives the link a batch for the time that the host is busy with other things, unless that would hold it up.
+    fn send_behind(&mut self, index: usize) -> Result<()> {
+        if self.layers[index].home.is_pinned() { self.send_batch(index) } else { Ok(()) }
     }
 
-    fn send_to_ring(&mut self, index: usize, experts: Vec<usize>) -> Result<()> {
-        let moves = self.ring.take(experts, self.layers[index].home.shape.bytes);
+    fn send_batch(&mut self, index: usize) -> Result<()> {
+        let (layer, waiting) = (&self.layers[index], &mut self.arrivals.waiting);
+        let bytes = layer.home.shape.bytes;
+        let room = layer.residents.free_slots().count() + self.ring.room() / bytes;
+        let count = BATCH_BYTES.div_ceil(bytes).min(room).min(waiting.len());
+        let batch: Vec<_> = waiting.drain(..count).collect();
+        let moves = self.find_streaming_room(index, &batch);
         self.traffic.prompt_bytes += self.fetch(index, Lane::Copy, &moves)?;
-        self.arrivals.landed.extend(moves);
         Ok(())
+    }
+
+    /// Free slots for the first of these experts, and the ring for the rest. It has no room for more than that.
+    fn find_streaming_room(&mut self, index: usize, experts: &[usize]) -> Moves {
+        let layer = &mut self.layers[index];
+        let seated = layer.residents.fill_with(experts);
+        let landed = self.ring.take(experts[seated.len()..].to_vec(), layer.home.shape.bytes);
+        self.arrivals.landed.extend(&landed);
+        [layer.with_addresses(seated), landed].concat()
     }
 }

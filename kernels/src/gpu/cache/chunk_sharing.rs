@@ -23,7 +23,7 @@ const PACE_GAIN: f32 = 0.25;
 /// In seconds.
 #[derive(Clone, Copy, Debug, Default)]
 struct Costs {
-    /// On the link: an expert, and a row of results.
+    /// On the link: an expert, and a row there and back.
     expert_sent: f32,
     row_sent: f32,
     /// On one thread, while all work: an expert, and each of its rows.
@@ -139,27 +139,28 @@ unsafe fn measure(
     let count = 2 * threads;
     let (inputs, mut results) =
         (vec![1.0; count * TRIAL_ROWS[1] * columns], vec![1.0; count * TRIAL_ROWS[1] * outputs]);
-    // Each trial takes other experts, which no cache holds.
-    let mut experts = (0..home.shape.experts).cycle();
+    // Every round takes the same, so that the best is not held up by a disk.
+    let experts = || (0..home.shape.experts).cycle().take(count);
     let (mut link, mut cpu) = (f32::MAX, [f32::MAX; 2]);
     for _ in 0..TRIAL_ROUNDS {
-        let moves: Vec<_> = experts.by_ref().take(count).map(|expert| (expert, spare)).collect();
+        let moves: Vec<_> = experts().map(|expert| (expert, spare)).collect();
         let start = Instant::now();
         // SAFETY: the caller vouches for `spare`.
         unsafe { home.send(driver, Lane::Compute, &moves)? };
         driver.synchronize()?;
         link = link.min(start.elapsed().as_secs_f32() / count as f32);
         for (rows, best) in TRIAL_ROWS.into_iter().zip(&mut cpu) {
-            let loads: Vec<_> = experts.by_ref().take(count).map(|expert| Load { expert, rows }).collect();
+            let loads: Vec<_> = experts().map(|expert| Load { expert, rows }).collect();
             let start = Instant::now();
             workers.run(layer, &loads, &inputs, &mut results);
             *best = best.min(start.elapsed().as_secs_f32() * threads as f32 / count as f32);
         }
     }
-    let row_multiplied = (cpu[1] - cpu[0]).max(0.0) / (TRIAL_ROWS[1] - TRIAL_ROWS[0]) as f32;
+    // Noise must not make rows seem free.
+    let row_multiplied = (cpu[1] - cpu[0]).max(cpu[0] / 2.0) / (TRIAL_ROWS[1] - TRIAL_ROWS[0]) as f32;
     Ok(Costs {
         expert_sent: link,
-        row_sent: link * (outputs * size_of::<f32>()) as f32 / home.shape.bytes as f32,
+        row_sent: link * ((columns + outputs) * size_of::<f32>()) as f32 / home.shape.bytes as f32,
         expert_multiplied: (cpu[0] - row_multiplied * TRIAL_ROWS[0] as f32).max(0.0),
         row_multiplied,
         at_once: home.is_pinned(),
@@ -193,7 +194,7 @@ mod tests {
     }
 
     #[test]
-    fn an_expert_stays_if_its_results_would_take_as_long_to_cross() {
+    fn an_expert_stays_if_its_rows_would_take_as_long_to_cross() {
         assert_eq!(split(Costs { row_sent: 1e-5, ..COSTS }, [6; 400], 1.0), 0);
     }
 

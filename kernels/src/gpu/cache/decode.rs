@@ -179,7 +179,7 @@ impl Cache {
         }
         let layer = &mut self.layers[index];
         let fetched = layer.residents.prefetch(likely, most);
-        let moves: Vec<_> = fetched.into_iter().map(|(expert, slot)| (expert, layer.slot_address(slot))).collect();
+        let moves = layer.with_addresses(fetched);
         if !self.runs_ahead && !moves.is_empty() {
             self.driver.order(Lane::Compute, Lane::Copy)?;
         }

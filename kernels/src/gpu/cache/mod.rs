@@ -55,8 +55,8 @@ impl Layer {
         self.first_slot + (slot * self.row_bytes) as Address
     }
 
-    fn fill(&mut self) -> Moves {
-        self.residents.fill().into_iter().map(|(expert, slot)| (expert, self.slot_address(slot))).collect()
+    fn with_addresses(&self, seated: Vec<(usize, usize)>) -> Moves {
+        seated.into_iter().map(|(expert, slot)| (expert, self.slot_address(slot))).collect()
     }
 
     fn residents_among(&self, experts: impl Iterator<Item = usize>) -> impl Iterator<Item = (usize, Address)> {
@@ -134,7 +134,8 @@ impl Cache {
         };
         cache.make_room(MAX_DECODE_ROWS, 0)?;
         for index in 0..cache.layers.len() {
-            let moves = cache.layers[index].fill();
+            let seated = cache.layers[index].residents.fill();
+            let moves = cache.layers[index].with_addresses(seated);
             cache.fetch(index, Lane::Compute, &moves)?;
             cache.send_table(index, &[])?;
         }

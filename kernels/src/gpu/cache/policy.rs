@@ -107,10 +107,18 @@ impl Residents {
         (self.heat[hottest] > 0.0).then(|| (hottest, self.heat[hottest] / PROMOTION_MARGIN))
     }
 
+    pub fn free_slots(&self) -> impl Iterator<Item = usize> + use<'_> {
+        (0..self.holders.len()).filter(|&slot| self.holders[slot].is_none())
+    }
+
     /// Gives the free slots to the hottest absent experts, and lists those with their slots.
     pub fn fill(&mut self) -> Vec<(usize, usize)> {
-        let free = (0..self.holders.len()).filter(|&slot| self.holders[slot].is_none());
-        let filled: Vec<_> = self.hottest_first(self.absent()).into_iter().zip(free).collect();
+        self.fill_with(&self.hottest_first(self.absent()))
+    }
+
+    /// The same for the first of these absent experts.
+    pub fn fill_with(&mut self, experts: &[usize]) -> Vec<(usize, usize)> {
+        let filled: Vec<_> = experts.iter().copied().zip(self.free_slots()).collect();
         filled.iter().for_each(|&(expert, slot)| self.seat(expert, slot));
         filled
     }

@@ -155,7 +155,6 @@ pub fn assert_misses_are_counted_and_become_hits(gpu: &Gpu, run_ahead_polls: Opt
     }
 }
 
-/// The card does not wait for the host in such a step.
 pub fn assert_a_repeated_step_only_hits(gpu: &Gpu) {
     let (network, limits) = example("experts/layers/Q8_0");
     let inputs = inputs_of(&network);

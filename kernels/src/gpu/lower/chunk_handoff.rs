@@ -1,7 +1,7 @@
 //! The way of a prompt chunk's rows to the experts that the CPU takes, and back.
 
 use super::gemm::Groups;
-use super::{Launch, Lowering};
+use super::{Launch, Lowering, require};
 use crate::Result;
 use crate::backend::Offload;
 use crate::gpu::abi::{Ptr, Rows, device_structs, family};
@@ -75,6 +75,7 @@ impl Lowering<'_> {
         if !shares || rows == 0 {
             return Ok(());
         }
+        require(on_card.width % 4 == 0, || format!("experts whose widths 4 divides, not {}", on_card.width))?;
         let arguments = ChunkRowsArgs {
             places: self.program.mailbox.chunk.places,
             assignments: groups.assignments,

@@ -68,9 +68,9 @@ impl Lowering<'_> {
         self.give_cpu_inputs(op, groups)?;
         self.stop(Stop::Given)?;
         let parts = self.gated(input, weights, Some(groups), self.route().fused_experts)?;
+        let shared = op.shared.as_ref().map(|shared| self.dense_gated(in_own_order, &shared.weights)).transpose()?;
         self.stop(Stop::Multiplied)?;
         self.take_cpu_results(groups, parts)?;
-        let shared = op.shared.as_ref().map(|shared| self.dense_gated(in_own_order, &shared.weights)).transpose()?;
         let sink = self.sink(&op.output, op.routed.down.rows);
         let (shared, part_count) = (shared.unwrap_or_default(), op.chosen as i32);
         let delivery = Delivery { parts, part_weights, shared, shared_gate, sink, part_count, ..Delivery::default() };
