@@ -59,8 +59,8 @@ impl Cache {
         let mut loads: Vec<_> =
             misses.map(|expert| Load { expert, rows: unsent[expert] as usize }).filter(|load| load.rows > 0).collect();
         loads.sort_by_key(|load| load.rows);
-        // Decode hardly fills the free slots of a layer that is not pinned, so the chunk does.
-        let kept = if layer.home.is_pinned() { 0 } else { layer.residents.free_slots().count() };
+        // Decode hardly changes the slots of a layer that is not pinned, so the chunk must seed them.
+        let kept = if layer.home.is_pinned() { 0 } else { layer.residents.promotable_misses() };
         let offered = &loads[..loads.len().saturating_sub(kept)];
         let taken = self.chunk_sharing.as_ref().map_or(0, |sharing| sharing.count(index, offered));
         let for_link: Vec<_> = loads.drain(taken..).rev().map(|load| load.expert).collect();

@@ -107,6 +107,21 @@ impl Residents {
         (self.heat[hottest] > 0.0).then(|| (hottest, self.heat[hottest] / PROMOTION_MARGIN))
     }
 
+    /// How many of the step's misses are worth a transfer for their heat alone: to a free slot, or an idle resident's.
+    pub fn promotable_misses(&self) -> usize {
+        let idle_heat = |holder: &Option<u16>| match holder.map(usize::from) {
+            Some(held) => (!self.busy[held]).then_some(self.heat[held]),
+            None => Some(0.0),
+        };
+        let mut slots: Vec<_> = self.holders.iter().filter_map(idle_heat).collect();
+        slots.sort_by(f32::total_cmp);
+        self.misses()
+            .into_iter()
+            .zip(slots)
+            .take_while(|&(miss, heat)| self.heat[miss] > PROMOTION_MARGIN * heat)
+            .count()
+    }
+
     pub fn free_slots(&self) -> impl Iterator<Item = usize> + use<'_> {
         (0..self.holders.len()).filter(|&slot| self.holders[slot].is_none())
     }
@@ -190,6 +205,18 @@ mod tests {
             cache.admit(2).is_some()
         });
         assert!(admitted.is_some_and(|step| step > 0), "{admitted:?}");
+    }
+
+    #[test]
+    fn a_miss_is_worth_moving_for_a_free_slot_or_a_much_colder_idle_resident() {
+        let mut cache = Residents::new(8);
+        cache.resize(3);
+        cache.observe(&[100, 10, 1, 0, 0, 0, 0, 0], 256);
+        cache.fill();
+        cache.resize(4);
+        // The free slot and expert 1 make way. Expert 0 is too hot, and expert 2 is read.
+        cache.observe(&[0, 0, 1, 40, 30, 20, 10, 0], 256);
+        assert_eq!(cache.promotable_misses(), 2);
     }
 
     #[test]
