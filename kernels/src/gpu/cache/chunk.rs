@@ -19,8 +19,6 @@ const BATCH_BYTES: usize = if cfg!(test) { 1 << 14 } else { 16 << 20 };
 pub struct Arrivals {
     /// Not sent yet, while the router is still to run: the hottest first.
     waiting: Vec<usize>,
-    /// In the landing zone, or on their way there.
-    landed: Moves,
     /// Sent after the router.
     due: Moves,
     on_cpu: Vec<Load>,
@@ -29,7 +27,7 @@ pub struct Arrivals {
 impl Cache {
     pub fn begin_chunk(&mut self, tokens: usize) -> Result<()> {
         self.handshake.check()?;
-        self.arrivals = Arrivals::default();
+        (self.arrivals, self.landed) = Default::default();
         if !self.layout.streams(tokens) {
             return Ok(());
         }
@@ -54,7 +52,7 @@ impl Cache {
         let counts = unsafe { self.mailbox.counts.on_host(layer.home.shape.experts) };
         layer.residents.observe(counts, tokens);
         let mut unsent = counts.to_vec();
-        arrivals.landed.iter().for_each(|&(expert, _)| unsent[expert] = 0);
+        self.landed.iter().for_each(|&(expert, _)| unsent[expert] = 0);
         let misses = layer.residents.misses().into_iter().rev();
         let mut loads: Vec<_> =
             misses.map(|expert| Load { expert, rows: unsent[expert] as usize }).filter(|load| load.rows > 0).collect();
@@ -68,13 +66,10 @@ impl Cache {
         self.traffic.prompt_cpu_experts += taken as u64;
 
         let streams = self.layout.streams(tokens);
-        if streams {
-            self.arrivals.due = self.find_streaming_room(index, &for_link);
-        } else {
-            (self.arrivals.due, self.arrivals.landed) = self.find_room(index, &for_link);
-        }
+        self.arrivals.due =
+            if streams { self.find_streaming_room(index, &for_link) } else { self.find_room(index, &for_link) };
         // First, since a driver may hold the host up until the link has moved all that came before.
-        self.send_table(index, &self.arrivals.landed)?;
+        self.send_table(index)?;
         if streams {
             self.traffic.prompt_bytes += self.fetch(index, Lane::Copy, &self.arrivals.due)?;
         }
@@ -121,7 +116,7 @@ impl Cache {
     }
 
     fn keep_hottest(&mut self, index: usize) -> Result<()> {
-        let (layer, landed) = (&mut self.layers[index], std::mem::take(&mut self.arrivals.landed));
+        let (layer, landed) = (&mut self.layers[index], std::mem::take(&mut self.landed));
         layer.residents.release();
         let addresses: HashMap<_, _> = landed.iter().copied().collect();
         for expert in layer.residents.hottest_first(landed.iter().map(|&(expert, _)| expert)) {
@@ -169,7 +164,7 @@ impl Cache {
         let layer = &mut self.layers[index];
         let seated = layer.residents.fill_with(experts);
         let landed = self.ring.take(experts[seated.len()..].to_vec(), layer.home.shape.bytes);
-        self.arrivals.landed.extend(&landed);
+        self.landed.extend(&landed);
         [layer.with_addresses(seated), landed].concat()
     }
 }

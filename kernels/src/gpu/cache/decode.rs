@@ -141,7 +141,7 @@ impl Cache {
         for_cpu: &[usize],
     ) -> Result<()> {
         let hits: Vec<_> = self.layers[index].residents_among(wanted.iter().copied()).collect();
-        let (moves, _) = self.find_room(index, for_link);
+        let moves = self.find_room(index, for_link);
         if !self.runs_ahead {
             self.fetch(index, Lane::Compute, &moves)?;
         }

@@ -78,6 +78,8 @@ pub struct Cache {
     chunk_sharing: Option<ChunkSharing>,
     /// The landing zone of the step at hand.
     ring: Ring,
+    /// The experts of the layer at hand that are in it, or on their way there.
+    landed: Moves,
     arrivals: Arrivals,
     decode_steps: usize,
     pub traffic: Traffic,
@@ -115,7 +117,7 @@ impl Cache {
         let layers = homes.into_iter().enumerate().map(layer).collect();
         // SAFETY: the mailbox belongs to the driver, which the cache keeps.
         let handshake = unsafe { Handshake::new(mailbox.signals) };
-        let (ring, arrivals, decode_steps, traffic) = Default::default();
+        let (ring, landed, arrivals, decode_steps, traffic) = Default::default();
         let mut cache = Cache {
             driver,
             layout,
@@ -128,6 +130,7 @@ impl Cache {
             sharing,
             chunk_sharing,
             ring,
+            landed,
             arrivals,
             decode_steps,
             traffic,
@@ -137,7 +140,7 @@ impl Cache {
             let seated = cache.layers[index].residents.fill();
             let moves = cache.layers[index].with_addresses(seated);
             cache.fetch(index, Lane::Compute, &moves)?;
-            cache.send_table(index, &[])?;
+            cache.send_table(index)?;
         }
         cache.driver.synchronize()?;
         Ok(cache)
@@ -170,9 +173,8 @@ impl Cache {
         Ok((moves.len() * home.shape.bytes) as u64)
     }
 
-    /// Addresses for a step's misses: slots if they are hot enough, or else the landing zone. Gives them all, and
-    /// then those in the zone.
-    fn find_room(&mut self, index: usize, misses: &[usize]) -> (Moves, Moves) {
+    /// Addresses for a step's misses: slots if they are hot enough, or else the landing zone.
+    fn find_room(&mut self, index: usize, misses: &[usize]) -> Moves {
         let (layer, mut moves, mut passing) = (&mut self.layers[index], Vec::new(), Vec::new());
         for &expert in misses {
             match layer.residents.admit(expert) {
@@ -182,18 +184,18 @@ impl Cache {
         }
         self.ring.turn();
         self.ring.release();
-        let landed = self.ring.take(passing, layer.home.shape.bytes);
-        moves.extend(&landed);
-        (moves, landed)
+        self.landed = self.ring.take(passing, layer.home.shape.bytes);
+        moves.extend(&self.landed);
+        moves
     }
 
     /// Points the experts that a chunk wants at their slots or the landing zone, and the others at zeros.
-    fn send_table(&self, index: usize, landed: &[(usize, Address)]) -> Result<()> {
+    fn send_table(&self, index: usize) -> Result<()> {
         let layer = &self.layers[index];
         let mut starts = vec![self.zeros; layer.home.shape.experts];
         layer
             .residents_among(layer.residents.wanted())
-            .chain(landed.iter().copied())
+            .chain(self.landed.iter().copied())
             .for_each(|(expert, start)| starts[expert] = start);
         let matrices = |&offset: &usize| starts.iter().map(move |start| start + offset as Address);
         let table: Vec<_> = layer.home.shape.offsets.iter().flat_map(matrices).collect();

@@ -5,9 +5,8 @@ use super::{Launch, Lowering, require};
 use crate::Result;
 use crate::backend::Offload;
 use crate::gpu::abi::{Ptr, Rows, device_structs, family};
-use crate::gpu::cache::cached_ops;
 use crate::gpu::driver::Driver;
-use crate::network::{Experts, Network};
+use crate::network::Experts;
 
 family!(CHUNK_HANDOFF = "chunk_handoff", [], { give_inputs(ChunkRowsArgs), take_results(ChunkRowsArgs) });
 
@@ -38,13 +37,12 @@ pub struct ChunkRows {
 }
 
 impl ChunkRows {
-    pub fn allocate(driver: &dyn Driver, network: &Network, offload: &Offload, chunk: usize) -> Result<ChunkRows> {
+    /// For a chunk with at most `assignments` in a layer.
+    pub fn allocate(driver: &dyn Driver, offload: &Offload, assignments: usize, row_bytes: usize) -> Result<ChunkRows> {
         if !shares_chunks(offload) {
             return Ok(ChunkRows::default());
         }
-        let most = |size: fn(&Experts) -> usize| cached_ops(network).map(|(_, op)| size(op)).max().unwrap_or(1);
-        let row_bytes = most(|op| op.router.columns.max(op.routed.down.rows)) * size_of::<f32>();
-        let capacity = (MOST_BYTES / row_bytes).min(chunk * most(|op| op.chosen));
+        let capacity = (MOST_BYTES / row_bytes).min(assignments);
         Ok(ChunkRows {
             capacity,
             places: Ptr::new(driver.allocate_pinned(capacity * size_of::<u32>())?),

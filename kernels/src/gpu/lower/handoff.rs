@@ -143,17 +143,18 @@ impl Mailbox {
         let most = |size: fn(&Experts) -> usize| cached_ops(network).map(|(_, op)| size(op)).max().unwrap_or(1);
         let choices = MAX_DECODE_ROWS * most(|op| op.chosen);
         let guesses = MAX_DECODE_ROWS * most(|op| LayerShape::of(op).guesses());
+        let row_bytes = most(|op| op.router.columns.max(op.routed.down.rows)) * size_of::<f32>();
         let mut mailbox = Mailbox {
             counts: Ptr::new(driver.allocate_pinned(most(|op| op.router.rows) * size_of::<u32>())?),
             choices: pair(driver, choices + guesses)?,
             offers: pair(driver, most(|op| op.router.rows))?,
             placements: Ptr::new(driver.allocate_pinned(choices * size_of::<Placement>())?),
             signals: Ptr::new(driver.allocate_pinned(2 * size_of::<Signals>())?),
-            chunk: ChunkRows::allocate(driver, network, offload, chunk)?,
+            chunk: ChunkRows::allocate(driver, offload, chunk * most(|op| op.chosen), row_bytes)?,
             ..Mailbox::default()
         };
         if involves_cpu(offload) {
-            let bytes = MAX_DECODE_ROWS * most(|op| op.router.columns.max(op.routed.down.rows)) * size_of::<f32>();
+            let bytes = MAX_DECODE_ROWS * row_bytes;
             mailbox.inputs = Ptr::new(driver.allocate_pinned(bytes)?);
             mailbox.results = Ptr::new(driver.allocate_pinned(bytes)?);
         }
