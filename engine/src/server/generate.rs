@@ -8,25 +8,15 @@ use axum::body::Bytes;
 use axum::response::sse::{self, KeepAlive, Sse};
 use axum::response::{IntoResponse, Response};
 use futures_util::{StreamExt, stream};
-use strata_kernels::backend::MAX_DECODE_ROWS;
 use tokio::sync::mpsc::UnboundedReceiver;
 
 use super::error::ApiError;
 use super::fields::{Fields, Result};
-use super::parameters::{self, Delivery, MOST_ALTERNATIVES};
+use super::parameters;
 use super::replies::Writer;
-use super::{Loaded, aside, messages};
-use crate::chat::ReplyParser;
-use crate::session::{Engine, Event, Generation, Job, Task};
-
-/// A checked request.
-pub struct Request {
-    pub prompt: Vec<u32>,
-    generation: Generation,
-    delivery: Delivery,
-    /// Only a chat has one.
-    parser: Option<ReplyParser>,
-}
+use super::request::{Request, read_chat, read_completion};
+use super::{Loaded, aside};
+use crate::session::{Engine, Event, Job, Task};
 
 pub async fn chat(Loaded(engine): Loaded, body: Bytes) -> Result<Response> {
     answer(engine, body, "messages", |fields, engine| Ok(read_chat(fields, engine)?.0)).await
@@ -34,32 +24,6 @@ pub async fn chat(Loaded(engine): Loaded, body: Bytes) -> Result<Response> {
 
 pub async fn completion(Loaded(engine): Loaded, body: Bytes) -> Result<Response> {
     answer(engine, body, "prompt", read_completion).await
-}
-
-/// The request, and its rendered prompt.
-pub fn read_chat(mut fields: Fields, engine: &Engine) -> Result<(Request, String)> {
-    let rendered = messages::prompt(&mut fields, &engine.chat)?;
-    let logprobs = match (fields.take("logprobs")?, fields.whole("top_logprobs", 0..=MOST_ALTERNATIVES)?) {
-        (Some(true), count) => Some(count.unwrap_or(0) as usize),
-        (_, None | Some(0)) => None,
-        (_, Some(_)) => return Err(fields.invalid("top_logprobs", "needs `logprobs` to be true")),
-    };
-    let (generation, delivery) = parameters::read(fields, engine)?;
-    let until_call = rendered.parser.takes_single_call().then(|| rendered.parser.clone());
-    let (rewritten_tail, answers_user) = (rendered.rewritten_tail, rendered.answers_user);
-    let generation =
-        Generation { logprobs, until_call, guide: rendered.guide, rewritten_tail, answers_user, ..generation };
-    let prompt = parameters::encode("messages", &rendered.text, true, engine)?;
-    Ok((Request { prompt, generation, delivery, parser: Some(rendered.parser) }, rendered.text))
-}
-
-fn read_completion(mut fields: Fields, engine: &Engine) -> Result<Request> {
-    let prompt = parameters::prompt(&mut fields, engine)?;
-    let logprobs = fields.whole("logprobs", 0..=MOST_ALTERNATIVES)?.map(|count| count as usize);
-    let (generation, delivery) = parameters::read(fields, engine)?;
-    // No template tells how much of a text prompt its client will rewrite.
-    let rewritten_tail = if engine.facts.recurrent && generation.reuse_cache { MAX_DECODE_ROWS } else { 0 };
-    Ok(Request { prompt, generation: Generation { logprobs, rewritten_tail, ..generation }, delivery, parser: None })
 }
 
 async fn answer(

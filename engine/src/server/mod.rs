@@ -8,6 +8,7 @@ mod messages;
 mod parameters;
 mod probes;
 mod replies;
+mod request;
 mod status;
 
 use std::sync::{Arc, OnceLock};

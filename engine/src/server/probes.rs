@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 
 use super::fields::{Fields, Result};
 use super::parameters::{self, asks_for_nothing};
+use super::request::{Request, read_chat};
 use super::{Loaded, aside, generate, replies};
 use crate::session::{Engine, Event, Job, Scoring, Task, log_softmax};
 use crate::settings::PromptGemm;
@@ -18,7 +19,7 @@ pub async fn tokenize(Loaded(engine): Loaded, body: Bytes) -> Result<Response> {
     aside(move || {
         let mut fields = Fields::parse(&body)?;
         if fields.has("messages") {
-            let (generate::Request { prompt: tokens, .. }, text) = generate::read_chat(fields, &engine)?;
+            let (Request { prompt: tokens, .. }, text) = read_chat(fields, &engine)?;
             return Ok(Json(json!({"tokens": tokens, "count": tokens.len(), "prompt": text})).into_response());
         }
         let (content, add_special) = (fields.require::<String>("content")?, fields.take("add_special")?);
@@ -86,6 +87,7 @@ fn logits_job(mut fields: Fields, engine: &Engine) -> Result<Job> {
         return Err(fields.invalid("positions", format_args!("may have at most {most} entries with this vocabulary")));
     }
     let decoded = fields.whole("decode", 0..=last as i64)?.unwrap_or(0) as usize;
+    let all_on_card = fields.take("all_on_card")?.unwrap_or(true);
     fields.finish(asks_for_nothing)?;
-    Ok(Job { prompt, task: Task::Logits(Scoring { positions, decoded }) })
+    Ok(Job { prompt, task: Task::Logits(Scoring { positions, decoded, all_on_card }) })
 }

@@ -43,6 +43,7 @@ pub async fn props(Loaded(engine): Loaded) -> Json<Value> {
             "vocabulary": facts.vocabulary,
             "trained_context": facts.trained_context,
         },
+        "features": ["all_on_card"],
         "settings": engine.resolved_settings(),
         "memory": {
             "weights_bytes": footprint.weights,

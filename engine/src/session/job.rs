@@ -30,6 +30,8 @@ pub struct Scoring {
     pub positions: Vec<usize>,
     /// How many of the prompt's last tokens take a decode step each. At least one token comes before them.
     pub decoded: usize,
+    /// See [`Generation::all_on_card`].
+    pub all_on_card: bool,
 }
 
 #[derive(Clone)]
@@ -44,6 +46,8 @@ pub struct Generation {
     /// Report each token's log-probability, with this many alternatives.
     pub logprobs: Option<usize>,
     pub reuse_cache: bool,
+    /// Behind an expert cache, the CPU takes no share of this job's experts, so timing cannot change its rounding.
+    pub all_on_card: bool,
     /// See [`crate::chat::Prompt::rewritten_tail`].
     pub rewritten_tail: usize,
     /// See [`crate::chat::Prompt::answers_user`].
@@ -60,6 +64,7 @@ impl Generation {
             guide: None,
             logprobs: None,
             reuse_cache: true,
+            all_on_card: false,
             rewritten_tail: 0,
             answers_user: false,
         }

@@ -13,10 +13,9 @@ use super::cache::{Cache, Resume};
 use super::drafts::Drafter;
 use super::job::{self, Ticket};
 use super::places::Places;
-use super::sampler::Sampler;
 use super::sequence::{Output, Reply, Sequence};
 use super::{Activity, Engine, Event, Finish, Generation, Job, Planner, Summary, Task};
-use crate::chat::{TextStream, Tokenizer};
+use crate::chat::Tokenizer;
 use crate::model::Model;
 use crate::settings::Settings;
 
@@ -226,16 +225,8 @@ impl Runner {
             (Some(_), false) => 0.2,
         };
         let drafter = || Drafter::new(row_cost, prompt_tokens + max_tokens, facts.has_draft_block);
-        Reply {
-            sampler: Sampler::new(generation.sampling, end_tokens.collect(), prompt_tokens),
-            drafter: (self.settings.spec > 1).then(drafter),
-            text: TextStream::new(generation.stops),
-            until_call: generation.until_call,
-            guide: generation.guide,
-            answers_user: generation.answers_user,
-            max_tokens,
-            logprobs: generation.logprobs,
-        }
+        let drafter = (self.settings.spec > 1).then(drafter);
+        Reply::new(Generation { max_tokens, ..generation }, prompt_tokens, end_tokens.collect(), drafter)
     }
 
     fn traffic_since(&self, before: Option<Traffic>) -> Option<Traffic> {

@@ -11,7 +11,7 @@ use tokio::sync::mpsc::UnboundedSender;
 use super::cache::Holding;
 use super::drafts::Drafter;
 use super::sampler::{self, Sampler};
-use super::{Event, Finish, Logprobs, Scoring, Summary, Token};
+use super::{Event, Finish, Generation, Logprobs, Scoring, Summary, Token};
 use crate::chat::{Guide, ReplyParser, TextStream, Tokenizer};
 
 pub(super) struct Sequence {
@@ -49,6 +49,23 @@ pub(super) struct Reply {
     pub answers_user: bool,
     pub max_tokens: usize,
     pub logprobs: Option<usize>,
+    pub all_on_card: bool,
+}
+
+impl Reply {
+    pub fn new(generation: Generation, prompt_tokens: usize, end_tokens: Vec<u32>, drafter: Option<Drafter>) -> Self {
+        Self {
+            sampler: Sampler::new(generation.sampling, end_tokens, prompt_tokens),
+            drafter,
+            text: TextStream::new(generation.stops),
+            until_call: generation.until_call,
+            guide: generation.guide,
+            answers_user: generation.answers_user,
+            max_tokens: generation.max_tokens,
+            logprobs: generation.logprobs,
+            all_on_card: generation.all_on_card,
+        }
+    }
 }
 
 impl Sequence {
@@ -73,6 +90,14 @@ impl Sequence {
     /// The tokens whose reading another prompt may take over.
     pub fn reusable(&self) -> &[u32] {
         if matches!(self.output, Output::Reply(_)) { &self.tokens[..self.read] } else { &[] }
+    }
+
+    /// See [`Generation::all_on_card`].
+    pub fn all_on_card(&self) -> bool {
+        match &self.output {
+            Output::Reply(reply) => reply.all_on_card,
+            Output::Logits(scoring) => scoring.all_on_card,
+        }
     }
 
     pub fn wants_logprobs(&self) -> bool {
