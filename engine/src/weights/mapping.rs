@@ -9,10 +9,12 @@ use anyhow::{Result, ensure};
 use memmap2::Mmap;
 use strata_kernels::network::Storage;
 
+use super::bus_error::Region;
+use super::watch::WatchedFile;
+
 pub struct Mapping {
     map: Mmap,
-    #[cfg_attr(not(target_os = "linux"), expect(dead_code))]
-    file: File,
+    pub(super) watched: Arc<WatchedFile>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -27,10 +29,13 @@ impl Mapping {
     pub fn open(path: &Path) -> Result<Arc<Mapping>> {
         ensure!(path.metadata()?.is_file(), "not a regular file");
         let file = File::open(path)?;
-        // SAFETY: the mapping is read-only, and Strata replaces model files by renaming, never in place. That no other
-        // program changes a model while it runs is a documented limit.
+        let status = file.metadata()?;
+        // SAFETY: the mapping is read-only, and Strata replaces model files by renaming, never in place. If another
+        // program writes to one, its pages stay readable, and `Watch` keeps what was computed from them from going out.
         let map = unsafe { Mmap::map(&file) }?;
-        Ok(Arc::new(Mapping { map, file }))
+        let region = Region::protect(&map);
+        let watched = WatchedFile::new(path, file, &status, region).inspect_err(|_| region.retire())?;
+        Ok(Arc::new(Mapping { map, watched: watched.into() }))
     }
 
     /// Where `part`, which this mapping holds, lies in the file.
@@ -63,14 +68,20 @@ impl Mapping {
         let range = self.range_of(part);
         // The system keeps pages that are mapped or not yet written.
         self.release(range.clone());
-        self.file.sync_data()?;
+        self.watched.file.sync_data()?;
         let length = std::num::NonZero::new(range.len() as u64);
-        Ok(rustix::fs::fadvise(&self.file, range.start as u64, length, rustix::fs::Advice::DontNeed)?)
+        Ok(rustix::fs::fadvise(&self.watched.file, range.start as u64, length, rustix::fs::Advice::DontNeed)?)
     }
 
     #[cfg(not(target_os = "linux"))]
     pub fn evict(&self, _part: &[u8]) -> Result<()> {
         anyhow::bail!("only Linux can drop part of a file from its cache")
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        self.watched.region.retire();
     }
 }
 

@@ -1,6 +1,7 @@
 //! A model's metadata and tensors, from wherever it is kept, always in GGUF's terms. Internal.
 
 mod architecture;
+mod bus_error;
 mod checkpoint;
 pub mod config;
 pub mod convert;
@@ -13,6 +14,7 @@ mod progress;
 mod source;
 pub mod synth;
 mod tensor;
+mod watch;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -28,6 +30,7 @@ use mapping::Mapping;
 pub use metadata::{Metadata, Value};
 pub use source::{open, open_original};
 pub use tensor::{Recipe, Tensor};
+pub use watch::Watch;
 
 /// True in a file whose weights are random.
 const SYNTHETIC_KEY: &str = "strata.synthetic";
@@ -112,6 +115,11 @@ impl Weights {
 
     pub fn files(&self) -> &[(PathBuf, Arc<Mapping>)] {
         &self.store.files
+    }
+
+    /// Tells whether these weights' files have changed since they were opened. It keeps no page of them in memory.
+    pub fn watch(&self) -> Watch {
+        Watch::new(self.files().iter().map(|(_, mapping)| mapping.watched.clone()))
     }
 
     /// The file that holds a tensor, for messages.
