@@ -3,6 +3,7 @@
 #[doc(hidden)]
 pub mod chat;
 mod commands;
+mod log;
 #[doc(hidden)]
 pub mod memory;
 #[doc(hidden)]

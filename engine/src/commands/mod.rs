@@ -15,6 +15,8 @@ use std::process::ExitCode;
 
 use clap::{Arg, CommandFactory, FromArgMatches, Parser, Subcommand};
 
+use crate::log;
+
 /// Runs mixture-of-experts language models on one GPU or on the CPU.
 #[derive(Parser)]
 #[command(name = "strata", bin_name = "strata", version = crate::VERSION, args_override_self = true)]
@@ -56,9 +58,7 @@ fn without_empty_variable(flag: Arg) -> Arg {
 pub fn main(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
     let command = Cli::command().mut_subcommands(|subcommand| subcommand.mut_args(without_empty_variable));
     let cli = Cli::from_arg_matches(&command.get_matches_from(arguments)).unwrap_or_else(|error| error.exit());
-    // Reporting that the log's reader has gone would panic.
-    let log = tracing_subscriber::fmt().log_internal_errors(false);
-    log.with_writer(std::io::stderr).with_ansi(false).with_target(false).without_time().init();
+    let _log = log::start();
     let outcome = match cli.command {
         Command::Serve(arguments) => serve::run(arguments),
         Command::Bench(arguments) => bench::run(arguments),
@@ -72,7 +72,7 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
     match outcome {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
-            eprintln!("error: {error:#}");
+            log::print(format_args!("error: {error:#}\n"));
             ExitCode::FAILURE
         }
     }
