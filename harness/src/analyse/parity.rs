@@ -58,6 +58,8 @@ pub struct ParityRow {
     pub arm: String,
     pub verdict: Likeness,
     pub reason: String,
+    /// See [`Probe::all_on_card`].
+    pub all_on_card: bool,
     /// Over the prompts that the arm reads by another route or in other chunks, if there are any; else over all.
     #[serde(flatten)]
     pub divergence: Divergence,
@@ -93,6 +95,8 @@ pub struct ParityResult {
     pub rows: Vec<ParityRow>,
     /// The baseline against itself in another boot.
     pub floor: Option<Divergence>,
+    /// Where only some arms were probed with the CPU's share, their floor. The other is then with all experts on the card.
+    pub floor_with_cpu_share: Option<Divergence>,
     pub baseline_needles: Vec<NeedleCount>,
     pub first_token_limit: Option<f64>,
     pub forced_limit: Option<f64>,
@@ -105,9 +109,14 @@ pub fn probes<'a>(run: &Run<'a>, arm: usize) -> Vec<&'a Probe> {
 
 pub fn judge(run: &Run) -> ParityResult {
     let Some(limits) = &run.plan.parity else { return ParityResult::default() };
+    let floor = |all_on_card| {
+        let probes: Vec<_> = probes(run, 0).into_iter().filter(|probe| probe.all_on_card == all_on_card).collect();
+        Some(Divergence::of(&probes)).filter(|floor| floor.prompts > 0)
+    };
     let mut result = ParityResult {
         rows: Vec::new(),
-        floor: Some(Divergence::of(&probes(run, 0))).filter(|floor| floor.prompts > 0),
+        floor: floor(true).or(floor(false)),
+        floor_with_cpu_share: floor(true).and(floor(false)),
         baseline_needles: needles(run, 0),
         first_token_limit: Some(limits.first_token_limit),
         forced_limit: Some(limits.forced_limit),
@@ -183,6 +192,7 @@ fn row(run: &Run, arm: usize, limits: &Parity, baseline: &ParityResult) -> Parit
         arm: run.name(arm).to_owned(),
         verdict: Likeness::NotMeasurable,
         reason: String::new(),
+        all_on_card: probes.iter().any(|probe| probe.all_on_card),
         divergence,
         same_path,
         mass_covered: mean(probes.iter().filter_map(|probe| match probe.coverage? {
@@ -246,7 +256,8 @@ fn verdict(
     if row.divergence.prompts == 0 && row.same_path.is_none() {
         return (Likeness::NotMeasurable, format!("no KL could be measured: {why_none}"));
     }
-    let floors = baseline.floor.as_ref().map_or([None; 3], Divergence::means);
+    let floor = baseline.floor_with_cpu_share.as_ref().filter(|_| !row.all_on_card).or(baseline.floor.as_ref());
+    let floors = floor.map_or([None; 3], Divergence::means);
     let kinds = [
         ("first-token", limits.first_token_limit),
         ("teacher-forced", limits.forced_limit),

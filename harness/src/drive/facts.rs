@@ -17,6 +17,8 @@ pub struct Profile {
     pub model_id: Option<String>,
     /// Our own engine, with `/logprobs` and an event for every token.
     pub native: bool,
+    /// A request can ask that the card run every expert, whatever the CPU's share.
+    pub takes_all_on_card: bool,
     /// The server rejects parameters that OpenAI's API lacks.
     pub strict: bool,
     /// See [`crate::record::Timings::rate_after_first`].
@@ -77,7 +79,8 @@ impl Profile {
             memory: flatten(&props["memory"]),
         };
         let native = props["service"] == "strata" && model["vocabulary"].is_u64();
-        Self { server, model_id, native, ..Self::default() }
+        let takes_all_on_card = props["features"].as_array().is_some_and(|all| all.contains(&"all_on_card".into()));
+        Self { server, model_id, native, takes_all_on_card, ..Self::default() }
     }
 
     /// Sends two small requests to learn the template and the tokenizer. Returns the second, which shows the pace.

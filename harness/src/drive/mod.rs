@@ -2,6 +2,7 @@
 
 mod cells;
 mod client;
+mod cpu_share;
 mod divergence;
 mod facts;
 mod fit;
@@ -18,6 +19,7 @@ use anyhow::Result;
 
 pub use cells::{Work, warm_ups, work_of};
 pub use client::{Client, Fault, FaultKind, Readiness};
+pub use cpu_share::all_on_card;
 pub use facts::Profile;
 pub use layout::{Layouts, Path, ask_layouts, ask_path, choose_control};
 pub use probe_prompts::{ProbePrompt, probe_prompts, text_windows};

@@ -10,7 +10,7 @@ use crate::plan::PROBE_REPLY_TOKENS;
 use crate::record::{Event, Needle, Request};
 
 impl Session<'_> {
-    pub async fn needle(&mut self, tokens: u32, depth_pct: u32) -> Result<()> {
+    pub async fn needle(&mut self, tokens: u32, depth_pct: u32, all_on_card: bool) -> Result<()> {
         let work = Work::new(tokens, PROBE_REPLY_TOKENS);
         self.observer.step(&format!("needle at {depth_pct}% of {}", Length(tokens)), work);
         let key = Key::new(self.prompts.seed, &format!("needle {tokens} {depth_pct}"));
@@ -23,7 +23,7 @@ impl Session<'_> {
             let message = Gauge { think: false, ..self.gauge() }.message(key.0, tokens, frame).await?;
             let mut body = self.profile.body(from_user(&message), PROBE_REPLY_TOKENS, false);
             body.as_object_mut().map(|body| body.remove("ignore_eos"));
-            self.client.chat(&body, work, &mut reply).await
+            self.client.chat(&self.profile.place_experts(body, all_on_card), work, &mut reply).await
         };
         let fault = asked.await.err();
         let answer = fault.is_none().then_some(&reply.content);

@@ -27,16 +27,28 @@ pub struct Continuation {
 impl Session<'_> {
     /// Little-endian f32 rows of log-probabilities after each of the last `rows` of `ids`, then after each token of
     /// `sequel`, which takes decode steps.
-    pub(super) async fn whole_rows(&self, ids: &[Value], rows: usize, sequel: &[Value]) -> Result<Vec<u8>, Fault> {
+    pub(super) async fn whole_rows(
+        &self,
+        ids: &[Value],
+        rows: usize,
+        sequel: &[Value],
+        all_on_card: bool,
+    ) -> Result<Vec<u8>, Fault> {
         let positions: Vec<usize> = (ids.len() - rows..ids.len() + sequel.len()).collect();
         let work = Work::new(ids.len() as u32, positions.len() as u32);
         let decode = (!sequel.is_empty()).then_some(sequel.len());
         let body = json!({"prompt": ([ids, sequel].concat()), "positions": positions, "decode": decode});
+        let body = self.profile.place_experts(body, all_on_card);
         self.client.post_for_bytes("/logprobs", &body, work, MAX_ROWS_BYTES).await
     }
 
     /// Continues text or ids from a cold cache. A server without `/v1/completions` gets the text as a chat.
-    pub(super) async fn continuation(&self, prompt: &Value, work: Work) -> Result<Continuation, Fault> {
+    pub(super) async fn continuation(
+        &self,
+        prompt: &Value,
+        work: Work,
+        all_on_card: bool,
+    ) -> Result<Continuation, Fault> {
         let model = self.profile.model_id.as_deref().unwrap_or("default");
         let mut body = json!({"model": model, "prompt": prompt, "logprobs": TOP_TOKENS});
         let finish = |body: &mut Value| {
@@ -44,6 +56,7 @@ impl Session<'_> {
             if !self.profile.strict {
                 body["cache_prompt"] = false.into();
             }
+            *body = self.profile.place_experts(body.take(), all_on_card);
         };
         finish(&mut body);
         let reply = match (self.client.post("/v1/completions", &body, work).await, prompt.as_str()) {

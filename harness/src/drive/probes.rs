@@ -53,6 +53,8 @@ fn floats(row: &[u8]) -> Vec<f32> {
 pub struct Reference {
     pub folder: PathBuf,
     pub boot: usize,
+    /// See [`Probe::all_on_card`]. The baseline has a set of answers for each way in which an arm is probed.
+    pub all_on_card: bool,
 }
 
 /// What a boot does with its answers.
@@ -64,7 +66,8 @@ pub enum Answers {
 
 impl Reference {
     fn file(&self, prompt: &ProbePrompt, extension: &str) -> PathBuf {
-        self.folder.join(format!("probe-{}-{}.{extension}", self.boot, prompt.number))
+        let way = if self.all_on_card { "-on-card" } else { "" };
+        self.folder.join(format!("probe-{}-{}{way}.{extension}", self.boot, prompt.number))
     }
 
     fn store(&self, prompt: &ProbePrompt, answer: &Answer) -> Result<()> {
@@ -88,7 +91,9 @@ impl Session<'_> {
         self.observer.step(&format!("parity probe of {} tokens", prompt.tokens), prompt.work(whole));
         let path = ask_path(self.client, prompt.tokens).await;
         let mut answer = Answer { prompt_hash: short_hash(&prompt.text), path, ..Answer::default() };
-        let fault = self.fill(&mut answer, prompt, whole).await.err();
+        let (Answers::Store(Reference { all_on_card, .. }) | Answers::Compare(Reference { all_on_card, .. })) =
+            *answers;
+        let fault = self.fill(&mut answer, prompt, whole, all_on_card).await.err();
         answer.failure = fault.as_ref().map(|fault| fault.message.clone());
         // Another server may simply have no logprobs to give.
         let is_failure = |fault: &&Fault| whole || !matches!(fault.kind, FaultKind::NoRoute | FaultKind::Rejected);
@@ -104,6 +109,7 @@ impl Session<'_> {
                 let probe = compare(prompt, reference.load(prompt).as_ref(), &answer);
                 self.observer.event(Event::Probe(Probe {
                     reference_boot: reference.boot,
+                    all_on_card,
                     failed: failure.is_some(),
                     ..probe
                 }))?;
@@ -112,19 +118,26 @@ impl Session<'_> {
         self.observer.outcome(fault.as_ref())
     }
 
-    async fn fill(&self, answer: &mut Answer, prompt: &ProbePrompt, whole: bool) -> Result<(), Fault> {
+    async fn fill(
+        &self,
+        answer: &mut Answer,
+        prompt: &ProbePrompt,
+        whole: bool,
+        all_on_card: bool,
+    ) -> Result<(), Fault> {
         let work = prompt.work(whole);
         let Some(ids) = prompt.ids.as_ref().filter(|_| whole) else {
-            answer.continuation = Some(self.continuation(&prompt.text.as_str().into(), work).await?);
+            answer.continuation = Some(self.continuation(&prompt.text.as_str().into(), work, all_on_card).await?);
             return Ok(());
         };
-        (answer.rows, answer.decoded) = match self.whole_rows(ids, prompt.forced + 1, &prompt.sequel).await {
+        let rows = |sequel| self.whole_rows(ids, prompt.forced + 1, sequel, all_on_card);
+        (answer.rows, answer.decoded) = match rows(&prompt.sequel).await {
             // An older build has no decode steps to offer, and is compared on its prompts.
-            Err(fault) if fault.kind == FaultKind::Rejected => (self.whole_rows(ids, prompt.forced + 1, &[]).await?, 0),
+            Err(fault) if fault.kind == FaultKind::Rejected => (rows(&[]).await?, 0),
             rows => (rows?, prompt.sequel.len()),
         };
         if prompt.number < GREEDY_PROMPTS {
-            answer.continuation = Some(self.continuation(&ids.clone().into(), work).await?);
+            answer.continuation = Some(self.continuation(&ids.clone().into(), work, all_on_card).await?);
         }
         Ok(())
     }

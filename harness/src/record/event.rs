@@ -130,6 +130,23 @@ pub struct Server {
     pub memory: BTreeMap<String, Value>,
 }
 
+impl Server {
+    /// The settings for the CPU's share of absent experts, in decode and in prompts: `auto` or a fraction.
+    pub fn cpu_shares(&self) -> [Option<&Value>; 2] {
+        ["cpu_share", "prompt_cpu_share"].map(|name| self.settings.get(name))
+    }
+
+    pub fn has_expert_cache(&self) -> bool {
+        self.memory.keys().any(|name| name.starts_with("expert_cache."))
+    }
+
+    /// Whether the CPU may multiply some of a card's experts.
+    pub fn uses_cpu_share(&self) -> bool {
+        let fraction = |share: &Value| share.as_f64().or_else(|| share.as_str()?.parse().ok());
+        self.has_expert_cache() && self.cpu_shares().into_iter().flatten().any(|share| fraction(share) != Some(0.0))
+    }
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Model {

@@ -8,6 +8,8 @@ use serde::{Deserialize, Serialize};
 #[serde(default)]
 pub struct Probe {
     pub reference_boot: usize,
+    /// Both boots ran every expert on the card. Otherwise a server with an expert cache used its CPU's share.
+    pub all_on_card: bool,
     /// Names the prompt; the same in every arm.
     pub prompt: u32,
     pub prompt_tokens: Option<u32>,

@@ -189,6 +189,7 @@ fn parity(page: &mut Page, run: &Run) {
         parity.first_token_limit,
         parity.forced_limit,
     ));
+    super::readme::parity::cpu_share(run).iter().for_each(|sentence| page.text(sentence));
     if parity.decode_tokens > 0 {
         page.text(&format!(
             "Where both servers offer it, up to {} tokens that follow each prompt are forced through decode steps. Their \

@@ -31,7 +31,8 @@ pub struct Pending {
     /// Keys the prompts.
     pub round: u32,
     pub warm_ups: Vec<Cell>,
-    pub answers: Option<Answers>,
+    /// The probes run once for each.
+    pub answers: Vec<Answers>,
     pub needles: bool,
     /// A guess; `None` where nothing shows the pace.
     pub seconds: Option<f64>,
@@ -147,6 +148,15 @@ impl Agenda {
         }
     }
 
+    /// The values of `all_on_card` with which an arm is probed. The baseline takes each that another arm does.
+    pub fn all_on_card(&self, arm: usize) -> BTreeSet<bool> {
+        let profiles: Vec<_> = self.arms.iter().map(|arm| Some(&arm.as_ref()?.profile)).collect();
+        let ways = drive::all_on_card(&profiles);
+        let others = (1..ways.len()).filter(|&other| arm == 0 && profiles[other].is_some());
+        let others: BTreeSet<bool> = others.map(|other| ways[other]).collect();
+        if others.is_empty() { [ways[arm]].into() } else { others }
+    }
+
     /// The boots that have not ended, supposing that each will complete.
     ///
     /// Probes run once for each arm, and once more for the baseline, whose first answers are the reference. A boot
@@ -165,11 +175,15 @@ impl Agenda {
         for (number, slot) in plan.schedule.iter().enumerate() {
             let attempt: Option<&Boot> = boots.iter().find(|boot| boot.number == number);
             let (Some(primed), None) = (&self.arms[slot.arm], attempt.and_then(Boot::outcome)) else { continue };
-            let stored = |boot| Reference { folder: private.path().into(), boot };
+            let stored = |boot| {
+                let ways = self.all_on_card(slot.arm).into_iter();
+                ways.map(move |all_on_card| Reference { folder: private.path().into(), boot, all_on_card })
+            };
             let answers = match reference {
-                _ if self.probes.is_empty() => None,
-                Some(boot) => probed.insert(slot.arm).then(|| Answers::Compare(stored(boot))),
-                None => (slot.arm == 0).then(|| Answers::Store(stored(*reference.insert(number)))),
+                _ if self.probes.is_empty() => Vec::new(),
+                Some(boot) if probed.insert(slot.arm) => stored(boot).map(Answers::Compare).collect(),
+                None if slot.arm == 0 => stored(*reference.insert(number)).map(Answers::Store).collect(),
+                _ => Vec::new(),
             };
             // A lone arm has no other to share prompts with, and its server may remember the interrupted ones.
             let earlier = attempt.filter(|_| plan.arms.len() == 1).map_or(0, |boot| boot.voided as u32 + 1);
@@ -192,8 +206,7 @@ impl Agenda {
 
     fn work<'a>(&'a self, boot: &'a Pending, runs: u32) -> impl Iterator<Item = drive::Work> {
         let cells = boot.warm_ups.iter().chain((0..runs).flat_map(|_| &self.cells)).flat_map(drive::work_of);
-        let probes =
-            self.probes.iter().filter(|_| boot.answers.is_some()).map(|probe| probe.work(self.whole_vocabulary));
+        let probes = boot.answers.iter().flat_map(|_| &self.probes).map(|probe| probe.work(self.whole_vocabulary));
         let needles = self.needles.iter().filter(|_| boot.needles);
         cells.chain(probes).chain(needles.map(|&(tokens, _)| drive::Work::new(tokens, PROBE_REPLY_TOKENS)))
     }

@@ -91,13 +91,13 @@ async fn measure(watcher: &mut Watcher<'_>, agenda: &Agenda, client: &Client, lo
             session.run(cell, Phase::Measured, repeat).await?;
         }
     }
-    if let Some(answers) = &boot.answers {
+    for answers in &boot.answers {
         for prompt in &agenda.probes {
             session.probe(prompt, agenda.whole_vocabulary, answers).await?;
         }
     }
     for &(tokens, depth) in agenda.needles.iter().filter(|_| boot.needles) {
-        session.needle(tokens, depth).await?;
+        session.needle(tokens, depth, agenda.all_on_card(boot.arm).contains(&true)).await?;
     }
     Ok(())
 }

@@ -7,6 +7,7 @@ mod bench;
 mod committed;
 mod engine;
 mod experiments;
+mod expert_cache;
 mod faults;
 mod http;
 mod kernel;

@@ -29,7 +29,7 @@ pub struct Script {
     layout_gain_pct: f64,
     /// Each start is this much slower than the one before, of any arm.
     drift_pct: f64,
-    /// Routes and parts of replies that it lacks: `tokenize`, `timings`, `usage`, `extensions`.
+    /// Routes and parts of replies that it lacks: `tokenize`, `timings`, `usage`, `extensions`, `all_on_card`.
     lacks: Vec<String>,
     key: Option<String>,
     context: Option<usize>,
@@ -42,6 +42,8 @@ pub struct Script {
     chunk: Option<usize>,
     equal_chunks: bool,
     settings: Value,
+    /// It has an expert cache, and odds that change from start to start unless a request has `all_on_card`.
+    expert_cache: bool,
     /// `real`, `tilted`, `placeholder`, `refused`, `long ones fail`, `long ones are NaN`, or `patchy`, which leaves
     /// them out of some replies.
     logprobs: String,
@@ -123,6 +125,10 @@ impl Script {
         !self.lacks.iter().any(|lack| lack == part)
     }
 
+    fn takes_all_on_card(&self) -> bool {
+        self.expert_cache && self.has("all_on_card")
+    }
+
     fn fault(&self) -> &str {
         if self.faulty_start.is_none_or(|start| start == self.start) { &self.fault } else { "" }
     }
@@ -140,7 +146,14 @@ impl Script {
             _ if self.key.is_some() && exchange.key != self.key => return exchange.json(401, refusal("who?")),
             _ if !self.has("extensions") && body["ignore_eos"] == true => return exchange.json(400, refusal("what?")),
             "/v1/models" => json!({"data": [{"id": "scripted", "max_model_len": self.context}]}),
-            "/props" if self.settings.is_object() => json!({"settings": self.settings}),
+            _ if !self.takes_all_on_card() && body["all_on_card"].is_boolean() => {
+                return exchange.json(500, refusal("what is all_on_card?"));
+            }
+            "/props" if self.settings.is_object() => json!({
+                "settings": self.settings,
+                "features": self.takes_all_on_card().then_some(["all_on_card"]),
+                "memory": {"expert_cache": self.expert_cache.then(|| json!({"vram_bytes": 1}))},
+            }),
             "/tokenize" if self.has("tokenize") => json!({"tokens": vec![1; tokens]}),
             "/plan" if self.chunk.is_some() => {
                 json!({"chunks": self.chunks(body["tokens"].as_u64().unwrap() as usize, self.equal_chunks)})
@@ -149,7 +162,7 @@ impl Script {
             "/v1/completions" if self.logprobs == "long ones fail" && is_long(body["prompt"].as_str().unwrap()) => {
                 return exchange.json(500, refusal("out of device memory"));
             }
-            "/v1/completions" => self.completion(body["prompt"].as_str().unwrap()),
+            "/v1/completions" => self.completion(body["prompt"].as_str().unwrap(), body["all_on_card"] == true),
             "/v1/chat/completions" => return self.chat(exchange, &text, tokens),
             _ => return exchange.json(404, refusal("no such route")),
         };
@@ -250,10 +263,11 @@ impl Script {
         Ok(())
     }
 
-    fn completion(&self, prompt: &str) -> Value {
+    fn completion(&self, prompt: &str, all_on_card: bool) -> Value {
         let odds = |yes: f64, no: f64| json!({"tokens": ["yes"], "top_logprobs": [{"yes": yes.ln(), "no": no.ln()}]});
         let mut choice = json!({"text": "yes"});
         match self.logprobs.as_str() {
+            _ if self.expert_cache && !all_on_card => choice["logprobs"] = odds(0.9 - 0.08 * self.start as f64, 0.05),
             "tilted" => choice["logprobs"] = odds(0.25, 0.5),
             "placeholder" => {
                 choice["logprobs"] = json!({"content": [{"token": "yes", "logprob": 0.0, "top_logprobs": []}]})

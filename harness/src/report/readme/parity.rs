@@ -2,7 +2,9 @@
 
 use crate::analyse::Analysis;
 use crate::analyse::parity::{Divergence, Likeness, NeedleCount, ParityRow, probes};
+use crate::analyse::run::Run;
 use crate::analyse::summary::distinct;
+use crate::record::{Boot, Server};
 use crate::report::page::{Page, Table};
 use crate::report::text::{self, count, maybe};
 
@@ -63,6 +65,9 @@ pub fn table(analysis: &Analysis) -> Table {
     table.row(
         [format!("floor ({})", analysis.run.name(0))].into_iter().chain(floor).chain([found(&parity.baseline_needles)]),
     );
+    if let Some(floor) = &parity.floor_with_cpu_share {
+        table.row(["floor with the CPU's share".into()].into_iter().chain(means(floor)));
+    }
     table.row([
         "limit".into(),
         maybe(parity.first_token_limit, |kl| kl.to_string()),
@@ -77,7 +82,29 @@ pub fn explanations(analysis: &Analysis) -> Vec<String> {
     let is_plain =
         |row: &ParityRow| row.verdict == Likeness::Close && row.mass_covered.is_none() && !row.reads_prompts_alike();
     let rows = analysis.parity.rows.iter().filter(|row| !is_plain(row));
-    rows.map(|row| format!("Parity of {} ({}): {}.", row.arm, row.verdict.name(), row.reason)).collect()
+    let reasons = rows.map(|row| format!("Parity of {} ({}): {}.", row.arm, row.verdict.name(), row.reason));
+    reasons.chain(cpu_share(&analysis.run)).collect()
+}
+
+/// The arms behind an expert cache, or compared with one that is, whose probes had this value of `all_on_card`.
+pub fn probed_behind_cache<'a>(run: &Run<'a>, all_on_card: bool) -> Vec<&'a str> {
+    let has_cache = |arm| run.boots_of(arm).filter_map(Boot::server).any(Server::has_expert_cache);
+    let arms = run.arms().filter(|&arm| has_cache(arm) || has_cache(0));
+    let arms = arms.filter(|&arm| probes(run, arm).iter().any(|probe| probe.all_on_card == all_on_card));
+    arms.map(|arm| run.name(arm)).collect()
+}
+
+/// Where the probes ran the experts, if an expert cache was in use.
+pub fn cpu_share(run: &Run) -> Vec<String> {
+    let ways = [
+        (true, "ran every expert on the card, whatever the CPU's share, so that they do not depend on timing"),
+        (false, "ran with each server's own CPU share of the experts, whose rounding may depend on timing"),
+    ];
+    let sentence = |(all_on_card, way)| {
+        let arms = probed_behind_cache(run, all_on_card);
+        (!arms.is_empty()).then(|| format!("An expert cache was in use. The probes of {} {way}.", text::list(arms)))
+    };
+    ways.into_iter().filter_map(sentence).collect()
 }
 
 fn details(analysis: &Analysis) -> Table {

@@ -3,7 +3,7 @@
 use crate::analyse::Analysis;
 use crate::analyse::parity::Likeness;
 use crate::analyse::run::Run;
-use crate::record::{Boot, CellKind, Event, Job};
+use crate::record::{Boot, CellKind, Event, Job, Server};
 use crate::report::{about, text};
 
 pub fn list(analysis: &Analysis) -> Vec<String> {
@@ -79,5 +79,10 @@ fn answers(analysis: &Analysis, gaps: &mut Vec<String>) {
     gaps.extend(unmeasured.map(|row| format!("Whether {} gives the baseline's answers: {}.", row.arm, row.reason)));
     let undecoded = parity.rows.iter().filter(|row| row.verdict != Likeness::NotMeasurable && !row.has_decode_kl());
     gaps.extend(undecoded.map(|row| format!("The odds in {}'s decode steps: each KL is from prompts.", row.arm)));
+    let uses_share = run.boots.iter().filter_map(Boot::server).any(Server::uses_cpu_share);
+    let on_card = Some(super::parity::probed_behind_cache(run, true)).filter(|arms| uses_share && !arms.is_empty());
+    gaps.extend(on_card.map(|arms| {
+        format!("How the CPU rounds its share of the experts: the probes of {} ran all on the card.", text::list(arms))
+    }));
     gaps.push("The quality of the answers on real tasks.".into());
 }
