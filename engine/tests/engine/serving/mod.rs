@@ -3,9 +3,10 @@
 mod bad_input;
 mod expert_cache;
 mod lifecycle;
+mod not_finite;
 mod real_model;
 mod reasoning;
-mod rig;
+pub mod rig;
 mod routes;
 mod schemas;
 mod soak;

@@ -1,0 +1,1 @@
+//! Logits that are not finite are an error.
