@@ -1,11 +1,23 @@
 //! Parses the text after a call's opening marker, in any of the forms, and types its arguments by the tool's schema.
 
+use std::collections::HashMap;
+
+use serde_json::value::RawValue;
 use serde_json::{Map, Value};
 
-use super::conversation::{Call, Tool};
-use super::markup::{CALL_CLOSE, PYTHON_WORDS};
+use super::conversation::Tool;
+use super::markers::CALL_CLOSE;
+use super::markup::PYTHON_WORDS;
 use super::schema::{is_among, target, type_of};
 use super::unquoted::{self, Unquoted};
+
+/// A call that a reply makes.
+#[derive(Clone, Debug, PartialEq)]
+pub struct ParsedCall {
+    pub name: String,
+    /// A JSON object. A strict tool's numbers keep the digits that its grammar checked, however many they are.
+    pub arguments: String,
+}
 
 /// Why text is not a call. More text can only change `Incomplete`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -22,70 +34,87 @@ const PARAMETER_CLOSE: &str = "</parameter>";
 const FUNCTION_CLOSE: &str = "</function>";
 
 /// The calls at the start of `text`, and the text after them.
-pub fn parse<'a>(text: &'a str, tools: &[Tool]) -> Result<(Vec<Call>, &'a str), Miss> {
+pub fn parse<'a>(text: &'a str, tools: &[Tool]) -> Result<(Vec<ParsedCall>, &'a str), Miss> {
     let text = text.trim_start();
-    let is_json = text.starts_with(['{', '[']);
-    let (mut calls, rest) = if is_json { json_calls(text, tools)? } else { xml_call(text)? };
-    for call in &mut calls {
-        let tool = tools.iter().find(|tool| tool.name == call.name).ok_or(Miss::Invalid)?;
-        if let Some(root) = tool.strict_parameters() {
-            // A grammar has held the call to this schema.
-            for (key, value) in call.arguments.iter_mut().filter(|_| !is_json) {
-                let unquoted = Unquoted::of(&unquoted::top(&root)["properties"][key], &root);
-                *value = value.as_str().and_then(|text| unquoted.read(text)).ok_or(Miss::Invalid)?;
-            }
-            continue;
-        }
-        let parameters = &tool.definition["function"]["parameters"];
-        if !is_json && lacks_a_closing_tag(&call.arguments, &parameters["properties"]) {
-            return Err(Miss::Invalid);
-        }
-        for (key, value) in &mut call.arguments {
-            let allowed = allowed_types(&parameters["properties"][key], parameters, 0);
-            if !is_json {
-                read_unquoted(value, &allowed);
-            }
-            retype(value, &allowed);
-        }
+    if text.starts_with(['{', '[']) {
+        return json_calls(text, tools);
     }
-    Ok((calls, rest))
+    let (name, texts, rest) = xml_elements(text)?;
+    Ok((vec![xml_call(name, texts, tools).ok_or(Miss::Invalid)?], rest))
 }
 
-fn json_calls<'a>(text: &'a str, tools: &[Tool]) -> Result<(Vec<Call>, &'a str), Miss> {
-    let mut values = serde_json::Deserializer::from_str(text).into_iter();
-    let objects = match values.next().ok_or(Miss::Incomplete)? {
-        Ok(Value::Array(objects)) => objects,
-        Ok(object) => vec![object],
+fn json_calls<'a>(text: &'a str, tools: &[Tool]) -> Result<(Vec<ParsedCall>, &'a str), Miss> {
+    // serde_json would call a number that is cut after one of these signs wrong, and not unfinished.
+    let mut values = serde_json::Deserializer::from_str(text.trim_end_matches(['-', '+', '.', 'e', 'E'])).into_iter();
+    let value: &RawValue = match values.next().ok_or(Miss::Incomplete)? {
+        Ok(value) => value,
         Err(error) if error.is_eof() => return Err(Miss::Incomplete),
         Err(_) => return Err(Miss::Invalid),
     };
-    let call = |object: &Value| {
-        let arguments = match object.get("arguments").or(object.get("parameters")) {
-            // Any other key is an argument that stands in the wrong place.
-            None if object.as_object()?.keys().any(|key| !["name", "type", "id"].contains(&key.as_str())) => {
-                return None;
-            }
-            None | Some(Value::Null) => Map::new(),
-            Some(Value::String(quoted)) => serde_json::from_str(quoted).ok()?,
-            Some(arguments) => arguments.as_object()?.clone(),
-        };
-        let name = match (object.get("name"), tools) {
-            // Granite at times leaves out the name of the only tool.
-            (None, [only]) if object.get("arguments").is_some() => &only.name,
-            (name, _) => name?.as_str()?,
-        };
-        Some(Call { name: name.into(), arguments })
-    };
-    let calls = objects.iter().map(call).collect::<Option<Vec<_>>>().filter(|calls| !calls.is_empty());
-    Ok((calls.ok_or(Miss::Invalid)?, &text[values.byte_offset()..]))
+    let objects: Vec<&RawValue> = serde_json::from_str(value.get()).unwrap_or(vec![value]);
+    let calls = objects.into_iter().map(|object| json_call(object, tools)).collect::<Option<Vec<_>>>();
+    Ok((calls.filter(|calls| !calls.is_empty()).ok_or(Miss::Invalid)?, &text[values.byte_offset()..]))
 }
 
-fn xml_call(text: &str) -> Result<(Vec<Call>, &str), Miss> {
+fn json_call(object: &RawValue, tools: &[Tool]) -> Option<ParsedCall> {
+    let members: HashMap<String, &RawValue> = serde_json::from_str(object.get()).ok()?;
+    let tool = match (members.get("name"), tools) {
+        // Granite at times leaves out the name of the only tool.
+        (None, [only]) if members.contains_key("arguments") => only,
+        (name, _) => {
+            let name: String = serde_json::from_str(name?.get()).ok()?;
+            tools.iter().find(|tool| tool.name == name)?
+        }
+    };
+    let arguments = match members.get("arguments").or(members.get("parameters")) {
+        // A grammar has held them to the tool's schema.
+        Some(text) if tool.is_strict() => {
+            return Some(ParsedCall { name: tool.name.clone(), arguments: text.get().into() });
+        }
+        Some(text) => match serde_json::from_str(text.get()).ok()? {
+            Value::Null => Map::new(),
+            Value::String(quoted) => serde_json::from_str(&quoted).ok()?,
+            Value::Object(arguments) => arguments,
+            _ => return None,
+        },
+        // Any other key is an argument that stands in the wrong place.
+        None if members.keys().any(|key| !["name", "type", "id"].contains(&key.as_str())) => return None,
+        None => Map::new(),
+    };
+    Some(typed(tool, arguments, retype))
+}
+
+fn xml_call(name: &str, texts: Map<String, Value>, tools: &[Tool]) -> Option<ParsedCall> {
+    let tool = tools.iter().find(|tool| tool.name == name)?;
+    if let Some(root) = tool.strict_parameters() {
+        // A grammar has held the call to this schema.
+        let member = |(key, text): (&String, &Value)| {
+            let value = Unquoted::of(&unquoted::top(&root)["properties"][key], &root).read(text.as_str()?)?;
+            Some(format!("{}:{value}", Value::from(key.as_str())))
+        };
+        let members = texts.iter().map(member).collect::<Option<Vec<_>>>()?;
+        return Some(ParsedCall { name: name.into(), arguments: format!("{{{}}}", members.join(",")) });
+    }
+    let is_whole = !lacks_a_closing_tag(&texts, &tool.definition["function"]["parameters"]["properties"]);
+    is_whole.then(|| typed(tool, texts, read_unquoted))
+}
+
+/// The call of a tool that is not strict. `convert` gets each argument, and the types that its schema allows.
+fn typed(tool: &Tool, mut arguments: Map<String, Value>, convert: fn(&mut Value, &[&str])) -> ParsedCall {
+    let parameters = &tool.definition["function"]["parameters"];
+    for (key, value) in &mut arguments {
+        convert(value, &allowed_types(&parameters["properties"][key], parameters, 0));
+    }
+    ParsedCall { name: tool.name.clone(), arguments: Value::from(arguments).to_string() }
+}
+
+/// The function's name, each parameter's text, and what follows the call.
+fn xml_elements(text: &str) -> Result<(&str, Map<String, Value>, &str), Miss> {
     let (name, mut rest) = after(text, "<function=")?.split_once('>').ok_or(Miss::Incomplete)?;
     let mut arguments = Map::new();
     loop {
         match after(rest, FUNCTION_CLOSE) {
-            Ok(rest) => return Ok((vec![Call { name: name.trim().into(), arguments }], rest)),
+            Ok(rest) => return Ok((name.trim(), arguments, rest)),
             Err(Miss::Incomplete) => return Err(Miss::Incomplete),
             Err(Miss::Invalid) => {}
         }
@@ -139,6 +168,7 @@ fn read_unquoted(value: &mut Value, allowed: &[&str]) {
         _ if allowed.contains(&"null") => retype(value, &["null"]),
         _ => {}
     }
+    retype(value, allowed);
 }
 
 /// Changes a value to an allowed type where its text permits, and otherwise leaves it as the model wrote it.

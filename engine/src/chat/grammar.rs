@@ -1,6 +1,6 @@
 //! Writes the grammar of a reply whose calls or content must fit a schema, in llguidance's dialect of Lark.
 //!
-//! It accepts only text that [`ReplyParser`](super::ReplyParser) reads in the same way.
+//! It accepts only tokens that [`ReplyParser`](super::ReplyParser) reads in the same way.
 
 mod xml;
 
@@ -8,7 +8,8 @@ use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 
 use super::conversation::Tool;
-use super::markup::{CALL_CLOSE, CALL_OPENERS, CallForm, THINK_CLOSE, THINK_OPEN};
+use super::markers::{Marker, Markers};
+use super::markup::CallForm;
 use super::reply::Place;
 use super::schema::{most_optional_properties, normalised};
 
@@ -42,16 +43,27 @@ pub struct Grammar<'a> {
 }
 
 impl Grammar<'_> {
-    pub fn lark(&self) -> Result<String> {
+    pub fn lark(&self, markers: &Markers) -> Result<String> {
         let mut rules = Rules::default();
         rules.add(format!("SPACE: /{SPACE}/\nTEXT: /(?s:.*)/"))?;
         rules.add(r"INTEGER: /-?(0|[1-9][0-9]*)/".into())?;
         rules.add(r"NUMBER: INTEGER /(\.[0-9]+)?([eE][+-]?[0-9]+)?/".into())?;
-        rules.add(format!("OPENER: {}\nlead[lazy]: TEXT OPENER", CALL_OPENERS.map(literal).join(" | ")))?;
+        let is_text = |marker: &Marker| match markers.call_openers.contains(marker) {
+            true => self.tools.is_empty(),
+            false => *marker != markers.think_close || self.format.is_none(),
+        };
+        // TEXT holds no marker token, so free text is `skipped TEXT?`.
+        let idle = Vec::from_iter(markers.all().filter(|marker| marker.token.is_some()).filter(is_text));
+        rules.add(if idle.is_empty() {
+            r#"skipped: """#.into()
+        } else {
+            format!("skipped: (TEXT? {})*", any_of(&idle))
+        })?;
+        rules.add(text_until("lead", &markers.call_openers))?;
         match self.format {
             // Reasoning may end with a call, so a call is held to its schema there too.
-            None => rules.add("start: (lead calls)* TEXT?".into())?,
-            Some(schema) => self.add_formatted(schema, &mut rules)?,
+            None => rules.add("start: (lead calls)* skipped TEXT?".into())?,
+            Some(schema) => self.add_formatted(schema, markers, &mut rules)?,
         }
         if !self.tools.is_empty() {
             self.add_calls(&mut rules)?;
@@ -59,22 +71,24 @@ impl Grammar<'_> {
         Ok(rules.0)
     }
 
-    fn add_formatted(&self, schema: &Value, rules: &mut Rules) -> Result<()> {
+    fn add_formatted(&self, schema: &Value, markers: &Markers, rules: &mut Rules) -> Result<()> {
         let start = match self.place {
             Place::BeforeReasoning => "reasoned".into(),
-            Place::Start => format!("SPACE? {} reasoned | answer", literal(THINK_OPEN)),
+            Place::Start => format!("SPACE? {} reasoned | answer", any_of(&[markers.think_open])),
             _ => "answer".into(),
         };
-        rules.add(format!("start: {start}\nthought[lazy]: TEXT {}", literal(THINK_CLOSE)))?;
+        rules.add(format!("start: {start}\n{}", text_until("thought", &[markers.think_close])))?;
         check_size(schema)?;
         rules.add(format!("content: {}", json_rule(normalised(schema))))?;
         if self.tools.is_empty() {
             return rules.add("reasoned: thought answer\nanswer: SPACE? content".into());
         }
-        let close = literal(CALL_CLOSE);
-        rules.add(format!("ENDING: SPACE? {close} SPACE? | SPACE"))?;
-        rules.add("reasoned: (lead calls)* thought answer | (lead calls)+ ENDING?".into())?;
-        rules.add(format!("answer: SPACE? (content | (OPENER calls SPACE? ({close} SPACE?)?)+)"))
+        let (open, close) = (any_of(&markers.call_openers), any_of(&[markers.call_close]));
+        // The lexer does not go back, so it could not leave free text for a rule after part of a spelled marker.
+        let ending = if markers.call_close.token.is_some() { "ending" } else { "ENDING" };
+        rules.add(format!("{ending}: SPACE? {close} SPACE? | SPACE"))?;
+        rules.add(format!("reasoned: (lead calls)* thought answer | (lead calls)+ {ending}?"))?;
+        rules.add(format!("answer: SPACE? (content | ({open} calls SPACE? ({close} SPACE?)?)+)"))
     }
 
     fn add_calls(&self, rules: &mut Rules) -> Result<()> {
@@ -107,6 +121,24 @@ impl Rules {
 
 fn literal(text: &str) -> String {
     Value::from(text).to_string()
+}
+
+/// A choice among markers: by token where there is one, and by name where there is none.
+fn any_of(markers: &[Marker]) -> String {
+    let symbol = |marker: &Marker| marker.token.map_or(literal(marker.name), |token| format!("<[{token}]>"));
+    format!("({})", Vec::from_iter(markers.iter().map(symbol)).join(" | "))
+}
+
+/// The rule `name`: free text up to and with the first of `markers`.
+fn text_until(name: &str, markers: &[Marker]) -> String {
+    let (tokens, spelled): (Vec<Marker>, Vec<Marker>) = markers.iter().partition(|marker| marker.token.is_some());
+    let mut endings = Vec::from_iter((!tokens.is_empty()).then(|| format!("TEXT? {}", any_of(&tokens))));
+    let mut lazy = String::new();
+    if !spelled.is_empty() {
+        endings.push(format!("{name}_spelled"));
+        lazy = format!("\n{name}_spelled[lazy]: TEXT {}", any_of(&spelled));
+    }
+    format!("{name}: skipped ({}){lazy}", endings.join(" | "))
 }
 
 fn check_size(schema: &Value) -> Result<()> {

@@ -37,10 +37,14 @@ pub struct Guide {
 
 impl Guides {
     pub fn new(tokenizer: Arc<Tokenizer>) -> Result<Self> {
-        // No text holds the byte 0xFF, by which llguidance marks tokens of its own.
+        // No text holds the byte 0xFF, by which llguidance marks the tokens that a grammar names by id.
         let count = tokenizer.token_count() as u32;
         let is_text = |token| !tokenizer.end_tokens().contains(&token) && !tokenizer.spelling(token).contains(&0xFF);
-        let spell = |token| if is_text(token) { tokenizer.reply_bytes(token).to_vec() } else { Vec::new() };
+        let spell = |token| match tokenizer.markers().of_token(token) {
+            Some(marker) => [b"\xFF", marker.name.as_bytes()].concat(),
+            None if is_text(token) => tokenizer.reply_bytes(token).to_vec(),
+            None => Vec::new(),
+        };
         // Beyond the model's tokens come llguidance's end token, and single bytes, which can spell any opening.
         let added = [b"\xFFend".to_vec()].into_iter().chain((0..0xFF).map(|byte| vec![byte]));
         let spellings: Vec<_> = (0..count).map(spell).chain(added).collect();
@@ -54,13 +58,20 @@ impl Guides {
     pub fn start(&self, grammar: Grammar, opening: &str) -> Result<Guide> {
         let mut matcher = self.compile(grammar).map_err(|error| self.blame(grammar, &error))?;
         let vocabulary = self.factory.tok_env().clone();
-        matcher.consume_tokens(&vocabulary.tokenize(opening)).map_err(|error| self.blame(grammar, &error))?;
+        let opener = self.tokenizer.markers().call_openers[0];
+        let tokens = match opener.token.zip(opening.strip_prefix(opener.name)) {
+            Some((token, rest)) => [vec![token], vocabulary.tokenize(rest)].concat(),
+            None => vocabulary.tokenize(opening),
+        };
+        matcher.consume_tokens(&tokens).map_err(|error| self.blame(grammar, &error))?;
         Ok(Guide { matcher, vocabulary, tokenizer: self.tokenizer.clone() })
     }
 
     fn compile(&self, grammar: Grammar) -> Result<Matcher> {
-        let compile =
-            || Ok(Matcher::new(Ok(self.factory.create_parser(TopLevelGrammar::from_lark(grammar.lark()?))?)));
+        let compile = || {
+            let lark = TopLevelGrammar::from_lark(grammar.lark(self.tokenizer.markers())?);
+            Ok(Matcher::new(Ok(self.factory.create_parser(lark)?)))
+        };
         std::thread::scope(|scope| {
             let thread = std::thread::Builder::new().stack_size(COMPILER_STACK_BYTES).spawn_scoped(scope, compile)?;
             thread.join().unwrap_or_else(|_| Err(anyhow!("compiling it crashed")))
@@ -95,7 +106,7 @@ impl Guide {
     pub fn accept(&mut self, token: u32) -> Result<bool> {
         let accepted = if self.tokenizer.end_tokens().contains(&token) {
             self.matcher.is_accepting()
-        } else if self.is_text(token) {
+        } else if self.is_spelled(token) {
             self.matcher.try_consume_tokens(&[token]).map(|count| count == 1)
         } else {
             Ok(false)
@@ -103,7 +114,8 @@ impl Guide {
         accepted.map_err(|error| anyhow!(cause(&error)))
     }
 
-    fn is_text(&self, token: u32) -> bool {
+    /// Whether `token` is text or a marker.
+    fn is_spelled(&self, token: u32) -> bool {
         (token as usize) < self.tokenizer.token_count() && !self.vocabulary.tok_trie().token(token).is_empty()
     }
 
@@ -115,7 +127,7 @@ impl Guide {
         };
         for (token, logit) in (0..).zip(logits) {
             let ends = may_end && self.tokenizer.end_tokens().contains(&token);
-            if !(ends || self.is_text(token) && allowed.is_allowed(token)) {
+            if !(ends || self.is_spelled(token) && allowed.is_allowed(token)) {
                 *logit = f32::NEG_INFINITY;
             }
         }

@@ -1,24 +1,13 @@
-//! The markers that models put around reasoning and tool calls, and the forms in which they write calls.
+//! The forms in which models write tool calls.
 
 use serde_json::{Value, json};
 
 use super::conversation::{Call, Tool};
 use super::template::spaced_json;
 
-pub const THINK_OPEN: &str = "<think>";
-pub const THINK_CLOSE: &str = "</think>";
-/// Granite writes the first, though its template asks for the second.
-pub const CALL_OPENERS: [&str; 2] = ["<tool_call>", "<|tool_call|>"];
-pub const CALL_CLOSE: &str = "</tool_call>";
-
 /// Templates write earlier calls' values in Python's spelling, and models copy it.
 pub const PYTHON_WORDS: [(&str, Value); 3] =
     [("None", Value::Null), ("True", Value::Bool(true)), ("False", Value::Bool(false))];
-
-/// Whether a control token must reach the reply's parser.
-pub fn is_marker(name: &str) -> bool {
-    [THINK_OPEN, THINK_CLOSE, CALL_CLOSE].contains(&name) || CALL_OPENERS.contains(&name)
-}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum CallForm {

@@ -2,8 +2,11 @@
 
 mod calls;
 mod conversation;
+#[cfg(test)]
+mod fixtures;
 mod grammar;
 mod guide;
+mod markers;
 mod markup;
 mod reply;
 mod schema;
@@ -18,16 +21,17 @@ use anyhow::{Context, Result, anyhow};
 use serde_json::{Map, Value, json};
 use strata_kernels::backend::MAX_DECODE_ROWS;
 
+pub use calls::ParsedCall;
 pub use conversation::{Call, Conversation, Message, Role, Tool, ToolChoice};
 pub use guide::{Guide, Unenforceable};
 pub use reply::{Parts, ReplyParser};
-pub use text::TextStream;
 pub use tokenizer::Tokenizer;
 
 use crate::weights::Weights;
 use grammar::Grammar;
 use guide::Guides;
-use markup::{CallForm, THINK_CLOSE, THINK_OPEN};
+use markers::{THINK_CLOSE, THINK_OPEN};
+use markup::CallForm;
 use reply::Place;
 use template::Template;
 
@@ -119,7 +123,7 @@ impl Chat {
         let grammar = Grammar { place: if may_think { place } else { Place::Content }, form, tools, format };
         let is_guided = !opening.is_empty() || format.is_some() || tools.iter().any(Tool::is_strict);
         let guide = is_guided.then(|| self.guides()?.start(grammar, &opening)).transpose()?;
-        let mut parser = ReplyParser::new(place, opening, tools.to_vec(), single_call);
+        let mut parser = ReplyParser::new(self.tokenizer.clone(), place, &opening, tools, single_call);
         parser.content_is_json = format.is_some();
         Ok(Prompt { text, rewritten_tail: rewritten.min(MAX_DECODE_ROWS), answers_user, parser, guide })
     }

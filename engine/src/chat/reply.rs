@@ -1,16 +1,22 @@
-//! Splits a reply into reasoning, content and tool calls as it streams. Where the text is cut changes nothing.
+//! Splits a reply's tokens into reasoning, content and tool calls as they come, and cuts the content at a stop string.
 
-use super::calls::{self, Miss, after};
-use super::conversation::{Call, Tool};
-use super::markup::{CALL_CLOSE, CALL_OPENERS, THINK_CLOSE, THINK_OPEN};
-use super::text::certain_length;
+mod held;
 
-/// What a piece of text added to a reply.
+use std::sync::Arc;
+
+use super::Tokenizer;
+use super::calls::{self, Miss, ParsedCall};
+use super::conversation::Tool;
+use super::markers::Marker;
+use super::text::{StopFilter, Utf8Stream};
+use held::Held;
+
+/// What a token added to a reply.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Parts {
     pub reasoning: String,
     pub content: String,
-    pub calls: Vec<Call>,
+    pub calls: Vec<ParsedCall>,
 }
 
 impl Parts {
@@ -21,134 +27,149 @@ impl Parts {
     }
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Place {
     /// The reply may open with reasoning.
     Start,
     BeforeReasoning,
     Reasoning,
-    /// The held text starts with a call's marker. It is reasoning, unless the reply ends with nothing but calls in it.
+    /// The held text starts with a call's marker. It is reasoning, but for any calls with which the reply ends.
     CallInReasoning,
     BeforeContent,
-    #[default]
     Content,
     /// The held text is white space, an opening marker and a call so far.
     Call,
     AfterCall,
-    /// Nothing more counts, as after the only call that was allowed.
+    /// Nothing more counts, as after a stop string or the only call that was allowed.
     Ended,
 }
 
-/// The default passes all text through as content.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone)]
 pub struct ReplyParser {
+    tokenizer: Arc<Tokenizer>,
+    characters: Utf8Stream,
     place: Place,
-    held: String,
-    tools: Vec<Tool>,
+    held: Held,
+    stops: StopFilter,
+    tools: Arc<[Tool]>,
     single_call: bool,
     /// Then a marker inside the content is part of a string.
     pub(super) content_is_json: bool,
 }
 
 impl ReplyParser {
-    /// `opening` is the start of the reply that the prompt already holds.
-    pub(super) fn new(place: Place, opening: String, tools: Vec<Tool>, single_call: bool) -> Self {
-        Self { place, held: opening, tools, single_call, content_is_json: false }
+    /// Takes all text for content.
+    pub fn plain(tokenizer: Arc<Tokenizer>) -> Self {
+        Self::new(tokenizer, Place::Content, "", &[], false)
     }
 
-    /// Whether the reply ends with its first call.
-    pub fn takes_single_call(&self) -> bool {
-        self.single_call && !self.tools.is_empty()
+    /// `opening` is empty, or the start of a call that the prompt already holds.
+    pub(super) fn new(
+        tokenizer: Arc<Tokenizer>,
+        place: Place,
+        opening: &str,
+        tools: &[Tool],
+        single_call: bool,
+    ) -> Self {
+        let mut held = Held::default();
+        held.push(opening, (!opening.is_empty()).then_some(0));
+        let (characters, stops) = Default::default();
+        Self { tokenizer, characters, place, held, stops, tools: tools.into(), single_call, content_is_json: false }
     }
 
-    pub fn push(&mut self, text: &str) -> Parts {
-        self.held += text;
-        let mut parts = Parts::default();
+    /// The content ends before the first of `stops`. Reasoning and calls may hold them.
+    pub fn stopping_at(self, stops: Vec<String>) -> Self {
+        Self { stops: StopFilter::new(stops), ..self }
+    }
+
+    /// Whether a stop string or a call can end the reply before the model does.
+    pub fn can_end_reply(&self) -> bool {
+        self.stops.can_stop() || self.single_call && !self.tools.is_empty()
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.place == Place::Ended
+    }
+
+    pub fn push(&mut self, token: u32) -> Parts {
+        if self.tokenizer.end_tokens().contains(&token) {
+            return Parts::default();
+        }
+        let text = self.characters.push(self.tokenizer.reply_bytes(token));
+        self.held.push(&text, self.tokenizer.markers().of_token(token).map(|marker| text.len() - marker.name.len()));
         // Parsing a long call again for every token would take quadratic time.
-        if !matches!(self.place, Place::Call | Place::CallInReasoning) || text.contains(['}', ']', '>']) {
-            while self.advance(false, &mut parts).is_some() {}
+        let must_wait = matches!(self.place, Place::Call | Place::CallInReasoning) && !text.contains(['}', ']', '>']);
+        if must_wait { Parts::default() } else { self.take_certain(false) }
+    }
+
+    /// What was held back, after the last token.
+    pub fn finish(&mut self) -> Parts {
+        self.held.push(&self.characters.finish(), None);
+        let mut parts = self.take_certain(true);
+        parts.content += &self.stops.finish();
+        parts
+    }
+
+    fn take_certain(&mut self, ended: bool) -> Parts {
+        let (mut parts, mut goes_on) = (Parts::default(), true);
+        while goes_on {
+            let mut step = Parts::default();
+            goes_on = self.advance(ended, &mut step).is_some();
+            parts.append(Parts { content: self.stops.push(&step.content), ..step });
+            if self.stops.stopped() {
+                self.place = Place::Ended;
+            }
         }
         parts
     }
 
-    pub fn finish(&mut self) -> Parts {
-        let mut parts = Parts::default();
-        while self.advance(true, &mut parts).is_some() {}
-        parts
-    }
-
-    /// Moves what is certain to `parts`, and returns `None` when it needs more text.
+    /// Moves one kind of part that is certain to `parts`, and returns `None` when it needs more text.
     fn advance(&mut self, ended: bool, parts: &mut Parts) -> Option<()> {
+        let (markers, held) = (self.tokenizer.markers(), &mut self.held);
+        let openers: &[Marker] = if self.tools.is_empty() { &[] } else { &markers.call_openers };
         self.place = match self.place {
-            Place::Start => match self.skip(THINK_OPEN, ended)? {
+            Place::Start => match held.skip(markers.think_open, ended)? {
                 true => Place::BeforeReasoning,
                 false => Place::Content,
             },
-            Place::BeforeReasoning => self.skip_space().map(|()| Place::Reasoning)?,
+            Place::BeforeReasoning => held.skip_space().map(|()| Place::Reasoning)?,
             Place::Reasoning => {
-                let markers = if self.tools.is_empty() { &[THINK_CLOSE][..] } else { &[THINK_CLOSE, CALL_OPENERS[0]] };
-                self.emit_until(markers, ended, &mut parts.reasoning)?;
-                if self.skip(THINK_CLOSE, ended)? { Place::BeforeContent } else { Place::CallInReasoning }
+                held.emit_until(&[&[markers.think_close], openers].concat(), ended, &mut parts.reasoning)?;
+                if held.skip(markers.think_close, ended)? { Place::BeforeContent } else { Place::CallInReasoning }
             }
-            Place::CallInReasoning if self.held.contains(THINK_CLOSE) => {
-                self.emit_until(&[THINK_CLOSE], ended, &mut parts.reasoning).map(|()| Place::Reasoning)?
+            Place::CallInReasoning if held.find(markers.think_close).is_some() => {
+                held.emit_until(&[markers.think_close], ended, &mut parts.reasoning).map(|()| Place::Reasoning)?
             }
             Place::CallInReasoning => ended.then(|| self.end_in_reasoning(parts))?,
-            Place::BeforeContent => self.skip_space().map(|()| Place::Content)?,
-            Place::Content if self.tools.is_empty() => {
-                parts.content += &std::mem::take(&mut self.held);
+            Place::BeforeContent => held.skip_space().map(|()| Place::Content)?,
+            Place::Content if openers.is_empty() => {
+                parts.content += &held.take(held.len());
                 return None;
             }
-            Place::Content if self.content_is_json && self.held.trim_start().starts_with(|first| first != '<') => {
-                self.tools.clear();
+            Place::Content if self.content_is_json && held.trim_start().starts_with(|first| first != '<') => {
+                self.tools = Arc::default();
                 Place::Content
             }
-            Place::Content => self.emit_until(&CALL_OPENERS, ended, &mut parts.content).map(|()| Place::Call)?,
+            Place::Content => held.emit_until(openers, ended, &mut parts.content).map(|()| Place::Call)?,
             Place::Call => self.take_calls(ended, parts)?,
-            Place::AfterCall => self.skip(CALL_CLOSE, ended).map(|_| Place::BeforeContent)?,
+            Place::AfterCall => held.skip(markers.call_close, ended).map(|_| Place::BeforeContent)?,
             Place::Ended => return None,
         };
         Some(())
     }
 
-    fn keep_last(&mut self, bytes: usize) {
-        self.held.drain(..self.held.len() - bytes);
-    }
-
-    fn skip_space(&mut self) -> Option<()> {
-        self.keep_last(self.held.trim_start().len());
-        (!self.held.is_empty()).then_some(())
-    }
-
-    /// Whether `marker` came next, and was dropped.
-    fn skip(&mut self, marker: &str, ended: bool) -> Option<bool> {
-        match after(&self.held, marker).map(str::len) {
-            Ok(rest) => self.keep_last(rest),
-            Err(Miss::Incomplete) if !ended => return None,
-            Err(_) => return Some(false),
-        }
-        Some(true)
-    }
-
-    /// Emits the text before a marker, but for the white space next to it. Returns `None` if there is no marker yet.
-    fn emit_until(&mut self, markers: &[&str], ended: bool, output: &mut String) -> Option<()> {
-        let found = markers.iter().filter_map(|marker| self.held.find(marker)).min();
-        let length = match found {
-            None if ended => self.held.len(),
-            _ => self.held[..found.unwrap_or_else(|| certain_length(&self.held, markers))].trim_end().len(),
-        };
-        output.extend(self.held.drain(..length));
-        found.map(|_| ())
-    }
-
+    /// Of the held text, the calls at the end count, and all before them is reasoning.
     fn end_in_reasoning(&mut self, parts: &mut Parts) -> Place {
-        let Parts { content, calls, .. } =
-            Self { place: Place::Content, single_call: false, content_is_json: false, ..self.clone() }.finish();
-        if content.is_empty() {
-            parts.calls.extend(calls.into_iter().take(self.most_calls()));
-        } else {
-            parts.reasoning += &self.held;
+        let mut rest = Self { place: Place::Content, single_call: false, content_is_json: false, ..self.clone() };
+        let (mut last, mut reasoning_bytes, mut goes_on) = (Parts::default(), 0, true);
+        while goes_on {
+            goes_on = rest.advance(true, &mut last).is_some();
+            if !last.content.is_empty() {
+                (last, reasoning_bytes) = (Parts::default(), self.held.len() - rest.held.len());
+            }
         }
+        parts.reasoning += &self.held[..reasoning_bytes];
+        parts.calls.extend(last.calls.into_iter().take(self.most_calls()));
         Place::Ended
     }
 
@@ -157,17 +178,16 @@ impl ReplyParser {
     }
 
     fn take_calls(&mut self, ended: bool, parts: &mut Parts) -> Option<Place> {
-        let body = CALL_OPENERS.iter().find_map(|opener| after(&self.held, opener).ok())?;
+        let body = self.tokenizer.markers().call_openers.iter().find_map(|&opener| self.held.after(opener).ok())?;
         match calls::parse(body, &self.tools) {
             Ok((calls, rest)) => {
                 parts.calls.extend(calls.into_iter().take(self.most_calls()));
-                self.keep_last(rest.len());
+                self.held.take(self.held.len() - rest.len());
                 Some(if self.single_call { Place::Ended } else { Place::AfterCall })
             }
             Err(Miss::Incomplete) if !ended => None,
             Err(_) => {
-                let opener_end = self.held.len() - body.len();
-                parts.content.extend(self.held.drain(..opener_end));
+                parts.content += &self.held.take(self.held.len() - body.len());
                 Some(Place::Content)
             }
         }

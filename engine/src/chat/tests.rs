@@ -2,6 +2,7 @@
 
 use serde::de::DeserializeOwned;
 
+use super::fixtures::{QWEN_MARKERS, parse, spell, tokenizer_with};
 use super::*;
 use crate::weights::Metadata;
 
@@ -34,8 +35,8 @@ impl Fixture {
 }
 
 fn chat(name: &str) -> Chat {
-    let tokenizer = Fixture::open("vocabulary-smollm2").tokenizer();
-    Chat::with_template(tokenizer.into(), Fixture::open(&format!("template-{name}")).0["template"].as_str())
+    let markers = if name.starts_with("qwen") { QWEN_MARKERS } else { &[] };
+    Chat::with_template(tokenizer_with(markers), Fixture::open(&format!("template-{name}")).0["template"].as_str())
 }
 
 fn conversation(case: &Value) -> Conversation {
@@ -131,11 +132,12 @@ fn a_forced_call_is_opened_in_the_prompt_and_parsed_whole() {
     ];
     for (name, rest) in forms {
         let conversation = Conversation { tool_choice: ToolChoice::Required, ..round_trip() };
-        let mut prompt = chat(name).prompt(&conversation, &jiff::ZonedDateTime::now()).unwrap();
+        let chat = chat(name);
+        let prompt = chat.prompt(&conversation, &jiff::ZonedDateTime::now()).unwrap();
         assert_eq!(prompt.text.matches("<think>").count(), prompt.text.matches("</think>").count());
-        let call = Call { name: "weather".into(), arguments: Map::from_iter([("city".into(), "Oslo".into())]) };
-        assert_eq!(prompt.parser.push(rest), Parts { calls: vec![call], ..Default::default() }, "{name}");
-        assert_eq!(prompt.parser.finish(), Parts::default());
+        let call = ParsedCall { name: "weather".into(), arguments: r#"{"city":"Oslo"}"#.into() };
+        let parts = parse(prompt.parser, &chat.tokenizer().encode(rest, false));
+        assert_eq!(parts, Parts { calls: vec![call], ..Default::default() }, "{name}");
     }
 }
 
@@ -145,13 +147,16 @@ fn formatted_content_holds_no_call_and_no_unwanted_reasoning() {
     for thinks in [false, true] {
         let variables = Map::from_iter([("enable_thinking".into(), thinks.into())]);
         let conversation = Conversation { format: Some(json!({"type": "array"})), variables, ..round_trip() };
-        let mut parser = chat.prompt(&conversation, &jiff::ZonedDateTime::now()).unwrap().parser;
+        let parser = chat.prompt(&conversation, &jiff::ZonedDateTime::now()).unwrap().parser;
         let content = r#"["see <tool_call><function=weather></function> ok"]"#;
-        assert_eq!(parser.push(content), Parts { content: content.into(), ..Default::default() });
+        assert_eq!(
+            parse(parser, &spell(chat.tokenizer(), content)),
+            Parts { content: content.into(), ..Default::default() }
+        );
 
         let toolless = Conversation { tools: Vec::new(), ..conversation };
         let mut guide = chat.prompt(&toolless, &jiff::ZonedDateTime::now()).unwrap().guide.unwrap();
-        assert_eq!(guide.accept(chat.tokenizer().encode("<", false)[0]).unwrap(), thinks);
+        assert_eq!(guide.accept(chat.tokenizer().encode("<think>", false)[0]).unwrap(), thinks);
     }
 }
 
@@ -177,8 +182,8 @@ fn thinking_is_off_even_where_the_template_always_opens_it() {
         let variables = Map::from_iter([("enable_thinking".into(), enabled.into())]);
         let conversation =
             Conversation { messages: vec![Message::new(Role::User, "Hi")], variables, ..Default::default() };
-        let mut prompt = chat.prompt(&conversation, &jiff::ZonedDateTime::now()).unwrap();
-        (prompt.text, prompt.parser.push("Yes").content)
+        let prompt = chat.prompt(&conversation, &jiff::ZonedDateTime::now()).unwrap();
+        (prompt.text, parse(prompt.parser, &spell(chat.tokenizer(), "Yes")).content)
     };
     assert_eq!(reply(true), ("Hi<think>".into(), "".into()));
     assert_eq!(reply(false), ("Hi<think>\n</think>\n\n".into(), "Yes".into()));

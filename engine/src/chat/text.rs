@@ -1,34 +1,55 @@
-//! Turns a reply's bytes into text as they come, and cuts it at a stop string.
+//! Turns a reply's bytes into text as they come, and cuts text at a stop string.
 
-/// Holds back the start of a character, and text that may become a stop string.
-pub struct TextStream {
-    stops: Vec<String>,
+/// Holds back the start of a character.
+#[derive(Clone, Default)]
+pub struct Utf8Stream {
     partial_character: Vec<u8>,
-    held: String,
-    stopped: bool,
 }
 
-impl TextStream {
-    pub fn new(stops: Vec<String>) -> Self {
-        Self { stops, partial_character: Vec::new(), held: String::new(), stopped: false }
-    }
-
-    /// Returns the text that is now certain. Bytes that are not UTF-8 become U+FFFD.
+impl Utf8Stream {
+    /// Returns the characters that are now complete. Bytes that are not UTF-8 become U+FFFD.
     pub fn push(&mut self, bytes: &[u8]) -> String {
         self.partial_character.extend_from_slice(bytes);
         let tail = self.partial_character.utf8_chunks().last().map_or(&[][..], |chunk| chunk.invalid());
         let may_continue = std::str::from_utf8(tail).is_err_and(|error| error.error_len().is_none());
         let complete = self.partial_character.len() - if may_continue { tail.len() } else { 0 };
-        self.held += &String::from_utf8_lossy(&self.partial_character[..complete]);
+        let text = String::from_utf8_lossy(&self.partial_character[..complete]).into();
         self.partial_character.drain(..complete);
+        text
+    }
 
+    /// What was held back, at the end of the reply.
+    pub fn finish(&mut self) -> String {
+        String::from_utf8_lossy(&std::mem::take(&mut self.partial_character)).into()
+    }
+}
+
+/// Holds back text that may become a stop string.
+#[derive(Clone, Default)]
+pub struct StopFilter {
+    stops: Vec<String>,
+    held: String,
+    stopped: bool,
+}
+
+impl StopFilter {
+    pub fn new(stops: Vec<String>) -> Self {
+        Self { stops, ..Self::default() }
+    }
+
+    pub fn can_stop(&self) -> bool {
+        !self.stops.is_empty()
+    }
+
+    /// Returns the text that is now certain to come before any stop string.
+    pub fn push(&mut self, text: &str) -> String {
+        self.held += text;
         // The stop that is complete first wins, so that the result does not depend on where tokens end.
         let found = |stop: &String| self.held.find(stop).map(|start| (start + stop.len(), start));
         if let Some((_, start)) = self.stops.iter().filter_map(found).min() {
             self.stopped = true;
-            self.partial_character.clear();
             self.held.truncate(start);
-            return std::mem::take(&mut self.held);
+            return self.finish();
         }
         let certain = certain_length(&self.held, &self.stops);
         self.held.drain(..certain).collect()
@@ -40,7 +61,7 @@ impl TextStream {
 
     /// What was held back, at the end of the reply.
     pub fn finish(&mut self) -> String {
-        std::mem::take(&mut self.held) + &String::from_utf8_lossy(&std::mem::take(&mut self.partial_character))
+        std::mem::take(&mut self.held)
     }
 }
 
@@ -57,14 +78,15 @@ mod tests {
     use super::*;
 
     fn stream_in_random_pieces(mut bytes: &[u8], stops: &[&str], random: &mut fastrand::Rng) -> String {
-        let mut stream = TextStream::new(stops.iter().map(|&stop| stop.into()).collect());
+        let (mut stream, mut filter) =
+            (Utf8Stream::default(), StopFilter::new(stops.iter().map(|&stop| stop.into()).collect()));
         let mut text = String::new();
-        while !bytes.is_empty() && !stream.stopped() {
+        while !bytes.is_empty() && !filter.stopped() {
             let piece;
             (piece, bytes) = bytes.split_at(random.usize(0..=bytes.len().min(6)));
-            text += &stream.push(piece);
+            text += &filter.push(&stream.push(piece));
         }
-        text + &stream.finish()
+        if filter.stopped() { text } else { text + &filter.finish() + &stream.finish() }
     }
 
     #[test]

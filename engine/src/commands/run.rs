@@ -95,10 +95,11 @@ fn answer(engine: &Engine, arguments: &Arguments, conversation: &mut Conversatio
         seed: arguments.seed.unwrap_or_else(|| fastrand::u64(..)),
         ..engine.sampling.clone()
     });
+    generation.repeats = arguments.seed.is_some() || generation.sampling.temperature == 0.0;
     generation.max_tokens = arguments.max_tokens.map_or(usize::MAX, |count| count as usize);
     conversation.messages.push(Message::new(Role::User, text));
     let (text, mut parser) = if arguments.raw {
-        (text.to_owned(), ReplyParser::default())
+        (text.to_owned(), ReplyParser::plain(engine.chat.tokenizer().clone()))
     } else {
         let prompt = engine.chat.prompt(conversation, &jiff::ZonedDateTime::now())?;
         (generation.rewritten_tail, generation.answers_user) = (prompt.rewritten_tail, prompt.answers_user);
@@ -114,13 +115,12 @@ fn answer(engine: &Engine, arguments: &Arguments, conversation: &mut Conversatio
     let mut reply = Parts::default();
     let summary = loop {
         match events.blocking_recv().context("the engine has stopped")? {
-            Event::Token(token) => print(parser.push(&token.text), &mut reply)?,
+            Event::Token(token) => print(token.parts(&mut parser), &mut reply)?,
             Event::Done(summary) => break summary,
             Event::Failed(cause) => bail!(cause),
             Event::Logits(_) => {}
         }
     };
-    print(parser.finish(), &mut reply)?;
     writeln!(io::stdout())?;
     eprintln!("[{summary}]");
     conversation.messages.push(Message::new(Role::Assistant, reply.content));

@@ -19,14 +19,17 @@ const MOST_TOKENS: usize = 4 * MAX_CONTEXT;
 /// How a reply is delivered.
 #[derive(Clone, Copy, Debug)]
 pub struct Delivery {
+    pub is_chat: bool,
     pub stream: bool,
     pub usage_chunk: bool,
     pub token_ids: bool,
 }
 
 /// Reads all the fields that are left, and refuses those that cannot be honoured.
-pub fn read(mut fields: Fields, engine: &Engine) -> Result<(Generation, Delivery)> {
-    let mut generation = Generation::new(sampling(&mut fields, engine)?);
+pub fn read(mut fields: Fields, is_chat: bool, engine: &Engine) -> Result<(Generation, Delivery)> {
+    let seed = seed(&mut fields)?;
+    let mut generation = Generation::new(sampling(&mut fields, seed.unwrap_or_else(|| fastrand::u64(..)), engine)?);
+    generation.repeats = seed.is_some() || generation.sampling.temperature == 0.0;
     for name in ["n_predict", "max_tokens", "max_completion_tokens"] {
         match fields.whole(name, -1..=i64::MAX)? {
             Some(0) => return Err(fields.invalid(name, "must be at least 1")),
@@ -34,14 +37,14 @@ pub fn read(mut fields: Fields, engine: &Engine) -> Result<(Generation, Delivery
             None => {}
         }
     }
-    generation.stops = stops(&mut fields)?;
     generation.reuse_cache = fields.take("cache_prompt")?.unwrap_or(true);
     generation.all_on_card = fields.take("all_on_card")?.unwrap_or(false);
     let mut options = Fields::of(fields.entries("stream_options")?.into(), "stream_options")?;
     let usage_chunk = options.take("include_usage")? == Some(true);
     options.finish(|_, value| *value == false)?;
     let stream = fields.take("stream")?.unwrap_or(false);
-    let delivery = Delivery { stream, usage_chunk, token_ids: fields.take("return_token_ids")?.unwrap_or(false) };
+    let delivery =
+        Delivery { is_chat, stream, usage_chunk, token_ids: fields.take("return_token_ids")?.unwrap_or(false) };
     fields.finish(asks_for_nothing)?;
     Ok((generation, delivery))
 }
@@ -61,17 +64,19 @@ pub fn asks_for_nothing(name: &str, value: &Value) -> bool {
     }
 }
 
-fn sampling(fields: &mut Fields, engine: &Engine) -> Result<SamplingOptions> {
+fn seed(fields: &mut Fields) -> Result<Option<u64>> {
+    // llama.cpp's clients ask for a random seed with -1.
+    let Some(seed) = fields.value("seed").filter(|seed| *seed != -1) else { return Ok(None) };
+    let seed = seed.as_u64().or(seed.as_i64().map(i64::cast_unsigned));
+    seed.map(Some).ok_or_else(|| fields.invalid("seed", "must be a whole number of 64 bits"))
+}
+
+fn sampling(fields: &mut Fields, seed: u64, engine: &Engine) -> Result<SamplingOptions> {
     let usual = &engine.sampling;
     let repeat_penalty = fields.number("repeat_penalty", 0.01..=100.0)?;
     let repeat_penalty = fields.number("repetition_penalty", 0.01..=100.0)?.or(repeat_penalty);
     let repeat_last_n = fields.whole("repeat_last_n", -1..=i64::MAX)?;
     let min_tokens = fields.whole("min_tokens", 0..=i64::MAX)?.unwrap_or(0) as usize;
-    let seed = match fields.value("seed") {
-        // llama.cpp's clients ask for a random seed with -1.
-        Some(seed) if seed != -1 => seed.as_u64().or(seed.as_i64().map(i64::cast_unsigned)),
-        _ => Some(fastrand::u64(..)),
-    };
     Ok(SamplingOptions {
         temperature: fields.number("temperature", 0.0..=100.0)?.map_or(usual.temperature, greedy_if_tiny),
         top_k: fields.whole("top_k", -1..=u32::MAX.into())?.map_or(usual.top_k, |count| count.max(0) as u32),
@@ -83,7 +88,7 @@ fn sampling(fields: &mut Fields, engine: &Engine) -> Result<SamplingOptions> {
         frequency_penalty: fields.number("frequency_penalty", -2.0..=2.0)?.unwrap_or(0.0),
         logit_bias: logit_bias(fields, engine.facts.vocabulary)?,
         min_tokens: if fields.take("ignore_eos")? == Some(true) { usize::MAX } else { min_tokens },
-        seed: seed.ok_or_else(|| fields.invalid("seed", "must be a whole number of 64 bits"))?,
+        seed,
     })
 }
 
@@ -105,7 +110,7 @@ fn logit_bias(fields: &mut Fields, vocabulary: usize) -> Result<Vec<(u32, f32)>>
     biases.iter().map(entry).collect::<Option<_>>().ok_or_else(|| fields.invalid("logit_bias", complaint))
 }
 
-fn stops(fields: &mut Fields) -> Result<Vec<String>> {
+pub fn stops(fields: &mut Fields) -> Result<Vec<String>> {
     let stops = match fields.value("stop") {
         None => Some(Vec::new()),
         Some(Value::String(stop)) => Some(vec![stop]),

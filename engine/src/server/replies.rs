@@ -6,15 +6,16 @@ use serde_json::{Map, Value, json};
 use strata_kernels::backend::{Route, Traffic};
 
 use super::parameters::Delivery;
-use crate::chat::{Call, Parts, ReplyParser};
+use crate::chat::{ParsedCall, Parts, ReplyParser};
 use crate::session::{Engine, Finish, Summary, Token};
 use crate::settings::PromptGemm;
 
 pub struct Writer {
     engine: Arc<Engine>,
     delivery: Delivery,
-    is_chat: bool,
     parser: ReplyParser,
+    /// Counts characters for `text_offset`, since log-probabilities may be written before the text.
+    offset_parser: ReplyParser,
     id: String,
     created: i64,
     role_sent: bool,
@@ -27,14 +28,13 @@ fn random_id(prefix: &str) -> String {
 }
 
 impl Writer {
-    /// Only a chat has a parser.
-    pub fn new(engine: Arc<Engine>, parser: Option<ReplyParser>, delivery: Delivery) -> Self {
+    pub fn new(engine: Arc<Engine>, parser: ReplyParser, delivery: Delivery) -> Self {
         Self {
             engine,
             delivery,
-            is_chat: parser.is_some(),
-            id: random_id(if parser.is_some() { "chatcmpl-" } else { "cmpl-" }),
-            parser: parser.unwrap_or_default(),
+            id: random_id(if delivery.is_chat { "chatcmpl-" } else { "cmpl-" }),
+            offset_parser: parser.clone(),
+            parser,
             created: jiff::Timestamp::now().as_second(),
             role_sent: false,
             calls_sent: 0,
@@ -43,35 +43,26 @@ impl Writer {
     }
 
     pub fn whole(mut self, tokens: &[Token], summary: &Summary) -> Value {
-        let mut parts = self.parser.push(&tokens.iter().map(|token| token.text.as_str()).collect::<String>());
-        parts.append(self.parser.finish());
-        let choice = self.choice(parts, tokens, Some(summary.finish));
+        let choice = self.choice(tokens, Some(summary.finish));
         self.envelope(vec![choice], Some(summary))
     }
 
     /// Every token gets a chunk, even one that adds no text yet.
     pub fn chunk(&mut self, token: Token) -> Value {
-        let parts = self.parser.push(&token.text);
-        let choice = self.choice(parts, &[token], None);
+        let choice = self.choice(&[token], None);
         self.envelope(vec![choice], None)
     }
 
     pub fn last_chunks(mut self, summary: &Summary) -> Vec<Value> {
-        let mut chunks = Vec::new();
-        let held = self.parser.finish();
-        if held != Parts::default() {
-            let choice = self.choice(held, &[], None);
-            chunks.push(self.envelope(vec![choice], None));
-        }
-        let choice = self.choice(Parts::default(), &[], Some(summary.finish));
+        let choice = self.choice(&[], Some(summary.finish));
         // Some clients add up every `usage` of a stream.
-        chunks.push(self.envelope(vec![choice], Some(summary).filter(|_| !self.delivery.usage_chunk)));
+        let mut chunks = vec![self.envelope(vec![choice], Some(summary).filter(|_| !self.delivery.usage_chunk))];
         chunks.extend(self.delivery.usage_chunk.then(|| self.envelope(Vec::new(), Some(summary))));
         chunks
     }
 
     fn envelope(&self, choices: Vec<Value>, summary: Option<&Summary>) -> Value {
-        let object = match (self.is_chat, self.delivery.stream) {
+        let object = match (self.delivery.is_chat, self.delivery.stream) {
             (true, true) => "chat.completion.chunk",
             (true, false) => "chat.completion",
             (false, _) => "text_completion",
@@ -91,18 +82,16 @@ impl Writer {
         reply
     }
 
-    fn choice(&mut self, parts: Parts, tokens: &[Token], finish: Option<Finish>) -> Value {
+    fn choice(&mut self, tokens: &[Token], finish: Option<Finish>) -> Value {
+        let mut parts = Parts::default();
+        tokens.iter().for_each(|token| parts.append(token.parts(&mut self.parser)));
         let mut choice = json!({"index": 0});
-        match (self.is_chat, self.delivery.stream) {
+        match (self.delivery.is_chat, self.delivery.stream) {
             (true, true) => choice["delta"] = self.message(parts, finish.is_none()),
             (true, false) => choice["message"] = self.message(parts, true),
             (false, _) => choice["text"] = parts.content.into(),
         }
-        choice["logprobs"] = match tokens.first().and_then(|token| token.logprobs.as_ref()) {
-            None => Value::Null,
-            Some(_) if self.is_chat => self.chat_logprobs(tokens),
-            Some(_) => self.text_logprobs(tokens),
-        };
+        choice["logprobs"] = self.logprobs(tokens);
         if self.delivery.token_ids {
             choice["token_ids"] = tokens.iter().map(|token| token.id).collect();
         }
@@ -132,14 +121,23 @@ impl Writer {
         message
     }
 
-    fn call(&mut self, Call { name, arguments }: Call) -> Value {
-        let function = json!({"name": name, "arguments": Value::from(arguments).to_string()});
+    fn call(&mut self, ParsedCall { name, arguments }: ParsedCall) -> Value {
+        let function = json!({"name": name, "arguments": arguments});
         let mut call = json!({"id": random_id("call_"), "type": "function", "function": function});
         if self.delivery.stream {
             call["index"] = self.calls_sent.into();
         }
         self.calls_sent += 1;
         call
+    }
+
+    /// Null for tokens that have none. Each token may be given once, in the reply's order.
+    pub fn logprobs(&mut self, tokens: &[Token]) -> Value {
+        match tokens.first().and_then(|token| token.logprobs.as_ref()) {
+            None => Value::Null,
+            Some(_) if self.delivery.is_chat => self.chat_logprobs(tokens),
+            Some(_) => self.text_logprobs(tokens),
+        }
     }
 
     fn chat_logprobs(&self, tokens: &[Token]) -> Value {
@@ -168,7 +166,7 @@ impl Writer {
             chosen.push(logprobs.chosen);
             top.push(logprobs.top.iter().map(|&(id, logprob)| (name(id), logprob.into())).collect::<Map<_, _>>());
             offsets.push(self.characters_sent);
-            self.characters_sent += token.text.chars().count();
+            self.characters_sent += token.parts(&mut self.offset_parser).content.chars().count();
         }
         json!({"tokens": names, "token_logprobs": chosen, "top_logprobs": top, "text_offset": offsets})
     }

@@ -13,8 +13,15 @@ pub struct Request {
     pub prompt: Vec<u32>,
     pub generation: Generation,
     pub delivery: Delivery,
-    /// Only a chat has one.
-    pub parser: Option<ReplyParser>,
+    pub parser: ReplyParser,
+}
+
+impl Request {
+    fn new(prompt: Vec<u32>, generation: Generation, delivery: Delivery, parser: ReplyParser) -> Self {
+        // The scheduler's thread parses a reply only if that can end it.
+        let until = parser.can_end_reply().then(|| parser.clone());
+        Self { prompt, generation: Generation { until, ..generation }, delivery, parser }
+    }
 }
 
 /// The request, and its rendered prompt.
@@ -25,20 +32,20 @@ pub fn read_chat(mut fields: Fields, engine: &Engine) -> Result<(Request, String
         (_, None | Some(0)) => None,
         (_, Some(_)) => return Err(fields.invalid("top_logprobs", "needs `logprobs` to be true")),
     };
-    let (generation, delivery) = parameters::read(fields, engine)?;
-    let until_call = rendered.parser.takes_single_call().then(|| rendered.parser.clone());
+    let parser = rendered.parser.stopping_at(parameters::stops(&mut fields)?);
+    let (generation, delivery) = parameters::read(fields, true, engine)?;
     let (rewritten_tail, answers_user) = (rendered.rewritten_tail, rendered.answers_user);
-    let generation =
-        Generation { logprobs, until_call, guide: rendered.guide, rewritten_tail, answers_user, ..generation };
+    let generation = Generation { logprobs, guide: rendered.guide, rewritten_tail, answers_user, ..generation };
     let prompt = parameters::encode("messages", &rendered.text, true, engine)?;
-    Ok((Request { prompt, generation, delivery, parser: Some(rendered.parser) }, rendered.text))
+    Ok((Request::new(prompt, generation, delivery, parser), rendered.text))
 }
 
 pub fn read_completion(mut fields: Fields, engine: &Engine) -> Result<Request> {
     let prompt = parameters::prompt(&mut fields, engine)?;
     let logprobs = fields.whole("logprobs", 0..=MOST_ALTERNATIVES)?.map(|count| count as usize);
-    let (generation, delivery) = parameters::read(fields, engine)?;
+    let parser = ReplyParser::plain(engine.chat.tokenizer().clone()).stopping_at(parameters::stops(&mut fields)?);
+    let (generation, delivery) = parameters::read(fields, false, engine)?;
     // No template tells how much of a text prompt its client will rewrite.
     let rewritten_tail = if engine.facts.recurrent && generation.reuse_cache { MAX_DECODE_ROWS } else { 0 };
-    Ok(Request { prompt, generation: Generation { logprobs, rewritten_tail, ..generation }, delivery, parser: None })
+    Ok(Request::new(prompt, Generation { logprobs, rewritten_tail, ..generation }, delivery, parser))
 }

@@ -8,7 +8,7 @@ use tokio::sync::OwnedSemaphorePermit;
 use tokio::sync::mpsc::UnboundedSender;
 
 use super::SamplingOptions;
-use crate::chat::{Guide, ReplyParser};
+use crate::chat::{Guide, Parts, ReplyParser};
 use crate::model::Facts;
 use crate::settings::{PromptGemm, Settings};
 
@@ -39,13 +39,14 @@ pub struct Generation {
     /// At least 1. The context may end the reply sooner.
     pub max_tokens: usize,
     pub sampling: SamplingOptions,
-    pub stops: Vec<String>,
-    /// The reply ends when this parser finds a call.
-    pub until_call: Option<ReplyParser>,
+    /// The reply ends where this parser does: at a stop string, or at the only call that is allowed.
+    pub until: Option<ReplyParser>,
     pub guide: Option<Guide>,
     /// Report each token's log-probability, with this many alternatives.
     pub logprobs: Option<usize>,
     pub reuse_cache: bool,
+    /// Sent again, it must give the same reply: it has a seed of the client's, or is greedy.
+    pub repeats: bool,
     /// Behind an expert cache, the CPU takes no share of this job's experts, so timing cannot change its rounding.
     pub all_on_card: bool,
     /// See [`crate::chat::Prompt::rewritten_tail`].
@@ -59,11 +60,11 @@ impl Generation {
         Self {
             max_tokens: usize::MAX,
             sampling,
-            stops: Vec::new(),
-            until_call: None,
+            until: None,
             guide: None,
             logprobs: None,
             reuse_cache: true,
+            repeats: true,
             all_on_card: false,
             rewritten_tail: 0,
             answers_user: false,
@@ -90,9 +91,20 @@ pub enum Event {
 #[derive(Debug)]
 pub struct Token {
     pub id: u32,
-    /// The text that became certain with this token; often its own.
-    pub text: String,
+    /// The reply ends with this token.
+    pub is_last: bool,
     pub logprobs: Option<Logprobs>,
+}
+
+impl Token {
+    /// What this token adds to the reply that `parser` has followed so far.
+    pub fn parts(&self, parser: &mut ReplyParser) -> Parts {
+        let mut parts = parser.push(self.id);
+        if self.is_last {
+            parts.append(parser.finish());
+        }
+        parts
+    }
 }
 
 #[derive(Debug)]

@@ -12,7 +12,7 @@ use super::cache::Holding;
 use super::drafts::Drafter;
 use super::sampler::{self, Sampler};
 use super::{Event, Finish, Generation, Logprobs, Scoring, Summary, Token};
-use crate::chat::{Guide, ReplyParser, TextStream, Tokenizer};
+use crate::chat::{Guide, ReplyParser, Tokenizer};
 
 pub(super) struct Sequence {
     /// The back end's sequence.
@@ -43,13 +43,14 @@ pub(super) enum Output {
 pub(super) struct Reply {
     pub sampler: Sampler,
     pub drafter: Option<Drafter>,
-    pub text: TextStream,
-    pub until_call: Option<ReplyParser>,
+    pub until: Option<ReplyParser>,
     pub guide: Option<Guide>,
     pub answers_user: bool,
     pub max_tokens: usize,
     pub logprobs: Option<usize>,
     pub all_on_card: bool,
+    /// See [`Generation::repeats`]. False if the reply does not use the conversation cache.
+    pub repeats: bool,
 }
 
 impl Reply {
@@ -57,13 +58,13 @@ impl Reply {
         Self {
             sampler: Sampler::new(generation.sampling, end_tokens, prompt_tokens),
             drafter,
-            text: TextStream::new(generation.stops),
-            until_call: generation.until_call,
+            until: generation.until,
             guide: generation.guide,
             answers_user: generation.answers_user,
             max_tokens: generation.max_tokens,
             logprobs: generation.logprobs,
             all_on_card: generation.all_on_card,
+            repeats: generation.repeats && generation.reuse_cache,
         }
     }
 }
@@ -114,6 +115,13 @@ impl Sequence {
         std::mem::take(&mut self.unsent).into_iter().for_each(|token| self.send(Event::Token(token)));
     }
 
+    /// Ends this job, and no other, with an error.
+    pub fn fail(&mut self, cause: String) {
+        self.send_tokens();
+        self.send(Event::Failed(cause));
+        self.summary.finish = Finish::Length;
+    }
+
     /// Appends the looked-up drafts that should pay, up to `most`, or returns how many the draft block should make.
     pub fn draft(&mut self, most: usize) -> usize {
         let Output::Reply(reply) = &mut self.output else { return 0 };
@@ -148,8 +156,7 @@ impl Sequence {
             match steered {
                 Ok(token) => *pick = token,
                 Err(cause) => {
-                    self.summary.finish = Finish::Length;
-                    self.send(Event::Failed(format!("the reply could not be held to its schema: {cause}")));
+                    self.fail(format!("the reply could not be held to its schema: {cause}"));
                     break;
                 }
             }
@@ -172,16 +179,17 @@ impl Sequence {
         self.tokens.push(id);
         reply.sampler.accept(id);
 
-        let ends = tokenizer.end_tokens().contains(&id);
-        let mut text = reply.text.push(if ends { &[] } else { tokenizer.reply_bytes(id) });
-        let called = reply.until_call.as_mut().is_some_and(|parser| !parser.push(&text).calls.is_empty());
-        let stops = ends || called || reply.text.stopped();
-        if stops || summary.generated == reply.max_tokens {
+        let is_cut = reply.until.as_mut().is_some_and(|parser| {
+            parser.push(id);
+            parser.has_ended()
+        });
+        let stops = is_cut || tokenizer.end_tokens().contains(&id);
+        let is_last = stops || summary.generated == reply.max_tokens;
+        if is_last {
             summary.finish = if stops { Finish::Stop } else { Finish::Length };
-            text += &reply.text.finish();
         }
         let logprobs = logits.zip(reply.logprobs).map(|(logits, count)| Logprobs::new(logits, id, count));
-        self.unsent.push(Token { id, text, logprobs });
+        self.unsent.push(Token { id, is_last, logprobs });
     }
 
     /// Takes the picks of a pass whose rows were the last token and its drafts. A draft stands only if it is the very

@@ -4,7 +4,7 @@
 use serde_json::json;
 
 use super::*;
-use crate::chat::{Conversation, Guide, Message, Role};
+use crate::chat::{Conversation, Guide, Message, ReplyParser, Role, Tokenizer};
 use crate::weights::synth;
 
 struct Rig {
@@ -16,7 +16,6 @@ struct Rig {
 struct Reply {
     tokens: Vec<u32>,
     logprobs: Vec<f32>,
-    text: String,
     summary: Option<Summary>,
 }
 
@@ -27,7 +26,6 @@ impl Reply {
                 Event::Token(token) => {
                     self.tokens.push(token.id);
                     self.logprobs.extend(token.logprobs.map(|logprobs| logprobs.chosen));
-                    self.text += &token.text;
                 }
                 Event::Logits(rows) => self.logprobs.extend(rows),
                 Event::Done(summary) => self.summary = Some(summary),
@@ -70,6 +68,16 @@ impl Rig {
 
     fn ask(&mut self, prompt: &[u32], generation: Generation) -> Reply {
         self.finish(self.submit(prompt, generation))
+    }
+
+    fn parser(&self, stops: &[&str]) -> ReplyParser {
+        ReplyParser::plain(self.engine.chat.tokenizer().clone())
+            .stopping_at(stops.iter().map(|&stop| stop.into()).collect())
+    }
+
+    fn text(&self, reply: &Reply, stops: &[&str]) -> String {
+        let mut parser = self.parser(stops);
+        String::from_iter(reply.tokens.iter().map(|&token| parser.push(token).content)) + &parser.finish().content
     }
 }
 
@@ -221,15 +229,18 @@ fn drafts_change_no_pick_for_any_seed() {
     }
 }
 
-fn guide_for(rig: &Rig, format: serde_json::Value) -> Option<Guide> {
+fn guide_for(chat: &Chat, format: serde_json::Value) -> Option<Guide> {
     let conversation =
         Conversation { messages: vec![Message::new(Role::User, "Hi")], format: Some(format), ..Default::default() };
-    rig.engine.chat.prompt(&conversation, &jiff::ZonedDateTime::now()).unwrap().guide
+    chat.prompt(&conversation, &jiff::ZonedDateTime::now()).unwrap().guide
 }
 
 /// A list of 40 sevens and eights, mostly sevens. The end token and token 7, which the request favours, are forbidden.
 fn guided(rig: &Rig, seed: u64) -> Generation {
-    let guide = guide_for(rig, json!({"type": "array", "items": {"enum": [7, 8]}, "minItems": 40, "maxItems": 40}));
+    let guide = guide_for(
+        &rig.engine.chat,
+        json!({"type": "array", "items": {"enum": [7, 8]}, "minItems": 40, "maxItems": 40}),
+    );
     let token = |text| rig.engine.chat.tokenizer().encode(text, false)[0];
     let logit_bias = vec![(7, 50.0), (token(","), 50.0), (token("]"), 40.0), (token("7"), 33.0), (token("8"), 30.0)];
     Generation { guide, sampling: SamplingOptions { seed, logit_bias, ..generation(1).sampling }, ..generation(200) }
@@ -247,7 +258,7 @@ fn a_guided_reply_fits_its_schema_and_is_the_same_with_drafts_in_a_batch() {
         for (seed, events) in pending {
             let reply = drafting.finish(events);
             reply.assert_equals(&plain.ask(&prompt(seed, 9), guided(&plain, seed)));
-            let list: Vec<u8> = serde_json::from_str(&reply.text).unwrap();
+            let list: Vec<u8> = serde_json::from_str(&plain.text(&reply, &[])).unwrap();
             assert!(list.len() == 40 && list.iter().all(|item| [7, 8].contains(item)), "{list:?}");
             assert_eq!(reply.summary().finish, Finish::Stop);
             drafted += reply.summary().drafted;
@@ -261,12 +272,13 @@ fn a_guided_reply_fits_its_schema_and_is_the_same_with_drafts_in_a_batch() {
 fn a_grammar_that_gives_up_fails_its_own_reply_and_no_other() {
     let mut rig = Rig::new("qwen4exp", &["--batch=2"]);
     let alone = rig.ask(&prompt(1, 9), cold(generation(100)));
-    // Each choice is within the limits, but after the brace the parser would have to weigh them all.
-    let choice = |choice| {
-        let properties = (0..100).map(|key| (format!("{choice}.{key}"), json!({"type": "null"})));
-        json!({"type": "object", "properties": serde_json::Map::from_iter(properties)})
-    };
-    let guide = guide_for(&rig, json!({"anyOf": Vec::from_iter((0..8).map(choice))}));
+    // A vocabulary that can open an object, and not go on.
+    let mut metadata = weights::Metadata::default();
+    metadata.set("tokenizer.ggml.model", "gpt2");
+    metadata.set("tokenizer.ggml.pre", "gpt-2");
+    metadata.set("tokenizer.ggml.tokens", vec![String::from("{")]);
+    let chat = Chat::with_template(Tokenizer::from_metadata(&metadata).unwrap().into(), Some("{"));
+    let guide = guide_for(&chat, json!({"type": "object"}));
     let mut failing = rig.submit(&prompt(2, 9), Generation { guide, ..generation(100) });
     rig.ask(&prompt(1, 9), cold(generation(100))).assert_equals(&alone);
     let ending = std::iter::from_fn(|| failing.try_recv().ok()).find(|event| !matches!(event, Event::Token(_)));
@@ -300,9 +312,11 @@ fn a_reply_ends_at_an_end_token_a_stop_string_or_the_context() {
     let full = rig.ask(&prompt(1, 10), generation(usize::MAX));
     assert_eq!((full.tokens.len(), full.summary().finish), (30, Finish::Length));
 
-    let stop: String = full.text.chars().skip(8).take(3).collect();
-    let stopped = rig.ask(&prompt(1, 10), Generation { stops: vec![stop.clone()], ..generation(30) });
-    assert_eq!((&stopped.text[..], stopped.summary().finish), (full.text.split(&stop).next().unwrap(), Finish::Stop));
+    let text = rig.text(&full, &[]);
+    let stop: String = text.chars().skip(8).take(3).collect();
+    let stopped = rig.ask(&prompt(1, 10), Generation { until: Some(rig.parser(&[&stop])), ..generation(30) });
+    assert_eq!(rig.text(&stopped, &[&stop]), text.split(&stop).next().unwrap());
+    assert!(stopped.tokens.len() < 30 && stopped.summary().finish == Finish::Stop);
 
     let end = rig.engine.chat.tokenizer().end_tokens()[0];
     let eager = SamplingOptions { min_tokens: 2, logit_bias: vec![(end, 100.0)], ..Default::default() };

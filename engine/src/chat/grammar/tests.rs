@@ -1,9 +1,9 @@
 use serde_json::Map;
 
+use super::super::fixtures::{GRANITE_MARKERS, QWEN_MARKERS, parse, spell, tokenizer_with};
 use super::super::guide::Guides;
-use super::super::{Call, Guide, Parts, ReplyParser, Tokenizer, Unenforceable};
+use super::super::{Guide, ParsedCall, ReplyParser, Tokenizer, Unenforceable};
 use super::*;
-use crate::weights::synth;
 
 const FORMS: [CallForm; 3] = [CallForm::Json, CallForm::JsonList, CallForm::Xml];
 
@@ -14,15 +14,34 @@ struct Bench {
 
 impl Bench {
     fn new() -> Self {
-        let tokenizer = std::sync::Arc::new(Tokenizer::new(&synth::tiny("qwen3").unwrap()).unwrap());
+        Self::with_markers(QWEN_MARKERS)
+    }
+
+    fn with_markers(markers: &[&str]) -> Self {
+        let tokenizer = tokenizer_with(markers);
         Self { guides: Guides::new(tokenizer.clone()).unwrap(), tokenizer }
     }
 
-    /// Whether `text` is a whole reply.
+    /// The name and arguments of each call in `text`.
+    fn calls(&self, place: Place, tools: &[Tool], text: &str) -> Vec<(String, Value)> {
+        let parser = ReplyParser::new(self.tokenizer.clone(), place, "", tools, false);
+        let read = |ParsedCall { name, arguments }| (name, serde_json::from_str(&arguments).unwrap());
+        parse(parser, &spell(&self.tokenizer, text)).calls.into_iter().map(read).collect()
+    }
+
+    /// Whether `text` is a whole reply. At each marker token, the mask must agree.
     fn admits(&self, grammar: Grammar, text: &str) -> bool {
         let mut guide = self.guides.start(grammar, "").unwrap();
-        let mut tokens = self.tokenizer.encode(text, false).into_iter().chain([self.tokenizer.end_tokens()[0]]);
-        tokens.all(|token| guide.accept(token).unwrap())
+        let is_marker = |token| self.tokenizer.markers().of_token(token).is_some();
+        spell(&self.tokenizer, text).into_iter().chain([self.tokenizer.end_tokens()[0]]).all(|token| {
+            let mut logits = vec![0.0; self.tokenizer.token_count()];
+            if is_marker(token) {
+                guide.mask(&mut logits).unwrap();
+            }
+            let accepted = guide.accept(token).unwrap();
+            assert!(!is_marker(token) || accepted == (logits[token as usize] == 0.0), "{token} in {text}");
+            accepted
+        })
     }
 
     /// Random allowed tokens, with a taste for those that close something.
@@ -81,13 +100,6 @@ fn fits_trip(trip: &Map<String, Value>) -> Option<bool> {
     Some(checks.iter().all(|&holds| holds))
 }
 
-fn parsed(place: Place, tools: &[Tool], text: &str) -> Parts {
-    let mut parser = ReplyParser::new(place, String::new(), tools.to_vec(), false);
-    let mut parts = parser.push(text);
-    parts.append(parser.finish());
-    parts
-}
-
 #[test]
 fn whatever_a_model_picks_parses_and_fits_its_schema() {
     let (bench, mut random) = (Bench::new(), fastrand::Rng::with_seed(1));
@@ -98,11 +110,12 @@ fn whatever_a_model_picks_parses_and_fits_its_schema() {
         let guide = bench.guides.start(grammar, &opening).unwrap();
         for _ in 0..20 {
             let text = opening.clone() + &bench.ramble(guide.clone(), &mut random);
-            let calls = parsed(Place::Content, &tools, &text).calls;
+            let calls = bench.calls(Place::Content, &tools, &text);
             assert!(!calls.is_empty(), "{text}");
-            for Call { name, arguments } in calls {
+            for (name, arguments) in calls {
+                let arguments = arguments.as_object().unwrap();
                 assert!(
-                    if name == "tri" { arguments.is_empty() } else { fits_trip(&arguments) == Some(true) },
+                    if name == "tri" { arguments.is_empty() } else { fits_trip(arguments) == Some(true) },
                     "{text}"
                 );
                 names.insert(name);
@@ -120,7 +133,6 @@ fn whatever_a_model_picks_parses_and_fits_its_schema() {
 
 #[test]
 fn what_models_write_unaided_is_left_alone() {
-    let bench = Bench::new();
     let tools = [tool("trip", true, trip_schema()), tool("loose", false, trip_schema())];
     let trip = json!({"city": "Å <b>", "days": 3, "class": "1", "code": "OSL", "stops": [{"at": true}], "note": null});
     let json = r#"{"name": "trip", "arguments": {"city": "\u00c5 <b>", "days": 3, "class": "1", "code": "OSL", "stops": [{"at": true}], "note": null}}"#;
@@ -152,13 +164,15 @@ fn what_models_write_unaided_is_left_alone() {
         (Place::BeforeReasoning, "A call will do.\n</think>\n\n"),
     ];
     let schema = json!({"type": "array"});
-    for (form, calls) in replies {
+    let vocabularies = [QWEN_MARKERS, GRANITE_MARKERS, QWEN_MARKERS, &[], &[], &[]];
+    for (markers, (form, calls)) in vocabularies.into_iter().zip(replies.into_iter().cycle()) {
+        let bench = Bench::with_markers(markers);
         for (place, thought) in thoughts {
             for (format, lead) in [(None, ""), (None, "Let me see.\n\n"), (Some(&schema), "")] {
                 let (grammar, text) =
                     (Grammar { place, form, tools: &tools, format }, format!("{thought}{lead}{calls}"));
                 assert!(bench.admits(grammar, &text), "{text}");
-                let arguments = parsed(place, &tools, &text).calls.into_iter().map(|call| Value::from(call.arguments));
+                let arguments = bench.calls(place, &tools, &text).into_iter().map(|(_, arguments)| arguments);
                 assert_eq!(Vec::from_iter(arguments), [trip.clone(), json!({"days": "many"})]);
                 for (right, wrong) in [("3", "30"), ("OSL", "Oslo"), ("trip", "trap"), ("city", "town"), ("true", "1")]
                 {
@@ -266,7 +280,7 @@ fn an_xml_value_is_bare_and_reads_as_what_its_schema_allows() {
             let call = |value: &str| format!("<tool_call>\n<function=f>\n<parameter=a>\n{value}{close}</function>");
             for (spelling, value) in values.as_object().unwrap() {
                 assert!(bench.admits(grammar, &call(spelling)), "{spelling} for {schema}");
-                assert_eq!(parsed(Place::Content, &tools, &call(spelling)).calls[0].arguments["a"], *value);
+                assert_eq!(bench.calls(Place::Content, &tools, &call(spelling))[0].1["a"], *value);
             }
             for spelling in forbidden {
                 assert!(!bench.admits(grammar, &call(spelling)), "{spelling} for {schema}");
@@ -353,12 +367,13 @@ fn what_schema_generators_emit_is_enforced() {
 
 #[test]
 fn a_call_that_ends_the_reasoning_is_held_to_its_schema_too() {
-    let (bench, schema) = (Bench::new(), json!({"type": "object"}));
+    let schema = json!({"type": "object"});
     let tools = [tool("f", true, json!({"properties": {"a": {"type": "integer"}}})), tool("loose", false, Value::Null)];
     let reply = |name: &str, value: &str| {
         format!("Hm.\n<tool_call>\n{{\"name\": \"{name}\", \"arguments\": {{\"a\": {value}}}}}\n</tool_call>")
     };
-    for format in [None, Some(&schema)] {
+    for (markers, format) in [(QWEN_MARKERS, None), (QWEN_MARKERS, Some(&schema)), (&[], None), (&[], Some(&schema))] {
+        let bench = Bench::with_markers(markers);
         let grammar = Grammar { place: Place::BeforeReasoning, form: CallForm::Json, tools: &tools, format };
         let replies = [
             reply("f", "3"),
@@ -367,5 +382,24 @@ fn a_call_that_ends_the_reasoning_is_held_to_its_schema_too() {
             reply("loose", "[,]"),
         ];
         assert_eq!(replies.map(|reply| bench.admits(grammar, &reply)), [true, false, true, false]);
+    }
+}
+
+#[test]
+fn a_quoted_marker_is_free_text() {
+    let (bench, schema, tools) = (Bench::new(), json!({"type": "array"}), [tool("f", true, Value::Null)]);
+    let call = r#"{"name": "f", "arguments": {}}"#;
+    for (format, text, is_admitted) in [
+        (None, "«<tool_call>» opens a call.</think>So does «<tool_call>».".into(), true),
+        (None, "<tool_call> opens a call.".into(), false),
+        (None, "<think></tool_call></think></think>Other markers are free.".into(), true),
+        (Some(&schema), "Cut at «</think>» and «<tool_call>».</think>[]".into(), true),
+        (Some(&schema), "Hm.«</think>»[]".into(), false),
+        (Some(&schema), r#"Hm.</think>["«</think><tool_call>»"]"#.into(), true),
+        (Some(&schema), format!("Hm.</think><tool_call>{call}</tool_call>"), true),
+        (Some(&schema), format!("Hm.</think>«<tool_call>»{call}"), false),
+    ] {
+        let grammar = Grammar { place: Place::BeforeReasoning, form: CallForm::Json, tools: &tools, format };
+        assert_eq!(bench.admits(grammar, &text), is_admitted, "{text}");
     }
 }

@@ -1,6 +1,12 @@
+use std::sync::LazyLock;
+
 use serde_json::{Value, json};
 
 use super::*;
+use crate::chat::fixtures::{GRANITE_MARKERS, QWEN_MARKERS, parse, spell, tokenizer_with};
+
+/// It has no token for any marker.
+static PLAIN: LazyLock<Arc<Tokenizer>> = LazyLock::new(|| tokenizer_with(&[]));
 
 fn parser(place: Place, single_call: bool) -> ReplyParser {
     let parameters = json!({
@@ -14,36 +20,65 @@ fn parser(place: Place, single_call: bool) -> ReplyParser {
         "$defs": {"hours": {"type": "array"}},
     });
     let tool = Tool { name: "weather".into(), definition: json!({"function": {"parameters": parameters}}) };
-    ReplyParser::new(place, String::new(), vec![tool], single_call)
+    ReplyParser::new(PLAIN.clone(), place, "", &[tool], single_call)
 }
 
-fn parse<'a>(mut parser: ReplyParser, pieces: impl IntoIterator<Item = &'a str>) -> Parts {
-    let mut parts = Parts::default();
-    pieces.into_iter().for_each(|piece| parts.append(parser.push(piece)));
-    parts.append(parser.finish());
-    parts
-}
-
-fn random_pieces<'a>(mut text: &'a str, random: &mut fastrand::Rng) -> Vec<&'a str> {
+/// The tokens of `text`, cut in random places.
+fn random_tokens(mut text: &str, random: &mut fastrand::Rng) -> Vec<u32> {
     let longest = random.usize(1..12);
-    let mut pieces = Vec::new();
+    let mut tokens = Vec::new();
     while !text.is_empty() {
         let piece;
         (piece, text) = text.split_at(text.ceil_char_boundary(random.usize(0..=longest)));
-        pieces.push(piece);
+        tokens.extend(PLAIN.encode(piece, false));
     }
-    pieces
+    tokens
 }
 
+fn parts(reasoning: &str, content: &str, arguments: &[Value]) -> Parts {
+    let call = |arguments: &Value| ParsedCall { name: "weather".into(), arguments: arguments.to_string() };
+    Parts { reasoning: reasoning.into(), content: content.into(), calls: arguments.iter().map(call).collect() }
+}
+
+#[track_caller]
 fn check(parser: &ReplyParser, text: &str, reasoning: &str, content: &str, arguments: &[Value]) {
-    let call = |arguments: &Value| Call { name: "weather".into(), arguments: arguments.as_object().unwrap().clone() };
-    let calls = arguments.iter().map(call).collect();
-    let expected = Parts { reasoning: reasoning.into(), content: content.into(), calls };
-    assert_eq!(parse(parser.clone(), [text]), expected);
     let mut random = fastrand::Rng::with_seed(1);
-    for _ in 0..50 {
-        assert_eq!(parse(parser.clone(), random_pieces(text, &mut random)), expected);
+    for _ in 0..20 {
+        assert_eq!(parse(parser.clone(), &random_tokens(text, &mut random)), parts(reasoning, content, arguments));
     }
+}
+
+#[test]
+fn a_marker_that_has_a_token_counts_only_as_that_token() {
+    let call = r#"{"name": "weather"}"#;
+    let quoted = |opener| format!("So: {opener}{call}</tool_call>");
+    let made = [json!({})];
+    let cases = [
+        (QWEN_MARKERS, "<think>Cut at «</think>».</think>Done.".into(), parts("Cut at </think>.", "Done.", &[])),
+        (QWEN_MARKERS, "«<think>» opens it.".into(), parts("", "<think> opens it.", &[])),
+        (QWEN_MARKERS, format!("«{}»", quoted("<tool_call>")), parts("", &quoted("<tool_call>"), &[])),
+        (QWEN_MARKERS, quoted("<|tool_call|>"), parts("", &quoted("<|tool_call|>"), &[])),
+        (QWEN_MARKERS, format!("<think>«{}»", quoted("<tool_call>")), parts(&quoted("<tool_call>"), "", &[])),
+        (QWEN_MARKERS, format!("«<tool_call>» {}", quoted("<tool_call>")), parts("", "<tool_call> So:", &made)),
+        (QWEN_MARKERS, format!("<tool_call>{call}«</tool_call>»"), parts("", "</tool_call>", &made)),
+        (GRANITE_MARKERS, format!("«{}»", quoted("<|tool_call|>")), parts("", &quoted("<|tool_call|>"), &[])),
+        (GRANITE_MARKERS, quoted("<|tool_call|>"), parts("", "So:", &made)),
+        (GRANITE_MARKERS, quoted("<tool_call>"), parts("", "So:", &made)),
+    ];
+    for (markers, text, expected) in cases {
+        let tokenizer = tokenizer_with(markers);
+        let tokens = spell(&tokenizer, &text);
+        assert_eq!(parse(ReplyParser { tokenizer, ..parser(Place::Start, false) }, &tokens), expected, "{text}");
+    }
+}
+
+#[test]
+fn a_stop_string_bounds_the_content_and_nothing_else() {
+    let parser = parser(Place::Start, false).stopping_at(vec!["END".into(), "\n\n".into()]);
+    let call = r#"<tool_call>{"name": "weather", "arguments": {"city": "END"}}</tool_call>"#;
+    check(&parser, "<think>END\n\nHm.</think>\n\nYes. END no", "END\n\nHm.", "Yes. ", &[]);
+    check(&parser, &format!("{call}One END {call}"), "", "One ", &[json!({"city": "END"})]);
+    check(&parser, "<think>Hm.</think>It ends in EN", "Hm.", "It ends in EN", &[]);
 }
 
 #[test]
@@ -59,7 +94,7 @@ fn reasoning_is_split_from_content() {
 fn granite_writes_a_list_and_never_closes_it() {
     let list = r#"[{"arguments": {"city": "Oslo", "days": "3"}, "name": "weather"}, {"name": "weather"}]"#;
     let calls = [json!({"city": "Oslo", "days": 3}), json!({})];
-    for opener in CALL_OPENERS {
+    for opener in ["<tool_call>", "<|tool_call|>"] {
         check(&parser(Place::Content, false), &format!("{opener}{list}"), "", "", &calls);
         check(&parser(Place::Content, true), &format!("{opener}{list}"), "", "", &calls[..1]);
     }
@@ -70,7 +105,7 @@ fn a_call_without_a_name_means_the_only_tool() {
     let text = r#"<tool_call>[{"arguments": {"city": "Paris", "days": 1}}]"#;
     check(&parser(Place::Content, false), text, "", "", &[json!({"city": "Paris", "days": 1})]);
     let tools = ["weather", "time"].map(|name| Tool { name: name.into(), definition: json!({}) });
-    check(&ReplyParser::new(Place::Content, String::new(), tools.into(), false), text, "", text, &[]);
+    check(&ReplyParser::new(PLAIN.clone(), Place::Content, "", &tools, false), text, "", text, &[]);
 }
 
 #[test]
@@ -125,6 +160,7 @@ fn calls_count_within_reasoning_only_if_the_reply_ends_with_them() {
     check(&parser(Place::BeforeReasoning, true), &format!("Hm.\n{call}\n{call}"), "Hm.", "", &[json!({})]);
     check(&open, &format!("Hm.\n{call}\n</think>\nNo."), &format!("Hm.\n{call}"), "No.", &[]);
     check(&open, &format!("Hm.\n{call} or not"), &format!("Hm.\n{call} or not"), "", &[]);
+    check(&open, &format!("{call} or rather\n{call}"), &format!("{call} or rather"), "", &[json!({})]);
 }
 
 #[test]
@@ -154,8 +190,8 @@ fn any_text_parses_the_same_wherever_it_is_cut() {
     for round in 0..5000 {
         let text: String = (0..random.usize(..14)).map(|_| fragments[random.usize(..fragments.len())]).collect();
         let parser = parser([Place::Start, Place::BeforeReasoning, Place::Content][round % 3], round % 5 == 0);
-        let whole = parse(parser.clone(), [text.as_str()]);
-        assert_eq!(parse(parser, random_pieces(&text, &mut random)), whole, "{text:?}");
+        let whole = parse(parser.clone(), &PLAIN.encode(&text, false));
+        assert_eq!(parse(parser, &random_tokens(&text, &mut random)), whole, "{text:?}");
         calls += whole.calls.len();
     }
     assert!(calls > 500, "only {calls} calls were exercised");

@@ -8,6 +8,7 @@ mod split;
 use aho_corasick::{AhoCorasick, MatchKind};
 use anyhow::{Context, Result, bail, ensure};
 
+use super::markers::Markers;
 use crate::weights::{Metadata, Weights, token_type};
 use byte_pairs::BytePairs;
 use sentence_piece::SentencePiece;
@@ -33,6 +34,7 @@ pub struct Tokenizer {
     /// Finds the names of `special_tokens`, which are never cut or merged.
     special_names: AhoCorasick,
     special_tokens: Vec<u32>,
+    markers: Markers,
     bos: Option<u32>,
     eos: Option<u32>,
     adds_bos: bool,
@@ -79,17 +81,19 @@ impl Tokenizer {
             || (0u32..).zip(names).filter(|&(token, name)| is_special(kinds[token as usize]) && !name.is_empty());
         let mut end_tokens = Vec::from_iter([named("eos")?, named("eot")?, named("eom")?].into_iter().flatten());
         end_tokens.extend(special().filter(|(_, name)| END_NAMES.contains(&name.as_str())).map(|(token, _)| token));
-        let is_silent = |(name, &kind): (&String, &i32)| {
-            matches!(kind, UNKNOWN | token_type::CONTROL | token_type::UNUSED) && !super::markup::is_marker(name)
+        let markers = Markers::new(|marker| special().find(|(_, name)| *name == marker).map(|(token, _)| token));
+        let is_silent = |(token, &kind): (u32, &i32)| {
+            matches!(kind, UNKNOWN | token_type::CONTROL | token_type::UNUSED) && markers.of_token(token).is_none()
         };
         Ok(Self {
             scheme,
             spellings,
-            silent: names.iter().zip(&kinds).map(is_silent).collect(),
+            silent: (0..).zip(&kinds).map(is_silent).collect(),
             special_names: AhoCorasick::builder()
                 .match_kind(MatchKind::LeftmostLongest)
                 .build(special().map(|(_, name)| name))?,
             special_tokens: special().map(|(token, _)| token).collect(),
+            markers,
             bos: named("bos")?,
             eos: named("eos")?,
             adds_bos: metadata.get("tokenizer.ggml.add_bos_token")?.unwrap_or(usually_adds_bos),
@@ -141,6 +145,10 @@ impl Tokenizer {
 
     pub fn end_tokens(&self) -> &[u32] {
         &self.end_tokens
+    }
+
+    pub(super) fn markers(&self) -> &Markers {
+        &self.markers
     }
 
     /// The names of BOS and EOS, for templates.
