@@ -8,8 +8,8 @@ use super::parity::Likeness;
 use super::run::metric_name;
 use super::summary::highest;
 use super::verdict::holm;
-use super::{Analysis, settings};
-use crate::record::{Boot, Clock, Exclusion, Outcome, Phase};
+use super::{Analysis, drafts, settings};
+use crate::record::{Boot, Clock, Exclusion, Phase};
 
 /// Cores of other work that count as a busy machine.
 const BUSY_CORES: f64 = 0.5;
@@ -25,6 +25,8 @@ pub enum Caution {
     SameSettings { arm: String, baseline: String },
     Crashes { arm: String, boots: usize, of: usize },
     FailedRequests { arm: String, requests: usize },
+    NotFinite { arm: String },
+    Drafts { contrast: String },
     LeftOut { arm: String, requests: usize, why: Exclusion },
     NoControl,
     ControlMoved { arm: String, cell: String, ratio: f64 },
@@ -64,6 +66,14 @@ impl fmt::Display for Caution {
                     "{arm} crashed or failed to load in {boots} of {of} boots. Its speeds are those of the requests that it survived."
                 )
             }
+            Self::NotFinite { arm } => {
+                format!(
+                    "{arm} gave odds that are not finite, so its answers mean nothing. Check its model and its kernels."
+                )
+            }
+            Self::Drafts { contrast } => format!(
+                "The arms draft differently: {contrast}. What drafts gain depends on the text. To compare plain decode, give Strata's arms --spec 1."
+            ),
             Self::FailedRequests { arm, requests } => {
                 format!("Failed requests of {arm}: {requests}. They are listed, and are in no speed.")
             }
@@ -119,12 +129,12 @@ pub fn find(analysis: &Analysis) -> Vec<Caution> {
     }
     let has_control = run.cells.iter().any(|cell| Some(cell.name.as_str()) == run.control);
     cautions.extend((run.plan.control.is_some() && !has_control).then_some(Caution::NoControl));
-    for row in analysis.rows_of(run.plan.primary).filter(|row| row.is_control && row.raw.moved()) {
+    for row in analysis.lead_rows().filter(|row| row.is_control && row.raw.moved()) {
         let (arm, cell) = (run.name(row.arm).to_owned(), row.cell.name.clone());
         cautions.extend(row.raw.ratio().map(|ratio| Caution::ControlMoved { arm, cell, ratio }));
     }
     cautions.extend(drift(analysis));
-    let cores = highest(run.boots.iter().filter_map(|boot| Health::of(boot).other_load_cores));
+    let cores = highest(run.boots.iter().filter_map(|boot| Health::of(run, boot).other_load_cores));
     cautions.extend(cores.filter(|&cores| cores >= BUSY_CORES).map(|cores| Caution::OtherLoad { cores }));
     cautions.extend((run.clock == Clock::Harness).then_some(Caution::HarnessClock));
     cautions.extend(analysis.parity.rows.iter().filter(|row| row.verdict == Likeness::Close).filter_map(|row| {
@@ -140,10 +150,12 @@ fn about_arm(analysis: &Analysis, index: usize, cautions: &mut Vec<Caution>) {
     if index > 0 && run.loaded_count(index) > 0 && run.loaded_count(0) > 0 && settings::same_as_baseline(run, index) {
         cautions.push(Caution::SameSettings { arm: arm(), baseline: run.name(0).to_owned() });
     }
-    let boots = run.boots_of(index).filter(|boot| boot.outcome() != Some(Outcome::Completed)).count();
+    let boots = run.crashes(index);
     cautions.extend((boots > 0).then(|| Caution::Crashes { arm: arm(), boots, of: run.boots_of(index).count() }));
     let measured = || run.boots_of(index).flat_map(Boot::requests).filter(|request| request.phase == Phase::Measured);
-    let requests = measured().filter(|request| request.error.is_some()).count();
+    cautions.extend(run.gives_nan(index).then(|| Caution::NotFinite { arm: arm() }));
+    cautions.extend(drafts::contrast(run, index).map(|contrast| Caution::Drafts { contrast }));
+    let requests = run.failed(index).count();
     cautions.extend((requests > 0).then(|| Caution::FailedRequests { arm: arm(), requests }));
     let uncounted = measured()
         .any(|request| request.error.is_none() && request.prompt_tokens.is_none() && request.timings.is_none());

@@ -2,13 +2,13 @@
 
 use super::run::Run;
 use super::summary::{Summary, highest, mean, slope};
-use crate::record::{Boot, Event, Outcome, Phase, Sample};
+use crate::record::{Boot, Entry, Event, Outcome, Phase, Sample};
 
-/// One kind of memory over a boot, in MiB.
+/// One kind of memory over a boot's measured cells, in MiB.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Usage {
     pub peak: f64,
-    /// The fitted change from the end of the warm-up to the last sample.
+    /// The fitted change from their first sample to their last.
     pub trend: Option<f64>,
 }
 
@@ -30,23 +30,41 @@ pub struct Health {
 
 /// Each with its time in the experiment, in seconds.
 pub fn samples<'a>(boot: &Boot<'a>) -> impl Iterator<Item = (f64, &'a Sample)> {
-    boot.entries
+    samples_in(&boot.entries)
+}
+
+fn samples_in<'a>(entries: &[&'a Entry]) -> impl Iterator<Item = (f64, &'a Sample)> {
+    entries
         .iter()
         .filter_map(|entry| if let Event::Sample(sample) = &entry.event { Some((entry.at_s, sample)) } else { None })
 }
 
+/// A boot's entries up to the end of its cells. Probes follow in only some boots, and take memory of their own.
+fn before_probes<'b, 'a>(run: &Run, boot: &'b Boot<'a>) -> &'b [&'a Entry] {
+    let ends_cells = |entry: &&Entry| matches!(entry.event, Event::CellsEnded | Event::Request(_));
+    let may_probe = run.plan.parity.is_some() && !run.cells.is_empty();
+    let end = boot.entries.iter().rposition(ends_cells).filter(|_| may_probe);
+    &boot.entries[..end.unwrap_or(boot.entries.len())]
+}
+
+/// From the boot's start to the end of its cells.
+pub fn samples_before_probes<'a>(run: &Run, boot: &Boot<'a>) -> impl Iterator<Item = (f64, &'a Sample)> {
+    samples_in(before_probes(run, boot))
+}
+
 impl Health {
-    pub fn of(boot: &Boot) -> Self {
+    pub fn of(run: &Run, boot: &Boot) -> Self {
         let is_preparation = |event: &Event| match event {
             Event::Request(request) => request.phase == Phase::WarmUp,
             other => matches!(other, Event::Ready { .. }),
         };
-        let warm_at = boot.entries.iter().rfind(|entry| is_preparation(&entry.event)).map_or(0.0, |entry| entry.at_s);
-        let warm = || samples(boot).filter(move |(at_s, _)| *at_s >= warm_at);
+        let entries = before_probes(run, boot);
+        let start = entries.iter().rposition(|entry| is_preparation(&entry.event)).unwrap_or(0);
+        let warm = || samples_in(&entries[start..]);
         let usage = |(_, gauge): (&str, Gauge)| {
             let points: Vec<_> = warm().filter_map(|(at_s, sample)| Some((at_s, gauge(sample)? as f64))).collect();
             Some(Usage {
-                peak: samples(boot).filter_map(|(_, sample)| gauge(sample)).max()? as f64,
+                peak: highest(points.iter().map(|point| point.1))?,
                 trend: slope(&points).map(|per_s| per_s * (points[points.len() - 1].0 - points[0].0)),
             })
         };
@@ -57,7 +75,7 @@ impl Health {
             memory: MEMORIES.map(usage),
             gpu_clock_mhz: Summary::of(warm().filter_map(|(_, sample)| sample.gpu_clock_mhz.map(f64::from))),
             vram_clock_mhz: Summary::of(warm().filter_map(|(_, sample)| sample.vram_clock_mhz.map(f64::from))),
-            hottest_c: highest(samples(boot).filter_map(|(_, sample)| sample.gpu_temperature_c)),
+            hottest_c: highest(warm().filter_map(|(_, sample)| sample.gpu_temperature_c)),
             other_load_cores: mean(warm().filter_map(|(_, sample)| sample.other_load_cores)),
         }
     }

@@ -64,7 +64,7 @@ pub fn compare<'a>(run: &Run<'a>) -> Vec<KernelRow<'a>> {
         }
     }
     for (row, change) in rows.iter_mut().filter(|row| row.arm > 0).zip(judge_family(&family, false, run.standard)) {
-        row.change = Some(change);
+        row.change = Some(change.barred_by(run.breakdown(row.arm).as_deref()));
     }
     rows
 }

@@ -103,9 +103,14 @@ impl MadeUp {
                 CellKind::Prompt { .. } => 1,
             };
             for repeat in 0..self.plan().runs {
+                let mut wall_s = 0.0_f64;
                 for item in 0..items {
                     let request = Request { repeat, ..request(&cell, item, rate(index)) };
+                    wall_s = wall_s.max(request.total_s.unwrap());
                     self.push(Some(number), Event::Request(Box::new(request)));
+                }
+                if let CellKind::Burst { .. } = cell.kind {
+                    self.push(Some(number), Event::Burst { repeat, wall_s });
                 }
             }
         }

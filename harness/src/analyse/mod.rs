@@ -1,6 +1,7 @@
 //! From raw records to verdicts. Everything here takes values and returns values; docs/statistics.md has the method.
 
 pub mod caution;
+pub mod drafts;
 pub mod fit;
 pub mod health;
 pub mod kernel;
@@ -53,6 +54,28 @@ impl<'a> Analysis<'a> {
         self.rows.iter().filter(move |row| row.metric == metric)
     }
 
+    /// The rows of the metric that [stands for](Run::lead_metric) each cell.
+    pub fn lead_rows(&self) -> impl Iterator<Item = &speed::Row<'a>> {
+        self.rows.iter().filter(|row| row.metric == self.run.lead_metric(row.cell))
+    }
+
+    /// Whether the finding states the row: a lead row, or any decided gain or loss. A time to the first token is left
+    /// out where it only repeats the verdict on its prompt's speed.
+    pub fn is_stated(&self, row: &speed::Row) -> bool {
+        let repeats = |prompt: &speed::Row| {
+            (prompt.arm, prompt.cell, prompt.deciding().verdict) == (row.arm, row.cell, row.deciding().verdict)
+        };
+        let is_repeat = || row.metric == Metric::TtftS && self.rows_of(Metric::PromptTps).any(repeats);
+        !row.is_control
+            && (row.metric == self.run.lead_metric(row.cell) || (row.deciding().is_change() && !is_repeat()))
+    }
+
+    /// The rows of a short table or a plot: the lead rows, decode, and all else that the finding states.
+    pub fn main_rows(&self) -> impl Iterator<Item = &speed::Row<'a>> {
+        let is_main = |row: &speed::Row| [self.run.lead_metric(row.cell), Metric::DecodeTps].contains(&row.metric);
+        self.rows.iter().filter(move |row| is_main(row) || self.is_stated(row))
+    }
+
     /// Whether any row but a control's is slower, after the control where there is one.
     pub fn any_slower(&self) -> bool {
         let targets = self.rows.iter().filter(|row| !row.is_control).map(speed::Row::deciding);
@@ -72,13 +95,15 @@ pub fn metrics(primary: Metric) -> impl Iterator<Item = Metric> {
     std::iter::once(primary).chain(METRICS.into_iter().filter(move |&metric| metric != primary))
 }
 
-/// Whether `--until-decided` may stop at the look that the records have reached: no target row of the primary metric
-/// is undecided at that look's threshold, and at least one has a verdict.
+/// Whether `--until-decided` may stop at the look that the records have reached: no target row of the plan's deciding
+/// metrics is undecided at that look's threshold, and at least one could be tested.
 pub fn is_decided(records: &Records) -> bool {
     let run = Run::new(records);
-    let rows = speed::compare(&run, run.plan.primary, 0);
-    let mut verdicts: Vec<Verdict> =
-        rows.iter().filter(|row| !row.is_control).map(|row| row.deciding().verdict).collect();
-    verdicts.extend(kernel::compare(&run).iter().filter_map(|row| Some(row.change.as_ref()?.verdict)));
-    !verdicts.contains(&Verdict::Undecided) && verdicts.iter().any(|&verdict| verdict != Verdict::Invalid)
+    let deciding =
+        METRICS.into_iter().filter(|metric| *metric == run.plan.primary || run.plan.also_decide.contains(metric));
+    let rows: Vec<_> = deciding.flat_map(|metric| speed::compare(&run, metric, 0)).collect();
+    let kernel = kernel::compare(&run);
+    let targets = rows.iter().filter(|row| !row.is_control).map(speed::Row::deciding);
+    let targets: Vec<_> = targets.chain(kernel.iter().filter_map(|row| row.change.as_ref())).collect();
+    targets.iter().all(|row| row.verdict != Verdict::Undecided) && targets.iter().any(|row| row.adjusted_p.is_some())
 }

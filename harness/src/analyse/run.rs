@@ -2,9 +2,14 @@
 
 use super::stopping;
 use super::verdict::Standard;
-use crate::record::{Boot, Cell, CellKind, Clock, Event, Metric, Model, Outcome, Plan, Records, Request, Server};
+use crate::record::{
+    Boot, Cell, CellKind, Clock, Event, Metric, Model, Outcome, Phase, Plan, Records, Request, Server, says_not_finite,
+};
 
-pub const METRICS: [Metric; 3] = [Metric::PromptTps, Metric::DecodeTps, Metric::TtftS];
+pub const METRICS: [Metric; 4] = [Metric::PromptTps, Metric::DecodeTps, Metric::TotalTps, Metric::TtftS];
+
+/// Follows the name of an arm that crashed or failed to load.
+pub const CRASHED: &str = " (crashed)";
 
 pub struct Run<'a> {
     pub records: &'a Records,
@@ -94,7 +99,75 @@ impl<'a> Run<'a> {
     }
 
     pub fn values(&self, arm: usize, cell: &'a Cell, metric: Metric) -> impl Iterator<Item = f64> {
-        self.counted(arm, cell).filter_map(move |request| request.value(metric, self.clock))
+        self.boots_of(arm).flat_map(move |boot| self.values_in(boot, cell, metric)).map(|(_, value)| value)
+    }
+
+    /// One boot's values, each after the question, turn or client that it is of. Empty if the metric does not judge
+    /// the cell.
+    pub fn values_in(&self, boot: &Boot<'a>, cell: &'a Cell, metric: Metric) -> Vec<(u32, f64)> {
+        match metric {
+            _ if !metric.judges(cell.kind) => Vec::new(),
+            Metric::TotalTps => totals(boot, cell).flatten().map(|total| (0, total)).collect(),
+            _ => counted(boot, cell)
+                .filter_map(|request| Some((request.item, request.value(metric, self.clock)?)))
+                .collect(),
+        }
+    }
+
+    /// The metric that stands for a cell: the primary one, or else the throughput of clients, or else prompt speed.
+    pub fn lead_metric(&self, cell: &Cell) -> Metric {
+        let candidates = [self.plan.primary, Metric::TotalTps];
+        candidates.into_iter().find(|metric| metric.judges(cell.kind)).unwrap_or(Metric::PromptTps)
+    }
+
+    /// The arm's boots that crashed or failed to load.
+    pub fn crashes(&self, arm: usize) -> usize {
+        self.boots_of(arm).filter(|boot| boot.outcome() != Some(Outcome::Completed)).count()
+    }
+
+    /// Whether the arm's model gave odds that are not finite, in a boot's first answer or in a request.
+    pub fn gives_nan(&self, arm: usize) -> bool {
+        self.boots_of(arm).flat_map(Boot::events).any(|event| match event {
+            Event::Failure { place, .. } => place == Event::NOT_FINITE_PLACE,
+            Event::Request(request) => request.error.as_deref().is_some_and(says_not_finite),
+            _ => false,
+        })
+    }
+
+    /// The same, or in a probe on which the baseline's odds are finite.
+    fn gives_nan_anywhere(&self, arm: usize) -> bool {
+        let mut events = self.boots_of(arm).flat_map(Boot::events);
+        self.gives_nan(arm) || events.any(|event| matches!(event, Event::Probe(probe) if probe.not_finite))
+    }
+
+    /// Why the arm cannot be called faster in anything, as a clause that starts with its name.
+    pub fn breakdown(&self, arm: usize) -> Option<String> {
+        let (name, boots) = (self.name(arm), self.boots_of(arm).count());
+        let noun = if boots == 1 { "boot" } else { "boots" };
+        match self.crashes(arm) {
+            0 => self.gives_nan_anywhere(arm).then(|| format!("{name} gave odds that are not finite")),
+            crashes => Some(format!("{name} crashed or failed to load in {crashes} of {boots} {noun}")),
+        }
+    }
+
+    /// What follows the arm's name wherever its figures are shown: its [breakdown](Self::breakdown) in a word.
+    pub fn mark(&self, arm: usize) -> &'static str {
+        match self.crashes(arm) {
+            0 if self.gives_nan_anywhere(arm) => " (gave NaN)",
+            0 => "",
+            _ => CRASHED,
+        }
+    }
+
+    /// The arm's name with its [mark](Self::mark).
+    pub fn label(&self, arm: usize) -> String {
+        format!("{}{}", self.name(arm), self.mark(arm))
+    }
+
+    /// The arm's measured requests that failed.
+    pub fn failed(&self, arm: usize) -> impl Iterator<Item = &'a Request> {
+        let requests = self.boots_of(arm).flat_map(Boot::requests);
+        requests.filter(|request| request.phase == Phase::Measured && request.error.is_some())
     }
 
     /// Cells and probes that no boot ran, with the reasons.
@@ -140,10 +213,26 @@ pub fn counted<'a>(boot: &Boot<'a>, cell: &'a Cell) -> impl Iterator<Item = &'a 
     boot.requests().filter(move |request| request.cell == cell.name && request.counts() && request.item >= first_item)
 }
 
+/// For each round of clients, the tokens that they received over its wall time, in tokens a second. A failed client
+/// received none. `None` where a count is unknown or a request is left out.
+pub fn totals<'a>(boot: &Boot<'a>, cell: &'a Cell) -> impl Iterator<Item = Option<f64>> {
+    boot.events().filter_map(move |event| {
+        let Event::Burst { repeat, wall_s } = *event else { return None };
+        let answered = boot
+            .requests()
+            .filter(|request| request.cell == cell.name && request.phase == Phase::Measured && request.error.is_none());
+        let round = answered.filter(|request| request.repeat == repeat);
+        let tokens: Option<f64> =
+            round.map(|request| request.generated_tokens.filter(|_| request.counts()).map(f64::from)).sum();
+        Some(tokens.map(|tokens| tokens / wall_s).filter(|total| total.is_finite() && *total > 0.0))
+    })
+}
+
 pub fn metric_name(metric: Metric) -> &'static str {
     match metric {
         Metric::PromptTps => "prompt_tps",
         Metric::DecodeTps => "decode_tps",
+        Metric::TotalTps => "total_tps",
         Metric::TtftS => "ttft_s",
     }
 }

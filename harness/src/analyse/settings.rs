@@ -1,5 +1,7 @@
 //! What differs between the arms: what each was given, and what its servers resolved that to.
 
+use std::collections::BTreeSet;
+
 use serde_json::Value;
 
 use super::run::Run;
@@ -11,6 +13,38 @@ use crate::record::{Boot, Server};
 pub struct Difference {
     pub name: String,
     pub values: Vec<Option<String>>,
+}
+
+/// Values of up to this many characters are shown whole.
+const SHORT_CHARACTERS: usize = 60;
+
+impl Difference {
+    /// The values for a table. Of long ones, such as command lines, "…" stands for each run of flags or words that all
+    /// sides have, so that what differs is always in view.
+    pub fn abridged(&self) -> Vec<Option<String>> {
+        let sides: Vec<Vec<String>> =
+            self.values.iter().map(|value| phrases(value.as_deref().unwrap_or_default())).collect();
+        let sets: Vec<BTreeSet<&String>> = sides.iter().map(|side| side.iter().collect()).collect();
+        let is_long = self.values.iter().flatten().any(|value| value.chars().count() > SHORT_CHARACTERS);
+        // Where only the order differs, all of it matters.
+        if !is_long || sets.iter().all(|set| *set == sets[0]) {
+            return self.values.clone();
+        }
+        let abridge = |side: &Vec<String>| {
+            let is_shared = |phrase| sets.iter().all(|set| set.contains(phrase));
+            let mut shown: Vec<&str> = side.iter().map(|phrase| if is_shared(phrase) { "…" } else { phrase }).collect();
+            shown.dedup_by(|a, b| *a == "…" && *b == "…");
+            shown.join(" ")
+        };
+        self.values.iter().zip(&sides).map(|(value, side)| value.as_ref().map(|_| abridge(side))).collect()
+    }
+}
+
+/// The words of a text, with each flag joined to the value after it.
+fn phrases(text: &str) -> Vec<String> {
+    let is_flag = |word: &str| word.starts_with('-') && word.parse::<f64>().is_err();
+    let words: Vec<&str> = text.split_whitespace().collect();
+    words.chunk_by(|first, second| is_flag(first) && !is_flag(second)).map(|phrase| phrase.join(" ")).collect()
 }
 
 pub type Facts = Vec<(String, String)>;
@@ -68,7 +102,7 @@ pub fn same_as_baseline(run: &Run, arm: usize) -> bool {
     let states_settings = |arm| run.server(arm).is_some_and(|server| !server.settings.is_empty());
     let routes = |arm| {
         let requests = run.boots_of(arm).flat_map(Boot::requests);
-        requests.filter_map(|request| request.routes.as_ref()).collect::<std::collections::BTreeSet<_>>()
+        requests.filter_map(|request| request.routes.as_ref()).collect::<BTreeSet<_>>()
     };
     let is_stated = states_settings(0) && states_settings(arm);
     same(build) && same(resolved) && routes(0) == routes(arm) && (is_stated || same(given))
@@ -77,8 +111,8 @@ pub fn same_as_baseline(run: &Run, arm: usize) -> bool {
 fn given(run: &Run, arm: usize) -> Facts {
     let arm = &run.plan.arms[arm];
     let mut facts: Facts = arm.env.iter().map(|(name, value)| (format!("env {name}"), value.clone())).collect();
-    let command: Vec<_> = arm.command.iter().filter(|word| !arm.flags.contains(word)).cloned().collect();
-    for (name, words) in [("flags", &arm.flags), ("command", &command)] {
+    let command = arm.command.strip_suffix(&arm.flags[..]).unwrap_or(&arm.command);
+    for (name, words) in [("flags", &arm.flags[..]), ("command", command)] {
         if !words.is_empty() {
             facts.push((name.to_owned(), words.join(" ")));
         }

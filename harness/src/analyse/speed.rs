@@ -6,7 +6,7 @@ use super::fit::{Estimate, Fit, Observation};
 use super::run::{Run, counted};
 use super::summary::{distinct, mean, median};
 use super::verdict::{Evidence, Judgement, judge_family};
-use crate::record::{Cell, Control, Event, Exclusion, Metric};
+use crate::record::{Cell, CellKind, Control, Event, Exclusion, Metric};
 
 /// Replies shorter than this share of the other arm's did different work, so their decode rates do not compare.
 const EARLY_END: f64 = 0.5;
@@ -18,7 +18,7 @@ pub struct Row<'a> {
     pub metric: Metric,
     pub is_control: bool,
     pub raw: Judgement,
-    /// After the declared control. The control's own row has none.
+    /// After the declared control. The control's own row has none, nor has a cell that a change of layout cannot reach.
     pub corrected: Option<Judgement>,
     /// The ratio within each round in which both arms have a value.
     pub rounds: Vec<f64>,
@@ -43,10 +43,8 @@ pub fn observations<'a>(run: &Run<'a>, cell: &'a Cell, metric: Metric) -> Vec<Ob
     let mut boots = Vec::new();
     for (position, boot) in run.loaded() {
         let mut items: BTreeMap<u32, Vec<f64>> = BTreeMap::new();
-        for request in counted(boot, cell) {
-            if let Some(value) = request.value(metric, run.clock) {
-                items.entry(request.item).or_default().push(value.ln());
-            }
+        for (item, value) in run.values_in(boot, cell, metric) {
+            items.entry(item).or_default().push(value.ln());
         }
         if !items.is_empty() {
             boots.push((boot.arm, position, items));
@@ -68,9 +66,12 @@ pub fn observations<'a>(run: &Run<'a>, cell: &'a Cell, metric: Metric) -> Vec<Ob
 /// The rows of one metric, which are one family, by arm and then by cell.
 pub fn compare<'a>(run: &Run<'a>, metric: Metric, baseline: usize) -> Vec<Row<'a>> {
     let control = run.cells.iter().find(|cell| Some(cell.name.as_str()) == run.control);
-    let control = control.map(|&cell| (cell, observations(run, cell, metric)));
+    // A control has one client, whose decode speed stands for a total.
+    let control_metric = if metric == Metric::TotalTps { Metric::DecodeTps } else { metric };
+    let control = control.map(|&cell| (cell, observations(run, cell, control_metric)));
     let layout_fault = control.as_ref().and_then(|(cell, _)| layout_fault(run, cell));
-    let measured: Vec<_> = run.cells.iter().map(|&cell| (cell, observations(run, cell, metric))).collect();
+    let cells = run.cells.iter().filter(|cell| metric.judges(cell.kind));
+    let measured: Vec<_> = cells.map(|&cell| (cell, observations(run, cell, metric))).collect();
 
     let (mut places, mut raw, mut corrected) = (Vec::new(), Vec::new(), Vec::new());
     for arm in run.arms().filter(|&arm| arm != baseline) {
@@ -82,7 +83,7 @@ pub fn compare<'a>(run: &Run<'a>, metric: Metric, baseline: usize) -> Vec<Row<'a
             let fit = Fit::new(boots);
             let fault = pair.fault(cell, &fit);
             let is_control = Some(cell.name.as_str()) == run.control;
-            let control = control.as_ref().filter(|_| !is_control);
+            let control = control.as_ref().filter(|_| !is_control && pair.change_can_reach(cell));
             if let Some((control_cell, control_boots)) = control {
                 let control_fault = layout_fault.clone().or_else(|| pair.fault(control_cell, &Fit::new(control_boots)));
                 let fault = fault.clone().or(control_fault.map(|fault| format!("in the control, {fault}")));
@@ -96,7 +97,10 @@ pub fn compare<'a>(run: &Run<'a>, metric: Metric, baseline: usize) -> Vec<Row<'a
     let judge = |family: &[Evidence]| judge_family(family, metric != Metric::TtftS, run.standard);
     let mut corrected = judge(&corrected).into_iter();
     let rows = places.into_iter().zip(judge(&raw)).map(|((arm, cell, is_control, is_corrected, fit, rounds), raw)| {
+        let failed = run.failed(arm).any(|request| request.cell == cell.name);
+        let fault = run.breakdown(arm).or(failed.then(|| format!("{} failed requests of this cell", run.name(arm))));
         let corrected = if is_corrected { corrected.next() } else { None };
+        let (raw, corrected) = (raw.barred_by(fault.as_deref()), corrected.map(|row| row.barred_by(fault.as_deref())));
         let boots = (fit.boots(arm), fit.boots(baseline));
         Row { arm, cell, metric, is_control, raw, corrected, rounds, drift: fit.drift(), boots }
     });
@@ -153,11 +157,34 @@ impl<'a> Pair<'_, 'a> {
         }
     }
 
+    /// With a layout control, whether the arms ever cut one length of this cell into different chunks.
+    fn change_can_reach(&self, cell: &'a Cell) -> bool {
+        if self.run.plan.control != Some(Control::Layout) {
+            return true;
+        }
+        let [ours, theirs] = self.arms.map(|arm| {
+            let planned = self.run.records.events().filter_map(|event| match event {
+                Event::Layout { arm: of, tokens, chunks }
+                    if *of == arm && cell.kind == (CellKind::Prompt { tokens: *tokens }) =>
+                {
+                    Some(chunks)
+                }
+                _ => None,
+            });
+            distinct(self.run.counted(arm, cell).filter_map(|request| request.layout.as_ref()).chain(planned))
+        });
+        let length = |chunks: &[u32]| chunks.iter().copied().map(u64::from).sum::<u64>();
+        ours.iter().any(|ours| theirs.iter().any(|theirs| ours != theirs && length(ours) == length(theirs)))
+    }
+
     /// Why the two arms' values in this cell cannot be compared.
     fn fault(&self, cell: &'a Cell, fit: &Fit) -> Option<String> {
         match self.arms.into_iter().find(|&arm| fit.boots(arm) == 0) {
             Some(arm) => Some(format!("{} {}", self.run.name(arm), self.why_no_value(arm, cell))),
-            None if self.metric == Metric::DecodeTps => self.early_end(cell),
+            // A client waits for the replies to the others, so there every figure depends on their lengths.
+            None if self.metric == Metric::DecodeTps || matches!(cell.kind, CellKind::Burst { .. }) => {
+                self.early_end(cell)
+            }
             None => None,
         }
     }
@@ -166,7 +193,9 @@ impl<'a> Pair<'_, 'a> {
         let requests =
             || self.run.boots_of(arm).flat_map(|boot| boot.requests()).filter(|request| request.cell == cell.name);
         let any_excluded = |exclusion| requests().any(|request| request.excluded == Some(exclusion));
-        if self.run.counted(arm, cell).next().is_some() {
+        if self.run.gives_nan(arm) {
+            "gave odds that are not finite"
+        } else if self.run.counted(arm, cell).next().is_some() {
             "has no such rate: its replies came in one piece or without token counts"
         } else if any_excluded(Exclusion::WrongLength) {
             "counted another length than the prompt has"

@@ -172,7 +172,12 @@ fn a_layout_control_holds_only_with_the_same_chunks_in_every_boot() {
         let mut made = made
             .run(|boot, arm, cell| [100.0, 90.0, 115.0, 104.0][boot] * if (arm, cell) == (1, 0) { 1.1 } else { 1.0 });
         made.edit_requests(|boot, request| {
-            request.layout = Some(if boot == odd_boot { vec![8192] } else { vec![4096, 4096] })
+            request.layout = Some(match (request.cell.as_str(), boot) {
+                ("4K", 1 | 2) => vec![2048, 2048],
+                ("4K", _) => vec![4096],
+                _ if boot == odd_boot => vec![8192],
+                _ => vec![4096, 4096],
+            })
         });
         let row = Analysis::of(&made.records).rows.remove(0);
         assert_eq!((row.raw.verdict, row.deciding().verdict), (Verdict::Undecided, verdict));

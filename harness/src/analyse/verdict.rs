@@ -63,6 +63,20 @@ impl Judgement {
         self.estimate.map(|estimate| estimate.ratio())
     }
 
+    pub fn is_change(&self) -> bool {
+        matches!(self.verdict, Verdict::Faster | Verdict::Slower)
+    }
+
+    /// Makes a gain invalid if there is a `fault`, since the requests that an arm survived flatter it. The figures stay.
+    pub fn barred_by(self, fault: Option<&str>) -> Self {
+        match fault.filter(|_| self.verdict == Verdict::Faster) {
+            Some(fault) => {
+                Self { verdict: Verdict::Invalid, reason: format!("{fault}, so its gain does not count"), ..self }
+            }
+            None => self,
+        }
+    }
+
     /// Whether the row's own interval excludes 1, whatever the other rows show.
     pub fn moved(&self) -> bool {
         self.interval.is_some_and(|(low, high)| low > 1.0 || high < 1.0)

@@ -14,7 +14,7 @@ pub const ABBA: &str = "\
 Examples:
   strata-bench abba --binary-a ./main --binary-b ./patched --cells 22588,26637 --control layout -- --prefill auto:32768
   strata-bench abba --binary-a ./before --binary-b ./after --order interleaved --boots 3 --cells 4K,32K,128K
-  strata-bench abba --command-a 'llama-server -m {model} -c {context} --port {port}' --binary-b ./strata";
+  strata-bench abba --command-a 'llama-server -m {model} -c {context} --port {port}' --binary-b ./strata --arm 'b=--spec 1'";
 
 pub const SWEEP: &str = "\
 Examples:

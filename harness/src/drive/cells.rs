@@ -190,7 +190,10 @@ impl<'a> Session<'a> {
             if most_reused.is_none() {
                 body.as_object_mut().map(|body| body.remove("cache_prompt"));
             }
-            self.client.chat(&body, work, &mut reply).await
+            self.client.chat(&body, work, &mut reply).await?;
+            // One token may be part of a character, and random weights may choose only tokens that have no text.
+            let may_be_empty = reply.request.max_tokens == 1 || self.profile.server.model.synthetic;
+            if reply.is_empty() && !may_be_empty { Err(Fault::other("the reply is empty")) } else { Ok(()) }
         };
         let fault = outcome.await.err();
         let request = &mut reply.request;

@@ -10,6 +10,7 @@ use serde_json::Value;
 
 use super::Work;
 use super::stream::{self, Reply};
+use crate::record::says_not_finite;
 
 /// Far more than the longest reply with its logprobs, or the ids of the longest prompt.
 const MAX_REPLY_BYTES: usize = 64 << 20;
@@ -37,6 +38,10 @@ pub enum FaultKind {
 impl Fault {
     pub fn other(message: impl Into<String>) -> Self {
         Self { kind: FaultKind::Other, message: message.into() }
+    }
+
+    pub fn is_not_finite(&self) -> bool {
+        says_not_finite(&self.message)
     }
 }
 
@@ -94,7 +99,10 @@ impl Client {
 
     pub async fn post(&self, path: &str, body: &Value, work: Work) -> Result<Value, Fault> {
         let body = self.post_for_bytes(path, body, work, MAX_REPLY_BYTES).await?;
-        let reply: Value = serde_json::from_slice(&body).map_err(|error| Fault::other(format!("{path}: {error}")))?;
+        // Python writes a bare NaN, which JSON does not have.
+        let cause = || if body.windows(3).any(|word| word == b"NaN") { ", in a reply with a NaN" } else { "" };
+        let reply: Value =
+            serde_json::from_slice(&body).map_err(|error| Fault::other(format!("{path}: {error}{}", cause())))?;
         stream::error_in(&reply).map_or(Ok(reply), Err)
     }
 

@@ -6,7 +6,8 @@ use serde_json::{Value, json};
 
 use super::ruler::Ruler;
 use super::stream::{Reply, count};
-use super::{Client, Fault, FaultKind, Work, prompts};
+use super::{Client, Fault, FaultKind, Work, prompts, served_model};
+use crate::plan::WantedModel;
 use crate::record::{Model, Request, Server};
 
 /// Learnt once for each arm, before the first boot.
@@ -32,17 +33,27 @@ pub struct Profile {
 }
 
 impl Profile {
-    /// Asks the routes that describe a server. Any of them may be missing.
-    pub async fn ask(client: &Client) -> Result<Self, Fault> {
+    /// Asks the routes that describe a server. Any of them may be missing. Fails on a wrong key or model.
+    pub async fn ask(client: &Client, wanted: &WantedModel) -> Result<Self, Fault> {
         let optional = async |path| match client.get(path).await {
             Err(fault) if fault.kind == FaultKind::Key => Err(fault),
             answer => Ok(answer.unwrap_or_default()),
         };
-        Ok(Self::from_routes(&optional("/health").await?, &optional("/v1/models").await?, &optional("/props").await?))
+        let (health, models, mut props) =
+            (optional("/health").await?, optional("/v1/models").await?, optional("/props").await?);
+        let listed = served_model::choose(&models, wanted)?;
+        let is_one_of_several = models["data"][1].is_object();
+        if is_one_of_several && props["model"]["name"] != listed["id"] {
+            // The rest may describe another of them.
+            props = json!({"service": props["service"], "build": props["build"], "build_info": props["build_info"]});
+        }
+        let mut profile = Self::from_routes(&health, listed, &props);
+        profile.model_id = profile.model_id.or(wanted.names.first().filter(|_| wanted.is_required).cloned());
+        Ok(profile)
     }
 
-    fn from_routes(health: &Value, models: &Value, props: &Value) -> Self {
-        let listed = &models["data"][0];
+    /// `listed` is the model's entry in `/v1/models`.
+    fn from_routes(health: &Value, listed: &Value, props: &Value) -> Self {
         let text = |values: &[&Value]| values.iter().find_map(|value| value.as_str()).map(String::from);
         let number = |values: &[&Value]| values.iter().find_map(|value| count(value).filter(|&number| number > 0));
         let (build, device, model, settings) = (&props["build"], &props["device"], &props["model"], &props["settings"]);

@@ -13,6 +13,7 @@ mod probe_prompts;
 mod probes;
 mod prompts;
 mod ruler;
+mod served_model;
 mod stream;
 
 use anyhow::Result;

@@ -4,6 +4,9 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::{Fault, FaultKind, Session, Work, prompts};
+use crate::record::Event;
+
+pub const NOT_FINITE: &str = "the odds are not finite";
 
 /// The most alternatives that OpenAI's API gives.
 const TOP_TOKENS: u32 = 20;
@@ -19,12 +22,24 @@ pub struct Continuation {
     pub prompt_tokens: Option<u32>,
     /// The first token's alternatives with their log-probabilities, the most likely first.
     pub top: Vec<(String, f64)>,
-    /// Every alternative's log-probability is null, which is how JSON writes a NaN.
+    /// A chosen token's log-probability is null, or every alternative's is, which is how JSON writes a NaN.
     #[serde(default)]
     pub not_finite: bool,
 }
 
 impl Session<'_> {
+    /// Asks for a few tokens with their odds, and records a failure if those are not finite: such a model can write
+    /// nonsense at full speed. A server that gives no odds passes, and any other fault is left to the cells to find.
+    pub async fn gives_finite_odds(&mut self, all_on_card: bool) -> anyhow::Result<bool> {
+        let error = match self.continuation(&prompts::SMALLEST.into(), Work::new(1, 4), all_on_card).await {
+            Ok(reply) if reply.not_finite => NOT_FINITE.into(),
+            Err(fault) if fault.is_not_finite() => fault.message,
+            _ => return Ok(true),
+        };
+        self.observer.event(Event::Failure { place: Event::NOT_FINITE_PLACE.into(), error })?;
+        Ok(false)
+    }
+
     /// Little-endian f32 rows of log-probabilities after each of the last `rows` of `ids`, then after each token of
     /// `sequel`, which takes decode steps.
     pub(super) async fn whole_rows(
@@ -90,7 +105,10 @@ impl Continuation {
                 (logprobs["tokens"].as_array().cloned(), alternatives.map(|(token, log)| (&**token, log)).collect())
             }
         };
-        let not_finite = !listed.is_empty() && listed.iter().all(|(_, log)| log.is_null());
+        let entries = logprobs["content"].as_array().into_iter().flatten().filter_map(|entry| entry.get("logprob"));
+        let mut chosen = entries.chain(logprobs["token_logprobs"].as_array().into_iter().flatten());
+        let not_finite =
+            chosen.any(Value::is_null) || (!listed.is_empty() && listed.iter().all(|(_, log)| log.is_null()));
         let mut top: Vec<(String, f64)> =
             listed.into_iter().filter_map(|(token, log)| Some((token.into(), log.as_f64()?))).collect();
         top.sort_by(|a, b| b.1.total_cmp(&a.1));

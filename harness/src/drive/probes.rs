@@ -5,12 +5,10 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
-use super::odds::Continuation;
+use super::odds::{Continuation, NOT_FINITE};
 use super::probe_prompts::GREEDY_PROMPTS;
 use super::{Fault, FaultKind, Path, ProbePrompt, Session, ask_path, divergence};
 use crate::record::{Coverage, Event, Forced, Greedy, Probe, short_hash};
-
-const NOT_FINITE: &str = "the odds are not finite";
 
 /// One boot's answer to one prompt.
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -18,6 +16,9 @@ struct Answer {
     prompt_hash: String,
     path: Option<Path>,
     failure: Option<String>,
+    /// The failure is that the server found its own odds not finite.
+    #[serde(default)]
+    not_finite: bool,
     continuation: Option<Continuation>,
     /// How many of the rows, the last ones, are from decode steps.
     #[serde(default)]
@@ -36,7 +37,7 @@ impl Answer {
         let width = self.row_bytes(prompt);
         // Rows of a broken length are a fault of another kind.
         let rows = !width.is_multiple_of(4) || self.rows.chunks(width).all(|row| divergence::is_finite(&floats(row)));
-        rows && self.continuation.as_ref().is_none_or(|continuation| !continuation.not_finite)
+        rows && !self.not_finite && self.continuation.as_ref().is_none_or(|continuation| !continuation.not_finite)
     }
 
     fn has_odds(&self) -> bool {
@@ -95,6 +96,7 @@ impl Session<'_> {
             *answers;
         let fault = self.fill(&mut answer, prompt, whole, all_on_card).await.err();
         answer.failure = fault.as_ref().map(|fault| fault.message.clone());
+        answer.not_finite = fault.as_ref().is_some_and(Fault::is_not_finite);
         // Another server may simply have no logprobs to give.
         let is_failure = |fault: &&Fault| whole || !matches!(fault.kind, FaultKind::NoRoute | FaultKind::Rejected);
         let failure = fault.as_ref().filter(is_failure).map(|fault| fault.message.as_str());

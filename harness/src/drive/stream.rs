@@ -90,6 +90,11 @@ impl Reply {
         Ok(())
     }
 
+    /// Whether the model wrote nothing at all.
+    pub fn is_empty(&self) -> bool {
+        self.text.is_empty()
+    }
+
     /// Whether the delta held anything that the model wrote.
     fn append(&mut self, delta: &Value) -> bool {
         let calls = delta["tool_calls"].as_array().map_or(&[][..], Vec::as_slice);

@@ -9,6 +9,7 @@ use std::time::SystemTime;
 
 use sha2::{Digest, Sha256};
 
+use crate::plan::NotedFile;
 use crate::record::hex;
 
 /// A file's size, and when it was last written.
@@ -33,9 +34,18 @@ impl Hashes {
     }
 }
 
+/// A fingerprint covers this much at each end of a file.
+const END_BYTES: u64 = 16 << 20;
+
+/// `None` for anything but a plain file that can be read.
+pub fn note_file(path: &Path) -> Option<NotedFile> {
+    let metadata = path.metadata().ok().filter(std::fs::Metadata::is_file)?;
+    let written = metadata.modified().ok().filter(|_| metadata.len() > 2 * END_BYTES);
+    Some(NotedFile { path: path.into(), bytes: metadata.len(), fingerprint: fingerprint(path)?, written })
+}
+
 /// See [`crate::record::Model::fingerprint`].
 pub fn fingerprint(path: &Path) -> Option<String> {
-    const END_BYTES: u64 = 16 << 20;
     let (mut file, mut hasher) = (File::open(path).ok()?, Sha256::new());
     feed(&mut hasher, (&file).take(END_BYTES)).ok()?;
     file.seek(SeekFrom::Start(file.metadata().ok()?.len().saturating_sub(END_BYTES))).ok()?;

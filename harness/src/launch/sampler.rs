@@ -13,35 +13,45 @@ use crate::record::Sample;
 
 /// Dropping it takes a last sample.
 pub struct Sampler {
-    running: Option<(Sender<()>, JoinHandle<()>)>,
+    /// Each message asks for a sample, and is dropped once that is taken.
+    running: Option<(Sender<Sender<()>>, JoinHandle<()>)>,
 }
 
 impl Sampler {
     /// `members` is `None` for a server that the harness did not start.
     pub fn start(cards: Arc<Cards>, members: Option<Members>, mut each: impl FnMut(Sample) + Send + 'static) -> Self {
-        let (stop, stopped) = mpsc::channel();
+        let (ask, asked) = mpsc::channel();
         let thread = std::thread::spawn(move || {
             let Ok(system) = System::new() else { return };
             let mut watch = Watch { system, members, cpu_ms: HashMap::new(), last: None };
-            let (began, mut last) = (Instant::now(), false);
+            let (began, mut wake) = (Instant::now(), Err(RecvTimeoutError::Timeout));
             loop {
                 each(watch.sample(cards.sample()));
-                if last {
+                if matches!(wake, Err(RecvTimeoutError::Disconnected)) {
                     return;
                 }
+                drop(wake);
                 // Often enough for a short boot, and few enough lines for a long one.
                 let pause = (began.elapsed() / 20).clamp(Duration::from_secs(1), Duration::from_secs(10));
-                last = stopped.recv_timeout(pause) != Err(RecvTimeoutError::Timeout);
+                wake = asked.recv_timeout(pause);
             }
         });
-        Self { running: Some((stop, thread)) }
+        Self { running: Some((ask, thread)) }
+    }
+
+    /// Returns once a sample has been taken.
+    pub fn sample_now(&self) {
+        let (taking, taken) = mpsc::channel();
+        if self.running.as_ref().is_some_and(|(ask, _)| ask.send(taking).is_ok()) {
+            let _ = taken.recv();
+        }
     }
 }
 
 impl Drop for Sampler {
     fn drop(&mut self) {
-        if let Some((stop, thread)) = self.running.take() {
-            drop(stop);
+        if let Some((ask, thread)) = self.running.take() {
+            drop(ask);
             let _ = thread.join();
         }
     }

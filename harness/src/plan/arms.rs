@@ -38,16 +38,35 @@ pub fn named(options: &Options) -> Result<Vec<Variant>> {
         variants.push(Variant { env: arm.env.clone(), ..Variant::plain(name) });
     }
     for text in &options.arm {
-        let Some((name, words)) = text.split_once('=') else {
-            refuse!("--arm `{text}` has no name: write it as 'NAME=WORDS', such as 'int8=--kv int8'");
-        };
-        let (env, flags) = environment_and_words(words)?;
-        variants.push(Variant { env, flags, ..Variant::plain(name.trim()) });
+        variants.push(own(text)?);
     }
     if variants.is_empty() {
         variants.push(Variant::plain("default"));
     }
     Ok(variants)
+}
+
+/// One value of `--arm`.
+fn own(text: &str) -> Result<Variant> {
+    let Some((name, words)) = text.split_once('=') else {
+        refuse!("--arm `{text}` has no name: write it as 'NAME=WORDS', such as 'int8=--kv int8'");
+    };
+    let (env, flags) = environment_and_words(words)?;
+    Ok(Variant { env, flags, ..Variant::plain(name.trim()) })
+}
+
+/// The arms of a job that has named them already, each with what the values of `--arm` give to it alone.
+pub fn sides(names: &[&str], texts: &[String]) -> Result<Vec<Variant>> {
+    let mut sides: Vec<Variant> = names.iter().map(|name| Variant::plain(name)).collect();
+    for text in texts {
+        let Variant { name, env, flags, .. } = own(text)?;
+        let Some(side) = sides.iter_mut().find(|side| side.name == name) else {
+            refuse!("--arm `{name}`: here it gives flags to one of the arms {}", names.join(", "));
+        };
+        side.env.extend(env);
+        side.flags.extend(flags);
+    }
+    Ok(sides)
 }
 
 /// The flag without its dashes, and an arm for each value with the baseline first.

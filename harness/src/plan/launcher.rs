@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::arms::{Variant, environment_and_words};
+use super::options::MODEL_VARIABLE;
 use super::{Options, Usage, read_users_file, refuse};
 use crate::record::Arm;
 
@@ -66,14 +67,34 @@ impl Launcher {
         model_flag(&self.words)
     }
 
-    /// The words that name a script or a configuration. Any other file in a command may be one that the server writes.
-    pub fn scripts(&self) -> Vec<String> {
+    /// Whether its own flags name another model than this. Another server's `-m` counts only if it names a file.
+    pub fn overrides_model(&self, model: &str) -> bool {
+        let is_model = |own: &str| self.kind.is_engine() || Path::new(own).is_file() && Path::new(model).is_file();
+        !self.takes_model() && self.own_model().is_some_and(|own| own != model && is_model(own))
+    }
+
+    /// Its words, with a shell's script taken apart.
+    pub fn split_words(&self) -> Vec<String> {
         let mut words = self.words.clone();
         if self.kind == Kind::Shell {
             words.splice(..1, shlex::split(&self.words[0]).unwrap_or_default());
         }
+        words
+    }
+
+    /// The words that name a script or a configuration, and its libraries. Any other file in a command may be one that the server writes.
+    pub fn scripts(&self) -> Vec<String> {
+        let words = self.split_words();
         let scripts = words.iter().filter(|word| SCRIPT_ENDINGS.iter().any(|ending| word.ends_with(ending)));
-        scripts.cloned().chain(flag_value(&words, "--config").map(String::from)).collect()
+        scripts.cloned().chain(flag_value(&words, "--config").map(String::from)).chain(self.libraries()).collect()
+    }
+
+    /// The shared libraries beside another server's program, where llama.cpp's builds keep nearly all their code.
+    fn libraries(&self) -> impl Iterator<Item = String> {
+        let folder = self.program.as_deref().and_then(Path::parent).filter(|_| !self.kind.is_engine());
+        let entries = folder.and_then(|folder| folder.read_dir().ok()).into_iter().flatten().flatten();
+        let paths = entries.filter_map(|entry| entry.path().into_os_string().into_string().ok());
+        paths.filter(|path| path.ends_with(std::env::consts::DLL_SUFFIX))
     }
 
     /// The same engine with another subcommand in place of `serve` and its port.
@@ -185,8 +206,12 @@ impl Server {
 
     /// The arm's record and its launcher, with `{model}` and `{context}` still in them.
     pub fn serving(&self, variant: &Variant, options: &Options) -> Result<(Arm, Launcher)> {
-        let flags = [&options.engine_flags[..], &variant.flags].concat();
         let mut launcher = self.launcher.clone();
+        // An engine always gets `--model`, which would override the arm's variable.
+        let own_model = variant.env.get(MODEL_VARIABLE).filter(|_| launcher.kind.is_engine());
+        let own_model: Vec<String> =
+            own_model.into_iter().flat_map(|model| ["--model".into(), model.clone()]).collect();
+        let flags = [&options.engine_flags[..], &own_model, &variant.flags].concat();
         let gpu = options.gpu.iter().flat_map(|gpu| ["--gpu".into(), gpu.to_string()]);
         match &launcher.kind {
             Kind::Url(url) => {
@@ -216,24 +241,27 @@ impl Server {
                     refuse!("the server's command has no {{port}}: add it, or name the server's port with --port");
                 }
                 launcher.words.extend(gpu.filter(|_| self.config.is_some()));
-                launcher.env.extend(options.model.clone().map(|model| ("STRATA_MODEL".into(), model)));
+                if let Some(model) = options.named_model() {
+                    launcher.env.entry(MODEL_VARIABLE.into()).or_insert(model);
+                }
             }
         }
         launcher.words.extend(flags.iter().cloned());
         Ok(self.arm(Variant { flags, ..variant.clone() }, launcher))
     }
 
-    pub fn timing_kernels(&self, name: &str, flags: &[String]) -> (Arm, Launcher) {
-        let words = ["bench", "--kernel", "--json"].map(String::from).into_iter().chain(flags.to_vec()).collect();
-        let variant = Variant { flags: flags.to_vec(), ..Variant::plain(name) };
-        self.arm(variant, Launcher { words, ..self.launcher.clone() })
+    pub fn timing_kernels(&self, variant: Variant, shared_flags: &[String]) -> (Arm, Launcher) {
+        let flags = [shared_flags, &variant.flags].concat();
+        let words = ["bench", "--kernel", "--json"].map(String::from).into_iter().chain(flags.clone()).collect();
+        self.arm(Variant { flags, ..variant }, Launcher { words, ..self.launcher.clone() })
     }
 
     fn arm(&self, variant: Variant, mut launcher: Launcher) -> (Arm, Launcher) {
         let Variant { name, swept_value, env, flags } = variant;
+        let names_model = env.contains_key(MODEL_VARIABLE) || self.launcher.env.contains_key(MODEL_VARIABLE);
         launcher.env = Launcher::inherited().chain(launcher.env).chain(env).collect();
         let mut env = launcher.env.clone();
-        env.remove("STRATA_MODEL");
+        env.retain(|name, _| names_model || name != MODEL_VARIABLE);
         let program = [self.name.clone()].into_iter().chain((launcher.kind == Kind::Shell).then(|| "-c".into()));
         let command = program.chain(launcher.words.iter().cloned()).collect();
         (Arm { name, swept_value, env, flags, command, url: None, config: self.config.clone(), build: None }, launcher)

@@ -17,11 +17,11 @@ use anyhow::{Context, Result};
 
 pub use cells::{agent_turn_tokens, beyond, context_needed, prompt_cell};
 pub use launcher::{Kind, Launcher, flag_value};
-pub use options::{AbbaOptions, KernelOptions, Options, SweepOptions};
+pub use options::{AbbaOptions, KernelOptions, MODEL_VARIABLE, Options, SweepOptions};
 pub use probes::PROBE_REPLY_TOKENS;
-pub use setup::Setup;
+pub use setup::{NotedFile, Setup, WantedModel};
 
-use crate::record::{Job, Plan};
+use crate::record::{Job, Metric, Plan};
 use arms::Variant;
 use launcher::Server;
 
@@ -49,7 +49,9 @@ pub fn parity(options: &Options) -> Result<Setup> {
 }
 
 pub fn sweep(sweep: &SweepOptions) -> Result<Setup> {
-    refuse_named_arms("sweep", &sweep.options)?;
+    if !sweep.options.arms.is_empty() || !sweep.options.arm.is_empty() {
+        refuse!("sweep names its own arms: leave out --arms and --arm, and put shared engine flags after --");
+    }
     let (flag, variants) = arms::swept(&sweep.set, sweep.baseline.as_deref())?;
     let mut setup = on_one_server(Job::Sweep, &sweep.options, variants)?;
     setup.plan.swept_flag = Some(flag);
@@ -58,18 +60,18 @@ pub fn sweep(sweep: &SweepOptions) -> Result<Setup> {
 
 pub fn abba(abba: &AbbaOptions) -> Result<Setup> {
     let options = &abba.options;
-    refuse_named_arms("abba", options)?;
+    if !options.arms.is_empty() {
+        refuse!("abba names its own arms: leave out --arms. --arm 'b=FLAGS' gives flags to one side");
+    }
     if options.url.is_some() || options.server_command.is_some() || options.config.is_some() {
         refuse!("abba starts --binary-a or --command-a, and likewise b: leave out --url, --command and --config");
     }
-    let arm = |name: &str, binary: &Option<String>, command: &Option<String>| -> Result<_> {
-        let server = match command {
-            Some(command) => Server::command(command)?,
-            None => Server::engine(binary.as_deref())?,
-        };
-        Ok((Variant::plain(name), server))
+    let server = |binary: &Option<String>, command: &Option<String>| match command {
+        Some(command) => Server::command(command),
+        None => Server::engine(binary.as_deref()),
     };
-    let arms = vec![arm("a", &abba.binary_a, &abba.command_a)?, arm("b", &abba.binary_b, &abba.command_b)?];
+    let servers = [server(&abba.binary_a, &abba.command_a)?, server(&abba.binary_b, &abba.command_b)?];
+    let arms = arms::sides(&["a", "b"], &options.arm)?.into_iter().zip(servers).collect();
     experiment(Job::Abba, options, arms)
 }
 
@@ -89,7 +91,9 @@ pub fn kernel(options: &KernelOptions) -> Result<Setup> {
     if builds.len() == 1 && !options.fail_on.is_empty() {
         refuse!("--fail-on compares builds, and there is only one: add --binary-b");
     }
-    let arms = builds.iter().map(|(name, binary)| Ok(Server::engine(*binary)?.timing_kernels(name, &flags)));
+    let names: Vec<&str> = builds.iter().map(|(name, _)| *name).collect();
+    let sides = arms::sides(&names, &options.arm)?.into_iter().zip(&builds);
+    let arms = sides.map(|(side, (_, binary))| Ok(Server::engine(*binary)?.timing_kernels(side, &flags)));
     let (arms, launchers) = arms.collect::<Result<_>>()?;
     let boots = options.boots.unwrap_or(if builds.len() == 1 { 1 } else { 3 });
     let plan = Plan {
@@ -105,13 +109,6 @@ pub fn kernel(options: &KernelOptions) -> Result<Setup> {
     };
     let KernelOptions { gpu, ready_timeout: ready_timeout_s, quiet, .. } = *options;
     Ok(Setup { plan, launchers, gpu, ready_timeout_s, quiet, out: options.out.clone(), ..Setup::default() })
-}
-
-fn refuse_named_arms(job: &str, options: &Options) -> Result<()> {
-    if !options.arms.is_empty() || !options.arm.is_empty() {
-        refuse!("{job} names its own arms: leave out --arms and --arm, and put shared engine flags after --");
-    }
-    Ok(())
 }
 
 fn on_one_server(job: Job, options: &Options, variants: Vec<Variant>) -> Result<Setup> {
@@ -142,6 +139,11 @@ fn experiment(job: Job, options: &Options, arms: Vec<(Variant, Server)>) -> Resu
         refuse!("--control, --until-decided and --fail-on compare arms, and there is only one: add --arms or --arm");
     }
     let selection = cells::select(job, options)?;
+    let is_judged_by = |metric: Metric| selection.cells.iter().any(|cell| metric.judges(cell.kind));
+    if options.primary == Metric::TotalTps && !is_judged_by(Metric::TotalTps) {
+        refuse!("--primary total_tps is the throughput of several clients: add --clients");
+    }
+    let also_decide = [Metric::TotalTps].into_iter().filter(|&metric| is_judged_by(metric)).collect();
     let boots = options.boots.unwrap_or(match job {
         _ if options.until_decided => 12,
         Job::Parity => 1,
@@ -163,8 +165,13 @@ fn experiment(job: Job, options: &Options, arms: Vec<(Variant, Server)>) -> Resu
         arms.iter().map(|(variant, server)| server.serving(variant, options)).collect::<Result<_>>()?;
 
     let flagged_model = launcher::model_flag(&options.engine_flags).map(String::from);
-    let named_model = options.model.clone().filter(|model| !model.is_empty());
+    let named_model = options.named_model();
     let takes_model = launchers.iter().any(Launcher::takes_model);
+    let required_model = options.model.as_ref().filter(|model| !model.is_empty());
+    if let Some(model) = required_model.filter(|model| launchers.iter().all(|launcher| launcher.overrides_model(model)))
+    {
+        refuse!("--model {model} would not be measured, since every arm names a model of its own: leave one out");
+    }
     let parity_text = options.parity_text.as_deref().map(read_users_file).transpose()?;
     let plan = Plan {
         job,
@@ -176,6 +183,7 @@ fn experiment(job: Job, options: &Options, arms: Vec<(Variant, Server)>) -> Resu
         order: options.order,
         schedule,
         looks: if options.until_decided { order::looks(count, boots)? } else { Vec::new() },
+        also_decide,
         runs: options.runs.unwrap_or(if boots == 1 { 3 } else { 1 }),
         think: options.think,
         seed: options.seed.unwrap_or_else(|| fastrand::u64(1..1_000_000_000)),
@@ -192,6 +200,9 @@ fn experiment(job: Job, options: &Options, arms: Vec<(Variant, Server)>) -> Resu
         model_file: None,
         parity_text,
         default_model: takes_model && named_model.is_none(),
+        requires_model: required_model.is_some(),
+        named_model,
+        model_files: Vec::new(),
         required: selection.named.into_iter().chain(probes::named_needles(options)).collect(),
         api_key,
         port,

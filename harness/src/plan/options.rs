@@ -7,6 +7,9 @@ use strata_suites::Length;
 
 use crate::record::{Finding, Metric, Needles, Order};
 
+/// Names the model where no flag does.
+pub const MODEL_VARIABLE: &str = "STRATA_MODEL";
+
 #[derive(Args, Clone, Debug)]
 #[command(about = None, long_about = None)]
 pub struct Options {
@@ -28,14 +31,14 @@ pub struct Options {
     /// Leave thinking on
     #[arg(long, help_heading = "What to measure")]
     pub think: bool,
-    /// GGUF file, model folder or Hugging Face id [default: ibm-granite/granite-3.1-1b-a400m-instruct]
-    #[arg(long, value_name = "M", env = "STRATA_MODEL", help_heading = "What to measure")]
+    /// GGUF file, model folder or Hugging Face id; with --url, one of the server's models [env: STRATA_MODEL] [default: ibm-granite/granite-3.1-1b-a400m-instruct]
+    #[arg(long, value_name = "M", help_heading = "What to measure")]
     pub model: Option<String>,
 
     /// Named arms (default, f16, equal, unequal, fused, unfused); the first is the baseline
     #[arg(long, value_name = "LIST", value_delimiter = ',', help_heading = "Arms and servers")]
     pub arms: Vec<String>,
-    /// An arm of your own: leading VAR=value words are its environment, the rest its engine flags
+    /// An arm of your own: leading VAR=value words are its environment, the rest its engine flags. In abba, NAME is a or b
     #[arg(long, value_name = "NAME=WORDS", help_heading = "Arms and servers")]
     pub arm: Vec<String>,
     /// Measure a running OpenAI-compatible server, and start nothing
@@ -131,6 +134,13 @@ pub struct Options {
     pub engine_flags: Vec<String>,
 }
 
+impl Options {
+    /// That of `--model`, or else of `STRATA_MODEL`.
+    pub fn named_model(&self) -> Option<String> {
+        self.model.clone().or_else(|| std::env::var(MODEL_VARIABLE).ok()).filter(|model| !model.is_empty())
+    }
+}
+
 #[derive(Args, Clone, Debug)]
 #[command(group(ArgGroup::new("a").required(true).args(["binary_a", "command_a"])))]
 #[command(group(ArgGroup::new("b").required(true).args(["binary_b", "command_b"])))]
@@ -171,6 +181,9 @@ pub struct KernelOptions {
     /// The build to compare with it
     #[arg(long, value_name = "B")]
     pub binary_b: Option<String>,
+    /// Variables and flags for one build alone: NAME is a or b
+    #[arg(long, value_name = "NAME=WORDS")]
+    pub arm: Vec<String>,
     /// Tokens in a chunk
     #[arg(long, value_name = "LIST", value_delimiter = ',', default_value = "2048,3584,8192")]
     pub chunks: Vec<Length>,

@@ -1,10 +1,11 @@
 //! A plan with all that carrying it out takes. It holds paths and keys, so it never enters the records.
 
 use std::path::PathBuf;
+use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Launcher, PROBE_REPLY_TOKENS, cells, launcher};
+use super::{Kind, Launcher, PROBE_REPLY_TOKENS, cells, launcher};
 use crate::record::{Control, Plan};
 
 /// The most that an engine's `--max-context` takes.
@@ -26,6 +27,15 @@ pub struct Setup {
     pub parity_text: Option<String>,
     /// The user named no model.
     pub default_model: bool,
+    /// That of `--model` or `STRATA_MODEL`.
+    #[serde(default)]
+    pub named_model: Option<String>,
+    /// It came from `--model`. The variable is only a default, which may be meant for other servers.
+    #[serde(default)]
+    pub requires_model: bool,
+    /// For each arm, the files of its models as they were when the run began.
+    #[serde(default)]
+    pub model_files: Vec<Vec<NotedFile>>,
     /// Cells and needles that the user named: one that cannot run is an error, not a skip.
     pub required: Vec<String>,
     pub api_key: Option<String>,
@@ -38,7 +48,42 @@ pub struct Setup {
     pub quiet: bool,
 }
 
+/// What tells whether a file has changed, without reading gigabytes.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct NotedFile {
+    pub path: PathBuf,
+    pub bytes: u64,
+    /// See [`crate::record::Model::fingerprint`].
+    pub fingerprint: String,
+    /// When it was last written. `None` for a file that the fingerprint covers whole.
+    pub written: Option<SystemTime>,
+}
+
+/// What picks a model from a server's list.
+pub struct WantedModel {
+    /// The first that is listed counts.
+    pub names: Vec<String>,
+    /// A server that lists none of them is refused, even if it has only one model.
+    pub is_required: bool,
+}
+
 impl Setup {
+    /// A server that the harness starts was given its model, and may list it under any name.
+    pub fn wanted_model(&self, arm: usize) -> WantedModel {
+        let launcher = &self.launchers[arm];
+        let names = launcher.own_model().map(String::from).into_iter().chain(self.named_model.clone()).collect();
+        WantedModel { names, is_required: self.requires_model && matches!(launcher.kind, Kind::Url(_)) }
+    }
+
+    /// The flags that both sides of `abba` get though they are different programs, which may read them differently.
+    pub fn flags_of_unlike_programs(&self) -> Option<String> {
+        let ([a, b], [first, second]) = (&self.launchers[..], &self.plan.arms[..]) else { return None };
+        let are_alike = a.program == b.program || (a.kind.is_engine() && b.kind.is_engine());
+        let shared: Vec<&str> =
+            first.flags.iter().zip(&second.flags).take_while(|(a, b)| a == b).map(|(flag, _)| &**flag).collect();
+        (!are_alike && !shared.is_empty()).then(|| shared.join(" "))
+    }
+
     /// Replaces `{model}` and `{context}`. `file` is where the model lies, and `limit` the context that it allows.
     pub fn settle(&mut self, file: Option<&str>, limit: Option<u32>) {
         let limit = limit.unwrap_or(MAX_CONTEXT).min(MAX_CONTEXT);

@@ -77,3 +77,22 @@ fn an_address_may_end_in_a_route() {
         assert_eq!(plan.arms[0].url.as_deref(), Some("http://localhost:8080"));
     }
 }
+
+#[test]
+#[cfg(unix)]
+fn one_side_of_two_builds_gets_flags_and_variables_of_its_own() {
+    let sides = "--binary-a sh --binary-b sh --arm 'b=X=1 --spec 1'";
+    let served = abba(&parse(&format!("{sides} -- --kv int8"))).unwrap();
+    let timed = kernel(&parse(&format!("{sides} -- --kv int8"))).unwrap();
+    for Setup { launchers, .. } in [served, timed] {
+        let [a, b] = [0, 1].map(|side| launchers[side].words.join(" "));
+        assert!(a.ends_with("--kv int8") && b.ends_with("--kv int8 --spec 1"), "{a}; {b}");
+        assert_eq!([0, 1].map(|side| launchers[side].env.contains_key("X")), [false, true]);
+    }
+}
+
+#[test]
+fn a_model_in_an_arms_variable_is_the_one_that_it_serves() {
+    let setup = sweep(&parse("--set STRATA_MODEL=q8.gguf,q4.gguf")).unwrap();
+    assert_eq!([0, 1].map(|arm| setup.launchers[arm].own_model()), [Some("q8.gguf"), Some("q4.gguf")]);
+}

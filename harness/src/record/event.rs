@@ -68,6 +68,8 @@ pub enum Event {
         repeat: u32,
         wall_s: f64,
     },
+    /// The boot has run its last cell. Later samples show what the probes take.
+    CellsEnded,
     Probe(Probe),
     Needle(Needle),
     Kernel(KernelTiming),
@@ -128,6 +130,11 @@ pub struct Server {
     pub settings: BTreeMap<String, Value>,
     /// Bytes by use, as the server accounts for them.
     pub memory: BTreeMap<String, Value>,
+}
+
+impl Event {
+    /// The place of the [`Event::Failure`] of a boot whose model gives odds that are not finite. It runs no cell.
+    pub const NOT_FINITE_PLACE: &str = "first answer";
 }
 
 impl Server {

@@ -49,6 +49,8 @@ pub struct Plan {
     /// With `--until-decided`, the numbers of boots after which the result is looked at; the last is the schedule's
     /// length. Otherwise empty.
     pub looks: Vec<usize>,
+    /// Metrics beside [`Plan::primary`] that a look must find decided.
+    pub also_decide: Vec<Metric>,
     /// Repeats of each cell in a boot.
     pub runs: u32,
     pub think: bool,
@@ -175,7 +177,21 @@ pub enum Metric {
     #[default]
     PromptTps,
     DecodeTps,
+    TotalTps,
     TtftS,
+}
+
+impl Metric {
+    /// Whether cells of this kind are judged by it. Among several clients, one request's rates only show how the
+    /// server divides its time: serving them in turn gives each the best rate, and all of them the longest wait.
+    pub fn judges(self, kind: CellKind) -> bool {
+        let is_burst = matches!(kind, CellKind::Burst { .. });
+        match self {
+            Self::PromptTps | Self::DecodeTps => !is_burst,
+            Self::TotalTps => is_burst,
+            Self::TtftS => true,
+        }
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -19,7 +19,7 @@ pub use experiment::{
 pub use machine::{Disk, Gpu, Link, Machine};
 pub use probe::{Coverage, Forced, Greedy, KernelTiming, Needle, Probe, Product};
 pub use read::{Boot, MAX_EXPERIMENT_BYTES, MAX_REQUESTS_BYTES, Records};
-pub use request::{Clock, Exclusion, Phase, Request, Timings};
+pub use request::{Clock, Exclusion, Phase, Request, Timings, says_not_finite};
 pub use write::Recorder;
 
 /// The newest format that this release reads, and the one that it writes.

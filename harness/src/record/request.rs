@@ -84,6 +84,11 @@ pub enum Clock {
     Harness,
 }
 
+/// Whether an error says that the model's output is not a number.
+pub fn says_not_finite(error: &str) -> bool {
+    error.contains("not finite") || error.contains("NaN")
+}
+
 impl Request {
     /// Whether it belongs in the speeds.
     pub fn counts(&self) -> bool {
@@ -95,11 +100,12 @@ impl Request {
         Some(self.prompt_tokens?.saturating_sub(self.reused_tokens.unwrap_or(0)))
     }
 
-    /// A positive, finite value, whether or not the request [counts](Self::counts).
+    /// A positive, finite value, whether or not the request [counts](Self::counts). One request has no total.
     pub fn value(&self, metric: Metric, clock: Clock) -> Option<f64> {
         let value = match metric {
             Metric::PromptTps => self.prompt_tps(clock),
             Metric::DecodeTps => self.decode_tps(clock),
+            Metric::TotalTps => None,
             Metric::TtftS => self.ttft_s,
         };
         value.filter(|value| self.error.is_none() && value.is_finite() && *value > 0.0)

@@ -1,9 +1,9 @@
-//! Short names for a run, its device and its model.
+//! Short names for a run, its device, its model and its cells.
 
-use super::text::{list, maybe, parts};
+use super::text::{list, maybe, metric, parts};
 use crate::analyse::run::Run;
 use crate::analyse::summary::distinct;
-use crate::record::{Gpu, Job, Machine, Server};
+use crate::record::{Cell, Gpu, Job, Machine, Server};
 
 pub fn date<'a>(run: &Run<'a>) -> &'a str {
     let started = &run.records.experiment.started;
@@ -27,9 +27,18 @@ fn shared_budget(run: &Run) -> Option<u64> {
     }
 }
 
+/// Scrubbing leaves only a loopback address as it was.
+fn is_remote(url: &str) -> bool {
+    !["://127.", "://localhost", "://[::1]", "://0.0.0.0"].iter().any(|local| url.contains(local))
+}
+
 /// The card, with any VRAM budget that all arms kept to; or the processor, if every server said that it ran there.
+/// For a server on another machine, only what it says of itself.
 pub fn device(run: &Run) -> String {
     let machine = &run.records.experiment.machine;
+    if run.plan.arms[0].url.as_deref().is_some_and(is_remote) {
+        return run.server(0).and_then(|server| server.device.clone()).unwrap_or_else(|| "a remote server".into());
+    }
     let held = maybe(shared_budget(run), |mib| format!(" held to {mib} MiB"));
     let card = || gpu(machine).map(|gpu| gpu.name.clone()).or_else(|| run.server(0)?.device.clone());
     let card = if backends(run) == ["cpu"] { None } else { card().map(|card| card + &held) };
@@ -63,4 +72,16 @@ pub fn title(run: &Run) -> String {
     };
     let model = if run.plan.job == Job::Kernel { "expert kernels".into() } else { list(models(run)) };
     parts([Some(device(run)), Some(model), subject])
+}
+
+pub fn cell_name(run: &Run, cell: &Cell) -> String {
+    if run.control == Some(&cell.name) { format!("{} (control)", cell.name) } else { cell.name.clone() }
+}
+
+/// The name of a cell in a sweep, with its lead metric where that is not the primary one.
+pub fn swept_cell(run: &Run, cell: &Cell) -> String {
+    match run.lead_metric(cell) {
+        lead if lead == run.plan.primary => cell_name(run, cell),
+        lead => format!("{}, {}", cell_name(run, cell), metric(lead).0),
+    }
 }

@@ -1,9 +1,10 @@
 //! The two short forms of a report: the table that closes a run, and the text of a pull request.
 
 use super::page::Page;
-use super::readme::{interrupted, kernel, layouts, parity, setup, speed, untested};
+use super::readme::{drafts, interrupted, kernel, layouts, parity, setup, speed, untested};
 use super::{about, finding, text};
 use crate::analyse::Analysis;
+use crate::analyse::summary::distinct;
 
 pub const PULL_REQUEST_FILE: &str = "pull-request.txt";
 
@@ -15,6 +16,7 @@ pub fn table(analysis: &Analysis) -> String {
     let mut page = Page::for_terminal();
     page.table(&setup::differences(run));
     page.table(&speed::overview(analysis, true));
+    page.table(&drafts::table(run));
     page.table(&layouts::control(analysis));
     page.table(&kernel::table(analysis));
     page.table(&parity::table(analysis));
@@ -25,7 +27,11 @@ pub fn table(analysis: &Analysis) -> String {
     });
     let skipped = run.skipped().into_iter().map(|(cell, reason)| format!("Skipped {cell}: {reason}"));
     let warnings = analysis.cautions.iter().map(|caution| format!("Warning: {caution}"));
-    let explained = speed::explanations(analysis, run.plan.primary).into_iter().chain(parity::explanations(analysis));
+    let leads = distinct(analysis.lead_rows().map(|row| row.metric));
+    let explained = leads
+        .into_iter()
+        .flat_map(|metric| speed::explanations(analysis, metric))
+        .chain(parity::explanations(analysis));
     page.bullets(explained.chain(skipped).chain(failures).chain(warnings));
     page.text(&finding::sentence(analysis));
     page.finish()
@@ -38,6 +44,7 @@ pub fn pull_request(analysis: &Analysis) -> String {
     page.text(&finding::sentence(analysis));
     page.table(&setup::differences(run));
     page.table(&speed::overview(analysis, false));
+    page.table(&drafts::table(run));
     page.table(&kernel::table(analysis));
     page.table(&parity::table(analysis));
     page.bullets(analysis.cautions.iter().map(ToString::to_string));

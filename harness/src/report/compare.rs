@@ -5,13 +5,13 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 
 use super::page::{Page, Table};
-use super::readme::speed::interval_heading;
+use super::readme::speed::{corrected, interval_heading};
 use super::result_file::ResultFile;
 use super::text::{self, maybe};
 use crate::analyse::run::{METRICS, Run, metric_name};
-use crate::analyse::settings::{Facts, differing, flatten};
+use crate::analyse::settings::{Facts, differing, flatten, shown};
 use crate::analyse::speed;
-use crate::analyse::summary::distinct;
+use crate::analyse::summary::{distinct, median};
 use crate::record::Records;
 
 /// What differs between the two, and then `new` over `old`, for the terminal.
@@ -19,12 +19,25 @@ pub fn compare_paths(old: &Path, new: &Path) -> Result<String> {
     let (old, new) = (side(old)?, side(new)?);
     let all = || old.iter().flat_map(|old| new.iter().map(move |new| (old, new)));
     let mut pairs: Vec<_> = all().filter(|(a, b)| old.len() == 1 || new.len() == 1 || a.arm() == b.arm()).collect();
-    if pairs.is_empty() {
-        pairs.push((&old[0], &new[0]));
-    }
     let mut page = Page::for_terminal();
+    if pairs.is_empty() {
+        pairs.extend(old.iter().zip(&new));
+        page.text(
+            "The two sides have no arm of the same name, so their arms are paired in order, the baselines first.",
+        );
+    }
+    let is_paired =
+        |file: &ResultFile| pairs.iter().any(|(old, new)| std::ptr::eq(file, *old) || std::ptr::eq(file, *new));
+    for (side, files) in [("old", &old), ("new", &new)] {
+        let unpaired = text::list(files.iter().filter(|file| !is_paired(file)).map(ResultFile::arm));
+        if !unpaired.is_empty() {
+            page.text(&format!("Not compared, since only the {side} side has it: {unpaired}."));
+        }
+    }
     for (old, new) in pairs {
-        page.bullets([format!("old: {}", old.path.display()), format!("new: {}", new.path.display())]);
+        let named =
+            |(side, file): (&str, &ResultFile)| format!("{side}: arm {}, {}", file.label(), file.path.display());
+        page.bullets([("old", old), ("new", new)].map(named));
         differences(&mut page, old, new);
         speeds(&mut page, old, new);
     }
@@ -44,9 +57,11 @@ fn facts(file: &ResultFile) -> Facts {
     let mut facts = Vec::new();
     flatten("", &file.machine, &mut facts);
     flatten("", &file.params, &mut facts);
-    for key in ["synthetic", "model_fingerprint", "backend", "env", "flags", "build"] {
+    for key in ["synthetic", "model_fingerprint", "backend", "env", "build"] {
         flatten(key, &file.strata_bench[key], &mut facts);
     }
+    let flags: Vec<String> = file.strata_bench["flags"].as_array().into_iter().flatten().map(shown).collect();
+    facts.extend((!flags.is_empty()).then(|| ("flags".into(), flags.join(" "))));
     facts.extend(
         [("tool", &file.tool), ("date", &file.date)]
             .into_iter()
@@ -56,6 +71,13 @@ fn facts(file: &ResultFile) -> Facts {
         facts.extend(
             section.prompt_tokens.map(|tokens| (format!("prompt tokens at {cell}"), text::whole(tokens.median))),
         );
+        let sum = |key: &str| section.counted().map(|row| row[key].as_f64()).sum::<Option<f64>>();
+        let counts = sum("drafts_accepted").zip(sum("generated_tokens")).filter(|(_, written)| *written > 0.0);
+        facts.extend(counts.map(|(drafts, written)| (format!("drafts at {cell}"), text::share(drafts / written))));
+        let written = median(section.counted().filter_map(|row| row["generated_tokens"].as_f64()));
+        facts.extend(written.map(|tokens| (format!("reply tokens at {cell}"), text::whole(tokens))));
+        let clocks = section.counted().filter_map(|row| row["prompt_tps_source"].as_str());
+        facts.extend(distinct(clocks).into_iter().map(|clock| ("clock".into(), clock.into())));
     }
     // A whole number may have been written as a float.
     for (_, value) in &mut facts {
@@ -75,10 +97,7 @@ fn differences(page: &mut Page, old: &ResultFile, new: &ResultFile) {
             one_sided += 1;
             continue;
         }
-        let values = difference
-            .values
-            .into_iter()
-            .map(|value| value.map_or("not stated".into(), |value| text::shortened(&value, 120)));
+        let values = difference.abridged().into_iter().map(|value| value.unwrap_or("not stated".into()));
         table.row(std::iter::once(difference.name).chain(values));
     }
     page.table(&table);
@@ -106,7 +125,8 @@ fn speeds(page: &mut Page, old: &ResultFile, new: &ResultFile) {
     let shared = shared_experiment(old, new);
     let run = shared.as_ref().map(|(records, arms)| (Run::new(records), *arms));
     let interval = maybe(run.as_ref(), |(run, _)| interval_heading(run));
-    let mut table = Table::new(["Metric", "Cell", "old", "new", "new / old", &interval, "Verdict"]);
+    let [before, after] = [("old", old), ("new", new)].map(|(side, file)| format!("{side}: {}", file.label()));
+    let mut table = Table::new(["Metric", "Cell", &before, &after, "new / old", &interval, "Verdict", "Corrected"]);
     let cells = distinct(old.cells().into_iter().chain(new.cells()).map(|(name, _)| name));
     for metric in METRICS {
         let rows = run.as_ref().map(|(run, arms)| speed::compare(run, metric, arms[0])).unwrap_or_default();
@@ -130,6 +150,7 @@ fn speeds(page: &mut Page, old: &ResultFile, new: &ResultFile) {
                 }),
                 maybe(fitted.and_then(|row| row.raw.interval), |interval| text::span(interval, text::ratio)),
                 maybe(fitted, |row| row.raw.verdict.name().into()),
+                maybe(fitted, corrected),
             ]);
         }
     }

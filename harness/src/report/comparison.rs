@@ -4,6 +4,7 @@ use serde_json::{Value, json};
 
 use super::{about, finding, text};
 use crate::analyse::Analysis;
+use crate::analyse::drafts::Drafts;
 use crate::analyse::run::metric_name;
 use crate::analyse::verdict::Judgement;
 use crate::record::{Clock, FORMAT};
@@ -42,6 +43,8 @@ pub fn comparison(analysis: &Analysis) -> Value {
             "is_control": row.is_control,
             "boots": row.boots.0,
             "baseline_boots": row.boots.1,
+            "crashes": run.crashes(row.arm),
+            "baseline_crashes": run.crashes(0),
             "round_ratios": row.rounds,
             "drift_pct_per_boot": row.drift.map(|drift| 100.0 * drift.log.exp_m1()),
         });
@@ -60,6 +63,11 @@ pub fn comparison(analysis: &Analysis) -> Value {
             "change": row.change.as_ref().map(judgement),
         })
     });
+    let drafts = run.arms().flat_map(|arm| {
+        run.cells.iter().filter_map(move |&cell| {
+            Some(merged([json!({"arm": run.name(arm), "cell": cell.name}), json!(Drafts::of(run, arm, &[cell])?)]))
+        })
+    });
     json!({
         "format": FORMAT,
         "finding": finding::sentence(analysis),
@@ -73,6 +81,7 @@ pub fn comparison(analysis: &Analysis) -> Value {
         "clock": if run.clock == Clock::Server { "engine" } else { "client" },
         "rows": rows.collect::<Vec<_>>(),
         "kernel": kernel.collect::<Vec<_>>(),
+        "drafts": drafts.collect::<Vec<_>>(),
         "warnings": analysis.cautions.iter().map(ToString::to_string).collect::<Vec<_>>(),
     })
 }

@@ -2,12 +2,13 @@
 
 use super::readme::interrupted;
 use super::text::{self, count, list};
-use crate::analyse::Analysis;
 use crate::analyse::kernel::KernelRow;
 use crate::analyse::parity::Likeness;
+use crate::analyse::run::Run;
 use crate::analyse::summary::{Summary, median};
 use crate::analyse::verdict::{Judgement, Verdict};
-use crate::record::{CellKind, Metric, Outcome};
+use crate::analyse::{Analysis, drafts};
+use crate::record::{CellKind, Metric};
 
 const VERDICTS: [Verdict; 5] =
     [Verdict::Faster, Verdict::Slower, Verdict::Equivalent, Verdict::Undecided, Verdict::Invalid];
@@ -27,46 +28,48 @@ pub fn sentence(analysis: &Analysis) -> String {
     if clauses.is_empty() {
         clauses.push(alone(analysis));
     } else {
-        let is_corrected = analysis.rows.iter().any(|row| row.corrected.is_some());
-        opening.push(format!("against {}{}", run.name(0), if is_corrected { " and after the control" } else { "" }));
+        opening.push(format!(
+            "against {}{}",
+            run.name(0),
+            if is_corrected(analysis) { " and after the control" } else { "" }
+        ));
     }
     clauses.extend(run.arms().flat_map(|arm| kernel_faults(analysis, arm)));
-    let broken = run.boots.iter().filter(|boot| boot.outcome() != Some(Outcome::Completed)).count();
-    if broken > 0 {
-        clauses.push(format!("{broken} of {} crashed or failed to load", count(run.boots.len(), "boot")));
-    }
+    clauses.extend(run.arms().filter_map(|arm| trouble(run, arm)));
     opening.push(clauses.join("; "));
     text::capitalised(&opening.join(", ")) + "."
 }
 
+fn is_corrected(analysis: &Analysis) -> bool {
+    analysis.rows.iter().any(|row| row.corrected.is_some())
+}
+
+/// The worst that befell an arm.
+fn trouble(run: &Run, arm: usize) -> Option<String> {
+    let (name, failed) = (run.name(arm), run.failed(arm).count());
+    let dropped = run.dropped(arm).map(|_| format!("{name} could not load"));
+    run.breakdown(arm).or(dropped).or((failed > 0).then(|| format!("{name} failed {}", count(failed, "request"))))
+}
+
 fn compared(analysis: &Analysis, arm: usize) -> Option<String> {
     let run = &analysis.run;
-    let targets = |metric| -> Vec<(String, &Judgement)> {
-        let rows = analysis.rows_of(metric).filter(|row| row.arm == arm && !row.is_control);
-        rows.map(|row| (row.cell.name.clone(), row.deciding())).collect()
-    };
+    let stated = || analysis.rows.iter().filter(|row| row.arm == arm && analysis.is_stated(row));
     let mut claims = Vec::new();
     for metric in crate::analyse::metrics(run.plan.primary) {
-        let rows = targets(metric);
-        // A loss in another metric belongs beside a gain, unless it only restates the prompt's speed as a time.
-        let restated =
-            metric == Metric::TtftS && targets(Metric::PromptTps).iter().any(|row| row.1.verdict == Verdict::Slower);
-        let shown: &[Verdict] = if metric == run.plan.primary {
-            &VERDICTS
-        } else if restated {
-            &[]
-        } else {
-            &[Verdict::Slower]
-        };
-        claims
-            .extend(verdicts(&rows, shown, "cell").map(|verdicts| format!("{} is {verdicts}", text::metric(metric).0)));
+        let rows = stated().filter(|row| row.metric == metric).map(|row| {
+            let is_raw = row.corrected.is_none() && is_corrected(analysis);
+            (format!("{}{}", row.cell.name, if is_raw { " (uncorrected)" } else { "" }), row.deciding())
+        });
+        let targets = analysis.rows_of(metric).filter(|row| row.arm == arm && !row.is_control).count();
+        let verdicts = verdicts(&rows.collect::<Vec<_>>(), targets, "cell");
+        claims.extend(verdicts.map(|verdicts| format!("{} is {verdicts}", text::metric(metric).0)));
     }
     let kernel: Vec<_> = analysis.kernel.iter().filter(|row| row.arm == arm).collect();
     let changes: Vec<_> = kernel
         .iter()
         .filter_map(|row| Some((format!("{} × {}", row.formats, row.tokens), row.change.as_ref()?)))
         .collect();
-    claims.extend(verdicts(&changes, &VERDICTS, "shape").map(|verdicts| format!("kernel time is {verdicts}")));
+    claims.extend(verdicts(&changes, changes.len(), "shape").map(|verdicts| format!("kernel time is {verdicts}")));
     match kernel.iter().filter(|row| row.same_bits == Some(false)).count() {
         0 if !kernel.is_empty() && kernel.iter().all(|row| row.same_bits == Some(true)) => {
             claims.push("output has the same bits".into())
@@ -84,7 +87,9 @@ fn compared(analysis: &Analysis, arm: usize) -> Option<String> {
         Likeness::Differs => "answers differ".into(),
         Likeness::NotMeasurable => "parity is not measurable".into(),
     }));
-    (!claims.is_empty()).then(|| format!("{}'s {}", run.name(arm), claims.join(", and its ")))
+    let states_decode = stated().any(|row| [Metric::DecodeTps, Metric::TotalTps].contains(&row.metric));
+    let drafts = text::maybe(drafts::contrast(run, arm).filter(|_| states_decode), |drafts| format!("; {drafts}"));
+    (!claims.is_empty()).then(|| format!("{}'s {}{drafts}", run.name(arm), claims.join(", and its ")))
 }
 
 /// What is wrong with a build's kernels in themselves, whatever the other build does.
@@ -101,22 +106,22 @@ fn kernel_faults(analysis: &Analysis, arm: usize) -> impl Iterator<Item = String
     found.map(move |(fault, shapes)| format!("{name} {fault} in {}", count(shapes, "shape")))
 }
 
-/// "faster at 4K and 16K (+5.0% to +7.1%) and undecided at chat".
-fn verdicts(rows: &[(String, &Judgement)], shown: &[Verdict], noun: &str) -> Option<String> {
+/// "faster at 4K and 16K (+5.0% to +7.1%) and undecided at chat". `rows` are some of `total` places.
+fn verdicts(rows: &[(String, &Judgement)], total: usize, noun: &str) -> Option<String> {
     let group = |&verdict: &Verdict| {
         let group: Vec<_> = rows.iter().filter(|(_, row)| row.verdict == verdict).collect();
         let places = match group.len() {
             0 => return None,
-            all if all == rows.len() && all > 2 => format!("in all {}", count(all, noun)),
+            all if all == total && all > 2 => format!("in all {}", count(all, noun)),
             1..=MOST_NAMED => format!("at {}", list(group.iter().map(|(place, _)| place))),
-            many => format!("in {many} of {}", count(rows.len(), noun)),
+            many => format!("in {many} of {}", count(total, noun)),
         };
         let ratios = Summary::of(group.iter().filter_map(|(_, row)| row.ratio()));
         let ratios = ratios.filter(|_| matches!(verdict, Verdict::Faster | Verdict::Slower));
         let size = text::maybe(ratios, |ratios| format!(" ({})", text::span((ratios.min, ratios.max), text::change)));
         Some(format!("{} {places}{size}", verdict.name()))
     };
-    Some(list(shown.iter().filter_map(group))).filter(|text| !text.is_empty())
+    Some(list(VERDICTS.iter().filter_map(group))).filter(|text| !text.is_empty())
 }
 
 /// A lone arm has no verdicts, only medians.
@@ -134,6 +139,9 @@ fn alone(analysis: &Analysis) -> String {
     let claims = [
         (!reads.is_empty()).then(|| format!("prompt speed is {reads}")),
         writes,
+        run.cells
+            .iter()
+            .find_map(|&cell| Some(format!("total throughput is {} at {}", speed(cell, Metric::TotalTps)?, cell.name))),
         times.map(|times| {
             format!("time of one expert layer is {} ms", text::span((times.min, times.max), text::figure))
         }),

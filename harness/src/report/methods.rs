@@ -159,6 +159,16 @@ fn statistics(page: &mut Page, run: &Run) {
             plain_percent(1.0 - 2.0 * alpha)
         ),
     ];
+    if run.cells.iter().any(|cell| matches!(cell.kind, CellKind::Burst { .. })) {
+        points.push(
+            "Clients at once are judged by total_tps, their tokens over the round's wall time by the harness's clock, and \
+             by the time to the first token."
+                .into(),
+        );
+    }
+    points.push(
+        "An arm that crashed, or that failed requests of a cell, is not called faster: such a row is invalid.".into(),
+    );
     points.push(match &run.plan.looks[..] {
         [] => "The number of boots was fixed before the run.".into(),
         looks => format!(

@@ -8,8 +8,10 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::files;
+use crate::analyse::health::outcome_name;
+use crate::analyse::run::CRASHED;
 use crate::analyse::summary::Summary;
-use crate::record::{FORMAT, Metric};
+use crate::record::{FORMAT, Metric, Outcome};
 
 #[derive(Debug, Deserialize)]
 pub struct ResultFile {
@@ -33,6 +35,9 @@ struct Sections {
     chat: Option<Section>,
     prompts: Option<BTreeMap<String, Option<Section>>>,
     agent: Option<Section>,
+    clients: Option<Section>,
+    #[serde(default)]
+    failures: Value,
 }
 
 #[derive(Debug, Deserialize)]
@@ -45,6 +50,12 @@ pub struct Section {
     ttft_s: Option<Summary>,
     #[serde(alias = "last_turn_prompt_tokens")]
     pub prompt_tokens: Option<Summary>,
+    total_tps: Option<Summary>,
+    /// Of the clients' first tokens, a file has only quantiles.
+    ttft_p50_s: Option<f64>,
+    /// The rows of a cell's requests: in a list, or for an agent in a list for each session.
+    #[serde(default, alias = "sessions")]
+    requests: Value,
 }
 
 impl Section {
@@ -52,8 +63,16 @@ impl Section {
         match metric {
             Metric::PromptTps => self.prompt_tps,
             Metric::DecodeTps => self.decode_tps,
-            Metric::TtftS => self.ttft_s,
+            Metric::TotalTps => self.total_tps,
+            Metric::TtftS => self.ttft_s.or_else(|| Summary::of(self.ttft_p50_s)),
         }
+    }
+
+    /// The rows of the requests that are in the speeds.
+    pub fn counted(&self) -> impl Iterator<Item = &Value> {
+        let entries = self.requests.as_array().into_iter().flatten();
+        let rows = entries.flat_map(|entry| entry.as_array().map_or(std::slice::from_ref(entry), Vec::as_slice));
+        rows.filter(|row| row["ok"] == true)
     }
 }
 
@@ -122,7 +141,20 @@ impl ResultFile {
         self.strata_bench["arm"].as_str().unwrap_or(by_name).to_owned()
     }
 
-    /// Chat, the prompts from short to long, and the agent.
+    /// The arm's boots that crashed or failed to load.
+    pub fn crashes(&self) -> usize {
+        let places =
+            self.results.failures.as_array().into_iter().flatten().filter_map(|failure| failure["where"].as_str());
+        let endings = [Outcome::Crashed, Outcome::FailedToLoad].map(outcome_name);
+        places.filter(|place| endings.iter().any(|ending| place.ends_with(ending))).count()
+    }
+
+    /// The arm's name, marked if it crashed.
+    pub fn label(&self) -> String {
+        self.arm() + if self.crashes() > 0 { CRASHED } else { "" }
+    }
+
+    /// Chat, the prompts from short to long, the agent and the clients.
     pub fn cells(&self) -> Vec<(String, &Section)> {
         let prompts = self
             .results
@@ -132,9 +164,10 @@ impl ResultFile {
             .filter_map(|(name, section)| Some((cell_name(name), section.as_ref()?)));
         let mut prompts: Vec<_> = prompts.collect();
         prompts.sort_by_key(|(name, _)| cell_tokens(name));
-        let [chat, agent] = [("chat", &self.results.chat), ("agent", &self.results.agent)]
+        let Sections { chat, agent, clients, .. } = &self.results;
+        let [chat, agent, clients] = [("chat", chat), ("agent", agent), ("clients", clients)]
             .map(|(name, section)| Some((name.to_owned(), section.as_ref()?)));
-        chat.into_iter().chain(prompts).chain(agent).collect()
+        chat.into_iter().chain(prompts).chain(agent).chain(clients).collect()
     }
 
     pub fn section(&self, cell: &str) -> Option<&Section> {

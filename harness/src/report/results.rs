@@ -5,9 +5,9 @@ use serde_json::{Map, Value, json};
 use super::schema::{CHAT_SUMMARIES, PROMPT_SUMMARIES, agent_summaries, request_summaries, summary_json};
 use super::{about, text};
 use crate::analyse::Analysis;
-use crate::analyse::run::Run;
+use crate::analyse::run::{Run, totals};
 use crate::analyse::summary::{Summary, quantile};
-use crate::record::{Boot, Cell, CellKind, Clock, Event, Exclusion, FORMAT, Metric, Phase, Request, Server, file_stem};
+use crate::record::{Boot, Cell, CellKind, Clock, Exclusion, FORMAT, Metric, Phase, Request, Server, file_stem};
 
 /// What the original's engine says about itself. Another server leaves null those that it has no setting for.
 const ENGINE_INFO: &str = "model max_context images version logit_bias context kv kv_resident expert_slots \
@@ -187,16 +187,7 @@ fn row(run: &Run, boot: &Boot, cell: &Cell, request: &Request) -> Value {
 
 /// `total_tps` is the median over the rounds of all clients' tokens per second of wall time.
 pub fn burst<'a>(run: &Run<'a>, arm: usize, cell: &'a Cell, clients: u32) -> Value {
-    let mut totals = Vec::new();
-    for boot in run.boots_of(arm) {
-        for event in boot.events() {
-            if let Event::Burst { repeat, wall_s } = event {
-                let round = measured(boot, cell).filter(|request| request.repeat == *repeat && request.counts());
-                let tokens: Option<f64> = round.map(|request| request.generated_tokens.map(f64::from)).sum();
-                totals.push(tokens.filter(|&tokens| tokens > 0.0).map(|tokens| tokens / wall_s));
-            }
-        }
-    }
+    let totals: Vec<_> = run.boots_of(arm).flat_map(|boot| totals(boot, cell)).collect();
     let at = |time: fn(&Request) -> Option<f64>, fraction| quantile(run.counted(arm, cell).filter_map(time), fraction);
     json!({
         "clients": clients,

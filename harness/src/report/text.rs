@@ -107,6 +107,7 @@ pub fn metric(metric: Metric) -> (&'static str, &'static str) {
     match metric {
         Metric::PromptTps => ("prompt speed", "tokens/s"),
         Metric::DecodeTps => ("decode speed", "tokens/s"),
+        Metric::TotalTps => ("total throughput", "tokens/s"),
         Metric::TtftS => ("time to first token", "s"),
     }
 }

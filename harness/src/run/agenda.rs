@@ -8,6 +8,7 @@ use strata_suites::Length;
 use super::Run;
 use super::folder::Private;
 use super::prime::{Primed, Survey};
+use crate::analyse;
 use crate::drive::{self, Answers, ProbePrompt, Prompts, Reference};
 use crate::plan::{PROBE_REPLY_TOKENS, beyond, context_needed, prompt_cell, refuse};
 use crate::record::{Boot, Cell, CellKind, Control, Event, Job, Outcome, Records};
@@ -82,6 +83,19 @@ impl Agenda {
             skip("parity".into(), "there are no answers of an earlier boot of the baseline to compare with".into());
         }
         if plan.control == Some(Control::Layout) {
+            let mut lengths = cells
+                .iter()
+                .filter_map(|cell| if let CellKind::Prompt { tokens } = cell.kind { Some(tokens) } else { None });
+            let cut_alike = |tokens| {
+                let layouts = arms.clone().map(|arm| Some(&arm.paths.get(&tokens)?.chunks));
+                matches!(analyse::summary::distinct(layouts)[..], [Some(_)])
+            };
+            if lengths.all(cut_alike) {
+                refuse!(
+                    "--control layout: every arm cuts the targets into the same chunks, so a change of layout cannot act \
+                     there: choose other --cells, or name a cell as the control"
+                );
+            }
             match layout_control(survey, &cells) {
                 Some((cell, chunks)) => {
                     run.progress.say(&format!("The control is {}, which every arm reads as {chunks:?}.", cell.name));

@@ -5,10 +5,10 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 
-use super::Run;
 use super::agenda::{Agenda, Pending};
 use super::progress::Pace;
 use super::server::{Down, Running, with_tail, wrong_key};
+use super::{Run, identity};
 use crate::drive::{self, Client, Fault, FaultKind, Observer, Profile, Session, Work};
 use crate::launch::{Lines, Members, Sampler};
 use crate::record::{CellKind, Control, Event, Outcome, Phase, Recorder};
@@ -21,7 +21,8 @@ pub async fn run(run: &Run, recorder: &Arc<Recorder>, agenda: &Agenda, boot: &Pe
         Err(error) => (Outcome::FailedToLoad, down(error)?),
         Ok(load_s) => {
             let mut watcher = Watcher { run, recorder, boot, pace: Pace::default(), timeouts: 0, last_failed: false };
-            let gave_up = measure(&mut watcher, agenda, &running.client, load_s).await.map(|()| None).or_else(down)?;
+            let gave_up =
+                measure(&mut watcher, agenda, &running.client, &sampler, load_s).await.map(|()| None).or_else(down)?;
             // A server's connections close a moment before it can be seen to have ended.
             let status = running.exit_status(Duration::from_secs(watcher.last_failed.into())).await;
             let error = status.map(|status| format!("the server ended ({status})")).or(gave_up);
@@ -56,6 +57,8 @@ pub fn close(
     error: Option<String>,
     tail: Option<String>,
 ) -> Result<()> {
+    // A boot without an end is in no comparison, and `resume` does it again.
+    identity::verify_model(run, boot.arm)?;
     if let Some(reason) = &error {
         let reason = with_tail(reason, tail.as_deref());
         run.progress.warn(&format!("warning: boot {} of arm {}: {reason}", boot.number + 1, run.arm_name(boot.arm)));
@@ -63,14 +66,21 @@ pub fn close(
     recorder.record(Some(boot.number), Event::BootEnded { outcome, log_tail: tail.filter(|_| error.is_some()), error })
 }
 
-async fn measure(watcher: &mut Watcher<'_>, agenda: &Agenda, client: &Client, load_s: Option<f64>) -> Result<()> {
+async fn measure(
+    watcher: &mut Watcher<'_>,
+    agenda: &Agenda,
+    client: &Client,
+    sampler: &Sampler,
+    load_s: Option<f64>,
+) -> Result<()> {
     let Watcher { run, boot, .. } = *watcher;
     let plan = &run.setup.plan;
     let primed = agenda.arms[boot.arm].as_ref().context("a boot of a dropped arm")?;
     watcher.pace = primed.pace;
 
     // Asked in every boot, since automatic sizes follow the memory that is free.
-    let mut server = Profile::ask(client).await.map_err(|fault| wrong_key(&fault))?.server;
+    let mut server =
+        Profile::ask(client, &run.setup.wanted_model(boot.arm)).await.map_err(|fault| wrong_key(&fault))?.server;
     server.model.fingerprint = run.setup.launchers[boot.arm].fingerprint.clone();
     watcher.event(Event::Ready { load_s, server: Box::new(server) })?;
     for cell in agenda.cells.iter().filter(|_| plan.control == Some(Control::Layout)) {
@@ -83,21 +93,27 @@ async fn measure(watcher: &mut Watcher<'_>, agenda: &Agenda, client: &Client, lo
 
     let (profile, prompts) = (&primed.profile, &agenda.prompts);
     let mut session = Session { client, profile, prompts, round: boot.round, think: plan.think, observer: watcher };
-    for cell in &boot.warm_ups {
-        session.run(cell, Phase::WarmUp, 0).await?;
-    }
-    for cell in &agenda.cells {
-        for repeat in 0..plan.runs {
-            session.run(cell, Phase::Measured, repeat).await?;
+    let all_on_card = agenda.all_on_card(boot.arm).contains(&true);
+    if session.gives_finite_odds(all_on_card).await? {
+        for cell in &boot.warm_ups {
+            session.run(cell, Phase::WarmUp, 0).await?;
+        }
+        sampler.sample_now();
+        for cell in &agenda.cells {
+            for repeat in 0..plan.runs {
+                session.run(cell, Phase::Measured, repeat).await?;
+            }
         }
     }
+    sampler.sample_now();
+    session.observer.event(Event::CellsEnded)?;
     for answers in &boot.answers {
         for prompt in &agenda.probes {
             session.probe(prompt, agenda.whole_vocabulary, answers).await?;
         }
     }
     for &(tokens, depth) in agenda.needles.iter().filter(|_| boot.needles) {
-        session.needle(tokens, depth, agenda.all_on_card(boot.arm).contains(&true)).await?;
+        session.needle(tokens, depth, all_on_card).await?;
     }
     Ok(())
 }

@@ -60,6 +60,10 @@ impl Survey {
 pub async fn survey(run: &Run, dropped: &[usize]) -> Result<Survey> {
     let plan = &run.setup.plan;
     let mut survey = Survey { prompts: Prompts::new(plan.seed), ..Survey::default() };
+    if let Some(flags) = run.setup.flags_of_unlike_programs() {
+        run.progress
+            .say(&format!("Both programs get `{flags}`. To give flags to one, use --arm 'a=FLAGS' or 'b=FLAGS'."));
+    }
     for arm in 0..plan.arms.len() {
         let primed = match plan.job {
             Job::Kernel => kernel::try_out(run, arm).await.map(|()| Some(Primed::default()))?,
@@ -118,7 +122,7 @@ async fn prime(run: &Run, arm: usize, dropped: &[usize], survey: &mut Survey) ->
 
 async fn examine(run: &Run, arm: usize, client: &Client, load_s: Option<f64>, survey: &mut Survey) -> Result<Primed> {
     let plan = &run.setup.plan;
-    let mut profile = Profile::ask(client).await.map_err(|fault| wrong_key(&fault))?;
+    let mut profile = Profile::ask(client, &run.setup.wanted_model(arm)).await.map_err(|fault| wrong_key(&fault))?;
     let context = profile.server.context.unwrap_or(u32::MAX);
     let probed = plan.parity.iter().flat_map(|parity| &parity.cell_tokens);
     let mut cells = plan.cells.clone();

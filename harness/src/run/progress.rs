@@ -141,6 +141,7 @@ impl Progress {
                     format!("probe {:<2} left out: {}", probe.prompt + 1, reason.clone().unwrap_or_default())
                 }
             },
+            Event::Failure { place, error } => format!("{place} failed: {error}"),
             Event::Needle(needle) => {
                 let found =
                     needle.error.as_deref().unwrap_or(if needle.found == Some(true) { "found" } else { "missed" });

@@ -80,6 +80,7 @@ impl Bench {
         let mut command = Command::new(program);
         command.args(shlex::split(line).unwrap()).current_dir(self.folder.path());
         command.env("STRATA_MODEL", "model.gguf").env("STRATA_CACHE", self.path("cache"));
+        command.env("XDG_STATE_HOME", self.path("state"));
         command
     }
 

@@ -53,22 +53,30 @@ fn a_threshold_shows_in_the_routes_and_is_probed_at_the_cells_own_length() {
 }
 
 #[test]
-fn cold_prompts_are_read_whole_so_a_layout_control_holds_in_every_boot() {
-    let flags = "--control layout --no-parity --boots 2 -- --backend cpu --threads 1 --prefill 128";
-    let ended = with_model().run(&format!("--arms unequal,equal --cells 300 {SEED} {flags}")).exits(0);
-    for request in ended.requests() {
-        assert_eq!(request.layout.unwrap().iter().sum::<u32>(), request.target_tokens.unwrap());
+fn cold_prompts_are_read_whole_and_a_layout_control_is_refused_where_equal_chunks_change_nothing() {
+    let bench = with_model();
+    let run = |flags: &str| {
+        let engine = "--backend cpu --threads 1 --prefill 128";
+        bench.run(&format!("--arms unequal,equal --cells 300 --no-parity --boots 1 {SEED} {flags} -- {engine}"))
+    };
+    for request in run("").exits(0).requests() {
+        assert_eq!(request.layout.unwrap(), [128, 128, 44]);
     }
-    assert_ne!(ended.row("equal", "300", "prompt_tps")["corrected"]["verdict"], "invalid");
+    run("--control layout").exits(2).says("cannot act");
 }
 
-/// `parity.json` for a model whose last tensors, which are the layers', hold only this byte.
-fn parity_when_filled_with(byte: u8) -> serde_json::Value {
+/// Also has `damaged.gguf`, whose last tensors, which are the layers', hold only this byte.
+fn with_damaged_model(byte: u8) -> Bench {
     let bench = with_model();
     let mut model = std::fs::read(bench.path("model.gguf")).unwrap();
     let kept = model.len() - model.len() / 4;
     model[kept..].fill(byte);
     std::fs::write(bench.path("damaged.gguf"), model).unwrap();
+    bench
+}
+
+fn parity_when_filled_with(byte: u8) -> serde_json::Value {
+    let bench = with_damaged_model(byte);
     let arms = "--arms default --arm 'damaged=--model damaged.gguf' --needles none --fail-on parity";
     bench
         .run(&format!("parity {arms} {SEED} -- --backend cpu --threads 1 --max-context 200"))
@@ -87,4 +95,10 @@ fn a_damaged_model_differs() {
 fn a_model_that_gives_nan_differs() {
     let row = &parity_when_filled_with(0xff)["rows"][0];
     assert!(row["verdict"] == "differs" && row["reason"].as_str().unwrap().contains("not finite"), "{row}");
+}
+
+#[test]
+fn a_model_that_gives_nan_fails_a_quick_run() {
+    let line = format!("--quick --model damaged.gguf {SEED} -- --backend cpu --threads 1");
+    with_damaged_model(0xff).run(&line).exits(1).says("no speed was measured; default gave odds that are not finite");
 }

@@ -36,6 +36,7 @@ fn boots_run_in_abba_order_on_the_same_prompts_and_find_the_true_gain() {
     let added = session[5]["prompt_tokens"].as_f64().unwrap() - session[0]["prompt_tokens"].as_f64().unwrap();
     assert!((added - 5.0 * (2700.0 + 64.0)).abs() <= 5.0, "five turns and their replies added {added} tokens");
     assert_eq!(results["clients"]["clients"], 3);
+    assert!(ended.row("b", "clients", "total_tps")["low"].is_f64());
     assert_eq!(ended.json("parity.json")["rows"][0]["needles"][0]["found"], 1);
     assert!(!ended.folder().join(".resume").exists());
 }
@@ -49,6 +50,31 @@ fn a_layout_control_takes_out_what_the_builds_differ_by_everywhere() {
     let row = ended.row("b", "2300", "prompt_tps");
     assert_near(&row["ratio"], 1.011 * 1.031);
     assert_near(&row["corrected"]["ratio"], 1.031);
+}
+
+#[test]
+fn a_layout_control_corrects_no_cell_that_the_arms_cut_alike() {
+    let run = |cells: &str| {
+        let patched = json!({"chunk": 2000, "equal_chunks": true, "gain_pct": 5});
+        Bench::new().abba(
+            json!({"chunk": 2000}),
+            patched,
+            &format!("--cells {cells} --control layout --boots 2 --no-parity"),
+        )
+    };
+    assert!(run("1000,4000").exits(2).says("cannot act").folder.is_none());
+    let ended = run("1000,2300").exits(0).says("faster at 1000 (uncorrected)");
+    assert!(ended.row("b", "1000", "prompt_tps")["corrected"].is_null());
+    assert_eq!(ended.row("b", "2300", "prompt_tps")["corrected"]["verdict"], "equivalent");
+}
+
+#[test]
+fn flags_reach_one_side_or_are_said_to_reach_both() {
+    let flags = "--cells 300 --boots 1 --no-parity --arm 'b=--spec 1' -- --threads 2";
+    let records =
+        Bench::new().abba(json!({}), json!({}), flags).exits(0).says("Both programs get `--threads 2`").records();
+    let commands: Vec<String> = records.experiment.plan.arms.iter().map(|arm| arm.command[2..].join(" ")).collect();
+    assert_eq!(commands, ["--threads 2", "--threads 2 --spec 1"]);
 }
 
 #[test]

@@ -11,6 +11,7 @@ mod expert_cache;
 mod faults;
 mod http;
 mod kernel;
+mod models;
 mod processes;
 mod scripted;
 mod usage;

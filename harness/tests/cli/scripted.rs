@@ -32,6 +32,8 @@ pub struct Script {
     /// Routes and parts of replies that it lacks: `tokenize`, `timings`, `usage`, `extensions`, `all_on_card`.
     lacks: Vec<String>,
     key: Option<String>,
+    /// What it lists, if not one model. Each reads prompts 1,000 tokens a second faster than the one before.
+    models: Vec<String>,
     context: Option<usize>,
     /// Reads no more of a prompt than this, and says nothing.
     cuts_at: Option<usize>,
@@ -44,7 +46,7 @@ pub struct Script {
     settings: Value,
     /// It has an expert cache, and odds that change from start to start unless a request has `all_on_card`.
     expert_cache: bool,
-    /// `real`, `tilted`, `placeholder`, `refused`, `long ones fail`, `long ones are NaN`, or `patchy`, which leaves
+    /// `real`, `tilted`, `placeholder`, `refused`, `long ones fail`, `NaN`, `long ones are NaN`, or `patchy`, which leaves
     /// them out of some replies.
     logprobs: String,
     /// See [`Script::chat`] and [`serve`].
@@ -145,6 +147,9 @@ impl Script {
             "/health" => json!({"status": "ok"}),
             _ if self.key.is_some() && exchange.key != self.key => return exchange.json(401, refusal("who?")),
             _ if !self.has("extensions") && body["ignore_eos"] == true => return exchange.json(400, refusal("what?")),
+            "/v1/models" if !self.models.is_empty() => {
+                json!({"data": self.models.iter().map(|id| json!({"id": id})).collect::<Vec<_>>()})
+            }
             "/v1/models" => json!({"data": [{"id": "scripted", "max_model_len": self.context}]}),
             _ if !self.takes_all_on_card() && body["all_on_card"].is_boolean() => {
                 return exchange.json(500, refusal("what is all_on_card?"));
@@ -196,7 +201,7 @@ impl Script {
         }
         let written = self.ends_after.unwrap_or(asked).min(asked);
         let code = text.split_once("archive room is ").map(|(_, rest)| &rest[..6]).filter(|_| fault != "forgets");
-        self.write(&mut exchange, code.unwrap_or("wörd "), written as usize)?;
+        self.write(&mut exchange, code.unwrap_or(if self.manner == "empty" { "" } else { "wörd " }), written as usize)?;
         match fault {
             "error event" => return exchange.event(json!({"error": {"message": "the device fell off the bus"}})),
             "just ends" => return Ok(()),
@@ -212,6 +217,8 @@ impl Script {
         let chunks = self.chunks(tokens, self.equal_chunks);
         let layout_gain_pct = if chunks == self.chunks(tokens, false) { 0.0 } else { self.layout_gain_pct };
         let speed = (1.0 + self.gain_pct / 100.0) * (1.0 - self.drift_pct / 100.0).powi(self.start as i32);
+        let speed =
+            speed * self.models.iter().position(|id| exchange.body["model"] == *id).map_or(1.0, |at| 1.0 + at as f64);
         let mut last = json!({"choices": [{"delta": {}, "finish_reason": "length"}], "strata": {"chunks": chunks}});
         if self.has("timings") {
             let read = tokens - reused;
@@ -272,6 +279,7 @@ impl Script {
             "placeholder" => {
                 choice["logprobs"] = json!({"content": [{"token": "yes", "logprob": 0.0, "top_logprobs": []}]})
             }
+            "NaN" => choice["logprobs"] = odds(f64::NAN, f64::NAN),
             "long ones are NaN" if is_long(prompt) => choice["logprobs"] = odds(f64::NAN, f64::NAN),
             "patchy" if prompt.split_whitespace().count() == 1536 => {}
             _ => choice["logprobs"] = odds(0.5, 0.25),

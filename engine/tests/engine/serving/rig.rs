@@ -85,7 +85,8 @@ impl Server {
     /// Sends a request and reads nothing. Dropping the socket hangs up.
     pub fn open(&self, route: &str, body: &Value) -> TcpStream {
         let (mut socket, body) = (TcpStream::connect(&self.address).unwrap(), body.to_string());
-        let request = format!("POST {route} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {}\r\n\r\n{body}", body.len());
+        let request =
+            format!("POST {route} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {}\r\n\r\n{body}", body.len());
         socket.write_all(request.as_bytes()).unwrap();
         socket
     }

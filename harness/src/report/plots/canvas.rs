@@ -50,7 +50,7 @@ pub fn draw(
 ) -> Result<String> {
     let (mut x, mut y, mut places) = (12, 36, Vec::new());
     for (name, colour) in legend {
-        let name = label(name, 30);
+        let name = label(name, 90);
         let width = 36 + 8 * name.chars().count() as i32;
         if x + width > WIDTH as i32 {
             (x, y) = (12, y + 20);

@@ -6,12 +6,14 @@ mod ratios;
 use anyhow::Result;
 use plotters::style::{Color, RGBColor};
 
+use super::about::swept_cell;
 use super::text;
 use crate::analyse::Analysis;
-use crate::analyse::health::{MEMORIES, samples};
+use crate::analyse::health::{MEMORIES, samples_before_probes};
 use crate::analyse::run::Run;
-use crate::analyse::speed::observations;
-use crate::analyse::summary::{Summary, mean};
+use crate::analyse::speed::{Row, observations};
+use crate::analyse::summary::{Summary, distinct, mean};
+use crate::analyse::verdict::Verdict;
 use crate::record::{CellKind, Metric};
 use canvas::{Across, INK, colour};
 
@@ -41,7 +43,22 @@ pub fn all(analysis: &Analysis) -> Result<Vec<Plot>> {
 }
 
 fn arm_legend(run: &Run) -> Vec<(String, RGBColor)> {
-    run.arms().map(|arm| (run.name(arm).to_owned(), colour(arm))).collect()
+    run.arms().map(|arm| (arm_label(run, arm, 30), arm_colour(run, arm))).collect()
+}
+
+/// The name in at `most` so many characters, and then the arm's mark, which is never cut.
+fn arm_label(run: &Run, arm: usize, most: usize) -> String {
+    canvas::label(run.name(arm), most) + run.mark(arm)
+}
+
+/// An arm that broke down is grey.
+fn arm_colour(run: &Run, arm: usize) -> RGBColor {
+    if run.mark(arm).is_empty() { colour(arm) } else { INK }
+}
+
+/// A legend that says which arms broke down, for a plot that has none of the arms.
+fn breakdowns(run: &Run) -> impl Iterator<Item = (String, RGBColor)> {
+    run.arms().filter_map(|arm| Some((run.breakdown(arm)?, INK)))
 }
 
 /// A value at one of the names on the x axis, between the ends of its bar.
@@ -53,7 +70,7 @@ struct Mark {
 }
 
 /// Joined dots with bars. The series stand a little apart, so that no bar hides another.
-fn draw_marks(chart: &mut canvas::Chart, series: &[Vec<Mark>]) -> Result<()> {
+fn draw_marks(chart: &mut canvas::Chart, series: &[Vec<Mark>], colour: impl Fn(usize) -> RGBColor) -> Result<()> {
     for (index, marks) in series.iter().enumerate() {
         let x = |mark: &Mark| mark.at as f64 + 0.2 * ((index as f64 + 0.5) / series.len() as f64 - 0.5);
         canvas::line(chart, marks.iter().map(|mark| (x(mark), mark.value)), colour(index).stroke_width(2))?;
@@ -88,6 +105,7 @@ fn lengths(run: &Run) -> Result<Option<Plot>> {
         draw_marks(
             &mut canvas::axes(area, (Across::Names(&names), "Prompt tokens"), (up, "Tokens/s"), canvas::tick)?,
             &series,
+            |arm| arm_colour(run, arm),
         )
     })?;
     Ok(Some(Plot { file: LENGTHS, title, svg }))
@@ -96,7 +114,7 @@ fn lengths(run: &Run) -> Result<Option<Plot>> {
 /// One dot per boot and cell, so that drift and odd boots show at a glance.
 fn boots(run: &Run) -> Result<Option<Plot>> {
     let relative = |cell| -> Option<Vec<(usize, (f64, f64))>> {
-        let boots = observations(run, cell, run.plan.primary);
+        let boots = observations(run, cell, run.lead_metric(cell));
         let baseline = mean(boots.iter().filter(|boot| boot.arm == 0).map(|boot| boot.log))?;
         Some(
             boots
@@ -110,7 +128,8 @@ fn boots(run: &Run) -> Result<Option<Plot>> {
         return Ok(None);
     }
     let names: Vec<String> = run.loaded().map(|(_, boot)| (boot.number + 1).to_string()).collect();
-    let title = format!("{} of each boot, one line per cell", text::capitalised(text::metric(run.plan.primary).0));
+    let metrics = distinct(run.cells.iter().map(|cell| text::metric(run.lead_metric(cell)).0));
+    let title = format!("{} of each boot, one line per cell", text::capitalised(&text::list(metrics)));
     let svg = canvas::draw(&title, &arm_legend(run), HEIGHT, |area| {
         let up = canvas::around(cells.iter().flatten().map(|(_, point)| point.1).chain([-1.0, 1.0]));
         let mut chart = canvas::axes(
@@ -122,7 +141,7 @@ fn boots(run: &Run) -> Result<Option<Plot>> {
         cells
             .iter()
             .try_for_each(|boots| canvas::line(&mut chart, boots.iter().map(|(_, point)| *point), INK.mix(0.45)))?;
-        cells.iter().flatten().try_for_each(|(arm, point)| canvas::dot(&mut chart, *point, colour(*arm)))
+        cells.iter().flatten().try_for_each(|(arm, point)| canvas::dot(&mut chart, *point, arm_colour(run, *arm)))
     })?;
     Ok(Some(Plot { file: BOOTS, title, svg }))
 }
@@ -131,22 +150,24 @@ fn sweep(analysis: &Analysis) -> Result<Option<Plot>> {
     let run = &analysis.run;
     let Some(flag) = run.plan.swept_flag.as_ref().filter(|_| !analysis.rows.is_empty()) else { return Ok(None) };
     let value = |arm: usize| run.plan.arms[arm].swept_value.as_deref().unwrap_or(run.name(arm));
-    let mut arms: Vec<usize> = run.arms().collect();
+    // The highest point of a curve reads as the value to choose, so a value that broke down has none.
+    let mut arms: Vec<usize> = run.arms().filter(|&arm| arm == 0 || run.mark(arm).is_empty()).collect();
     arms.sort_by(|&a, &b| {
         let [a, b] = [a, b].map(|arm| value(arm).parse().unwrap_or(f64::INFINITY));
         a.total_cmp(&b)
     });
     let mark = |cell: &str, at: usize| {
-        let row = analysis.rows_of(run.plan.primary).find(|row| row.arm == arms[at] && row.cell.name == cell);
-        let ratio = if arms[at] == 0 { 1.0 } else { row?.raw.ratio()? };
-        let (low, high) = row.and_then(|row| row.raw.interval).unwrap_or((ratio, ratio));
+        let row = analysis.lead_rows().find(|row| row.arm == arms[at] && row.cell.name == cell).map(Row::deciding);
+        let ratio = if arms[at] == 0 { 1.0 } else { row.filter(|row| row.verdict != Verdict::Invalid)?.ratio()? };
+        let (low, high) = row.and_then(|row| row.interval).unwrap_or((ratio, ratio));
         let [low, value, high] = [low, ratio, high].map(|ratio| 100.0 * (ratio - 1.0));
         Some(Mark { at, low, value, high })
     };
     let series: Vec<Vec<Mark>> =
         run.cells.iter().map(|cell| (0..arms.len()).filter_map(|at| mark(&cell.name, at)).collect()).collect();
     let names: Vec<String> = arms.iter().map(|&arm| value(arm).to_owned()).collect();
-    let legend: Vec<_> = run.cells.iter().enumerate().map(|(index, cell)| (cell.name.clone(), colour(index))).collect();
+    let cells = run.cells.iter().enumerate().map(|(index, cell)| (swept_cell(run, cell), colour(index)));
+    let legend: Vec<_> = cells.chain(breakdowns(run)).collect();
     let title = format!("{} against {}, with intervals", text::capitalised(text::metric(run.plan.primary).0), value(0));
     let svg = canvas::draw(&title, &legend, HEIGHT, |area| {
         let up = canvas::around(series.iter().flatten().flat_map(|mark| [mark.low, mark.high]).chain([-1.0, 1.0]));
@@ -158,6 +179,7 @@ fn sweep(analysis: &Analysis) -> Result<Option<Plot>> {
                 canvas::percent_tick,
             )?,
             &series,
+            colour,
         )
     })?;
     Ok(Some(Plot { file: SWEEP, title, svg }))
@@ -169,7 +191,7 @@ fn memory(run: &Run) -> Result<Option<Plot>> {
     for (name, gauge) in MEMORIES {
         let mut lines = Vec::new();
         for boot in &run.boots {
-            let points: Vec<_> = samples(boot)
+            let points: Vec<_> = samples_before_probes(run, boot)
                 .filter_map(|(at_s, sample)| Some((at_s / 60.0, gauge(sample)? as f64 / 1024.0)))
                 .collect();
             let peak = |points: &[(f64, f64)]| points.iter().copied().max_by(|a, b| a.1.total_cmp(&b.1));
@@ -183,7 +205,7 @@ fn memory(run: &Run) -> Result<Option<Plot>> {
     if panels.is_empty() {
         return Ok(None);
     }
-    let title = "Memory over time".to_owned();
+    let title = "Memory of each boot, up to the end of its cells".to_owned();
     let svg = canvas::draw(&title, &arm_legend(run), 170 * panels.len() as u32, |area| {
         for (index, (area, (name, lines))) in area.split_evenly((panels.len(), 1)).iter().zip(&panels).enumerate() {
             let across = (
@@ -193,7 +215,7 @@ fn memory(run: &Run) -> Result<Option<Plot>> {
             let up = canvas::from_zero(lines.iter().flat_map(|(_, points)| points).map(|point| point.1));
             let mut chart = canvas::axes(area, across, (up, &format!("{name} (GiB)")), canvas::tick)?;
             lines.iter().try_for_each(|(arm, points)| {
-                canvas::line(&mut chart, points.iter().copied(), colour(*arm).stroke_width(2))
+                canvas::line(&mut chart, points.iter().copied(), arm_colour(run, *arm).stroke_width(2))
             })?;
         }
         Ok(())

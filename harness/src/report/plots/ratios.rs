@@ -5,25 +5,25 @@ use plotters::prelude::*;
 use plotters::style::text_anchor::{HPos, Pos, VPos};
 
 use super::canvas::{self, BLUE, GREEN, INK, ORANGE, WIDTH, font, label};
-use super::{Plot, RATIOS};
-use crate::analyse::Analysis;
+use super::{Plot, RATIOS, arm_label, breakdowns};
 use crate::analyse::verdict::{Judgement, Verdict, plain_percent};
+use crate::analyse::{Analysis, drafts};
 use crate::record::Metric;
 use crate::report::text;
 
 const ROW_PIXELS: u32 = 24;
 const MOST_ROWS: usize = 80;
 
-/// The primary metric and decode; time to first token only restates the prompt's speed.
 fn rows<'a>(analysis: &'a Analysis) -> Vec<(String, &'a Judgement)> {
     let run = &analysis.run;
-    let arm = |arm| (run.plan.arms.len() > 2).then(|| label(run.name(arm), 16));
+    let arm = |arm| (run.plan.arms.len() > 2).then(|| arm_label(run, arm, 16));
     let mut rows = Vec::new();
-    for row in analysis.rows.iter().filter(|row| [run.plan.primary, Metric::DecodeTps].contains(&row.metric)) {
-        let metric = if row.metric == Metric::TtftS {
-            "first token"
-        } else {
-            text::metric(row.metric).0.trim_end_matches(" speed")
+    for row in analysis.main_rows() {
+        let metric = match row.metric {
+            Metric::PromptTps => "prompt",
+            Metric::DecodeTps => "decode",
+            Metric::TotalTps => "total",
+            Metric::TtftS => "first token",
         };
         let name = text::parts([Some(metric.into()), arm(row.arm), Some(row.cell.name.clone())]);
         rows.push((if row.is_control { format!("{name} (control)") } else { name.clone() }, &row.raw));
@@ -32,13 +32,17 @@ fn rows<'a>(analysis: &'a Analysis) -> Vec<(String, &'a Judgement)> {
     for row in &analysis.kernel {
         rows.extend(row.change.as_ref().map(|change| (format!("time, {}, {}", row.formats, row.tokens), change)));
     }
-    rows.retain(|(_, row)| row.estimate.is_some() && row.verdict != Verdict::Invalid);
-    rows.truncate(MOST_ROWS);
+    // A gain that a crash made invalid still has its interval, and is drawn in grey.
+    rows.retain(|(_, row)| row.estimate.is_some() && (row.verdict != Verdict::Invalid || row.interval.is_some()));
     rows
 }
 
 pub fn plot(analysis: &Analysis) -> Result<Option<Plot>> {
-    let (run, rows) = (&analysis.run, rows(analysis));
+    let (run, mut rows) = (&analysis.run, rows(analysis));
+    let cut = (rows.len() > MOST_ROWS).then(|| format!("the first {MOST_ROWS} of {} rows", rows.len()));
+    rows.truncate(MOST_ROWS);
+    let drafts = run.arms().filter_map(|arm| drafts::contrast(run, arm));
+    let legend: Vec<_> = breakdowns(run).chain(drafts.chain(cut).map(|note| (note, INK))).collect();
     if rows.is_empty() {
         return Ok(None);
     }
@@ -51,21 +55,21 @@ pub fn plot(analysis: &Analysis) -> Result<Option<Plot>> {
         [low, ratio, high.min(2.0 * ratio.max(1.0))].map(percent)
     };
     let across = canvas::around(rows.iter().flat_map(|(_, row)| ends(row)).chain(margin));
-    let subject = if run.plan.arms.len() == 2 { label(run.name(1), 20) } else { "Each arm".into() };
+    let subject = if run.plan.arms.len() == 2 { arm_label(run, 1, 20) } else { "Each arm".into() };
     let confidence = plain_percent(1.0 - run.standard.alpha);
     let intervals = if rows.iter().any(|(_, row)| row.interval.is_some()) {
         format!("with {confidence} intervals")
     } else {
         "without intervals".into()
     };
-    let title = format!("{subject} against {}, {intervals}", label(run.name(0), 20));
+    let title = format!("{subject} against {}, {intervals}", arm_label(run, 0, 20));
 
     let (left, right, count) = (
         24 + 7 * rows.iter().map(|(name, _)| name.chars().count().min(42)).max().unwrap_or(0) as u32,
         180,
         rows.len() as f64,
     );
-    let svg = canvas::draw(&title, &[], ROW_PIXELS * rows.len() as u32 + 56, |area| {
+    let svg = canvas::draw(&title, &legend, ROW_PIXELS * rows.len() as u32 + 56, |area| {
         let mut chart = ChartBuilder::on(area)
             .margin(4)
             .margin_left(left)

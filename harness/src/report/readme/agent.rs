@@ -1,8 +1,8 @@
 //! The cells that are more than one request: the agent session, and clients at once.
 
 use crate::analyse::run::Run;
-use crate::analyse::summary::distinct;
-use crate::record::{Cell, CellKind};
+use crate::analyse::summary::{distinct, median};
+use crate::record::{Cell, CellKind, Metric};
 use crate::report::page::{Page, Table};
 use crate::report::text::{self, maybe};
 use crate::report::{results, schema};
@@ -18,7 +18,7 @@ pub fn sections(page: &mut Page, run: &Run) {
 }
 
 fn agent<'a>(page: &mut Page, run: &Run<'a>, cell: &'a Cell) {
-    let arms: Vec<_> = run.arms().map(|arm| (run.name(arm), results::rows(run, arm, cell))).collect();
+    let arms: Vec<_> = run.arms().map(|arm| (run.label(arm), results::rows(run, arm, cell))).collect();
     let mut turns = Table::new([
         "Turn",
         "Arm",
@@ -38,7 +38,7 @@ fn agent<'a>(page: &mut Page, run: &Run<'a>, cell: &'a Cell) {
             let counts = ["prompt_tokens", "reused_tokens", "read_tokens", "generated_tokens"]
                 .map(|key| maybe(median(key), text::whole));
             let speeds = ["ttft_s", "prompt_tps", "decode_tps"].map(|key| maybe(median(key), text::figure));
-            turns.row([turn.to_string(), (*arm).into()].into_iter().chain(counts).chain(speeds));
+            turns.row([turn.to_string(), arm.clone()].into_iter().chain(counts).chain(speeds));
         }
     }
     let mut cache = Table::new(["Arm", "Reused from the cache", "Tokens read again"]);
@@ -48,7 +48,7 @@ fn agent<'a>(page: &mut Page, run: &Run<'a>, cell: &'a Cell) {
             summaries.iter().find(|(key, _)| *key == wanted).and_then(|(_, summary)| Some(summary.as_ref()?.median))
         };
         cache.row([
-            (*arm).into(),
+            arm.clone(),
             maybe(median("hit_pct"), |pct| text::share(pct / 100.0)),
             maybe(median("reread_tokens"), text::whole),
         ]);
@@ -63,6 +63,7 @@ fn burst<'a>(page: &mut Page, run: &Run<'a>, cell: &'a Cell, clients: u32) {
     let mut table = Table::new([
         "Arm",
         "All clients (tokens/s)",
+        "One client's decode (tokens/s)",
         "First token, p50 (s)",
         "p95",
         "Whole reply, p50 (s)",
@@ -74,7 +75,13 @@ fn burst<'a>(page: &mut Page, run: &Run<'a>, cell: &'a Cell, clients: u32) {
         let total = maybe(burst["total_tps"]["median"].as_f64(), text::figure);
         let times = ["ttft_p50_s", "ttft_p95_s", "latency_p50_s", "latency_p95_s"]
             .map(|key| maybe(burst[key].as_f64(), text::figure));
-        table.row([run.name(arm).into(), total].into_iter().chain(times).chain([burst["errors"].to_string()]));
+        let each = median(run.counted(arm, cell).filter_map(|request| request.value(Metric::DecodeTps, run.clock)));
+        table.row(
+            [run.label(arm), total, maybe(each, text::figure)]
+                .into_iter()
+                .chain(times)
+                .chain([burst["errors"].to_string()]),
+        );
     }
     page.heading(2, &format!("{} at once", text::count(clients as usize, "client")));
     page.table(&table);

@@ -4,7 +4,6 @@ use crate::analyse::Analysis;
 use crate::analyse::health::{Failure, Health, MEMORIES, Usage, outcome_name};
 use crate::analyse::run::Run;
 use crate::analyse::summary::Summary;
-use crate::record::Outcome;
 use crate::report::page::{Page, Table};
 use crate::report::text::{self, count, maybe};
 
@@ -15,11 +14,10 @@ pub fn section(page: &mut Page, analysis: &Analysis) {
     let run = &analysis.run;
     page.heading(2, "Memory and crashes");
     let crashes = run.arms().map(|arm| {
-        let crashed = run.boots_of(arm).filter(|boot| boot.outcome() != Some(Outcome::Completed)).count();
-        format!("{crashed} of {} of {}", count(run.boots_of(arm).count(), "boot"), run.name(arm))
+        format!("{} of {} of {}", run.crashes(arm), count(run.boots_of(arm).count(), "boot"), run.name(arm))
     });
     page.text(&format!(
-        "Crashed or failed to load: {}. Memory is the peak in MiB, with its trend from the warm-up to the end. \
+        "Crashed or failed to load: {}. Memory is the peak in MiB, with its trend, over the measured cells. \
          RAM is the server's, commit the system's, and VRAM the whole card's.",
         text::list(crashes)
     ));
@@ -27,7 +25,7 @@ pub fn section(page: &mut Page, analysis: &Analysis) {
     let rest = ["GPU clock (MHz)", "VRAM clock (MHz)", "Hottest (°C)", "Other load (cores)", "Outcome"];
     let mut table = Table::new(["Boot", "Arm", "Load (s)"].into_iter().chain(memories).chain(rest));
     for boot in &run.boots {
-        let health = Health::of(boot);
+        let health = Health::of(run, boot);
         let usage = |usage: Usage| {
             format!("{:.0}{}", usage.peak, maybe(usage.trend, |trend| format!(" ({:+})", trend.round() as i64)))
         };

@@ -1,6 +1,7 @@
 //! What boots without an end had measured.
 
 use super::health::failure_table;
+use super::speed::METRIC_HEADINGS;
 use crate::analyse::health::failures_in;
 use crate::analyse::kernel::timings;
 use crate::analyse::run::{METRICS, Run, counted};
@@ -20,28 +21,20 @@ pub fn section(page: &mut Page, run: &Run) {
 }
 
 pub fn table(run: &Run) -> Table {
-    let mut table = Table::new([
-        "Interrupted boot",
-        "Arm",
-        "Cell",
-        "Prompt (tokens/s)",
-        "Decode (tokens/s)",
-        "First token (s)",
-        "Requests",
-        "Layer (ms)",
-    ]);
+    let places = ["Interrupted boot", "Arm", "Cell"];
+    let mut table = Table::new(places.into_iter().chain(METRIC_HEADINGS).chain(["Requests", "Layer (ms)"]));
     for boot in &run.interrupted {
         let label = format!("{} ({})", boot.number + 1, if run.is_redone(boot) { "done again" } else { "unfinished" });
         let place = |cell: String| [label.clone(), run.name(boot.arm).into(), cell].into_iter();
         for &cell in run.cells.iter().filter(|cell| counted(boot, cell).next().is_some()) {
-            let values = |metric| counted(boot, cell).filter_map(move |request| request.value(metric, run.clock));
+            let values = |metric| run.values_in(boot, cell, metric).into_iter().map(|(_, value)| value);
             let spreads = METRICS.map(|metric| maybe(Summary::of(values(metric)), text::spread));
             table.row(place(cell.name.clone()).chain(spreads).chain([counted(boot, cell).count().to_string()]));
         }
         for timing in timings(boot).filter(|timing| timing.error.is_none()) {
             let ms = maybe(Summary::of(timing.ms.iter().copied()), text::spread);
             let shape = format!("{} × {}", timing.formats, timing.tokens);
-            table.row(place(shape).chain(<[String; 4]>::default()).chain([ms]));
+            table.row(place(shape).chain(<[String; METRICS.len() + 1]>::default()).chain([ms]));
         }
     }
     table

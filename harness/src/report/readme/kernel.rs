@@ -23,7 +23,7 @@ pub fn table(analysis: &Analysis) -> Table {
         "Error",
     ]);
     for row in &analysis.kernel {
-        let place = [row.formats.into(), row.tokens.to_string(), run.name(row.arm).into(), maybe(row.ms, text::spread)];
+        let place = [row.formats.into(), row.tokens.to_string(), run.label(row.arm), maybe(row.ms, text::spread)];
         let rest = [
             maybe(row.change.as_ref(), to_settle),
             row.hashes.join(" or "),

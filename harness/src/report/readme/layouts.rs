@@ -36,7 +36,7 @@ pub fn section(page: &mut Page, analysis: &Analysis) {
         page.heading(2, "Control");
         page.text(&format!(
             "The change should not reach the control, so what moves there is noise between builds and boots. This is the {}, \
-             raw and with the control's change taken out.",
+             raw and with the control's change taken out. A layout control corrects only cells that the arms cut into different chunks.",
             text::metric(run.plan.primary).0
         ));
         page.table(&control);
@@ -48,15 +48,15 @@ pub fn control(analysis: &Analysis) -> Table {
     let run = &analysis.run;
     let baseline = format!("Chunks of {}", run.name(0));
     let mut table = Table::new(["Cell", "Arm", &baseline, "Chunks of the arm", "Raw", "Corrected", "Verdict"]);
-    for row in analysis.rows_of(run.plan.primary).filter(|row| row.is_control || row.corrected.is_some()) {
+    for row in analysis.lead_rows().filter(|_| analysis.rows.iter().any(|row| row.is_control)) {
         table.row([
             row.cell.name.clone(),
-            run.name(row.arm).into(),
+            run.label(row.arm),
             layouts(run, 0, row.cell),
             layouts(run, row.arm, row.cell),
             maybe(row.raw.ratio(), text::change),
             maybe(row.corrected.as_ref().and_then(|row| row.ratio()), text::change),
-            row.corrected.as_ref().map_or("the control", |row| row.verdict.name()).into(),
+            if row.is_control { "the control" } else { row.deciding().verdict.name() }.into(),
         ]);
     }
     table

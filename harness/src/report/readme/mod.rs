@@ -1,6 +1,7 @@
 //! A folder's README.md, one module per section. A section without data is left out.
 
 mod agent;
+pub mod drafts;
 mod health;
 pub mod interrupted;
 pub mod kernel;
@@ -31,6 +32,7 @@ pub fn page(analysis: &Analysis, plots: &[Plot]) -> String {
     setup::section(&mut page, run);
     speed::section(&mut page, analysis);
     show(&mut page, &[plots::SWEEP, plots::LENGTHS, plots::BOOTS]);
+    drafts::section(&mut page, run);
     layouts::section(&mut page, analysis);
     agent::sections(&mut page, run);
     kernel::sections(&mut page, analysis);

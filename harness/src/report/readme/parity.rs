@@ -51,12 +51,14 @@ pub fn table(analysis: &Analysis) -> Table {
     if analysis.run.plan.parity.is_none() {
         return table;
     }
-    for row in &parity.rows {
+    for (arm, row) in (1..).zip(&parity.rows) {
         let mut kls = means(&row.divergence);
         for kl in kls[..2].iter_mut().filter(|kl| !kl.is_empty() && row.mass_covered.is_some()) {
             kl.insert_str(0, "at least ");
         }
-        table.row([row.arm.clone()].into_iter().chain(kls).chain([found(&row.needles), row.verdict.name().into()]));
+        table.row(
+            [analysis.run.label(arm)].into_iter().chain(kls).chain([found(&row.needles), row.verdict.name().into()]),
+        );
     }
     let floor = parity
         .floor

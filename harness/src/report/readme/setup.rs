@@ -35,10 +35,7 @@ pub fn section(page: &mut Page, run: &Run) {
 pub fn differences(run: &Run) -> Table {
     let mut table = Table::new(std::iter::once("Setting").chain(run.arms().map(|arm| run.name(arm))));
     for difference in settings::differences(run) {
-        let values = difference
-            .values
-            .into_iter()
-            .map(|value| value.map_or("not set".into(), |value| text::shortened(&value, 200)));
+        let values = difference.abridged().into_iter().map(|value| value.unwrap_or("not set".into()));
         table.row(std::iter::once(difference.name).chain(values));
     }
     table

@@ -6,6 +6,7 @@ use crate::analyse::summary::{Summary, median};
 use crate::analyse::verdict::{Judgement, MOST_BOOTS, Verdict, effect_size, plain_percent};
 use crate::analyse::{Analysis, metrics};
 use crate::record::{Cell, Metric};
+use crate::report::about::{cell_name, swept_cell};
 use crate::report::page::{Page, Table};
 use crate::report::text::{self, maybe};
 
@@ -40,17 +41,13 @@ pub fn interval_heading(run: &Run) -> String {
     format!("{} interval", plain_percent(1.0 - run.standard.alpha))
 }
 
-fn cell_name(run: &Run, cell: &Cell) -> String {
-    if run.control == Some(&cell.name) { format!("{} (control)", cell.name) } else { cell.name.clone() }
-}
-
 /// With two arms, the arm's name heads its column; with more, a column names the arm of each row.
-fn arm_heading<'a>(run: &Run<'a>) -> &'a str {
-    if run.plan.arms.len() == 2 { run.name(1) } else { "This arm" }
+fn arm_heading(run: &Run) -> String {
+    if run.plan.arms.len() == 2 { run.label(1) } else { "This arm".into() }
 }
 
 fn arm_cell(run: &Run, arm: usize) -> String {
-    if run.plan.arms.len() == 2 { String::new() } else { run.name(arm).to_owned() }
+    if run.plan.arms.len() == 2 { String::new() } else { run.label(arm) }
 }
 
 /// The ratio, its interval and the verdict.
@@ -72,7 +69,8 @@ pub fn to_settle(row: &Judgement) -> String {
 
 pub const TO_SETTLE: &str = "Could show; boots per arm needed";
 
-fn corrected(row: &Row) -> String {
+/// The change after the control, with its interval and verdict.
+pub fn corrected(row: &Row) -> String {
     maybe(row.corrected.as_ref(), |row| {
         let interval = row.interval.map(|interval| format!("({})", text::span(interval, text::change)));
         [row.ratio().map(text::change), interval, Some(row.verdict.name().into())]
@@ -90,8 +88,8 @@ fn detailed(analysis: &Analysis, metric: Metric) -> Table {
     let mut table = Table::new([
         "Arm",
         "Cell",
-        run.name(0),
-        arm_heading(run),
+        &run.label(0),
+        &arm_heading(run),
         "Ratio",
         &interval,
         "Verdict",
@@ -108,7 +106,7 @@ fn detailed(analysis: &Analysis, metric: Metric) -> Table {
     table
 }
 
-/// Medians and verdicts in one table: of every metric, or of the primary one and decode.
+/// Medians and verdicts in one table: of every metric, or only the [main rows](Analysis::main_rows).
 pub fn overview(analysis: &Analysis, every_metric: bool) -> Table {
     let run = &analysis.run;
     if run.plan.arms.len() == 1 {
@@ -119,17 +117,16 @@ pub fn overview(analysis: &Analysis, every_metric: bool) -> Table {
         "Metric",
         "Arm",
         "Cell",
-        run.name(0),
-        arm_heading(run),
+        &run.label(0),
+        &arm_heading(run),
         "Ratio",
         &interval,
         "Verdict",
         "Corrected",
         TO_SETTLE,
     ]);
-    for row in
-        analysis.rows.iter().filter(|row| every_metric || [run.plan.primary, Metric::DecodeTps].contains(&row.metric))
-    {
+    let rows: Vec<_> = if every_metric { analysis.rows.iter().collect() } else { analysis.main_rows().collect() };
+    for row in rows {
         let median = |arm| maybe(median(run.values(arm, row.cell, row.metric)), text::figure);
         let place = [
             metric_name(row.metric).into(),
@@ -143,8 +140,13 @@ pub fn overview(analysis: &Analysis, every_metric: bool) -> Table {
     table
 }
 
+/// In the order of [`METRICS`].
+pub const METRIC_HEADINGS: [&str; METRICS.len()] =
+    ["Prompt (tokens/s)", "Decode (tokens/s)", "All clients (tokens/s)", "First token (s)"];
+
 fn lone(run: &Run) -> Table {
-    let mut table = Table::new(["Cell", "Prompt (tokens/s)", "Decode (tokens/s)", "First token (s)", "Requests"]);
+    let mut table =
+        Table::new([&*format!("Cell{}", run.mark(0))].into_iter().chain(METRIC_HEADINGS).chain(["Requests"]));
     for &cell in &run.cells {
         let spreads = METRICS.map(|metric| maybe(Summary::of(run.values(0, cell, metric)), text::spread));
         table.row([cell.name.clone()].into_iter().chain(spreads).chain([run.counted(0, cell).count().to_string()]));
@@ -152,7 +154,7 @@ fn lone(run: &Run) -> Table {
     table
 }
 
-/// The primary metric of each value against the baseline's, in percent.
+/// Each value against the baseline's, in percent, as the finding judges it.
 fn sweep(analysis: &Analysis) -> Table {
     let run = &analysis.run;
     let corner = format!(
@@ -160,14 +162,14 @@ fn sweep(analysis: &Analysis) -> Table {
         text::capitalised(text::metric(run.plan.primary).0),
         run.plan.swept_flag.as_deref().unwrap_or_default()
     );
-    let mut table = Table::new([corner].into_iter().chain(run.cells.iter().map(|cell| cell_name(run, cell))));
+    let mut table = Table::new([corner].into_iter().chain(run.cells.iter().map(|cell| swept_cell(run, cell))));
     for arm in run.arms().skip(1) {
         let entry = |cell: &&Cell| {
-            let row = analysis.rows_of(run.plan.primary).find(|row| row.arm == arm && row.cell.name == cell.name);
-            maybe(row, |row| text::parts([row.raw.ratio().map(text::change), Some(row.raw.verdict.name().into())]))
+            let row = analysis.lead_rows().find(|row| row.arm == arm && row.cell.name == cell.name).map(Row::deciding);
+            maybe(row, |row| text::parts([row.ratio().map(text::change), Some(row.verdict.name().into())]))
         };
         let value = run.plan.arms[arm].swept_value.as_deref().unwrap_or(run.name(arm));
-        table.row([value.to_owned()].into_iter().chain(run.cells.iter().map(entry)));
+        table.row([format!("{value}{}", run.mark(arm))].into_iter().chain(run.cells.iter().map(entry)));
     }
     table
 }

@@ -42,3 +42,26 @@ fn only_arms_of_one_experiment_get_intervals() {
     assert!(across.find("cpu Example CPU Newer CPU").unwrap() < across.find("prompt_tps").unwrap(), "{across}");
     assert!(across.matches("were not interleaved").count() == 2 && !across.contains("faster"), "{across}");
 }
+
+#[test]
+fn of_long_command_lines_the_flags_that_differ_are_shown() {
+    let folder = |flags: &str| {
+        let line = format!("strata serve --threads {flags} --model {}.gguf --batch {flags}", "long-name".repeat(30));
+        let mut made = MadeUp::new("A", &["4K"]).run(|_, _, _| 100.0);
+        made.plan().arms[0].command = line.split(' ').map(String::from).collect();
+        Folder::of(&made)
+    };
+    let text = words(&compare_paths(&folder("1").path, &folder("4").path).unwrap());
+    assert!(text.contains("launch … --threads 1 … --batch 1 … --threads 4 … --batch 4 "), "{text}");
+}
+
+#[test]
+fn the_arms_that_are_compared_and_those_left_out_are_named() {
+    let three = Folder::of(&MadeUp::new("ABC", &["4K"]).run(|_, _, _| 100.0));
+    let text = compare_paths(&Folder::of(&full_run()).path, &three.path).unwrap();
+    for part in
+        ["paired in order", "old: arm default", "new: arm a", "old: arm f16", "new: arm b", "new side has it: c."]
+    {
+        assert!(text.contains(part), "no `{part}` in {text}");
+    }
+}

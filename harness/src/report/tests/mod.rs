@@ -3,6 +3,7 @@
 mod checking;
 mod comparing;
 mod indexing;
+mod judging;
 mod writing;
 
 use std::path::{Path, PathBuf};
@@ -88,7 +89,7 @@ fn extras(arm: usize, is_probed: bool) -> Vec<Event> {
         ..Sample::default()
     };
     let mut events: Vec<Event> = (0..4).map(|step| Event::Sample(sample(step))).collect();
-    events.push(Event::Burst { repeat: 0, wall_s: 8.0 });
+    events.push(Event::CellsEnded);
     events.push(Event::Needle(Needle { tokens: 12288, depth_pct: 60, found: Some(true), ..Needle::default() }));
     let kl = 0.004 * arm as f64;
     let forced = Some(Forced { kl: vec![kl, 3.0 * kl], same_top: 2 });

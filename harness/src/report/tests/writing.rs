@@ -5,7 +5,7 @@ use crate::report::write_folder;
 fn the_readme_opens_with_the_verdicts_and_has_every_section() {
     let readme = Folder::of(&full_run()).read("README.md");
     let finding = readme.lines().nth(2).unwrap();
-    assert!(finding.starts_with("Against default, f16's prompt speed is faster in all 5 cells (+"), "{finding}");
+    assert!(finding.starts_with("Against default, f16's prompt speed is faster in all 4 cells (+"), "{finding}");
     assert!(finding.ends_with("%), and its answers are close."), "{finding}");
     for part in [
         "| prompt_gemm | f32 | f16 |",
