@@ -4,7 +4,8 @@
 DEVICE void store_cached(const Cache& cache, int side, u64 slot, const float (&values)[WIDTH / 32]) {
     if (!KV_INT8) return store_head((u16*)data_of<SPILLS>(cache, side, slot) + slot * WIDTH, values);
     UNROLL for (int turn = 0; turn < WIDTH / 32; turn++) {
-        u16 scale = to_finite_half(warp_max(fabsf(values[turn])) / 127);
+        // By their bits, among which a NaN is the largest. No code can hold it, so the scale must.
+        u16 scale = to_finite_half(__uint_as_float(warp_max_bits(__float_as_uint(values[turn]) & ~0u >> 1)) / 127);
         float code = from_half(scale) > 0.0f ? values[turn] * fast_inverse(from_half(scale)) : 0.0f;
         ((i8*)data_of<SPILLS>(cache, side, slot))[slot * WIDTH + 32 * turn + lane_id()] = max(min(__float2int_rn(code), 127), -127);
         if (lane_id() == 0) scales_of<SPILLS>(cache, side, slot)[slot * (WIDTH / 32) + turn] = scale;

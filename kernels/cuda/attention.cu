@@ -4,12 +4,12 @@
 // bit for each block of tokens says which keys a token sees. Grid: KV heads; runs of queries, the latest first.
 // With SINGLE a block is one warp with one token, whose keys may be a list of blocks and may be split among several
 // warps. Grid: splits; KV heads times runs of 16 queries; tokens.
-// With APPENDS, in decode, such a warp also does what `append` would. With JOINS, further blocks after the splits join them.
-// Constants: WIDTH, KV_INT8, SPILLS, SINGLE, APPENDS, JOINS, MASKED, WARPS, TILES, KEYS (32 or 64).
+// With APPENDS, in decode, such a warp also does what `append` would. FEW_HEADS is for decode with up to eight heads to a KV head.
+// Constants: WIDTH, KV_INT8, SPILLS, SINGLE, APPENDS, FEW_HEADS, MASKED, WARPS, TILES, KEYS (32 or 64).
 
 constexpr int THREADS = 32 * WARPS;
 constexpr int QUERIES = 16 * TILES * WARPS;
-constexpr int OWN = JOINS ? 1 : 2 * TILES;  // queries of a lane: a KV head that joins has at most eight
+constexpr int OWN = FEW_HEADS ? 1 : 2 * TILES;  // queries of a lane
 constexpr int PIECES = WIDTH / 8;  // of 16 bytes, in a row of f16
 
 // The branch that skips scaling the outputs takes registers, which the portable tier lacks.
@@ -117,9 +117,6 @@ KERNEL(THREADS, SINGLE ? 4 : 2) attention(ARGUMENTS(AttentionArgs)) {
     int first_query = SINGLE ? token * group + blockIdx.y % runs * QUERIES : args.first_row * group + (gridDim.y - 1 - blockIdx.y) * QUERIES;
     int end_query = min(first_query + QUERIES, (SINGLE ? token + 1 : args.end_row) * group);
     auto token_of = [&](int query) { return SINGLE ? token : query / group; };
-    if (int extra = blockIdx.x - args.splits; JOINS && extra >= 0) {
-        return join_eight(args, token, kv_head * group + extra / EIGHTS, extra % EIGHTS);
-    }
     int last_row = token_of(end_query - 1);
     StepRow last = args.steps[last_row];
     int first_key = 0, end_key = SINGLE ? visible_keys(args.selection, last.position) : last.position + 1;
@@ -198,7 +195,7 @@ KERNEL(THREADS, SINGLE ? 4 : 2) attention(ARGUMENTS(AttentionArgs)) {
         if (query >= end_query) continue;
         auto output = [&](int eight, int second) { return outputs[i / 2][eight][i % 2 * 2 + second]; };
         int column = lane_id() % 4 * 2;
-        if (JOINS || (SINGLE && args.partials)) {
+        if (FEW_HEADS || (SINGLE && args.partials)) {
             float log_weight = softmax.largest[i] + fast_log2(total);
             UNROLL for (int eight = 0; eight < EIGHTS; eight++) {
                 partials_of(args, row, head, eight)[4 * blockIdx.x + lane_id() % 4] = partial(log_weight, output(eight, 0) * inverse, output(eight, 1) * inverse);
@@ -210,7 +207,7 @@ KERNEL(THREADS, SINGLE ? 4 : 2) attention(ARGUMENTS(AttentionArgs)) {
             *(u32*)(queries + place_of<QUERIES>(query - first_query, 8 * eight) + column) = to_finite_halves(output(eight, 0) * inverse, output(eight, 1) * inverse);
         }
     }
-    if (JOINS || (SINGLE && args.partials)) return;
+    if (FEW_HEADS || (SINGLE && args.partials)) return;
     sync_warp();
     int warp_queries = min(16 * TILES, end_query - warp_first);
     _Pragma("unroll 4") for (int item = lane_id(); item < warp_queries * WIDTH / 4; item += 32) {

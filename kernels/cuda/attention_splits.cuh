@@ -1,19 +1,16 @@
 // What the splits of a token's keys leave, and how one warp joins eight columns of a head from it.
-//
-// With JOINS that warp runs beside the splits, and looks until their partials are there, which is sooner than a launch
-// could follow them. It leaves zeros behind. Blocks start in the order of the grid, so it never keeps a split from starting.
 
 constexpr int EIGHTS = WIDTH / 8;
 
 DEVICE int keys_per_split(int keys, int splits) { return divide_up(divide_up(keys, splits), KEYS) * KEYS; }
 
-// Two columns of a split's result, and the binary logarithm of its weight. One word is seen whole or not at all, and is never 0.
+// Two columns of a split's result, and the binary logarithm of its weight.
 DEVICE u64 partial(float log_weight, float first, float second) {
-    return (u64)(__float_as_uint(log_weight) | 1) << 32 | to_finite_halves(first, second);
+    return (u64)__float_as_uint(log_weight) << 32 | to_finite_halves(first, second);
 }
 
 // [splits, 4].
-DEVICE volatile u64* partials_of(const AttentionArgs& args, int row, int head, int eight) {
+DEVICE u64* partials_of(const AttentionArgs& args, int row, int head, int eight) {
     return args.partials + ((row * args.heads + head) * EIGHTS + eight) * args.splits * 4;
 }
 
@@ -22,7 +19,7 @@ DEVICE void join_eight(const AttentionArgs& args, int row, int head, int eight) 
     constexpr int IN_FLIGHT = 9;
     int keys = visible_keys(args.selection, args.steps[row].position), words = 4 * divide_up(keys, keys_per_split(keys, args.splits));
     int column = 8 * eight + lane_id() % 4 * 2;
-    volatile u64* partials = partials_of(args, row, head, eight);
+    u64* partials = partials_of(args, row, head, eight);
     await_inputs();
 
     float gates[2], sums[2] = {}, total = 0.0f, top = NO_SCORE;
@@ -30,15 +27,7 @@ DEVICE void join_eight(const AttentionArgs& args, int row, int head, int eight) 
     _Pragma("unroll 1") for (int first = 0; first < words; first += 32 * IN_FLIGHT) {
         auto place = [&](int turn) { return first + 32 * turn + lane_id(); };
         u64 own[IN_FLIGHT];
-        UNROLL for (int turn = 0; turn < IN_FLIGHT; turn++) own[turn] = place(turn) < words ? 0 : partial(NO_SCORE, 0.0f, 0.0f);
-        bool waits;
-        do {
-            UNROLL for (int turn = 0; turn < IN_FLIGHT; turn++) {
-                if (!own[turn]) own[turn] = partials[place(turn)];
-            }
-            waits = false;
-            UNROLL for (u64 word : own) waits |= !word;
-        } while (JOINS && ballot(waits));
+        UNROLL for (int turn = 0; turn < IN_FLIGHT; turn++) own[turn] = place(turn) < words ? partials[place(turn)] : partial(NO_SCORE, 0.0f, 0.0f);
 
         float before = top;
         UNROLL for (u64 word : own) top = fmaxf(top, __uint_as_float(word >> 32));
@@ -49,7 +38,6 @@ DEVICE void join_eight(const AttentionArgs& args, int row, int head, int eight) 
             float weight = fast_exp2(__uint_as_float(own[turn] >> 32) - top);
             total += weight;
             UNROLL for (int i = 0; i < 2; i++) sums[i] = fmaf(from_half(own[turn] >> 16 * i), weight, sums[i]);
-            if (JOINS && place(turn) < words) partials[place(turn)] = 0;
         }
     }
     UNROLL for (int mask = 4; mask < 32; mask *= 2) {

@@ -29,6 +29,8 @@ DEVICE void begin_kernel() {
     await_inputs();
 }
 
+DEVICE float at_least(float value, float bound) { return -at_most(-value, -bound); }
+DEVICE bool is_finite(float value) { return fabsf(value) < -MINUS_INFINITY; }
 DEVICE float fast_exp(float x) { return fast_exp2(x * LOG2_E); }
 DEVICE float sigmoid(float x) { return fast_inverse(1.0f + fast_exp(-x)); }
 DEVICE float silu(float x) { return x * sigmoid(x); }
@@ -48,8 +50,9 @@ DEVICE float4 splat(float x) { return make_float4(x, x, x, x); }
 DEVICE float4 times(float4 a, float4 b) { return make_float4(a.x * b.x, a.y * b.y, a.z * b.z, a.w * b.w); }
 DEVICE float4 times(float4 a, float b) { return times(a, splat(b)); }
 DEVICE float dot(float4 a, float4 b, float sum) { return fmaf(a.w, b.w, fmaf(a.z, b.z, fmaf(a.y, b.y, fmaf(a.x, b.x, sum)))); }
-DEVICE float largest_magnitude(float4 a) { return fmaxf(fmaxf(fabsf(a.x), fabsf(a.y)), fmaxf(fabsf(a.z), fabsf(a.w))); }
 template <class F> DEVICE float4 each(float4 a, F f) { return make_float4(f(a.x), f(a.y), f(a.z), f(a.w)); }
+
+DEVICE float largest_magnitude(float4 a) { return larger_magnitude(larger_magnitude(a.x, a.y), larger_magnitude(a.z, a.w)); }
 
 DEVICE float4 add_scaled(float4 sum, float4 a, float b) {
     return make_float4(fmaf(a.x, b, sum.x), fmaf(a.y, b, sum.y), fmaf(a.z, b, sum.z), fmaf(a.w, b, sum.w));

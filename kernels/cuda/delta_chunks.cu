@@ -58,7 +58,7 @@ KERNEL(128, 4) delta_solve(ARGUMENTS(DeltaArgs)) {
         // Tokens beyond the prompt neither decay nor change the state. Below e^-30 a decay is as good as 0.
         Gates gates = {0.0f, 0.0f};
         if (lane_id() < SPAN && first_row + lane_id() < args.rows) gates = gates_of(args, first_row + lane_id(), head);
-        float running = warp_prefix_sum(fmaxf(gates.log_decay, -30.0f));
+        float running = warp_prefix_sum(at_least(gates.log_decay, -30.0f));
         if (lane_id() < SPAN) span.log_decays[lane_id()] = running;
         sync_warp();
         UNROLL for (int entry = 0; entry < 8; entry++) {

@@ -2,12 +2,14 @@
 //
 // Each thread of a block is a fiber. A warp runs ahead of the others until it meets a barrier, copies land only when
 // they are awaited, and shared memory starts as NaN, so a missing barrier or wait gives a wrong result.
+// Blocks run one at a time, and launches take turns with their order: shuffled, backwards, and that of the grid.
 
 #include <math.h>
 #include <setjmp.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <time.h>
 #include <ucontext.h>
 #include <unistd.h>
 
@@ -120,6 +122,18 @@ static void run_block(u32 shared_bytes) {
     }
 }
 
+// The grid's blocks by number, in this launch's order. The caller frees them.
+static u32* block_order(u32 blocks) {
+    static u32 launches, seed;
+    u32 *order = (u32*)malloc(blocks * sizeof(u32)), turn = launches++ % 3;
+    for (u32 place = 0; place < blocks; place++) {
+        u32 other = turn == 0 ? rand_r(&seed) % (place + 1) : place;
+        order[place] = order[other];
+        order[other] = turn == 1 ? blocks - 1 - place : place;
+    }
+    return order;
+}
+
 static void launch(void (*entry)(const void*), const u32* grid, u32 threads, u32 shared_bytes, const void* args) {
     kernel = entry;
     arguments = args;
@@ -127,9 +141,12 @@ static void launch(void (*entry)(const void*), const u32* grid, u32 threads, u32
     blockDim = {threads, 1, 1};
     shared = (u8*)aligned_alloc(128, (shared_bytes + 383) / 128 * 128);
     for (u32 thread = 0; thread < threads; thread++) create(thread);
-    for (blockIdx.z = 0; blockIdx.z < gridDim.z; blockIdx.z++)
-        for (blockIdx.y = 0; blockIdx.y < gridDim.y; blockIdx.y++)
-            for (blockIdx.x = 0; blockIdx.x < gridDim.x; blockIdx.x++) run_block(shared_bytes);
+    u32 blocks = gridDim.x * gridDim.y * gridDim.z, *order = block_order(blocks);
+    for (u32 place = 0; place < blocks; place++) {
+        blockIdx = {order[place] % gridDim.x, order[place] / gridDim.x % gridDim.y, order[place] / gridDim.x / gridDim.y};
+        run_block(shared_bytes);
+    }
+    free(order);
     for (u32 thread = 0; thread < threads; thread++) free(fibers[thread]);
     free(shared);
 }
@@ -154,6 +171,7 @@ template <class T> inline auto exchange(const T& value) {
 template <class T> inline T min(T a, T b) { return b < a ? b : a; }
 template <class T> inline T max(T a, T b) { return a < b ? b : a; }
 template <class T> inline T atomicAdd(T* at, T value) { return (*at += value) - value; }
+template <class T> inline T atomicCAS(T* at, T expected, T value) { return __sync_val_compare_and_swap(at, expected, value); }
 inline float rsqrtf(float x) { return 1.0f / sqrtf(x); }
 inline float __fmul_rn(float a, float b) { return a * b; }
 inline u32 __float_as_uint(float value) { return __builtin_bit_cast(u32, value); }
@@ -172,15 +190,16 @@ inline void __threadfence() { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
 
 template <class Type> inline const Type& in_place(const Type& args) { return args; }
 inline u8* shared_memory() { return emulator::shared; }
+inline float at_most(float value, float bound) { return value > bound ? bound : value; }
+inline float larger_magnitude(float a, float b) { return __uint_as_float(max(__float_as_uint(a) & ~0u >> 1, __float_as_uint(b) & ~0u >> 1)); }
+inline float saturate(float value, float bound) { return fabsf(value) > bound ? copysignf(bound, value) : value; }
 inline float from_half(u16 bits) { return (float)__builtin_bit_cast(_Float16, bits); }
 
 inline u32 to_halves(float first, float second) {
     return __builtin_bit_cast(u16, (_Float16)first) | (u32) __builtin_bit_cast(u16, (_Float16)second) << 16;
 }
 
-inline u32 to_finite_halves(float first, float second) {
-    return to_halves(min(max(first, -65504.0f), 65504.0f), min(max(second, -65504.0f), 65504.0f));
-}
+inline u32 to_finite_halves(float first, float second) { return to_halves(saturate(first, 65504.0f), saturate(second, 65504.0f)); }
 
 inline u32 halves_fma(u32 a, u32 b, u32 c) {
     auto half = [&](int shift) { return fmaf(from_half(a >> shift), from_half(b >> shift), from_half(c >> shift)); };
@@ -247,6 +266,12 @@ template <class T> inline T load_fresh(const T* address) { return *address; }
 inline u64 poll(const u64* address) {
     usleep(100);
     return __atomic_load_n(address, __ATOMIC_ACQUIRE);
+}
+
+inline u64 nanoseconds() {
+    timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec * 1000000000ull + now.tv_nsec;
 }
 
 inline void copy16(void* shared, const void* global, bool valid = true) {

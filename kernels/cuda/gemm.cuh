@@ -111,7 +111,7 @@ DEVICE void store_quads(const GemmArgs& args, const Tile& tile, const TileTokens
     auto at = [&](int row, int bytes) { return output.data + column * bytes + (u64)(u32)row * (u32)(width * bytes); };
     // A product saturates before it is scaled, as on every back end.
     float largest = 65504.0f * fabsf(product.scale);
-    auto saturate = [&](float4 sums) { return each(sums, [&](float sum) { return fminf(fmaxf(sum, -largest), largest); }); };
+    auto saturated = [&](float4 sums) { return each(sums, [&](float sum) { return saturate(sum, largest); }); };
     if constexpr (GATED) {
         float scale = product.scale;
         auto activate = [&](bool wanted, int row, float4 sums) {
@@ -121,9 +121,9 @@ DEVICE void store_quads(const GemmArgs& args, const Tile& tile, const TileTokens
         if (args.rounds) store_with([&](bool wanted, int row, float4 sums) { activate(wanted, row, from_halves(to_finite_halves(sums))); });
         else store_with(activate);
     } else if (width % 4) {
-        store_with([&](bool wanted, int row, float4 sums) { if (wanted) store_some(output, row, column, output.half ? saturate(sums) : sums); });
+        store_with([&](bool wanted, int row, float4 sums) { if (wanted) store_some(output, row, column, output.half ? saturated(sums) : sums); });
     } else if (output.half) {
-        store_with([&](bool wanted, int row, float4 sums) { if (wanted) *(uint2*)at(row, 2) = to_finite_halves(saturate(sums)); });
+        store_with([&](bool wanted, int row, float4 sums) { if (wanted) *(uint2*)at(row, 2) = to_finite_halves(saturated(sums)); });
     } else {
         store_with([&](bool wanted, int row, float4 sums) { if (wanted) *(float4*)at(row, 4) = sums; });
     }

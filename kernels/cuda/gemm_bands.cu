@@ -143,7 +143,7 @@ DEVICE void store_plain(const BandsProduct& product, int row, int column, float4
     const Rows& output = product.output;
     // A product saturates before it is scaled, as on every back end.
     float largest = 65504.0f * fabsf(product.scale);
-    if (output.half) values = each(values, [&](float value) { return fminf(fmaxf(value, -largest), largest); });
+    if (output.half) values = each(values, [&](float value) { return saturate(value, largest); });
     if (output.width % 4 == 0) return store4(output, row, column, values);
     _Pragma("unroll 1") for (int end = min(column + 4, output.width); column < end; column++) {
         store(output, row, column, values.x);

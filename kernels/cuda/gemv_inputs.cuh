@@ -25,7 +25,9 @@ DEVICE bool is_interleaved(int format) { return (FORMATS >> Q2_0 & 1) && format 
 
 // Quantizes a lane's eight values, with the other three lanes of their group.
 DEVICE void store_eight(const Activations& to, bool interleaved, u32 eight, bool wanted, const float4 (&x)[2]) {
-    float largest = warp_max(fmaxf(largest_magnitude(x[0]), largest_magnitude(x[1])), 4), scale = largest * (1.0f / 127);
+    float largest = larger_magnitude(largest_magnitude(x[0]), largest_magnitude(x[1]));
+    UNROLL for (int mask = 2; mask; mask >>= 1) largest = larger_magnitude(largest, shuffle_xor(largest, mask));
+    float scale = largest * (1.0f / 127);
     float inverse = largest > 1e-30f ? 127.0f * fast_inverse(largest) : 0.0f;
     // Adding 1.5 * 2^23 leaves the nearest integer in the low bits.
     auto code = [&](float value) { return __float_as_uint(fmaf(value, inverse, 12582912.0f)); };

@@ -94,16 +94,15 @@ template <int FORMAT> struct SignedGroup {
         scales = halves_fma(halves_subtract(doubled + BIAS + 0x10001u, BIAS), twice(points.d, false), 0);
     }
 
-    // Turns eight magnitudes into values. Each first gets `bias`, 0 or a negated power of two, which scales exactly.
-    DEVICE void finish(u32 (&pairs)[4], int eighth, u32 bias) const {
-        u32 scale = has_two_scales(FORMAT) ? twice(scales, eighth / 2) : scales, offset = bias ? halves_fma(scale, bias, 0) : 0;
+    // Turns eight magnitudes into values.
+    DEVICE void finish(u32 (&pairs)[4], int eighth) const {
+        u32 scale = has_two_scales(FORMAT) ? twice(scales, eighth / 2) : scales;
         // Sixteen signs, and above them the same without the first, so that one shift brings a pair's to the top bits.
         u32 signs = pick_bytes(points.signs, points.signs >> 1, eighth < 2 ? 0x5410 : 0x7632);
-        UNROLL for (int i = 0; i < 4; i++) pairs[i] = halves_fma(pairs[i], scale, offset) ^ (signs << (15 - eighth % 2 * 8 - 2 * i) & 0x80008000u);
+        UNROLL for (int i = 0; i < 4; i++) pairs[i] = halves_fma(pairs[i], scale, 0) ^ (signs << (15 - eighth % 2 * 8 - 2 * i) & 0x80008000u);
     }
 };
 
-// A scale must be below 64, where the bias would overflow. Weights would then be in the hundreds.
 template <int FORMAT> struct HalfGroup<FORMAT, true> : SignedGroup<FORMAT> {
     Group magnitudes;
 
@@ -115,7 +114,8 @@ template <int FORMAT> struct HalfGroup<FORMAT, true> : SignedGroup<FORMAT> {
     }
 
     DEVICE void eight(u32 (&pairs)[4], int eighth) const {
-        UNROLL for (int i = 0; i < 4; i++) pairs[i] = biased_bytes(magnitudes.codes[2 * eighth + i / 2], i % 2);
-        this->finish(pairs, eighth, 0xE400E400u);
+        // The bias comes off before the scale: 1,024 times a scale of 64 is beyond f16.
+        UNROLL for (int i = 0; i < 4; i++) pairs[i] = halves_subtract(biased_bytes(magnitudes.codes[2 * eighth + i / 2], i % 2), 0x64006400u);
+        this->finish(pairs, eighth);
     }
 };

@@ -1,20 +1,30 @@
 // What passes between the card and the host in a decode step whose experts are cached. The host's side is pinned memory.
 
-// Of the CPU's experts in a layer.
-enum Results { NO_RESULTS, RESULTS_COMING, RESULTS_READY };
+// Of the CPU's experts in a layer. They are awaited once a block has taken on the wait for the host.
+enum Results : u64 { NO_RESULTS, RESULTS_COMING, RESULTS_AWAITED, RESULTS_READY };
+
+// Asks `done` until it says yes, or gives the step up when the wait's time is over.
+template <class Done> DEVICE bool await_until(const Wait& wait, Done done) {
+    if (done()) return true;
+    for (u64 start = nanoseconds(); nanoseconds() - start < wait.milliseconds * 1000000ull;) {
+        if (done()) return true;
+    }
+    *(volatile u32*)&wait.signals->abandoned = 1;
+    __threadfence_system();
+    return false;
+}
 
 // Waits for the host to reach a stage, and gives the one that it has reached: 0 if either side has given the step up.
 // Reads of one pinned address queue up, at a microsecond each, so only one thread of a launch may look.
 DEVICE u32 await_host(const Wait& wait) {
-    for (u32 left = wait.polls;; left--) {
+    u32 served, abandoned;
+    bool answered = await_until(wait, [&] {
         u64 both = poll((const u64*)wait.signals);
-        u32 served = both, abandoned = both >> 32;
-        if (!abandoned && served >= wait.stage) return __threadfence(), served;
-        if (abandoned || !left) break;
-    }
-    *(volatile u32*)&wait.signals->abandoned = 1;
-    __threadfence_system();
-    return 0;
+        served = both, abandoned = both >> 32;
+        return abandoned || served >= wait.stage;
+    });
+    __threadfence();
+    return answered && !abandoned ? served : 0;
 }
 
 // Tells the host a token's experts, as the expert kernels will rank them, and gives it the input.
@@ -108,8 +118,14 @@ KERNEL(256, 1) add_results(ARGUMENTS(AddResultsArgs)) {
     start_next_kernel();
     if (thread_id() == 0) {
         any = poll(args.state) != NO_RESULTS;
-        if (any && blockIdx.x + blockIdx.y == 0) await_host(args.wait), *(volatile u64*)args.state = RESULTS_READY;
-        while (poll(args.state) == RESULTS_COMING) {}
+        // The first block to arrive waits for the host. So no block waits for one that has yet to start.
+        if (any && atomicCAS(args.state, (u64)RESULTS_COMING, (u64)RESULTS_AWAITED) == RESULTS_COMING) {
+            await_host(args.wait);
+            *(volatile u64*)args.state = RESULTS_READY;
+        } else if (any) {
+            Wait longer = {args.wait.signals, 0, args.wait.milliseconds + 1000};
+            await_until(longer, [&] { return poll(args.state) == RESULTS_READY; });
+        }
         __threadfence();
     }
     __syncthreads();

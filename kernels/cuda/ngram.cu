@@ -14,7 +14,7 @@ KERNEL(256, 4) ngram_gate(ARGUMENTS(NgramArgs)) {
     }
     float match = block_sum(product) * inverse_rms(block_sum(key_squares), width, args.key_norm.epsilon);
     match *= inverse_rms(block_sum(query_squares), width, args.query_norm.epsilon) * rsqrtf(width);
-    float gate = sigmoid(match == 0.0f ? 0.0f : copysignf(sqrtf(fmaxf(fabsf(match), 1e-6f)), match));
+    float gate = sigmoid(match == 0.0f ? 0.0f : copysignf(sqrtf(larger_magnitude(match, 1e-6f)), match));
     float factor = gate * inverse_rms(block_sum(value_squares) * gate * gate, width, args.convolution_norm.epsilon);
     if (thread_id() == 0) args.gates[row * gridDim.y + blockIdx.y] = gate;
     for (int column = 4 * thread_id(); column < width; column += 1024) {

@@ -22,6 +22,36 @@ DEVICE u8* shared_memory() {
     return bytes;
 }
 
+// ---- Bounds that keep a NaN, where `fminf` and `fmaxf` would drop it. It must reach the logits to be noticed.
+
+DEVICE float at_most(float value, float bound) {
+#if __CUDA_ARCH__ >= 800
+    asm("min.NaN.f32 %0, %1, %2;" : "=f"(value) : "f"(value), "f"(bound));
+    return value;
+#else
+    return value > bound ? bound : value;
+#endif
+}
+
+DEVICE float larger_magnitude(float a, float b) {
+#if __CUDA_ARCH__ >= 800
+    asm("max.NaN.f32 %0, %1, %2;" : "=f"(a) : "f"(fabsf(a)), "f"(fabsf(b)));
+    return a;
+#else
+    return __uint_as_float(max(__float_as_uint(a) & ~0u >> 1, __float_as_uint(b) & ~0u >> 1));
+#endif
+}
+
+// Limits the magnitude.
+DEVICE float saturate(float value, float bound) {
+#if __CUDA_ARCH__ >= 800
+    asm("max.NaN.f32 %0, %1, %2;" : "=f"(value) : "f"(at_most(value, bound)), "f"(-bound));
+    return value;
+#else
+    return fabsf(value) > bound ? copysignf(bound, value) : value;
+#endif
+}
+
 // ---- f16 values travel as their bits: one in a u16, two in a u32 with the first in the low half.
 
 DEVICE float from_half(u16 bits) {
@@ -42,14 +72,14 @@ DEVICE u32 to_halves(float first, float second) {
     return pair;
 }
 
-// Saturates at the largest finite value.
+// Saturates at the largest finite value. A NaN stays one.
 DEVICE u32 to_finite_halves(float first, float second) {
 #if __CUDA_ARCH__ >= 800
     u32 pair;
     asm("cvt.rn.satfinite.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(first), "f"(second));
     return pair;
 #else
-    return to_halves(fminf(fmaxf(first, -65504.0f), 65504.0f), fminf(fmaxf(second, -65504.0f), 65504.0f));
+    return to_halves(saturate(first, 65504.0f), saturate(second, 65504.0f));
 #endif
 }
 
@@ -155,6 +185,13 @@ template <class T> DEVICE T load_fresh(const T* address) { return __ldcg(address
 
 // Reads pinned memory that the host may be writing.
 DEVICE u64 poll(const u64* address) { return *(const volatile u64*)address; }
+
+// Time since some fixed moment, whatever the processors' clock rate.
+DEVICE u64 nanoseconds() {
+    u64 now;
+    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+    return now;
+}
 
 // ---- Copies of 16 aligned bytes to shared memory, or of zeros unless `valid`. They land by `await_copies`.
 

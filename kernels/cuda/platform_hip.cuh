@@ -26,15 +26,17 @@ DEVICE u8* shared_memory() {
     return bytes;
 }
 
+DEVICE float at_most(float value, float bound) { return value > bound ? bound : value; }
+DEVICE float larger_magnitude(float a, float b) { return __uint_as_float(max(__float_as_uint(a) & ~0u >> 1, __float_as_uint(b) & ~0u >> 1)); }
+DEVICE float saturate(float value, float bound) { return fabsf(value) > bound ? copysignf(bound, value) : value; }
+
 DEVICE Lanes<_Float16, 2> as_halves(u32 pair) { return __builtin_bit_cast(Lanes<_Float16, 2>, pair); }
 DEVICE u32 as_bits(Lanes<_Float16, 2> halves) { return __builtin_bit_cast(u32, halves); }
 
 DEVICE float from_half(u16 bits) { return __builtin_bit_cast(_Float16, bits); }
 DEVICE u32 to_halves(float first, float second) { return as_bits(Lanes<_Float16, 2>{(_Float16)first, (_Float16)second}); }
 
-DEVICE u32 to_finite_halves(float first, float second) {
-    return to_halves(__builtin_amdgcn_fmed3f(first, -65504.0f, 65504.0f), __builtin_amdgcn_fmed3f(second, -65504.0f, 65504.0f));
-}
+DEVICE u32 to_finite_halves(float first, float second) { return to_halves(saturate(first, 65504.0f), saturate(second, 65504.0f)); }
 
 DEVICE u32 twice(u32 pair, bool second) { return (u16)(pair >> 16 * second) * 0x10001u; }
 DEVICE u32 halves_subtract(u32 a, u32 b) { return as_bits(as_halves(a) - as_halves(b)); }
@@ -88,6 +90,9 @@ DEVICE u32 warp_sum_bits(u32 value) {
 }
 
 DEVICE u64 poll(const u64* address) { return *(const volatile u64*)address; }
+
+// That clock runs at 100 MHz from GFX9 on.
+DEVICE u64 nanoseconds() { return 10 * (u64)wall_clock64(); }
 
 // Launches do not overlap, and copies land at once.
 DEVICE void await_inputs() {}

@@ -19,7 +19,7 @@ DEVICE int rank_among_few(u32 key, int best_count) {
 // Each warp takes its own experts from the best down, and counts those of all warps that beat them.
 DEVICE int rank_expert(float logit, int experts, int best_count = CHOSEN) {
     __shared__ u32 all_keys[32 * ROUTER_WARPS];
-    u32 key = thread_expert() < experts ? max(ordered_bits(logit), 1u) : 0;
+    u32 key = thread_expert() < experts ? (logit == logit ? ordered_bits(logit) : ~0u) : 0;  // a NaN wins, so that it spoils the weights
     if constexpr (ROUTER_WARPS == 1) return rank_among_few(key, best_count);
     if (warp_id() < ROUTER_WARPS) all_keys[thread_id()] = key;
     __syncthreads();

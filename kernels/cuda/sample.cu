@@ -6,6 +6,9 @@
 
 constexpr int SLICE = 256;
 
+// In place of a token, for a row with a logit that is not finite.
+constexpr u32 NOT_FINITE = ~0u;
+
 DEVICE float noisy(const Pick& pick, float logit, u32 token) {
     if (pick.temperature == 0.0f) return logit;
     u64 bits = pick.seed + (token + 1ull) * 0x9E3779B97F4A7C15ull;
@@ -35,9 +38,12 @@ KERNEL(256, 4) summarise_logits(ARGUMENTS(SampleArgs)) {
     int row = blockIdx.y, first = blockIdx.x * 8 * SLICE, slices = divide_up(args.vocabulary, SLICE);
     Pick pick = args.picks[row];
     await_inputs();
-    UNROLL for (int turn = 0; turn < 8; turn++) {
-        int at = 256 * turn + thread_id();
-        logits[at] = first + at < args.vocabulary ? args.logits[(u64)row * args.vocabulary + first + at] : MINUS_INFINITY;
+    bool sound = true;
+    UNROLL for (int turn = 0; turn < SLICE / 32; turn++) {
+        int at = warp_id() * SLICE + 32 * turn + lane_id();
+        float logit = first + at < args.vocabulary ? args.logits[(u64)row * args.vocabulary + first + at] : 0.0f;
+        logits[at] = first + at < args.vocabulary ? logit : MINUS_INFINITY;
+        sound &= is_finite(logit);
     }
     __syncthreads();
     for (int index = thread_id(); index < pick.adjustment_count; index += 256) {
@@ -64,6 +70,8 @@ KERNEL(256, 4) summarise_logits(ARGUMENTS(SampleArgs)) {
     UNROLL for (float value : values) mass += value > MINUS_INFINITY ? fast_exp(value - top) : 0.0f;
     mass = warp_sum(mass);
     winner = winner.overall([](u32 bits) { return warp_max_bits(bits); });
+    // No score is this high, so the mark wins the draw among all slices.
+    if (ballot(!sound)) winner = {~0u, NOT_FINITE};
     if (lane_id() == 0) args.summaries[row * slices + slice] = {top, mass, winner.score, winner.token};
 }
 
@@ -100,7 +108,7 @@ KERNEL(1024, 1) pick_token(ARGUMENTS(SampleArgs)) {
     for_each_slice([&](SliceSummary slice) { unbounded.consider(slice.score, slice.token), top = fmaxf(top, slice.top); });
     u32 token = overall(unbounded);
 
-    if (pick.temperature != 0.0f) {
+    if (pick.temperature != 0.0f && token != NOT_FINITE) {
         top = block_max(top);
         auto mass_from = [&](u32 floor) {
             float mass = 0.0f;

@@ -34,7 +34,7 @@ template <bool SKIPS_SCALING, int OWN = 2 * TILES> struct Softmax {
                 largest[i] = top, totals[i] *= fade;
                 UNROLL for (int entry = 0; entry < WIDTH / 4; entry++) outputs[i / 2][entry / 2][i % 2 * 2 + entry % 2] *= fade;
             }
-            UNROLL for (int entry = 0; entry < KEYS / 4; entry++) totals[i] += score(entry) = fast_exp2(fminf(fmaf(score(entry), scale, -top), HEADROOM + 1.0f));
+            UNROLL for (int entry = 0; entry < KEYS / 4; entry++) totals[i] += score(entry) = fast_exp2(at_most(fmaf(score(entry), scale, -top), HEADROOM + 1.0f));
         }
     }
 };

@@ -53,7 +53,7 @@ template <int FORMAT> struct TableGroup<FORMAT, true, true> : SignedGroup<FORMAT
 
     DEVICE void eight(u32 (&pairs)[4], int eighth) const {
         table.look_up(pairs, [&](int i) { return this->points.offset(8 / table.VALUES * eighth + i, table.STRIDE, table.own_copy); });
-        this->finish(pairs, eighth, 0);
+        this->finish(pairs, eighth);
     }
 };
 

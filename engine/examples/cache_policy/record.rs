@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, ensure};
 use strata_engine::chat::{Chat, Conversation, Message, Role};
-use strata_engine::model::Blueprint;
+use strata_engine::model::{Blueprint, NotFinite};
 use strata_engine::weights;
 use strata_kernels::backend::{Backend, Chunk, Device, KvType, Limits, PAGE_TOKENS, Row, Sampling};
 use strata_kernels::cpu::Cpu;
@@ -118,13 +118,14 @@ fn converse(chat: &Chat, backend: &mut dyn Backend, probes: &Probes, questions: 
         let prompt = (0..tokens.len() - start)
             .map(|row| probes.read(backend, &probes.routers, row))
             .collect::<Result<Vec<_>>>()?;
-        let mut token = backend.head(prompt.len() - 1, &greedy)?[0];
+        let mut token = backend.head(prompt.len() - 1, &greedy)?[0].ok_or(NotFinite)?;
         let (mut reply, mut guesses, mut text) = (Vec::new(), Vec::new(), Vec::new());
         read = tokens;
         while reply.len() < REPLY_TOKENS && !tokenizer.end_tokens().contains(&token) {
             text.extend(tokenizer.reply_bytes(token));
             read.push(token);
-            token = backend.decode(&[Row { sequence: 0, position: read.len() - 1, token }], &greedy)?[0];
+            token = backend.decode(&[Row { sequence: 0, position: read.len() - 1, token }], &greedy)?[0]
+                .ok_or(NotFinite)?;
             reply.push(probes.read(backend, &probes.routers, 0)?);
             guesses.push([vec![Vec::new()], probes.read(backend, &probes.guessers, 0)?].concat());
         }

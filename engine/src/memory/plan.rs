@@ -1,7 +1,9 @@
 //! Turns what the user asked for into limits that fit, or into a refusal that says what would help.
 
 use anyhow::{Result, bail, ensure};
-use strata_kernels::backend::{Footprint, KvType, Limits, Offload, PAGE_TOKENS, RUN_AHEAD_POLLS, STREAMING_TOKENS};
+use strata_kernels::backend::{
+    Footprint, KvType, Limits, MAX_DECODE_ROWS, Offload, PAGE_TOKENS, RUN_AHEAD_TIMEOUT, STREAMING_TOKENS,
+};
 
 use super::ram::UNPINNED_RAM;
 use super::report::mib;
@@ -146,8 +148,9 @@ impl Planning<'_> {
     /// With all the room that is left as an expert cache; or with the least that would do, if that is more.
     fn cached(&self, limits: Limits) -> Result<Candidate> {
         let Settings { cpu_share, threads, pool_tasks, run_ahead, guess_experts: guesses, .. } = *self.settings;
-        let (cpu_share, streaming_tokens) = (cpu_share.fixed(), STREAMING_TOKENS);
-        let run_ahead_polls = (run_ahead == Some(true)).then_some(RUN_AHEAD_POLLS);
+        // A chunk that leaves its tail to a decode pass streams as the whole of it would.
+        let (cpu_share, streaming_tokens) = (cpu_share.fixed(), STREAMING_TOKENS - MAX_DECODE_ROWS);
+        let run_ahead = (run_ahead == Some(true)).then_some(RUN_AHEAD_TIMEOUT);
         let offload = Offload {
             pool_bytes: 0,
             pins: true,
@@ -157,7 +160,7 @@ impl Planning<'_> {
             threads,
             pool_tasks,
             guesses,
-            run_ahead_polls,
+            run_ahead,
         };
         let fixed = (self.footprint_of)(&Limits { offload: Some(offload), ..limits })?;
         let cache = fixed.cache.unwrap_or_default();

@@ -12,16 +12,26 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use strata_kernels::backend::{
-    Backend, Checkpoint, Chunk, Description, Device, Fill, Footprint, Limits, Row, Sampling, Traffic,
+    Backend, Checkpoint, Chunk, Description, Device, Fill, Footprint, Limits, Picked, Row, Sampling, Traffic,
 };
 use strata_kernels::network::Buffer;
 
 use crate::memory::{self, Plan};
 use crate::settings::Settings;
-use crate::weights::Weights;
+use crate::weights::{Watch, Weights};
 pub use blueprint::Blueprint;
 pub use facts::Facts;
 use ngram_table::{History, NgramTable};
+
+/// The error of a row of logits that holds a NaN or an infinity. Other sequences may still be sound.
+#[derive(Debug, thiserror::Error)]
+#[error("the model's logits are not finite: its file is damaged, or a kernel is wrong, which `strata doctor` checks")]
+pub struct NotFinite;
+
+/// The tokens of rows that must all give one.
+pub fn tokens_of(picks: &[Picked]) -> Result<Vec<u32>, NotFinite> {
+    picks.iter().map(|pick| pick.ok_or(NotFinite)).collect()
+}
 
 /// A [`Backend`] together with what stays on the host. Its methods mean what the back end's do.
 pub struct Model {
@@ -33,6 +43,8 @@ pub struct Model {
     facts: Facts,
     device: Description,
     plan: Plan,
+    /// Asked after each step, so that no result comes from a file that has changed.
+    watch: Watch,
 }
 
 impl Model {
@@ -40,7 +52,9 @@ impl Model {
     pub fn load(weights: &Weights, device: &dyn Device, settings: &Settings, checkpoints: usize) -> Result<Model> {
         memory::check_copies_fit(weights)?;
         let draft = settings.mtp.as_ref().map(|path| weights.open_draft(path)).transpose()?;
-        let blueprint = Blueprint::with_draft(weights, draft.as_ref().filter(|_| settings.spec > 1))?;
+        let draft = draft.as_ref().filter(|_| settings.spec > 1);
+        let watch = weights.watch().and(draft.map(|draft| draft.weights.watch()).unwrap_or_default());
+        let blueprint = watch.vouch_for(Blueprint::with_draft(weights, draft))?;
         let room = memory::Room::of(device.description(), settings)?;
         let mut settings = Settings { run_ahead: Some(settings.runs_ahead(device.description())), ..settings.clone() };
         if let Description { architecture: Some(architecture), compiler: Some(compiler), .. } = device.description()
@@ -54,18 +68,18 @@ impl Model {
         let plan = memory::plan(&settings, checkpoints, &blueprint.facts, room, footprint);
         // Before the load, which may take minutes or fail.
         plan.iter().flat_map(|plan| plan.lines(&blueprint.facts)).for_each(|line| tracing::info!("{line}"));
-        let loaded = plan.and_then(|plan| Model::place(blueprint, device, plan));
-        loaded.with_context(|| weights.path().display().to_string())
+        let loaded = plan.and_then(|plan| Model::place(blueprint, device, plan, watch.clone()));
+        watch.vouch_for(loaded.with_context(|| weights.path().display().to_string()))
     }
 
     /// Loads with exactly these limits.
     pub fn with_limits(weights: &Weights, device: &dyn Device, limits: Limits) -> Result<Model> {
         let blueprint = Blueprint::new(weights)?;
         let footprint = device.footprint(&blueprint.network, &limits)?;
-        Model::place(blueprint, device, Plan { limits, footprint, room: None, notes: Vec::new() })
+        Model::place(blueprint, device, Plan { limits, footprint, room: None, notes: Vec::new() }, weights.watch())
     }
 
-    fn place(blueprint: Blueprint, device: &dyn Device, plan: Plan) -> Result<Model> {
+    fn place(blueprint: Blueprint, device: &dyn Device, plan: Plan, watch: Watch) -> Result<Model> {
         let Blueprint { network, ngram_table, facts } = blueprint;
         Ok(Model {
             logits: network.logits,
@@ -75,6 +89,7 @@ impl Model {
             facts,
             device: device.description().clone(),
             plan,
+            watch,
         })
     }
 
@@ -123,18 +138,29 @@ impl Model {
     }
 
     pub fn head(&mut self, first_row: usize, samplings: &[Sampling]) -> Result<Vec<u32>> {
-        Ok(self.backend.head(first_row, samplings)?)
+        let picks = self.backend.head(first_row, samplings);
+        Ok(tokens_of(&self.watch.vouch_for(picks.map_err(Into::into))?)?)
     }
 
     pub fn decode(&mut self, rows: &[Row], samplings: &[Sampling]) -> Result<Vec<u32>> {
-        self.decode_during(rows, samplings, || ())
+        Ok(tokens_of(&self.decode_during(rows, samplings, || ())?)?)
     }
 
-    pub fn decode_during(&mut self, rows: &[Row], samplings: &[Sampling], mut task: impl FnMut()) -> Result<Vec<u32>> {
+    /// For a batch, in which a row that is not finite concerns only its own sequence.
+    pub fn decode_during(
+        &mut self,
+        rows: &[Row],
+        samplings: &[Sampling],
+        mut task: impl FnMut(),
+    ) -> Result<Vec<Picked>> {
         self.with_ngrams(rows, &[], |backend, embeddings| {
             embeddings.map_or(Ok(()), |(buffer, length, fill)| backend.fill(buffer, length, fill))?;
             backend.decode_during(rows, samplings, &mut task)
         })
+    }
+
+    pub fn keep_all_on_card(&mut self, all_on_card: bool) {
+        self.backend.keep_all_on_card(all_on_card);
     }
 
     pub fn rewind(&mut self, sequence: usize, count: usize) -> Result<()> {
@@ -143,8 +169,9 @@ impl Model {
         Ok(())
     }
 
-    pub fn draft(&mut self, rows: &[Row], samplings: &[Sampling]) -> Result<Vec<u32>> {
-        Ok(self.backend.draft(rows, samplings)?)
+    pub fn draft(&mut self, rows: &[Row], samplings: &[Sampling]) -> Result<Vec<Picked>> {
+        let picks = self.backend.draft(rows, samplings);
+        self.watch.vouch_for(picks.map_err(Into::into))
     }
 
     /// Rows of the last [`Model::head`], [`Model::decode`] or [`Model::draft`], one after another.
@@ -183,7 +210,8 @@ impl Model {
         next: &[u32],
         step: impl FnOnce(&mut dyn Backend, Option<(Buffer, usize, Fill)>) -> strata_kernels::Result<T>,
     ) -> Result<T> {
-        let Some(table) = &mut self.ngram_table else { return Ok(step(&mut *self.backend, None)?) };
+        let vouched = |outcome: strata_kernels::Result<T>| self.watch.vouch_for(outcome.map_err(Into::into));
+        let Some(table) = &mut self.ngram_table else { return vouched(step(&mut *self.backend, None)) };
         for row in rows {
             ensure!(row.sequence < self.plan.limits.sequences, "there is no sequence {}", row.sequence);
         }
@@ -199,7 +227,7 @@ impl Model {
                 table.read_ahead(histories[rows[end - 1].sequence], next);
             }
         };
-        let result = step(&mut *self.backend, Some((buffer, rows.len() * width, &mut fill)))?;
+        let result = vouched(step(&mut *self.backend, Some((buffer, rows.len() * width, &mut fill))))?;
         self.histories = histories;
         Ok(result)
     }

@@ -16,7 +16,7 @@ use super::places::Places;
 use super::sequence::{Output, Reply, Sequence};
 use super::{Activity, Engine, Event, Finish, Generation, Job, Planner, Summary, Task};
 use crate::chat::Tokenizer;
-use crate::model::Model;
+use crate::model::{Model, NotFinite, tokens_of};
 use crate::settings::Settings;
 
 pub struct Scheduler {
@@ -80,7 +80,11 @@ impl Scheduler {
             }
             if let Err(error) = self.turn() {
                 self.send_tokens();
-                self.running.iter().for_each(|sequence| sequence.send(Event::Failed(format!("{error:#}"))));
+                self.waiting.extend(self.queue.try_iter());
+                let running = self.running.iter().map(|sequence| &sequence.events);
+                for events in running.chain(self.waiting.iter().map(|ticket| &ticket.events)) {
+                    let _ = events.send(Event::Failed(format!("{error:#}")));
+                }
                 return Err(error);
             }
         }
@@ -110,7 +114,10 @@ impl Scheduler {
         let reading = self.running.iter_mut().filter(|sequence| sequence.is_reading());
         if let Some(sequence) = reading.min_by_key(|sequence| sequence.tokens.len() - sequence.read) {
             let before = self.runner.model.traffic();
-            self.runner.read_chunk(sequence)?;
+            match self.runner.read_chunk(sequence) {
+                Err(error) if error.is::<NotFinite>() => spoil(sequence),
+                outcome => outcome?,
+            }
             sequence.summary.count_experts(self.runner.traffic_since(before));
             self.retire()?;
         }
@@ -142,7 +149,7 @@ impl Scheduler {
             let reusable = self.running[index].reusable().len();
             let Sequence { slot, mut tokens, read, stable, holding, summary, events, place, .. } =
                 self.running.remove(index);
-            self.last_new_tokens = read - summary.cached_tokens;
+            self.last_new_tokens = read.saturating_sub(summary.cached_tokens);
             tokens.truncate(reusable);
             self.runner.cache.store(tokens, stable, holding);
             self.runner.places.release(slot);
@@ -159,6 +166,13 @@ impl Scheduler {
         }
         Ok(())
     }
+}
+
+/// Fails a job whose logits are not finite. Its pages and state hold NaNs too, so the cache gets none of them.
+fn spoil(sequence: &mut Sequence) {
+    tracing::error!("{NotFinite}");
+    sequence.fail(NotFinite.to_string());
+    sequence.read = 0;
 }
 
 impl Runner {
@@ -263,11 +277,20 @@ impl Runner {
     }
 
     fn read_chunk(&mut self, sequence: &mut Sequence) -> Result<()> {
+        self.model.keep_all_on_card(sequence.all_on_card());
         let Some(size) = sequence.chunks.pop_front() else { return self.score_step(sequence) };
         let Summary { prompt_tokens, checkpoint_tail, route, .. } = sequence.summary;
-        let (start, tail_start, last) = (sequence.read, prompt_tokens - checkpoint_tail, sequence.chunks.is_empty());
-        // What lies wholly in the tail waits for `pick_first_token`.
-        let end = if start < tail_start { start + size } else { start };
+        let (start, last) = (sequence.read, sequence.chunks.is_empty());
+        // Sent again, a prompt goes on from the cache with one decode pass over its tail, which rounds otherwise than a
+        // chunk. So a reply that must repeat takes that pass the first time too.
+        let repeats = matches!(&sequence.output, Output::Reply(reply) if reply.repeats);
+        let tail_start = prompt_tokens - checkpoint_tail.max(repeats.into());
+        // What no chunk reads waits for `pick_first_token`.
+        let end = match start < tail_start {
+            true if repeats => tail_start.min(start + size),
+            true => start + size,
+            false => start,
+        };
         self.make_room(sequence, if last { prompt_tokens } else { end })?;
         if start < end {
             let reaches_tail = checkpoint_tail > 0 && tail_start <= end;
@@ -347,24 +370,33 @@ impl Runner {
     fn decode(&mut self, running: &mut [Sequence]) -> Result<()> {
         let mut decoding: Vec<&mut Sequence> = running.iter_mut().filter(|sequence| sequence.is_decoding()).collect();
         let Some(rows_each) = MAX_DECODE_ROWS.checked_div(decoding.len()) else { return Ok(()) };
+        self.model.keep_all_on_card(decoding.iter().any(|sequence| sequence.all_on_card()));
         self.draft(&mut decoding, rows_each.min(self.settings.spec) - 1)?;
+        decoding.retain(|sequence| !sequence.is_answered());
+        if decoding.is_empty() {
+            return Ok(());
+        }
         let (rows, samplings): (Vec<_>, Vec<_>) = decoding
             .iter()
             .flat_map(|sequence| (sequence.read..sequence.tokens.len()).map(|position| sequence.step_at(position)))
             .unzip();
         let before = self.model.traffic();
         let send_tokens = || decoding.iter_mut().for_each(|sequence| sequence.send_tokens());
-        let mut picks = self.model.decode_during(&rows, &samplings, send_tokens)?;
+        let picks = self.model.decode_during(&rows, &samplings, send_tokens)?;
         let mut first = 0;
         for sequence in decoding {
             sequence.summary.count_experts(self.traffic_since(before));
             let end = sequence.tokens.len();
             let own = first..first + end - sequence.read;
             first = own.end;
+            let Ok(mut picks) = tokens_of(&picks[own.clone()]) else {
+                spoil(sequence);
+                continue;
+            };
             let logits = sequence.wants_logprobs().then(|| self.model.logits(own.clone())).transpose()?;
             let row_logits = |row| self.model.logits(own.start + row..own.start + row + 1);
-            sequence.steer(sequence.read, &mut picks[own.clone()], row_logits)?;
-            sequence.verify(&picks[own], logits.as_deref(), &self.tokenizer);
+            sequence.steer(sequence.read, &mut picks, row_logits)?;
+            sequence.verify(&picks, logits.as_deref(), &self.tokenizer);
             if sequence.read < end {
                 self.model.rewind(sequence.slot, end - sequence.read)?;
             }
@@ -382,7 +414,7 @@ impl Runner {
             drafting.push((sequence, end));
         }
         loop {
-            drafting.retain(|(sequence, end)| sequence.tokens.len() < *end);
+            drafting.retain(|(sequence, end)| sequence.tokens.len() < *end && !sequence.is_answered());
             if drafting.is_empty() {
                 return Ok(());
             }
@@ -390,7 +422,12 @@ impl Runner {
             let (rows, samplings): (Vec<_>, Vec<_>) =
                 drafting.iter().map(|(sequence, _)| sequence.step_at(sequence.tokens.len() - 1)).unzip();
             let picks = self.model.draft(&rows, &samplings)?;
-            drafting.iter_mut().zip(picks).for_each(|((sequence, _), pick)| sequence.tokens.push(pick));
+            for ((sequence, _), pick) in drafting.iter_mut().zip(picks) {
+                match pick {
+                    Some(token) => sequence.tokens.push(token),
+                    None => spoil(sequence),
+                }
+            }
         }
     }
 }

@@ -139,6 +139,20 @@ fn a_recurrent_model_goes_on_from_before_a_rewritten_reply() {
     }
 }
 
+/// The CPU rounds a chunk and a decode pass differently, so only equal steps give equal bits.
+#[test]
+fn a_request_that_is_sent_again_gets_the_same_bits_from_the_cache() {
+    for (architecture, tail) in [("granitemoe", 0), ("qwen4exp", 0), ("qwen4exp", 4), ("qwen4exp", 8)] {
+        let mut rig = Rig::new(architecture, &["--backend=cpu", "--threads=1", "--spec=8"]);
+        for (seed, length) in (0..).zip([1, 5, 40, 128, 129, 131, 300]) {
+            let ask = || Generation { rewritten_tail: tail, ..generation(6) };
+            let [first, again] = [(); 2].map(|()| rig.ask(&prompt(seed, length), ask()));
+            again.assert_equals(&first);
+            assert_eq!(again.summary().cached_tokens, length.saturating_sub(tail.max(1)), "{architecture}");
+        }
+    }
+}
+
 #[test]
 fn a_batched_request_gives_what_it_gives_alone() {
     for architecture in ["granitemoe", "qwen4exp"] {
@@ -379,7 +393,7 @@ fn a_failed_pass_ends_every_job_and_the_scheduler() {
     for mut running in [decoding, reading] {
         assert!(matches!([running.blocking_recv(), running.blocking_recv()], [Some(Event::Failed(_)), None]));
     }
-    assert!(waiting.blocking_recv().is_none());
+    assert!(matches!(waiting.blocking_recv(), Some(Event::Failed(cause)) if cause.contains("beyond the vocabulary")));
     let late = Job { prompt: vec![1], task: Task::Generate(generation(1).into()) };
     assert_eq!(rig.engine.submit(late).err(), Some(Refusal::Stopped));
 }

@@ -171,7 +171,7 @@ impl Settings {
             "cpu_share": self.cpu_share.to_string(),
             "prompt_cpu_share": self.prompt_cpu_share().to_string(),
             "pool_tasks": self.pool_tasks,
-            "run_ahead": limits.offload.is_some_and(|offload| offload.pins && offload.run_ahead_polls.is_some()),
+            "run_ahead": limits.offload.is_some_and(|offload| offload.pins && offload.run_ahead.is_some()),
             "guess_experts": limits.offload.is_some_and(|offload| offload.pins && offload.guesses),
             "batch": limits.sequences,
             "spec": self.spec,

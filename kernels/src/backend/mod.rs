@@ -7,8 +7,9 @@ mod sampling;
 use std::ops::Range;
 
 pub use ledger::Ledger;
-pub use offload::{CacheFootprint, Offload, RUN_AHEAD_POLLS, STREAMING_TOKENS, Traffic};
-pub use sampling::{Adjustment, Sampling};
+pub use offload::{CacheFootprint, Offload, RUN_AHEAD_TIMEOUT, STREAMING_TOKENS, Traffic};
+pub(crate) use sampling::all_finite;
+pub use sampling::{Adjustment, Picked, Sampling};
 
 use crate::Result;
 use crate::network::{Buffer, Network};
@@ -212,13 +213,13 @@ pub trait Backend: Send {
 
     /// Runs the head on `samplings.len()` rows of the last chunk, from `first_row` on, and picks a token for each.
     /// Their logits are then the first rows of the logits buffer, without the samplings' adjustments.
-    fn head(&mut self, first_row: usize, samplings: &[Sampling]) -> Result<Vec<u32>>;
+    fn head(&mut self, first_row: usize, samplings: &[Sampling]) -> Result<Vec<Picked>>;
 
     /// Runs the body and the head on up to [`MAX_DECODE_ROWS`] rows, and picks a token for each.
-    fn decode(&mut self, rows: &[Row], samplings: &[Sampling]) -> Result<Vec<u32>>;
+    fn decode(&mut self, rows: &[Row], samplings: &[Sampling]) -> Result<Vec<Picked>>;
 
     /// [`Backend::decode`], with a short task for the host. It runs while a card does the step, or else before it.
-    fn decode_during(&mut self, rows: &[Row], samplings: &[Sampling], task: &mut dyn FnMut()) -> Result<Vec<u32>> {
+    fn decode_during(&mut self, rows: &[Row], samplings: &[Sampling], task: &mut dyn FnMut()) -> Result<Vec<Picked>> {
         task();
         self.decode(rows, samplings)
     }
@@ -230,13 +231,17 @@ pub trait Backend: Send {
     /// Runs the draft block on one row of each of some sequences, and picks a guess of the token after each. A row is
     /// the sequence's next, or follows its last draft row, whose result then stands in for the body's. The sequence
     /// itself does not move.
-    fn draft(&mut self, rows: &[Row], samplings: &[Sampling]) -> Result<Vec<u32>>;
+    fn draft(&mut self, rows: &[Row], samplings: &[Sampling]) -> Result<Vec<Picked>>;
 
     /// Copies KV pages in every layer, with the indexer's keys: from and to, one pair after another.
     fn copy_pages(&mut self, copies: &[(u32, u32)]) -> Result<()>;
 
     /// Copies all that is not in KV pages (delta nets, convolutions, the indexer's open block) between state slots.
     fn copy_state(&mut self, from: usize, to: usize) -> Result<()>;
+
+    /// Behind an expert cache, whether the steps that follow leave the CPU no share of the experts. Their bits are then
+    /// those of a resident model, whatever the timing.
+    fn keep_all_on_card(&mut self, _all_on_card: bool) {}
 
     /// What the expert cache has done since loading, if there is one.
     fn traffic(&self) -> Option<Traffic> {

@@ -1,12 +1,13 @@
 //! What the engine and a card say to each other about experts that do not all fit in VRAM.
 
 use std::ops::{AddAssign, Sub};
+use std::time::Duration;
 
 /// A chunk of this many tokens or more streams absent experts before their router has run, and its cost grows slowly.
 pub const STREAMING_TOKENS: usize = 1024;
 
-/// A look over the link takes one or two microseconds, so a card waits about half a minute for a host that has stalled.
-pub const RUN_AHEAD_POLLS: u32 = 1 << 24;
+/// How long a card that runs ahead waits for a host that has stalled.
+pub const RUN_AHEAD_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// Keeps the routed experts in RAM, with a cache of them in VRAM.
 #[derive(Clone, Copy, Debug)]
@@ -15,7 +16,7 @@ pub struct Offload {
     pub pool_bytes: usize,
     /// Copies the experts to pinned RAM. Otherwise they are read where the network has them.
     pub pins: bool,
-    /// [`STREAMING_TOKENS`], except in tests.
+    /// A chunk of this many tokens or more streams: see [`STREAMING_TOKENS`].
     pub streaming_tokens: usize,
     /// The share of a decode step's misses that the CPU takes; by measured rates if `None`.
     pub cpu_share: Option<f32>,
@@ -26,8 +27,8 @@ pub struct Offload {
     pub pool_tasks: Option<usize>,
     /// In decode, fetches the experts that the next layer is likely to choose.
     pub guesses: bool,
-    /// Queues a decode step whole, if all experts are pinned. Its kernels look this often for each answer of the host.
-    pub run_ahead_polls: Option<u32>,
+    /// Queues a decode step whole, if all experts are pinned. Its kernels wait this long for each answer of the host.
+    pub run_ahead: Option<Duration>,
 }
 
 /// The sizes of an expert cache.

@@ -1,5 +1,14 @@
 //! How a token is picked from a row of logits. Every back end follows these steps, so a seed means the same on each.
 
+/// The token that a row of logits gives, or `None` if one of them is not finite: the weights are damaged, or a kernel is wrong.
+pub type Picked = Option<u32>;
+
+#[inline(always)]
+pub(crate) fn all_finite(logits: &[f32]) -> bool {
+    // With no early exit, this becomes vector code.
+    logits.iter().fold(true, |all, logit| all & logit.is_finite())
+}
+
 /// Changes one token's logit: it is divided by `repeat_penalty` if positive and multiplied if not, then `offset` is
 /// added. An offset of minus infinity bans the token.
 #[derive(Clone, Copy, Debug, PartialEq, bytemuck::Pod, bytemuck::Zeroable)]

@@ -24,6 +24,8 @@ pub struct Builder {
     /// Buffers that get random values before each step, with their mean and typical deviation.
     fed: Vec<(Buffer, f32, f32)>,
     observed: Vec<Buffer>,
+    /// How many more matrices and vectors are made before the one that gets a NaN, if any does.
+    until_damage: Option<usize>,
 }
 
 /// Nearly normal values around 0.
@@ -33,7 +35,20 @@ pub fn fill_normal(rng: &mut Rng, values: &mut [f32], deviation: f32) {
 
 impl Builder {
     pub fn new(seed: u64) -> Builder {
-        Builder { rng: Rng::with_seed(seed), widths: Vec::new(), fed: Vec::new(), observed: Vec::new() }
+        let (widths, fed, observed) = Default::default();
+        Builder { rng: Rng::with_seed(seed), widths, fed, observed, until_damage: None }
+    }
+
+    /// Puts a NaN into the middle of one matrix or vector, by the order in which they are made.
+    #[cfg(test)]
+    pub fn damaging(self, tensor: usize) -> Builder {
+        Builder { until_damage: Some(tensor), ..self }
+    }
+
+    fn damages_next(&mut self) -> bool {
+        let left = self.until_damage;
+        self.until_damage = left.and_then(|left| left.checked_sub(1));
+        left == Some(0)
     }
 
     /// A buffer between two operations.
@@ -76,7 +91,9 @@ impl Builder {
     }
 
     pub fn uniform(&mut self, length: usize, low: f32, high: f32) -> Vector {
-        (0..length).map(|_| low + (high - low) * self.rng.f32()).collect()
+        let damaged = self.damages_next().then_some(length / 2);
+        let mut value = |at| low + (high - low) * self.rng.f32() + if Some(at) == damaged { f32::NAN } else { 0.0 };
+        (0..length).map(&mut value).collect()
     }
 
     /// Its epsilon is large enough to show in the result.
@@ -96,6 +113,10 @@ impl Builder {
     pub fn matrix_with_gain(&mut self, format: Format, rows: usize, columns: usize, gain: f32) -> Matrix {
         let mut bytes = vec![0; rows * format.row_bytes(columns)];
         format.fill_random(&mut bytes, gain / (columns as f32).sqrt(), self.rng.u64(..));
+        if self.damages_next() {
+            // All bits set are a NaN, as a value and as a block's scale.
+            bytes[rows / 2 * format.row_bytes(columns)..][..format.block_bytes()].fill(0xFF);
+        }
         Matrix { bytes: bytes.into(), format, rows, columns }
     }
 
@@ -148,7 +169,15 @@ impl Builder {
         let (calls, limits) = script.finish(&mut self.rng);
         let steps = calls.into_iter().map(|call| self.step(call)).collect();
         let network = Network { widths: self.widths, body, head, residual, logits, draft: None };
-        Trial { network, limits, steps, observed: self.observed, compares_logits: true, tolerance, rerun: None }
+        Trial {
+            network,
+            limits,
+            steps,
+            observed: self.observed,
+            compares_logits: true,
+            tolerance: Some(tolerance),
+            rerun: None,
+        }
     }
 
     fn step(&mut self, call: Call) -> Step {

@@ -4,15 +4,33 @@ use super::Measured;
 use super::script::Call;
 use super::tolerance::OUTLIER;
 use super::trial::{Observation, Rerun, Trial};
-use crate::backend::Device;
+use crate::backend::{Device, all_finite};
 use crate::reference::Reference;
 use crate::{Error, Result};
 
 /// A row with fewer values says too little about their size, so all rows of its buffer are taken together.
 const TELLING_WIDTH: usize = 32;
 
-pub fn check(trial: &Trial, device: &dyn Device) -> Result<Measured> {
-    let (got, wanted) = (trial.play(device)?, trial.play(&Reference)?);
+pub fn check(trial: &Trial, device: &dyn Device) -> Result<Option<Measured>> {
+    let got = trial.play(device)?;
+    let measured = match trial.tolerance {
+        Some(tolerance) => Some(check_errors(trial, &got, tolerance)?),
+        None => check_finite(trial, &got).map(|()| None)?,
+    };
+    if let Some(rerun) = trial.rerun {
+        check_rerun(trial, device, rerun, &got)?;
+    }
+    Ok(measured)
+}
+
+fn check_finite(trial: &Trial, got: &[Observation]) -> Result<()> {
+    let Some(spoiled) = got.iter().find(|seen| !all_finite(&seen.values)) else { return Ok(()) };
+    let call = describe(&trial.steps[spoiled.step].call);
+    Err(Error::Mismatch(format!("after {call}, buffer {} is not finite", spoiled.buffer.0)))
+}
+
+fn check_errors(trial: &Trial, got: &[Observation], tolerance: f32) -> Result<Measured> {
+    let wanted = trial.play(&Reference)?;
     // Prompts take other kernels than steps and the head, and their many rows must not hide the others' errors.
     let (mut prompt_errors, mut other_errors) = (Vec::new(), Vec::new());
     for (got, want) in got.iter().zip(&wanted) {
@@ -20,19 +38,16 @@ pub fn check(trial: &Trial, device: &dyn Device) -> Result<Measured> {
         let pooled_size = (trial.network.width(want.buffer) < TELLING_WIDTH).then(|| rms(of_buffer));
         let is_prompt = matches!(trial.steps[want.step].call, Call::Prompt { .. });
         let pool = if is_prompt { &mut prompt_errors } else { &mut other_errors };
-        pool.extend(errors(trial, got, want, pooled_size)?);
+        pool.extend(errors(trial, got, want, pooled_size, OUTLIER * tolerance)?);
     }
-    let mut measured = Measured { error: 0.0, largest: 0.0, tolerance: trial.tolerance };
+    let mut measured = Measured { error: 0.0, largest: 0.0, tolerance };
     for (calls, errors) in [("prompts", prompt_errors), ("steps and heads", other_errors)] {
-        let (error, tolerance) = (rms(&errors), trial.tolerance);
+        let error = rms(&errors);
         if error > tolerance {
             return Err(Error::Mismatch(format!("{calls} are off by {error:.2e}, where {tolerance:.2e} is allowed")));
         }
         measured.error = measured.error.max(error);
         measured.largest = errors.into_iter().fold(measured.largest, f32::max);
-    }
-    if let Some(rerun) = trial.rerun {
-        check_rerun(trial, device, rerun, &got)?;
     }
     Ok(measured)
 }
@@ -44,8 +59,14 @@ fn rms<'a>(values: impl IntoIterator<Item = &'a f32>) -> f32 {
 }
 
 /// Each value's relative error, unless one is an outlier.
-fn errors(trial: &Trial, got: &Observation, want: &Observation, pooled_size: Option<f32>) -> Result<Vec<f32>> {
-    let (width, tolerance, count) = (trial.network.width(want.buffer), OUTLIER * trial.tolerance, want.values.len());
+fn errors(
+    trial: &Trial,
+    got: &Observation,
+    want: &Observation,
+    pooled_size: Option<f32>,
+    tolerance: f32,
+) -> Result<Vec<f32>> {
+    let (width, count) = (trial.network.width(want.buffer), want.values.len());
     let mismatch = |fault: String| {
         let call = describe(&trial.steps[want.step].call);
         Err(Error::Mismatch(format!("after {call}, in buffer {} of width {width}, {fault}", want.buffer.0)))

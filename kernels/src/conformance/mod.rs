@@ -6,6 +6,8 @@
 mod builder;
 mod cases;
 mod compare;
+#[cfg(test)]
+mod damage;
 mod script;
 #[cfg(test)]
 mod tests;
@@ -14,10 +16,12 @@ mod trial;
 
 use std::time::Duration;
 
+use crate::Result;
 use crate::backend::Device;
 use crate::quant::Format;
-use crate::{Error, Result};
 use builder::Builder;
+#[cfg(test)]
+pub(crate) use damage::assert_damage_is_noticed;
 use trial::Trial;
 
 pub struct Case {
@@ -31,20 +35,25 @@ pub struct Measured {
     /// Their root mean square.
     pub error: f32,
     pub largest: f32,
-    /// The bound on `error`. Infinite where a case asks only for finite results.
+    /// The bound on `error`.
     pub tolerance: f32,
 }
 
 impl Case {
-    /// A wrong result is an [`Error::Mismatch`] that names the call, the buffer and the value.
-    pub fn check(&self, device: &dyn Device) -> Result<Measured> {
+    /// A wrong result is an [`Error::Mismatch`] that names the call, the buffer and the value. A case that asks
+    /// only for finite results measures nothing.
+    pub fn check(&self, device: &dyn Device) -> Result<Option<Measured>> {
         compare::check(&self.trial(), device)
     }
 
     fn trial(&self) -> Trial {
+        (self.build)(self.builder())
+    }
+
+    fn builder(&self) -> Builder {
         // The seed comes from the name, so that adding a case changes no other.
         let seed = self.name.bytes().fold(0_u64, |seed, byte| seed.wrapping_mul(131).wrapping_add(byte.into()));
-        (self.build)(Builder::new(seed))
+        Builder::new(seed)
     }
 }
 
@@ -52,32 +61,35 @@ pub fn cases() -> Vec<Case> {
     cases::all()
 }
 
-/// Checks every case whose name begins with `prefix`, and gives the names and errors. For tests: if any fail, or none
-/// match, it panics with a line for each.
-pub fn assert_conforms(device: &dyn Device, prefix: &str) -> Vec<(String, Measured)> {
-    let (mut passed, mut failed): (_, Vec<(String, Error)>) = (Vec::new(), Vec::new());
-    for case in cases().into_iter().filter(|case| case.name.starts_with(prefix)) {
+/// Checks every case whose name begins with `prefix`, and prints the errors. For tests: if any fail, or none match, it
+/// panics with a line for each.
+#[cfg(test)]
+pub(crate) fn assert_conforms(device: &dyn Device, prefix: &str) {
+    let mut failures = String::new();
+    for case in cases_under(prefix) {
         match case.check(device) {
-            Ok(measured) => {
-                let Measured { error, largest, tolerance } = measured;
+            Ok(Some(Measured { error, largest, tolerance })) => {
                 println!("{}: {error:.2e} of {tolerance:.2e} allowed, largest {largest:.2e}", case.name);
-                passed.push((case.name, measured));
             }
-            Err(error) => failed.push((case.name, error)),
+            Ok(None) => {}
+            Err(error) => failures += &format!("\n{}: {error}", case.name),
         }
     }
-    let lines: String = failed.iter().map(|(name, error)| format!("\n{name}: {error}")).collect();
-    assert!(failed.is_empty(), "{} of {} cases failed:{lines}", failed.len(), failed.len() + passed.len());
-    assert!(!passed.is_empty(), "no case's name begins with `{prefix}`");
-    passed
+    assert!(failures.is_empty(), "cases failed:{failures}");
+}
+
+/// The cases whose names begin with `prefix`. Panics if there is none.
+#[cfg(test)]
+pub(crate) fn cases_under(prefix: &str) -> Vec<Case> {
+    let cases: Vec<_> = cases().into_iter().filter(|case| case.name.starts_with(prefix)).collect();
+    assert!(!cases.is_empty(), "no case's name begins with `{prefix}`");
+    cases
 }
 
 /// Panics unless each of `others` gives the very bits of `device`, in every case whose name begins with `prefix`.
 #[cfg(test)]
 pub(crate) fn assert_same_bits(device: &dyn Device, others: &[&dyn Device], prefix: &str) {
-    let cases: Vec<_> = cases().into_iter().filter(|case| case.name.starts_with(prefix)).collect();
-    assert!(!cases.is_empty(), "no case's name begins with `{prefix}`");
-    for case in cases {
+    for case in cases_under(prefix) {
         let trial = case.trial();
         let bits = |device: &dyn Device| -> Vec<u32> {
             trial.play(device).unwrap().into_iter().flat_map(|seen| seen.values).map(f32::to_bits).collect()

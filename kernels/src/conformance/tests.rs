@@ -1,6 +1,7 @@
 //! Tests of the cases themselves: they are valid, and they notice faults.
 
 use super::*;
+use crate::Error;
 use crate::backend::{Backend, Description, Footprint, Limits};
 use crate::network::{Activation, Input, Network, Op, Pairing, Vector};
 use crate::reference::Reference;
@@ -15,7 +16,8 @@ fn names_are_unique() {
 fn the_reference_passes_every_small_case_exactly() {
     for case in cases().iter().filter(|case| !case.name.starts_with("large/")) {
         let measured = case.check(&Reference).unwrap_or_else(|error| panic!("{}: {error}", case.name));
-        assert_eq!(measured.error, 0.0, "{}", case.name);
+        let expected = (!case.name.contains("/stays_finite")).then_some(0.0);
+        assert_eq!(measured.map(|measured| measured.error), expected, "{}", case.name);
     }
 }
 
@@ -74,6 +76,7 @@ fn small_faults_are_noticed() {
         fault!("attention/width256/int8", Attention, |op| op.rope.magnitude = 1.0),
         fault!("attention/sparse/pages/int8", Attention, |op| op.indexer.as_mut().unwrap().budget_blocks += 1),
         fault!("attention/sparse/small/f16", Attention, |op| op.indexer.as_mut().unwrap().key_norm.epsilon = 0.0),
+        fault!("attention/stays_finite", Attention, |op| op.scale = f32::INFINITY),
         fault!("mix/Q8_0", Mix, |op| op.norm.epsilon = 0.0),
         fault!("delta_net/width64", DeltaNet, |op| scale(&mut op.decay, 1.05)),
         fault!("delta_net/width32", DeltaNet, |op| op.norm.epsilon *= 1.1),

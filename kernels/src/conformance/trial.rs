@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use super::script::Call;
-use crate::backend::{Backend, Device, Limits, Row, Sampling};
+use crate::backend::{Backend, Device, Limits, Picked, Row, Sampling, all_finite};
 use crate::network::{Buffer, Network};
 use crate::{Error, Result, reference};
 
@@ -15,7 +15,8 @@ pub struct Trial {
     /// Read after each prompt and decode step.
     pub observed: Vec<Buffer>,
     pub compares_logits: bool,
-    pub tolerance: f32,
+    /// `None` where no bound holds, in the cases named `stays_finite`.
+    pub tolerance: Option<f32>,
     pub rerun: Option<Rerun>,
 }
 
@@ -45,6 +46,11 @@ pub struct Observation {
 impl Trial {
     pub fn with_rerun(self, rerun: Rerun) -> Trial {
         Trial { rerun: Some(rerun), ..self }
+    }
+
+    /// For inputs beyond the range in which a back end's rounding has a bound: all its results must still be finite.
+    pub fn only_finite(self) -> Trial {
+        Trial { tolerance: None, ..self }
     }
 
     /// Visits, in order, every row that `buffer` is fed, with its sequence and position.
@@ -99,7 +105,7 @@ fn feed_and_make(
     inputs: &[(Buffer, Vec<f32>)],
     call: &Call,
     tokens: &[u32],
-) -> Result<Vec<u32>> {
+) -> Result<Vec<Picked>> {
     let mut write = |(buffer, values): &(Buffer, Vec<f32>)| backend.write(*buffer, values);
     let (Some(chunk), [others @ .., (buffer, values)]) = (call.chunk(tokens), inputs) else {
         inputs.iter().try_for_each(&mut write)?;
@@ -113,7 +119,7 @@ fn feed_and_make(
 }
 
 /// The tokens that the call picks.
-fn make(backend: &mut dyn Backend, call: &Call, tokens: &[u32]) -> Result<Vec<u32>> {
+fn make(backend: &mut dyn Backend, call: &Call, tokens: &[u32]) -> Result<Vec<Picked>> {
     let row = |((sequence, position), &token)| Row { sequence, position, token };
     let rows: Vec<Row> = call.rows().into_iter().zip(tokens).map(row).collect();
     match *call {
@@ -136,7 +142,7 @@ fn make(backend: &mut dyn Backend, call: &Call, tokens: &[u32]) -> Result<Vec<u3
 }
 
 /// Each pick must be the reference's from the device's own logits, for settings within rounding of the given ones.
-fn check_picks(picks: &[u32], samplings: &[Sampling], logits: &[f32], vocabulary: usize) -> Result<()> {
+fn check_picks(picks: &[Picked], samplings: &[Sampling], logits: &[f32], vocabulary: usize) -> Result<()> {
     if picks.len() != samplings.len() || logits.len() != samplings.len() * vocabulary {
         let (rows, picks, logits) = (samplings.len(), picks.len(), logits.len());
         return Err(Error::Mismatch(format!("{rows} rows gave {picks} tokens and {logits} logits")));
@@ -145,11 +151,12 @@ fn check_picks(picks: &[u32], samplings: &[Sampling], logits: &[f32], vocabulary
         let &Sampling { temperature, top_k, top_p, min_p, .. } = sampling;
         let nudged = |factor: f32| {
             let top_p = if top_p < 1.0 { top_p * factor } else { top_p };
-            reference::sample(logits, &Sampling { temperature: temperature * factor, top_p, ..sampling.clone() })
+            let sampling = Sampling { temperature: temperature * factor, top_p, ..sampling.clone() };
+            all_finite(logits).then(|| reference::sample(logits, &sampling))
         };
         if ![1.0, 0.9999, 1.0001].into_iter().any(|factor| nudged(factor) == pick) {
             let settings = format!("temperature {temperature}, top-k {top_k}, top-p {top_p} and min-p {min_p}");
-            return Err(Error::Mismatch(format!("row {row} picked {pick}, not {}, with {settings}", nudged(1.0))));
+            return Err(Error::Mismatch(format!("row {row} picked {pick:?}, not {:?}, with {settings}", nudged(1.0))));
         }
     }
     Ok(())

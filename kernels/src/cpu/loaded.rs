@@ -11,7 +11,7 @@ use super::step::{Buffers, Step};
 use super::trail::Trail;
 use super::{attention, delta_net, dense, experts, indexer, join, mix, ngram};
 use crate::Result;
-use crate::backend::{Backend, Chunk, Fill, Ledger, Limits, Route, Row, Sampling, runs};
+use crate::backend::{Backend, Chunk, Fill, Ledger, Limits, Picked, Route, Row, Sampling, runs};
 use crate::network::{Buffer, Network, Op};
 
 /// The route of decode steps and of the head.
@@ -100,7 +100,7 @@ impl Loaded {
         }
     }
 
-    fn run_head(&mut self, first_row: usize, samplings: &[Sampling]) -> Vec<u32> {
+    fn run_head(&mut self, first_row: usize, samplings: &[Sampling]) -> Vec<Picked> {
         let Loaded { pool, buffers, ledger, input, network, .. } = self;
         buffers.select_for_head(first_row..first_row + samplings.len());
         let mut step = Step { pool, rows: &[], route: DECODE, buffers, ledger, input };
@@ -110,7 +110,7 @@ impl Loaded {
         self.pick(samplings)
     }
 
-    fn pick(&mut self, samplings: &[Sampling]) -> Vec<u32> {
+    fn pick(&mut self, samplings: &[Sampling]) -> Vec<Picked> {
         let (isa, logits) = (self.pool.isa, self.network.logits);
         let logits = self.buffers.get(logits).chunks_exact(self.network.width(logits));
         logits.zip(samplings).map(|(logits, sampling)| sample(isa, logits, sampling, &mut self.sampler)).collect()
@@ -186,12 +186,12 @@ impl Backend for Loaded {
         Ok(())
     }
 
-    fn head(&mut self, first_row: usize, samplings: &[Sampling]) -> Result<Vec<u32>> {
+    fn head(&mut self, first_row: usize, samplings: &[Sampling]) -> Result<Vec<Picked>> {
         self.ledger.head(first_row, samplings)?;
         Ok(self.run_head(first_row, samplings))
     }
 
-    fn decode(&mut self, rows: &[Row], samplings: &[Sampling]) -> Result<Vec<u32>> {
+    fn decode(&mut self, rows: &[Row], samplings: &[Sampling]) -> Result<Vec<Picked>> {
         self.ledger.decode(rows, samplings)?;
         let (mut trailed, mut first_row) = (Vec::new(), 0);
         for run in runs(rows) {
@@ -221,7 +221,7 @@ impl Backend for Loaded {
         Ok(())
     }
 
-    fn draft(&mut self, rows: &[Row], samplings: &[Sampling]) -> Result<Vec<u32>> {
+    fn draft(&mut self, rows: &[Row], samplings: &[Sampling]) -> Result<Vec<Picked>> {
         self.ledger.draft(rows, samplings)?;
         for row in rows.iter().filter(|row| self.ledger.drafts(row.sequence) == 1) {
             let states = &mut self.states[self.network.draft_part()];

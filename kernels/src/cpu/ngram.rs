@@ -51,7 +51,7 @@ fn add_gated<S: Simd>(_: S, op: &Ngram, index: usize, stream: &mut [f32], key: &
         *key *= key_scale * key_weight * query_weight;
     }
     let affinity = dot::<S::Floats>(key, stream) * query_scale / (width as f32).sqrt();
-    let root = if affinity == 0.0 { 0.0 } else { affinity.abs().max(1e-6).sqrt().copysign(affinity) };
+    let root = if affinity == 0.0 { 0.0 } else { affinity.abs().clamp(1e-6, f32::INFINITY).sqrt().copysign(affinity) };
     let gate = 1.0 / (1.0 + (-root).exp());
     add_scaled(stream, gate, value);
 

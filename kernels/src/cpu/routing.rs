@@ -5,6 +5,7 @@ use std::ops::Range;
 use super::memory::Aligned;
 use super::pool::Pool;
 use super::products::{Activations, Target, Weights, multiply};
+use crate::backend::all_finite;
 use crate::network::Matrix;
 
 /// A *slot* is one token with one of its experts. Slots are in order of expert, then of token.
@@ -69,7 +70,8 @@ fn choose(logits: &[f32], choices: &mut [(u32, f32)]) {
             choices[place] = (expert as u32, logit);
         }
     }
-    let best = choices[0].1;
+    // A NaN loses every comparison, but must spoil the result to be noticed.
+    let best = if all_finite(logits) { choices[0].1 } else { f32::NAN };
     choices.iter_mut().for_each(|(_, logit)| *logit = (*logit - best).exp());
     let total: f32 = choices.iter().map(|(_, weight)| weight).sum();
     choices.iter_mut().for_each(|(_, weight)| *weight /= total);

@@ -7,13 +7,16 @@ use super::Isa;
 use super::math::largest;
 use super::memory::Aligned;
 use super::simd::{Floats, Simd, dispatch};
-use crate::backend::{Adjustment, Sampling};
+use crate::backend::{Adjustment, Picked, Sampling, all_finite};
 
 /// Tokens that are tested together.
 const RUN: usize = 64;
 
-/// A logit that is NaN counts as banned. If every token is banned, the pick is token 0.
-pub(super) fn sample(isa: Isa, logits: &[f32], sampling: &Sampling, memory: &mut Aligned<f32>) -> u32 {
+/// If every token is banned, the pick is token 0.
+pub(super) fn sample(isa: Isa, logits: &[f32], sampling: &Sampling, memory: &mut Aligned<f32>) -> Picked {
+    if !dispatch!(isa, is_sound(logits)) {
+        return None;
+    }
     let padded = logits.len().next_multiple_of(RUN);
     let (adjusted, weights) = memory.reuse(2 * padded).split_at_mut(padded);
     adjusted[..logits.len()].copy_from_slice(logits);
@@ -22,7 +25,12 @@ pub(super) fn sample(isa: Isa, logits: &[f32], sampling: &Sampling, memory: &mut
         let logit = &mut adjusted[token as usize];
         *logit = offset + if *logit > 0.0 { *logit / repeat_penalty } else { *logit * repeat_penalty };
     }
-    dispatch!(isa, pick(adjusted.as_chunks().0, sampling, weights.as_chunks_mut().0))
+    Some(dispatch!(isa, pick(adjusted.as_chunks().0, sampling, weights.as_chunks_mut().0)))
+}
+
+#[inline(always)]
+fn is_sound<S: Simd>(_: S, logits: &[f32]) -> bool {
+    all_finite(logits)
 }
 
 #[inline(always)]

@@ -14,7 +14,7 @@ use super::products::{Activations, Target, Weights, multiply};
 use super::simd::{Floats, Simd, dispatch};
 use super::{Assignment, Cpu, ExpertLayer, ExpertWorkers, Isa, sample};
 use crate::backend::{Adjustment, Sampling};
-use crate::conformance::assert_conforms;
+use crate::conformance::{assert_conforms, assert_damage_is_noticed};
 use crate::network::{Gated, Matrix, Stack};
 use crate::quant::Format;
 use crate::reference;
@@ -43,6 +43,13 @@ conforms! {
     ngram_embeddings_conform: "ngram/",
     joins_conform: "join/",
     whole_layers_conform: "model/",
+}
+
+#[test]
+fn a_nan_in_any_weight_reaches_the_logits_and_leaves_no_trace() {
+    for isa in Isa::available() {
+        assert_damage_is_noticed(&Cpu::with_isa(isa, Some(2)), "");
+    }
 }
 
 #[test]
@@ -210,7 +217,10 @@ fn picks_are_the_references() {
         let (spread, whole) = ([1.0, 8.0, 40.0][rng.usize(..3)], rng.bool());
         let logit = |x: f32| if whole { (spread * x).round() } else { spread * x };
         let mut logits: Vec<f32> = (0..rng.usize(2..400)).map(|_| logit(rng.f32() - rng.f32())).collect();
-        logits[0] = [logits[0], f32::NAN, f32::NEG_INFINITY][rng.usize(..3)];
+        let (place, spoiled) = (rng.usize(..logits.len()), seed % 10 == 0);
+        if spoiled {
+            logits[place] = [f32::NAN, f32::INFINITY, f32::NEG_INFINITY][rng.usize(..3)];
+        }
         let sampling = Sampling {
             adjustments: vec![Adjustment {
                 token: 1,
@@ -225,7 +235,7 @@ fn picks_are_the_references() {
         };
         for isa in Isa::available() {
             let got = sample::sample(isa, &logits, &sampling, &mut memory);
-            assert_eq!(got, reference::sample(&logits, &sampling), "{isa}, {sampling:?}");
+            assert_eq!(got, (!spoiled).then(|| reference::sample(&logits, &sampling)), "{isa}, {sampling:?}");
         }
     }
 }

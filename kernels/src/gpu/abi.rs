@@ -58,13 +58,6 @@ impl<T> Ptr<T> {
     pub fn skip(self, count: usize) -> Ptr<T> {
         Ptr::new(self.0 + (count * size_of::<T>()) as Address)
     }
-
-    /// # Safety
-    /// This points to `count` values of pinned memory, which nothing else uses or frees while the slice lives.
-    pub unsafe fn on_host<'a>(self, count: usize) -> &'a mut [T] {
-        // SAFETY: the caller vouches for it.
-        unsafe { std::slice::from_raw_parts_mut(self.0 as *mut T, count) }
-    }
 }
 
 impl<T> Default for Ptr<T> {

@@ -58,7 +58,7 @@ pub fn compile_for(architecture: &str, allowed: Tiers, prefixes: &[&str]) -> Res
             threads: None,
             pool_tasks: None,
             guesses: true,
-            run_ahead_polls: None,
+            run_ahead: None,
         };
         let limits = Limits { chunk: 8192, context: 32768, offload: Some(offload), ..limits };
         if case.name.contains("attention/sparse") {

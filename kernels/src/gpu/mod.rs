@@ -11,6 +11,7 @@ mod inventory;
 mod listing;
 mod lower;
 mod memory;
+mod pinned;
 mod queue;
 mod runner;
 mod system;
@@ -29,6 +30,7 @@ pub use tier::{Tier, Tiers};
 
 use compile::Toolchain;
 use driver::Driver;
+use driver::deadline::{PATIENCE, WithDeadlines, exit_process};
 use lower::Program;
 
 use crate::Result;
@@ -86,6 +88,7 @@ impl Gpu {
     }
 
     fn new(backend: &'static str, connect: Connect, toolchain: impl FnOnce(&str) -> Result<Toolchain>) -> Result<Gpu> {
+        let connect: Connect = Arc::new(move || Ok(Arc::new(WithDeadlines::new(connect()?, PATIENCE, exit_process)?)));
         let driver = connect()?;
         let card = driver.card();
         let toolchain = toolchain(&card.architecture)?;

@@ -12,10 +12,11 @@ use super::abi::{Ptr, StepRow};
 use super::cache::{Cache, cached_ops};
 use super::compile::Toolchain;
 use super::driver::{Driver, Graph, Lane};
-use super::lower::{Mailbox, Pass, Pick, Program};
+use super::lower::{Mailbox, NOT_FINITE, Pass, Pick, Program};
 use super::memory::Kind;
+use super::pinned::{FromCard, ToCard};
 use super::queue::{CachedChunk, Kernels, Segment};
-use crate::backend::{Adjustment, Backend, Chunk, Fill, Ledger, MAX_DECODE_ROWS, Row, Sampling, Traffic, runs};
+use crate::backend::{Adjustment, Backend, Chunk, Fill, Ledger, MAX_DECODE_ROWS, Picked, Row, Sampling, Traffic, runs};
 use crate::network::Buffer;
 use crate::{Error, Result};
 
@@ -32,8 +33,7 @@ pub struct Runner {
     graphs: [Vec<Graph>; MAX_DECODE_ROWS],
     draft_graphs: [Option<Graph>; MAX_DECODE_ROWS],
     /// Pinned memory, through which the host fills buffers.
-    staging: Ptr<f32>,
-    staged_values: usize,
+    staging: ToCard<f32>,
 }
 
 impl Runner {
@@ -55,10 +55,10 @@ impl Runner {
             }
             program.mailbox = Mailbox::allocate(&*driver, &network, &offload, program.limits.chunk)?;
         }
-        program.picked = Ptr::new(driver.allocate_pinned(MAX_DECODE_ROWS * size_of::<u32>())?);
+        program.picked = FromCard::allocate(&*driver, MAX_DECODE_ROWS)?;
         let widest = network.widths.iter().copied().max().unwrap_or(1);
         let staged_values = STAGED_VALUES.clamp(widest, widest * program.limits.buffer_rows());
-        let staging = Ptr::new(driver.allocate_pinned(staged_values * size_of::<f32>())?);
+        let staging = ToCard::allocate(&*driver, staged_values)?;
         let kernels = thread::scope(|scope| {
             let kernels = scope.spawn(|| Kernels::load(driver.clone(), toolchain, variants));
             program.memory.allocate(&*driver).and(kernels.join().expect("the compiler's thread panicked"))
@@ -66,8 +66,7 @@ impl Runner {
         let cache =
             offload.map(|offload| Cache::load(driver.clone(), &network, &offload, program.cache_regions(&offload)));
         let (cache, graphs, draft_graphs) = (cache.transpose()?, Default::default(), Default::default());
-        let mut runner =
-            Runner { driver, ledger, program, kernels, cache, graphs, draft_graphs, staging, staged_values };
+        let mut runner = Runner { driver, ledger, program, kernels, cache, graphs, draft_graphs, staging };
         runner.capture(1)?;
         Ok(runner)
     }
@@ -142,11 +141,11 @@ impl Runner {
     /// No copy from the staging memory may be under way.
     fn send_rows(&mut self, buffer: Buffer, count: usize, fill: Fill, lane: Lane) -> Result<()> {
         let width = self.program.network.width(buffer);
-        let (rows, run_rows) = (self.program.written(buffer, false), self.staged_values / width);
+        let (rows, run_rows) = (self.program.written(buffer, false), self.staging.capacity() / width);
         for first in (0..count).step_by(run_rows) {
             while first > 0 && !self.driver.is_idle(lane)? {}
-            // SAFETY: the staging memory holds `run_rows` rows, and the last copy from it has ended.
-            let run = unsafe { self.staging.on_host(run_rows.min(count - first) * width) };
+            // SAFETY: the last copy from the staging memory has ended.
+            let run = unsafe { self.staging.fill(run_rows.min(count - first) * width) };
             fill(first, run);
             // SAFETY: the ledger has checked that the buffer has these rows.
             unsafe { self.driver.send(lane, rows.skip(first).data.0, bytemuck::cast_slice(run))? };
@@ -193,10 +192,9 @@ impl Runner {
         self.send_step(rows, samplings)
     }
 
-    fn picked(&self, count: usize) -> Result<Vec<u32>> {
+    fn picked(&self, count: usize) -> Result<Vec<Picked>> {
         self.driver.synchronize()?;
-        // SAFETY: this is pinned host memory for `MAX_DECODE_ROWS` tokens, and the kernel that wrote it has ended.
-        Ok(unsafe { std::slice::from_raw_parts(self.program.picked.0 as *const u32, count) }.to_vec())
+        Ok(self.program.picked.read(count).into_iter().map(|token| (token != NOT_FINITE).then_some(token)).collect())
     }
 }
 
@@ -253,7 +251,7 @@ impl Backend for Runner {
         self.end_chunk(chunk)
     }
 
-    fn head(&mut self, first_row: usize, samplings: &[Sampling]) -> Result<Vec<u32>> {
+    fn head(&mut self, first_row: usize, samplings: &[Sampling]) -> Result<Vec<Picked>> {
         self.ledger.head(first_row, samplings)?;
         self.check_held(first_row + samplings.len())?;
         self.send_step(&[], samplings)?;
@@ -261,11 +259,11 @@ impl Backend for Runner {
         self.picked(samplings.len())
     }
 
-    fn decode(&mut self, rows: &[Row], samplings: &[Sampling]) -> Result<Vec<u32>> {
+    fn decode(&mut self, rows: &[Row], samplings: &[Sampling]) -> Result<Vec<Picked>> {
         self.decode_during(rows, samplings, &mut || ())
     }
 
-    fn decode_during(&mut self, rows: &[Row], samplings: &[Sampling], task: &mut dyn FnMut()) -> Result<Vec<u32>> {
+    fn decode_during(&mut self, rows: &[Row], samplings: &[Sampling], task: &mut dyn FnMut()) -> Result<Vec<Picked>> {
         self.ledger.decode(rows, samplings)?;
         self.begin_step(rows, samplings)?;
         self.run_decode(rows.len(), task)?;
@@ -277,7 +275,7 @@ impl Backend for Runner {
         self.ledger.rewind(sequence, count)
     }
 
-    fn draft(&mut self, rows: &[Row], samplings: &[Sampling]) -> Result<Vec<u32>> {
+    fn draft(&mut self, rows: &[Row], samplings: &[Sampling]) -> Result<Vec<Picked>> {
         self.ledger.draft(rows, samplings)?;
         self.begin_step(rows, samplings)?;
         self.run_draft(rows.len())?;
@@ -292,6 +290,10 @@ impl Backend for Runner {
     fn copy_state(&mut self, from: usize, to: usize) -> Result<()> {
         self.ledger.copy_state(from, to)?;
         self.copy_slot(from, to)
+    }
+
+    fn keep_all_on_card(&mut self, all_on_card: bool) {
+        self.cache.iter_mut().for_each(|cache| cache.all_on_card = all_on_card);
     }
 
     fn traffic(&self) -> Option<Traffic> {

@@ -4,13 +4,14 @@ use std::process::Command;
 use std::sync::Mutex;
 use std::sync::atomic::Ordering;
 use std::thread;
+use std::time::Duration;
 
 use super::cache::tests::*;
 use super::compile::{Compiler, Variant};
 use super::driver::emulator::{Emulator, Faults, HostCompiler};
 use super::*;
 use crate::Error;
-use crate::conformance::{assert_conforms, assert_same_bits, cases};
+use crate::conformance::{assert_conforms, assert_damage_is_noticed, assert_same_bits, cases, cases_under};
 use crate::quant::Format;
 
 /// The first card of either vendor.
@@ -97,8 +98,7 @@ fn assert_spilling_changes_no_bit(gpu: &Gpu, prefixes: &str) {
 
 /// A case's time is nearly all in compiling its kernels.
 fn assert_conforms_on_every_core(gpu: &Gpu, prefix: &str) {
-    let cases: Vec<_> = cases().into_iter().filter(|case| case.name.starts_with(prefix)).collect();
-    assert!(!cases.is_empty(), "no case's name begins with `{prefix}`");
+    let cases = cases_under(prefix);
     let failures = Mutex::new(Vec::new());
     thread::scope(|scope| {
         for share in cases.chunks(cases.len().div_ceil(thread::available_parallelism().unwrap().get())) {
@@ -111,17 +111,17 @@ fn assert_conforms_on_every_core(gpu: &Gpu, prefix: &str) {
     assert_eq!(failures.into_inner().unwrap(), [""; 0]);
 }
 
-fn assert_the_cache_works(run_ahead_polls: Option<u32>) {
+fn assert_the_cache_works(run_ahead: Option<Duration>) {
     let (card, models) = (card(Tiers::All), "model/flash_next/Q8_0/repeats,model/flash_next/Q8_0/drafts");
     let cases = format!("experts/layers/,experts/many/Q8_0/,experts/after_projection/,large/experts/,{models}");
-    assert_the_cache_changes_no_bit(&card, &cases, run_ahead_polls);
+    assert_the_cache_changes_no_bit(&card, &cases, run_ahead);
     assert_the_cpu_can_take_misses(
         &card,
         "experts/layers/,experts/many/Q8_0/,large/experts/,experts/f16_route/Q8_0/",
-        run_ahead_polls,
+        run_ahead,
     );
     assert_a_chunk_moves_only_what_the_card_multiplies(&card);
-    assert_misses_are_counted_and_become_hits(&card, run_ahead_polls);
+    assert_misses_are_counted_and_become_hits(&card, run_ahead);
 }
 
 macro_rules! on_card {
@@ -159,6 +159,19 @@ macro_rules! on_card {
             #[ignore = "needs a card"]
             fn whole_models_in_one_arena() {
                 super::assert_conforms(&super::open(super::Tiers::All), "model/");
+            }
+
+            #[test]
+            #[ignore = "needs a card with matrix units"]
+            fn a_nan_in_any_weight_reaches_the_logits_and_leaves_no_trace() {
+                use super::Tiers::*;
+                std::thread::scope(|scope| {
+                    for tiers in [All, UpToMatrix, UpToTuring, Portable] {
+                        for cases in ["Q8_0/restarts/f16", "F16/restarts/fused"] {
+                            scope.spawn(move || super::assert_damage_is_noticed(&super::open(tiers), cases));
+                        }
+                    }
+                });
             }
 
             #[test]
@@ -209,13 +222,26 @@ static ONE_EMULATION: Mutex<()> = Mutex::new(());
 fn emulate(tier: Tier, prefixes: &str) {
     let _alone = ONE_EMULATION.lock();
     let prefixes = std::env::var("STRATA_CASES").unwrap_or(prefixes.into());
-    prefixes.split(',').for_each(|prefix| drop(assert_conforms(&emulator(tier), prefix)));
+    prefixes.split(',').for_each(|prefix| assert_conforms(&emulator(tier), prefix));
 }
 
 #[test]
 #[ignore = "needs a C++ compiler and some minutes"]
 fn emulated_matrix_tier_runs_whole_models() {
-    emulate(Tier::Matrix, "model/,experts/after_projection/,attention/coarse_scores");
+    emulate(
+        Tier::Matrix,
+        "model/,experts/after_projection/,attention/coarse_scores,project/huge_weights/IQ3_S,project/huge_weights/IQ2_S",
+    );
+}
+
+#[test]
+#[ignore = "needs a C++ compiler and some minutes"]
+fn emulated_nan_in_any_weight_reaches_the_logits_and_leaves_no_trace() {
+    let _alone = ONE_EMULATION.lock();
+    assert_damage_is_noticed(
+        &emulator(Tier::Matrix),
+        &std::env::var("STRATA_CASES").unwrap_or("Q8_0/restarts/f16".into()),
+    );
 }
 
 #[test]
@@ -264,10 +290,10 @@ fn emulated_portable_tier_runs_whole_models() {
 fn emulated_expert_cache_changes_no_bit_and_shares_misses_with_the_cpu() {
     let _alone = ONE_EMULATION.lock();
     let (gpu, cases) = (emulator(Tier::Matrix), std::env::var("STRATA_CASES").unwrap_or("experts/layers/Q8_0".into()));
-    for run_ahead_polls in [STOPPING, RUNNING_AHEAD] {
-        assert_the_cache_changes_no_bit(&gpu, &cases, run_ahead_polls);
-        assert_the_cpu_can_take_misses(&gpu, &cases, run_ahead_polls);
-        assert_misses_are_counted_and_become_hits(&gpu, run_ahead_polls);
+    for run_ahead in [STOPPING, RUNNING_AHEAD] {
+        assert_the_cache_changes_no_bit(&gpu, &cases, run_ahead);
+        assert_the_cpu_can_take_misses(&gpu, &cases, run_ahead);
+        assert_misses_are_counted_and_become_hits(&gpu, run_ahead);
     }
     assert_a_chunk_moves_only_what_the_card_multiplies(&gpu);
 }
@@ -277,9 +303,12 @@ fn emulated_expert_cache_changes_no_bit_and_shares_misses_with_the_cpu() {
 fn emulated_steps_that_run_ahead_end_when_either_side_fails() {
     let (_alone, faults) = (ONE_EMULATION.lock(), Faults::none());
     let gpu = faulty_emulator(Tier::Matrix, faults.clone());
-    let error = error_of_a_spoiled_step(&gpu, 10, |on| faults.graphs_block.store(on, Ordering::Relaxed));
+    let error =
+        error_of_a_spoiled_step(&gpu, Duration::from_millis(1), |on| faults.graphs_block.store(on, Ordering::Relaxed));
     assert!(error.ends_with("use --run-ahead off"), "{error}");
-    let error = error_of_a_spoiled_step(&gpu, u32::MAX, |on| faults.copy_lane_fails.store(on, Ordering::Relaxed));
+    let error = error_of_a_spoiled_step(&gpu, Duration::from_secs(3600), |on| {
+        faults.copy_lane_fails.store(on, Ordering::Relaxed)
+    });
     assert_eq!(error, "the transfer failed");
 }
 

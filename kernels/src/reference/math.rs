@@ -103,8 +103,9 @@ pub fn softmax(mut scores: Vec<f32>) -> Vec<f32> {
 /// The indices of the `count` largest scores, in rising order of index. The lower index wins a tie.
 pub fn best(scores: &[f32], count: usize) -> Vec<usize> {
     let mut indices: Vec<usize> = (0..scores.len()).collect();
-    // Adding 0 makes the two zeros equal.
-    indices.sort_by(|&a, &b| (scores[b] + 0.0).total_cmp(&(scores[a] + 0.0)));
+    // Adding 0 makes the two zeros equal. A NaN of either sign comes first, so that it spoils the result.
+    let key = |index: usize| if scores[index].is_nan() { scores[index].abs() } else { scores[index] + 0.0 };
+    indices.sort_by(|&a, &b| key(b).total_cmp(&key(a)));
     indices.truncate(count);
     indices.sort_unstable();
     indices

@@ -22,7 +22,8 @@ pub use sample::sample;
 
 use crate::Result;
 use crate::backend::{
-    Backend, Chunk, Description, Device, Fill, Footprint, Ledger, Limits, PAGE_TOKENS, Route, Row, Sampling,
+    Backend, Chunk, Description, Device, Fill, Footprint, Ledger, Limits, PAGE_TOKENS, Picked, Route, Row, Sampling,
+    all_finite,
 };
 use crate::network::{Buffer, Network, Op};
 use attention::Cache;
@@ -143,13 +144,17 @@ impl Loaded {
         self.draft_states[row.sequence].entry(place).or_default().history = result;
     }
 
-    fn pick(&mut self, samplings: &[Sampling]) -> Vec<u32> {
+    fn pick(&mut self, samplings: &[Sampling]) -> Vec<Picked> {
         let logits = self.buffers.get(self.network.logits, 0..samplings.len());
-        logits.iter().zip(samplings).map(|(logits, sampling)| sample(logits, sampling)).collect()
+        logits
+            .iter()
+            .zip(samplings)
+            .map(|(logits, sampling)| all_finite(logits).then(|| sample(logits, sampling)))
+            .collect()
     }
 
     /// Works in buffers of its own, since it moves its rows to the top.
-    fn run_head(&mut self, first_row: usize, samplings: &[Sampling]) -> Vec<u32> {
+    fn run_head(&mut self, first_row: usize, samplings: &[Sampling]) -> Vec<Picked> {
         let (Network { residual, .. }, rows) = (&self.network, 0..samplings.len());
         let mut buffers = Buffers::new(&self.network.widths);
         buffers.set(*residual, 0, &self.buffers.get(*residual, first_row..first_row + rows.len()));
@@ -195,12 +200,12 @@ impl Backend for Loaded {
         Ok(())
     }
 
-    fn head(&mut self, first_row: usize, samplings: &[Sampling]) -> Result<Vec<u32>> {
+    fn head(&mut self, first_row: usize, samplings: &[Sampling]) -> Result<Vec<Picked>> {
         self.ledger.head(first_row, samplings)?;
         Ok(self.run_head(first_row, samplings))
     }
 
-    fn decode(&mut self, rows: &[Row], samplings: &[Sampling]) -> Result<Vec<u32>> {
+    fn decode(&mut self, rows: &[Row], samplings: &[Sampling]) -> Result<Vec<Picked>> {
         self.ledger.decode(rows, samplings)?;
         rows.iter().for_each(|row| self.trails[row.sequence].clear());
         for (index, &row) in rows.iter().enumerate() {
@@ -218,7 +223,7 @@ impl Backend for Loaded {
         Ok(())
     }
 
-    fn draft(&mut self, rows: &[Row], samplings: &[Sampling]) -> Result<Vec<u32>> {
+    fn draft(&mut self, rows: &[Row], samplings: &[Sampling]) -> Result<Vec<Picked>> {
         self.ledger.draft(rows, samplings)?;
         rows.iter().enumerate().for_each(|(index, &row)| self.run_draft(index, row));
         Ok(self.pick(samplings))

@@ -96,7 +96,11 @@ pub fn ngram(op: &Ngram, buffers: &mut Buffers, run: Run) {
     for (stream, (gated, (key, query))) in gated.values.chunks_exact_mut(width).zip(pairs).enumerate() {
         let affinity = dot(key, query) / (width as f32).sqrt();
         let sign = if affinity == 0.0 { 0.0 } else { affinity.signum() };
-        add_scaled(gated, sigmoid(sign * affinity.abs().max(1e-6).sqrt()), values.row(stream / op.count));
+        add_scaled(
+            gated,
+            sigmoid(sign * affinity.abs().clamp(1e-6, f32::INFINITY).sqrt()),
+            values.row(stream / op.count),
+        );
     }
     let normed = gated.clone().normed(&op.convolution_norm, op.count);
     let embedding = gated.zip(&convolve(&op.convolution, &normed, &mut run.state.history), |u, mixed| u + silu(mixed));

@@ -2,7 +2,7 @@
 
 use crate::backend::{Adjustment, Sampling};
 
-/// A logit that is NaN counts as banned. If every token is banned, the pick is token 0.
+/// A logit of minus infinity bans its token. If every token is banned, the pick is token 0.
 pub fn sample(logits: &[f32], sampling: &Sampling) -> u32 {
     let mut logits = logits.to_vec();
     for &Adjustment { token, repeat_penalty, offset } in &sampling.adjustments {

@@ -65,7 +65,7 @@ fn the_f16_route_rounds_and_saturates_before_the_scale() {
 fn the_lower_index_wins_a_tie() {
     assert_eq!(best(&[1.0, 2.0, 1.0, 3.0, 1.0], 3), [0, 1, 3]);
     assert_eq!(best(&[-0.0, 0.0, -1.0], 1), [0]);
-    assert_eq!(sample(&[1.0, 5.0, f32::NAN, 5.0], &Sampling::GREEDY), 1);
+    assert_eq!(sample(&[1.0, 5.0, f32::NEG_INFINITY, 5.0], &Sampling::GREEDY), 1);
 }
 
 #[test]

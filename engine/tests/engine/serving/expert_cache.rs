@@ -1,7 +1,7 @@
 use serde_json::{Value, json};
 use strata_engine::weights::synth::Synthesis;
 
-use super::rig::{Server, TEXT};
+use super::rig::{Server, TEXT, with};
 
 #[test]
 #[ignore = "needs an NVIDIA card"]
@@ -33,7 +33,14 @@ fn on_a_card_too_small_for_the_model_replies_and_metrics_report_the_cache() {
     let serve =
         |flags: &[&str]| Server::start(&[&["--backend=cuda", "--model", model.to_str().unwrap()], flags].concat());
     let request = json!({"prompt": (1000..1040).collect::<Vec<_>>(), "max_tokens": 32, "seed": 1, "ignore_eos": true});
-    let resident = serve(&["--spec=1"]).ask(TEXT, &request);
+    let request = with(&request, json!({"logprobs": 1}));
+    let probe = json!({"prompt": request["prompt"], "positions": [30, 38, 39], "decode": 2});
+    let logprobs = |server: &Server| server.post("/logprobs", &probe).error_for_status().unwrap().bytes().unwrap();
+    let server = serve(&["--spec=1"]);
+    let (resident, resident_logprobs) = (server.ask(TEXT, &request), logprobs(&server));
+    let resident_cold = server.ask(TEXT, &with(&request, json!({"cache_prompt": false})));
+    assert_eq!(server.ask(TEXT, &request)["choices"], resident["choices"]);
+    drop(server);
     assert_eq!(resident["strata"]["expert_cache"], Value::Null);
 
     for (run_ahead, share) in [("on", "0"), ("off", "0"), ("on", "0.5")] {
@@ -48,8 +55,8 @@ fn on_a_card_too_small_for_the_model_replies_and_metrics_report_the_cache() {
         let [hits, misses, on_cpu, prompt_bytes, decode_bytes] =
             ["hits", "misses", "cpu_misses", "prompt_bytes", "decode_bytes"]
                 .map(|name| server.metric(&format!("expert_{name}_total")));
-        // Each token but the first takes a pass through 24 layers, with 8 experts in each.
-        assert_eq!(hits + misses, f64::from(31 * 24 * 8));
+        // With a seed, the first token takes a decode pass too: through 24 layers, with 8 experts in each.
+        assert_eq!(hits + misses, f64::from(32 * 24 * 8));
         assert!(hits > 0.0 && misses > 0.0 && (on_cpu > 0.0) == (share != "0"), "{hits} {misses} {on_cpu}");
         let reported = |field: &str| reply["strata"]["expert_cache"][field].as_f64().unwrap();
         assert!((reported("hit_rate") - hits / (hits + misses)).abs() < 1e-9);
@@ -57,5 +64,10 @@ fn on_a_card_too_small_for_the_model_replies_and_metrics_report_the_cache() {
         assert_eq!([reported("prompt_bytes_moved"), reported("decode_bytes_moved")], [prompt_bytes, decode_bytes]);
         assert_eq!(reported("prompt_cpu_experts"), server.metric("expert_prompt_cpu_total"));
         assert_eq!(reported("prompt_cpu_experts") > 0.0, share != "0");
+
+        let on_card = server.ask(TEXT, &with(&request, json!({"all_on_card": true, "cache_prompt": false})));
+        assert_eq!(on_card["choices"], resident_cold["choices"]);
+        assert_eq!(logprobs(&server), resident_logprobs);
+        assert_eq!(server.metric("expert_cpu_misses_total"), on_cpu);
     }
 }

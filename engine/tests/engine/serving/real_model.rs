@@ -36,6 +36,24 @@ fn smollm2_answers_and_its_next_turn_reads_only_what_is_new() {
     assert_eq!(second["timings"]["cache_n"], first["usage"]["total_tokens"].as_u64().unwrap() - 1);
 }
 
+/// With its log-probabilities, so that any difference in rounding shows.
+fn assert_a_reply_repeats_from_the_cache(server: &Server, seeds: std::ops::Range<u32>) {
+    for seed in seeds {
+        let question =
+            json!({"role": "user", "content": format!("{seed} is my lucky number. Tell me a story about it.")});
+        let sampling = if seed == 0 { json!({"temperature": 0}) } else { json!({"temperature": 1, "seed": seed}) };
+        let request = with(&json!({"messages": [question], "max_tokens": 24, "logprobs": true}), sampling);
+        let [first, again] = [(); 2].map(|()| server.ask(CHAT, &request));
+        assert_eq!(first["choices"], again["choices"]);
+        assert_eq!(again["timings"]["prompt_n"], 1);
+    }
+}
+
+#[test]
+fn smollm2_gives_the_same_reply_when_a_seeded_or_greedy_request_is_sent_again() {
+    assert_a_reply_repeats_from_the_cache(&serve("HuggingFaceTB/SmolLM2-135M-Instruct"), 0..3);
+}
+
 #[test]
 fn a_model_whose_template_has_no_tools_can_be_made_to_call_one() {
     let server = serve("HuggingFaceTB/SmolLM2-135M-Instruct");
@@ -57,6 +75,7 @@ fn a_model_whose_template_has_no_tools_can_be_made_to_call_one() {
 fn granite_completes_a_tool_round_trip() {
     let server = serve("ibm-granite/granite-3.1-1b-a400m-instruct");
     assert_token_ids_equal_transformers(&server, "granite");
+    assert_a_reply_repeats_from_the_cache(&server, 0..8);
     let request = weather_request();
     let question = &request["messages"][0];
 

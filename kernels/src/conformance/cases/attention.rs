@@ -126,11 +126,11 @@ pub fn add(cases: &mut Cases) {
         trial.edit(indexer.query, |_, _, query| query.fill(0.0));
         trial
     });
-    cases.add("attention/huge_scores", move |builder| {
+    cases.add("attention/stays_finite", move |builder| {
         let mut trial = attention(builder, Layer::llama([2, 1, 64]), medium());
         let query = trial.network.body[0].reads()[0];
         trial.edit(query, |_, _, query| query.iter_mut().for_each(|value| *value *= 1e3));
-        Trial { tolerance: f32::INFINITY, ..trial }
+        trial.only_finite()
     });
     // Scores whose f32 step is wider than the range of `exp`. The inputs are exact in f16, so the same key wins.
     cases.add("attention/coarse_scores", move |builder| {
@@ -171,7 +171,7 @@ fn attention(mut builder: Builder, layer: Layer, script: Script) -> Trial {
     let output = builder.result(layer.heads[0] * layer.heads[2]);
     let op = layer.op(&mut builder, Builder::fed, output);
     let trial = builder.trial(vec![Op::Attention(op)], script, tolerance::F16);
-    if trial.limits.kv == KvType::Int8 { Trial { tolerance: tolerance::INT8_KV, ..trial } } else { trial }
+    if trial.limits.kv == KvType::Int8 { Trial { tolerance: Some(tolerance::INT8_KV), ..trial } } else { trial }
 }
 
 fn indexer(trial: &Trial) -> Option<(Indexer, Rope)> {

@@ -164,12 +164,12 @@ fn add_f16_route(cases: &mut Cases) {
                 let layer = Layer { margin: 5e-5..3e-4, ..Layer::of(format) };
                 experts(builder, &layer, script()).with_rerun(Rerun::DefaultRouteDiffers)
             });
-            cases.add(format!("experts/huge/{format}/{way}"), move |builder| {
+            cases.add(format!("experts/stays_finite/{format}/{way}"), move |builder| {
                 let layer = Layer { normed: false, shared: Some((format, 64, true)), ..Layer::of(format) };
                 let mut trial = experts(builder, &layer, script().decode(&[0]));
                 let input = trial.network.body[0].reads()[0];
                 trial.edit(input, |_, _, row| row.iter_mut().for_each(|value| *value *= 1e6));
-                Trial { tolerance: f32::INFINITY, ..trial }.with_rerun(Rerun::DefaultRouteDiffers)
+                trial.only_finite().with_rerun(Rerun::DefaultRouteDiffers)
             });
         }
     }

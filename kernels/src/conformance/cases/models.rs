@@ -3,7 +3,7 @@
 
 use super::attention::Layer;
 use super::{Cases, F16_ROUTE, KINDS, streams};
-use crate::backend::{Adjustment, Checkpoint, Route, Sampling};
+use crate::backend::{Adjustment, Checkpoint, KvType, Route, Sampling};
 use crate::conformance::builder::{Builder, VOCABULARY};
 use crate::conformance::script::{self, CHECKPOINTS, Call, Script};
 use crate::conformance::tolerance;
@@ -36,6 +36,8 @@ pub fn add(cases: &mut Cases) {
                 ("checkpoints", script::checkpoints(), None),
                 ("repeats", turn(fused), Some(Rerun::Equal)),
                 ("f16_route", turn(F16_ROUTE), Some(Rerun::DefaultRouteDiffers)),
+                ("restarts/fused", restarts(fused, KvType::F16), None),
+                ("restarts/f16_route_int8_kv", restarts(F16_ROUTE, KvType::Int8), None),
             ];
             for (name, script, rerun) in scripts {
                 cases.add(format!("model/{architecture}/{format}/{name}"), move |builder| Trial {
@@ -55,6 +57,13 @@ pub fn add(cases: &mut Cases) {
         let rewind = Call::prompt(1, 2, 1);
         flash_next(Model::new(builder, Format::F16), refusals(Script::new().prompt(1, &[3]).refuse(rewind)))
     });
+}
+
+/// A sequence starts over twice in the pages that it has filled: with a shorter chunk, and with decode steps alone.
+fn restarts(route: Route, kv: KvType) -> Script {
+    let head = |script: Script, row| script.head(row, vec![Sampling::GREEDY]);
+    let script = head(Script::new().route(route).kv(kv).prompt(0, &[23]), 22);
+    head(script.rewind(0, 0).prompt(0, &[11]), 10).rewind(0, 0).decode(&[0]).decode(&[0, 0])
 }
 
 /// Chains of drafts after each kind of call, alone and in a batch. They must leave no trace in what follows.

@@ -50,11 +50,16 @@ pub fn add(cases: &mut Cases) {
         let shapes = [324, 1008, 1120, 1232, 1280, 1536, 1792, 3600].map(|rows| [rows, 96]);
         project(builder, Format::Q8_0, &shapes, Script::new().prompt(0, &[2200]))
     });
+    for format in [Format::IQ2_XXS, Format::IQ2_XS, Format::IQ2_S, Format::IQ3_XXS, Format::IQ3_S, Format::Q4_K] {
+        cases.add(format!("project/huge_weights/{format}"), move |builder| huge_weights(builder, format));
+    }
     add_feed_forward(cases);
     for format in [Format::Q8_0, Format::Q4_K, Format::F16, Format::BF16] {
         for (name, route) in [("default", Route::default()), ("f16_route", F16_ROUTE)] {
             cases.add(format!("project/huge/{format}/{name}"), move |builder| huge(builder, format, route));
-            cases.add(format!("feed_forward/huge/{format}/{name}"), move |builder| beyond_f16(builder, format, route));
+            cases.add(format!("feed_forward/stays_finite/{format}/{name}"), move |builder| {
+                beyond_f16(builder, format, route)
+            });
         }
     }
 }
@@ -123,12 +128,20 @@ fn huge(mut builder: Builder, format: Format, route: Route) -> Trial {
     builder.trial(vec![op], script, 1.25 * tolerance::product(format))
 }
 
+/// Weights in the thousands, which f16 still holds. Most groups' scales are then above 64.
+fn huge_weights(mut builder: Builder, format: Format) -> Trial {
+    let product = (builder.matrix_with_gain(format, 64, 256, 5e4), builder.output(Sink::Store, 64));
+    let op = Op::Project(Project { input: builder.input(256, false), products: vec![product] });
+    builder.trial(vec![op], Script::new().prompt(0, &[3, 67]).decode(&[0]), tolerance::product(format))
+}
+
 /// Inputs and hidden values far beyond f16. A back end may saturate them, but all that it gives must be finite.
 fn beyond_f16(mut builder: Builder, format: Format, route: Route) -> Trial {
     let input = Input { buffer: builder.fed_with(256, 0.0, 1e6), norm: None };
     let (weights, output) = (builder.gated([format; 3], 256, 256), builder.output(Sink::Store, 256));
     let script = Script::new().route(route).prompt(0, &[3, 67]).decode(&[0]);
-    let mut trial = builder.trial(vec![Op::FeedForward(FeedForward { input, weights, output })], script, f32::INFINITY);
+    let op = Op::FeedForward(FeedForward { input, weights, output });
+    let mut trial = builder.trial(vec![op], script, tolerance::gated(format)).only_finite();
     trial.rerun = route.f16_products.then_some(Rerun::DefaultRouteDiffers);
     trial
 }

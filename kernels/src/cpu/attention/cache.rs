@@ -114,8 +114,9 @@ impl Writer<'_> {
 
 #[inline(always)]
 fn quantize(values: &[f32; GROUP], group: &mut [u8; group_bytes(true)]) {
-    let largest = values.iter().fold(0.0, |largest: f32, value| largest.max(value.abs()));
-    let scale = f16::from_f32((largest / 127.0).min(F16_LIMIT));
+    // By their bits, among which a NaN is the largest. No code can hold it, so the scale must.
+    let largest = f32::from_bits(values.iter().fold(0, |largest, value| largest.max(value.abs().to_bits())));
+    let scale = f16::from_f32((largest / 127.0).clamp(0.0, F16_LIMIT));
     let inverse = if scale == f16::ZERO { 0.0 } else { 1.0 / scale.to_f32() };
     group[..2].copy_from_slice(&scale.to_ne_bytes());
     for (code, value) in group[2..].iter_mut().zip(values) {

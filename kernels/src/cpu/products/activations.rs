@@ -277,14 +277,17 @@ fn quantize<C: Codes>(values: &[f32; GROUP], most: f32) -> (f32, [C; 4]) {
     let mut codes = [C::splat(0); 4];
     let mut largest = C::Floats::zero();
     for quarter in values.chunks_exact(8) {
-        largest = largest.max((C::bits_of(C::Floats::load(quarter)) & C::splat(u32::MAX >> 1)).floats_from_bits());
+        let magnitudes = (C::bits_of(C::Floats::load(quarter)) & C::splat(u32::MAX >> 1)).floats_from_bits();
+        // A NaN becomes infinite here, since `max` would drop it.
+        largest = largest.max(magnitudes.min(C::Floats::splat(f32::INFINITY)));
     }
     let largest = largest.largest().max(LEAST_BOUND);
     let inverse = C::Floats::splat(most / largest);
     for (codes, quarter) in codes.iter_mut().zip(values.chunks_exact(8)) {
         *codes = C::round(C::Floats::load(quarter) * inverse);
     }
-    (largest * (1.0 / most), codes)
+    // No code can hold a NaN or an infinity, so the second term makes the scale a NaN for either.
+    (largest * (1.0 / most) + largest * 0.0, codes)
 }
 
 #[inline(always)]

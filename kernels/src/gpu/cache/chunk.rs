@@ -48,10 +48,8 @@ impl Cache {
         self.driver.synchronize()?;
         self.ring.release();
         let (layer, arrivals) = (&mut self.layers[index], &mut self.arrivals);
-        // SAFETY: the mailbox is sized for any layer, and no kernel runs.
-        let counts = unsafe { self.mailbox.counts.on_host(layer.home.shape.experts) };
-        layer.residents.observe(counts, tokens);
-        let mut unsent = counts.to_vec();
+        let mut unsent = self.mailbox.counts.read(layer.home.shape.experts);
+        layer.residents.observe(&unsent, tokens);
         self.landed.iter().for_each(|&(expert, _)| unsent[expert] = 0);
         let misses = layer.residents.misses().into_iter().rev();
         let mut loads: Vec<_> =
@@ -60,7 +58,8 @@ impl Cache {
         // Decode hardly changes the slots of a layer that is not pinned, so the chunk must seed them.
         let kept = if layer.home.is_pinned() { 0 } else { layer.residents.promotable_misses() };
         let offered = &loads[..loads.len().saturating_sub(kept)];
-        let taken = self.chunk_sharing.as_ref().map_or(0, |sharing| sharing.count(index, offered));
+        let sharing = self.chunk_sharing.as_ref().filter(|_| !self.all_on_card);
+        let taken = sharing.map_or(0, |sharing| sharing.count(index, offered));
         let for_link: Vec<_> = loads.drain(taken..).rev().map(|load| load.expert).collect();
         (arrivals.on_cpu, arrivals.waiting) = (loads, Vec::new());
         self.traffic.prompt_cpu_experts += taken as u64;
@@ -74,10 +73,7 @@ impl Cache {
             self.traffic.prompt_bytes += self.fetch(index, Lane::Copy, &self.arrivals.due)?;
         }
         let places = |load: &Load| (load.expert * tokens..).take(load.rows);
-        for (row, place) in self.arrivals.on_cpu.iter().flat_map(places).enumerate() {
-            // SAFETY: the CPU's share stays within the capacity, and no kernel runs.
-            unsafe { self.mailbox.chunk.places.skip(row).on_host(1)[0] = place as u32 };
-        }
+        self.mailbox.chunk.places.write(self.arrivals.on_cpu.iter().flat_map(places).map(|place| place as u32));
         Ok(())
     }
 
@@ -102,7 +98,7 @@ impl Cache {
             self.begin_streaming(next);
             self.send_behind(next)?;
         }
-        if let Some(sharing) = &mut self.chunk_sharing {
+        if let Some(sharing) = self.chunk_sharing.as_mut().filter(|_| !self.all_on_card) {
             // SAFETY: the inputs have arrived, and the kernel that reads the results is not queued yet.
             unsafe { sharing.multiply(index, &self.arrivals.on_cpu) };
         }

@@ -95,7 +95,7 @@ impl ChunkSharing {
 
     /// How many of a layer's absent experts the CPU takes. They come with the fewest rows first.
     pub fn count(&self, layer: usize, loads: &[Load]) -> usize {
-        let mut room = Some(self.rows.capacity);
+        let mut room = Some(self.rows.capacity());
         let fits = |load: &&Load| {
             room = room.and_then(|room| room.checked_sub(load.rows));
             room.is_some()
@@ -116,7 +116,7 @@ impl ChunkSharing {
         // SAFETY: the caller vouches for both.
         let (inputs, results) = unsafe {
             let ChunkRows { inputs, results, .. } = self.rows;
-            (inputs.on_host(rows * layer.stacks.gate.columns), results.on_host(rows * layer.stacks.down.rows))
+            (inputs.view(rows * layer.stacks.gate.columns), results.fill(rows * layer.stacks.down.rows))
         };
         self.workers.run(layer, loads, inputs, results);
         // A CPU that was too slow to get anything is tried again in time.

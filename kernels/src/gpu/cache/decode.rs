@@ -25,11 +25,11 @@ impl Cache {
     /// Runs a step of `rows`, and waits for it.
     pub fn decode(&mut self, segments: &[Graph], rows: usize) -> Result<()> {
         self.decode_steps += 1;
-        let mut sharing = self.sharing.take();
+        let (mut sharing, shares) = (self.sharing.take(), !self.all_on_card);
         let outcome = self.handshake.pace(|| {
             self.driver.replay(segments[0])?;
             for index in 0..self.layers.len() {
-                self.serve_rows(index, rows, sharing.as_mut())?;
+                self.serve_rows(index, rows, sharing.as_mut().filter(|_| shares))?;
                 segments.get(index + 1).map_or(Ok(()), |&next| self.driver.replay(next))?;
             }
             // Whatever follows finds the experts that this step prefetched.
@@ -51,11 +51,9 @@ impl Cache {
             return self.driver.synchronize();
         }
         if !self.handshake.has_choices(index, 1, rows) {
-            // SAFETY: the mailbox is sized for any layer, and the card has left the layer before the last.
-            let offers = unsafe { self.mailbox.offers[index % 2].on_host(layer.home.shape.experts) };
-            for (expert, offer) in offers.iter_mut().enumerate() {
-                *offer = layer.residents.slot(expert).map_or(0, |slot| layer.slot_address(slot));
-            }
+            // The card has left the layer before the last, which had this buffer.
+            let offer = |expert| layer.residents.slot(expert).map_or(0, |slot| layer.slot_address(slot));
+            self.mailbox.offers[index % 2].write((0..layer.home.shape.experts).map(offer));
             self.handshake.signal(index, Stage::Offered);
         }
         self.handshake.await_choices(&*self.driver, index, layer.routers, rows)
@@ -65,9 +63,8 @@ impl Cache {
         self.await_layer(index, rows)?;
         let (shape, routers) = (self.layers[index].home.shape, self.layers[index].routers);
         let count = rows * (shape.chosen + (routers - 1) * shape.guesses());
-        // SAFETY: the mailbox is sized for any layer and step. The card writes these again only after the next
-        // layer's first signal, or after it has given the step up, which is checked before they are used.
-        let announced = unsafe { self.mailbox.choices[index % 2].on_host(count) }.to_vec();
+        // The card writes these again only after the next layer's first signal, or after it has given the step up.
+        let announced = self.mailbox.choices[index % 2].read(count);
         self.handshake.check()?;
         let (choices, guesses) = announced.split_at(rows * shape.chosen);
         let mut wanted = Vec::from_iter(choices.iter().map(|choice| choice.expert as usize));
@@ -105,11 +102,11 @@ impl Cache {
             // Without work for the CPU the card does not wait, and may soon be writing the next inputs.
             None => hand_over()?,
             Some(sharing) => {
-                // SAFETY: the card has written the inputs, and reads the results only after the signal.
-                let (inputs, results) = unsafe {
-                    (mailbox.inputs.on_host(rows * input_width), mailbox.results.on_host(rows * result_width))
-                };
-                sharing.multiply(index, inputs, &assignments(choices, shape.chosen, &for_cpu), results, hand_over)?;
+                // A copy, since a card that gives the step up goes on to write the next layer's.
+                let inputs = mailbox.inputs.read(rows * input_width);
+                // SAFETY: the card reads the results only after the signal, or in a step that has failed.
+                let results = unsafe { mailbox.results.fill(rows * result_width) };
+                sharing.multiply(index, &inputs, &assignments(choices, shape.chosen, &for_cpu), results, hand_over)?;
             }
         }
         self.handshake.signal(index, Stage::Multiplied);
@@ -151,9 +148,8 @@ impl Cache {
         let at = |expert: usize, to| Placement { to, expert: expert as i32, ..Placement::default() };
         let moved = moves.iter().map(|&(expert, to)| Placement { from: source(expert), ..at(expert, to) });
         let left = for_cpu.iter().map(|&expert| Placement { on_cpu: true, ..at(expert, self.zeros) });
-        let mut all = moved.chain(hits.iter().map(|&(expert, to)| at(expert, to))).chain(left);
-        // SAFETY: there is one for each choice, and no kernel reads them before the signal.
-        unsafe { self.mailbox.placements.on_host(count) }.fill_with(|| all.next().unwrap_or_default());
+        let all = moved.chain(hits.iter().map(|&(expert, to)| at(expert, to))).chain(left);
+        self.mailbox.placements.write(all.chain(std::iter::repeat(Placement::default())).take(count));
 
         self.traffic.hits += hits.len() as u64;
         self.traffic.link_misses += moves.len() as u64;

@@ -82,6 +82,8 @@ pub struct Cache {
     landed: Moves,
     arrivals: Arrivals,
     decode_steps: usize,
+    /// The CPU gets no share of the steps to come.
+    pub all_on_card: bool,
     pub traffic: Traffic,
 }
 
@@ -95,7 +97,7 @@ impl Cache {
         if offload.pins {
             host::pin_all(&mut homes, &driver);
         }
-        let runs_ahead = offload.run_ahead_polls.is_some() && homes.iter().all(Home::is_pinned);
+        let runs_ahead = offload.run_ahead.is_some() && homes.iter().all(Home::is_pinned);
         let for_cpu =
             |(home, op): (&Home, &Experts)| ExpertLayer { stacks: home.stacks.clone(), norm: op.input.norm.clone() };
         let for_cpu = || homes.iter().zip(ops()).map(for_cpu).collect();
@@ -104,7 +106,7 @@ impl Cache {
         let sharing = mailbox.serves_cpu().then(share).transpose()?;
         // SAFETY: as above, and the rows belong to the driver, which the cache keeps.
         let share = || unsafe { ChunkSharing::new(offload, &homes, for_cpu(), mailbox.chunk, &*driver, pool) };
-        let chunk_sharing = (mailbox.chunk.capacity > 0).then(share).transpose()?;
+        let chunk_sharing = (mailbox.chunk.capacity() > 0).then(share).transpose()?;
         let layer = |(index, home): (usize, Home)| Layer {
             residents: Residents::new(home.shape.experts),
             routers: 1 + usize::from(guessing_router(network, offload, index).is_some()),
@@ -133,6 +135,7 @@ impl Cache {
             landed,
             arrivals,
             decode_steps,
+            all_on_card: false,
             traffic,
         };
         cache.make_room(MAX_DECODE_ROWS, 0)?;

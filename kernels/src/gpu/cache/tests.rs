@@ -1,10 +1,11 @@
 //! A card with an expert cache, held against the same card with resident experts and against the reference.
 
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
 
 use crate::Result;
 use crate::backend::{
-    Backend, Chunk, Description, Device, Footprint, Limits, MAX_DECODE_ROWS, Offload, RUN_AHEAD_POLLS, Row, Sampling,
+    Backend, Chunk, Description, Device, Footprint, Limits, MAX_DECODE_ROWS, Offload, RUN_AHEAD_TIMEOUT, Row, Sampling,
     Traffic,
 };
 use crate::conformance::{assert_conforms, assert_same_bits, example};
@@ -17,13 +18,13 @@ struct Cached<'a> {
     spare: f64,
     pins: bool,
     cpu_share: Option<f32>,
-    run_ahead_polls: Option<u32>,
+    run_ahead: Option<Duration>,
 }
 
-/// For `run_ahead_polls`. A step that runs ahead needs the card to itself: another thread's call could wait for it,
+/// For `run_ahead`. A step that runs ahead needs the card to itself: another thread's call could wait for it,
 /// and hold up the host's.
-pub const RUNNING_AHEAD: Option<u32> = Some(RUN_AHEAD_POLLS);
-pub const STOPPING: Option<u32> = None;
+pub const RUNNING_AHEAD: Option<Duration> = Some(RUN_AHEAD_TIMEOUT);
+pub const STOPPING: Option<Duration> = None;
 
 impl Device for Cached<'_> {
     fn description(&self) -> &Description {
@@ -42,7 +43,7 @@ impl Device for Cached<'_> {
 
 impl Cached<'_> {
     fn limits(&self, network: &Network, limits: Limits) -> Result<Limits> {
-        let Cached { pins, cpu_share, run_ahead_polls, .. } = *self;
+        let Cached { pins, cpu_share, run_ahead, .. } = *self;
         let offload = Offload {
             pool_bytes: 0,
             pins,
@@ -52,7 +53,7 @@ impl Cached<'_> {
             threads: Some(2),
             pool_tasks: Some(3),
             guesses: true,
-            run_ahead_polls,
+            run_ahead,
         };
         let sizes = self.gpu.footprint(network, &Limits { offload: Some(offload), ..limits })?.cache.unwrap();
         let pool_bytes = sizes.least_pool_bytes + (self.spare * sizes.host_bytes as f64) as usize;
@@ -60,16 +61,37 @@ impl Cached<'_> {
     }
 }
 
+/// Has a share for the CPU, which its steps are told to do without.
+struct AllOnCard<'a>(Cached<'a>);
+
+impl Device for AllOnCard<'_> {
+    fn description(&self) -> &Description {
+        self.0.description()
+    }
+
+    fn footprint(&self, network: &Network, limits: &Limits) -> Result<Footprint> {
+        self.0.footprint(network, limits)
+    }
+
+    fn load(&self, network: Network, limits: Limits) -> Result<Box<dyn Backend>> {
+        let mut backend = self.0.load(network, limits)?;
+        backend.keep_all_on_card(true);
+        Ok(backend)
+    }
+}
+
 /// `prefixes` name cases, separated by commas.
-pub fn assert_the_cache_changes_no_bit(gpu: &Gpu, prefixes: &str, run_ahead_polls: Option<u32>) {
+pub fn assert_the_cache_changes_no_bit(gpu: &Gpu, prefixes: &str, run_ahead: Option<Duration>) {
     let cached = [(0.0, true), (0.3, true), (0.3, false), (1.0, true)].map(|(spare, pins)| Cached {
         gpu,
         spare,
         pins,
         cpu_share: Some(0.0),
-        run_ahead_polls,
+        run_ahead,
     });
-    let others = cached.each_ref().map(|cached| cached as &dyn Device);
+    let overruled = [None, Some(1.0)].map(|cpu_share| AllOnCard(Cached { cpu_share, ..cached[0] }));
+    let others = cached.iter().map(|cached| cached as &dyn Device);
+    let others: Vec<_> = others.chain(overruled.iter().map(|overruled| overruled as &dyn Device)).collect();
     prefixes.split(',').for_each(|prefix| assert_same_bits(gpu, &others, prefix));
 }
 
@@ -103,15 +125,15 @@ impl Device for OneByteShort<'_> {
 
 /// `pinnable` is what the system will still pin for `scarce`.
 pub fn assert_a_refused_pin_changes_no_bit(gpu: &Gpu, scarce: &Gpu, pinnable: &AtomicUsize) {
-    let cached = Cached { gpu: scarce, spare: 0.3, pins: true, cpu_share: Some(0.0), run_ahead_polls: RUNNING_AHEAD };
+    let cached = Cached { gpu: scarce, spare: 0.3, pins: true, cpu_share: Some(0.0), run_ahead: RUNNING_AHEAD };
     assert_same_bits(gpu, &[&OneByteShort { cached, pinnable }], "experts/layers/Q8_0");
 }
 
-pub fn assert_the_cpu_can_take_misses(gpu: &Gpu, prefixes: &str, run_ahead_polls: Option<u32>) {
+pub fn assert_the_cpu_can_take_misses(gpu: &Gpu, prefixes: &str, run_ahead: Option<Duration>) {
     for (cpu_share, pins) in [(Some(1.0), false), (Some(0.5), true), (None, true)] {
-        prefixes.split(',').for_each(|prefix| {
-            drop(assert_conforms(&Cached { gpu, spare: 0.0, pins, cpu_share, run_ahead_polls }, prefix))
-        });
+        prefixes
+            .split(',')
+            .for_each(|prefix| assert_conforms(&Cached { gpu, spare: 0.0, pins, cpu_share, run_ahead }, prefix));
     }
 }
 
@@ -125,11 +147,11 @@ fn feed(backend: &mut dyn Backend, inputs: &[(Buffer, usize)], rows: usize, valu
 }
 
 /// The same token again and again, after a chunk that borrowed every slot and chose other experts.
-pub fn assert_misses_are_counted_and_become_hits(gpu: &Gpu, run_ahead_polls: Option<u32>) {
+pub fn assert_misses_are_counted_and_become_hits(gpu: &Gpu, run_ahead: Option<Duration>) {
     let (network, limits) = example("experts/layers/Q8_0");
     let inputs = inputs_of(&network);
     let uses = super::cached_ops(&network).map(|(_, op)| op.chosen as u64).sum::<u64>();
-    let cached = Cached { gpu, spare: 0.0, pins: true, cpu_share: Some(0.5), run_ahead_polls };
+    let cached = Cached { gpu, spare: 0.0, pins: true, cpu_share: Some(0.5), run_ahead };
     let host_bytes = cached.footprint(&network, &limits).unwrap().cache.unwrap().host_bytes;
     let limits = cached.limits(&network, limits).unwrap();
     for guesses in [false, true] {
@@ -158,7 +180,7 @@ pub fn assert_misses_are_counted_and_become_hits(gpu: &Gpu, run_ahead_polls: Opt
 pub fn assert_a_repeated_step_only_hits(gpu: &Gpu) {
     let (network, limits) = example("experts/layers/Q8_0");
     let inputs = inputs_of(&network);
-    let cached = Cached { gpu, spare: 0.0, pins: true, cpu_share: Some(0.0), run_ahead_polls: RUNNING_AHEAD };
+    let cached = Cached { gpu, spare: 0.0, pins: true, cpu_share: Some(0.0), run_ahead: RUNNING_AHEAD };
     let mut backend = cached.load(network, Limits { chunk: 20, ..limits }).unwrap();
     let [first, second] = [(); 2].map(|()| {
         feed(&mut *backend, &inputs, 1, 0.5);
@@ -174,7 +196,7 @@ pub fn assert_a_chunk_moves_only_what_the_card_multiplies(gpu: &Gpu) {
     let (network, limits) = example("experts/layers/Q8_0");
     let inputs = inputs_of(&network);
     for (share, on_cpu) in [(0.0, 0), (0.5, 2), (1.0, 3)] {
-        let cached = Cached { gpu, spare: 0.0, pins: true, cpu_share: Some(share), run_ahead_polls: STOPPING };
+        let cached = Cached { gpu, spare: 0.0, pins: true, cpu_share: Some(share), run_ahead: STOPPING };
         let limits = Limits { chunk: 20, ..limits };
         let one_of_each = cached.footprint(&network, &limits).unwrap().cache.unwrap().host_bytes as u64 / 40;
         let mut backend = cached.load(network.clone(), limits).unwrap();
@@ -186,10 +208,10 @@ pub fn assert_a_chunk_moves_only_what_the_card_multiplies(gpu: &Gpu) {
 }
 
 /// The error of a decode step with the fault that `spoil` turns on. Nothing runs after it, or hangs.
-pub fn error_of_a_spoiled_step(gpu: &Gpu, polls: u32, spoil: impl Fn(bool)) -> String {
+pub fn error_of_a_spoiled_step(gpu: &Gpu, timeout: Duration, spoil: impl Fn(bool)) -> String {
     let (network, limits) = example("experts/layers/Q8_0");
     let inputs = inputs_of(&network);
-    let cached = Cached { gpu, spare: 0.0, pins: true, cpu_share: Some(1.0), run_ahead_polls: Some(polls) };
+    let cached = Cached { gpu, spare: 0.0, pins: true, cpu_share: Some(1.0), run_ahead: Some(timeout) };
     let mut backend = cached.load(network, limits).unwrap();
     let step = |backend: &mut dyn Backend, position: usize| {
         feed(backend, &inputs, 1, 0.5);
@@ -216,7 +238,7 @@ pub fn assert_the_driver_stays_within_its_estimate(gpu: &Gpu) {
     // The last attention block and the experts, each after its mixer.
     let layer = network.body[network.body.len() - 6..].to_vec();
     (1..48).for_each(|_| network.body.extend(layer.iter().cloned()));
-    let cached = Cached { gpu, spare: 0.3, pins: true, cpu_share: Some(0.5), run_ahead_polls: STOPPING };
+    let cached = Cached { gpu, spare: 0.3, pins: true, cpu_share: Some(0.5), run_ahead: STOPPING };
     let (planned, free) = (cached.footprint(&network, &limits).unwrap().total(), gpu.driver.free_bytes().unwrap());
     let mut backend = cached.load(network, limits).unwrap();
     backend.map_pages(0, &[0]).unwrap();

@@ -57,6 +57,8 @@ pub struct Faults {
     pub copy_lane_fails: AtomicBool,
     /// The host is put aside whenever it looks at the compute lane, so the card runs as far ahead as it may.
     pub host_lags: AtomicBool,
+    /// No stream runs dry, and a call that waits for one does not return.
+    pub hangs: AtomicBool,
 }
 
 impl Faults {
@@ -230,17 +232,25 @@ impl Driver for Emulator {
     }
 
     fn synchronize(&self) -> Result<()> {
+        while self.faults.hangs.load(Ordering::Relaxed) {
+            thread::sleep(Duration::from_millis(1));
+        }
         self.running.lock().unwrap().take().map_or(Ok(()), JoinHandle::join).unwrap();
         Ok(())
     }
 
     /// One of the copy lane's copies arrives with each look.
     fn is_idle(&self, lane: Lane) -> Result<bool> {
+        if self.faults.hangs.load(Ordering::Relaxed) {
+            return Ok(false);
+        }
         if lane == Lane::Compute {
-            if self.faults.host_lags.load(Ordering::Relaxed) {
-                thread::sleep(Duration::from_millis(200));
+            let is_running = || self.running.lock().unwrap().as_ref().is_some_and(|graph| !graph.is_finished());
+            if is_running() {
+                let lags = self.faults.host_lags.load(Ordering::Relaxed);
+                thread::sleep(Duration::from_micros(if lags { 200_000 } else { 100 }));
             }
-            return Ok(self.running.lock().unwrap().as_ref().is_none_or(JoinHandle::is_finished));
+            return if is_running() { Ok(false) } else { self.synchronize().map(|()| true) };
         }
         let Some((to, bytes)) = self.in_flight.lock().unwrap().extract_if(.., |_| true).next() else { return Ok(true) };
         // SAFETY: the caller of `send` vouched for the address.

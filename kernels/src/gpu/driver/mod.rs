@@ -1,6 +1,7 @@
 //! The seam to a vendor's driver: memory, two streams, modules and graphs of one card.
 
 pub mod cuda;
+pub mod deadline;
 #[cfg(test)]
 pub mod emulator;
 #[cfg(feature = "hip")]

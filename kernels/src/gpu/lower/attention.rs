@@ -6,10 +6,9 @@ use super::sparse_attention::UnionTiling;
 use super::tiles::OPERAND_ALIGNMENT;
 use super::{Launch, Lifetime, Lowering};
 use crate::Result;
-use crate::backend::{KvType, MAX_DECODE_ROWS};
+use crate::backend::KvType;
 use crate::gpu::Tier;
 use crate::gpu::abi::{Ptr, Rows, Scaling, StepRow, device_structs, family};
-use crate::gpu::memory::Key;
 use crate::network::{Attention, Pairing};
 
 family!(APPEND = "append", ["cache.cuh"], { append(AppendArgs) });
@@ -24,9 +23,6 @@ family!(
 
 /// More would take longer to join than they save.
 const MOST_SPLITS: usize = 256;
-
-/// Up to so many warps for each KV head join its splits within their launch, where each takes as much shared memory as a split.
-const MOST_JOINING_WARPS: usize = 32;
 
 device_structs! {
     /// `[sequences, per_sequence]`.
@@ -110,7 +106,7 @@ device_structs! {
 struct Tiling {
     single: bool,
     appends: bool,
-    joins: bool,
+    few_heads: bool,
     masked: bool,
     warpgroups: bool,
     warps: usize,
@@ -123,7 +119,7 @@ impl Tiling {
         Tiling {
             single: true,
             appends: false,
-            joins: false,
+            few_heads: false,
             masked: false,
             warpgroups: false,
             warps: 1,
@@ -159,7 +155,7 @@ impl Tiling {
             ("SPILLS", spills.into()),
             ("SINGLE", self.single.into()),
             ("APPENDS", self.appends.into()),
-            ("JOINS", self.joins.into()),
+            ("FEW_HEADS", self.few_heads.into()),
             ("MASKED", self.masked.into()),
             ("WARPS", self.warps),
             ("TILES", self.tiles),
@@ -280,11 +276,11 @@ impl Lowering<'_> {
     }
 
     /// The splits do not depend on the row count, so a row gives the same bits alone and in a batch.
+    /// A second launch joins them: within one, a block would wait for others that may not have started.
     fn attend_in_splits(&mut self, op: &Attention, arguments: AttentionArgs) -> Result<()> {
         let (width, selection) = (op.head_width, arguments.selection);
-        let joining_warps = op.heads / op.kv_heads * width / 8;
-        let joins = joining_warps <= MOST_JOINING_WARPS;
-        let tiling = Tiling { appends: self.attention_appends(op), joins, ..Tiling::single(width) };
+        let few_heads = op.heads / op.kv_heads <= 8;
+        let tiling = Tiling { appends: self.attention_appends(op), few_heads, ..Tiling::single(width) };
         let most_keys = match selection.blocks.0 {
             0 => self.program.limits.context,
             _ => ((selection.budget + 1) * selection.block_tokens) as usize,
@@ -292,19 +288,8 @@ impl Lowering<'_> {
         let runs = op.kv_heads * (op.heads / op.kv_heads).div_ceil(tiling.queries());
         let splits = (8 * self.program.processors / runs).min(most_keys.div_ceil(tiling.keys)).clamp(1, MOST_SPLITS);
         let constants = tiling.constants(width, self.program.limits.kv, self.spills());
-        let (row_words, arguments) =
-            (op.heads * splits * width / 2, AttentionArgs { splits: splits as i32, ..arguments });
-        if joins {
-            let partials = self.program.zeros(Key::OfOp("partials", row_words), MAX_DECODE_ROWS * row_words);
-            let launch = tiling.launch([splits + joining_warps, runs, self.rows], width);
-            return self.launch(
-                (&ATTENTION, "attention"),
-                &constants,
-                launch,
-                &AttentionArgs { partials, ..arguments },
-            );
-        }
-        let arguments = AttentionArgs { partials: self.scratch(self.rows * row_words), ..arguments };
+        let partials = self.scratch(self.rows * op.heads * splits * width / 2);
+        let arguments = AttentionArgs { splits: splits as i32, partials, ..arguments };
         let launch = tiling.launch([splits, runs, self.rows], width);
         self.launch((&ATTENTION, "attention"), &constants, launch, &arguments)?;
         let launch = Launch::new([width / 32, op.heads, self.rows], 128);

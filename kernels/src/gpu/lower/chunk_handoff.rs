@@ -6,6 +6,7 @@ use crate::Result;
 use crate::backend::Offload;
 use crate::gpu::abi::{Ptr, Rows, device_structs, family};
 use crate::gpu::driver::Driver;
+use crate::gpu::pinned::{FromCard, ToCard};
 use crate::network::Experts;
 
 family!(CHUNK_HANDOFF = "chunk_handoff", [], { give_inputs(ChunkRowsArgs), take_results(ChunkRowsArgs) });
@@ -26,29 +27,31 @@ device_structs! {
 /// Pinned memory with a row for each token of each of the CPU's experts, expert after expert. It serves each layer in turn.
 #[derive(Clone, Copy, Default)]
 pub struct ChunkRows {
-    /// 0 if the CPU takes no part in prompts.
-    pub capacity: usize,
     /// Where each row is in the card's `[experts, tokens]` lists of assignments.
-    pub places: Ptr<u32>,
+    pub places: ToCard<u32>,
     /// Before any norm.
-    pub inputs: Ptr<f32>,
+    pub inputs: FromCard<f32>,
     /// Not yet weighted.
-    pub results: Ptr<f32>,
+    pub results: ToCard<f32>,
 }
 
 impl ChunkRows {
-    /// For a chunk with at most `assignments` in a layer.
-    pub fn allocate(driver: &dyn Driver, offload: &Offload, assignments: usize, row_bytes: usize) -> Result<ChunkRows> {
+    /// For a chunk with at most `assignments` in a layer, and rows of at most `width` values.
+    pub fn allocate(driver: &dyn Driver, offload: &Offload, assignments: usize, width: usize) -> Result<ChunkRows> {
         if !shares_chunks(offload) {
             return Ok(ChunkRows::default());
         }
-        let capacity = (MOST_BYTES / row_bytes).min(assignments);
+        let capacity = (MOST_BYTES / size_of::<f32>() / width).min(assignments);
         Ok(ChunkRows {
-            capacity,
-            places: Ptr::new(driver.allocate_pinned(capacity * size_of::<u32>())?),
-            inputs: Ptr::new(driver.allocate_pinned(capacity * row_bytes)?),
-            results: Ptr::new(driver.allocate_pinned(capacity * row_bytes)?),
+            places: ToCard::allocate(driver, capacity)?,
+            inputs: FromCard::allocate(driver, capacity * width)?,
+            results: ToCard::allocate(driver, capacity * width)?,
         })
+    }
+
+    /// In rows; 0 if the CPU takes no part in prompts.
+    pub fn capacity(&self) -> usize {
+        self.places.capacity()
     }
 }
 
@@ -59,12 +62,12 @@ fn shares_chunks(offload: &Offload) -> bool {
 impl Lowering<'_> {
     pub(super) fn give_cpu_inputs(&mut self, op: &Experts, groups: Groups) -> Result<()> {
         let inputs = self.buffer(op.input.buffer);
-        self.pass_rows("give_inputs", groups, inputs, self.program.mailbox.chunk.inputs)
+        self.pass_rows("give_inputs", groups, inputs, self.program.mailbox.chunk.inputs.on_card())
     }
 
     /// `parts` has a row for each assignment.
     pub(super) fn take_cpu_results(&mut self, groups: Groups, parts: Rows) -> Result<()> {
-        self.pass_rows("take_results", groups, parts, self.program.mailbox.chunk.results)
+        self.pass_rows("take_results", groups, parts, self.program.mailbox.chunk.results.on_card())
     }
 
     fn pass_rows(&mut self, entry: &str, groups: Groups, on_card: Rows, on_host: Ptr<f32>) -> Result<()> {
@@ -75,7 +78,7 @@ impl Lowering<'_> {
         }
         require(on_card.width % 4 == 0, || format!("experts whose widths 4 divides, not {}", on_card.width))?;
         let arguments = ChunkRowsArgs {
-            places: self.program.mailbox.chunk.places,
+            places: self.program.mailbox.chunk.places.on_card(),
             assignments: groups.assignments,
             on_card,
             on_host: Rows { data: on_host.cast(), width: on_card.width, half: false },

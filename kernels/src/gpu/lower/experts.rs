@@ -130,7 +130,7 @@ impl Lowering<'_> {
         let tile_count = most_tiles(tile_tokens);
         let cut = CutTilesArgs {
             counts: route.counts,
-            report: self.cached_layer().map(|_| self.program.mailbox.counts).unwrap_or_default(),
+            report: self.cached_layer().map(|_| self.program.mailbox.counts.on_card()).unwrap_or_default(),
             tiles: self.scratch(most_tiles(NARROW_TILE)),
             experts: route.experts,
             tokens: route.tokens,

@@ -1,5 +1,7 @@
 //! Where a step meets the expert cache: the tables of addresses, the pinned mailbox, and the kernels that use that.
 
+use std::time::Duration;
+
 use super::chunk_handoff::ChunkRows;
 use super::gemv::THREADS;
 use super::program::{Program, Weights};
@@ -11,6 +13,7 @@ use crate::gpu::abi::{Ptr, Rows, Sink, device_structs, family};
 use crate::gpu::cache::{LayerShape, Layout, cached_ops, guessing_router};
 use crate::gpu::driver::{Address, Driver};
 use crate::gpu::memory::{Key, Kind};
+use crate::gpu::pinned::{FromCard, ToCard};
 use crate::gpu::queue::Stop;
 use crate::gpu::upload::Contents;
 use crate::network::{Experts, Gated, Network};
@@ -23,6 +26,7 @@ family!(HANDOFF = "handoff", ["routing.cuh", "router_parts.cuh", "logit.cuh"], {
 const FETCH_BLOCKS: usize = 32;
 
 device_structs! {
+    #[derive(Default, bytemuck::Pod, bytemuck::Zeroable)]
     struct Choice {
         expert: i32,
         weight: f32,
@@ -42,8 +46,8 @@ device_structs! {
         signals: Ptr<Signals>,
         /// Of `served`.
         stage: u32,
-        /// How often the card looks again before it gives up.
-        polls: u32,
+        /// How long the card waits before it gives the step up.
+        milliseconds: u32,
     }
 
     /// Where an expert lies in this step. Those that the card must bring over come first, and those with no `to` last.
@@ -97,7 +101,7 @@ device_structs! {
 
     struct AddResultsArgs {
         wait: Wait,
-        /// As `take_placements` left it. The first block tells the others here when the host has signalled.
+        /// As `take_placements` left it. The first block to arrive tells the others here when the host has signalled.
         state: Ptr<u64>,
         results: Ptr<f32>,
         sink: Sink,
@@ -123,18 +127,18 @@ impl Stage {
 #[derive(Clone, Copy, Default)]
 pub struct Mailbox {
     /// `[experts]`: a chunk's tokens for each.
-    pub counts: Ptr<u32>,
+    pub counts: FromCard<u32>,
     /// A decode step's `[rows, chosen]`, and then `[rows, guesses]` for its next layer. The card may be a layer ahead of
     /// the host, so even and odd layers have their own.
-    pub choices: [Ptr<Choice>; 2],
+    pub choices: [FromCard<Choice>; 2],
     /// `[experts]`, likewise: the addresses of those that are in VRAM, and 0 for the others.
-    pub offers: [Ptr<Address>; 2],
-    pub placements: Ptr<Placement>,
+    pub offers: [ToCard<Address>; 2],
+    pub placements: ToCard<Placement>,
     /// `[2]`: of the second, only `announced` is used, for the guesses.
     pub signals: Ptr<Signals>,
     /// `[rows, width]`: what the CPU's experts read, before any norm, and their weighted sum. Null if it takes none.
-    pub inputs: Ptr<f32>,
-    pub results: Ptr<f32>,
+    pub inputs: FromCard<f32>,
+    pub results: ToCard<f32>,
     pub chunk: ChunkRows,
 }
 
@@ -143,32 +147,26 @@ impl Mailbox {
         let most = |size: fn(&Experts) -> usize| cached_ops(network).map(|(_, op)| size(op)).max().unwrap_or(1);
         let choices = MAX_DECODE_ROWS * most(|op| op.chosen);
         let guesses = MAX_DECODE_ROWS * most(|op| LayerShape::of(op).guesses());
-        let row_bytes = most(|op| op.router.columns.max(op.routed.down.rows)) * size_of::<f32>();
+        let (experts, width) = (most(|op| op.router.rows), most(|op| op.router.columns.max(op.routed.down.rows)));
         let mut mailbox = Mailbox {
-            counts: Ptr::new(driver.allocate_pinned(most(|op| op.router.rows) * size_of::<u32>())?),
-            choices: pair(driver, choices + guesses)?,
-            offers: pair(driver, most(|op| op.router.rows))?,
-            placements: Ptr::new(driver.allocate_pinned(choices * size_of::<Placement>())?),
+            counts: FromCard::allocate(driver, experts)?,
+            choices: [FromCard::allocate(driver, choices + guesses)?, FromCard::allocate(driver, choices + guesses)?],
+            offers: [ToCard::allocate(driver, experts)?, ToCard::allocate(driver, experts)?],
+            placements: ToCard::allocate(driver, choices)?,
             signals: Ptr::new(driver.allocate_pinned(2 * size_of::<Signals>())?),
-            chunk: ChunkRows::allocate(driver, offload, chunk * most(|op| op.chosen), row_bytes)?,
+            chunk: ChunkRows::allocate(driver, offload, chunk * most(|op| op.chosen), width)?,
             ..Mailbox::default()
         };
         if involves_cpu(offload) {
-            let bytes = MAX_DECODE_ROWS * row_bytes;
-            mailbox.inputs = Ptr::new(driver.allocate_pinned(bytes)?);
-            mailbox.results = Ptr::new(driver.allocate_pinned(bytes)?);
+            mailbox.inputs = FromCard::allocate(driver, MAX_DECODE_ROWS * width)?;
+            mailbox.results = ToCard::allocate(driver, MAX_DECODE_ROWS * width)?;
         }
         Ok(mailbox)
     }
 
     pub fn serves_cpu(&self) -> bool {
-        self.results.0 != 0
+        self.results.capacity() > 0
     }
-}
-
-fn pair<T>(driver: &dyn Driver, count: usize) -> Result<[Ptr<T>; 2]> {
-    let first = Ptr::new(driver.allocate_pinned(2 * count * size_of::<T>())?);
-    Ok([Ptr::new(first.0), first.skip(count)])
 }
 
 fn involves_cpu(offload: &Offload) -> bool {
@@ -239,13 +237,13 @@ impl Lowering<'_> {
         self.cached_layer().map_or(Ok(()), |layer| self.queue.stop(stop(layer)))
     }
 
-    fn run_ahead_polls(&self) -> Option<u32> {
-        self.program.limits.offload?.run_ahead_polls
+    fn run_ahead(&self) -> Option<Duration> {
+        self.program.limits.offload?.run_ahead
     }
 
     fn wait(&self, layer: usize, stage: Stage) -> Wait {
-        let polls = self.run_ahead_polls().unwrap_or(0);
-        Wait { signals: self.program.mailbox.signals, stage: stage.served(layer), polls }
+        let milliseconds = self.run_ahead().unwrap_or_default().as_millis() as u32;
+        Wait { signals: self.program.mailbox.signals, stage: stage.served(layer), milliseconds }
     }
 
     /// Hands a decode step's routing to the cache, if there is one, and takes the experts from it.
@@ -261,7 +259,7 @@ impl Lowering<'_> {
         let Mailbox { choices, offers, inputs, placements, signals, .. } = self.program.mailbox;
         let shape = LayerShape::of(op);
         let (experts, guesses) = (shape.experts as i32, shape.guesses() as i32);
-        let (count, choices) = (self.rows * op.chosen, choices[layer % 2]);
+        let (count, choices) = (self.rows * op.chosen, choices[layer % 2].on_card());
         let chosen = self.scratch(count);
         let arguments = AnnounceArgs {
             source,
@@ -269,7 +267,7 @@ impl Lowering<'_> {
             router,
             choices,
             chosen,
-            inputs,
+            inputs: inputs.on_card(),
             signals,
             experts,
             guesses,
@@ -280,13 +278,13 @@ impl Lowering<'_> {
         self.launch((&HANDOFF, "announce"), constants, launch, &arguments)?;
         self.queue.stop(Stop::Routed(layer))?;
 
-        let fetch_follows = self.run_ahead_polls().is_some();
+        let fetch_follows = self.run_ahead().is_some();
         let arguments = TakePlacementsArgs {
             offered: self.wait(layer, Stage::Offered),
             placed: self.wait(layer, Stage::Placed),
-            offers: offers[layer % 2],
+            offers: offers[layer % 2].on_card(),
             chosen,
-            placements,
+            placements: placements.on_card(),
             copy: self.scratch(count),
             table: self.program.expert_table(self.op, op),
             results: self.program.results_state(),
@@ -317,7 +315,7 @@ impl Lowering<'_> {
         let arguments = AddResultsArgs {
             wait: self.wait(layer, Stage::Multiplied),
             state: self.program.results_state(),
-            results: self.program.mailbox.results,
+            results: self.program.mailbox.results.on_card(),
             sink: Sink { adds: true, ..sink },
         };
         let launch = Launch::new([op.routed.down.rows.div_ceil(256), self.rows], 256);

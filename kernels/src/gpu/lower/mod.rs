@@ -27,7 +27,7 @@ mod tiles;
 pub use chunk_handoff::ChunkRows;
 pub use handoff::{CacheRegions, Choice, Mailbox, Placement, Signals, Stage};
 pub use program::Program;
-pub use sample::Pick;
+pub use sample::{NOT_FINITE, Pick};
 pub use tiles::has_table;
 
 use super::abi::{DeviceType, Ptr, Rows, Scaling, Sink};

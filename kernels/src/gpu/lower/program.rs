@@ -17,6 +17,7 @@ use crate::gpu::cache::Layout;
 use crate::gpu::compile::Variant;
 use crate::gpu::driver::Address;
 use crate::gpu::memory::{Key, Kind, Memory};
+use crate::gpu::pinned::FromCard;
 use crate::gpu::queue::Queue;
 use crate::gpu::upload::{Contents, stack_table_bytes};
 use crate::network::{Buffer, Matrix, Network, Op, Stack, Vector};
@@ -51,8 +52,8 @@ pub struct Program {
     /// Which buffers hold f16 at present.
     halves: Vec<bool>,
     pub memory: Memory,
-    /// Pinned host memory for the picked tokens.
-    pub picked: Ptr<u32>,
+    /// A step's picked tokens.
+    pub picked: FromCard<u32>,
     pub mailbox: Mailbox,
     loan: Option<Loan>,
     /// What the survey found the largest chunk to borrow.
@@ -96,7 +97,7 @@ impl Program {
             tier,
             processors,
             memory: Memory::new(separate_allocations),
-            picked: Ptr::default(),
+            picked: FromCard::default(),
             mailbox: Mailbox::default(),
             loan: None,
             largest_loan: 0,

@@ -10,6 +10,9 @@ family!(SAMPLE = "sample", ["radix.cuh"], { summarise_logits(SampleArgs), pick_t
 /// Tokens that a warp sums up.
 const SLICE: usize = 256;
 
+/// What the kernel gives in place of a token, for a row with a logit that is not finite.
+pub const NOT_FINITE: u32 = u32::MAX;
+
 device_structs! {
     /// One row's `Sampling`.
     #[derive(bytemuck::Pod, bytemuck::Zeroable)]
@@ -80,7 +83,7 @@ impl Lowering<'_> {
             adjustments: self.program.adjustments(),
             scaled: self.scratch(self.rows * slices * SLICE),
             summaries: self.scratch(self.rows * slices),
-            tokens: self.program.picked,
+            tokens: self.program.picked.on_card(),
             vocabulary: logits.width,
         };
         self.launch((&SAMPLE, "summarise_logits"), &[], Launch::new([slices.div_ceil(8), self.rows], 256), &arguments)?;

@@ -25,7 +25,9 @@ with_byte_permutes! {
         let halves = cast_ref::<_, [[f32; 16]; 2 * SPAN_GROUPS]>(values);
         let mut largest = [0.0; 2 * SPAN_GROUPS];
         for (largest, group) in largest.chunks_exact_mut(2).zip(halves.chunks_exact(2)) {
-            largest.fill(_mm512_reduce_max_ps(_mm512_max_ps(_mm512_abs_ps(cast(group[0])), _mm512_abs_ps(cast(group[1])))));
+            // A NaN becomes infinite here, and a NaN again in the scale.
+            let magnitudes = |half: usize| _mm512_min_ps(_mm512_abs_ps(cast(group[half])), _mm512_set1_ps(f32::INFINITY));
+            largest.fill(_mm512_reduce_max_ps(_mm512_max_ps(magnitudes(0), magnitudes(1))));
         }
         let largest = _mm512_max_ps(cast(largest), _mm512_set1_ps(LEAST_BOUND));
         let inverses: [f32; 16] = cast(_mm512_div_ps(_mm512_set1_ps(127.0), largest));
@@ -49,7 +51,7 @@ with_byte_permutes! {
         }
         PlaneSpan {
             planes: cast(planes),
-            scales: cast(_mm512_mul_ps(largest, _mm512_set1_ps(1.0 / 127.0))),
+            scales: cast(_mm512_fmadd_ps(largest, _mm512_setzero_ps(), _mm512_mul_ps(largest, _mm512_set1_ps(1.0 / 127.0)))),
             starts: cast(_mm512_sub_epi32(_mm512_setzero_si512(), sums)),
         }
     }
