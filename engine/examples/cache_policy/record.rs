@@ -112,7 +112,7 @@ fn converse(chat: &Chat, backend: &mut dyn Backend, probes: &Probes, questions: 
     let (mut conversation, mut read, mut turns) = (Conversation::default(), Vec::new(), Vec::new());
     for &question in questions {
         conversation.messages.push(Message::new(Role::User, question));
-        let tokens = tokenizer.encode(&chat.prompt(&conversation, &now)?.text, false);
+        let tokens = chat.prompt(&conversation, &now)?.rendered.tokens(usize::MAX);
         let start = read.iter().zip(&tokens).take_while(|(old, new)| old == new).count();
         backend.prompt(&Chunk::new(start, &tokens[start..]))?;
         let prompt = (0..tokens.len() - start)

@@ -33,16 +33,20 @@ pub struct Message {
     pub content: String,
     pub reasoning: Option<String>,
     pub calls: Vec<Call>,
+    /// Its other fields, such as `name` and `tool_call_id`, which the template gets as they are.
+    pub details: Map<String, Value>,
 }
 
 impl Message {
     pub fn new(role: Role, content: impl Into<String>) -> Self {
-        Self { role, content: content.into(), reasoning: None, calls: Vec::new() }
+        Self { role, content: content.into(), reasoning: None, calls: Vec::new(), details: Map::new() }
     }
 }
 
+/// A call in an earlier message.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Call {
+    pub id: Option<String>,
     pub name: String,
     pub arguments: Map<String, Value>,
 }

@@ -1,8 +1,9 @@
 //! The forms in which models write tool calls.
 
-use serde_json::{Value, json};
+use serde_json::Value;
 
-use super::conversation::{Call, Tool};
+use super::markers::{CALL_CLOSE, CALL_OPEN};
+use super::provenance::Provenance;
 use super::template::spaced_json;
 
 /// Templates write earlier calls' values in Python's spelling, and models copy it.
@@ -40,22 +41,22 @@ impl CallForm {
         }
     }
 
-    /// Earlier calls as text, for a template that would leave them out.
-    pub fn write(self, calls: &[Call]) -> String {
-        let objects = calls.iter().map(|call| json!({"name": call.name, "arguments": call.arguments}));
+    /// Earlier calls as text, for a template that would leave them out. Each has a `name` and `arguments`.
+    pub fn write(self, calls: impl Iterator<Item = Value>, provenance: &Provenance) -> String {
+        let [open, close] = [CALL_OPEN, CALL_CLOSE].map(|marker| provenance.trusted(marker));
         if self == Self::JsonList {
-            return format!("<tool_call>{}", spaced_json(&objects.collect()));
+            return open + &spaced_json(&calls.collect());
         }
-        Vec::from_iter(objects.map(|call| format!("<tool_call>\n{}\n</tool_call>", spaced_json(&call)))).join("\n")
+        Vec::from_iter(calls.map(|call| format!("{open}\n{}\n{close}", spaced_json(&call)))).join("\n")
     }
 }
 
 /// Teaches [`CallForm::Json`] to a model whose template has no form of ours.
-pub fn tool_instructions(tools: &[Tool]) -> String {
-    let definitions: Vec<String> = tools.iter().map(|tool| spaced_json(&tool.definition)).collect();
-    format!(
-        "You can use these tools:\n<tools>\n{}\n</tools>\nTo use one, reply in this form, and wait for its result:\n\
-         <tool_call>\n{{\"name\": \"the tool's name\", \"arguments\": {{\"a parameter\": \"its value\"}}}}\n</tool_call>",
-        definitions.join("\n")
-    )
+pub fn tool_instructions(definitions: &[Value], provenance: &Provenance) -> String {
+    let before = provenance.trusted("You can use these tools:\n<tools>\n");
+    let after = provenance.trusted(
+        "\n</tools>\nTo use one, reply in this form, and wait for its result:\n\
+         <tool_call>\n{\"name\": \"the tool's name\", \"arguments\": {\"a parameter\": \"its value\"}}\n</tool_call>",
+    );
+    before + &Vec::from_iter(definitions.iter().map(spaced_json)).join("\n") + &after
 }

@@ -1,8 +1,11 @@
 //! The fixtures, and the script that wrote them, are in tests/fixtures/chat.
 
-use serde::de::DeserializeOwned;
+mod control_tokens;
 
-use super::fixtures::{QWEN_MARKERS, parse, spell, tokenizer_with};
+use serde::de::DeserializeOwned;
+use serde_json::json;
+
+use super::fixtures::{GRANITE_MARKERS, QWEN_MARKERS, parse, spell, tokenizer_with};
 use super::*;
 use crate::weights::Metadata;
 
@@ -35,21 +38,29 @@ impl Fixture {
 }
 
 fn chat(name: &str) -> Chat {
-    let markers = if name.starts_with("qwen") { QWEN_MARKERS } else { &[] };
-    Chat::with_template(tokenizer_with(markers), Fixture::open(&format!("template-{name}")).0["template"].as_str())
+    let added = match name {
+        "granite" => [GRANITE_MARKERS, &["<|start_of_role|>", "<|end_of_role|>", "<|end_of_text|>"]].concat(),
+        "smollm2" => Vec::new(),
+        _ => QWEN_MARKERS.into(),
+    };
+    Chat::with_template(tokenizer_with(&added), Fixture::open(&format!("template-{name}")).0["template"].as_str())
 }
 
 fn conversation(case: &Value) -> Conversation {
     let list = |value: &Value| value.as_array().cloned().unwrap_or_default().into_iter();
     let name = |value: &Value| value["function"]["name"].as_str().unwrap().to_owned();
-    let call =
-        |call: Value| Call { name: name(&call), arguments: call["function"]["arguments"].as_object().unwrap().clone() };
+    let call = |call: Value| Call {
+        id: None,
+        name: name(&call),
+        arguments: call["function"]["arguments"].as_object().unwrap().clone(),
+    };
     let roles = [Role::System, Role::User, Role::Assistant, Role::Tool];
     let message = |entry: Value| Message {
         role: roles.into_iter().find(|role| json!(role) == entry["role"]).unwrap(),
         content: entry["content"].as_str().unwrap().into(),
         reasoning: entry["reasoning_content"].as_str().map(String::from),
         calls: list(&entry["tool_calls"]).map(call).collect(),
+        details: Map::new(),
     };
     Conversation {
         messages: list(&case["messages"]).map(message).collect(),
@@ -108,7 +119,9 @@ fn templates_render_as_in_transformers() {
         let date: jiff::civil::Date = fixture.get::<String>("date").parse().unwrap();
         let now = date.to_zoned_datetime(jiff::tz::TimeZone::UTC).unwrap();
         for (case, expected) in fixture.get::<Vec<Value>>("cases").iter().zip(fixture.get::<Vec<String>>("expected")) {
-            assert_eq!(chat.prompt(&conversation(case), &now).unwrap().text, expected, "{name}");
+            let rendered = chat.prompt(&conversation(case), &now).unwrap().rendered;
+            assert_eq!(rendered.text, expected, "{name}");
+            assert_eq!(rendered.tokens(usize::MAX), chat.tokenizer().encode(&expected, true), "{name}");
         }
     }
 }
@@ -116,7 +129,7 @@ fn templates_render_as_in_transformers() {
 #[test]
 fn every_template_shows_tools_calls_and_results() {
     for name in ["granite", "smollm2", "qwen3", "qwen35"] {
-        let text = chat(name).prompt(&round_trip(), &jiff::ZonedDateTime::now()).unwrap().text;
+        let text = chat(name).prompt(&round_trip(), &jiff::ZonedDateTime::now()).unwrap().rendered.text;
         assert!(text.contains("météo") && text.contains("sleet"), "{text}");
         assert_eq!(text.matches("[6, 18]").count(), 2, "{text}");
     }
@@ -134,7 +147,7 @@ fn a_forced_call_is_opened_in_the_prompt_and_parsed_whole() {
         let conversation = Conversation { tool_choice: ToolChoice::Required, ..round_trip() };
         let chat = chat(name);
         let prompt = chat.prompt(&conversation, &jiff::ZonedDateTime::now()).unwrap();
-        assert_eq!(prompt.text.matches("<think>").count(), prompt.text.matches("</think>").count());
+        assert_eq!(prompt.rendered.text.matches("<think>").count(), prompt.rendered.text.matches("</think>").count());
         let call = ParsedCall { name: "weather".into(), arguments: r#"{"city":"Oslo"}"#.into() };
         let parts = parse(prompt.parser, &chat.tokenizer().encode(rest, false));
         assert_eq!(parts, Parts { calls: vec![call], ..Default::default() }, "{name}");
@@ -183,7 +196,7 @@ fn thinking_is_off_even_where_the_template_always_opens_it() {
         let conversation =
             Conversation { messages: vec![Message::new(Role::User, "Hi")], variables, ..Default::default() };
         let prompt = chat.prompt(&conversation, &jiff::ZonedDateTime::now()).unwrap();
-        (prompt.text, parse(prompt.parser, &spell(chat.tokenizer(), "Yes")).content)
+        (prompt.rendered.text, parse(prompt.parser, &spell(chat.tokenizer(), "Yes")).content)
     };
     assert_eq!(reply(true), ("Hi<think>".into(), "".into()));
     assert_eq!(reply(false), ("Hi<think>\n</think>\n\n".into(), "Yes".into()));

@@ -1,17 +1,25 @@
 //! `strata run`: one prompt, or a chat, in the terminal. Replies go to standard output, and all else to standard error.
 
+mod input;
+
 use std::io::{self, IsTerminal, Write};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 
 use crate::chat::{Conversation, Message, Parts, ReplyParser, Role};
+use crate::log;
 use crate::session::{Engine, Event, Generation, Job, SamplingOptions, Task};
 use crate::settings::Settings;
+use input::{FIRST_BYTE_WAIT, Input};
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// Answer this and exit. Without it: chat, or answer standard input if that is not a terminal
+    /// Answer this and exit. Text that is piped in goes before it. With neither: chat
     prompt: Option<String>,
+
+    /// Wait for standard input however long it stays silent [default: beside a prompt, 10 seconds]
+    #[arg(long)]
+    stdin: bool,
 
     /// The system message
     #[arg(long, value_name = "TEXT")]
@@ -46,12 +54,20 @@ fn temperature(text: &str) -> Result<f32, &'static str> {
 }
 
 pub fn run(mut arguments: Arguments) -> Result<()> {
-    if arguments.prompt.is_none() && !io::stdin().is_terminal() {
-        let text = io::read_to_string(io::stdin()).context("cannot read the prompt from standard input")?;
-        arguments.prompt = Some(text.trim_start_matches('\u{FEFF}').into());
+    let mut input = (arguments.stdin || !io::stdin().is_terminal()).then(Input::open);
+    if let Some(input) = input.take_if(|_| arguments.stdin || arguments.prompt.as_ref().is_none_or(String::is_empty)) {
+        prepend(input.text()?, &mut arguments);
     }
     ensure!(arguments.prompt.as_ref().is_none_or(|prompt| !prompt.is_empty()), "the prompt is empty");
     let (engine, mut scheduler) = Engine::load(arguments.settings.clone(), 0)?;
+    match input {
+        Some(input) if input.stays_silent() => tracing::warn!(
+            "standard input has been silent for {FIRST_BYTE_WAIT:?}, so the prompt is answered alone; --stdin waits for it"
+        ),
+        Some(input) => prepend(input.text()?, &mut arguments),
+        None => {}
+    }
+    log::flush();
     scheduler.logs_summaries = false;
     let terminal = std::thread::spawn(move || converse(&engine, &arguments));
     scheduler.run()?;
@@ -64,6 +80,15 @@ pub fn run(mut arguments: Arguments) -> Result<()> {
     }
 }
 
+/// Puts piped text before the prompt: as it is with `--raw`, and else as a paragraph of its own.
+fn prepend(piped: String, arguments: &mut Arguments) {
+    arguments.prompt = Some(match arguments.prompt.take().unwrap_or_default() {
+        prompt if prompt.is_empty() || arguments.raw => piped + &prompt,
+        prompt if piped.trim().is_empty() => prompt,
+        prompt => format!("{}\n\n{prompt}", piped.trim_end_matches(['\r', '\n'])),
+    });
+}
+
 fn converse(engine: &Engine, arguments: &Arguments) -> Result<()> {
     let mut conversation = Conversation::default();
     conversation.messages.extend(arguments.system.iter().map(|text| Message::new(Role::System, text)));
@@ -73,18 +98,18 @@ fn converse(engine: &Engine, arguments: &Arguments) -> Result<()> {
     if let Some(prompt) = &arguments.prompt {
         return answer(engine, arguments, &mut conversation, prompt);
     }
-    eprint!("Type a message. Ctrl-D ends the chat.\n> ");
+    log::print(format_args!("Type a message. Ctrl-D ends the chat.\n> "));
     for line in io::stdin().lines() {
         let (line, turns) = (line?, conversation.messages.len());
         if !line.trim().is_empty()
             && let Err(error) = answer(engine, arguments, &mut conversation, &line)
         {
             conversation.messages.truncate(turns);
-            eprintln!("error: {error:#}");
+            log::print(format_args!("error: {error:#}\n"));
         }
-        eprint!("> ");
+        log::print(format_args!("> "));
     }
-    eprintln!();
+    log::print(format_args!("\n"));
     Ok(())
 }
 
@@ -98,15 +123,14 @@ fn answer(engine: &Engine, arguments: &Arguments, conversation: &mut Conversatio
     generation.repeats = arguments.seed.is_some() || generation.sampling.temperature == 0.0;
     generation.max_tokens = arguments.max_tokens.map_or(usize::MAX, |count| count as usize);
     conversation.messages.push(Message::new(Role::User, text));
-    let (text, mut parser) = if arguments.raw {
-        (text.to_owned(), ReplyParser::plain(engine.chat.tokenizer().clone()))
+    let (tokenizer, context) = (engine.chat.tokenizer(), engine.limits.context);
+    let (prompt, mut parser) = if arguments.raw {
+        (tokenizer.encode_until(text, true, context), ReplyParser::plain(tokenizer.clone()))
     } else {
         let prompt = engine.chat.prompt(conversation, &jiff::ZonedDateTime::now())?;
         (generation.rewritten_tail, generation.answers_user) = (prompt.rewritten_tail, prompt.answers_user);
-        (prompt.text, prompt.parser)
+        (prompt.rendered.tokens(context), prompt.parser)
     };
-    let context = engine.limits.context;
-    let prompt = engine.chat.tokenizer().encode_until(&text, true, context);
     ensure!(!prompt.is_empty(), "the prompt has no tokens");
     ensure!(prompt.len() < context, "the prompt leaves no room for a reply in {context} tokens: see --max-context");
 
@@ -121,17 +145,19 @@ fn answer(engine: &Engine, arguments: &Arguments, conversation: &mut Conversatio
             Event::Logits(_) => {}
         }
     };
+    log::flush();
     writeln!(io::stdout())?;
-    eprintln!("[{summary}]");
+    log::print(format_args!("[{summary}]\n"));
     conversation.messages.push(Message::new(Role::Assistant, reply.content));
     Ok(())
 }
 
 fn print(parts: Parts, reply: &mut Parts) -> io::Result<()> {
-    eprint!("{}", parts.reasoning);
+    log::print(format_args!("{}", parts.reasoning));
     let after_reasoning = !reply.reasoning.is_empty() && reply.content.is_empty();
     if after_reasoning && !parts.content.is_empty() {
-        eprintln!("\n");
+        log::print(format_args!("\n\n"));
+        log::flush();
     }
     io::stdout().write_all(parts.content.as_bytes())?;
     reply.append(parts);

@@ -12,12 +12,25 @@ use crate::chat::{Call, Chat, Conversation, Message, Prompt, Role, Tool, ToolCho
 const MOST_MESSAGES: usize = 16_384;
 const MOST_TOOLS: usize = 512;
 const EFFORTS: [&str; 7] = ["none", "minimal", "low", "medium", "high", "xhigh", "max"];
+/// The fields of a message that the server reads. The template gets the others as they are.
+const MESSAGE_FIELDS: [&str; 10] = [
+    "role",
+    "content",
+    "name",
+    "refusal",
+    "reasoning_content",
+    "tool_calls",
+    "tool_call_id",
+    "function_call",
+    "audio",
+    "images",
+];
 const SCHEMA_TYPES: [&str; 7] = ["object", "array", "string", "number", "integer", "boolean", "null"];
 
 pub fn prompt(fields: &mut Fields, chat: &Chat) -> Result<Prompt> {
     let tools = tools(fields)?;
     let conversation = Conversation {
-        messages: messages(fields)?,
+        messages: messages(fields, chat)?,
         tool_choice: tool_choice(fields, &tools)?,
         tools,
         single_call: fields.take("parallel_tool_calls")? == Some(false),
@@ -53,53 +66,74 @@ fn format(fields: &mut Fields) -> Result<Option<Value>> {
     Ok(schema)
 }
 
-fn messages(fields: &mut Fields) -> Result<Vec<Message>> {
-    let entries = fields.objects("messages")?;
+fn messages(fields: &mut Fields, chat: &Chat) -> Result<Vec<Message>> {
+    let entries = fields.list("messages")?;
     if !(1..=MOST_MESSAGES).contains(&entries.len()) {
         return Err(fields.invalid("messages", format_args!("must be a list of 1 to {MOST_MESSAGES} messages")));
     }
     // Each tool result goes with the place of its call in that call's message.
     let (mut messages, mut call_places) = (Vec::new(), HashMap::new());
-    for mut entry in entries {
-        let role = match entry.require::<String>("role")?.as_str() {
-            "system" | "developer" => Role::System,
-            "user" => Role::User,
-            "assistant" => Role::Assistant,
-            "tool" => Role::Tool,
-            _ => return Err(entry.invalid("role", "must be system, developer, user, assistant or tool")),
-        };
-        if role != Role::Assistant && !entry.has("content") {
-            return Err(entry.invalid("content", "is missing"));
-        }
-        let mut message = Message::new(role, content(&mut entry)?);
-        let mut place = 0;
-        if role == Role::Assistant {
-            let other_spelling = entry.value("reasoning").and_then(|text| text.as_str().map(String::from));
-            message.reasoning = entry.take("reasoning_content")?.or(other_spelling);
-            if entry.has("function_call") {
-                return Err(entry.invalid("function_call", "is not supported: use tool_calls"));
-            }
-            for mut call in entry.objects("tool_calls")? {
-                call_places.insert(call.take::<String>("id")?, message.calls.len());
-                message.calls.push(earlier_call(call.object("function")?)?);
-            }
-        } else if role == Role::Tool {
-            let call = call_places.get(&entry.take("tool_call_id")?);
-            place = *call.ok_or_else(|| entry.invalid("tool_call_id", "matches no earlier tool call"))?;
+    for (index, entry) in entries.into_iter().enumerate() {
+        let path = format!("messages[{index}]");
+        let (message, mut place) = (message(entry, &path)?, 0);
+        call_places.extend(message.calls.iter().map(|call| call.id.clone()).zip(0..));
+        if message.role == Role::Tool {
+            let id = message.details.get("tool_call_id").and_then(Value::as_str).map(String::from);
+            let unmatched = || ApiError::invalid(&format!("{path}.tool_call_id"), "matches no earlier tool call");
+            place = *call_places.get(&id).ok_or_else(unmatched)?;
         }
         match messages.as_mut_slice() {
             // A system message and a developer message open many requests, and templates take only one.
-            [(first @ Message { role: Role::System, .. }, _)] if role == Role::System => {
+            [(first @ Message { role: Role::System, .. }, _)]
+                if message.role == Role::System
+                    && (!chat.writes_system_names() || first.details.get("name") == message.details.get("name")) =>
+            {
                 first.content.extend(["\n\n", &message.content]);
+                first.details.extend(message.details);
             }
             _ => messages.push((message, place)),
         }
     }
-    // Templates drop the ids, so only their order pairs results with calls.
+    // Most templates drop the ids, so only their order pairs results with calls.
     for results in messages.chunk_by_mut(|(one, _), (next, _)| one.role == Role::Tool && next.role == Role::Tool) {
         results.sort_by_key(|&(_, place)| place);
     }
     Ok(messages.into_iter().map(|(message, _)| message).collect())
+}
+
+fn message(mut entry: Value, path: &str) -> Result<Message> {
+    let mut details = Map::new();
+    for (key, value) in entry.as_object_mut().into_iter().flatten() {
+        if !MESSAGE_FIELDS.contains(&key.as_str()) && !value.is_null() {
+            details.insert(key.clone(), value.take());
+        }
+    }
+    let mut entry = Fields::of(entry, path)?;
+    let role = match entry.require::<String>("role")?.as_str() {
+        "system" | "developer" => Role::System,
+        "user" => Role::User,
+        "assistant" => Role::Assistant,
+        "tool" => Role::Tool,
+        _ => return Err(entry.invalid("role", "must be system, developer, user, assistant or tool")),
+    };
+    if role != Role::Assistant && !entry.has("content") {
+        return Err(entry.invalid("content", "is missing"));
+    }
+    for name in ["name", "tool_call_id"] {
+        details.extend(entry.take::<String>(name)?.map(|text| (name.into(), text.into())));
+    }
+    let mut message = Message { details, ..Message::new(role, content(&mut entry)?) };
+    if role == Role::Assistant {
+        message.content.extend(entry.take::<String>("refusal")?);
+        let other_spelling = message.details.get("reasoning").and_then(Value::as_str).map(String::from);
+        message.reasoning = entry.take("reasoning_content")?.or(other_spelling);
+        if entry.has("function_call") {
+            return Err(entry.invalid("function_call", "is not supported: use tool_calls"));
+        }
+        message.calls = entry.objects("tool_calls")?.into_iter().map(earlier_call).collect::<Result<_>>()?;
+    }
+    entry.finish(|_, value| *value == "" || *value == json!([]))?;
+    Ok(message)
 }
 
 fn content(message: &mut Fields) -> Result<String> {
@@ -112,14 +146,15 @@ fn content(message: &mut Fields) -> Result<String> {
     let text = |(index, part)| {
         let mut part = Fields::of(part, &format!("{}[{index}]", message.path("content")))?;
         match part.require::<String>("type")?.as_str() {
-            "text" => part.require::<String>("text"),
+            kind @ ("text" | "refusal") => part.require::<String>(kind),
             other => Err(part.invalid("type", format_args!("is `{other}`, but this server reads only text"))),
         }
     };
     Ok(parts.into_iter().enumerate().map(text).collect::<Result<Vec<_>>>()?.join("\n"))
 }
 
-fn earlier_call(mut function: Fields) -> Result<Call> {
+fn earlier_call(mut call: Fields) -> Result<Call> {
+    let (id, mut function) = (call.take("id")?, call.object("function")?);
     let arguments = match function.value("arguments") {
         None => Ok(Map::new()),
         Some(Value::String(text)) if text.trim().is_empty() => Ok(Map::new()),
@@ -127,7 +162,7 @@ fn earlier_call(mut function: Fields) -> Result<Call> {
         Some(object) => serde_json::from_value(object),
     };
     let arguments = arguments.map_err(|_| function.invalid("arguments", "must hold a JSON object"))?;
-    Ok(Call { name: function.require("name")?, arguments })
+    Ok(Call { id, name: function.require("name")?, arguments })
 }
 
 fn tools(fields: &mut Fields) -> Result<Vec<Tool>> {

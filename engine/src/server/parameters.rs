@@ -136,7 +136,12 @@ pub fn prompt(fields: &mut Fields, engine: &Engine) -> Result<Vec<u32>> {
 }
 
 pub fn encode(field: &str, text: &str, add_special: bool, engine: &Engine) -> Result<Vec<u32>> {
-    let tokens = engine.chat.tokenizer().encode_until(text, add_special, MOST_TOKENS);
+    bounded_tokens(field, |most| engine.chat.tokenizer().encode_until(text, add_special, most), engine)
+}
+
+/// `encode` gets the count of tokens beyond which it may give up.
+pub fn bounded_tokens(field: &str, encode: impl FnOnce(usize) -> Vec<u32>, engine: &Engine) -> Result<Vec<u32>> {
+    let tokens = encode(MOST_TOKENS);
     if tokens.len() > MOST_TOKENS {
         return Err(too_long(field, format_args!("over {MOST_TOKENS}"), engine));
     }

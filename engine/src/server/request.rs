@@ -5,7 +5,7 @@ use strata_kernels::backend::MAX_DECODE_ROWS;
 use super::fields::{Fields, Result};
 use super::messages;
 use super::parameters::{self, Delivery, MOST_ALTERNATIVES};
-use crate::chat::ReplyParser;
+use crate::chat::{Prompt, ReplyParser};
 use crate::session::{Engine, Generation};
 
 /// A checked request.
@@ -26,17 +26,16 @@ impl Request {
 
 /// The request, and its rendered prompt.
 pub fn read_chat(mut fields: Fields, engine: &Engine) -> Result<(Request, String)> {
-    let rendered = messages::prompt(&mut fields, &engine.chat)?;
+    let Prompt { rendered, rewritten_tail, answers_user, parser, guide } = messages::prompt(&mut fields, &engine.chat)?;
     let logprobs = match (fields.take("logprobs")?, fields.whole("top_logprobs", 0..=MOST_ALTERNATIVES)?) {
         (Some(true), count) => Some(count.unwrap_or(0) as usize),
         (_, None | Some(0)) => None,
         (_, Some(_)) => return Err(fields.invalid("top_logprobs", "needs `logprobs` to be true")),
     };
-    let parser = rendered.parser.stopping_at(parameters::stops(&mut fields)?);
+    let parser = parser.stopping_at(parameters::stops(&mut fields)?);
     let (generation, delivery) = parameters::read(fields, true, engine)?;
-    let (rewritten_tail, answers_user) = (rendered.rewritten_tail, rendered.answers_user);
-    let generation = Generation { logprobs, guide: rendered.guide, rewritten_tail, answers_user, ..generation };
-    let prompt = parameters::encode("messages", &rendered.text, true, engine)?;
+    let generation = Generation { logprobs, guide, rewritten_tail, answers_user, ..generation };
+    let prompt = parameters::bounded_tokens("messages", |most| rendered.tokens(most), engine)?;
     Ok((Request::new(prompt, generation, delivery, parser), rendered.text))
 }
 

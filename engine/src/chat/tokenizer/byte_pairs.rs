@@ -19,9 +19,9 @@ pub struct BytePairs {
 }
 
 impl BytePairs {
-    pub fn new(metadata: &Metadata, names: &[String]) -> Result<Self> {
+    pub fn new(metadata: &Metadata, names: &[&str]) -> Result<Self> {
         let splitter = Splitter::named(metadata.require("tokenizer.ggml.pre")?)?;
-        let tokens: HashMap<&str, u32> = names.iter().map(String::as_str).zip(0..).collect();
+        let tokens: HashMap<&str, u32> = names.iter().copied().zip(0..).collect();
         let token = |name: &str| tokens.get(name).copied();
         let merges: &[String] = metadata.get("tokenizer.ggml.merges")?.unwrap_or_default();
         let mut joins = HashMap::with_capacity(merges.len());

@@ -5,6 +5,8 @@ mod merge;
 mod sentence_piece;
 mod split;
 
+use std::ops::Range;
+
 use aho_corasick::{AhoCorasick, MatchKind};
 use anyhow::{Context, Result, bail, ensure};
 
@@ -34,6 +36,8 @@ pub struct Tokenizer {
     /// Finds the names of `special_tokens`, which are never cut or merged.
     special_names: AhoCorasick,
     special_tokens: Vec<u32>,
+    /// Tokens that give a prompt its structure. The other special tokens are words that were added to the vocabulary.
+    controls: Vec<bool>,
     markers: Markers,
     bos: Option<u32>,
     eos: Option<u32>,
@@ -69,17 +73,28 @@ impl Tokenizer {
         let spellings: Vec<Box<[u8]>> = std::iter::zip(names, &kinds)
             .map(|(name, &kind)| if is_special(kind) { name.as_bytes().into() } else { spell(name, kind).into() })
             .collect();
+        let roles = [named("bos")?, named("eos")?, named("eot")?, named("eom")?];
+        let is_control = |(token, name): (u32, &String)| match kinds[token as usize] {
+            // Files flag the tags of reasoning, calls and results as they flag any added word.
+            token_type::USER_DEFINED => {
+                name.starts_with(['<', '[']) && name.ends_with(['>', ']']) || roles.contains(&Some(token))
+            }
+            kind => is_special(kind),
+        };
+        let controls: Vec<bool> = (0..).zip(names).map(is_control).collect();
+        // The schemes do not know the control tokens, so that no merge of plain text can end in one.
+        let plain_names = Vec::from_iter(names.iter().zip(&controls).map(|(name, &is)| if is { "" } else { name }));
         let (scheme, usually_adds_bos) = if model == "gpt2" {
-            let pairs = BytePairs::new(metadata, names)?;
+            let pairs = BytePairs::new(metadata, &plain_names)?;
             let adds_bos = pairs.is_llama3();
             (Scheme::BytePairs(pairs), adds_bos)
         } else {
-            (Scheme::SentencePiece(SentencePiece::new(metadata, names)?), true)
+            (Scheme::SentencePiece(SentencePiece::new(metadata, &plain_names)?), true)
         };
 
         let special =
             || (0u32..).zip(names).filter(|&(token, name)| is_special(kinds[token as usize]) && !name.is_empty());
-        let mut end_tokens = Vec::from_iter([named("eos")?, named("eot")?, named("eom")?].into_iter().flatten());
+        let mut end_tokens = Vec::from_iter(roles[1..].iter().flatten().copied());
         end_tokens.extend(special().filter(|(_, name)| END_NAMES.contains(&name.as_str())).map(|(token, _)| token));
         let markers = Markers::new(|marker| special().find(|(_, name)| *name == marker).map(|(token, _)| token));
         let is_silent = |(token, &kind): (u32, &i32)| {
@@ -93,6 +108,7 @@ impl Tokenizer {
                 .match_kind(MatchKind::LeftmostLongest)
                 .build(special().map(|(_, name)| name))?,
             special_tokens: special().map(|(token, _)| token).collect(),
+            controls,
             markers,
             bos: named("bos")?,
             eos: named("eos")?,
@@ -101,32 +117,58 @@ impl Tokenizer {
         })
     }
 
-    /// With `add_special`, the tokens start with BOS if the model wants one and the text has none.
+    /// Every special token's name is that token. With `add_special`, the tokens start with BOS if the model wants one and the text has none.
     pub fn encode(&self, text: &str, add_special: bool) -> Vec<u32> {
         self.encode_until(text, add_special, usize::MAX)
     }
 
     /// As [`Self::encode`], but gives up soon after `most` tokens.
     pub fn encode_until(&self, text: &str, add_special: bool, most: usize) -> Vec<u32> {
+        self.encode_where(text, |_| true, add_special, most)
+    }
+
+    /// As [`Self::encode_until`], but a control token's name is plain text unless `counts` its first byte's offset.
+    pub(super) fn encode_where(
+        &self,
+        text: &str,
+        counts: impl Fn(usize) -> bool,
+        add_special: bool,
+        most: usize,
+    ) -> Vec<u32> {
         let mut tokens = Vec::new();
         let encode_plain = |plain: &str, tokens: &mut Vec<u32>| match &self.scheme {
             Scheme::BytePairs(pairs) => pairs.encode(plain, most, tokens),
             Scheme::SentencePiece(pieces) => pieces.encode(plain, most, tokens),
         };
         let mut done = 0;
-        for found in self.special_names.find_iter(text) {
-            encode_plain(&text[done..found.start()], &mut tokens);
+        for (name, token) in
+            self.specials_in(text).filter(|(name, token)| !self.is_control(*token) || counts(name.start))
+        {
+            encode_plain(&text[done..name.start], &mut tokens);
             if tokens.len() > most {
                 return tokens;
             }
-            tokens.push(self.special_tokens[found.pattern().as_usize()]);
-            done = found.end();
+            tokens.push(token);
+            done = name.end;
         }
         encode_plain(&text[done..], &mut tokens);
         if let Some(bos) = self.bos.filter(|bos| add_special && self.adds_bos && tokens.first() != Some(bos)) {
             tokens.insert(0, bos);
         }
         tokens
+    }
+
+    fn specials_in(&self, text: &str) -> impl Iterator<Item = (Range<usize>, u32)> {
+        self.special_names.find_iter(text).map(|found| (found.range(), self.special_tokens[found.pattern().as_usize()]))
+    }
+
+    /// Where `text` holds the name of a control token, and which.
+    pub(super) fn controls_in(&self, text: &str) -> impl Iterator<Item = (Range<usize>, u32)> {
+        self.specials_in(text).filter(|&(_, token)| self.is_control(token))
+    }
+
+    pub(super) fn is_control(&self, token: u32) -> bool {
+        self.controls[token as usize]
     }
 
     /// The bytes that a token stands for, which may be part of a character. Rows that pad the head have none.

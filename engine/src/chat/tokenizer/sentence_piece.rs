@@ -19,13 +19,14 @@ pub struct SentencePiece {
 }
 
 impl SentencePiece {
-    pub fn new(metadata: &Metadata, names: &[String]) -> Result<Self> {
+    pub fn new(metadata: &Metadata, names: &[&str]) -> Result<Self> {
         let scores: Vec<f32> = metadata.require("tokenizer.ggml.scores")?;
         ensure!(scores.len() == names.len(), "the tokenizer has {} tokens but {} scores", names.len(), scores.len());
         let mut best_first = scores.clone();
         best_first.sort_by(|a, b| b.total_cmp(a));
         let join = |(token, score): (u32, &f32)| Join { rank: best_first.partition_point(|s| s > score) as u32, token };
-        let pieces: HashMap<_, _> = names.iter().cloned().zip((0..).zip(&scores).map(join)).collect();
+        let pieces: HashMap<String, _> =
+            names.iter().map(|&name| name.into()).zip((0..).zip(&scores).map(join)).collect();
         Ok(Self {
             byte_tokens: (0..256).map(|byte| pieces.get(&format!("<0x{byte:02X}>")).map(|join| join.token)).collect(),
             pieces,

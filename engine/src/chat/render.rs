@@ -1,0 +1,146 @@
+//! Hands a conversation to the model's template, so that only the template makes control tokens.
+
+use std::sync::Arc;
+
+use anyhow::{Result, anyhow};
+use serde_json::{Map, Value, json};
+
+use super::Tokenizer;
+use super::conversation::{Call, Message, Role, Tool};
+use super::markers::{CALL_CLOSE, CALL_LIST_OPEN, CALL_OPEN, RESULT_CLOSE, RESULT_OPEN, THINK_CLOSE, THINK_OPEN};
+use super::markup::{self, CallForm};
+use super::provenance::Provenance;
+use super::template::Template;
+
+/// What a client may send back in an assistant's content. A turn's own tokens are not among them: a model that quotes
+/// a web page must not open a turn with it.
+const CONTENT_MARKERS: [&str; 7] =
+    [THINK_OPEN, THINK_CLOSE, CALL_OPEN, CALL_LIST_OPEN, CALL_CLOSE, RESULT_OPEN, RESULT_CLOSE];
+/// Reasoning may hold a call that was not made, but it can only quote its own end.
+const REASONING_MARKERS: [&str; 3] = [CALL_OPEN, CALL_LIST_OPEN, CALL_CLOSE];
+
+pub struct Renderer {
+    /// A model without a usable template still completes text, so the cause waits for the first chat.
+    template: Result<Template, String>,
+    boundary_names: [String; 2],
+    pub provenance: Provenance,
+    pub call_form: Option<CallForm>,
+    writes_calls: bool,
+    /// Whether the template writes the `name` of a system message.
+    pub writes_system_names: bool,
+}
+
+impl Renderer {
+    pub fn new(tokenizer: Arc<Tokenizer>, source: Option<&str>) -> Self {
+        let provenance = Provenance::new(tokenizer.clone());
+        let template = match source.map(|source| Template::new(&provenance.trusted(source))) {
+            Some(template) => template.map_err(|error| format!("the model's template is broken: {error}")),
+            None => Err("this model has no chat template: it can only complete text".into()),
+        };
+        let source = source.unwrap_or_default();
+        let call_form = CallForm::of_template(source);
+        let mut renderer = Self {
+            template,
+            boundary_names: tokenizer.boundary_names().map(|name| provenance.trusted(&name)),
+            provenance,
+            call_form,
+            writes_calls: call_form.is_some() && source.contains("tool_calls"),
+            writes_system_names: false,
+        };
+        renderer.try_template();
+        renderer
+    }
+
+    /// Learns from conversations of our own what the template's source does not show. It may refuse some of them.
+    fn try_template(&mut self) {
+        const NAME: &str = "narrator0";
+        let [mut system, user, assistant, result] =
+            [Role::System, Role::User, Role::Assistant, Role::Tool].map(|role| Message::new(role, "a"));
+        system.details.insert("name".into(), NAME.into());
+        let calls = vec![Call { id: None, name: "a".into(), arguments: Map::from_iter([("a".into(), "a".into())]) }];
+        let calling = Message { reasoning: Some("a".into()), calls, ..assistant.clone() };
+        let function = json!({"name": "a", "description": "a", "parameters": {"type": "object", "properties": {}}});
+        let tool = Tool { name: "a".into(), definition: json!({"type": "function", "function": function}) };
+        let now = jiff::ZonedDateTime::now();
+        for (messages, tools) in [
+            (vec![system, user.clone()], vec![]),
+            (vec![user.clone(), assistant, user.clone()], vec![]),
+            (vec![user, calling, result], vec![tool]),
+        ] {
+            for thinks in [true, false] {
+                let variables = Map::from_iter([("enable_thinking".into(), thinks.into())]);
+                let rendered = self.render(&messages, &tools, &variables, &now).unwrap_or_default();
+                self.provenance.learn_assembled(&rendered);
+                self.writes_system_names |= rendered.contains(NAME);
+            }
+        }
+    }
+
+    /// The result is for [`Provenance::resolve`].
+    pub fn render(
+        &self,
+        messages: &[Message],
+        tools: &[Tool],
+        variables: &Map<String, Value>,
+        now: &jiff::ZonedDateTime,
+    ) -> Result<String> {
+        let template = self.template.as_ref().map_err(|cause| anyhow!("{cause}"))?;
+        let (provenance, [bos, eos]) = (&self.provenance, &self.boundary_names);
+        let mut context = json!({"bos_token": bos, "eos_token": eos, "add_generation_prompt": true});
+        for (name, value) in variables {
+            context[name] = provenance.untrusted_value(value);
+        }
+        let mut entries: Vec<Value> = messages.iter().map(|message| self.entry(message)).collect();
+        let definitions: Vec<Value> = tools.iter().map(|tool| provenance.untrusted_value(&tool.definition)).collect();
+        let instructions = || markup::tool_instructions(&definitions, provenance);
+        match (tools, self.call_form, messages.first()) {
+            ([], ..) => {}
+            (_, Some(_), _) => context["tools"] = definitions.into(),
+            (_, None, Some(Message { role: Role::System, content, .. })) => {
+                entries[0]["content"] = format!("{}\n\n{}", provenance.untrusted(content, &[]), instructions()).into();
+            }
+            (_, None, _) => entries.insert(0, json!({"role": "system", "content": instructions()})),
+        }
+        context["messages"] = entries.into();
+        template.render(&context, now.clone()).map_err(|error| {
+            let cause = provenance.resolve(error.detail().unwrap_or(&error.to_string()));
+            anyhow!("the model's template refused: {}", cause.text)
+        })
+    }
+
+    /// A message as templates expect it. What this template would leave out is written into the content.
+    fn entry(&self, message: &Message) -> Value {
+        let (Message { role, content, reasoning, calls, details }, provenance) = (message, &self.provenance);
+        let mut content = provenance.untrusted(content, if *role == Role::Assistant { &CONTENT_MARKERS } else { &[] });
+        let mut entry = json!({"role": role, "content": null});
+        for (key, value) in details {
+            entry[provenance.untrusted(key, &[])] = provenance.untrusted_value(value);
+        }
+        if *role == Role::Tool && self.call_form.is_none() {
+            let [open, close] = [RESULT_OPEN, RESULT_CLOSE].map(|marker| provenance.trusted(marker));
+            (entry["role"], content) = ("user".into(), format!("{open}\n{content}\n{close}"));
+        }
+        if let Some(reasoning) = reasoning {
+            entry["reasoning_content"] = provenance.untrusted(reasoning, &REASONING_MARKERS).into();
+        }
+        let function =
+            |call: &Call| provenance.untrusted_value(&json!({"name": call.name, "arguments": call.arguments}));
+        match (calls.is_empty(), self.writes_calls) {
+            (true, _) => {}
+            (false, true) => {
+                let listed = |call: &Call| {
+                    let mut listed = json!({"type": "function", "function": function(call)});
+                    call.id.iter().for_each(|id| listed["id"] = provenance.untrusted(id, &[]).into());
+                    listed
+                };
+                entry["tool_calls"] = calls.iter().map(listed).collect();
+            }
+            (false, false) => {
+                let calls = self.call_form.unwrap_or(CallForm::Json).write(calls.iter().map(function), provenance);
+                content = format!("{content}\n{calls}").trim_start().into();
+            }
+        }
+        entry["content"] = content.into();
+        entry
+    }
+}
