@@ -43,7 +43,12 @@ pub fn observations<'a>(run: &Run<'a>, cell: &'a Cell, metric: Metric) -> Vec<Ob
     let mut boots = Vec::new();
     for (position, boot) in run.loaded() {
         let mut items: BTreeMap<u32, Vec<f64>> = BTreeMap::new();
-        for (item, value) in run.values_in(boot, cell, metric) {
+        let mut values = run.values_in(boot, cell, metric);
+        // Clients wait in a queue, and a mean of logs would let the first one's short wait hide the others' long ones.
+        if matches!(cell.kind, CellKind::Burst { .. }) && metric == Metric::TtftS {
+            values = mean(values.iter().map(|(_, wait)| *wait)).map(|wait| (0, wait)).into_iter().collect();
+        }
+        for (item, value) in values {
             items.entry(item).or_default().push(value.ln());
         }
         if !items.is_empty() {

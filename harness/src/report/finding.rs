@@ -87,7 +87,9 @@ fn compared(analysis: &Analysis, arm: usize) -> Option<String> {
         Likeness::Differs => "answers differ".into(),
         Likeness::NotMeasurable => "parity is not measurable".into(),
     }));
-    let states_decode = stated().any(|row| [Metric::DecodeTps, Metric::TotalTps].contains(&row.metric));
+    let is_claim = |verdict| !matches!(verdict, Verdict::Undecided | Verdict::Invalid);
+    let states_decode = stated()
+        .any(|row| [Metric::DecodeTps, Metric::TotalTps].contains(&row.metric) && is_claim(row.deciding().verdict));
     let drafts = text::maybe(drafts::contrast(run, arm).filter(|_| states_decode), |drafts| format!("; {drafts}"));
     (!claims.is_empty()).then(|| format!("{}'s {}{drafts}", run.name(arm), claims.join(", and its ")))
 }

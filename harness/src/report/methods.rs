@@ -162,7 +162,7 @@ fn statistics(page: &mut Page, run: &Run) {
     if run.cells.iter().any(|cell| matches!(cell.kind, CellKind::Burst { .. })) {
         points.push(
             "Clients at once are judged by total_tps, their tokens over the round's wall time by the harness's clock, and \
-             by the time to the first token."
+             by their mean time to the first token."
                 .into(),
         );
     }

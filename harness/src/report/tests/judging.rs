@@ -31,7 +31,7 @@ fn batched(wall_s: [f64; 4]) -> MadeUp {
             let (together, timings) = ([1, 2].contains(&boot), request.timings.as_mut().unwrap());
             timings.predicted_per_second = Some(if together { 32.0 } else { 43.0 });
             timings.prompt_per_second = Some(if together { 60.0 } else { 100.0 });
-            request.ttft_s = Some(if together { 0.2 } else { 0.1 + 3.1 * f64::from(request.item) });
+            request.ttft_s = Some(if together { 0.5 } else { 0.05 + 3.9 * f64::from(request.item) });
         }
         _ => {}
     });
@@ -44,7 +44,7 @@ fn clients_are_judged_by_their_total_and_their_wait() {
     assert_eq!(
         finding(&folder),
         "Against a, b's prompt speed is equivalent at 4K, and its total throughput is faster at clients (+50.0%), and \
-         its time to first token is faster at clients (-64.6%)."
+         its time to first token is faster at clients (-75.0%)."
     );
     let verdicts = ["total_tps", "decode_tps", "prompt_tps"].map(|metric| verdict(&folder, "b", "clients", metric));
     assert_eq!(verdicts, [Some("faster".into()), None, None]);
