@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use indicatif::DecimalBytes;
 use strata_kernels::quant::Format;
 
@@ -15,7 +15,7 @@ pub struct Arguments {
     #[arg(long, short, env = "STRATA_MODEL", default_value = DEFAULT_MODEL)]
     model: String,
 
-    /// The GGUF file to write [default: MODEL-TYPE.gguf]
+    /// The GGUF file to write [default: MODEL-TYPE.gguf, unless that exists]
     #[arg(long, short, visible_alias = "out", value_name = "FILE")]
     output: Option<PathBuf>,
 
@@ -38,12 +38,18 @@ fn encodable(name: &str) -> Result<Format, String> {
 pub fn run(arguments: Arguments) -> Result<()> {
     let weights = weights::open_original(&arguments.model)?;
     let format = arguments.format.or(weights.path().is_dir().then_some(Format::Q8_0));
+    let is_named = arguments.output.is_some();
     let output = arguments.output.unwrap_or_else(|| {
         let name = weights.name().rsplit('/').next().unwrap_or_default().replace(':', "-");
         let layers = arguments.layers.map_or(String::new(), |layers| format!("-{layers}-layers"));
         format!("{name}{layers}{}.gguf", format.map_or(String::new(), |format| format!("-{format}"))).into()
     });
-    let bytes = Conversion { format, layers: arguments.layers }.write(&weights, &output)?;
+    let may_write = || {
+        let is_free = is_named || output.symlink_metadata().is_err();
+        ensure!(is_free, "{} exists already; give --output, with this name to replace it", output.display());
+        Ok(())
+    };
+    let bytes = Conversion { format, layers: arguments.layers }.write_if(&weights, &output, may_write)?;
     println!("wrote {} ({})", output.display(), DecimalBytes(bytes));
     Ok(())
 }

@@ -5,6 +5,7 @@ use std::path::Path;
 use anyhow::{Result, ensure};
 use strata_kernels::quant::Format;
 
+use super::checkpoint::SMALL_FILES;
 use super::{FILE_TYPE_KEY, MIX_KEY, Metadata, NGRAM_TABLE, Recipe, Tensor, Value, Weights, gguf, layer_of};
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -18,9 +19,16 @@ pub struct Conversion {
 impl Conversion {
     /// Returns the file's size.
     pub fn write(&self, weights: &Weights, path: &Path) -> Result<u64> {
+        self.write_if(weights, path, || Ok(()))
+    }
+
+    /// As [`Conversion::write`], but only if `may_write` agrees, both before the work and after it.
+    pub fn write_if(&self, weights: &Weights, path: &Path, may_write: impl Fn() -> Result<()>) -> Result<u64> {
+        may_write()?;
         let is_source =
             |source: &Path| matches!((source.canonicalize(), path.canonicalize()), (Ok(a), Ok(b)) if a == b);
-        let overwrites = weights.files().iter().any(|(source, _)| is_source(source));
+        let mapped = weights.files().iter().map(|(source, _)| source.clone());
+        let overwrites = mapped.chain(SMALL_FILES.map(|name| weights.path().join(name))).any(|file| is_source(&file));
         ensure!(!overwrites, "{}: this is a file of the model itself; choose another output", path.display());
         let available = weights.config().layers.len();
         ensure!(
@@ -28,7 +36,7 @@ impl Conversion {
             "{}: --layers must be from 1 to the model's {available}",
             weights.path().display()
         );
-        gguf::write(path, &self.metadata(weights), &self.tensors(weights))
+        gguf::write_if(path, &self.metadata(weights), &self.tensors(weights), || weights.watch().vouch_for(may_write()))
     }
 
     fn drops_ngram_table(&self, weights: &Weights) -> bool {

@@ -4,7 +4,7 @@ mod read;
 pub mod shards;
 mod write;
 
-pub use write::write;
+pub use write::{write, write_if};
 
 const MAGIC: &[u8; 4] = b"GGUF";
 const DEFAULT_ALIGNMENT: usize = 32;

@@ -5,8 +5,10 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, anyhow, ensure};
 use strata_kernels::network::Bytes;
 
+use super::MAGIC;
 use super::read::{self, Contents};
-use crate::weights::{Metadata, Store, Weights};
+use crate::weights::mapping::Mapping;
+use crate::weights::{Metadata, SYNTHETIC_KEY, Store, Weights};
 
 /// A file name, taken apart. A file that is not split is shard 1 of 1.
 #[derive(Debug, PartialEq, Eq)]
@@ -119,6 +121,14 @@ pub(in crate::weights) fn read_set(path: &Path) -> Result<(PathBuf, Metadata, St
         );
     }
     Ok((paths[0].clone(), model.unwrap_or_default(), store))
+}
+
+/// Whether this is a GGUF file that does not say that its weights are random.
+pub(in crate::weights) fn is_real(path: &Path) -> bool {
+    let Ok(mapping) = Mapping::open(path) else { return false };
+    let file = Bytes::new(mapping);
+    let is_synthetic = |contents: Contents| matches!(contents.metadata.get(SYNTHETIC_KEY), Ok(Some(true)));
+    file.starts_with(MAGIC) && !read::parse(&file).is_ok_and(is_synthetic)
 }
 
 fn read_shard(path: &Path, store: &mut Store) -> Result<(Contents, Split)> {

@@ -16,26 +16,38 @@ use crate::weights::tensor::Recipe;
 
 /// Returns the file's size.
 pub fn write(path: &Path, metadata: &Metadata, tensors: &[Recipe]) -> Result<u64> {
-    replace(path, metadata, tensors).with_context(|| format!("cannot write {}", path.display()))
+    write_if(path, metadata, tensors, || Ok(()))
 }
 
-fn replace(path: &Path, metadata: &Metadata, tensors: &[Recipe]) -> Result<u64> {
+/// As [`write`], but `may_appear` has the last word once all is written.
+pub fn write_if(
+    path: &Path,
+    metadata: &Metadata,
+    tensors: &[Recipe],
+    may_appear: impl Fn() -> Result<()>,
+) -> Result<u64> {
+    replace(path, metadata, tensors, may_appear).with_context(|| format!("cannot write {}", path.display()))
+}
+
+fn replace(path: &Path, metadata: &Metadata, tensors: &[Recipe], may_appear: impl Fn() -> Result<()>) -> Result<u64> {
     let path = path.canonicalize().unwrap_or_else(|_| path.into());
     ensure!(path.is_file() || !path.exists(), "it is not a regular file");
-    // A fixed name, so that what a killed run leaves behind is reused by the next.
-    let partial = path.with_added_extension("part");
+    // A fixed name, so that what a killed run leaves behind is reused by the next. Browsers own `.part`.
+    let partial = path.with_added_extension("strata-part");
+    ensure!(!partial.is_symlink(), "{} is a link; delete it", partial.display());
     let file = File::options().write(true).create(true).truncate(false).open(&partial)?;
-    ensure!(!matches!(file.try_lock(), Err(fs::TryLockError::WouldBlock)), "another process is writing it");
+    // A writer that has just ended has renamed the file that is open here.
+    let taken = matches!(file.try_lock(), Err(fs::TryLockError::WouldBlock)) || !partial.exists();
+    ensure!(!taken, "another process is writing it");
     let progress = Progress::new("writing", &path, tensors.iter().map(|tensor| tensor.byte_count() as u64).sum());
-    let written = fill(&file, &partial, metadata, tensors, &progress).and_then(|size| {
+    let finish = || {
+        let size = fill(&file, &partial, metadata, tensors, &progress)?;
         file.sync_all()?;
+        may_appear()?;
         fs::rename(&partial, &path)?;
         Ok(size)
-    });
-    if written.is_err() {
-        let _ = fs::remove_file(&partial);
-    }
-    Ok(written?)
+    };
+    finish().inspect_err(|_| drop(fs::remove_file(&partial)))
 }
 
 fn fill(mut file: &File, path: &Path, metadata: &Metadata, tensors: &[Recipe], progress: &Progress) -> io::Result<u64> {

@@ -8,8 +8,8 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use reqwest::blocking::Response;
 use reqwest::{StatusCode, Url, header};
-use ring::digest;
 
+use super::checksum::Checksum;
 use super::id::base_name;
 use super::{Hub, HubId, create_folder};
 use crate::weights::progress::Progress;
@@ -31,7 +31,17 @@ pub struct RemoteFile {
 
 #[derive(serde::Deserialize)]
 struct Lfs {
+    #[serde(default)]
     oid: String,
+}
+
+impl RemoteFile {
+    pub fn checksum(&self) -> Option<Checksum<'_>> {
+        match &self.lfs {
+            Some(lfs) => Checksum::sha256(&lfs.oid),
+            None => Checksum::git_blob(&self.oid),
+        }
+    }
 }
 
 pub struct Client<'a> {
@@ -114,7 +124,8 @@ impl<'a> Client<'a> {
         bail!("the repository's list of files has more than {MAX_LISTING_PAGES} pages")
     }
 
-    /// Puts a whole and checked `file` in `folder`. Until then it lies in `stage`, where a later call finds it.
+    /// Puts `file` in `folder` once it has the listed size, and the listed SHA-256 if there is one. Until then it lies in
+    /// `stage`, where a later call finds it.
     pub fn download(&self, file: &RemoteFile, stage: &Path, folder: &Path) -> Result<()> {
         let name = base_name(&file.path);
         let target = create_folder(folder.into())?.join(name);
@@ -122,7 +133,10 @@ impl<'a> Client<'a> {
         let version: String = file.oid.chars().filter(char::is_ascii_alphanumeric).take(16).collect();
         let (partial, done) =
             (stage.join(format!("{name}.{version}.part")), stage.join(format!("{name}.{version}.done")));
-        if done.exists() && target.exists() {
+        if version.is_empty() && file.checksum().is_none() {
+            // Nothing tells which version an earlier run was fetching.
+            let _ = fs::remove_file(&partial);
+        } else if done.exists() && target.exists() {
             return Ok(());
         }
         let progress = Progress::new("downloading", &target, file.size);
@@ -168,6 +182,9 @@ impl<'a> Client<'a> {
         if response.headers().get(header::CONTENT_TYPE).is_some_and(is_page) {
             return Err(Stop::Failed(anyhow!("the server sent a web page instead; check any proxy, and HF_ENDPOINT")));
         }
+        if let Some(sent) = response.content_length().map(|length| have + length).filter(|&sent| sent != file.size) {
+            return Err(Stop::Failed(anyhow!("the server sends {sent} bytes, but lists {}", file.size)));
+        }
         output.set_len(have).and_then(|()| io::Seek::seek(&mut output, io::SeekFrom::End(0))).map_err(unwritable)?;
         progress.restart_at(have);
         let mut buffer = vec![0; 1 << 20];
@@ -198,15 +215,8 @@ fn size_of_file(path: &Path) -> u64 {
 
 fn is_intact(file: &RemoteFile, path: &Path) -> io::Result<bool> {
     let whole = size_of_file(path) == file.size;
-    let Some(lfs) = file.lfs.as_ref().filter(|_| whole) else { return Ok(whole) };
-    let progress = Progress::new("checking", Path::new(&file.path), file.size);
-    let (mut input, mut hash, mut buffer) =
-        (File::open(path)?, digest::Context::new(&digest::SHA256), vec![0; 1 << 20]);
-    while let count @ 1.. = input.read(&mut buffer)? {
-        hash.update(&buffer[..count]);
-        progress.advance(count as u64);
+    match file.checksum() {
+        Some(sum @ Checksum::Sha256(_)) if whole => sum.matches(path, Path::new(&file.path)),
+        _ => Ok(whole),
     }
-    let digest: String = hash.finish().as_ref().iter().map(|byte| format!("{byte:02x}")).collect();
-    // The hub hides the checksums of a gated model behind asterisks.
-    Ok(digest == lfs.oid || lfs.oid.starts_with('*'))
 }

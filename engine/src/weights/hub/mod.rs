@@ -3,6 +3,7 @@
 //! An entry is a folder under `models/`. It is made under `downloads/` by the one process that holds its lock, and
 //! renamed into place when whole, so an entry that exists needs neither a check nor the network.
 
+mod checksum;
 mod client;
 mod id;
 
@@ -10,14 +11,16 @@ use std::env;
 use std::fs::{self, File, TryLockError};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use strata_kernels::quant::Format;
 
 use super::convert::Conversion;
 use super::source::open_path;
 use super::{Weights, checkpoint};
+use checksum::Checksum;
 use client::{Client, RemoteFile};
 pub use id::HubId;
+use id::base_name;
 
 #[derive(Clone, Debug)]
 pub struct Hub {
@@ -73,9 +76,9 @@ impl Hub {
             return Ok(());
         }
         let stage = self.cache.join("downloads").join(name);
-        let mut finished = self.fetch(id, &stage)?;
-        // Only what opens enters the cache.
-        let mut weights = open_path(&finished)?;
+        let mut finished = stage.join("files");
+        let unchecked = self.fetch(id, &stage, &finished)?;
+        let mut weights = open_download(&finished, &unchecked)?;
         if weights.path().is_dir() && keep == Keep::Converted {
             finished = create_folder(stage.join("converted"))?;
             weights.metadata.set("general.name", id.repository.as_str());
@@ -89,28 +92,67 @@ impl Hub {
         Ok(())
     }
 
-    /// Returns the folder that holds the model's files.
-    fn fetch(&self, id: &HubId, stage: &Path) -> Result<PathBuf> {
+    /// Puts the model's files in `folder`. Returns the names of those that no checksum vouches for.
+    fn fetch(&self, id: &HubId, stage: &Path, folder: &Path) -> Result<Vec<String>> {
         let client = Client::new(self, id)?;
         let listed = client.list()?;
-        let folder = stage.join("files");
-        let download = |file: &RemoteFile| client.download(file, stage, &folder);
+        let download = |file: &&RemoteFile| client.download(file, stage, folder);
         let named = |name: &str| listed.iter().find(|file| file.path == name);
+        let (mut unchecked, weight_files);
         if id.quantization.is_some() || !listed.iter().any(|file| file.path.ends_with(".safetensors")) {
-            id.choose_ggufs(&listed, |file| &file.path)?.into_iter().try_for_each(download)?;
-            return Ok(folder);
+            (unchecked, weight_files) = (Vec::new(), id.choose_ggufs(&listed, |file| &file.path)?);
+        } else {
+            ensure!(named("config.json").is_some(), "the repository has no config.json, so it is no language model");
+            let small_files: Vec<_> = checkpoint::SMALL_FILES.into_iter().filter_map(named).collect();
+            small_files.iter().try_for_each(download)?;
+            unchecked = check_git_ids(&small_files, folder)?;
+            let names = checkpoint::check_config(folder)
+                .map_err(|refusal| anyhow!("config.json: {}", refusal.root_cause()))
+                .and_then(|()| checkpoint::weight_files(folder))
+                .inspect_err(|_| drop(fs::remove_dir_all(stage)))?;
+            let find = |name: &String| named(name).ok_or_else(|| anyhow!("the repository has no {name:?}"));
+            weight_files = names.iter().map(find).collect::<Result<_>>()?;
         }
-        ensure!(named("config.json").is_some(), "the repository has no config.json, so it is no language model");
-        checkpoint::SMALL_FILES.into_iter().filter_map(named).try_for_each(download)?;
-        if let Err(refusal) = checkpoint::check_config(&folder) {
-            let _ = fs::remove_dir_all(stage);
-            return Err(anyhow!("config.json: {}", refusal.root_cause()));
-        }
-        for name in checkpoint::weight_files(&folder)? {
-            download(named(&name).ok_or_else(|| anyhow!("the repository has no {name:?}"))?)?;
-        }
-        Ok(folder)
+        weight_files.iter().try_for_each(download)?;
+        unchecked.extend(weight_files.iter().filter(|file| !matches!(file.checksum(), Some(Checksum::Sha256(_)))));
+        Ok(unchecked.iter().map(|file| base_name(&file.path).into()).collect())
     }
+}
+
+/// Checks downloaded small files against their Git ids, and returns those that no checksum vouches for. Some mirrors make
+/// their ids up, so the ids count only if one of them matches.
+fn check_git_ids<'a>(files: &[&'a RemoteFile], folder: &Path) -> Result<Vec<&'a RemoteFile>> {
+    let (mut unchecked, mut differing, mut ids_are_real) = (Vec::new(), Vec::new(), false);
+    for &file in files {
+        let path = folder.join(&file.path);
+        match file.checksum() {
+            None => unchecked.push(file),
+            Some(Checksum::Sha256(_)) => {}
+            Some(id) if id.matches(&path, &path).with_context(|| path.display().to_string())? => ids_are_real = true,
+            Some(_) => differing.push(file),
+        }
+    }
+    if let Some(first) = differing.first().filter(|_| ids_are_real) {
+        differing.iter().for_each(|file| drop(fs::remove_file(folder.join(&file.path))));
+        bail!("the download of {} does not match its checksum, and was deleted; run again", first.path);
+    }
+    Ok([unchecked, differing].concat())
+}
+
+/// Only what opens enters the cache. If it does not, the `unchecked` files may be damaged, and must be fetched again.
+fn open_download(folder: &Path, unchecked: &[String]) -> Result<Weights> {
+    let (opened, names) = (open_path(folder), unchecked.join(", "));
+    match &opened {
+        _ if unchecked.is_empty() => {}
+        Ok(_) => tracing::warn!(
+            "the hub gives no checksum for {names}: size and structure were checked, but the values in them could not be"
+        ),
+        Err(error) => {
+            unchecked.iter().for_each(|name| drop(fs::remove_file(folder.join(name))));
+            bail!("{error:#}; the hub gives no checksum for {names}, so that download was deleted");
+        }
+    }
+    opened
 }
 
 fn entry_name(id: &HubId, keep: Keep) -> String {

@@ -9,6 +9,7 @@ use std::path::Path;
 
 use anyhow::{Result, ensure};
 
+use super::source::has_extension;
 use super::{Architecture, Config, MIX_KEY, Metadata, Recipe, SYNTHETIC_KEY, Store, Weights, gguf};
 use mixes::Mix;
 use shapes::Shape;
@@ -81,8 +82,13 @@ impl Synthesis {
         }
     }
 
-    /// Returns the file's size.
+    /// Returns the file's size. Random weights never replace real ones.
     pub fn write(&self, path: &Path) -> Result<u64> {
+        ensure!(
+            !(gguf::shards::is_real(path) || path.is_file() && has_extension(path, "safetensors")),
+            "cannot write {}: it holds a model that synth did not write; delete it, or choose another output",
+            path.display()
+        );
         let (metadata, tensors) = self.recipes()?;
         gguf::write(path, &metadata, &tensors)
     }

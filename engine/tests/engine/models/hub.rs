@@ -6,12 +6,24 @@ use std::io::{BufRead, BufReader, Write};
 use std::net::{TcpListener, TcpStream};
 use std::sync::{Arc, Mutex, MutexGuard};
 
+use ring::digest::{SHA1_FOR_LEGACY_USE_ONLY, SHA256, digest};
 use serde_json::json;
 use strata_engine::weights::hub::{Hub, HubId};
 use strata_engine::weights::{Weights, synth};
 
 use super::convert::write_shards;
-use super::{Checkpoint, assert_refused};
+use super::{Checkpoint, assert_refused, strata};
+
+/// What the listing says of each file's contents.
+#[derive(Clone, Copy, Default)]
+enum Sums {
+    #[default]
+    Sha256,
+    /// As the hub lists a gated model: Git's ids, and asterisks for the weights' SHA-256.
+    Gated,
+    MadeUp,
+    Absent,
+}
 
 /// The one repository, `org/model`.
 #[derive(Default)]
@@ -20,7 +32,9 @@ struct Repository {
     /// No file is sent beyond this byte.
     cut_at: Option<usize>,
     ignores_ranges: bool,
-    corrupts: bool,
+    /// A file, and the byte of it that arrives with a flipped bit.
+    corrupts: Option<(&'static str, usize)>,
+    sums: Sums,
     offline: bool,
     /// A login portal answers for the weights.
     intercepted: bool,
@@ -45,8 +59,11 @@ impl Repository {
                 return stream.write_all(page.as_bytes()).unwrap();
             }
             Some(file) => {
-                let mut body = file[start..].to_vec();
-                *body.last_mut().unwrap() ^= u8::from(self.corrupts && name.ends_with(".safetensors"));
+                let mut body = file.clone();
+                if let Some((_, byte)) = self.corrupts.filter(|&(damaged, _)| damaged == name) {
+                    body[byte] ^= 1;
+                }
+                body.drain(..start);
                 (if start > 0 { 206 } else { 200 }, body, self.cut_at.map(|end| end - start))
             }
             None if path.starts_with("/api/models/org/model/tree/main") => (200, self.listing(), None),
@@ -58,9 +75,20 @@ impl Repository {
 
     fn listing(&self) -> Vec<u8> {
         let entry = |(path, bytes): (&String, &Vec<u8>)| {
-            let hash = ring::digest::digest(&ring::digest::SHA256, bytes);
-            let oid: String = hash.as_ref().iter().map(|byte| format!("{byte:02x}")).collect();
-            json!({"type": "file", "path": path, "size": bytes.len(), "oid": oid, "lfs": {"oid": oid}})
+            let hex = |algorithm, prefix: &str| -> String {
+                let hash = digest(algorithm, &[prefix.as_bytes(), bytes].concat());
+                hash.as_ref().iter().map(|byte| format!("{byte:02x}")).collect()
+            };
+            let git_id = || hex(&SHA1_FOR_LEGACY_USE_ONLY, &format!("blob {}\0", bytes.len()));
+            let mut entry = match self.sums {
+                Sums::Sha256 => json!({"oid": hex(&SHA256, ""), "lfs": {"oid": hex(&SHA256, "")}}),
+                Sums::Gated if path.ends_with(".json") => json!({"oid": git_id()}),
+                Sums::Gated => json!({"oid": git_id(), "lfs": {"oid": "*".repeat(64)}}),
+                Sums::MadeUp => json!({"oid": "a".repeat(40)}),
+                Sums::Absent => json!({}),
+            };
+            (entry["path"], entry["size"]) = (path.as_str().into(), bytes.len().into());
+            entry
         };
         serde_json::to_vec(&self.files.iter().map(entry).collect::<Vec<_>>()).unwrap()
     }
@@ -98,6 +126,16 @@ impl Mock {
 
     fn open(&self, id: &str) -> anyhow::Result<Weights> {
         self.hub.open(&HubId::parse(id).unwrap())
+    }
+
+    /// The log of a `strata fetch` that succeeds.
+    fn fetch(&self) -> String {
+        let mut command = strata(&["fetch", "--model=org/model"]);
+        command.env("HF_ENDPOINT", &self.hub.endpoint).env("STRATA_CACHE", self.cache.path()).env_remove("HF_TOKEN");
+        let output = command.env("NO_PROXY", "*").output().unwrap();
+        let log = String::from_utf8(output.stderr).unwrap();
+        assert!(output.status.success(), "{log}");
+        log
     }
 
     fn entries(&self, folder: &str) -> usize {
@@ -160,11 +198,49 @@ fn a_web_page_in_place_of_a_file_is_named_and_costs_none_of_the_download() {
 #[test]
 fn a_corrupt_download_is_thrown_away() {
     let mock = Mock::start();
-    mock.repository().corrupts = true;
+    mock.repository().corrupts = Some(("model.safetensors", 100_000));
     assert_refused(mock.open("org/model"), "model.safetensors", "checksum");
-    mock.repository().corrupts = false;
+    mock.repository().corrupts = None;
     mock.open("org/model").unwrap();
     assert_eq!(mock.weight_requests(), [0, 0]);
+}
+
+#[test]
+fn without_checksums_a_broken_file_is_thrown_away_and_the_log_names_what_went_unchecked() {
+    let both = "config.json, model.safetensors";
+    for (sums, unchecked) in [(Sums::Gated, "model.safetensors"), (Sums::MadeUp, both), (Sums::Absent, both)] {
+        let mock = Mock::start();
+        mock.repository().sums = sums;
+        mock.repository().corrupts = Some(("model.safetensors", 8));
+        assert_refused(mock.open("org/model"), "model.safetensors", "was deleted");
+        assert_eq!(mock.entries("models"), 0);
+        mock.repository().corrupts = None;
+        let log = mock.fetch();
+        assert!(log.contains(&format!("no checksum for {unchecked}:")), "{log}");
+    }
+    assert!(!Mock::start().fetch().contains("checksum"));
+}
+
+#[test]
+fn a_small_file_is_held_to_its_git_id() {
+    let mock = Mock::start();
+    mock.repository().sums = Sums::Gated;
+    mock.repository().files.insert("generation_config.json".into(), br#"{"eos_token_id": 2}"#.into());
+    mock.repository().corrupts = Some(("generation_config.json", 17));
+    assert_refused(mock.open("org/model"), "generation_config.json", "checksum");
+    mock.repository().corrupts = None;
+    mock.open("org/model").unwrap();
+}
+
+#[test]
+fn parts_of_files_that_have_no_version_are_not_joined() {
+    let mock = Mock::start();
+    mock.repository().sums = Sums::Absent;
+    mock.repository().cut_at = Some(100_000);
+    assert_refused(mock.open("org/model"), "model.safetensors", "cut off");
+    mock.repository().cut_at = None;
+    mock.open("org/model").unwrap();
+    assert_eq!(mock.weight_requests().pop(), Some(0));
 }
 
 #[test]

@@ -1,15 +1,18 @@
 //! Reading, writing and running model files.
 
 mod bad_files;
+mod changed_files;
 mod convert;
 mod draft_block;
 mod hub;
 mod oracle;
+mod outputs;
 mod synth;
 
 use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 
 use safetensors::Dtype;
 use safetensors::tensor::TensorView;
@@ -23,6 +26,12 @@ use strata_kernels::backend::Route;
 
 fn fixture(name: &str) -> Vec<u8> {
     fs::read(Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/oracle").join(name)).unwrap()
+}
+
+fn strata(arguments: &[&str]) -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_strata"));
+    command.args(arguments);
+    command
 }
 
 fn open(path: &Path) -> anyhow::Result<Weights> {
