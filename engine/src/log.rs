@@ -22,8 +22,33 @@ struct Queue {
     abandoned: bool,
 }
 
-static QUEUE: Mutex<Queue> =
-    Mutex::new(Queue { texts: VecDeque::new(), bytes: 0, dropped_lines: 0, writing: false, abandoned: false });
+impl Queue {
+    const EMPTY: Self = Self { texts: VecDeque::new(), bytes: 0, dropped_lines: 0, writing: false, abandoned: false };
+
+    fn push(&mut self, text: Vec<u8>) {
+        while self.bytes + text.len() > MOST_QUEUED_BYTES
+            && let Some(oldest) = self.texts.pop_front()
+        {
+            self.bytes -= oldest.len();
+            self.dropped_lines += oldest.iter().filter(|&&byte| byte == b'\n').count();
+        }
+        self.bytes += text.len();
+        self.texts.push_back(text);
+    }
+
+    /// The next text to write.
+    fn pop(&mut self) -> Vec<u8> {
+        self.writing = true;
+        if let count @ 1.. = mem::take(&mut self.dropped_lines) {
+            return format!(" WARN {count} lines were dropped here, since nobody read the log\n").into();
+        }
+        let text = self.texts.pop_front().unwrap_or_default();
+        self.bytes -= text.len();
+        text
+    }
+}
+
+static QUEUE: Mutex<Queue> = Mutex::new(Queue::EMPTY);
 static QUEUED: Condvar = Condvar::new();
 static WRITTEN: Condvar = Condvar::new();
 
@@ -89,31 +114,14 @@ fn push(text: Vec<u8>) {
     }
     // If no thread can be made, the process has no log, and `flush` gives up.
     WRITER.call_once(|| drop(thread::Builder::new().name("log".into()).spawn(write_for_ever)));
-    let mut queue = queue();
-    while queue.bytes + text.len() > MOST_QUEUED_BYTES
-        && let Some(oldest) = queue.texts.pop_front()
-    {
-        queue.bytes -= oldest.len();
-        queue.dropped_lines += oldest.iter().filter(|&&byte| byte == b'\n').count();
-    }
-    queue.bytes += text.len();
-    queue.texts.push_back(text);
+    queue().push(text);
     QUEUED.notify_one();
 }
 
 fn write_for_ever() {
     loop {
-        let (text, dropped_lines) = {
-            let mut queue =
-                QUEUED.wait_while(queue(), |queue| queue.texts.is_empty()).unwrap_or_else(PoisonError::into_inner);
-            let text = queue.texts.pop_front().unwrap_or_default();
-            queue.bytes -= text.len();
-            queue.writing = true;
-            (text, mem::take(&mut queue.dropped_lines))
-        };
-        if dropped_lines > 0 {
-            write(format!(" WARN {dropped_lines} lines were dropped here, since nobody read the log\n").as_bytes());
-        }
+        let waited = QUEUED.wait_while(queue(), |queue| queue.texts.is_empty());
+        let text = waited.unwrap_or_else(PoisonError::into_inner).pop();
         write(&text);
         let mut queue = queue();
         (queue.writing, queue.abandoned) = (false, false);
@@ -132,5 +140,19 @@ fn write(mut text: &[u8]) {
             }
             _ => return,
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_full_queue_keeps_the_newest_lines_and_counts_the_others() {
+        let (mut queue, line) = (Queue::EMPTY, |number: usize| format!("{number:1023}\n").into_bytes());
+        (0..1500).for_each(|number| queue.push(line(number)));
+        assert!(queue.pop().starts_with(b" WARN 476 lines were dropped"));
+        assert!((476..1500).all(|number| queue.pop() == line(number)));
+        assert_eq!((queue.texts.len(), queue.bytes), (0, 0));
     }
 }

@@ -11,8 +11,8 @@ use crate::server::{self, Access, EngineCell};
 use crate::session::Engine;
 use crate::settings::Settings;
 
-/// Requests that are being tokenized or written out at once; each may take many times its size in memory.
-const HELPER_THREADS: usize = 4;
+/// For the eight requests that may be prepared at once, and as many replies that are being written out.
+const HELPER_THREADS: usize = 16;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -32,6 +32,10 @@ pub struct Arguments {
     #[arg(long, value_name = "N", default_value_t = 30)]
     drain_seconds: u16,
 
+    /// Seconds that a client may take over its headers, or pause in a body; four times as many idle, or not reading
+    #[arg(long, value_name = "N", default_value_t = 30, value_parser = clap::value_parser!(u16).range(1..))]
+    client_timeout: u16,
+
     #[command(flatten)]
     access: Access,
 
@@ -47,11 +51,15 @@ pub fn run(arguments: Arguments) -> Result<()> {
     outcome
 }
 
-async fn serve(Arguments { host, port, queue, drain_seconds, access, settings }: Arguments) -> Result<()> {
+async fn serve(
+    Arguments { host, port, queue, drain_seconds, client_timeout, access, settings }: Arguments,
+) -> Result<()> {
     let listener = TcpListener::bind((host.as_str(), port)).await;
     let listener = listener.with_context(|| format!("cannot listen on {host}, port {port} (--host, --port)"))?;
     let address = listener.local_addr()?;
-    let open_to_all = !address.ip().is_loopback() && access.api_key.is_none();
+    let open_to_all = !address.ip().to_canonical().is_loopback() && access.api_key.is_none();
+    let (access, client_timeout) =
+        (access.listening_on(host, address.ip()), Duration::from_secs(client_timeout.into()));
 
     let cell = EngineCell::default();
     let (report_end, engine_ended) = oneshot::channel();
@@ -70,7 +78,8 @@ async fn serve(Arguments { host, port, queue, drain_seconds, access, settings }:
     std::thread::Builder::new().name("engine".into()).spawn(move || report_end.send(load_and_run()))?;
 
     let (stop, stopped) = oneshot::channel::<()>();
-    let server = tokio::spawn(server::serve(listener, cell, access, async { stopped.await.unwrap_or(()) }));
+    let server =
+        tokio::spawn(server::serve(listener, cell, access, client_timeout, async { stopped.await.unwrap_or(()) }));
     let (outcome, patience) = tokio::select! {
         signal = termination() => (signal, drain_seconds),
         // The requests that were open need a moment to get their errors.

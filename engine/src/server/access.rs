@@ -1,19 +1,16 @@
-//! Who may ask, and how much they may send.
+//! Who may ask.
 
+use std::net::IpAddr;
 use std::sync::Arc;
-use std::time::Duration;
 
-use axum::body::Body;
 use axum::extract::{Request, State};
 use axum::http::{HeaderMap, HeaderValue, Method, StatusCode, header};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
-use futures_util::StreamExt;
 use sha2::{Digest, Sha256};
 
 use super::error::ApiError;
-
-const LARGEST_BODY_BYTES: usize = 16 << 20;
+use super::hosts;
 
 #[derive(clap::Args, Clone, Debug, Default)]
 #[command(about = None, long_about = None)]
@@ -25,9 +22,29 @@ pub struct Access {
     /// Let web pages of these origins call the server, such as http://localhost:3000, or * for all
     #[arg(long, value_name = "LIST", value_delimiter = ',')]
     pub allow_origin: Vec<String>,
+
+    /// Answer to these names too, such as the one that a proxy passes on, or * for all [default: on loopback with no
+    /// key, only to localhost and to addresses]
+    #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = hosts::parse)]
+    pub allow_host: Vec<String>,
 }
 
 impl Access {
+    /// For a server that listens on `address`, which its user called `host`. One that is open to the network or has a key
+    /// answers to any name, unless names were given.
+    pub fn listening_on(mut self, host: String, address: IpAddr) -> Self {
+        let is_private = address.to_canonical().is_loopback() && self.api_key.is_none();
+        self.allow_host.push(if is_private || !self.allow_host.is_empty() { host } else { "*".into() });
+        self
+    }
+
+    /// A name in the request that this server does not answer to.
+    fn foreign_host(&self, request: &Request) -> Option<String> {
+        let headers = request.headers().get_all(header::HOST).iter().map(HeaderValue::as_bytes);
+        let names = headers.chain(request.uri().host().map(str::as_bytes)).map(String::from_utf8_lossy);
+        names.map(String::from).find(|name| !hosts::is_allowed(name, &self.allow_host))
+    }
+
     fn allows(&self, origin: &HeaderValue) -> bool {
         let matches =
             |allowed: &String| allowed.trim_end_matches('/').as_bytes().eq_ignore_ascii_case(origin.as_bytes());
@@ -43,20 +60,24 @@ impl Access {
     }
 }
 
-/// Checks the origin, the key and the size, and hands on a request whose body is in memory.
+/// Checks the host, the origin and the key.
 pub async fn guard(State(access): State<Arc<Access>>, request: Request, next: Next) -> Response {
+    if let Some(host) = access.foreign_host(&request) {
+        let message = format!("this server does not answer to the name {host:?}: see --allow-host");
+        return ApiError::new(StatusCode::FORBIDDEN, message).into_response();
+    }
     let origin = request.headers().get(header::ORIGIN).cloned();
     if origin.as_ref().is_some_and(|origin| !access.allows(origin)) {
         let error = ApiError::new(StatusCode::FORBIDDEN, "this web page's origin is not allowed: see --allow-origin");
-        return refuse(request.into_body(), error);
+        return error.into_response();
     }
     let mut response = if origin.is_some() && request.method() == Method::OPTIONS {
         preflight(request.headers())
     } else if request.uri().path() != "/health" && !access.has_key(request.headers()) {
         let error = ApiError::new(StatusCode::UNAUTHORIZED, "the API key is missing or wrong: see --api-key");
-        refuse(request.into_body(), error.with_code("invalid_api_key"))
+        error.with_code("invalid_api_key").into_response()
     } else {
-        read_body(request, next).await
+        next.run(request).await
     };
     if let Some(origin) = origin {
         let headers = response.headers_mut();
@@ -73,26 +94,4 @@ fn preflight(asked: &HeaderMap) -> Response {
         response.headers_mut().insert(header::ACCESS_CONTROL_ALLOW_HEADERS, names.clone());
     }
     response
-}
-
-async fn read_body(request: Request, next: Next) -> Response {
-    let (head, body) = request.into_parts();
-    let declared = head.headers.get(header::CONTENT_LENGTH).and_then(|value| value.to_str().ok()?.parse().ok());
-    let (mut pieces, mut bytes) = (body.into_data_stream(), Vec::new());
-    while bytes.len().max(declared.unwrap_or(0)) <= LARGEST_BODY_BYTES {
-        match pieces.next().await {
-            Some(Ok(piece)) => bytes.extend_from_slice(&piece),
-            Some(Err(_)) => return ApiError::new(StatusCode::BAD_REQUEST, "the body was cut off").into_response(),
-            None => return next.run(Request::from_parts(head, bytes.into())).await,
-        }
-    }
-    let message = format!("the body is over the limit of {} MiB", LARGEST_BODY_BYTES >> 20);
-    refuse(Body::from_stream(pieces), ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, message))
-}
-
-/// Answers at once, but discards the body for a while: most clients read no answer until they have sent all of it.
-fn refuse(body: Body, error: ApiError) -> Response {
-    let discard = body.into_data_stream().take_while(|piece| std::future::ready(piece.is_ok())).count();
-    tokio::spawn(tokio::time::timeout(Duration::from_secs(5), discard));
-    error.into_response()
 }

@@ -68,6 +68,7 @@ impl IntoResponse for ApiError {
         let (name, value) = match self.status {
             StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE => (header::RETRY_AFTER, "1"),
             StatusCode::UNAUTHORIZED => (header::WWW_AUTHENTICATE, "Bearer"),
+            StatusCode::REQUEST_TIMEOUT => (header::CONNECTION, "close"),
             _ => return response,
         };
         response.headers_mut().insert(name, HeaderValue::from_static(value));

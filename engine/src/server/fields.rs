@@ -11,6 +11,11 @@ use super::error::ApiError;
 
 pub type Result<T> = std::result::Result<T, ApiError>;
 
+/// Without the byte order mark that editors on Windows add.
+pub fn without_mark(body: &[u8]) -> &[u8] {
+    body.strip_prefix("\u{FEFF}".as_bytes()).unwrap_or(body)
+}
+
 /// A field is removed when it is read. Null counts as absent.
 pub struct Fields {
     /// Such as `messages[2].`.
@@ -22,7 +27,7 @@ impl Fields {
     /// The parser refuses nesting beyond 127 levels.
     pub fn parse(body: &[u8]) -> Result<Self> {
         let complain = |cause: &dyn Display| ApiError::new(StatusCode::BAD_REQUEST, format!("the body is not {cause}"));
-        match serde_json::from_slice(body.strip_prefix("\u{FEFF}".as_bytes()).unwrap_or(body)) {
+        match serde_json::from_slice(without_mark(body)) {
             Ok(Value::Object(map)) => Ok(Self { prefix: String::new(), map }),
             Ok(_) => Err(complain(&"a JSON object")),
             Err(error) => Err(complain(&format_args!("valid JSON: {error}"))),

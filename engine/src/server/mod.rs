@@ -1,30 +1,40 @@
 //! The OpenAI-compatible HTTP server. Internal: its routes are the interface.
 
 mod access;
+mod blocks;
+mod budget;
+mod client;
+mod connections;
 mod error;
+mod estimate;
 mod fields;
 mod generate;
+mod grammar_size;
+mod hosts;
+mod intake;
 mod messages;
 mod parameters;
 mod probes;
 mod replies;
 mod request;
+mod running;
 mod status;
 
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
-use axum::extract::{DefaultBodyLimit, FromRequestParts};
+use axum::extract::FromRequestParts;
 use axum::http::request::Parts;
 use axum::http::{Method, StatusCode, Uri};
 use axum::routing::{get, post};
-use axum::serve::ListenerExt;
-use axum::{Router, middleware};
+use axum::{Extension, Router, middleware};
 use tokio::net::TcpListener;
 
 pub use access::Access;
 
 use crate::session::Engine;
 use error::ApiError;
+use intake::Intake;
 
 /// Empty while the model loads.
 pub type EngineCell = Arc<OnceLock<Arc<Engine>>>;
@@ -34,8 +44,9 @@ pub async fn serve(
     listener: TcpListener,
     engine: EngineCell,
     access: Access,
-    shutdown: impl Future<Output = ()> + Send + 'static,
-) -> std::io::Result<()> {
+    client_timeout: Duration,
+    shutdown: impl Future<Output = ()>,
+) {
     let router = Router::new()
         .route("/health", get(status::health))
         .route("/v1/models", get(status::models))
@@ -50,13 +61,10 @@ pub async fn serve(
         .method_not_allowed_fallback(async |method: Method, uri: Uri| {
             ApiError::new(StatusCode::METHOD_NOT_ALLOWED, format!("{} does not take {method}", uri.path()))
         })
-        // The guard has a limit of its own.
-        .layer(DefaultBodyLimit::disable())
+        .layer(Extension(Arc::new(Intake::new(client_timeout, connections::limit()))))
         .layer(middleware::from_fn_with_state(Arc::new(access), access::guard))
         .with_state(engine);
-    // Nagle's algorithm would hold a token back for up to 40 ms.
-    let listener = listener.tap_io(|socket| drop(socket.set_nodelay(true)));
-    axum::serve(listener, router).with_graceful_shutdown(shutdown).await
+    connections::serve(listener, router, client_timeout, shutdown).await;
 }
 
 /// The engine, for a route that answers 503 without one.

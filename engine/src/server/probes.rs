@@ -1,42 +1,61 @@
 //! The routes by which a benchmark looks inside: `/tokenize`, `/plan` and `/logprobs`.
 
-use axum::Json;
-use axum::body::Bytes;
-use axum::response::{IntoResponse, Response};
-use serde_json::{Value, json};
+use std::time::Instant;
 
+use axum::Json;
+use axum::response::{IntoResponse, Response};
+use serde::Serialize;
+use serde_json::Value;
+
+use super::budget::PIECE_BYTES;
+use super::error::ApiError;
 use super::fields::{Fields, Result};
+use super::intake::{Parsed, Upload};
 use super::parameters::{self, asks_for_nothing};
 use super::request::{Request, read_chat};
-use super::{Loaded, aside, generate, replies};
+use super::running::{Running, respond};
+use super::{aside, replies};
 use crate::session::{Engine, Event, Job, Scoring, Task, log_softmax};
 use crate::settings::PromptGemm;
 
 /// The most values in a reply of `/logprobs`: 256 MiB.
 const MOST_VALUES: usize = 1 << 26;
 
-pub async fn tokenize(Loaded(engine): Loaded, body: Bytes) -> Result<Response> {
-    aside(move || {
-        let mut fields = Fields::parse(&body)?;
-        if fields.has("messages") {
-            let (Request { prompt: tokens, .. }, text) = read_chat(fields, &engine)?;
-            return Ok(Json(json!({"tokens": tokens, "count": tokens.len(), "prompt": text})).into_response());
-        }
-        let (content, add_special) = (fields.require::<String>("content")?, fields.take("add_special")?);
-        fields.finish(|name, value| match name {
-            "parse_special" => *value == true,
-            "with_pieces" => *value == false,
-            _ => asks_for_nothing(name, value),
-        })?;
-        let tokens = parameters::encode("content", &content, add_special.unwrap_or(false), &engine)?;
-        Ok(Json(json!({"tokens": tokens, "count": tokens.len()})).into_response())
-    })
-    .await
+#[derive(Serialize)]
+struct Tokenized {
+    tokens: Vec<u32>,
+    count: usize,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    prompt: Option<String>,
 }
 
-pub async fn plan(Loaded(engine): Loaded, body: Bytes) -> Result<Json<Value>> {
-    aside(move || {
-        let mut fields = Fields::parse(&body)?;
+pub async fn tokenize(upload: Upload) -> Result<Response> {
+    let answer = |Parsed { fields, engine, share }| {
+        let (tokens, prompt) = read_text(fields, &engine)?;
+        let reply = serde_json::to_vec(&Tokenized { count: tokens.len(), tokens, prompt });
+        let reply = reply.map_err(|error| ApiError::failed(error.to_string()))?;
+        Ok(respond(&share.lease, "application/json", vec![reply]))
+    };
+    upload.prepare(answer).await
+}
+
+/// The tokens of a text, or those of a chat and its rendered prompt.
+fn read_text(mut fields: Fields, engine: &Engine) -> Result<(Vec<u32>, Option<String>)> {
+    if fields.has("messages") {
+        let (Request { prompt, .. }, text) = read_chat(fields, engine)?;
+        return Ok((prompt, Some(text)));
+    }
+    let (content, add_special) = (fields.require::<String>("content")?, fields.take("add_special")?);
+    fields.finish(|name, value| match name {
+        "parse_special" => *value == true,
+        "with_pieces" => *value == false,
+        _ => asks_for_nothing(name, value),
+    })?;
+    Ok((parameters::encode("content", &content, add_special.unwrap_or(false), engine)?, None))
+}
+
+pub async fn plan(upload: Upload) -> Result<Json<Value>> {
+    let answer = |Parsed { mut fields, engine, share: _share }| {
         let tokens =
             fields.whole("tokens", 1..=i64::MAX)?.ok_or_else(|| fields.invalid("tokens", "is missing"))? as usize;
         fields.finish(asks_for_nothing)?;
@@ -44,23 +63,23 @@ pub async fn plan(Loaded(engine): Loaded, body: Bytes) -> Result<Json<Value>> {
             return Err(parameters::too_long("tokens", tokens, &engine));
         }
         Ok(Json(replies::layout(&engine.planner.chunks(tokens), engine.route(tokens))))
-    })
-    .await
+    };
+    upload.prepare(answer).await
 }
 
-pub async fn logprobs(Loaded(engine): Loaded, body: Bytes) -> Result<Response> {
+pub async fn logprobs(upload: Upload) -> Result<Response> {
+    let read = |Parsed { fields, engine, share }| Ok((read_scoring(fields, &engine)?, engine, share));
+    let ((prompt, scoring), engine, share) = upload.prepare(read).await?;
     let vocabulary = engine.facts.vocabulary;
-    let mut events = aside(move || Ok(engine.submit(logits_job(Fields::parse(&body)?, &engine)?)?)).await?;
-    let mut bytes = Vec::new();
+    // Each position may come in a piece of its own.
+    let reply_bytes = scoring.positions.len() * (vocabulary * size_of::<f32>() + PIECE_BYTES);
+    let job = Job { prompt, task: Task::Logits(scoring) };
+    share.keep_for(&job);
+    share.lease.admit(reply_bytes, Instant::now()).await?;
+    let (mut running, mut pieces) = (Running::start(&engine, job, share)?, Vec::new());
     let summary = loop {
-        match generate::next(&mut events).await? {
-            Event::Logits(rows) => {
-                let append = move || {
-                    bytes.extend(rows.chunks(vocabulary).flat_map(log_softmax).flat_map(f32::to_le_bytes));
-                    Ok(bytes)
-                };
-                bytes = aside(append).await?;
-            }
+        match running.next().await? {
+            Event::Logits(rows) => pieces.push(aside(move || Ok(normalized(rows, vocabulary))).await?),
             Event::Done(summary) => break summary,
             Event::Token(_) | Event::Failed(_) => {}
         }
@@ -71,10 +90,19 @@ pub async fn logprobs(Loaded(engine): Loaded, body: Bytes) -> Result<Response> {
         ("strata-prompt-gemm", PromptGemm::of(summary.route).name().into()),
         ("strata-fused-experts", summary.route.fused_experts.to_string()),
     ];
-    Ok((headers, bytes).into_response())
+    Ok((headers, respond(running.lease(), "application/octet-stream", pieces)).into_response())
 }
 
-fn logits_job(mut fields: Fields, engine: &Engine) -> Result<Job> {
+/// Rows of logits as log-probabilities, in the same memory.
+fn normalized(mut rows: Vec<f32>, vocabulary: usize) -> Vec<f32> {
+    for row in rows.chunks_mut(vocabulary) {
+        let logprobs: Vec<f32> = log_softmax(row).collect();
+        row.copy_from_slice(&logprobs);
+    }
+    rows
+}
+
+fn read_scoring(mut fields: Fields, engine: &Engine) -> Result<(Vec<u32>, Scoring)> {
     let prompt = parameters::prompt(&mut fields, engine)?;
     parameters::check_prompt("prompt", &prompt, 0, engine)?;
     let last = prompt.len() - 1;
@@ -89,5 +117,5 @@ fn logits_job(mut fields: Fields, engine: &Engine) -> Result<Job> {
     let decoded = fields.whole("decode", 0..=last as i64)?.unwrap_or(0) as usize;
     let all_on_card = fields.take("all_on_card")?.unwrap_or(true);
     fields.finish(asks_for_nothing)?;
-    Ok(Job { prompt, task: Task::Logits(Scoring { positions, decoded, all_on_card }) })
+    Ok((prompt, Scoring { positions, decoded, all_on_card }))
 }

@@ -1,11 +1,14 @@
 //! The routes that describe the server: `/health`, `/v1/models`, `/props` and `/metrics`.
 
-use axum::Json;
+use std::sync::Arc;
+
 use axum::extract::State;
 use axum::http::{StatusCode, header};
 use axum::response::IntoResponse;
+use axum::{Extension, Json};
 use serde_json::{Value, json};
 
+use super::intake::Intake;
 use super::{EngineCell, Loaded};
 use crate::session::Engine;
 
@@ -63,12 +66,13 @@ pub async fn props(Loaded(engine): Loaded) -> Json<Value> {
     }))
 }
 
-pub async fn metrics(Loaded(engine): Loaded) -> impl IntoResponse {
+pub async fn metrics(Loaded(engine): Loaded, Extension(intake): Extension<Arc<Intake>>) -> impl IntoResponse {
     let (totals, (running, waiting)) = (engine.totals(), engine.occupancy());
     let experts = totals.experts;
     let metrics = [
         ("requests_running", "Requests in the batch.", running as f64),
         ("requests_waiting", "Requests in the queue.", waiting as f64),
+        ("requests_memory_bytes", "Memory set aside for open requests and unread replies.", intake.lent() as f64),
         ("requests_total", "Requests that ran and have ended.", totals.requests as f64),
         ("requests_cancelled_total", "Those of them whose client hung up.", totals.cancelled as f64),
         ("prompt_tokens_total", "Prompt tokens that were read.", totals.read_tokens as f64),

@@ -123,3 +123,20 @@ fn only_web_pages_of_allowed_origins_are_served() {
         assert_eq!(response.headers()["access-control-allow-origin"], "http://localhost:3000");
     }
 }
+
+#[test]
+fn a_private_server_answers_only_to_local_names_and_to_those_it_is_given() {
+    let statuses = |flags: &[&str], hosts: &[&str]| -> Vec<u16> {
+        let server = Server::start(flags);
+        let status = |&host| server.request(Method::GET, "/health").header("Host", host).send().unwrap().status();
+        hosts.iter().map(|host| status(host).as_u16()).collect()
+    };
+    let local = ["localhost", "LOCALHOST.:80", "app.localhost", "127.0.0.1:1", "[::1]", "[::1]:8080"];
+    let foreign = ["other.example", "localhost.example:80", "127.0.0.1.example", "notlocalhost", "localhost:a.example"];
+    assert_eq!(statuses(&[], &[&local[..], &foreign].concat()), [&[200; 6][..], &[403; 5]].concat());
+    let hosts = ["llm.example:443", "other.example", "localhost"];
+    assert_eq!(statuses(&["--allow-host=LLM.example"], &hosts), [200, 403, 200]);
+    for flag in ["--allow-host=*", "--api-key=secret", "--host=0.0.0.0"] {
+        assert_eq!(statuses(&[flag], &hosts), [200; 3], "{flag}");
+    }
+}

@@ -48,21 +48,59 @@ fn a_full_queue_gets_a_429_and_hang_ups_free_their_places() {
 #[cfg(unix)]
 #[test]
 fn sigterm_lets_a_reply_finish_but_not_for_ever() {
-    let terminate = |server: &Server| {
-        let signal = format!("kill -TERM {}", server.process.id());
-        assert!(std::process::Command::new("sh").args(["-c", &signal]).status().unwrap().success());
-    };
     let mut server = Server::start(&["--drain-seconds=300"]);
     let stream = server.post(TEXT, &with(&endless(true), json!({"max_tokens": 400})));
-    terminate(&server);
+    server.terminate();
     assert_eq!(super::rig::chunks(&stream.text().unwrap()).last().unwrap()["usage"]["completion_tokens"], 400);
     assert!(server.process.wait().unwrap().success());
 
     let mut server = Server::start(&[LONG_CONTEXT, "--drain-seconds=0"]);
     let stream = server.post(TEXT, &endless(true));
-    terminate(&server);
+    server.terminate();
     assert!(stream.text().is_err());
     assert!(server.process.wait().unwrap().success());
+}
+
+/// Serves requests until their lines are over `bytes` of log.
+#[cfg(unix)]
+fn fill_log(server: &Server, bytes: usize) -> usize {
+    let count = bytes / "prompt of 1 tokens, 0 cached; read [1] at 1.0 tok/s (prompt-gemm f32, fused-experts on)".len();
+    (0..count).for_each(|_| drop(server.ask(TEXT, &json!({"prompt": [1], "max_tokens": 1}))));
+    count
+}
+
+#[cfg(unix)]
+#[test]
+fn a_log_that_nobody_reads_stops_neither_replies_nor_the_exit() {
+    let (mut server, _unread) = Server::with_unread_log(&mut strata("serve"));
+    fill_log(&server, 80 << 10);
+    server.terminate();
+    assert!(server.process.wait().unwrap().success());
+}
+
+#[cfg(unix)]
+#[test]
+fn a_changed_model_ends_the_server_with_its_name_and_a_late_reader_gets_the_whole_log() {
+    use super::rig::TINY;
+    use strata_engine::weights::synth::Synthesis;
+
+    let scratch = tempfile::tempdir().unwrap();
+    let [model, other] = ["model.gguf", "other.gguf"].map(|name| scratch.path().join(name));
+    Synthesis { seed: 2, ..Synthesis::new("tiny-granitemoe") }.write(&other).unwrap();
+    for (log_bytes, contents) in [(80 << 10, std::fs::read(other).unwrap()), (0, Vec::new())] {
+        std::fs::copy(&*TINY, &model).unwrap();
+        let (mut server, log) = Server::with_unread_log(strata("serve").arg("--model").arg(&model));
+        let requests = fill_log(&server, log_bytes);
+        std::fs::write(&model, contents).unwrap();
+        let response = server.post(CHAT, &question("Hi"));
+        assert_eq!(response.status(), 500);
+        let log = std::io::read_to_string(log).unwrap();
+        assert_eq!(server.process.wait().unwrap().code(), Some(1));
+        for text in [&response.text().unwrap(), log.lines().last().unwrap()] {
+            assert!(text.contains("model.gguf: the file was changed"), "{text}");
+        }
+        assert_eq!(log.matches("prompt of 1 tokens").count(), requests);
+    }
 }
 
 #[test]

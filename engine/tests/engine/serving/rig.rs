@@ -1,7 +1,7 @@
 use std::io::{BufRead, BufReader, Write};
 use std::net::TcpStream;
 use std::path::{Path, PathBuf};
-use std::process::{Child, Command, Stdio};
+use std::process::{Child, ChildStderr, Command, Stdio};
 use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
@@ -43,8 +43,15 @@ impl Server {
         Self::of(strata("serve").args(flags))
     }
 
-    #[allow(deprecated, reason = "the client needs some TLS provider, though it only speaks plain HTTP here")]
     pub fn of(command: &mut Command) -> Self {
+        let (server, mut stderr) = Self::with_unread_log(command);
+        std::thread::spawn(move || std::io::copy(&mut stderr, &mut std::io::sink()));
+        server
+    }
+
+    /// The server, and its log after the line that says that it listens.
+    #[allow(deprecated, reason = "the client needs some TLS provider, though it only speaks plain HTTP here")]
+    pub fn with_unread_log(command: &mut Command) -> (Self, BufReader<ChildStderr>) {
         let _ = rustls::crypto::ring::default_provider().install_default();
         let client = Client::builder().no_proxy().timeout(Duration::from_secs(300)).build().unwrap();
         let mut process = command.arg("--port=0").stderr(Stdio::piped()).spawn().unwrap();
@@ -54,8 +61,13 @@ impl Server {
             assert!(stderr.read_line(&mut server.log).unwrap() > 0, "the server exited:\n{}", server.log);
         }
         server.address = server.log.trim_end().rsplit("http://").next().unwrap().into();
-        std::thread::spawn(move || std::io::copy(&mut stderr, &mut std::io::sink()));
-        server
+        (server, stderr)
+    }
+
+    #[cfg(unix)]
+    pub fn terminate(&self) {
+        let signal = format!("kill -TERM {}", self.process.id());
+        assert!(Command::new("sh").args(["-c", &signal]).status().unwrap().success());
     }
 
     pub fn request(&self, method: Method, route: &str) -> RequestBuilder {

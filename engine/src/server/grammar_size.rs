@@ -1,0 +1,126 @@
+//! Estimates from above what compiling a request's schemas will take.
+//!
+//! That follows not their text but what they expand to: ten choices of two that must all hold are 1,024 alternatives.
+
+use std::collections::{HashMap, HashSet};
+
+use serde_json::Value;
+
+// Peaks of llguidance's compiler, as measured, with a third to spare.
+/// For any grammar.
+const BASE_BYTES: f64 = 2e6;
+/// For each schema within a schema.
+const NODE_BYTES: f64 = 6e3;
+/// More for a property that may be left out, a pattern, a bound on a number, or each bit of a bound on a list's length.
+const CHOICE_BYTES: f64 = 14e3;
+/// For each value of an `enum`.
+const ENTRY_BYTES: f64 = 1e3;
+/// For each byte of a name or a value that the grammar spells.
+const LETTER_BYTES: f64 = 32.0;
+
+/// References are followed no deeper, so that a long chain of them cannot overflow the stack.
+const MOST_DEPTH: usize = 128;
+
+/// The bytes, and the field with the largest part in them. `None` if the request needs no grammar.
+pub fn of(request: &Value) -> Option<(usize, &'static str)> {
+    let (format, choice) = (&request["response_format"], &request["tool_choice"]);
+    let tools = request["tools"].as_array().map_or(&[][..], Vec::as_slice);
+    let is_strict = |tool: &&Value| tool["function"]["strict"] == true && choice != "none";
+    let has_format = !format.is_null() && format["type"] != "text";
+    if !(has_format || choice.is_object() || choice == "required" || tools.iter().any(|tool| is_strict(&tool))) {
+        return None;
+    }
+    let bytes = |root| Sizer { root, referred: HashMap::new() }.size(root, false, 0).bytes;
+    let in_format = bytes(&format["schema"]) + bytes(&format["json_schema"]["schema"]);
+    let in_strict: f64 = tools.iter().filter(is_strict).map(|tool| bytes(&tool["function"]["parameters"])).sum();
+    let in_tools = in_strict + NODE_BYTES * tools.len() as f64;
+    Some(((BASE_BYTES + in_format + in_tools) as usize, if in_tools > in_format { "tools" } else { "response_format" }))
+}
+
+/// In floats, since products of choices outgrow any integer.
+#[derive(Clone, Copy)]
+struct Size {
+    bytes: f64,
+    /// The most alternatives for any one value within it.
+    width: f64,
+}
+
+impl Size {
+    const LEAF: Self = Self { bytes: NODE_BYTES, width: 1.0 };
+
+    fn or(self, other: Self) -> Self {
+        Self { bytes: self.bytes + other.bytes, width: self.width + other.width }
+    }
+
+    /// Each alternative of one is joined with each of the other.
+    fn and(self, other: Self) -> Self {
+        Self { bytes: self.bytes * other.width + other.bytes * self.width, width: self.width * other.width }
+    }
+}
+
+struct Sizer<'a> {
+    root: &'a Value,
+    /// What each reference stands for when it is written out.
+    referred: HashMap<&'a str, Size>,
+}
+
+impl<'a> Sizer<'a> {
+    /// A reference is a single rule, unless it is `joined` with something, and so written out.
+    fn size(&mut self, schema: &'a Value, joined: bool, depth: usize) -> Size {
+        let Some(keywords) = schema.as_object().filter(|_| depth < MOST_DEPTH) else { return Size::LEAF };
+        let list = |name| keywords.get(name).and_then(Value::as_array).map_or(&[][..], Vec::as_slice);
+        let members = |name| keywords.get(name).and_then(Value::as_object).into_iter().flatten();
+
+        let required: HashSet<_> = list("required").iter().filter_map(Value::as_str).collect();
+        let mut own = Size { bytes: 0.0, width: 1.0 };
+        for (name, _) in members("properties").chain(members("patternProperties")) {
+            own.bytes += LETTER_BYTES * name.len() as f64 + if required.contains(&**name) { 0.0 } else { CHOICE_BYTES };
+        }
+        for value in list("enum").iter().chain(keywords.get("const")) {
+            own.bytes += ENTRY_BYTES + LETTER_BYTES * value.to_string().len() as f64;
+        }
+        let bounds = ["pattern", "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"];
+        own.bytes += CHOICE_BYTES * bounds.into_iter().filter(|&name| keywords.contains_key(name)).count() as f64;
+        let lengths = ["minItems", "maxItems"].into_iter().filter_map(|name| keywords.get(name)?.as_f64());
+        own.bytes += CHOICE_BYTES * lengths.map(|length| length.max(1.0).log2()).sum::<f64>();
+        let properties = members("properties").chain(members("patternProperties")).map(|(_, child)| child);
+        let others = ["items", "additionalProperties"].into_iter().filter_map(|name| keywords.get(name));
+        for child in properties.chain(others.filter(|child| child.is_object())).chain(list("prefixItems")) {
+            let child = self.size(child, false, depth + 1);
+            own = Size { bytes: own.bytes + child.bytes, width: own.width.max(child.width) };
+        }
+
+        let choices = ["anyOf", "oneOf"].map(list).into_iter().filter(|branches| !branches.is_empty());
+        let reference = keywords.get("$ref").and_then(Value::as_str);
+        let parts =
+            usize::from(own.bytes > 0.0) + list("allOf").len() + choices.clone().count() + reference.iter().len();
+        let joined = joined || parts > 1;
+        let mut all = own;
+        for part in list("allOf") {
+            all = all.and(self.size(part, joined, depth + 1));
+        }
+        for branches in choices {
+            let sizes = branches.iter().map(|branch| self.size(branch, joined, depth + 1));
+            all = all.and(sizes.reduce(Size::or).unwrap_or(Size::LEAF));
+        }
+        if let Some(reference) = reference.filter(|_| joined) {
+            all = all.and(self.written_out(reference, depth + 1));
+        }
+        let definitions = members("$defs").chain(members("definitions"));
+        let defined: f64 = definitions.map(|(_, definition)| self.size(definition, false, depth + 1).bytes).sum();
+        // Capped, since infinity times the zero of an empty part is no number.
+        Size { bytes: (all.bytes + NODE_BYTES + defined).min(1e18), width: all.width.min(1e18) }
+    }
+
+    fn written_out(&mut self, reference: &'a str, depth: usize) -> Size {
+        if let Some(&size) = self.referred.get(reference) {
+            return size;
+        }
+        // This stands while the target is being measured, which ends a cycle.
+        self.referred.insert(reference, Size::LEAF);
+        let target = reference.strip_prefix('#').and_then(|pointer| self.root.pointer(pointer));
+        let size = target.map_or(Size::LEAF, |target| self.size(target, true, depth));
+        self.referred.insert(reference, size);
+        size
+    }
+}

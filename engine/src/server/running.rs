@@ -1,0 +1,73 @@
+//! A request's job in the engine, and the memory that goes with it.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::body::{Body, Bytes};
+use axum::http::header;
+use axum::response::{IntoResponse, Response};
+use futures_util::stream;
+use tokio::sync::mpsc::UnboundedReceiver;
+
+use super::budget::{Lease, piece_bytes};
+use super::error::ApiError;
+use super::fields::Result;
+use super::intake::Share;
+use crate::session::{Engine, Event, Job};
+
+/// Dropping it cancels the job.
+pub struct Running {
+    /// There until this is dropped.
+    events: Option<UnboundedReceiver<Event>>,
+    share: Share,
+}
+
+impl Share {
+    /// Gives back what only the preparation of `job` needed.
+    pub fn keep_for(&self, job: &Job) {
+        self.lease.keep(self.kept + job.prompt.capacity() * size_of::<u32>());
+    }
+}
+
+impl Running {
+    pub fn start(engine: &Engine, job: Job, share: Share) -> Result<Self> {
+        Ok(Self { events: Some(engine.submit(job)?), share })
+    }
+
+    pub fn lease(&self) -> &Arc<Lease> {
+        &self.share.lease
+    }
+
+    /// The next event that is not a failure.
+    pub async fn next(&mut self) -> Result<Event> {
+        match self.events.as_mut().expect("it is not dropped").recv().await {
+            Some(Event::Failed(cause)) => Err(ApiError::failed(cause)),
+            Some(event) => Ok(event),
+            None => Err(ApiError::failed("the engine has stopped")),
+        }
+    }
+}
+
+impl Drop for Running {
+    /// The scheduler lets go of a cancelled job only after its present pass, and until then the job's memory is in use.
+    fn drop(&mut self) {
+        let Some(mut events) = self.events.take().filter(|events| events.sender_strong_count() > 0) else { return };
+        events.close();
+        let lease = self.share.lease.clone();
+        tokio::spawn(async move {
+            while events.sender_strong_count() > 0 {
+                tokio::time::sleep(Duration::from_millis(20)).await;
+            }
+            drop((events, lease));
+        });
+    }
+}
+
+/// A reply of these pieces, which `lease` covers. From here on it holds only what the client has not yet taken.
+pub fn respond<T: bytemuck::Pod + Send>(lease: &Arc<Lease>, kind: &'static str, pieces: Vec<Vec<T>>) -> Response {
+    lease.keep(pieces.iter().map(piece_bytes).sum());
+    let pieces: Vec<Bytes> = pieces.into_iter().map(|values| lease.piece(values)).collect();
+    let length = pieces.iter().map(Bytes::len).sum::<usize>().to_string();
+    let body = Body::from_stream(stream::iter(pieces.into_iter().map(Ok::<_, std::convert::Infallible>)));
+    ([(header::CONTENT_TYPE, kind)], [(header::CONTENT_LENGTH, length)], body).into_response()
+}
