@@ -6,9 +6,11 @@
 pub mod analyse;
 pub mod cli;
 mod drive;
+mod files;
 mod launch;
 mod plan;
 pub mod record;
 pub mod report;
 mod run;
 pub mod scrub;
+mod seal;

@@ -47,6 +47,9 @@ enum Command {
         /// Print no progress
         #[arg(long)]
         quiet: bool,
+        /// Run the commands in DIR/.resume/setup.json although they are not sealed as yours. Only for a run that you began
+        #[arg(long)]
+        adopt: bool,
     },
     /// Rebuild a folder's derived files from its raw records
     Report(ReportArgs),
@@ -88,7 +91,7 @@ fn dispatch(cli: Cli) -> Result<ExitCode> {
         Some(Command::Sweep(options)) => run::start(plan::sweep(&options)?),
         Some(Command::Parity(options)) => run::start(plan::parity(&options)?),
         Some(Command::Kernel(options)) => run::start(plan::kernel(&options)?),
-        Some(Command::Resume { folder, quiet }) => run::resume(&folder, quiet),
+        Some(Command::Resume { folder, quiet, adopt }) => run::resume(&folder, quiet, adopt),
         Some(Command::Report(arguments)) => arguments.run(),
         Some(Command::Compare(arguments)) => arguments.run(),
         Some(Command::Check(arguments)) => arguments.run(),

@@ -12,9 +12,6 @@ use crate::record::{Clock, FORMAT};
 pub const COMPARISON_FILE: &str = "comparison.json";
 pub const PARITY_FILE: &str = "parity.json";
 
-/// Keys that hold sentences, which a later release may word differently.
-pub const PROSE_KEYS: [&str; 8] = ["reason", "finding", "about", "warnings", "err", "where", "command", "launch"];
-
 fn judgement(row: &Judgement) -> Value {
     json!({
         "ratio": row.ratio(),

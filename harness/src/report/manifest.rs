@@ -1,6 +1,6 @@
 //! `manifest.json`: digests of the files as `report` left them.
 //!
-//! It lets `check` tell an edit from the wording of another release. It is no signature: anyone can rewrite it.
+//! It shows an edit to a record or a log. It is no signature, so `check` takes no derived file on its word.
 
 use std::collections::BTreeMap;
 

@@ -6,12 +6,12 @@ mod closing;
 pub mod commands;
 mod compare;
 mod comparison;
-mod files;
 mod finding;
 mod index;
 mod manifest;
 mod methods;
 mod notes;
+mod original;
 mod page;
 mod plots;
 mod readme;
@@ -26,10 +26,11 @@ mod tests;
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
 use crate::analyse::Analysis;
+use crate::files;
 use crate::record::{EXPERIMENT_FILE, FORMAT, Job, REQUESTS_FILE, Records, log_file};
 use manifest::{MANIFEST_FILE, Manifest, digest};
 
@@ -47,6 +48,22 @@ pub struct Outcome {
     pub parity_differs: bool,
     /// Something failed, or a cell has no request that counts.
     pub failed: bool,
+}
+
+/// The records of a folder that may be a stranger's. The work of analysing them grows with arms times cells.
+fn modest_records(folder: &Path) -> Result<Records> {
+    const MOST_ARMS: usize = 100;
+    const MOST_CELLS: usize = 200;
+    let records = Records::read(folder)?;
+    let plan = &records.experiment.plan;
+    let is_modest = plan.arms.len() <= MOST_ARMS && plan.cells.len() <= MOST_CELLS;
+    ensure!(is_modest, "{EXPERIMENT_FILE}: more than the limit of {MOST_ARMS} arms or {MOST_CELLS} cells");
+    Ok(records)
+}
+
+/// Whether `strata-bench` wrote the folder, and not the original script.
+fn is_ours(folder: &Path) -> bool {
+    [EXPERIMENT_FILE, REQUESTS_FILE, MANIFEST_FILE].iter().any(|name| files::exists(&folder.join(name)))
 }
 
 /// Writes every derived file from the folder's raw records, and keeps the contributor's notes.
@@ -102,7 +119,12 @@ fn render(analysis: &Analysis) -> Result<BTreeMap<String, String>> {
     Ok(derived)
 }
 
-fn json_text(mut value: Value) -> String {
+fn json_text(value: Value) -> String {
+    format!("{:#}\n", rounded(value))
+}
+
+/// With the digits that the files have.
+fn rounded(mut value: Value) -> Value {
     fn round(value: &mut Value) {
         match value {
             Value::Number(number) if number.is_f64() => *value = number.as_f64().map(text::rounded).into(),
@@ -112,7 +134,7 @@ fn json_text(mut value: Value) -> String {
         }
     }
     round(&mut value);
-    format!("{value:#}\n")
+    value
 }
 
 fn manifest_of(folder: &Path, records: &Records, derived: &BTreeMap<String, String>) -> Result<Manifest> {

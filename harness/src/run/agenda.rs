@@ -6,8 +6,8 @@ use anyhow::Result;
 use strata_suites::Length;
 
 use super::Run;
-use super::folder::Private;
 use super::prime::{Primed, Survey};
+use super::private::Private;
 use crate::analyse;
 use crate::drive::{self, Answers, ProbePrompt, Prompts, Reference};
 use crate::plan::{PROBE_REPLY_TOKENS, beyond, context_needed, prompt_cell, refuse};

@@ -1,12 +1,12 @@
-//! A new result folder's name, and the private state inside it.
+//! A new result folder, and its name.
 
-use std::fs::{self, File};
-use std::io::{ErrorKind, Write};
+use std::fs;
+use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 
-use crate::plan::{Setup, Usage};
+use crate::plan::Usage;
 use crate::record::{Experiment, Job, Server};
 use crate::scrub::Scrubber;
 
@@ -45,7 +45,8 @@ fn name(experiment: &Experiment, server: Option<&Server>, scrubber: &Scrubber) -
     let card = machine.gpu_index.map(|index| &machine.gpus[index].name).or(server.and_then(|s| s.device.as_ref()));
     let hardware = card.filter(|_| !on_cpu).or(machine.cpu.as_ref()).and_then(|name| name.split('@').next());
     let model = server.and_then(|server| server.model.name.as_ref()).or(plan.model.as_ref());
-    let model = model.and_then(|name| name.rsplit(['/', '\\']).next());
+    let model = model.map(|name| scrubber.text(name));
+    let model = model.as_ref().and_then(|name| name.rsplit(['/', '\\']).next());
     let slug = |text: Option<&str>, fallback| {
         let text = scrubber.text(text.unwrap_or_default()).to_ascii_lowercase().replace(".gguf", "");
         let words = text.split(|c: char| !c.is_ascii_alphanumeric() && !"._".contains(c));
@@ -55,58 +56,6 @@ fn name(experiment: &Experiment, server: Option<&Server>, scrubber: &Scrubber) -
     };
     let subject = if plan.job == Job::Kernel { "kernel" } else { "model" };
     format!("{}-community-{}-{}", &started[..10], slug(hardware, "cpu"), slug(model, subject))
-}
-
-/// `.resume/`: real paths, keys and the baseline's odds. Git ignores it, only its owner reads it, and a finished run
-/// deletes it.
-pub struct Private {
-    path: PathBuf,
-    /// Locked while a harness works in the folder.
-    lock: File,
-}
-
-const PRIVATE_FOLDER: &str = ".resume";
-const SETUP_FILE: &str = "setup.json";
-
-impl Private {
-    pub fn create(folder: &Path, setup: &Setup) -> Result<Self> {
-        let path = folder.join(PRIVATE_FOLDER);
-        let write = || -> Result<File> {
-            let builder = &mut fs::DirBuilder::new();
-            #[cfg(unix)]
-            std::os::unix::fs::DirBuilderExt::mode(builder, 0o700);
-            builder.create(&path)?;
-            fs::write(path.join(".gitignore"), "*\n")?;
-            let mut file = File::create_new(path.join(SETUP_FILE))?;
-            file.write_all(&serde_json::to_vec(setup)?)?;
-            file.sync_all()?;
-            // Some network file systems have no locks.
-            let _ = file.try_lock();
-            Ok(file)
-        };
-        let lock = write().with_context(|| path.display().to_string())?;
-        Ok(Self { path, lock })
-    }
-
-    pub fn open(folder: &Path) -> Result<(Self, Setup)> {
-        let path = folder.join(PRIVATE_FOLDER);
-        let missing = || format!("{}: only the machine that began a run can resume it", path.display());
-        let lock = File::open(path.join(SETUP_FILE)).with_context(missing)?;
-        let running = matches!(lock.try_lock(), Err(fs::TryLockError::WouldBlock));
-        ensure!(!running, "{}: its run is still going", folder.display());
-        let setup =
-            serde_json::from_reader(std::io::BufReader::new(&lock)).with_context(|| path.display().to_string())?;
-        Ok((Self { path, lock }, setup))
-    }
-
-    pub fn path(&self) -> &Path {
-        &self.path
-    }
-
-    pub fn remove(self) -> Result<()> {
-        drop(self.lock);
-        fs::remove_dir_all(&self.path).with_context(|| self.path.display().to_string())
-    }
 }
 
 #[cfg(test)]

@@ -7,7 +7,9 @@ mod identity;
 mod kernel;
 mod model;
 mod prime;
+mod private;
 mod progress;
+mod secrets;
 mod server;
 
 use std::io::Write;
@@ -19,12 +21,12 @@ use std::time::Instant;
 use anyhow::{Context, Result, ensure};
 
 use crate::launch::{self, Cards, Hashes, Members};
-use crate::plan::Setup;
+use crate::plan::{Setup, refuse};
 use crate::record::{Event, Experiment, FORMAT, Finding, Job, Machine, Recorder, Records, Tool};
 use crate::scrub::Scrubber;
 use crate::{analyse, record, report};
 use agenda::Agenda;
-use folder::Private;
+use private::Private;
 use progress::Progress;
 
 const INTERRUPTED: u8 = 130;
@@ -38,6 +40,7 @@ struct Run {
     cards: Arc<Cards>,
     hashes: Hashes,
     progress: Progress,
+    scrubber: Scrubber,
 }
 
 /// A run's folder, open for writing.
@@ -48,6 +51,9 @@ struct Folder {
 
 pub fn start(mut setup: Setup) -> Result<ExitCode> {
     let (began, started) = (Instant::now(), jiff::ZonedDateTime::now());
+    if setup.api_key.as_ref().is_some_and(|key| !key.bytes().all(|byte| matches!(byte, b' '..=b'~'))) {
+        refuse!("the API key has a character that a request's header cannot hold: it must be printable ASCII");
+    }
     launch::Port::claim(setup.port)?;
     folder::check_writable(&setup.out)?;
     let progress = Progress::new(setup.quiet);
@@ -55,14 +61,14 @@ pub fn start(mut setup: Setup) -> Result<ExitCode> {
         return Ok(ExitCode::FAILURE);
     }
     let id = format!("{:016x}", fastrand::u64(..));
-    let mut run = Run::new(setup, &id, progress);
+    let words: Vec<String> = std::env::args_os().skip(1).map(|word| word.to_string_lossy().into_owned()).collect();
+    let mut run = Run::new(setup, &words, &id, progress)?;
     let mut folder = None;
     let ended = until_interrupted(async {
         identity::note(&mut run).await?;
         let survey = prime::survey(&run, &[]).await?;
         let (agenda, decisions) = Agenda::decide(&run, &survey)?;
         let own = record::Build::from_version(strata_engine::VERSION);
-        let words = std::env::args_os().skip(1).map(|word| word.to_string_lossy().into_owned());
         let experiment = Experiment {
             format: FORMAT,
             id: id.clone(),
@@ -72,9 +78,12 @@ pub fn start(mut setup: Setup) -> Result<ExitCode> {
             machine: launch::describe_machine(&run.cards, run.setup.model_file.as_deref()),
             plan: run.setup.plan.clone(),
         };
-        let path = folder::create(&run.setup.out, &experiment, survey.first_server(), &run.scrubber())?;
+        let path = folder::create(&run.setup.out, &experiment, survey.first_server(), &run.scrubber)?;
         let private = Private::create(&path, &run.setup)?;
-        let recorder = Arc::new(Recorder::create(&path, &experiment, run.scrubber(), began)?);
+        if let Err(error) = private.seal(&id) {
+            run.progress.warn(&format!("warning: if this run is interrupted, resume will need --adopt: {error:#}"));
+        }
+        let recorder = Arc::new(Recorder::create(&path, &experiment, run.scrubber.clone(), began)?);
         let folder = folder.insert(Folder { recorder, private });
         survey.record(&folder.recorder)?;
         decisions.into_iter().try_for_each(|event| folder.recorder.record(None, event))?;
@@ -83,26 +92,35 @@ pub fn start(mut setup: Setup) -> Result<ExitCode> {
     run.conclude(folder, ended)
 }
 
-pub fn resume(path: &Path, quiet: bool) -> Result<ExitCode> {
+/// With `adopt`, the user vouches for commands that are not sealed as theirs.
+pub fn resume(path: &Path, quiet: bool, adopt: bool) -> Result<ExitCode> {
+    let private = Private::open(path)?;
     let records = Records::read(path)?;
-    if records.is_finished() {
-        eprintln!("{} is complete, so only its report is rebuilt.", path.display());
-        return Ok(verdict(&records.experiment.plan.fail_on, &print_report(path)?));
+    let Experiment { id, machine, plan, .. } = &records.experiment;
+    if records.is_finished() || analyse::run::Run::new(&records).missing_boots().is_empty() {
+        eprintln!("{} has all its boots, so nothing is run.", path.display());
+        if !records.is_finished() {
+            close_records(&Recorder::open(path, Scrubber::default())?)?;
+        }
+        let compare = private.setup(id).ok().and_then(|setup| setup.compare);
+        return finish(path, private, &plan.fail_on, compare.as_deref(), &Progress::new(quiet));
     }
-    let (private, setup) = Private::open(path)?;
-    let Experiment { id, machine, .. } = &records.experiment;
+    if adopt {
+        private.seal(id)?;
+    }
+    let setup = private.setup(id)?;
     // Only a run whose guard was killed with it has left anything.
     Members::marked(&format!("{id}-")).kill();
 
-    let run = Run { resumed: true, ..Run::new(setup, id, Progress::new(quiet)) };
+    let run = Run { resumed: true, ..Run::new(setup, &[], id, Progress::new(quiet))? };
     (0..run.setup.launchers.len()).try_for_each(|arm| identity::verify(&run, arm))?;
     let hardware = |machine: &Machine| {
         let names = machine.gpus.iter().map(|gpu| &gpu.name).chain(&machine.cpu);
-        names.map(|name| run.scrubber().text(name)).collect::<Vec<_>>()
+        names.map(|name| run.scrubber.text(name)).collect::<Vec<_>>()
     };
     let same = hardware(machine) == hardware(&launch::describe_machine(&run.cards, None));
     ensure!(same, "{}: the run began on another processor or card", path.display());
-    let folder = Folder { recorder: Arc::new(Recorder::open(path, run.scrubber())?), private };
+    let folder = Folder { recorder: Arc::new(Recorder::open(path, run.scrubber.clone())?), private };
     let ended = until_interrupted(async {
         let time = jiff::ZonedDateTime::now().strftime("%Y-%m-%dT%H:%M:%S%:z").to_string();
         folder.recorder.record(None, Event::Resumed { time })?;
@@ -114,23 +132,12 @@ pub fn resume(path: &Path, quiet: bool) -> Result<ExitCode> {
 }
 
 impl Run {
-    fn new(setup: Setup, experiment_id: &str, progress: Progress) -> Self {
+    /// `words` is the command line, if it is to be recorded.
+    fn new(setup: Setup, words: &[String], experiment_id: &str, progress: Progress) -> Result<Self> {
         let mark = format!("{experiment_id}-{:08x}", fastrand::u32(..));
-        Self {
-            cards: Arc::new(Cards::open(setup.gpu)),
-            hashes: Hashes::default(),
-            setup,
-            mark,
-            resumed: false,
-            progress,
-        }
-    }
-
-    fn scrubber(&self) -> Scrubber {
-        let secrets = self.cards.serial_numbers().into_iter().chain(self.setup.api_key.clone());
-        let scrubber = secrets.fold(Scrubber::for_this_machine(), |scrubber, secret| scrubber.with_secret(&secret));
-        let urls = self.setup.plan.arms.iter().filter_map(|arm| reqwest::Url::parse(arm.url.as_ref()?).ok());
-        urls.fold(scrubber, |scrubber, url| scrubber.with_host(url.host_str().unwrap_or_default()))
+        let cards = Arc::new(Cards::open(setup.gpu));
+        let scrubber = secrets::scrubber(&setup, words, &cards)?;
+        Ok(Self { cards, hashes: Hashes::default(), setup, mark, resumed: false, progress, scrubber })
     }
 
     fn arm_name(&self, arm: usize) -> &str {
@@ -173,17 +180,39 @@ impl Run {
             eprintln!("To finish the run: strata-bench resume {}", shlex::try_quote(&quoted).unwrap_or_default());
             return ended.and(reported).map(|_| ExitCode::from(INTERRUPTED));
         }
-        private.remove()?;
-        let outcome = print_report(path)?;
-        self.progress.say("Its README.md is the report, and pull-request.txt is ready for a pull request.");
-        if let Some(old) = &self.setup.compare {
-            let _ = writeln!(std::io::stdout(), "{}", report::compare_paths(old, path)?);
-        }
-        if let Some(Err(error)) = path.parent().map(report::rebuild_indexes) {
-            self.progress.warn(&format!("warning: the indexes were not rebuilt: {error:#}"));
-        }
-        Ok(verdict(&self.setup.plan.fail_on, &outcome))
+        finish(path, private, &self.setup.plan.fail_on, self.setup.compare.as_deref(), &self.progress)
     }
+}
+
+/// Writes the lines that follow the last boot, for a run that was killed before them.
+fn close_records(recorder: &Recorder) -> Result<()> {
+    let records = recorder.records();
+    let has_stopped = analyse::run::Run::new(&records).stopped_after().is_some();
+    if let Some(&boots) = records.experiment.plan.looks.last().filter(|_| !has_stopped) {
+        look(recorder, boots)?;
+    }
+    recorder.record(None, Event::Finished)
+}
+
+/// All that follows the last record. Each step can be done again, so `resume` repeats them all after a kill in any.
+fn finish(
+    path: &Path,
+    private: Private,
+    fail_on: &[Finding],
+    compare: Option<&Path>,
+    progress: &Progress,
+) -> Result<ExitCode> {
+    private.remove()?;
+    let outcome = print_report(path)?;
+    progress.say("Its README.md is the report, and pull-request.txt is ready for a pull request.");
+    // `resume .` names no parent.
+    if let Some(Err(error)) = path.canonicalize()?.parent().map(report::rebuild_indexes) {
+        progress.warn(&format!("warning: the indexes were not rebuilt: {error:#}"));
+    }
+    if let Some(old) = compare {
+        let _ = writeln!(std::io::stdout(), "{}", report::compare_paths(old, path)?);
+    }
+    Ok(verdict(fail_on, &outcome))
 }
 
 /// Whether `--until-decided` stops here. A look that is on record is not taken again.

@@ -1,29 +1,39 @@
 //! Keeps private facts out of result folders, and finds those that got in.
 //!
-//! The same rules serve both jobs, so whatever a run writes passes `check`.
+//! A run's secrets and folders are collected from what it was given, and removed by value. Patterns for the shapes of
+//! private text are the second net. They are all that `check` has, and whatever a run writes passes them.
 
+mod collect;
+mod json;
+mod labels;
+mod paths;
 mod rules;
+mod spelling;
 #[cfg(test)]
 mod tests;
+mod values;
 
+use std::collections::HashSet;
+
+use anyhow::Result;
 use regex::{Captures, Regex};
 use serde_json::Value;
 
+pub use collect::Collector;
+pub use labels::names_secret;
 pub use rules::Private;
+use values::Values;
 
 /// Names that identify nobody, and whose removal would damage ordinary text ("Ubuntu 24.04").
 const COMMON_NAMES: &str = "admin administrator agent amd arch archlinux bench chat clients cpu cuda debian default desktop \
     dev engine fedora gpu granite home host intel linux llama local localhost main model nixos nvidia parity qwen root runner \
     server slower strata test ubuntu user windows";
 
-/// Keys whose values come from a fixed vocabulary: a user called `ready` must not make a record unreadable.
-const TAG_KEYS: [&str; 9] = ["event", "kind", "job", "order", "primary", "phase", "excluded", "outcome", "cell"];
-
 /// Replaces private text with placeholders such as `<user>`. The default one knows only the shapes of private
 /// text; [`Scrubber::for_this_machine`] knows this machine's names too.
 #[derive(Clone, Debug, Default)]
 pub struct Scrubber {
-    secrets: Vec<String>,
+    values: Option<Values>,
     home: Option<String>,
     names: Vec<(Regex, &'static str)>,
 }
@@ -40,13 +50,9 @@ impl Scrubber {
         users.chain(home_name).fold(scrubber, |scrubber, user| scrubber.with_name(&user, "<user>"))
     }
 
-    /// Also removes this exact text, such as an API key. A very short one is removed only where it is named as a key,
-    /// since it would match inside ordinary words and numbers.
-    pub fn with_secret(mut self, secret: &str) -> Self {
-        if secret.len() >= 6 {
-            self.secrets.push(secret.to_owned());
-        }
-        self
+    /// Also removes the secrets and the folders that were collected.
+    pub fn with_values(self, collected: Collector) -> Result<Self> {
+        Ok(Self { values: Some(collected.finish()?), ..self })
     }
 
     /// Also removes this host name, with and without its domain.
@@ -68,7 +74,7 @@ impl Scrubber {
     }
 
     pub fn text(&self, text: &str) -> String {
-        let mut text = self.without_shapes(text);
+        let mut text = self.without_shapes(self.values.as_ref().map_or(text.into(), |values| values.without_any(text)));
         for (name, placeholder) in &self.names {
             let replace = |found: &Captures| found.name("name").map_or(&found[0], |_| *placeholder).to_owned();
             text = name.replace_all(&text, replace).into_owned();
@@ -81,8 +87,7 @@ impl Scrubber {
         self.names.iter().any(|(name, _)| name.captures_iter(text).any(|found| found.name("name").is_some()))
     }
 
-    fn without_shapes(&self, text: &str) -> String {
-        let mut text = self.secrets.iter().fold(text.to_owned(), |text, secret| text.replace(secret, "<key>"));
+    fn without_shapes(&self, mut text: String) -> String {
         if let Some(home) = &self.home {
             text = text.replace(&format!("{home}{}", std::path::MAIN_SEPARATOR), "/home/user/");
         }
@@ -91,10 +96,17 @@ impl Scrubber {
 
     /// Scrubs every string and key, and the values that a key or a preceding flag marks as private.
     pub fn json(&self, value: &mut Value) {
-        walk(value, &mut |place, text| match place {
-            Place::Marked(private) => private.placeholder().to_owned(),
-            Place::Fixed => self.without_shapes(text),
-            Place::Free => self.text(text),
+        let values = self.values.as_ref();
+        json::walk(value, &mut |place, text| {
+            let marked = values.and_then(|values| values.marked_by(place.flag, text));
+            match marked.or_else(|| rules::marked_by(place.label, text)) {
+                Some(private) => private.placeholder().to_owned(),
+                None if rules::is_version(place.label, text) => text.to_owned(),
+                None if place.is_fixed => {
+                    self.without_shapes(values.map_or(text.into(), |values| values.without_distinctive(text)))
+                }
+                None => self.text(text),
+            }
         });
     }
 }
@@ -106,61 +118,22 @@ pub fn leaks(text: &str) -> Vec<Private> {
     found
 }
 
-/// What kinds of private text a JSON value holds, whatever escapes its file used.
-pub fn leaks_in_json(mut value: Value) -> Vec<Private> {
-    let mut found = Vec::new();
-    let mut seen = std::collections::HashSet::new();
-    walk(&mut value, &mut |place, text| {
-        match place {
-            Place::Marked(private) => found.push(private),
-            _ if seen.insert(text.to_owned()) => found.extend(leaks(text)),
-            _ => {}
+/// The private text of a JSON value, whatever escapes its file used: the way to each piece, and its kind.
+pub fn leaks_in_json(mut value: Value) -> Vec<(String, Private)> {
+    let (mut found, mut harmless) = (Vec::new(), HashSet::new());
+    json::walk(&mut value, &mut |place, text| {
+        let mut kinds = Vec::from_iter(rules::marked_by(place.label, text));
+        if !kinds.is_empty() || rules::is_version(place.label, text) || harmless.contains(text) {
+            found.extend(kinds.into_iter().map(|private| (place.path.to_owned(), private)));
+            return text.to_owned();
         }
-        text.to_owned()
+        // A key comes back scrubbed, so that the way to its value gives nothing away.
+        let scrubbed = rules::apply(text, &mut kinds);
+        if kinds.is_empty() {
+            harmless.insert(text.to_owned());
+        }
+        found.extend(kinds.into_iter().map(|private| (place.path.to_owned(), private)));
+        scrubbed
     });
     found
-}
-
-enum Place {
-    /// Private because of where it stands.
-    Marked(Private),
-    /// A key or a tag.
-    Fixed,
-    Free,
-}
-
-fn walk(value: &mut Value, visit: &mut impl FnMut(Place, &str) -> String) {
-    fn labelled(label: &str, value: &mut Value, visit: &mut impl FnMut(Place, &str) -> String) {
-        let Value::String(text) = value else { return walk(value, visit) };
-        // Only its key tells a version such as 31.0.21.5 from an address.
-        let names_version = ["version", "driver", "cuda", "compiler"].iter().any(|word| label.contains(word));
-        if names_version && text.chars().all(|c| c.is_ascii_digit() || c == '.') {
-            return;
-        }
-        let place = match rules::marked_by(label) {
-            Some(private) if rules::is_a_value(text) => Place::Marked(private),
-            _ if ["token", "key"].contains(&label) && rules::looks_random(text) => Place::Marked(Private::Key),
-            _ if TAG_KEYS.contains(&label) => Place::Fixed,
-            _ => Place::Free,
-        };
-        *text = visit(place, text);
-    }
-    match value {
-        Value::String(text) => *text = visit(Place::Free, text),
-        Value::Array(items) => {
-            let mut flag = String::new();
-            for item in items {
-                labelled(&flag, item, visit);
-                let labels_next = |word: &&str| word.starts_with('-') || !word.contains(char::is_lowercase);
-                flag = item.as_str().filter(labels_next).unwrap_or_default().to_owned();
-            }
-        }
-        Value::Object(map) => {
-            for (key, mut item) in std::mem::take(map) {
-                labelled(&key, &mut item, visit);
-                map.insert(visit(Place::Fixed, &key), item);
-            }
-        }
-        _ => {}
-    }
 }

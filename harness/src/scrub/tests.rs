@@ -1,3 +1,5 @@
+use std::path::Path;
+
 use serde_json::json;
 
 use super::*;
@@ -43,6 +45,14 @@ const PRIVATE: &[(&str, &str)] = &[
     ("Authorization: Bearer abc.def-123", "Authorization: Bearer <key>"),
     (concat!("using hf", "_abcdefghijklmnopqrstuvwx"), "using <key>"),
     ("card GPU-8a1b2c3d-1111-2222-3333-444455556666", "card <serial>"),
+    ("--api-key one,two --port 1", "--api-key <key> --port 1"),
+    ("--api-key <key>,two", "--api-key <key>"),
+    ("--api-key $7up --hf-token *star --password %41b", "--api-key <key> --hf-token <key> --password <key>"),
+    ("Authorization: Token abcdef", "Authorization: Token <key>"),
+    ("STRATA_AUTH=abc", "STRATA_AUTH=<key>"),
+    ("api_keys=['abc', 'def']", "api_keys=['<key>']"),
+    ("/srv/alice/Tax Returns/q8.gguf", "<path>/q8.gguf"),
+    ("engine 192.168.0.7, engine 8.8.8.8:80", "engine <address>, engine <address>:80"),
     ("Serial Number : 1324021012345", "Serial Number : <serial>"),
 ];
 
@@ -56,6 +66,8 @@ const PUBLIC: &[&str] = &[
     "BOS token = 1, eos_token: 2, tail_role_token=-1, max_tokens=24, first_token_kl: 0.1",
     "12:34:56.789 0000:01:00.0 strata::server::add face::add 2026-10-19T10:11:12Z",
     "--api-key $KEY, api_key: null, serde@1.0.2, model@main",
+    "--api-key ${KEY} --password %PASS% --token $1 api_key: ****, api_key=%s, STRATA_AUTH=1 STRATA_EOS_TOKEN=x",
+    "0.1.44.1 then project 1.0.44.1; **Engine:** `2.1.0.3`, Authorization: required",
 ];
 
 #[test]
@@ -92,7 +104,8 @@ fn scrubbed_text_has_no_leaks_however_it_was_joined() {
 
 #[test]
 fn names_go_but_flags_and_keys_that_hold_them_stay() {
-    let scrubber = Scrubber::default().with_name("max", "<user>").with_host("tower.example.org").with_secret("s3cr3t!");
+    let scrubber = Scrubber::default().with_name("max", "<user>").with_host("tower.example.org");
+    let scrubber = scrubber.with_values(collected("--api-key s3cr3t!", Path::new("/"))).unwrap();
     let text = scrubber.text("Max on TOWER ran --max-context 9 with s3cr3t!, max_tokens 2");
     assert_eq!(text, "<user> on <host> ran --max-context 9 with <key>, max_tokens 2");
     let mut value = json!({"max": "max", "kind": "max"});
@@ -104,11 +117,139 @@ fn names_go_but_flags_and_keys_that_hold_them_stay() {
 #[test]
 fn json_values_are_private_by_their_place() {
     let mut value = json!({"argv": ["--api-key", "abc", "--port", "1"], "env": {"HF_TOKEN": "x"}, "api_key": null});
-    assert_eq!(leaks_in_json(value.clone()), [Private::Key, Private::Key]);
+    assert_eq!(
+        leaks_in_json(value.clone()),
+        [(".argv[1]".into(), Private::Key), (".env.HF_TOKEN".into(), Private::Key)]
+    );
     Scrubber::default().json(&mut value);
     let expected =
         json!({"argv": ["--api-key", "<key>", "--port", "1"], "env": {"HF_TOKEN": "<key>"}, "api_key": null});
     assert_eq!(value, expected);
     assert_eq!(leaks_in_json(value), []);
-    assert_eq!(leaks_in_json(json!({"gpu_driver": "31.0.21.5", "peer": "31.0.21.5"})), [Private::Address]);
+    let versions = json!({"gpu_driver": "31.0.21.5", "engine": "1.2.3.4", "peer": "31.0.21.5"});
+    assert_eq!(leaks_in_json(versions), [(".peer".into(), Private::Address)]);
+    let lists = json!({"api_keys": ["a", "b"], "server.password": 123456, "/home/alice/x": {"api_key": "c"}});
+    let places: Vec<String> = leaks_in_json(lists).into_iter().map(|(place, _)| place).collect();
+    assert_eq!(places, [".api_keys[0]", ".api_keys[1]", ".server.password", "", ".<path>/x.api_key"]);
+}
+
+fn collected(line: &str, folder: &Path) -> Collector {
+    let mut found = Collector::default();
+    found.variable("GIVEN", "t0p-secret-value");
+    found.work_in(folder);
+    found.words(&shlex::split(line).unwrap());
+    found
+}
+
+fn scrubber_of(line: &str, folder: &Path) -> Scrubber {
+    Scrubber::default().with_values(collected(line, folder)).unwrap()
+}
+
+#[test]
+fn a_secret_is_found_however_it_was_given() {
+    let folder = tempfile::tempdir().unwrap();
+    let files = [
+        ("a.toml", "[auth]\ntokens = 3\napi_keys = [\n  'x',\n  't0p-secret-value',\n]"),
+        ("a.yaml", "api-key:\n  - \"t0p-secret-value\"  # ours\n"),
+        ("a.json", r#"{"keys": {"t0p-secret-value": "ann"}}"#),
+        ("b.json", r#"{"args": ["--threads", 2, "--hf-token", "t0p-secret-value"]}"#),
+        ("a.ini", "[server]\npassword = t0p-secret-value\n"),
+        (".env", "export MY_PASS='t0p-secret-value'\n"),
+        ("start", "#!/bin/sh\nexec server --port $1 \\\n  --api-key t0p-secret-value\n"),
+        ("keys.txt", "first\nt0p-secret-value\n"),
+    ];
+    files.iter().for_each(|(name, text)| std::fs::write(folder.path().join(name), text).unwrap());
+    let lines = [
+        "--api-key first t0p-secret-value --port 1",
+        "--api-key=first,t0p-secret-value",
+        "--arm 'k=A=1 B_AUTH=t0p-secret-value --spec 1'",
+        "--arm 'k=--api-key #t0p-secret-value,t0p-secret-value'",
+        "--command 'serve --api-key \"$GIVEN\"; echo'",
+        "--command 'serve --api-key $(cat keys.txt)'",
+        "--command 'K=t0p-secret-value; serve --api-key ${K}'",
+        "--set api-key=first,t0p-secret-value",
+        "-H 'X-Api-Key: t0p-secret-value'",
+        "--header='Cookie: a=1; id=t0p-secret-value'",
+        "--env 'MY_PASS=two t0p-secret-value'",
+        "--env API_KEY_2=t0p-secret-value",
+        "--url http://ann:t0p%2Dsecret-value@host/v1",
+        "--url 'http://host/v1?a=1&code=t0p-secret-value'",
+        r#"--extra '{"accessToken": "t0p-secret-value"}'"#,
+        "--api-key-file keys.txt",
+    ];
+    let configs = files[..7].iter().map(|(name, _)| format!("--config ./{name}"));
+    for line in lines.map(String::from).into_iter().chain(configs) {
+        assert_eq!(scrubber_of(&line, folder.path()).text("saw t0p-secret-value."), "saw <key>.", "{line}");
+    }
+}
+
+#[test]
+fn a_secret_goes_in_every_spelling() {
+    let scrubber = scrubber_of(r#"--api-key "a1'b2 \"c3\\d4/é&😀z" --url http://ann:sesame@host"#, Path::new("/"));
+    let spellings = [
+        r#"a1'\''b2 "c3\d4/é&😀z"#,
+        r#"a1'b2 \"c3\\d4\/\u00e9\u0026\ud83d\ude00z"#,
+        r#"a1\'b2\ \\\"c3\\\\d4/\xc3\xa9&\u{1f600}z"#,
+        "a1%27b2+%22c3%5cd4%2F%C3%A9%2526%F0%9F%98%80z",
+        r"A1&#39;B2 &quot;C3\D4/é&amp;😀Z",
+        "YW5uOnNlc2FtZQ",
+    ];
+    for spelling in spellings {
+        assert_eq!(scrubber.text(&format!("({spelling})")), "(<key>)", "{spelling}");
+    }
+    let long = "word ".repeat(58);
+    assert_eq!(scrubber.text(&format!("{long}a1'b2 \"c")), format!("{long}<key>"));
+}
+
+#[test]
+fn a_short_or_common_key_goes_only_where_it_is_one() {
+    let line =
+        "--api-key 1,model --hf-token completed --x-auth ab --secret swordfish --max-tokens 4096 --eos-token stop1234";
+    let scrubber = scrubber_of(line, Path::new("/"));
+    let mut record = json!({
+        "outcome": "completed",
+        "model": "1",
+        "words": ["--x-auth", "ab", "--max-tokens", "4096", "k=--x-auth 'ab' --api-key 1 model --eos-token stop1234"],
+        "error": "model 1 completed 4096, ab: swordfish, not swordfishes",
+    });
+    scrubber.json(&mut record);
+    let expected = json!({
+        "outcome": "completed",
+        "model": "1",
+        "words": ["--x-auth", "<key>", "--max-tokens", "4096", "k=--x-auth '<key>' --api-key <key> <key> --eos-token stop1234"],
+        "error": "model 1 completed 4096, ab: <key>, not swordfishes",
+    });
+    assert_eq!(record, expected);
+}
+
+#[test]
+fn the_flags_beside_a_key_stay() {
+    for words in ["k=--hf-token=t0p-secret-value --spec 4096", "MY_KEY=t0p-secret-value serve --port {port}"] {
+        let scrubber = scrubber_of(&format!("--arm '{words}'"), Path::new("/"));
+        assert_eq!(scrubber.text(words), words.replace("t0p-secret-value", "<key>"));
+    }
+}
+
+#[test]
+fn folders_go_in_any_path_and_the_names_of_files_stay() {
+    let folder = tempfile::tempdir().unwrap();
+    let client = folder.path().join("for acme (old)/bob");
+    std::fs::create_dir_all(client.join("granite")).unwrap();
+    std::fs::write(client.join("q8.gguf"), "").unwrap();
+    let line = "-m 'for acme (old)/bob/q8.gguf' --model 'for acme (old)/bob/granite' --out runs --x org/repo \
+        --lora 'not here/a.gguf' --log info";
+    let scrubber = scrubber_of(line, folder.path());
+    let texts = [
+        ("-m 'for acme (old)/bob/q8.gguf' at 9 tok/s", "-m '<path>/q8.gguf' at 9 tok/s"),
+        (&format!("open {}: no", client.join("q8.gguf").display()), "open <path>/q8.gguf: no"),
+        (r"../for\ acme\ \(old\)/other/x.bin", "<path>/x.bin"),
+        ("path=for%20acme%20%28old%29%2Fbob%2Fq8.gguf", "path=<path>/q8.gguf"),
+        ("'for acme (old)'/bob/granite", "'<path>/granite"),
+        (r"in bob\q8.gguf, for acme (old)/bob.", "in <path>/q8.gguf, <path>."),
+        ("--out runs org/repo /v1/models bobs/x", "--out <path> org/repo /v1/models bobs/x"),
+        ("3 runs in not here, --log info", "3 runs in <path>, --log info"),
+    ];
+    for (text, expected) in texts {
+        assert_eq!(scrubber.text(text), expected);
+    }
 }

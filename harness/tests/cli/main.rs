@@ -14,4 +14,5 @@ mod kernel;
 mod models;
 mod processes;
 mod scripted;
+mod secrets;
 mod usage;

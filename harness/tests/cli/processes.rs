@@ -1,6 +1,7 @@
 //! Interruptions, `resume`, and what is left running.
 
 use std::io::Write;
+use std::path::Path;
 use std::process::{Child, Stdio};
 
 use nix::sys::signal::{Signal, kill};
@@ -8,7 +9,7 @@ use nix::unistd::{Pid, getpgid};
 use serde_json::json;
 use strata_bench::record::Records;
 
-use crate::bench::{Bench, SEED, assert_near, eventually, survivors};
+use crate::bench::{Bench, Ended, SEED, assert_near, eventually, survivors};
 
 /// A run whose third boot hangs.
 fn stuck_run(bench: &Bench, orphans: bool) -> Child {
@@ -135,4 +136,79 @@ fn a_full_disk_stops_the_run_with_whole_records_and_resume_finishes_it() {
 
     let ended = bench.run(&format!("resume '{}'", only_folder(&bench).display())).exits(0).passes_check();
     assert_near(&ended.row("b", "600", "prompt_tps")["ratio"], 1.1);
+}
+
+fn killed_run(bench: &Bench) -> String {
+    let mut child = stuck_run(bench, false);
+    child.kill().unwrap();
+    child.wait().unwrap();
+    eventually(|| survivors(&bench.journal()).is_empty());
+    only_folder(bench).display().to_string()
+}
+
+fn copy_folder(from: &Path, to: &Path) {
+    assert!(std::process::Command::new("cp").arg("-Rp").args([from, to]).status().unwrap().success());
+}
+
+#[test]
+fn resume_runs_only_what_this_user_recorded_and_check_advises_nothing_else() {
+    let bench = Bench::new();
+    let folder = killed_run(&bench);
+    let [resume, check] = ["resume", "check"].map(|command| format!("{command} '{folder}'"));
+    bench.run(&check).exits(1).says("strata-bench resume");
+    let is_refused = |run: &dyn Fn(&str) -> Ended| {
+        run(&resume).exits(1).says("its commands were not run");
+        let checked = run(&check).exits(1).says(".resume: ").says("missing boots");
+        assert!(!checked.stdout.contains("strata-bench resume"), "{}", checked.stdout);
+        assert_eq!(bench.starts(), "ababb");
+    };
+
+    is_refused(&|line| {
+        let mut command = bench.command(line);
+        command.env("HOME", bench.path("stranger")).env("XDG_STATE_HOME", bench.path("stranger/state"));
+        bench.ended(command.output().unwrap())
+    });
+    let setup = Path::new(&folder).join(".resume/setup.json");
+    let recorded = std::fs::read_to_string(&setup).unwrap();
+    std::fs::write(&setup, recorded.replace(r#""{port}""#, r#""{port}","--more""#)).unwrap();
+    is_refused(&|line| bench.run(line));
+    std::fs::write(&setup, recorded).unwrap();
+
+    // As a release without seals left it.
+    std::fs::remove_file(setup.with_file_name("seal")).unwrap();
+    is_refused(&|line| bench.run(line));
+    bench.run(&format!("{resume} --adopt")).exits(0).passes_check();
+}
+
+#[test]
+fn resume_finishes_a_run_that_was_killed_at_any_point_of_its_ending() {
+    let bench = Bench::new();
+    let folder = std::path::PathBuf::from(killed_run(&bench));
+    copy_folder(&folder.join(".resume"), &bench.path("state-at-the-end"));
+    resume_finishes(&bench);
+    let (starts, names) = (bench.starts(), || folder.read_dir().unwrap().count());
+    let (whole, report) = (names(), std::fs::read(folder.join("README.md")).unwrap());
+    let (records, index) = (folder.join("requests.jsonl"), bench.path("bench/results/COMMUNITY.md"));
+
+    // Killed before the last record, after it, inside the deletion of `.resume/`, and inside the report.
+    for step in 0..4 {
+        if step == 0 {
+            let lines = std::fs::read_to_string(&records).unwrap();
+            std::fs::write(&records, lines.trim_end().rsplit_once('\n').unwrap().0).unwrap();
+        }
+        if step < 3 {
+            copy_folder(&bench.path("state-at-the-end"), &folder.join(".resume"));
+        }
+        match step {
+            2 => std::fs::remove_file(folder.join(".resume/setup.json")).unwrap(),
+            3 => std::fs::write(folder.join(".README.md.partial"), "# Half").unwrap(),
+            _ => {}
+        }
+        ["README.md", "manifest.json"].iter().for_each(|name| std::fs::remove_file(folder.join(name)).unwrap());
+        std::fs::write(&index, "").unwrap();
+        let ended = bench.run(&format!("resume '{}'", folder.display())).exits(0).passes_check();
+        assert!(ended.records().is_finished() && ended.text("README.md").as_bytes() == report, "step {step}");
+        assert_eq!((names(), bench.starts()), (whole, starts.clone()), "step {step}");
+        assert!(std::fs::read_to_string(&index).unwrap().contains("-community-"), "step {step}");
+    }
 }

@@ -1,15 +1,18 @@
-//! Whether the derived files are as `report` left them, and say what the raw records say.
+//! Whether each derived file is just what the raw records give, and the raw files are as `report` saw them.
 //!
-//! Two tests, neither of which depends on wording: the manifest's digests find any edit, and recomputing finds a wrong
-//! figure even under a rewritten manifest.
+//! Anyone can rewrite the manifest, and name any release in it. So a derived file is compared with a fresh one, word
+//! for word. An older release's wording fails like an edit, and `report` mends both.
 
+use std::collections::BTreeSet;
+use std::sync::LazyLock;
+
+use regex::Regex;
 use serde_json::Value;
 
 use super::{Findings, Level, Texts, numbers};
 use crate::analyse::run::Run;
 use crate::record::{EXPERIMENT_FILE, REQUESTS_FILE, log_file};
-use crate::report::comparison::PROSE_KEYS;
-use crate::report::manifest::{MANIFEST_FILE, Manifest, RELEASE, digest};
+use crate::report::manifest::{MANIFEST_FILE, Manifest, digest};
 use crate::report::result_file::refuse_newer_format;
 use crate::report::text::{list, shortened};
 use crate::report::{README_FILE, notes, plots};
@@ -17,20 +20,18 @@ use crate::report::{README_FILE, notes, plots};
 const REMEDY: &str = "strata-bench report rewrites it";
 
 pub fn check(run: &Run, texts: &Texts, fresh: &Texts, findings: &mut Findings) {
-    for (name, fresh) in fresh.iter().filter(|(name, _)| name.ends_with(".json")) {
-        match (texts.get(name).map(|text| serde_json::from_str::<Value>(text)), serde_json::from_str(fresh)) {
-            (Some(Ok(stored)), Ok(fresh)) => {
-                let mut wrong = Vec::new();
-                disagreements("", &stored, &fresh, &mut wrong);
-                findings.some_of(Level::Fault, name, wrong);
+    let manifest = manifest(texts).inspect_err(|error| findings.fault(format!("{MANIFEST_FILE}: {error}"))).ok();
+    for (name, fresh) in fresh {
+        let listed = manifest.as_ref().map(|manifest| manifest.derived.get(name));
+        match texts.get(name) {
+            Some(text) => {
+                against_fresh(name, text, fresh, listed.map(|listed| listed == Some(&digest(name, text))), findings)
             }
-            (Some(Err(error)), _) => findings.fault(format!("{name}: not JSON: {error}")),
-            _ => {}
+            None => findings.fault(format!("{name}: missing; strata-bench report writes it")),
         }
     }
-    match manifest(texts) {
-        Ok(manifest) => against_manifest(run, &manifest, texts, fresh, findings),
-        Err(error) => findings.fault(format!("{MANIFEST_FILE}: {error}")),
+    if let Some(manifest) = &manifest {
+        other_files(run, manifest, texts, fresh, findings);
     }
     match texts.get(README_FILE).map(|readme| notes::split(readme)) {
         Some(Ok((_, notes))) => {
@@ -52,32 +53,44 @@ fn manifest(texts: &Texts) -> anyhow::Result<Manifest> {
     Ok(serde_json::from_value(value)?)
 }
 
-fn against_manifest(run: &Run, manifest: &Manifest, texts: &Texts, fresh: &Texts, findings: &mut Findings) {
-    // A later release may draw a plot that an earlier one did not.
-    let due = fresh.keys().filter(|name| !plots::FILES.contains(&name.as_str()));
-    let listed: std::collections::BTreeSet<&String> =
-        manifest.raw.keys().chain(manifest.derived.keys()).chain(due).collect();
-    for name in listed.iter().filter(|name| !texts.contains_key(**name)) {
-        findings.fault(format!("{name}: missing"));
+/// `is_listed` says whether the manifest has the file as it is, and is `None` without a manifest.
+fn against_fresh(name: &str, text: &str, fresh: &str, is_listed: Option<bool>, findings: &mut Findings) {
+    let mut wrong = Vec::new();
+    let is_same = if name.ends_with(".json") {
+        json_disagreements(text, fresh, &mut wrong);
+        wrong.is_empty()
+    } else {
+        digest(name, text) == digest(name, fresh)
+    };
+    let cause = if is_listed == Some(false) { "edited" } else { "edited, or worded by another release" };
+    if !is_same {
+        findings.fault(format!("{name}: {cause}{}; {REMEDY}", first_difference(name, text, fresh)));
+        findings.some_of(Level::Fault, name, wrong);
+    } else if is_listed == Some(false) {
+        findings.fault(format!("{name}: it or its digest in {MANIFEST_FILE} was edited; {REMEDY}"));
+    }
+}
+
+/// The raw files, and those that these records do not give.
+fn other_files(run: &Run, manifest: &Manifest, texts: &Texts, fresh: &Texts, findings: &mut Findings) {
+    let listed: BTreeSet<&String> = manifest.raw.keys().chain(manifest.derived.keys()).collect();
+    for name in listed.iter().filter(|name| !texts.contains_key(**name) && !fresh.contains_key(**name)) {
+        let remedy = if manifest.raw.contains_key(*name) { "" } else { "; strata-bench report no longer lists it" };
+        findings.fault(format!("{name}: missing{remedy}"));
     }
     let logs: Vec<String> = run.plan.arms.iter().map(|arm| log_file(&arm.name)).collect();
-    for (name, text) in texts.iter().filter(|(name, _)| *name != MANIFEST_FILE && !name.starts_with("scripts/")) {
-        let is_raw = name == EXPERIMENT_FILE || name == REQUESTS_FILE || logs.contains(name);
-        let stored = digest(name, text);
-        let is_intact = if is_raw { &manifest.raw } else { &manifest.derived }.get(name) == Some(&stored);
-        match fresh.get(name) {
-            _ if is_raw && !is_intact => findings.fault(format!("{name}: edited since the report was written")),
-            Some(fresh) if !is_intact => {
-                findings.fault(format!("{name}: edited{}; {REMEDY}", first_difference(name, text, fresh)))
+    let is_other = |name: &str| name != MANIFEST_FILE && !name.starts_with("scripts/") && !fresh.contains_key(name);
+    for (name, text) in texts.iter().filter(|(name, _)| is_other(name)) {
+        if name == EXPERIMENT_FILE || name == REQUESTS_FILE || logs.contains(name) {
+            if manifest.raw.get(name) != Some(&digest(name, text)) {
+                findings.fault(format!("{name}: edited since the report was written"));
             }
-            Some(fresh) if digest(name, fresh) != stored => reworded(name, text, fresh, manifest, findings),
-            None if !is_intact && (name.starts_with("results") || listed.contains(name)) => {
-                findings.fault(format!("{name}: does not come from these records"));
-            }
-            None if !is_intact => {
-                findings.warn(format!("{name}: not written by strata-bench; files of your own belong in scripts/"))
-            }
-            _ => {}
+        } else if plots::FILES.contains(&name.as_str()) {
+            findings.fault(format!("{name}: does not come from these records; strata-bench report deletes it"));
+        } else if name.starts_with("results") || listed.contains(name) {
+            findings.fault(format!("{name}: does not come from these records; delete it, and run strata-bench report"));
+        } else {
+            findings.warn(format!("{name}: not written by strata-bench; files of your own belong in scripts/"));
         }
     }
 }
@@ -102,45 +115,33 @@ fn first_difference(name: &str, text: &str, fresh: &str) -> String {
     }
 }
 
-/// The file is as some `report` wrote it, but not as this one would. Its words may differ; its figures and verdicts
-/// may not.
-fn reworded(name: &str, text: &str, fresh: &str, manifest: &Manifest, findings: &mut Findings) {
-    if !name.ends_with(".md") && !name.ends_with(".txt") {
-        return;
+fn json_disagreements(text: &str, fresh_text: &str, wrong: &mut Vec<String>) {
+    static STRING: LazyLock<Regex> = LazyLock::new(|| Regex::new(r#""(?:[^"\\]|\\.)*""#).expect("a valid pattern"));
+    match serde_json::from_str(text).and_then(|stored| Ok((stored, serde_json::from_str(fresh_text)?))) {
+        Ok((stored, fresh)) => disagreements("", &stored, &fresh, wrong),
+        Err(error) => wrong.push(format!("not JSON: {error}")),
     }
-    let generated = generated_part(name, text);
-    let unknown = numbers::unknown(&generated, &numbers::all(fresh));
-    if manifest.release == RELEASE && !unknown.is_empty() {
-        findings.fault(format!("{name}: has figures that the records do not give: {}; {REMEDY}", list(unknown)));
-    } else if manifest.release == RELEASE && !verdicts(&generated).eq(verdicts(fresh)) {
-        findings.fault(format!("{name}: has verdicts that the records do not give; {REMEDY}"));
-    } else if !unknown.is_empty() {
-        findings.warn(format!(
-            "{name}: release {} wrote figures that this one does not show: {}",
-            manifest.release,
-            list(unknown)
-        ));
-    } else if manifest.release == RELEASE {
-        findings
-            .warn(format!("{name}: this build words it differently{}; {REMEDY}", first_difference(name, text, fresh)));
+    // The parser keeps the last of two equal keys, and a person reads the first.
+    if wrong.is_empty() && STRING.find_iter(text).count() != STRING.find_iter(fresh_text).count() {
+        wrong.push("a key is given twice".into());
     }
 }
 
-/// In their order.
-fn verdicts(text: &str) -> impl Iterator<Item = &str> {
-    const WORDS: [&str; 8] =
-        ["faster", "slower", "equivalent", "undecided", "identical", "close", "differs", "synthetic"];
-    text.split(|letter: char| !letter.is_alphabetic()).filter(|word| WORDS.contains(word))
-}
-
-/// Keys that only one side has belong to another release, or are found by the manifest.
+/// Names only what the records give, since what the file says may be private.
 fn disagreements(place: &str, stored: &Value, fresh: &Value, wrong: &mut Vec<String>) {
     match (stored, fresh) {
         (Value::Object(stored), Value::Object(fresh)) => {
-            for (key, stored) in stored.iter().filter(|(key, _)| !PROSE_KEYS.contains(&key.as_str())) {
-                if let Some(fresh) = fresh.get(key) {
-                    disagreements(&format!("{place}.{key}"), stored, fresh, wrong);
+            for (key, fresh) in fresh {
+                match stored.get(key) {
+                    Some(stored) => disagreements(&format!("{place}.{key}"), stored, fresh, wrong),
+                    None => wrong.push(format!("{place}.{key} is missing")),
                 }
+            }
+            if stored.keys().any(|key| !fresh.contains_key(key)) {
+                wrong.push(format!(
+                    "{} has a key that the records do not give",
+                    if place.is_empty() { "it" } else { place }
+                ));
             }
         }
         (Value::Array(stored), Value::Array(fresh)) if stored.len() == fresh.len() => {
@@ -151,9 +152,11 @@ fn disagreements(place: &str, stored: &Value, fresh: &Value, wrong: &mut Vec<Str
         (Value::Array(stored), Value::Array(fresh)) => {
             wrong.push(format!("{place} has {} entries, but the records give {}", stored.len(), fresh.len()))
         }
-        (Value::Number(_), Value::Number(_)) => {
+        // Systems' logarithms differ in their last digits.
+        (Value::Number(_), Value::Number(number)) => {
+            let allowed = if number.is_f64() { 1e-9 } else { 0.0 };
             let [stored, fresh] = [stored, fresh].map(|number| number.as_f64().unwrap_or_default());
-            if (stored - fresh).abs() > 1e-9 + 1e-6 * fresh.abs() {
+            if (stored - fresh).abs() > allowed * (1e-3 + fresh.abs()) {
                 wrong.push(format!("{place} is {stored}, but the records give {fresh}"));
             }
         }

@@ -21,7 +21,11 @@ pub fn check(texts: &Texts, fresh: &Texts, findings: &mut Findings) {
             found.extend(kinds.map(|private| ("it".into(), private)));
             findings.warn(format!("{name}: not UTF-8 text, so look at it yourself for anything private"));
         } else if let Some(value) = name.ends_with(".json").then(|| serde_json::from_str(text).ok()).flatten() {
-            found.extend(leaks_in_json(value).into_iter().map(|private| ("it".into(), private)));
+            found.extend(
+                leaks_in_json(value)
+                    .into_iter()
+                    .map(|(key, private)| (if key.is_empty() { "it".into() } else { key }, private)),
+            );
         } else {
             found.extend(in_lines(name, text, fresh.get(name).map_or("", String::as_str)));
         }
@@ -45,8 +49,13 @@ fn in_lines(name: &str, text: &str, fresh: &str) -> Vec<(String, Private)> {
     let mut found = Vec::new();
     for (line, number) in text.lines().zip(1..).filter(|(line, _)| seen.insert(line)) {
         let value = name.ends_with(".jsonl").then(|| serde_json::from_str(line).ok()).flatten();
-        let kinds = distinct(value.map_or_else(|| leaks(line), leaks_in_json));
-        found.extend(kinds.into_iter().map(|private| (format!("line {number}"), private)));
+        match value {
+            Some(value) => {
+                let place = |(key, private)| (format!("line {number}, at {key},"), private);
+                found.extend(leaks_in_json(value).into_iter().map(place));
+            }
+            None => found.extend(distinct(leaks(line)).into_iter().map(|private| (format!("line {number}"), private))),
+        }
     }
     found
 }

@@ -14,15 +14,13 @@ use std::fmt;
 use std::path::Path;
 
 use super::text::{one_line, shortened};
-use super::{files, render};
+use super::{files, is_ours, modest_records, render};
 use crate::analyse::Analysis;
-use crate::record::{EXPERIMENT_FILE, REQUESTS_FILE, Records};
+use crate::record::Records;
+use crate::seal::{self, PRIVATE_FOLDER};
 
 /// Findings of one kind in one file beyond these are only counted.
 const MOST_SHOWN: usize = 5;
-/// The work grows with the product of these.
-const MOST_ARMS: usize = 100;
-const MOST_CELLS: usize = 200;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Level {
@@ -75,13 +73,11 @@ pub fn check(folder: &Path) -> Vec<Finding> {
     let mut findings = Findings::default();
     match walk::read(folder, &mut findings) {
         Ok(texts) => {
-            let is_ours = [EXPERIMENT_FILE, REQUESTS_FILE, super::MANIFEST_FILE]
-                .iter()
-                .any(|name| files::exists(&folder.join(name)));
-            let outcome = if is_ours {
-                ours(folder, &texts, &mut findings)
-            } else {
-                original::check(folder, &texts, &mut findings)
+            let records = is_ours(folder).then(|| modest_records(folder));
+            let can_resume = private_state(folder, records.as_ref().and_then(|read| read.as_ref().ok()), &mut findings);
+            let outcome = match records {
+                Some(records) => records.and_then(|records| ours(&records, can_resume, &texts, &mut findings)),
+                None => original::check(folder, &texts, &mut findings),
             };
             let fresh = outcome.unwrap_or_else(|error| {
                 findings.fault(format!("{error:#}"));
@@ -95,14 +91,25 @@ pub fn check(folder: &Path) -> Vec<Finding> {
     findings.0
 }
 
+/// Finds a `.resume/`, and returns whether it is this user's own. Only then may a finding advise `resume`, since the
+/// commands in it could be anyone's.
+fn private_state(folder: &Path, records: Option<&Records>, findings: &mut Findings) -> bool {
+    let is_own = records.is_some_and(|records| seal::is_own(folder, &records.experiment.id));
+    if files::exists(&folder.join(PRIVATE_FOLDER)) {
+        let remedy = match is_own {
+            true => "strata-bench resume finishes your run, and deletes it",
+            false if records.is_some_and(Records::is_finished) => "the run is finished, so delete it",
+            false => "it is not sealed as yours, so run nothing from it",
+        };
+        findings.fault(format!("{PRIVATE_FOLDER}: a run's private state, which must not be published; {remedy}"));
+    }
+    is_own
+}
+
 /// Returns the derived files as this release writes them.
-fn ours(folder: &Path, texts: &Texts, findings: &mut Findings) -> anyhow::Result<Texts> {
-    let records = Records::read(folder)?;
-    let plan = &records.experiment.plan;
-    let is_modest = plan.arms.len() <= MOST_ARMS && plan.cells.len() <= MOST_CELLS;
-    anyhow::ensure!(is_modest, "{EXPERIMENT_FILE}: more than the limit of {MOST_ARMS} arms or {MOST_CELLS} cells");
-    let analysis = Analysis::of(&records);
-    records::check(&analysis, findings);
+fn ours(records: &Records, can_resume: bool, texts: &Texts, findings: &mut Findings) -> anyhow::Result<Texts> {
+    let analysis = Analysis::of(records);
+    records::check(&analysis, can_resume, findings);
     let fresh = render(&analysis)?;
     derived::check(&analysis.run, texts, &fresh, findings);
     Ok(fresh)

@@ -10,15 +10,17 @@ use crate::analyse::run::Run;
 use crate::record::{Boot, CellKind, Event, Job, Outcome, Phase, Probe, REQUESTS_FILE, Records};
 use crate::report::text::list;
 
-pub fn check(analysis: &Analysis, findings: &mut Findings) {
+pub fn check(analysis: &Analysis, can_resume: bool, findings: &mut Findings) {
     let run = &analysis.run;
     let missing = run.missing_boots();
     if !missing.is_empty() {
         let numbers = list(missing.iter().map(|number| (number + 1).to_string()));
-        findings.fault(format!(
-            "{REQUESTS_FILE}: missing boots: {numbers} of {}; strata-bench resume runs them",
-            run.plan.schedule.len()
-        ));
+        let remedy =
+            if can_resume { "strata-bench resume runs them" } else { "only whoever began the run can finish it" };
+        findings.fault(format!("{REQUESTS_FILE}: missing boots: {numbers} of {}; {remedy}", run.plan.schedule.len()));
+    }
+    for arm in run.arms().filter(|&arm| run.gives_nan(arm)) {
+        findings.fault(format!("{REQUESTS_FILE}: the model of arm {} gave odds that are not finite", run.name(arm)));
     }
     if run.records.cut_off {
         findings.warn(format!("{REQUESTS_FILE}: its last line is cut off, and is left out"));

@@ -1,16 +1,15 @@
-//! Reads a whole folder, within limits and without following a link.
+//! Reads a whole folder, within limits and without following a link. Its `.resume/` is left unread.
 
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 
 use super::{Findings, Texts};
-use crate::report::files;
+use crate::files;
+use crate::seal::PRIVATE_FOLDER;
 
 const MOST_FILES: usize = 1000;
 const MOST_BYTES: u64 = 1 << 30;
-/// What `resume` needs. It ignores itself in git, and exists only while a run is unfinished.
-const PRIVATE_STATE: &str = ".resume";
 
 pub fn read(folder: &Path, findings: &mut Findings) -> Result<Texts> {
     // Without a closing slash, which would make the system follow a link.
@@ -32,10 +31,8 @@ pub fn read(folder: &Path, findings: &mut Findings) -> Result<Texts> {
             } else {
                 files::MAX_FILE_BYTES
             };
-            if name == PRIVATE_STATE {
-                findings.fault(format!(
-                    "{name}: the private state of an unfinished run; finish it with strata-bench resume"
-                ));
+            if name == PRIVATE_FOLDER {
+                continue;
             } else if metadata.is_dir() {
                 waiting.push(name + "/");
             } else if !metadata.is_file() {

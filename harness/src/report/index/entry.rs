@@ -1,21 +1,23 @@
-//! What the indexes need from one folder. It reads the derived files, which `check` vouches for, and not the records.
+//! What the indexes need from one folder. Every figure and verdict is worked out from its raw records, or for the
+//! original script from its rows: derived files may have been edited.
 
 use std::path::Path;
 use std::sync::LazyLock;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, bail, ensure};
 use regex::Regex;
 use serde::Deserialize;
 use serde_json::Value;
 
+use crate::analyse::Analysis;
 use crate::analyse::run::{METRICS, metric_name};
 use crate::analyse::summary::{Summary, distinct};
 use crate::analyse::verdict::Verdict;
-use crate::record::{EXPERIMENT_FILE, Job, MAX_EXPERIMENT_BYTES, REQUESTS_FILE, Records};
-use crate::report::comparison::{COMPARISON_FILE, PARITY_FILE};
-use crate::report::result_file::{ResultFile, refuse_newer_format};
+use crate::record::Job;
+use crate::report::result_file::ResultFile;
 use crate::report::text::{parts, shortened};
-use crate::report::{README_FILE, files, notes};
+use crate::report::{README_FILE, comparison, files, is_ours, modest_records, notes, original, results, rounded};
+use crate::scrub::Scrubber;
 
 #[derive(Debug, Default)]
 pub struct Entry {
@@ -36,6 +38,10 @@ pub struct Entry {
 #[derive(Debug)]
 pub struct Arm {
     pub name: String,
+    /// Its name, marked if it broke down.
+    pub label: String,
+    /// How it crashed or gave NaN. Such an arm is never the best.
+    pub breakdown: Option<String>,
     pub tool: Option<String>,
     pub cpu: Option<String>,
     pub os: Option<String>,
@@ -65,7 +71,6 @@ pub struct Judged {
 #[derive(Default, Deserialize)]
 #[serde(default)]
 struct Comparison {
-    format: Value,
     finding: Option<String>,
     about: Value,
     synthetic: bool,
@@ -97,8 +102,7 @@ pub fn pull_request(text: &str) -> Option<String> {
 impl Entry {
     pub fn read(path: &Path, folder: &str) -> Result<Self> {
         ensure!(!path.is_symlink(), "a link, and links are not followed");
-        let is_ours = [EXPERIMENT_FILE, REQUESTS_FILE].iter().any(|name| files::exists(&path.join(name)));
-        let mut entry = if is_ours { Self::ours(path)? } else { Self::original(path)? };
+        let mut entry = if is_ours(path) { Self::ours(path)? } else { Self::original(path)? };
         entry.folder = folder.to_owned();
         let readme = files::read_text(&path.join(README_FILE), files::MAX_PAGE_BYTES).unwrap_or_default();
         let notes =
@@ -106,24 +110,24 @@ impl Entry {
         let (references, others): (Vec<&str>, Vec<&str>) =
             notes.partition(|line| line.to_lowercase().starts_with("pull request:"));
         entry.pull_request = references.into_iter().find_map(pull_request);
-        entry.note = others.first().map(|line| shortened(line, 120));
+        entry.note = others.first().map(|line| shortened(&Scrubber::default().text(line), 120));
         Ok(entry)
     }
 
     fn ours(path: &Path) -> Result<Self> {
-        let experiment =
-            Records::parse(&files::read_text(&path.join(EXPERIMENT_FILE), MAX_EXPERIMENT_BYTES)?, "")?.experiment;
-        ensure!(files::exists(&path.join(REQUESTS_FILE)), "{REQUESTS_FILE} is missing");
-        ensure!(files::exists(&path.join(COMPARISON_FILE)), "it has no report: run strata-bench report, or resume");
-        let comparison: Comparison = files::read_json(&path.join(COMPARISON_FILE))?;
-        refuse_newer_format(&comparison.format).context(COMPARISON_FILE)?;
-        let parity: Value = files::read_json(&path.join(PARITY_FILE))?;
+        let records = modest_records(path)?;
+        ensure!(files::exists(&path.join(README_FILE)), "it has no report: run strata-bench report");
+        let (experiment, analysis) = (&records.experiment, Analysis::of(&records));
+        let comparison: Comparison = serde_json::from_value(rounded(comparison::comparison(&analysis)))?;
+        let parity = comparison::parity(&analysis);
         let mut arms = Vec::new();
-        for planned in experiment.plan.arms.iter().filter(|_| experiment.plan.job != Job::Kernel) {
-            let file = ResultFile::read(&path.join(crate::report::results::file_name(&planned.name)))?;
+        for (arm, planned) in experiment.plan.arms.iter().enumerate().filter(|_| experiment.plan.job != Job::Kernel) {
+            let file: ResultFile = serde_json::from_value(rounded(results::file(&analysis, arm)))?;
             let verdict =
                 parity["rows"].as_array().and_then(|rows| rows.iter().find(|row| row["arm"] == planned.name.as_str()));
             arms.push(Arm {
+                label: analysis.run.label(arm),
+                breakdown: analysis.run.breakdown(arm),
                 parity: verdict.and_then(|row| text(&row["verdict"])),
                 ..Arm::of(&file, &comparison.rows)
             });
@@ -140,17 +144,19 @@ impl Entry {
     }
 
     fn original(path: &Path) -> Result<Self> {
-        let files = ResultFile::all_in(path)?;
-        let first = files.first().context("it has neither experiment.json nor a results*.json")?;
+        let files = original::read(path)?;
+        if let Some((name, wrong)) = files.iter().find_map(|file| Some((&file.name, file.wrong_figures().pop()?))) {
+            bail!("{name}: {wrong}");
+        }
+        let files: Vec<ResultFile> = files.into_iter().map(|file| file.summaries).collect();
+        let first = &files[0];
         let cards = parts(first.machine["gpu"].as_array().into_iter().flatten().map(text));
         let models =
             distinct(files.iter().map(|file| parts([text(&file.machine["model"]), text(&file.machine["quant"])])));
-        let synthetic = files.iter().any(|file| file.strata_bench["synthetic"] == true);
         Ok(Self {
             date: first.date.clone().unwrap_or_default(),
             device: if cards.is_empty() { text(&first.machine["cpu"]).unwrap_or_default() } else { cards },
-            model: models.join("; ") + if synthetic { " (synthetic)" } else { "" },
-            synthetic,
+            model: models.join("; "),
             arms: files.iter().map(|file| Arm::of(file, &[])).collect(),
             ..Self::default()
         })
@@ -175,6 +181,8 @@ impl Arm {
             }
         }
         Self {
+            label: name.clone(),
+            breakdown: None,
             name,
             tool: file.tool.clone(),
             cpu: text(&file.machine["cpu"]),

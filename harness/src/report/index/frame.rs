@@ -58,7 +58,9 @@ impl<'a> Rows<'a> {
     /// Sorted by device and model.
     pub fn by_device(&self) -> Result<Vec<DeviceSummary>> {
         let medians = |cell, metric| {
-            self.column(metric, |(_, _, row)| (row.cell == cell && row.metric == metric).then_some(row.summary.median))
+            self.column(metric, |(_, arm, row)| {
+                (row.cell == cell && row.metric == metric && arm.breakdown.is_none()).then_some(row.summary.median)
+            })
         };
         let frame = DataFrame::new_infer_height(vec![
             self.column("device", |(entry, ..)| entry.device.clone()),
@@ -111,6 +113,7 @@ impl<'a> Rows<'a> {
             self.texts("parity", &|(_, arm, _)| arm.parity.as_deref()),
             self.texts("pull_request", &|(entry, ..)| entry.pull_request.as_deref()),
             self.texts("note", &|(entry, ..)| entry.note.as_deref()),
+            self.texts("breakdown", &|(_, arm, _)| arm.breakdown.as_deref()),
         ]);
         let mut csv = Vec::new();
         CsvWriter::new(&mut csv).finish(&mut DataFrame::new_infer_height(columns)?)?;

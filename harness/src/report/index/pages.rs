@@ -21,7 +21,7 @@ pub fn list(entries: &[Entry], devices: &[DeviceSummary]) -> String {
         let median = |cell, metric| {
             Table::or_dash(entry.arms.first().and_then(|arm| arm.median(cell, metric)).map(text::figure))
         };
-        let arms = entry.arms.iter().map(|arm| arm.name.as_str()).collect::<Vec<_>>().join(", ");
+        let arms = entry.arms.iter().map(|arm| arm.label.as_str()).collect::<Vec<_>>().join(", ");
         let about = [entry.folder.clone(), entry.date.clone(), entry.device.clone(), entry.model.clone(), arms];
         let rest =
             [median("4K", "prompt_tps"), median("chat", "decode_tps"), Table::or_dash(entry.pull_request.clone())];
@@ -36,7 +36,7 @@ pub fn list(entries: &[Entry], devices: &[DeviceSummary]) -> String {
     }
     if !table.is_empty() {
         page.heading(2, "By device");
-        page.text("The highest median of any arm. These runs were not interleaved, so small differences mean nothing.");
+        page.text("The highest median of any arm that did not crash. These runs were not interleaved, so small differences mean nothing.");
         page.table(&table);
     }
     page.finish()
@@ -73,7 +73,7 @@ pub fn history(entries: &[Entry], way_to_results: &str) -> String {
             let speeds =
                 cells.iter().map(|cell| arm.median(cell, "prompt_tps")).chain([arm.median("chat", "decode_tps")]);
             let speeds = speeds.map(|speed| maybe(speed, text::figure));
-            table.row([arm.name.clone(), arm.boots.to_string()].into_iter().chain(speeds).chain(arm.parity.clone()));
+            table.row([arm.label.clone(), arm.boots.to_string()].into_iter().chain(speeds).chain(arm.parity.clone()));
         }
         page.table(&table);
     }

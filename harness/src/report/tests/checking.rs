@@ -1,7 +1,9 @@
+use serde_json::Value;
+
 use super::*;
 use crate::report::check::{Level, check};
-use crate::report::manifest::digest;
-use crate::report::write_folder;
+use crate::report::manifest::{RELEASE, digest};
+use crate::report::{plots, write_folder};
 
 fn found(folder: &Path, level: Level) -> String {
     check(folder).iter().filter(|finding| finding.level == level).map(|finding| format!("{finding}\n")).collect()
@@ -112,6 +114,13 @@ fn a_leak_is_found_in_any_file_and_not_repeated() {
 }
 
 #[test]
+fn a_model_that_gives_nan_is_a_fault() {
+    let mut made = full_run();
+    made.push(Some(5), Event::Failure { place: Event::NOT_FINITE_PLACE.into(), error: "NaN".into() });
+    assert_fault(&Folder::of(&made), "gave odds that are not finite");
+}
+
+#[test]
 fn weak_evidence_gets_warnings_and_passes() {
     let folder = Folder::of(&MadeUp::new("AB", &["4K"]).run(|boot, _, _| [100.0, 102.0][boot]));
     folder.add_note("It is 2% faster at 102 tokens/s, and 3x or 35% faster at 1,234.5 elsewhere.");
@@ -123,25 +132,96 @@ fn weak_evidence_gets_warnings_and_passes() {
 }
 
 #[test]
-fn another_wording_is_no_fault_but_another_figure_is() {
-    let folder = Folder::of(&full_run());
-    folder.replace("README.md", "## Speed", "## How fast it was");
-    folder.replace("comparison.json", "the interval excludes 1", "it moved");
-    ["README.md", "comparison.json"].iter().for_each(|name| reseal(&folder, name, "0.0.1"));
-    assert_eq!(check(&folder.path), []);
-    folder.replace("README.md", "| 1.207 ", "| 1.907 ");
-    reseal(&folder, "README.md", env!("CARGO_PKG_VERSION"));
-    assert_fault(&folder, "figures that the records do not give: 1.907");
+fn another_releases_wording_fails_until_report_has_run() {
+    for release in ["0.0.1", RELEASE] {
+        let folder = Folder::of(&full_run());
+        folder.add_note("Mine.");
+        folder.replace("README.md", "## Contributor", "## The contributor");
+        reseal(&folder, "README.md", release);
+        assert_fault(&folder, "README.md: edited, or worded by another release at line");
+        assert_fault(&folder, "strata-bench report rewrites it");
+        write_folder(&folder.path).unwrap();
+        assert!(check(&folder.path).is_empty() && folder.read("README.md").contains("Mine."));
+    }
+}
+
+/// Changes, drops or adds one thing somewhere inside.
+fn edit_json(value: &mut Value, random: &mut fastrand::Rng) {
+    match value {
+        Value::Object(fields) if !fields.is_empty() => {
+            let key = random.choice(fields.keys()).unwrap().clone();
+            match random.u8(..8) {
+                0 => _ = fields.remove(&key),
+                1 => _ = fields.insert("winner".into(), "f16".into()),
+                _ => edit_json(&mut fields[&key], random),
+            }
+        }
+        Value::Array(items) if !items.is_empty() => match (random.usize(..items.len()), random.u8(..8)) {
+            (index, 0) => _ = items.remove(index),
+            (index, _) => edit_json(&mut items[index], random),
+        },
+        Value::Number(number) => *value = (number.as_f64().unwrap() * 1.000_000_1 + 1e-9).into(),
+        Value::String(text) => text.insert_str(0, "not "),
+        _ => *value = 1.into(),
+    }
+}
+
+/// Changes one letter or digit of a line, or drops or doubles the line.
+fn edit_text(text: &str, random: &mut fastrand::Rng) -> String {
+    let mut lines: Vec<String> = text.lines().map(String::from).collect();
+    let with_words = (0..lines.len()).filter(|&line| lines[line].contains(char::is_alphanumeric));
+    // A second marker would stand among the notes.
+    let line = random.choice(with_words.filter(|&line| !lines[line].contains("notes:")).collect::<Vec<_>>()).unwrap();
+    match random.u8(..4) {
+        0 => _ = lines.remove(line),
+        1 => lines.insert(line, lines[line].clone()),
+        _ => {
+            let letters: Vec<(usize, char)> = lines[line].char_indices().filter(|(_, c)| c.is_alphanumeric()).collect();
+            let (at, old) = random.choice(letters).unwrap();
+            lines[line].replace_range(at..at + old.len_utf8(), if old == '7' { "8" } else { "7" });
+        }
+    }
+    lines.join("\n")
 }
 
 #[test]
-fn another_verdict_is_a_fault_even_under_a_rewritten_manifest() {
-    for (from, to) in [("speed is faster", "speed is slower"), ("are close", "are identical")] {
-        let folder = Folder::of(&full_run());
-        folder.replace("README.md", from, to);
-        reseal(&folder, "README.md", env!("CARGO_PKG_VERSION"));
-        assert_fault(&folder, "verdicts that the records do not give");
+fn no_edit_of_a_derived_file_passes_under_a_rewritten_manifest() {
+    let (folder, mut random) = (Folder::of(&full_run()), fastrand::Rng::with_seed(2));
+    let manifest = folder.read("manifest.json");
+    let names: Vec<String> = folder.json("manifest.json")["derived"].as_object().unwrap().keys().cloned().collect();
+    assert!(names.len() >= 10);
+    for name in names.iter().cycle().take(5 * names.len()) {
+        let (before, release) = (folder.read(name), random.choice([RELEASE, "0.0.1", "9.9.9"]).unwrap());
+        match serde_json::from_str(&before) {
+            Ok(mut value) => {
+                edit_json(&mut value, &mut random);
+                folder.write(name, &format!("{value:#}"));
+            }
+            Err(_) => folder.write(name, &edit_text(&before, &mut random)),
+        }
+        reseal(&folder, name, release);
+        assert_fault(&folder, &format!("{name}: edited, or worded by another release"));
+        folder.write(name, &before);
+        folder.write("manifest.json", &manifest);
     }
+    assert_eq!(check(&folder.path), []);
+}
+
+#[test]
+fn a_file_or_a_key_that_is_added_or_taken_away_is_found_under_a_rewritten_manifest() {
+    let folder = Folder::of(&full_run());
+    folder.replace("comparison.json", "{", r#"{"finding": "f16 is twice as fast.","#);
+    folder.write(plots::SWEEP, &folder.read(plots::RATIOS));
+    ["comparison.json", plots::SWEEP].iter().for_each(|name| reseal(&folder, name, RELEASE));
+    let mut manifest = folder.json("manifest.json");
+    manifest["derived"].as_object_mut().unwrap().remove(plots::BOOTS);
+    folder.write("manifest.json", &manifest.to_string());
+    std::fs::remove_file(folder.path.join(plots::BOOTS)).unwrap();
+    for expected in ["a key is given twice", "sweep.svg: does not come from these records", "boots.svg: missing"] {
+        assert_fault(&folder, expected);
+    }
+    write_folder(&folder.path).unwrap();
+    assert_eq!(check(&folder.path), []);
 }
 
 #[test]
@@ -187,4 +267,57 @@ fn the_originals_folder_is_checked_as_far_as_its_data_goes() {
     };
     assert!(edited("\"median\": 350", "\"median\": 355").contains("is 355.0, but its rows give 350"));
     assert!(edited("360.0", "390.0").contains("prompt_tps of 390, but 4000 tokens in"));
+}
+
+/// The faults of a folder that holds only this file of the original script's.
+fn faults_of_original(file: &Value) -> String {
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::write(folder.path().join("results.json"), file.to_string()).unwrap();
+    found(folder.path(), Level::Fault)
+}
+
+#[test]
+fn every_figure_of_the_original_is_held_to_its_rows() {
+    let one = |value: f64| json!({"median": value, "min": value, "max": value, "n": 1});
+    let by_client = json!({"ok": true, "ttft_s": 1.0, "total_s": 3.0, "generated_tokens": 41, "reused_tokens": null,
+        "decode_tps": 20.0, "decode_tps_source": "client"});
+    let turn = |prompt: u32, reused: u32| json!({"ok": true, "ttft_s": 2.0, "prompt_tokens": prompt, "reused_tokens": reused, "generated_tokens": 10});
+    let round = json!({"wall_s": 5.0, "tokens": 300, "total_tps": 60.0, "first_s": [0.5, 1.0, 3.0],
+        "latency_s": [3.0, 4.0, 5.0], "errors": ["gone"], "error_count": 1});
+    let file = json!({"schema": 1, "results": {
+        "chat": {"requests": [by_client], "decode_tps": one(20.0), "reused_tokens": one(0.0), "total_s": one(3.0)},
+        "agent": {"sessions": [[turn(100, 0), turn(400, 100), {"ok": false}]], "hit_pct": one(25.0),
+            "reread_tokens": one(10.0), "new_tokens": one(290.0), "turn_ttft_s": one(2.0)},
+        "clients": {"clients": 3, "rounds": [round], "total_tps": one(60.0), "ttft_p50_s": 1.0, "ttft_p95_s": 3.0,
+            "latency_p50_s": 4.0, "latency_p95_s": 4.9, "errors": 1},
+    }});
+    assert_eq!(faults_of_original(&file), "");
+    let figures = "chat/total_s/max chat/requests/0/total_s agent/hit_pct/median agent/reread_tokens/min \
+        agent/new_tokens/median agent/turn_ttft_s/n clients/total_tps/median clients/rounds/0/tokens clients/ttft_p50_s \
+        clients/ttft_p95_s clients/latency_p50_s clients/latency_p95_s clients/errors";
+    for figure in figures.split(' ') {
+        let mut edited = file.clone();
+        let value = edited.pointer_mut(&format!("/results/{figure}")).unwrap();
+        *value = (10.0 * value.as_f64().unwrap()).into();
+        assert!(faults_of_original(&edited).contains(figure.split('/').next().unwrap()), "{figure}");
+    }
+    for (key, figure) in [("prompt_tps", json!([900.0, 900.0, 900.0, 1.0])), ("ttft_p50_s", json!(0.1))] {
+        let mut in_another_form = file.clone();
+        in_another_form["results"]["chat"][key] = figure;
+        assert!(faults_of_original(&in_another_form).contains(key), "{key}");
+    }
+    let mut under_another_name = file.clone();
+    under_another_name["results"]["chat"]["turn_prompt_tps"] = one(900.0);
+    assert!(faults_of_original(&under_another_name).contains("turn_prompt_tps of chat has a summary but no rows"));
+}
+
+#[test]
+fn a_version_of_four_parts_is_no_address_and_an_address_is_named_by_its_key() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut file = json!({"schema": 1, "machine": {"engine_info": {"engine": "0.2.7.1"}}, "results": {}});
+    std::fs::write(folder.path().join("results.json"), file.to_string()).unwrap();
+    std::fs::write(folder.path().join("README.md"), "From 0.2.7.1 to engine 1.0.3.2").unwrap();
+    assert_eq!(found(folder.path(), Level::Fault), "");
+    file["machine"]["engine_info"]["peer"] = "10.2.7.1".into();
+    assert_eq!(faults_of_original(&file), "fault: results.json: .machine.engine_info.peer leaks a network address\n");
 }

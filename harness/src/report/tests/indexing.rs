@@ -24,7 +24,7 @@ fn the_indexes_hold_every_readable_folder_in_date_order() {
     std::fs::rename(&ours.path, results.join("newer")).unwrap();
     save(&made.records, &results.join("broken"));
     write_folder(&results.join("broken")).unwrap();
-    std::fs::write(results.join("broken/results-default.json"), "{").unwrap();
+    std::fs::write(results.join("broken/experiment.json"), "{").unwrap();
 
     let built = index::build(&results).unwrap();
     assert!(
@@ -39,9 +39,9 @@ fn the_indexes_hold_every_readable_folder_in_date_order() {
         history.find("(../bench/results/z%20%28older%29/)").unwrap() < history.find("results/newer/").unwrap(),
         "{history}"
     );
-    assert_eq!(csv.lines().count(), 1 + 2 + 2 * 4 * 3);
+    assert_eq!(csv.lines().count(), 1 + 2 + 2 * (4 * 3 + 2));
     let row = csv.lines().find(|line| line.contains(r#",true,"'=a|b,""c""",4K,prompt_tps,"#)).unwrap();
-    assert!(row.contains(",1.207") && row.ends_with(",faster,,,,,close,#12,'=SUM(A1)"), "{row}");
+    assert!(row.contains(",1.207") && row.ends_with(",faster,,,,,close,#12,'=SUM(A1),"), "{row}");
 
     let typed = list.replace("| 200.0 | – | – |", "| 200.0 | – | #7 |");
     assert_ne!(typed, list);
@@ -63,4 +63,47 @@ fn a_run_rebuilds_the_indexes_only_in_a_checkout() {
     std::fs::write(root.path().join("harness/Cargo.toml"), "").unwrap();
     rebuild_indexes(&results).unwrap();
     assert!(indexes(root.path())[2].starts_with("date,folder,"));
+}
+
+#[test]
+fn the_indexes_take_nothing_on_trust() {
+    let root = tempfile::tempdir().unwrap();
+    let (results, folder) = (root.path().join("bench/results"), Folder::of(&full_run()));
+    save_original(&results.join("older"));
+    let built = || {
+        std::fs::rename(&folder.path, results.join("ours")).unwrap();
+        let broken = index::build(&results).unwrap().broken;
+        std::fs::rename(results.join("ours"), &folder.path).unwrap();
+        (indexes(root.path()), broken)
+    };
+    let honest = built();
+    for (name, text) in
+        folder.files().into_iter().filter(|(name, _)| name.ends_with(".json") && name != EXPERIMENT_FILE)
+    {
+        folder.write(&name, &text.replace("faster", "slower").replace("close", "identical").replace("\": 8", "\": 9"));
+    }
+    assert_eq!(built(), honest);
+
+    let inflated = original_file([349.0, 350.0, 360.0]).replace("\"median\": 350", "\"median\": 3500");
+    std::fs::write(results.join("older/results-f16.json"), inflated).unwrap();
+    let ([list, ..], broken) = built();
+    assert!(!list.contains("[older]") && broken[0].contains("is 3500.0, but its rows give 350"), "{broken:?}");
+}
+
+#[test]
+fn an_arm_that_crashed_is_marked_and_never_the_best() {
+    let root = tempfile::tempdir().unwrap();
+    let results = root.path().join("bench/results");
+    let mut made = MadeUp::new("AB", &["4K"]).run(|boot, _, _| [100.0, 900.0][boot]);
+    made.edit(|boot, event| {
+        if let (1, Event::BootEnded { outcome, .. }) = (boot, event) {
+            *outcome = Outcome::Crashed;
+        }
+    });
+    save(&made.records, &results.join("one"));
+    write_folder(&results.join("one")).unwrap();
+    index::build(&results).unwrap();
+    let [list, history, csv] = indexes(root.path());
+    assert!(list.contains(" (crashed) |") && list.contains("| 1 | 100.0 |") && !list.contains("900"), "{list}");
+    assert!(history.contains(" (crashed) | 1 | 900.0 |") && csv.contains("crashed or failed to load"), "{history}");
 }

@@ -1,5 +1,6 @@
 //! Reading and writing inside a folder that someone else may have made: no link is followed, and no file is too big.
 
+use std::fs::File;
 use std::io::Write;
 use std::path::Path;
 
@@ -42,13 +43,14 @@ pub fn names(folder: &Path) -> Result<Vec<String>> {
 }
 
 /// Replaces the file in one step, so a full disk loses nothing, and a link in its place is replaced, not followed.
+/// The draft has a fixed name, so the next write clears away one that a kill left behind.
 pub fn write(path: &Path, bytes: impl AsRef<[u8]>) -> Result<()> {
     let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
-    let replace = || -> std::io::Result<()> {
-        let mut file = tempfile::Builder::new().make_in(folder, |path| std::fs::File::create_new(path))?;
-        file.write_all(bytes.as_ref())?;
-        file.persist(path)?;
-        Ok(())
-    };
-    replace().with_context(|| path.display().to_string())
+    let draft = folder.join(format!(".{}.partial", path.file_name().unwrap_or_default().display()));
+    // Two runs may end at once, and both write the indexes. Not every system can lock a folder.
+    let _turn = File::open(folder).and_then(|folder| folder.lock().map(|()| folder));
+    let _ = std::fs::remove_file(&draft);
+    let written = File::create_new(&draft).and_then(|mut file| file.write_all(bytes.as_ref()));
+    let replaced = written.and_then(|()| std::fs::rename(&draft, path));
+    replaced.inspect_err(|_| _ = std::fs::remove_file(&draft)).with_context(|| path.display().to_string())
 }
