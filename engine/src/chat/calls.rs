@@ -7,9 +7,9 @@ use serde_json::{Map, Value};
 
 use super::conversation::Tool;
 use super::markers::CALL_CLOSE;
-use super::markup::PYTHON_WORDS;
+use super::markup::{PARAMETER_CLOSE, PYTHON_WORDS};
 use super::schema::{is_among, target, type_of};
-use super::unquoted::{self, Unquoted};
+use super::unquoted;
 
 /// A call that a reply makes.
 #[derive(Clone, Debug, PartialEq)]
@@ -30,7 +30,6 @@ pub enum Miss {
 const MOST_BRANCHES: usize = 32;
 
 const PARAMETER: &str = "<parameter=";
-const PARAMETER_CLOSE: &str = "</parameter>";
 const FUNCTION_CLOSE: &str = "</function>";
 
 /// The calls at the start of `text`, and the text after them.
@@ -39,7 +38,7 @@ pub fn parse<'a>(text: &'a str, tools: &[Tool]) -> Result<(Vec<ParsedCall>, &'a 
     if text.starts_with(['{', '[']) {
         return json_calls(text, tools);
     }
-    let (name, texts, rest) = xml_elements(text)?;
+    let (name, texts, rest) = xml_elements(text, tools)?;
     Ok((vec![xml_call(name, texts, tools).ok_or(Miss::Invalid)?], rest))
 }
 
@@ -86,10 +85,12 @@ fn json_call(object: &RawValue, tools: &[Tool]) -> Option<ParsedCall> {
 
 fn xml_call(name: &str, texts: Map<String, Value>, tools: &[Tool]) -> Option<ParsedCall> {
     let tool = tools.iter().find(|tool| tool.name == name)?;
-    if let Some(root) = tool.strict_parameters() {
+    if tool.is_strict() {
         // A grammar has held the call to this schema.
+        let root = tool.strict_parameters().ok()?;
+        let parameters = unquoted::parameters(&root).ok()?;
         let member = |(key, text): (&String, &Value)| {
-            let value = Unquoted::of(&unquoted::top(&root)["properties"][key], &root).read(text.as_str()?)?;
+            let value = parameters.iter().find(|parameter| parameter.key == key)?.spellings.read(text.as_str()?)?;
             Some(format!("{}:{value}", Value::from(key.as_str())))
         };
         let members = texts.iter().map(member).collect::<Option<Vec<_>>>()?;
@@ -109,7 +110,7 @@ fn typed(tool: &Tool, mut arguments: Map<String, Value>, convert: fn(&mut Value,
 }
 
 /// The function's name, each parameter's text, and what follows the call.
-fn xml_elements(text: &str) -> Result<(&str, Map<String, Value>, &str), Miss> {
+fn xml_elements<'a>(text: &'a str, tools: &[Tool]) -> Result<(&'a str, Map<String, Value>, &'a str), Miss> {
     let (name, mut rest) = after(text, "<function=")?.split_once('>').ok_or(Miss::Incomplete)?;
     let mut arguments = Map::new();
     loop {
@@ -123,12 +124,24 @@ fn xml_elements(text: &str) -> Result<(&str, Map<String, Value>, &str), Miss> {
         let (value, next) = body
             .match_indices(PARAMETER_CLOSE)
             .map(|(end, _)| (&body[..end], &body[end + PARAMETER_CLOSE.len()..]))
-            .find(|(_, next)| after(next, PARAMETER).or(after(next, FUNCTION_CLOSE)).is_ok())
+            .filter(|(_, next)| after(next, PARAMETER).or(after(next, FUNCTION_CLOSE)).is_ok())
+            .find(|(value, _)| !tools.iter().any(|tool| tool.name == name && is_open_structure(tool, key, value)))
             .ok_or(Miss::Incomplete)?;
         let value = value.strip_prefix('\n').unwrap_or(value);
         arguments.insert(key.trim().into(), value.strip_suffix('\n').unwrap_or(value).into());
         rest = next;
     }
+}
+
+/// Whether `text` is JSON that a strict tool's grammar has not let end yet, so that a tag after it lies in a string.
+fn is_open_structure(tool: &Tool, key: &str, text: &str) -> bool {
+    let is_open = text.trim_start().starts_with(['[', '{'])
+        && serde_json::from_str::<&RawValue>(text).is_err_and(|error| error.is_eof());
+    let is_structure = |root: Value| {
+        let parameters = unquoted::parameters(&root).unwrap_or_default();
+        parameters.iter().any(|parameter| parameter.key == key && parameter.spellings.is_structure(text))
+    };
+    tool.is_strict() && is_open && tool.strict_parameters().is_ok_and(is_structure)
 }
 
 /// Whether a value has swallowed the end of its call, or a parameter that the call then lacks.

@@ -1,5 +1,6 @@
 //! A checked chat, before any template.
 
+use anyhow::Result;
 use serde::Serialize;
 use serde_json::{Map, Value, json};
 
@@ -63,14 +64,12 @@ impl Tool {
         self.definition["function"]["strict"] == true
     }
 
-    /// The schema that a strict tool's arguments must fit. One that declares no parameters takes none.
-    pub(super) fn strict_parameters(&self) -> Option<Value> {
+    /// The schema that the arguments must fit if the tool is strict. One that declares no parameters takes none.
+    pub(super) fn strict_parameters(&self) -> Result<Value> {
         let declared = Some(&self.definition["function"]["parameters"]).filter(|schema| schema.is_object());
-        self.is_strict().then(|| {
-            let mut schema = declared.map(normalised).unwrap_or(json!({"additionalProperties": false}));
-            schema["type"] = "object".into();
-            schema
-        })
+        let mut schema = declared.map_or(Ok(json!({"additionalProperties": false})), normalised)?;
+        schema["type"] = "object".into();
+        Ok(schema)
     }
 }
 

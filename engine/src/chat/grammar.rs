@@ -11,13 +11,9 @@ use super::conversation::Tool;
 use super::markers::{Marker, Markers};
 use super::markup::CallForm;
 use super::reply::Place;
-use super::schema::{most_optional_properties, normalised};
+use super::schema::{CostCheck, names_keys, normalised};
 
-const MOST_SCHEMA_BYTES: usize = 128 << 10;
 const MOST_GRAMMAR_BYTES: usize = 2 << 20;
-
-/// The parser weighs every property that may come next, at a cost that grows with their square. Near 500 it gives up.
-const MOST_OPTIONAL_PROPERTIES: usize = 256;
 
 /// Bounded, or a model that may not write what it wants could write white space for ever.
 const SPACE: &str = r"[ \t\r\n]{1,64}";
@@ -30,7 +26,41 @@ ARGUMENTS: "," SPACE? "\"arguments\":" " "?
 any_arguments: "{" (member ("," member)* | SPACE?) "}"
 member: SPACE? STRING SPACE? ":" value
 value: SPACE? (STRING | NUMBER | "true" | "false" | "null" | any_arguments | "[" (value ("," value)* | SPACE?) "]") SPACE?
-STRING: /"([^"\\\x00-\x1F]|\\["\\\/bfnrt]|\\u[0-9a-fA-F]{4})*"/"#;
+HEX: /[0-9a-fA-F]/
+CODE_POINT: (/[0-9a-cefA-CEF]/ HEX | /[dD][0-7]/ | /[dD][89abAB]/ HEX HEX /\\u[dD][c-fC-F]/) HEX HEX
+STRING: "\"" (/[^"\\\x00-\x1F]|\\["\\\/bfnrt]/ | "\\u" CODE_POINT)* "\""
+"#;
+
+/// A schema that no grammar can hold a reply to.
+#[derive(Debug, thiserror::Error)]
+#[error("cannot be enforced: {cause}")]
+pub struct Unenforceable {
+    /// The request's field.
+    pub field: String,
+    cause: String,
+}
+
+impl Unenforceable {
+    pub fn in_format(error: &anyhow::Error) -> Self {
+        Self { field: "response_format".into(), cause: cause(error) }
+    }
+
+    /// Without an index, the tools fail only together.
+    pub fn in_tool(index: Option<usize>, error: &anyhow::Error) -> Self {
+        let field = index.map_or("tools".into(), |index| format!("tools[{index}].function.parameters"));
+        Self { field, cause: cause(error) }
+    }
+}
+
+/// Without the place in our grammar and the excerpt of it, which mean nothing to the client.
+pub fn cause(error: &anyhow::Error) -> String {
+    let text = error.to_string();
+    let line = text.lines().next().unwrap_or_default();
+    let cause = line.strip_prefix("at ").and_then(|placed| placed.split_once("): ")).map_or(line, |(_, cause)| cause);
+    // What is wrong with a regular expression comes on a later line.
+    let details = text.lines().skip(1).filter_map(|line| line.strip_prefix("error:"));
+    [cause].into_iter().chain(details.take(1)).collect()
+}
 
 #[derive(Clone, Copy)]
 pub struct Grammar<'a> {
@@ -43,11 +73,12 @@ pub struct Grammar<'a> {
 }
 
 impl Grammar<'_> {
-    pub fn lark(&self, markers: &Markers) -> Result<String> {
+    pub fn rules(&self, markers: &Markers) -> Result<Rules> {
         let mut rules = Rules::default();
         rules.add(format!("SPACE: /{SPACE}/\nTEXT: /(?s:.*)/"))?;
-        rules.add(r"INTEGER: /-?(0|[1-9][0-9]*)/".into())?;
-        rules.add(r"NUMBER: INTEGER /(\.[0-9]+)?([eE][+-]?[0-9]+)?/".into())?;
+        // Within the range of a 64-bit float, or the call would not parse.
+        rules.add(r"INTEGER: /-?(0|[1-9][0-9]{0,199})/".into())?;
+        rules.add(r"NUMBER: INTEGER /(\.[0-9]+)?([eE](-[0-9]+|\+?[0-9]{1,2}))?/".into())?;
         let is_text = |marker: &Marker| match markers.call_openers.contains(marker) {
             true => self.tools.is_empty(),
             false => *marker != markers.think_close || self.format.is_none(),
@@ -63,12 +94,14 @@ impl Grammar<'_> {
         match self.format {
             // Reasoning may end with a call, so a call is held to its schema there too.
             None => rules.add("start: (lead calls)* skipped TEXT?".into())?,
-            Some(schema) => self.add_formatted(schema, markers, &mut rules)?,
+            Some(schema) => {
+                self.add_formatted(schema, markers, &mut rules).map_err(|error| Unenforceable::in_format(&error))?
+            }
         }
         if !self.tools.is_empty() {
             self.add_calls(&mut rules)?;
         }
-        Ok(rules.0)
+        Ok(rules)
     }
 
     fn add_formatted(&self, schema: &Value, markers: &Markers, rules: &mut Rules) -> Result<()> {
@@ -78,8 +111,9 @@ impl Grammar<'_> {
             _ => "answer".into(),
         };
         rules.add(format!("start: {start}\n{}", text_until("thought", &[markers.think_close])))?;
-        check_size(schema)?;
-        rules.add(format!("content: {}", json_rule(normalised(schema))))?;
+        let schema = normalised(schema)?;
+        rules.costs.check(&schema)?;
+        rules.add_json("content", schema)?;
         if self.tools.is_empty() {
             return rules.add("reasoned: thought answer\nanswer: SPACE? content".into());
         }
@@ -95,27 +129,43 @@ impl Grammar<'_> {
         let is_xml = self.form == CallForm::Xml;
         let mut choices = Vec::new();
         for (index, tool) in self.tools.iter().enumerate() {
-            let mut rule = format!("arguments_{index}");
-            match tool.strict_parameters().map(|schema| check_size(&schema).map(|()| schema)).transpose()? {
-                Some(schema) if is_xml => xml::add_arguments(&rule, &schema, rules)?,
-                Some(schema) => rules.add(format!("{rule}: {}", json_rule(schema)))?,
-                None => rule = "any_arguments".into(),
+            let rule = if tool.is_strict() { format!("arguments_{index}") } else { "any_arguments".into() };
+            if tool.is_strict() {
+                self.add_arguments(&rule, tool, rules).map_err(|error| Unenforceable::in_tool(Some(index), &error))?;
             }
             let (end_of_name, key) = if is_xml { (">\n", "") } else { ("\"", "ARGUMENTS") };
             choices.push(format!("{} {key} {rule}", literal(&format!("{}{end_of_name}", tool.name))));
         }
         rules.add(format!("named: {}{}", choices.join(" | "), if is_xml { xml::CALLS } else { JSON_CALLS }))
     }
+
+    fn add_arguments(&self, rule: &str, tool: &Tool, rules: &mut Rules) -> Result<()> {
+        let schema = tool.strict_parameters()?;
+        rules.costs.check(&schema)?;
+        if self.form == CallForm::Xml { xml::add_arguments(rule, &schema, rules) } else { rules.add_json(rule, schema) }
+    }
 }
 
 #[derive(Default)]
-struct Rules(String);
+pub struct Rules {
+    pub lark: String,
+    /// Whether the spelling of an object's key decides which schema its value must fit.
+    pub names_keys: bool,
+    costs: CostCheck,
+}
 
 impl Rules {
     fn add(&mut self, rule: String) -> Result<()> {
-        self.0.extend([&rule, "\n"]);
-        ensure!(self.0.len() <= MOST_GRAMMAR_BYTES, "the grammar would be over {} MiB", MOST_GRAMMAR_BYTES >> 20);
+        self.lark.extend([&rule, "\n"]);
+        ensure!(self.lark.len() <= MOST_GRAMMAR_BYTES, "the grammar would be over {} MiB", MOST_GRAMMAR_BYTES >> 20);
         Ok(())
+    }
+
+    /// `schema` is normalised.
+    fn add_json(&mut self, name: &str, mut schema: Value) -> Result<()> {
+        self.names_keys |= names_keys(&schema);
+        schema["x-guidance"] = json!({"whitespace_pattern": SPACE, "json_allow_general_unicode_escapes": true});
+        self.add(format!("{name}: %json {schema}"))
     }
 }
 
@@ -139,23 +189,6 @@ fn text_until(name: &str, markers: &[Marker]) -> String {
         lazy = format!("\n{name}_spelled[lazy]: TEXT {}", any_of(&spelled));
     }
     format!("{name}: skipped ({}){lazy}", endings.join(" | "))
-}
-
-fn check_size(schema: &Value) -> Result<()> {
-    ensure!(schema.to_string().len() <= MOST_SCHEMA_BYTES, "the schema is over {} KiB", MOST_SCHEMA_BYTES >> 10);
-    let count = most_optional_properties(schema);
-    ensure!(
-        count <= MOST_OPTIONAL_PROPERTIES,
-        "an object has {count} optional properties, and the limit is {MOST_OPTIONAL_PROPERTIES}"
-    );
-    Ok(())
-}
-
-fn json_rule(schema: Value) -> String {
-    let mut schema = if schema.is_object() { schema } else { json!({"allOf": [schema]}) };
-    schema["x-guidance"] =
-        json!({"whitespace_pattern": SPACE, "json_allow_general_unicode_escapes": true, "coerce_one_of": true});
-    format!("%json {schema}")
 }
 
 #[cfg(test)]

@@ -8,23 +8,16 @@ use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
 use llguidance::{Matcher, ParserFactory};
 
 use super::Tokenizer;
-use super::grammar::Grammar;
+use super::grammar::{Grammar, Unenforceable, cause};
 
 /// Compiling recurses along a schema's references and properties.
 const COMPILER_STACK_BYTES: usize = 256 << 20;
 
-/// A schema that no grammar can hold a reply to.
-#[derive(Debug, thiserror::Error)]
-#[error("cannot be enforced: {cause}")]
-pub struct Unenforceable {
-    /// The request's field.
-    pub field: String,
-    cause: String,
-}
-
 /// Makes guides over one vocabulary.
 pub struct Guides {
     factory: ParserFactory,
+    /// The tokens that can hold the `u` of an escape.
+    escaping: Arc<[u32]>,
     tokenizer: Arc<Tokenizer>,
 }
 
@@ -33,6 +26,9 @@ pub struct Guide {
     matcher: Matcher,
     vocabulary: TokEnv,
     tokenizer: Arc<Tokenizer>,
+    /// The tokens to check with [`Self::escapes_in_key`], ascending. Empty if no schema names a key.
+    escaping: Arc<[u32]>,
+    after_backslash: bool,
 }
 
 impl Guides {
@@ -50,27 +46,39 @@ impl Guides {
         let spellings: Vec<_> = (0..count).map(spell).chain(added).collect();
         let trie = TokTrie::from(&TokRxInfo::new(spellings.len() as u32, count), &spellings);
         let mut factory = ParserFactory::new_simple(&(Arc::new(ApproximateTokEnv::new(trie)) as TokEnv))?;
-        factory.quiet().limits_mut().verbose_errors = false;
-        Ok(Self { factory, tokenizer })
+        // A schema's cost is checked before the reply, which must not fail later. So these limits are far beyond what
+        // that check admits, and only end a reply that would otherwise hold up the scheduler for good.
+        let limits = factory.quiet().limits_mut();
+        (limits.step_lexer_fuel, limits.max_lexer_states) = (200_000_000, 4_000_000);
+        (limits.max_items_in_row, limits.step_max_items) = (100_000, 50_000_000);
+        limits.verbose_errors = false;
+        let may_escape = |bytes: &[u8]| bytes.starts_with(b"u") || bytes.windows(2).any(|pair| pair == br"\u");
+        let escaping = (0..count).filter(|&token| may_escape(tokenizer.reply_bytes(token))).collect();
+        Ok(Self { factory, escaping, tokenizer })
     }
 
     /// `opening` is the start of the reply that the prompt already holds.
     pub fn start(&self, grammar: Grammar, opening: &str) -> Result<Guide> {
-        let mut matcher = self.compile(grammar).map_err(|error| self.blame(grammar, &error))?;
-        let vocabulary = self.factory.tok_env().clone();
+        let mut guide = self.compile(grammar).map_err(|error| self.blame(grammar, error))?;
         let opener = self.tokenizer.markers().call_openers[0];
         let tokens = match opener.token.zip(opening.strip_prefix(opener.name)) {
-            Some((token, rest)) => [vec![token], vocabulary.tokenize(rest)].concat(),
-            None => vocabulary.tokenize(opening),
+            Some((token, rest)) => [vec![token], guide.vocabulary.tokenize(rest)].concat(),
+            None => guide.vocabulary.tokenize(opening),
         };
-        matcher.consume_tokens(&tokens).map_err(|error| self.blame(grammar, &error))?;
-        Ok(Guide { matcher, vocabulary, tokenizer: self.tokenizer.clone() })
+        guide.matcher.consume_tokens(&tokens).map_err(|error| self.blame(grammar, error))?;
+        Ok(guide)
     }
 
-    fn compile(&self, grammar: Grammar) -> Result<Matcher> {
+    fn compile(&self, grammar: Grammar) -> Result<Guide> {
         let compile = || {
-            let lark = TopLevelGrammar::from_lark(grammar.lark(self.tokenizer.markers())?);
-            Ok(Matcher::new(Ok(self.factory.create_parser(lark)?)))
+            let rules = grammar.rules(self.tokenizer.markers())?;
+            Ok(Guide {
+                matcher: Matcher::new(Ok(self.factory.create_parser(TopLevelGrammar::from_lark(rules.lark))?)),
+                vocabulary: self.factory.tok_env().clone(),
+                tokenizer: self.tokenizer.clone(),
+                escaping: if rules.names_keys { self.escaping.clone() } else { Arc::default() },
+                after_backslash: false,
+            })
         };
         std::thread::scope(|scope| {
             let thread = std::thread::Builder::new().stack_size(COMPILER_STACK_BYTES).spawn_scoped(scope, compile)?;
@@ -78,40 +86,59 @@ impl Guides {
         })
     }
 
-    /// Finds the schema that fails by itself.
-    fn blame(&self, grammar: Grammar, error: &anyhow::Error) -> Unenforceable {
-        let format = grammar.format.map(|_| ("response_format".into(), Grammar { tools: &[], ..grammar }));
-        let tools = grammar.tools.chunks(1).enumerate().map(|(index, tools)| {
-            (format!("tools[{index}].function.parameters"), Grammar { tools, format: None, ..grammar })
-        });
-        let mut parts = format.into_iter().chain(tools);
-        let failing = parts.find_map(|(field, part)| Some((field, cause(&self.compile(part).err()?))));
-        let (field, cause) = failing.unwrap_or_else(|| ("tools".into(), cause(error)));
-        Unenforceable { field, cause }
+    /// Finds the schema that llguidance refuses by itself, unless `error` names one.
+    fn blame(&self, grammar: Grammar, error: anyhow::Error) -> Unenforceable {
+        error.downcast().unwrap_or_else(|error| {
+            let format = grammar.format.and_then(|_| self.compile(Grammar { tools: &[], ..grammar }).err());
+            let in_tool = |(index, tools)| {
+                Some(Unenforceable::in_tool(
+                    Some(index),
+                    &self.compile(Grammar { tools, format: None, ..grammar }).err()?,
+                ))
+            };
+            let failing = format.as_ref().map(Unenforceable::in_format);
+            let failing = failing.or_else(|| grammar.tools.chunks(1).enumerate().find_map(in_tool));
+            failing.unwrap_or_else(|| Unenforceable::in_tool(None, &error))
+        })
     }
-}
-
-/// Without the place in our grammar and the excerpt of it, which mean nothing to the client.
-fn cause(error: &anyhow::Error) -> String {
-    let text = error.to_string();
-    let line = text.lines().next().unwrap_or_default();
-    let cause = line.strip_prefix("at ").and_then(|placed| placed.split_once("): ")).map_or(line, |(_, cause)| cause);
-    // What is wrong with a regular expression comes on a later line.
-    let details = text.lines().skip(1).filter_map(|line| line.strip_prefix("error:"));
-    [cause].into_iter().chain(details.take(1)).collect()
 }
 
 impl Guide {
     /// Moves past `token` if it may come next, and says whether it may.
     pub fn accept(&mut self, token: u32) -> Result<bool> {
-        let accepted = if self.tokenizer.end_tokens().contains(&token) {
-            self.matcher.is_accepting()
-        } else if self.is_spelled(token) {
-            self.matcher.try_consume_tokens(&[token]).map(|count| count == 1)
-        } else {
-            Ok(false)
-        };
-        accepted.map_err(|error| anyhow!(cause(&error)))
+        self.try_accept(token).map_err(|error| anyhow!(cause(&error)))
+    }
+
+    fn try_accept(&mut self, token: u32) -> Result<bool> {
+        if self.tokenizer.end_tokens().contains(&token) {
+            return self.matcher.is_accepting();
+        }
+        if !self.is_spelled(token) || self.escaping.binary_search(&token).is_ok() && self.escapes_in_key(token)? {
+            return Ok(false);
+        }
+        let is_accepted = self.matcher.try_consume_tokens(&[token])? == 1;
+        if is_accepted {
+            self.after_backslash = self.tokenizer.reply_bytes(token).ends_with(b"\\");
+        }
+        Ok(is_accepted)
+    }
+
+    /// Whether `token` would start a `\u` escape in a key that the model is free to choose. llguidance compares keys by
+    /// their spelling, so `"\u0061"` would pass as another key than `"a"`, and its value would escape that key's schema.
+    fn escapes_in_key(&mut self, token: u32) -> Result<bool> {
+        let bytes = self.tokenizer.reply_bytes(token);
+        for (index, _) in bytes.iter().enumerate().filter(|&(_, &byte)| byte == b'u') {
+            let mut admits = |ending: &[u8]| {
+                let tokens = self.vocabulary.tokenize_bytes(&[&bytes[..index], ending].concat());
+                self.matcher.validate_tokens(&tokens).map(|count| count == tokens.len())
+            };
+            let follows_backslash = if index == 0 { self.after_backslash } else { bytes[index - 1] == b'\\' };
+            // No escape goes on with `x`, and of JSON's strings only a key can have a colon after it.
+            if follows_backslash && !admits(b"x")? && admits(br#"n":"#)? {
+                return Ok(true);
+            }
+        }
+        Ok(false)
     }
 
     /// Whether `token` is text or a marker.
@@ -125,9 +152,16 @@ impl Guide {
             (Ok(allowed), Ok(may_end)) => (allowed, may_end),
             (Err(error), _) | (_, Err(error)) => bail!(cause(&error)),
         };
-        for (token, logit) in (0..).zip(logits) {
+        for (token, logit) in (0..).zip(&mut *logits) {
             let ends = may_end && self.tokenizer.end_tokens().contains(&token);
             if !(ends || self.is_spelled(token) && allowed.is_allowed(token)) {
+                *logit = f32::NEG_INFINITY;
+            }
+        }
+        for &token in self.escaping.clone().iter().filter(|&&token| allowed.is_allowed(token)) {
+            if let Some(logit) = logits.get_mut(token as usize)
+                && self.escapes_in_key(token).map_err(|error| anyhow!(cause(&error)))?
+            {
                 *logit = f32::NEG_INFINITY;
             }
         }

@@ -6,6 +6,8 @@ use super::markers::{CALL_CLOSE, CALL_OPEN};
 use super::provenance::Provenance;
 use super::template::spaced_json;
 
+pub const PARAMETER_CLOSE: &str = "</parameter>";
+
 /// Templates write earlier calls' values in Python's spelling, and models copy it.
 pub const PYTHON_WORDS: [(&str, Value); 3] =
     [("None", Value::Null), ("True", Value::Bool(true)), ("False", Value::Bool(false))];

@@ -25,7 +25,8 @@ use strata_kernels::backend::MAX_DECODE_ROWS;
 
 pub use calls::ParsedCall;
 pub use conversation::{Call, Conversation, Message, Role, Tool, ToolChoice};
-pub use guide::{Guide, Unenforceable};
+pub use grammar::Unenforceable;
+pub use guide::Guide;
 pub use provenance::PromptText;
 pub use reply::{Parts, ReplyParser};
 pub use tokenizer::Tokenizer;

@@ -1,63 +1,26 @@
 //! A client's JSON Schema: its types and references, and the form that llguidance takes.
 
-use std::collections::HashSet;
+mod cases;
+mod cost;
+mod normal;
+mod numbers;
+mod one_of;
 
+use std::collections::HashMap;
+
+use anyhow::{Context, Result, ensure};
 use serde_json::{Map, Value, json};
 
-/// Those that llguidance knows. Any other is a remark, as JSON Schema has it.
-const FORMATS: [&str; 10] =
-    ["date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri"];
+pub use cases::{Analysis, Case, NUMBER_LIMITS};
+pub use cost::CostCheck;
+pub use normal::normalised;
 
-/// Wider bounds, such as those of a 64-bit type, are narrowed to this, where every whole number is exact.
-const WIDEST_BOUND: f64 = 1e15;
+/// Parts that lie inside each other are each copied whole, so a schema can grow far beyond its own size.
+const MOST_COPIED_BYTES: usize = 1 << 20;
 
-/// No reply can reach a longer limit.
-const LONGEST: f64 = 1e9;
-
-/// Rewrites what schema generators commonly emit and llguidance refuses.
-pub fn normalised(schema: &Value) -> Value {
-    let mut schema = schema.clone();
-    visit(&mut schema, &mut |keywords| {
-        keywords.retain(|keyword, value| match keyword.as_str() {
-            "format" => known_format(value).is_some(),
-            "propertyNames" => *value != json!({"type": "string"}),
-            "maxLength" | "maxItems" => value.as_f64().is_none_or(|most| most <= LONGEST),
-            _ => true,
-        });
-        let bounds = [("minimum", -1.0), ("exclusiveMinimum", -1.0), ("maximum", 1.0), ("exclusiveMaximum", 1.0)];
-        for (keyword, sign) in bounds {
-            if keywords.get(keyword).and_then(Value::as_f64).is_some_and(|bound| sign * bound > WIDEST_BOUND) {
-                keywords[keyword] = ((sign * WIDEST_BOUND) as i64).into();
-            }
-        }
-        // Zod's word for "undefined".
-        if let Some(Value::Array(branches)) = keywords.get_mut("anyOf") {
-            branches.retain(|branch| *branch != json!({"not": {}}));
-        }
-        // OpenAPI's.
-        if keywords.get("nullable") == Some(&Value::Bool(true))
-            && let Some(kind) = keywords.get_mut("type").filter(|kind| kind.is_string())
-        {
-            *kind = json!([kind, "null"]);
-        }
-    });
-    schema
-}
-
-/// Among all the objects that `schema` describes.
-pub fn most_optional_properties(schema: &Value) -> usize {
-    let mut most = 0;
-    visit(&mut schema.clone(), &mut |keywords| {
-        let Some(Value::Object(properties)) = keywords.get("properties") else { return };
-        let listed = keywords.get("required").and_then(Value::as_array).into_iter().flatten();
-        let required: HashSet<&str> = listed.filter_map(Value::as_str).collect();
-        most = most.max(properties.keys().filter(|key| !required.contains(key.as_str())).count());
-    });
-    most
-}
-
-pub fn known_format(name: &Value) -> Option<&str> {
-    name.as_str().filter(|name| FORMATS.contains(name))
+/// The items of a list, or else the value itself.
+pub fn listed(value: &Value) -> &[Value] {
+    value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice)
 }
 
 pub fn type_of(value: &Value) -> &str {
@@ -81,36 +44,69 @@ pub fn target<'a>(schema: &Value, root: &'a Value) -> Option<&'a Value> {
     root.pointer(schema["$ref"].as_str()?.strip_prefix('#')?)
 }
 
-/// A part of `root` as a schema of its own, with a copy of all that it refers to.
-pub fn apart_from(root: &Value, part: &Value) -> Value {
-    let (mut targets, mut copies) = (vec![part], Map::new());
-    while let Some(&next) = targets.get(copies.len()) {
-        let mut copy = next.clone();
+/// `part`, an object, as a schema of its own: its `$defs` are copies of all that it refers to in `root`.
+pub fn apart_from(root: &Value, part: &Value) -> Result<Value> {
+    let (mut originals, mut indexes, mut copies, mut bytes) = (vec![part], HashMap::new(), Vec::new(), 0);
+    while let Some(&original) = originals.get(copies.len()) {
+        let (mut copy, mut is_top) = (original.clone(), copies.is_empty() || std::ptr::eq(original, root));
         visit(&mut copy, &mut |keywords| {
-            let Some(target) = target(&json!({"$ref": keywords.get("$ref")}), root) else { return };
-            let index = targets.iter().position(|&known| std::ptr::eq(known, target)).unwrap_or(targets.len());
-            targets.extend((index == targets.len()).then_some(target));
-            keywords["$ref"] = format!("#/$defs/{index}").into();
-        });
-        copies.insert(copies.len().to_string(), copy);
+            let has_definitions = ["$defs", "definitions"].map(|keyword| keywords.shift_remove(keyword).is_some());
+            let is_document = keywords.contains_key("$id") && has_definitions.contains(&true);
+            ensure!(std::mem::take(&mut is_top) || !is_document, "a part has an `$id` and definitions of its own");
+            let Some(reference) = keywords.get_mut("$ref") else { return Ok(()) };
+            let target = target(&json!({"$ref": reference}), root);
+            let target = target.with_context(|| format!("the `$ref` {reference} points to nothing in the schema"))?;
+            let index = indexes.entry(std::ptr::from_ref(target)).or_insert_with(|| {
+                originals.push(target);
+                originals.len() - 1
+            });
+            *reference = format!("#/$defs/{index}").into();
+            Ok(())
+        })?;
+        bytes += copy.to_string().len();
+        ensure!(bytes <= MOST_COPIED_BYTES, "with all that it refers to, it is over {} MiB", MOST_COPIED_BYTES >> 20);
+        copies.push(copy);
     }
-    json!({"$defs": copies, "$ref": "#/$defs/0"})
+    let mut schema = copies[0].take();
+    schema["$defs"] = copies.into_iter().enumerate().skip(1).map(|(index, copy)| (index.to_string(), copy)).collect();
+    Ok(schema)
+}
+
+/// Whether any object in `schema` treats some keys differently from others.
+pub fn names_keys(schema: &Value) -> bool {
+    let is_named = |keyword: &str| ["properties", "patternProperties", "required"].contains(&keyword);
+    match schema {
+        Value::Object(members) => members.iter().any(|(keyword, inner)| is_named(keyword) || names_keys(inner)),
+        Value::Array(items) => items.iter().any(names_keys),
+        _ => false,
+    }
+}
+
+/// Makes a value fit `condition` as well as `keywords`, whose `allOf` is a list if it is there.
+fn add_condition(keywords: &mut Map<String, Value>, condition: Value) {
+    if let Value::Array(conditions) = keywords.entry("allOf").or_insert(json!([])) {
+        conditions.push(condition);
+    }
 }
 
 /// Calls `change` on the keywords of `schema`, then on those of every schema inside it.
-fn visit(schema: &mut Value, change: &mut impl FnMut(&mut Map<String, Value>)) {
-    let Value::Object(keywords) = schema else { return };
-    change(keywords);
+fn visit(schema: &mut Value, change: &mut impl FnMut(&mut Map<String, Value>) -> Result<()>) -> Result<()> {
+    let Value::Object(keywords) = schema else {
+        ensure!(schema.is_boolean(), "a schema must be an object or a boolean");
+        return Ok(());
+    };
+    change(keywords)?;
     for (keyword, value) in keywords {
         match (keyword.as_str(), value) {
-            ("properties" | "patternProperties" | "$defs" | "definitions", Value::Object(named)) => {
-                named.values_mut().for_each(|inner| visit(inner, change));
+            ("properties" | "patternProperties" | "$defs", Value::Object(named)) => {
+                named.values_mut().try_for_each(|inner| visit(inner, change))?;
             }
             ("anyOf" | "oneOf" | "allOf" | "prefixItems" | "items", Value::Array(listed)) => {
-                listed.iter_mut().for_each(|inner| visit(inner, change));
+                listed.iter_mut().try_for_each(|inner| visit(inner, change))?;
             }
-            ("items" | "additionalItems" | "additionalProperties", inner) => visit(inner, change),
+            ("items" | "additionalItems" | "additionalProperties", inner) => visit(inner, change)?,
             _ => {}
         }
     }
+    Ok(())
 }

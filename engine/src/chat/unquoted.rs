@@ -1,31 +1,23 @@
 //! How a strict tool's arguments are spelled in the XML form, which has no quotes to tell text from other values.
 
 use anyhow::{Result, bail, ensure};
-use serde_json::Value;
+use serde_json::value::RawValue;
+use serde_json::{Value, json};
 
-use super::markup::PYTHON_WORDS;
-use super::schema::{is_among, known_format, target, type_of};
-
-/// Keywords by which one schema depends on others.
-const COMBINERS: [&str; 6] = ["$ref", "anyOf", "oneOf", "allOf", "not", "if"];
+use super::markup::{PARAMETER_CLOSE, PYTHON_WORDS};
+use super::schema::{Analysis, Case, NUMBER_LIMITS, type_of};
 
 /// Keywords that tie an object's properties to each other.
-const TIES: [&str; 9] = [
-    "enum",
-    "const",
-    "minProperties",
-    "maxProperties",
-    "patternProperties",
-    "propertyNames",
-    "dependencies",
-    "dependentRequired",
-    "dependentSchemas",
-];
+const TIES: [&str; 5] = ["enum", "const", "minProperties", "maxProperties", "patternProperties"];
 
-const NUMBER_LIMITS: [&str; 5] = ["minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"];
-
-/// Bounds the work that a schema's alternatives can cause. Those beyond it are not offered.
-const MOST_STEPS: usize = 4096;
+/// One of a strict tool's parameters.
+pub struct Parameter<'a> {
+    pub key: &'a str,
+    /// Its value must fit them all.
+    pub schemas: Vec<&'a Value>,
+    pub is_required: bool,
+    pub spellings: Unquoted<'a>,
+}
 
 /// The ways to write a value of one schema.
 #[derive(Default)]
@@ -42,63 +34,92 @@ pub struct Unquoted<'a> {
 pub struct Text<'a> {
     pub least: u64,
     pub most: Option<u64>,
-    pub format: Option<&'a str>,
-    pub pattern: Option<&'a str>,
+    pub formats: Vec<&'a str>,
+    /// Each must match the whole text.
+    pub patterns: Vec<String>,
+}
+
+impl<'a> Text<'a> {
+    /// `None` if no string fits `case`.
+    fn of(case: &Case<'a>, analysis: &Analysis) -> Result<Option<Self>> {
+        let (mut patterns, mut conditions) = (Vec::new(), vec![json!({"type": "string"})]);
+        for (pattern, is_narrower) in case.strings("pattern").into_iter().map(whole_text_pattern) {
+            conditions.extend(is_narrower.then(|| json!({"pattern": format!("^(?:{pattern})$")})));
+            patterns.push(pattern);
+        }
+        let ((least, most), formats) = (case.counts("Length"), case.strings("format"));
+        Ok(analysis.has_scalar(case, json!({"allOf": conditions}))?.then_some(Self { least, most, formats, patterns }))
+    }
+}
+
+/// A schema's pattern may match anywhere, while a grammar's matches the whole text and ignores anchors. So each branch
+/// gets any text on a side where it has no anchor. Also says whether that may admit less: an anchor inside a group
+/// then holds for the whole branch.
+fn whole_text_pattern(pattern: &str) -> (String, bool) {
+    let (mut branches, mut is_narrower) = (vec![(String::new(), [false; 2])], false);
+    let (mut depth, mut in_class, mut letters) = (0, false, pattern.chars());
+    while let Some((letter, (branch, anchors))) = letters.next().zip(branches.last_mut()) {
+        let escaped = if letter == '\\' { letters.next() } else { None };
+        match (letter, escaped) {
+            ('[' | ']', _) => in_class = letter == '[',
+            _ if in_class => {}
+            ('(', _) => depth += 1,
+            (')', _) => depth -= 1,
+            ('|', _) if depth == 0 => {
+                branches.push(Default::default());
+                continue;
+            }
+            ('^' | '$', _) | (_, Some('A' | 'z')) => {
+                anchors[usize::from(letter == '$' || escaped == Some('z'))] = true;
+                is_narrower |= depth > 0;
+            }
+            _ => {}
+        }
+        branch.extend([letter].into_iter().chain(escaped));
+    }
+    let padded = branches.into_iter().map(|(branch, anchors)| {
+        let [before, after] = anchors.map(|is_anchored| if is_anchored { "" } else { "(?s:.*)" });
+        format!("{before}{branch}{after}")
+    });
+    (Vec::from_iter(padded).join("|"), is_narrower)
 }
 
 impl<'a> Unquoted<'a> {
-    pub fn of(schema: &'a Value, root: &'a Value) -> Self {
-        let (mut unquoted, mut free_numbers, mut waiting) = (Self::default(), Vec::new(), vec![(schema, None)]);
-        for _ in 0..MOST_STEPS {
-            let Some((schema, outer_format)) = waiting.pop() else { break };
-            let format = known_format(&schema["format"]).or(outer_format);
-            if let Some(branches) = branches(schema, root) {
-                waiting.extend(branches.into_iter().map(|branch| (branch, format)));
-            } else if schema != false {
-                let kinds = unquoted.add(schema, format);
-                free_numbers.extend(kinds.iter().copied().filter(|_| !has_any(schema, &[&NUMBER_LIMITS, &COMBINERS])));
-                unquoted.kinds.extend(kinds);
-            }
+    fn of(schemas: &[&'a Value], analysis: &Analysis<'a>) -> Result<Self> {
+        let (mut unquoted, mut free_numbers) = (Self::default(), Vec::new());
+        for case in analysis.cases(schemas)? {
+            let kinds = unquoted.add(&case, analysis)?;
+            free_numbers.extend(kinds.iter().copied().filter(|_| !case.has_any(&NUMBER_LIMITS)));
+            unquoted.kinds.extend(kinds);
         }
         if !unquoted.texts.is_empty() {
             unquoted.kinds.retain(|kind| ["array", "object"].contains(kind) || free_numbers.contains(kind));
         }
         unquoted.kinds.sort_unstable();
         unquoted.kinds.dedup();
+        unquoted.words.retain(|(spelling, _)| !spelling.contains(PARAMETER_CLOSE));
         unquoted.words.sort_by_key(|(_, value)| !value.is_string());
-        unquoted
+        Ok(unquoted)
     }
 
-    /// Adds the words and texts of a schema without branches, and returns its other types.
-    fn add(&mut self, schema: &'a Value, format: Option<&'a str>) -> Vec<&'a str> {
-        let mut kinds: Vec<&str> = listed(&schema["type"]).filter_map(Value::as_str).collect();
-        if has_any(schema, &[&COMBINERS]) {
-            return vec!["null", "boolean", "number", "array", "object"];
-        }
-        if has_any(schema, &[&["enum", "const"]]) {
-            let values = schema["enum"].as_array().into_iter().flatten().chain(schema.get("const"));
-            let fits = |value: &&Value| kinds.is_empty() || is_among(value, &kinds);
+    /// Adds the words and texts of `case`, and returns its other types.
+    fn add(&mut self, case: &Case<'a>, analysis: &Analysis<'a>) -> Result<Vec<&'a str>> {
+        if let Some(values) = analysis.values(case)? {
             let (structures, scalars): (Vec<_>, Vec<_>) =
-                values.filter(fits).partition(|value| value.is_array() || value.is_object());
+                values.into_iter().partition(|value| value.is_array() || value.is_object());
             scalars.into_iter().for_each(|value| self.add_word(value));
-            return structures.into_iter().map(type_of).collect();
+            return Ok(structures.into_iter().map(type_of).collect());
         }
-        if kinds.is_empty() {
-            kinds = vec!["string", "array", "object"];
-        }
-        let length = |keyword: &str| schema[keyword].as_f64().map(|count| count as u64);
-        let (least, most) = (length("minLength").unwrap_or(0), length("maxLength"));
-        kinds.retain(|&kind| {
+        let mut others = Vec::new();
+        for kind in if case.has_any(&["type"]) { case.types() } else { vec!["string", "array", "object"] } {
             match kind {
-                "string" if most.is_some_and(|most| most < least) => {}
-                "string" => self.texts.push(Text { least, most, format, pattern: schema["pattern"].as_str() }),
+                "string" => self.texts.extend(Text::of(case, analysis)?),
                 "null" => self.add_word(&Value::Null),
                 "boolean" => [true, false].into_iter().for_each(|truth| self.add_word(&truth.into())),
-                _ => return true,
+                _ => others.push(kind),
             }
-            false
-        });
-        kinds
+        }
+        Ok(others)
     }
 
     fn add_word(&mut self, value: &Value) {
@@ -115,60 +136,51 @@ impl<'a> Unquoted<'a> {
             .map(|(_, sign)| sign)
     }
 
-    /// The value of a spelling that the grammar admitted.
-    pub fn read(&self, text: &str) -> Option<Value> {
-        let word = self.words.iter().find(|(spelling, _)| spelling == text).map(|(_, value)| value.clone());
-        let parsed = || serde_json::from_str(text).ok().filter(|value| is_among(value, &self.kinds));
-        let is_text = !self.texts.is_empty() && !self.openers().any(|sign| text.trim_start().starts_with(sign));
-        word.or_else(parsed).or(is_text.then(|| text.into()))
+    /// Whether a spelling that the grammar admitted is an array or an object.
+    pub fn is_structure(&self, text: &str) -> bool {
+        self.openers().any(|sign| text.trim_start().starts_with(sign))
+    }
+
+    /// The JSON of a spelling that the grammar admitted.
+    pub fn read(&self, text: &str) -> Option<String> {
+        if let Some((_, value)) = self.words.iter().find(|(spelling, _)| spelling == text) {
+            return Some(value.to_string());
+        }
+        let json = serde_json::from_str::<&RawValue>(text).ok().map(RawValue::get);
+        let is_number = json.is_some_and(|json| {
+            let kind = if json.contains(['.', 'e', 'E']) { "number" } else { "integer" };
+            json.starts_with(|first: char| first == '-' || first.is_ascii_digit()) && self.kinds.contains(&kind)
+        });
+        let is_json = self.texts.is_empty() || self.is_structure(text) || is_number;
+        if is_json { json.map(String::from) } else { Some(Value::from(text).to_string()) }
     }
 }
 
-fn listed(value: &Value) -> impl Iterator<Item = &Value> {
-    value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice).iter()
-}
-
-fn has_any(schema: &Value, lists: &[&[&str]]) -> bool {
-    lists.concat().iter().any(|keyword| schema.get(keyword).is_some())
-}
-
-/// The schemas that `schema` is just a choice among, or a name for.
-fn branches<'a>(schema: &'a Value, root: &'a Value) -> Option<Vec<&'a Value>> {
-    let [keyword] = Vec::from_iter(COMBINERS.into_iter().filter(|keyword| schema.get(keyword).is_some()))[..] else {
-        return None;
+/// `root` is the tool's normalised schema.
+pub fn parameters(root: &Value) -> Result<Vec<Parameter<'_>>> {
+    let analysis = Analysis::new(root);
+    let [top] = &analysis.cases(&[root])?[..] else {
+        bail!("this model's XML calls allow no `anyOf` or `oneOf` at the top of the schema");
     };
-    match (keyword, schema[keyword].as_array()) {
-        _ if has_any(schema, &[&NUMBER_LIMITS, &["enum", "const", "minLength", "maxLength", "pattern"]]) => None,
-        ("$ref", _) => Some(vec![target(schema, root)?]),
-        ("anyOf" | "oneOf", Some(choices)) => Some(choices.iter().collect()),
-        ("allOf", Some(only)) if only.len() == 1 => Some(vec![&only[0]]),
-        _ => None,
-    }
-}
-
-/// The schema whose properties are a tool's parameters.
-pub fn top(root: &Value) -> &Value {
-    target(root, root).filter(|_| root.get("properties").is_none()).unwrap_or(root)
-}
-
-/// Each parameter's key and schema, and whether it is required.
-pub fn parameters(root: &Value) -> Result<Vec<(&str, &Value, bool)>> {
-    let schema = top(root);
-    if let Some(keyword) = COMBINERS.into_iter().chain(TIES).find(|keyword| schema.get(keyword).is_some()) {
+    if let Some(keyword) = TIES.into_iter().find(|keyword| top.has_any(&[keyword])) {
         bail!("this model's XML calls allow no `{keyword}` at the top of the schema");
     }
+    ensure!(top.types().contains(&"object"), "no object fits it");
     ensure!(
-        schema.get("properties").is_some() || !schema["additionalProperties"].is_object(),
+        top.has_any(&["properties"]) || !top.all("additionalProperties").any(Value::is_object),
         "this model's XML calls need their parameters declared in `properties`"
     );
-    let required: Vec<&str> = listed(&schema["required"]).filter_map(Value::as_str).collect();
-    for key in &required {
-        ensure!(schema["properties"].get(key).is_some(), "`{key}` is required, but is not among the properties");
-    }
-    let mut parameters = Vec::new();
-    for (key, schema) in schema["properties"].as_object().into_iter().flatten() {
+    let (required, mut parameters) = (top.strings("required"), Vec::<Parameter>::new());
+    for key in top.all("properties").filter_map(Value::as_object).flat_map(|declared| declared.keys()) {
         ensure!(!key.contains('>') && key.trim() == key, "`{key}` cannot name a parameter in this model's XML calls");
-        parameters.push((key.as_str(), schema, required.contains(&key.as_str())));
+        analysis.spend(parameters.len())?;
+        if parameters.iter().all(|known| known.key != key) {
+            let (schemas, is_required) = (top.property(key), required.contains(&key.as_str()));
+            parameters.push(Parameter { key, spellings: Unquoted::of(&schemas, &analysis)?, schemas, is_required });
+        }
+    }
+    if let Some(key) = required.iter().find(|&&key| parameters.iter().all(|parameter| parameter.key != key)) {
+        bail!("`{key}` is required, but is not among the properties");
     }
     Ok(parameters)
 }

@@ -1,8 +1,10 @@
+mod keywords;
+
 use serde_json::Map;
 
 use super::super::fixtures::{GRANITE_MARKERS, QWEN_MARKERS, parse, spell, tokenizer_with};
 use super::super::guide::Guides;
-use super::super::{Guide, ParsedCall, ReplyParser, Tokenizer, Unenforceable};
+use super::super::{Guide, ParsedCall, ReplyParser, Tokenizer};
 use super::*;
 
 const FORMS: [CallForm; 3] = [CallForm::Json, CallForm::JsonList, CallForm::Xml];
@@ -191,7 +193,7 @@ fn optional_properties(count: usize) -> Value {
 
 #[test]
 fn an_object_may_have_as_many_optional_properties_as_the_limit_says() {
-    let mut schema = optional_properties(MOST_OPTIONAL_PROPERTIES + 1);
+    let mut schema = optional_properties(257);
     schema["required"] = json!(["k256"]);
     let grammar = Grammar { place: Place::Content, form: CallForm::Json, tools: &[], format: Some(&schema) };
     assert!(Bench::new().admits(grammar, r#"{"k0": 1, "k200": 2, "k256": 3}"#));
@@ -214,8 +216,8 @@ fn a_schema_that_cannot_be_enforced_is_named_with_its_cause() {
             (with(json!({"type": "integer", "minimum": 2, "maximum": 1})), "Unsatisfiable"),
             (with(json!({"type": "string", "pattern": "^(?!a)"})), "look-around"),
             (with(json!({"$ref": "other.json"})), "other.json"),
-            (with(optional_properties(MOST_OPTIONAL_PROPERTIES + 1)), "257 optional properties"),
-            (with(json!({"description": "a".repeat(MOST_SCHEMA_BYTES)})), "over 128 KiB"),
+            (with(optional_properties(257)), "257 optional properties"),
+            (with(json!({"description": "a".repeat(128 << 10)})), "over 128 KiB"),
         ] {
             let message = refusal(form, parameters).unwrap();
             assert!(message.contains(cause) && !message.contains("%json"), "{message}");
@@ -294,9 +296,15 @@ fn a_format_holds_in_every_form() {
     let bench = Bench::new();
     // A format, texts that have it, and texts that do not.
     let cases: [(&str, &[&str], &[&str]); _] = [
-        ("date", &["2024-02-29", "1999-12-31", "0001-04-30"], &["2024-02-30", "2024-04-31", "2024-13-01", "24-01-01"]),
-        ("time", &["23:59:60Z", "08:30:00.25-05:30"], &["24:00:00Z", "08:30Z", "08:30:00"]),
-        ("date-time", &["2024-05-01T08:30:00Z"], &["2024-05-01", "2024-05-01 08:30:00Z"]),
+        (
+            "date",
+            &["2024-02-29", "1999-12-31", "0001-04-30"],
+            &["2023-02-29", "1900-02-29", "2024-02-30", "2024-04-31", "2024-13-01", "24-01-01"],
+        ),
+        ("time", &["23:59:60Z", "08:30:00.25-05:30"], &["24:00:00Z", "08:30:60Z", "08:30Z", "08:30:00"]),
+        ("date-time", &["2024-05-01T08:30:00Z"], &["2024-05-01", "2024-05-01 08:30:00Z", "2023-02-29T08:30:00Z"]),
+        ("json-pointer", &["", "/a/~1"], &["a", "/~2"]),
+        ("uri-reference", &["../a?b#c", "https://example.org"], &["a b", "%"]),
         ("duration", &["P1Y2M3DT4H5M6S", "PT90M", "P2W"], &["P", "PT", "P1S", "P1WT1H", "1D"]),
         ("uuid", &["0123abcd-4567-89ef-ABCD-0123456789ab"], &["0123abcd456789efABCD0123456789ab"]),
         ("hostname", &["a", "x-1.example.org"], &["-a.org", "a..org", "a_b", ""]),

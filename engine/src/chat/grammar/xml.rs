@@ -1,11 +1,11 @@
 //! The grammar of calls in the XML form.
 
 use anyhow::{Result, ensure};
-use serde_json::Value;
+use serde_json::{Value, json};
 
-use super::{Rules, json_rule, literal};
+use super::{Rules, literal};
 use crate::chat::schema::apart_from;
-use crate::chat::unquoted::{self, Text, Unquoted};
+use crate::chat::unquoted::{self, Parameter, Text};
 
 /// A rule remembers which parameters it has seen in 64 bits.
 const MOST_PARAMETERS: usize = 64;
@@ -25,13 +25,13 @@ UNCLOSED: ~(TEXT "</parameter>" TEXT)
 pub fn add_arguments(rule: &str, root: &Value, rules: &mut Rules) -> Result<()> {
     let mut parameters = unquoted::parameters(root)?;
     ensure!(parameters.len() <= MOST_PARAMETERS, "this model's XML calls allow {MOST_PARAMETERS} parameters");
-    parameters.sort_by_key(|&(_, _, is_required)| !is_required);
-    let mut steps = vec![match parameters.iter().filter(|&&(_, _, is_required)| is_required).count() {
+    parameters.sort_by_key(|parameter| !parameter.is_required);
+    let mut steps = vec![match parameters.iter().filter(|parameter| parameter.is_required).count() {
         0 => r#""""#.into(),
         count => format!(r#""" %if is_ones([0:{count}])"#),
     }];
-    for (bit, &(key, schema, _)) in parameters.iter().enumerate() {
-        let values = spellings(&format!("{rule}_{bit}"), schema, root, rules)?;
+    for (bit, parameter @ Parameter { key, .. }) in parameters.iter().enumerate() {
+        let values = spellings(&format!("{rule}_{bit}"), parameter, root, rules)?;
         ensure!(!values.is_empty(), "no value fits `{key}`");
         let tag = literal(&format!("<parameter={key}>\n"));
         rules.add(format!("{rule}_{bit}: {tag} ({}) SPACE?", values.join(" | ")))?;
@@ -44,8 +44,8 @@ pub fn add_arguments(rule: &str, root: &Value, rules: &mut Rules) -> Result<()> 
 }
 
 /// The ways to write a parameter's value and its closing tag. The rules that they need start with `name`.
-fn spellings(name: &str, schema: &Value, root: &Value, rules: &mut Rules) -> Result<Vec<String>> {
-    let (unquoted, mut values) = (Unquoted::of(schema, root), Vec::new());
+fn spellings(name: &str, parameter: &Parameter, root: &Value, rules: &mut Rules) -> Result<Vec<String>> {
+    let (unquoted, mut values) = (&parameter.spellings, Vec::new());
     let not_json = String::from_iter(unquoted.openers().map(|sign| format!(r#" & ~(/\s*/ "{sign}" TEXT)"#)));
     let mut bare = Vec::from_iter(unquoted.words.iter().map(|(spelling, _)| literal(spelling)));
     bare.extend(unquoted.texts.iter().map(|text| text_expression(text) + &not_json));
@@ -62,20 +62,18 @@ fn spellings(name: &str, schema: &Value, root: &Value, rules: &mut Rules) -> Res
         values.push(name);
     }
     if !kinds.is_empty() {
-        let mut schema = apart_from(root, schema);
-        schema["type"] = kinds.into();
-        rules.add(format!("{name}_json: {}", json_rule(schema)))?;
+        rules.add_json(
+            &format!("{name}_json"),
+            apart_from(root, &json!({"allOf": parameter.schemas, "type": kinds}))?,
+        )?;
         values.push(format!(r"{name}_json /\n?<\/parameter>/"));
     }
     Ok(values)
 }
 
-fn text_expression(Text { least, most, format, pattern }: &Text) -> String {
+fn text_expression(Text { least, most, formats, patterns }: &Text) -> String {
     let mut text = format!("/(?s:.{{{least},{}}})/", most.map(|most| most.to_string()).unwrap_or_default());
-    text.extend(format.map(|format| format!(" & FORMAT_{}", format.to_uppercase().replace('-', "_"))));
-    let Some(pattern) = pattern.filter(|pattern| !pattern.is_empty()) else { return text };
-    // A pattern may match anywhere, unless it is anchored.
-    let is_anchored = [pattern.starts_with('^'), pattern.ends_with('$') && !pattern.ends_with(r"\$")];
-    let [before, after] = is_anchored.map(|is_anchored| if is_anchored { "" } else { "TEXT" });
-    format!("{text} & ({before} /{}/ {after})", llguidance::regex_to_lark(pattern, "dw"))
+    text.extend(formats.iter().map(|format| format!(" & FORMAT_{}", format.to_uppercase().replace('-', "_"))));
+    text.extend(patterns.iter().map(|pattern| format!(" & /{}/", llguidance::regex_to_lark(pattern, "dw"))));
+    text
 }

@@ -51,3 +51,26 @@ fn a_strict_tool_changes_no_reply_that_does_not_call_it() {
         [(CHAT, chat), (TEXT, text)].map(|(route, body)| server.ask(route, &body)["choices"][0]["token_ids"].take());
     assert!(guided == free && free.as_array().unwrap().len() == 12, "{guided} {free}");
 }
+
+#[test]
+fn a_schema_is_enforced_or_refused_before_the_first_token() {
+    let server = Server::start(&[]);
+    let request = |schema: Value| {
+        with(
+            &question("Hello"),
+            json!({"max_tokens": 200, "response_format": {"type": "json_object", "schema": schema}}),
+        )
+    };
+    let range = 10u64.pow(16)..=10u64.pow(17);
+    let reply =
+        server.ask(CHAT, &request(json!({"type": "integer", "minimum": range.start(), "maximum": range.end()})));
+    let content = reply["choices"][0]["message"]["content"].as_str().unwrap();
+    assert!(range.contains(&content.trim().parse().unwrap()), "{content}");
+
+    let overlapping = json!({"oneOf": [{"type": "integer"}, {"type": "number"}]});
+    for schema in [overlapping, json!({"type": "string", "pattern": r"^(\w+\s?){1,500}$", "minLength": 50})] {
+        let refused = server.post(CHAT, &with(&request(schema), json!({"stream": true})));
+        assert_eq!(refused.status(), 400);
+        assert_eq!(refused.json::<Value>().unwrap()["error"]["param"], "response_format");
+    }
+}
