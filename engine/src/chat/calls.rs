@@ -6,7 +6,7 @@ use serde_json::value::RawValue;
 use serde_json::{Map, Value};
 
 use super::conversation::Tool;
-use super::markers::CALL_CLOSE;
+use super::markers::{CALL_CLOSE, CALL_OPEN};
 use super::markup::{PARAMETER_CLOSE, PYTHON_WORDS};
 use super::schema::{is_among, target, type_of};
 use super::unquoted;
@@ -32,13 +32,14 @@ const MOST_BRANCHES: usize = 32;
 const PARAMETER: &str = "<parameter=";
 const FUNCTION_CLOSE: &str = "</function>";
 
-/// The calls at the start of `text`, and the text after them.
-pub fn parse<'a>(text: &'a str, tools: &[Tool]) -> Result<(Vec<ParsedCall>, &'a str), Miss> {
+/// The calls at the start of `text`, and the text after them. With `may_quote`, an XML value may hold a whole call,
+/// whose tags do not end it.
+pub fn parse<'a>(text: &'a str, tools: &[Tool], may_quote: bool) -> Result<(Vec<ParsedCall>, &'a str), Miss> {
     let text = text.trim_start();
     if text.starts_with(['{', '[']) {
         return json_calls(text, tools);
     }
-    let (name, texts, rest) = xml_elements(text, tools)?;
+    let (name, texts, rest) = xml_elements(text, tools, may_quote)?;
     Ok((vec![xml_call(name, texts, tools).ok_or(Miss::Invalid)?], rest))
 }
 
@@ -110,8 +111,16 @@ fn typed(tool: &Tool, mut arguments: Map<String, Value>, convert: fn(&mut Value,
 }
 
 /// The function's name, each parameter's text, and what follows the call.
-fn xml_elements<'a>(text: &'a str, tools: &[Tool]) -> Result<(&'a str, Map<String, Value>, &'a str), Miss> {
+fn xml_elements<'a>(
+    text: &'a str,
+    tools: &[Tool],
+    may_quote: bool,
+) -> Result<(&'a str, Map<String, Value>, &'a str), Miss> {
     let (name, mut rest) = after(text, "<function=")?.split_once('>').ok_or(Miss::Incomplete)?;
+    let is_unfinished = |key, value: &str| match tools.iter().find(|tool| tool.name == name && tool.is_strict()) {
+        Some(tool) => is_open_structure(tool, key, value),
+        None => may_quote && value.rfind(CALL_OPEN) > value.rfind(CALL_CLOSE),
+    };
     let mut arguments = Map::new();
     loop {
         match after(rest, FUNCTION_CLOSE) {
@@ -125,7 +134,7 @@ fn xml_elements<'a>(text: &'a str, tools: &[Tool]) -> Result<(&'a str, Map<Strin
             .match_indices(PARAMETER_CLOSE)
             .map(|(end, _)| (&body[..end], &body[end + PARAMETER_CLOSE.len()..]))
             .filter(|(_, next)| after(next, PARAMETER).or(after(next, FUNCTION_CLOSE)).is_ok())
-            .find(|(value, _)| !tools.iter().any(|tool| tool.name == name && is_open_structure(tool, key, value)))
+            .find(|(value, _)| !is_unfinished(key, value))
             .ok_or(Miss::Incomplete)?;
         let value = value.strip_prefix('\n').unwrap_or(value);
         arguments.insert(key.trim().into(), value.strip_suffix('\n').unwrap_or(value).into());
@@ -141,7 +150,7 @@ fn is_open_structure(tool: &Tool, key: &str, text: &str) -> bool {
         let parameters = unquoted::parameters(&root).unwrap_or_default();
         parameters.iter().any(|parameter| parameter.key == key && parameter.spellings.is_structure(text))
     };
-    tool.is_strict() && is_open && tool.strict_parameters().is_ok_and(is_structure)
+    is_open && tool.strict_parameters().is_ok_and(is_structure)
 }
 
 /// Whether a value has swallowed the end of its call, or a parameter that the call then lacks.

@@ -178,8 +178,17 @@ impl ReplyParser {
     }
 
     fn take_calls(&mut self, ended: bool, parts: &mut Parts) -> Option<Place> {
-        let body = self.tokenizer.markers().call_openers.iter().find_map(|&opener| self.held.after(opener).ok())?;
-        match calls::parse(body, &self.tools) {
+        let markers = self.tokenizer.markers();
+        let body = markers.call_openers.iter().find_map(|&opener| self.held.after(opener).ok())?;
+        // Where a token closes calls, it tells the end of this call from the end of one that it quotes.
+        let may_quote = markers.call_close.token.is_some();
+        let parsed = match calls::parse(body, &self.tools, may_quote) {
+            Err(Miss::Incomplete) if may_quote && (ended || self.held.find(markers.call_close).is_some()) => {
+                calls::parse(body, &self.tools, false)
+            }
+            parsed => parsed,
+        };
+        match parsed {
             Ok((calls, rest)) => {
                 parts.calls.extend(calls.into_iter().take(self.most_calls()));
                 self.held.take(self.held.len() - rest.len());

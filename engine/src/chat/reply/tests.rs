@@ -73,6 +73,18 @@ fn a_marker_that_has_a_token_counts_only_as_that_token() {
 }
 
 #[test]
+fn an_xml_value_may_quote_a_call_or_its_opening_marker() {
+    let call = |city: &str| {
+        format!("<tool_call>\n<function=weather>\n<parameter=city>\n{city}\n</parameter>\n</function>\n</tool_call>")
+    };
+    let parser = ReplyParser { tokenizer: tokenizer_with(QWEN_MARKERS), ..parser(Place::Content, false) };
+    for city in [format!("So:\n{}\nand so on", call("Oslo")), "<tool_call> opens one".into()] {
+        let tokens = spell(&parser.tokenizer, &(call(&format!("«{city}»")) + &call("Rome")));
+        assert_eq!(parse(parser.clone(), &tokens), parts("", "", &[json!({"city": city}), json!({"city": "Rome"})]));
+    }
+}
+
+#[test]
 fn a_stop_string_bounds_the_content_and_nothing_else() {
     let parser = parser(Place::Start, false).stopping_at(vec!["END".into(), "\n\n".into()]);
     let call = r#"<tool_call>{"name": "weather", "arguments": {"city": "END"}}</tool_call>"#;
