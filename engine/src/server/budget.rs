@@ -41,7 +41,8 @@ struct Holder {
     client: Arc<Client>,
     /// Given back since the last trim.
     freed: usize,
-    wants_more: bool,
+    /// Since when it waits for more, and for how many bytes.
+    wants: Option<(Instant, usize)>,
     evicted: bool,
 }
 
@@ -73,7 +74,7 @@ impl Budget {
         let mut accounts = self.accounts();
         accounts.next_id += 1;
         let id = accounts.next_id;
-        accounts.holders.insert(id, Holder { bytes: 0, client, freed: 0, wants_more: false, evicted: false });
+        accounts.holders.insert(id, Holder { bytes: 0, client, freed: 0, wants: None, evicted: false });
         Arc::new(Lease { budget: self.clone(), id })
     }
 }
@@ -81,6 +82,11 @@ impl Budget {
 impl Accounts {
     fn holder(&mut self, id: u64) -> &mut Holder {
         self.holders.get_mut(&id).expect("a lease has its holder")
+    }
+
+    /// What those who have waited since before `time` ask for.
+    fn wanted_before(&self, time: Instant) -> usize {
+        self.holders.values().filter_map(|it| it.wants).filter(|&(since, _)| since < time).map(|(_, bytes)| bytes).sum()
     }
 
     /// Frees `shortfall` bytes for the lease `id`, if clients that keep the server waiting hold as much.
@@ -103,7 +109,7 @@ impl Accounts {
             missing = missing.saturating_sub(holder.evict());
         }
         // Uploads that each wait for the others' memory would all starve, so the one that has come least far gives way.
-        let stuck = |it: &Holder| it.wants_more && it.bytes <= own_bytes && it.client.phase() == Phase::Body;
+        let stuck = |it: &Holder| it.wants.is_some() && it.bytes <= own_bytes && it.client.phase() == Phase::Body;
         let least = slow.into_iter().map(|(_, holder)| holder).filter(|it| stuck(it)).min_by_key(|it| it.bytes);
         if let Some(holder) = least.filter(|_| missing > 0) {
             holder.evict();
@@ -131,15 +137,17 @@ impl Lease {
         self.take(bytes, Instant::now(), |_| 0).await
     }
 
-    /// `spare` gives what a lease of a certain size must leave free.
+    /// `spare` gives what a lease of a certain size must leave free. Large requests go in turn, and small ones overtake.
     async fn take(&self, bytes: usize, since: Instant, spare: impl Fn(usize) -> usize) -> Result<(), ApiError> {
         loop {
             let released = self.budget.released.notified();
             {
                 let mut accounts = self.budget.accounts();
-                let (lent, holder) = (accounts.lent, accounts.holder(self.id));
-                let shortfall = (lent + bytes + spare(holder.bytes + bytes)).saturating_sub(self.budget.capacity);
-                holder.wants_more = shortfall > 0;
+                let is_large = bytes > self.budget.capacity / 8;
+                let taken = accounts.lent + if is_large { accounts.wanted_before(since) } else { 0 };
+                let holder = accounts.holder(self.id);
+                let shortfall = (taken + bytes + spare(holder.bytes + bytes)).saturating_sub(self.budget.capacity);
+                holder.wants = (shortfall > 0).then_some((since, bytes));
                 if shortfall == 0 {
                     holder.bytes += bytes;
                     accounts.lent += bytes;
@@ -220,5 +228,31 @@ fn trim() {
     if let Ok(runtime) = tokio::runtime::Handle::try_current() {
         // SAFETY: the call takes the allocator's own locks, and touches only free memory.
         runtime.spawn_blocking(|| unsafe { libc::malloc_trim(0) });
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_util::FutureExt;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn large_requests_go_in_turn_and_small_ones_overtake() {
+        let (budget, start) = (Budget::new(800, Duration::from_secs(600)), Instant::now());
+        let [running, first, second, small] = [(); 4].map(|()| {
+            let client = Arc::new(Client::new());
+            client.enter(Phase::Reply);
+            budget.lease(client)
+        });
+        running.admit(400, start).await.unwrap();
+        let mut waiting = Box::pin(first.admit(600, start));
+        assert!(waiting.as_mut().now_or_never().is_none());
+        let later = start + Duration::from_millis(1);
+        assert!(second.admit(200, later).now_or_never().is_none());
+        small.admit(10, later).await.unwrap();
+        drop(running);
+        waiting.await.unwrap();
+        assert_eq!(budget.lent(), 610);
     }
 }

@@ -70,6 +70,10 @@ impl Store {
         self.files.push((path.into(), mapping.clone()));
         Ok(mapping)
     }
+
+    fn watch(&self) -> Watch {
+        Watch::new(self.files.iter().map(|(_, mapping)| mapping.watched.clone()))
+    }
 }
 
 impl Weights {
@@ -119,7 +123,7 @@ impl Weights {
 
     /// Tells whether these weights' files have changed since they were opened. It keeps no page of them in memory.
     pub fn watch(&self) -> Watch {
-        Watch::new(self.files().iter().map(|(_, mapping)| mapping.watched.clone()))
+        self.store.watch()
     }
 
     /// The file that holds a tensor, for messages.

@@ -43,7 +43,7 @@ pub fn read(folder: &Path, store: &mut Store) -> Result<Checkpoint> {
     for path in paths {
         ensure!(path.exists(), "{}: this part of the checkpoint is missing", path.display());
         let added = store.map(&path).and_then(|mapping| checkpoint.add(&Bytes::new(mapping)));
-        added.with_context(|| path.display().to_string())?;
+        store.watch().vouch_for(added.with_context(|| path.display().to_string()))?;
     }
     Ok(checkpoint)
 }

@@ -138,7 +138,8 @@ fn read_shard(path: &Path, store: &mut Store) -> Result<(Contents, Split)> {
         let split = Split::read(&contents.metadata)?;
         anyhow::Ok((contents, split))
     };
-    read().with_context(|| path.display().to_string())
+    let outcome = read().with_context(|| path.display().to_string());
+    store.watch().vouch_for(outcome)
 }
 
 /// Later shards seldom name their model, but where they do it must be the first one's.
