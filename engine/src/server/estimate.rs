@@ -6,6 +6,8 @@ use std::fmt;
 
 use serde::de::{DeserializeSeed, Deserializer, Error, MapAccess, SeqAccess, Visitor};
 
+use super::grammar_size::GrammarSize;
+
 /// What a `serde_json::Value` takes in a list that has just doubled.
 const VALUE_BYTES: usize = 160;
 /// More for a key: its text's allocation, its hash and its index.
@@ -54,9 +56,8 @@ impl Estimate {
         Self { peak, kept, has_schemas: schemas > 0, guided: false }
     }
 
-    /// With a grammar that takes `bytes` to compile, and half of that afterwards.
-    pub fn with_grammar(self, bytes: usize) -> Self {
-        Self { peak: self.peak.saturating_add(bytes), kept: self.kept + bytes / 2, guided: true, ..self }
+    pub fn with_grammar(self, grammar: &GrammarSize) -> Self {
+        Self { peak: self.peak.saturating_add(grammar.peak), kept: self.kept + grammar.kept, guided: true, ..self }
     }
 }
 

@@ -17,12 +17,23 @@ const CHOICE_BYTES: f64 = 14e3;
 const ENTRY_BYTES: f64 = 1e3;
 /// For each byte of a name or a value that the grammar spells.
 const LETTER_BYTES: f64 = 32.0;
+/// For the trial of a pattern's automaton, which is built and dropped for one pattern at a time.
+const TRIAL_BYTES: usize = 20 << 20;
 
 /// References are followed no deeper, so that a long chain of them cannot overflow the stack.
 const MOST_DEPTH: usize = 128;
 
-/// The bytes, and the field with the largest part in them. `None` if the request needs no grammar.
-pub fn of(request: &Value) -> Option<(usize, &'static str)> {
+pub struct GrammarSize {
+    /// The most bytes in use while it is compiled.
+    pub peak: usize,
+    /// What stays of them with the job.
+    pub kept: usize,
+    /// The request's field with the largest part in them.
+    pub field: &'static str,
+}
+
+/// `None` if the request needs no grammar.
+pub fn of(request: &Value) -> Option<GrammarSize> {
     let (format, choice) = (&request["response_format"], &request["tool_choice"]);
     let tools = request["tools"].as_array().map_or(&[][..], Vec::as_slice);
     let is_strict = |tool: &&Value| tool["function"]["strict"] == true && choice != "none";
@@ -30,11 +41,22 @@ pub fn of(request: &Value) -> Option<(usize, &'static str)> {
     if !(has_format || choice.is_object() || choice == "required" || tools.iter().any(|tool| is_strict(&tool))) {
         return None;
     }
-    let bytes = |root| Sizer { root, referred: HashMap::new() }.size(root, false, 0).bytes;
+    let mut has_pattern = false;
+    let mut bytes = |root| {
+        let mut sizer = Sizer { root, referred: HashMap::new(), has_pattern: false };
+        let size = sizer.size(root, false, 0);
+        has_pattern |= sizer.has_pattern;
+        size.bytes
+    };
     let in_format = bytes(&format["schema"]) + bytes(&format["json_schema"]["schema"]);
     let in_strict: f64 = tools.iter().filter(is_strict).map(|tool| bytes(&tool["function"]["parameters"])).sum();
     let in_tools = in_strict + NODE_BYTES * tools.len() as f64;
-    Some(((BASE_BYTES + in_format + in_tools) as usize, if in_tools > in_format { "tools" } else { "response_format" }))
+    let bytes = (BASE_BYTES + in_format + in_tools) as usize;
+    Some(GrammarSize {
+        peak: bytes.saturating_add(if has_pattern { TRIAL_BYTES } else { 0 }),
+        kept: bytes / 2,
+        field: if in_tools > in_format { "tools" } else { "response_format" },
+    })
 }
 
 /// In floats, since products of choices outgrow any integer.
@@ -62,6 +84,7 @@ struct Sizer<'a> {
     root: &'a Value,
     /// What each reference stands for when it is written out.
     referred: HashMap<&'a str, Size>,
+    has_pattern: bool,
 }
 
 impl<'a> Sizer<'a> {
@@ -71,6 +94,7 @@ impl<'a> Sizer<'a> {
         let list = |name| keywords.get(name).and_then(Value::as_array).map_or(&[][..], Vec::as_slice);
         let members = |name| keywords.get(name).and_then(Value::as_object).into_iter().flatten();
 
+        self.has_pattern |= keywords.contains_key("pattern") || keywords.contains_key("patternProperties");
         let required: HashSet<_> = list("required").iter().filter_map(Value::as_str).collect();
         let mut own = Size { bytes: 0.0, width: 1.0 };
         for (name, _) in members("properties").chain(members("patternProperties")) {

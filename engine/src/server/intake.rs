@@ -156,12 +156,12 @@ impl Upload {
         }
         let grammar = |json: &[u8]| grammar_size::of(&serde_json::from_slice(json).ok()?);
         if estimate.has_schemas
-            && let Some((bytes, field)) = self.inspect(estimate, grammar).await?
+            && let Some(size) = self.inspect(estimate, grammar).await?
         {
-            estimate = estimate.with_grammar(bytes);
+            estimate = estimate.with_grammar(&size);
             if estimate.peak > HEAVIEST_BYTES {
                 let complaint = format!("cannot be enforced: its grammar may take over {} MiB", HEAVIEST_BYTES >> 20);
-                return Err(ApiError::invalid(field, complaint));
+                return Err(ApiError::invalid(size.field, complaint));
             }
         }
         let (lane, lease) = self.turn(estimate).await?;
