@@ -105,10 +105,15 @@ impl Collector {
             }
             Value::Object(fields) => {
                 for (key, field) in fields {
-                    self.config(key, field);
-                    // A table of keys may go from each key to its owner, or from each owner to a key.
-                    let both = [Some(key.as_str()), field.as_str()].into_iter().flatten();
-                    both.filter(|text| is_secret && is_distinctive(text)).for_each(|text| self.key(text));
+                    // A table of secrets may go from each owner to a key, or from each key to its owner.
+                    let is_entry = is_secret && secrecy(key).is_none() && !field.is_number();
+                    self.config(if is_entry { label } else { key }, field);
+                    if is_entry {
+                        self.keys.labels.insert(key.clone());
+                    }
+                    if is_secret && is_distinctive(key) {
+                        self.key(key);
+                    }
                 }
             }
             _ => {}

@@ -2,6 +2,8 @@
 
 use serde_json::Value;
 
+use super::labels::secrecy;
+
 /// Keys whose values come from a fixed vocabulary: a user or a key called `ready` must not make a record unreadable.
 const TAG_KEYS: [&str; 13] = [
     "event",
@@ -41,7 +43,7 @@ pub fn walk(value: &mut Value, visit: &mut impl FnMut(Place, &str) -> String) {
 fn descend(value: &mut Value, place: Place, visit: &mut impl FnMut(Place, &str) -> String) {
     match value {
         Value::String(text) => *text = visit(place, text),
-        Value::Number(number) if number.as_u64() >= Some(1000) && super::labels::secrecy(place.label).is_some() => {
+        Value::Number(number) if number.as_u64() >= Some(1000) && secrecy(place.label).is_some() => {
             let scrubbed = visit(place, &number.to_string());
             if scrubbed != number.to_string() {
                 *value = scrubbed.into();
@@ -49,12 +51,12 @@ fn descend(value: &mut Value, place: Place, visit: &mut impl FnMut(Place, &str) 
         }
         Value::Array(items) => {
             let (mut label, mut flag) = (place.label.to_owned(), place.label.to_owned());
+            let is_of_keys = secrecy(place.label).is_some();
             for (index, item) in items.iter_mut().enumerate() {
                 let word = item.as_str().unwrap_or_default().to_owned();
                 let path = &format!("{}[{index}]", place.path);
                 descend(item, Place { path, label: &label, flag: &flag, ..place }, visit);
                 let names_next = word.starts_with('-') || word.chars().all(|c| c.is_ascii_uppercase() || c == '_');
-                let is_of_keys = super::labels::secrecy(place.label).is_some();
                 if word.starts_with('-') && !is_of_keys {
                     word.split('=').next().unwrap_or_default().clone_into(&mut flag);
                 }

@@ -6,9 +6,10 @@ use regex::Regex;
 
 /// Endings of names whose value is a secret, whatever it looks like.
 const CERTAIN: &str = "(?:(?:api|access|private|secret) ?keys?|secrets?|passwords?|passwd|passphrase|credentials?\
-    |authorization|cookies?|(?:hf|hub|auth|access|api|github|gh|bearer|refresh|session) ?tokens?|^token|^key|^hft)$";
+    |authorization|cookies?|(?:^| )(?:hf|hub|auth|access|api|github|gh|bearer|refresh|session) ?token|^token|^key|^hft)$";
 /// Last words that name settings too, as in `STRATA_AUTH=1`.
-const LIKELY: &str = "(?:^| )(?:keys?|token|auth|pass|pat|jwt|bearer|sig|signature)$";
+const LIKELY: &str =
+    "(?:^| )(?:keys?|token|(?:hf|auth|access|api|bearer) tokens|auth|pass|pat|jwt|bearer|sig|signature)$";
 /// Words anywhere in a name, as in `API_KEY_2` or `--auth-header`.
 const POSSIBLE: &str =
     "(?:^| )(?:keys?|apikey|token|auth|pass|pw|secrets?|password|credentials?|creds|licen[cs]e)(?: |$)";
@@ -69,7 +70,7 @@ pub fn is_distinctive(value: &str) -> bool {
     match value.chars().count() {
         ..8 => false,
         ..13 if only(|c| c.is_ascii_alphabetic() || c == '-') => false,
-        ..20 if only(|c| c.is_ascii_digit() || ".-".contains(c)) => false,
+        ..20 if only(|c| c.is_ascii_digit() || ".-,:".contains(c)) => false,
         ..24 => !(value.contains('_') && only(|c| c.is_ascii_alphabetic() || c == '_')),
         _ => true,
     }

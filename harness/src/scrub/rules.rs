@@ -214,7 +214,9 @@ fn is_a_value(text: &str) -> bool {
         let variable =
             r"\$(?:[{(]|(?i:env):|$|(?:[A-Za-z_]+[0-9]?|[A-Z0-9_]+|[@*])(?:$|[^A-Za-z0-9_]))|%[A-Za-z0-9_]+%";
         let format = r"%(?:[(~]|[0-9a-z]?(?:$|[^A-Za-z0-9]))";
-        compile(&format!(r"^(?:[<{{\[(]|--|\.\.\.|\*+$|\*\*\*|os\.environ|os\.getenv|args\.|{variable}|{format})"))
+        compile(&format!(
+            r"^(?:[<{{\[(]|--|\.\.\.|\*(?:.*\*)?$|\*\*\*|os\.environ|os\.getenv|args\.|{variable}|{format})"
+        ))
     });
     let text = text.trim_matches([' ', '"', '\'', '\\']);
     let absent = ["", "null", "none", "true", "false", "n/a", "not", "unset", "localhost", "127.0.0.1", "0.0.0.0"];
@@ -291,7 +293,7 @@ const VERSION_WORDS: &str = "version|ver|driver|release|build|firmware|bios|cuda
 /// Whether `text` is a version such as 31.0.21.5, which only its JSON key tells from an address.
 pub(super) fn is_version(label: &str, text: &str) -> bool {
     static LABEL: LazyLock<Regex> =
-        LazyLock::new(|| compile(&format!("(?i)version|(?:^|[^a-z])(?:{VERSION_WORDS})s?$")));
+        LazyLock::new(|| compile(&format!("(?i)version|driver|cuda|compiler|(?:^|[^a-z])(?:{VERSION_WORDS})s?$")));
     let is_dotted = text.contains('.') && text.chars().all(|c| c.is_ascii_digit() || c == '.');
     is_dotted && LABEL.is_match(label) && !text.parse().is_ok_and(is_home_network)
 }

@@ -67,6 +67,7 @@ const PUBLIC: &[&str] = &[
     "12:34:56.789 0000:01:00.0 strata::server::add face::add 2026-10-19T10:11:12Z",
     "--api-key $KEY, api_key: null, serde@1.0.2, model@main",
     "--api-key ${KEY} --password %PASS% --token $1 api_key: ****, api_key=%s, STRATA_AUTH=1 STRATA_EOS_TOKEN=x",
+    "high_tokens=500, api_tokens: 12, password: *hidden*",
     "0.1.44.1 then project 1.0.44.1; **Engine:** `2.1.0.3`, Authorization: required",
 ];
 
@@ -220,6 +221,19 @@ fn a_short_or_common_key_goes_only_where_it_is_one() {
         "error": "model 1 completed 4096, ab: <key>, not swordfishes",
     });
     assert_eq!(record, expected);
+}
+
+#[test]
+fn a_table_of_keys_goes_whole_and_counts_of_tokens_stay() {
+    let mut config =
+        json!({"api_keys": {"ann": "ab1"}, "auth": {"tokens": ["cd2"], "tries": 3}, "high_tokens": "4096"});
+    let mut found = collected("--token-budgets 1024,2048", Path::new("/"));
+    found.config("", &config);
+    let scrubber = Scrubber::default().with_values(found).unwrap();
+    scrubber.json(&mut config);
+    let expected =
+        json!({"api_keys": {"ann": "<key>"}, "auth": {"tokens": ["<key>"], "tries": 3}, "high_tokens": "4096"});
+    assert_eq!((config, scrubber.text("1024,2048")), (expected, "1024,2048".into()));
 }
 
 #[test]
