@@ -1,7 +1,7 @@
 // Norms and turns queries and keys, and appends keys and values to the cache. Constants: WIDTH, KV_INT8, SPILLS, and
 // HEADS, which a warp takes. They divide the KV heads. Grid: rows; warps in eights, for the queries, keys and values.
 
-DEVICE void store_cached(const Cache& cache, int side, u64 slot, const float (&values)[WIDTH / 32]) {
+DEVICE void store_cached(const KvCache& cache, int side, u64 slot, const float (&values)[WIDTH / 32]) {
     if (!KV_INT8) return store_head((u16*)data_of<SPILLS>(cache, side, slot) + slot * WIDTH, values);
     UNROLL for (int turn = 0; turn < WIDTH / 32; turn++) {
         // By their bits, among which a NaN is the largest. No code can hold it, so the scale must.
@@ -14,7 +14,7 @@ DEVICE void store_cached(const Cache& cache, int side, u64 slot, const float (&v
 
 KERNEL(256, 4) append(ARGUMENTS(AppendArgs)) {
     start_next_kernel();
-    const Cache& cache = args.cache;
+    const KvCache& cache = args.cache;
     int row = blockIdx.x, head = (blockIdx.y * 8 + warp_id()) * HEADS;
     if (head >= args.heads + 2 * cache.kv_heads) return await_inputs();
     bool is_query = head < args.heads, is_value = head >= args.heads + cache.kv_heads;

@@ -37,7 +37,7 @@ DEVICE Slots find_slots(const AttentionArgs& args, int row, int sequence, int kv
 }
 
 // Reads nothing, so it may come before the step's own keys are written.
-DEVICE void prefetch_tile(const Cache& cache, const Slots& slots) {
+DEVICE void prefetch_tile(const KvCache& cache, const Slots& slots) {
     constexpr int ROW_BYTES = KV_INT8 ? WIDTH : 2 * WIDTH;
     UNROLL for (int i = 0; i < 2 * KEYS / 32; i++) {
         if (SPILLS && slots.own[i / 2] >= cache.resident_slots) continue;
@@ -46,7 +46,7 @@ DEVICE void prefetch_tile(const Cache& cache, const Slots& slots) {
 }
 
 // Rows beyond the count become zeros, since a stale value could be NaN.
-DEVICE void stage_tile(u16* to, const Cache& cache, int side, const Slots& slots) {
+DEVICE void stage_tile(u16* to, const KvCache& cache, int side, const Slots& slots) {
     if (slots.count > 0) {
         // Without asynchronous copies each turn in flight holds registers, of which wide heads leave few.
         constexpr int IN_FLIGHT = MATRIX_TIER && !SINGLE && !KV_INT8 ? 16 : MATRIX_TIER || SINGLE || WIDTH <= 128 ? 8 : MASKED ? 1 : 2;

@@ -1,4 +1,4 @@
-// The two products of flash attention for one warp, in each tier.
+// The two matmuls of flash attention for one warp, in each tier.
 
 #if WARPGROUPS
 

@@ -1,4 +1,4 @@
-// What `append` does, for heads that are still a product's sums. Four adjacent lanes share a token, and each has four
+// What `append` does, for heads that are still a matmul's sums. Four adjacent lanes share a token, and each has four
 // adjacent values of every band of 16. BANDS make a head, and the rope turns the first TURNED of them.
 
 template <int BANDS, int TURNED, bool NEIGHBOURS> struct BandedHeads {

@@ -161,11 +161,11 @@ DEVICE void store4_ordered(const Rows& halves, int row, int column, float4 value
 }
 
 // What one value of a result makes of one stream of its `Output`.
-DEVICE float delivered(const Sink& sink, int row, int stream, int column, float value) {
-    float scale = sink.weights ? sink.weights[row * sink.streams + stream] : sink.scale;
-    return fmaf(value, scale, sink.adds ? load(sink.rows, row, stream * sink.width + column) : 0.0f);
+DEVICE float delivered(const Epilogue& epilogue, int row, int stream, int column, float value) {
+    float scale = epilogue.weights ? epilogue.weights[row * epilogue.streams + stream] : epilogue.scale;
+    return fmaf(value, scale, epilogue.adds ? load(epilogue.rows, row, stream * epilogue.width + column) : 0.0f);
 }
 
-DEVICE void deliver(const Sink& sink, int row, int stream, int column, float value) {
-    store(sink.rows, row, stream * sink.width + column, delivered(sink, row, stream, column, value));
+DEVICE void deliver(const Epilogue& epilogue, int row, int stream, int column, float value) {
+    store(epilogue.rows, row, stream * epilogue.width + column, delivered(epilogue, row, stream, column, value));
 }

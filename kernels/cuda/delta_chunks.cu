@@ -4,7 +4,7 @@
 //   changes D = T (V - exp(G) K S), where T = (I + A)^-1 diag(strength) and A_ij = strength_i E(i, j) k_i . k_j, j < i
 //   reads   O = exp(G) Q S + P D,   where P_ij = E(i, j) q_i . k_j, j <= i
 //   then    S = exp(G_15) S + K^T (E(15, .) D)
-// T and P need no state, so they are made for all spans at once, and only small products are left for `delta_scan.cu`
+// T and P need no state, so they are made for all spans at once, and only small matmuls are left for `delta_scan.cu`
 // to run in order. Constants: WIDTH, TAPS.
 
 // Convolves, and brings queries and keys to unit length. Grid: spans; heads of all three kinds in eights, a warp each.

@@ -1,5 +1,5 @@
 // Runs a prompt's spans in order, by the formulas of `delta_chunks.cu`. Everything is transposed, [value index, token or
-// key index], so that each result can be the next product's left operand without leaving its registers.
+// key index], so that each result can be the next matmul's left operand without leaving its registers.
 //
 // WARPS warps have 16 value indices each. The time is their latency, so STAGES more warps take turns to copy a span.
 
@@ -21,7 +21,7 @@ DEVICE void multiply_by_rows(float (&left)[4], float (&right)[4], const u32 (&a)
     multiply_tiles(right, a, b[2], b[3]);
 }
 
-// The two large products, with a span's "vectors": its keys, then its queries. They are done by `await_sums`.
+// The two large matmuls, with a span's "vectors": its keys, then its queries. They are done by `await_sums`.
 #if WARPGROUPS
 static_assert(WARPS == 4 && WIDTH == 128, "the shapes that have instructions");
 constexpr int ALIGNMENT = 1024, PITCH = WIDTH;

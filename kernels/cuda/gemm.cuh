@@ -1,4 +1,4 @@
-// What all tiers' products with many tokens share: which tile a block has, and where its results go.
+// What all tiers' matmuls with many tokens share: which tile a block has, and where its results go.
 //
 // Grid: tiles of weight rows; tiles of tokens; splits of the columns, each with its own results. A thread ends with
 // "quads", four results for one token: four adjacent rows; or if GATED two rows of the gate and the same two of the up
@@ -20,7 +20,7 @@ struct alignas(16) TileTokens {
 
 struct Tile {
     const u8* matrices[2];
-    int product;
+    int matmul;
     int first_quad;
     int first_token;
     int tokens;
@@ -42,15 +42,15 @@ struct Tile {
 // A tile beyond the experts' last has no tokens.
 DEVICE Tile describe_tile(const GemmArgs& args, int row_tile, int token_tile, int split) {
     int index = 0;
-    while (row_tile >= args.products[index].end_tile) index++;
-    const GemmProduct& product = args.products[index];
-    int first_quad = (row_tile - product.first_tile) * QUADS, first_token = token_tile * TOKENS;
-    Tile tile = {{product.weights[0], product.weights[1]}, index, first_quad, first_token,
-                 min(TOKENS, args.tokens - first_token), split, product.output.width};
+    while (row_tile >= args.matmuls[index].end_tile) index++;
+    const GemmMatmul& matmul = args.matmuls[index];
+    int first_quad = (row_tile - matmul.first_tile) * QUADS, first_token = token_tile * TOKENS;
+    Tile tile = {{matmul.weights[0], matmul.weights[1]}, index, first_quad, first_token,
+                 min(TOKENS, args.tokens - first_token), split, matmul.output.width};
     if (GROUPED) {
         ExpertTile work = args.tiles[token_tile];
         tile.first_token = work.first, tile.tokens = work.tokens;
-        UNROLL for (int side = 0; side <= GATED; side++) tile.matrices[side] = ((const u8* const*)product.weights[side])[work.expert];
+        UNROLL for (int side = 0; side <= GATED; side++) tile.matrices[side] = ((const u8* const*)matmul.weights[side])[work.expert];
     }
     return tile;
 }
@@ -72,7 +72,7 @@ template <int EACH> DEVICE void list_tokens(const GemmArgs& args, const Tile& ti
         }
         if (GROUPED) list.rows[GROUPED][token] = outputs[i];
         list.rows[0][token] = (u32)row * (args.input.width / piece_values) + tile.split * (args.columns / piece_values);
-        list.scales[token] = args.input_scale * (GATED ? 1.0f : args.products[tile.product].scale) * scales[i];
+        list.scales[token] = args.input_scale * (GATED ? 1.0f : args.matmuls[tile.matmul].scale) * scales[i];
     }
 }
 
@@ -96,8 +96,8 @@ OUT_OF_LINE void store_some(Rows output, int row, int column, float4 values) {
 // over them, which is unrolled.
 template <int COUNT, class TokenOf, class SumsOf>
 DEVICE void store_quads(const GemmArgs& args, const Tile& tile, const TileTokens& list, int quad, TokenOf token_of, SumsOf sums_of) {
-    const GemmProduct& product = args.products[tile.product];
-    Rows output = product.output;
+    const GemmMatmul& matmul = args.matmuls[tile.matmul];
+    Rows output = matmul.output;
     int column = (tile.first_quad + quad) * QUAD_OUTPUTS, width = tile.width;
     if (column >= width) return;
     auto store_with = [&](auto put) {
@@ -109,11 +109,11 @@ DEVICE void store_quads(const GemmArgs& args, const Tile& tile, const TileTokens
         }
     };
     auto at = [&](int row, int bytes) { return output.data + column * bytes + (u64)(u32)row * (u32)(width * bytes); };
-    // A product saturates before it is scaled, as on every back end.
-    float largest = 65504.0f * fabsf(product.scale);
+    // A matmul saturates before it is scaled, as on every back end.
+    float largest = 65504.0f * fabsf(matmul.scale);
     auto saturated = [&](float4 sums) { return each(sums, [&](float sum) { return saturate(sum, largest); }); };
     if constexpr (GATED) {
-        float scale = product.scale;
+        float scale = matmul.scale;
         auto activate = [&](bool wanted, int row, float4 sums) {
             u32 pair = to_finite_halves(silu(sums.x) * sums.z * scale, silu(sums.y) * sums.w * scale);
             if (wanted) *(u32*)at(row, 2) = pair;

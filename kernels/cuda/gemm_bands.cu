@@ -1,10 +1,10 @@
-// A product of a prompt's tokens with weights that `unpack_bands` has left in f16, on Hopper's `wgmma`.
+// A matmul of a prompt's tokens with weights that `unpack_bands` has left in f16, on Hopper's `wgmma`.
 //
 // Resident blocks take tiles of 128 tokens and up to 16 bands, through a ring of steps in shared memory. Two warpgroups
 // multiply 64 tokens each. Of the third, two warps copy tokens, one weights, and one hands what has landed to the matrix
 // units. A narrow tile's step lasts only as long as about a hundred of one warp's instructions, so their loops are kept short.
 // Constants: PARTS, the bands in a row that make the same outputs: 1, or 2 for a gate and up. Unless HEAD_BANDS is
-// 0, the first three products are queries, keys and values, and it appends them: see banded_heads.cuh.
+// 0, the first three matmuls are queries, keys and values, and it appends them: see banded_heads.cuh.
 
 constexpr int TEAM = 128, THREADS = 3 * TEAM, COPIERS = 64;
 constexpr int TOKENS = 128, MOST_BANDS = 16, STEP = 64, MOST_STAGES = 8;
@@ -139,10 +139,10 @@ struct Factors {
     }
 };
 
-DEVICE void store_plain(const BandsProduct& product, int row, int column, float4 values) {
-    const Rows& output = product.output;
-    // A product saturates before it is scaled, as on every back end.
-    float largest = 65504.0f * fabsf(product.scale);
+DEVICE void store_plain(const BandsMatmul& matmul, int row, int column, float4 values) {
+    const Rows& output = matmul.output;
+    // A matmul saturates before it is scaled, as on every back end.
+    float largest = 65504.0f * fabsf(matmul.scale);
     if (output.half) values = each(values, [&](float value) { return saturate(value, largest); });
     if (output.width % 4 == 0) return store4(output, row, column, values);
     _Pragma("unroll 1") for (int end = min(column + 4, output.width); column < end; column++) {
@@ -151,13 +151,13 @@ DEVICE void store_plain(const BandsProduct& product, int row, int column, float4
     }
 }
 
-// The usual tile lies within one product in f32, and needs no choice for each band.
-DEVICE bool store_usual(const BandsProduct& product, const BandsArgs& args, const Tile& tile, const Factors& factors, const Sums& sums) {
-    if (product.output.half || product.output.width % 16 || tile.first_band + tile.bands > product.end_band) return false;
+// The usual tile lies within one matmul in f32, and needs no choice for each band.
+DEVICE bool store_usual(const BandsMatmul& matmul, const BandsArgs& args, const Tile& tile, const Factors& factors, const Sums& sums) {
+    if (matmul.output.half || matmul.output.width % 16 || tile.first_band + tile.bands > matmul.end_band) return false;
     UNROLL for (int second = 0; second < 2; second++) {
         int token = token_of(tile, second), bands = token < args.tokens ? tile.bands : 0;
-        float* to = (float*)product.output.data + index_of(product.output, token * args.splits + tile.split, column_of(tile.first_band - product.first_band));
-        float scale = factors.scales[second] * product.scale;
+        float* to = (float*)matmul.output.data + index_of(matmul.output, token * args.splits + tile.split, column_of(tile.first_band - matmul.first_band));
+        float scale = factors.scales[second] * matmul.scale;
         UNROLL for (int band = 0; band < MOST_BANDS; band++) {
             if (band < bands) *(float4*)(to + 16 * band) = times(quad_of(sums, band, second), scale);
         }
@@ -170,8 +170,8 @@ template <int BANDS> DEVICE u32 append_heads(const BandsArgs& args, const Tile& 
     u32 stored = 0;
     if constexpr (BANDS > 0) {
         const AppendArgs& append = args.append;
-        const Cache& cache = append.cache;
-        int query_runs = args.products[0].end_band / BANDS, gated = query_runs > append.heads;
+        const KvCache& cache = append.cache;
+        int query_runs = args.matmuls[0].end_band / BANDS, gated = query_runs > append.heads;
         UNROLL for (int second = 0; second < 2; second++) {
             int token = token_of(tile, second);
             BandedHeads<BANDS, TURNED_BANDS, NEIGHBOURS> heads(append.rope, factors.positions[second]);
@@ -199,22 +199,22 @@ DEVICE void store_sums(const BandsArgs& args, const Tile& tile, const Factors& f
     u32 stored = append_heads<HEAD_BANDS>(args, tile, factors, sums);
     if (HEAD_BANDS && stored == (1u << tile.bands) - 1) return;
     int index = 0;
-    while (PARTS == 1 && tile.first_band >= args.products[index].end_band) index++;
-    if (PARTS == 1 && !stored && store_usual(args.products[index], args, tile, factors, sums)) return;
+    while (PARTS == 1 && tile.first_band >= args.matmuls[index].end_band) index++;
+    if (PARTS == 1 && !stored && store_usual(args.matmuls[index], args, tile, factors, sums)) return;
     UNROLL for (int band = 0; band < MOST_BANDS; band += PARTS) {
         if (band >= tile.bands) break;
         if (stored >> band & 1) continue;
-        while (PARTS == 1 && tile.first_band + band >= args.products[index].end_band) index++;
-        const BandsProduct& product = args.products[index];
-        int column = column_of(tile.first_band + band - product.first_band);
+        while (PARTS == 1 && tile.first_band + band >= args.matmuls[index].end_band) index++;
+        const BandsMatmul& matmul = args.matmuls[index];
+        int column = column_of(tile.first_band + band - matmul.first_band);
         UNROLL for (int second = 0; second < 2; second++) {
             int token = token_of(tile, second);
-            if (token >= args.tokens || column >= product.output.width) continue;
+            if (token >= args.tokens || column >= matmul.output.width) continue;
             auto part = [&](int part) { return rounded_if(args.rounds, times(quad_of(sums, band + part, second), factors.scales[second])); };
             if constexpr (PARTS == 1) {
-                store_plain(product, token * args.splits + tile.split, column, times(quad_of(sums, band, second), factors.scales[second] * product.scale));
+                store_plain(matmul, token * args.splits + tile.split, column, times(quad_of(sums, band, second), factors.scales[second] * matmul.scale));
             } else {
-                store4(product.output, token, column, times(times(each(part(0), [](float x) { return silu(x); }), part(1)), product.scale));
+                store4(matmul.output, token, column, times(times(each(part(0), [](float x) { return silu(x); }), part(1)), matmul.scale));
             }
         }
     }
@@ -238,7 +238,7 @@ DEVICE void multiply_all(Ring& ring, const BandsArgs& args, int team) {
     });
 }
 
-// Grid: at most a block for each processor.
+// Grid: at most a block for each SM.
 KERNEL(THREADS, 1) gemm_bands(ARGUMENTS(BandsArgs)) {
     Ring& ring = *(Ring*)kept(operand_memory());
     static_assert(sizeof(Ring) + 1024 <= SHARED_BYTES, "the launcher adds up the same parts");
@@ -249,7 +249,7 @@ KERNEL(THREADS, 1) gemm_bands(ARGUMENTS(BandsArgs)) {
         publish_to_matrix_units();
     }
     __syncthreads();
-    // Attention's longest blocks come first. If it started early, they would crowd the processors that are free first.
+    // Attention's longest blocks come first. If it started early, they would crowd the SMs that are free first.
     if (!HEAD_BANDS) start_next_kernel();
     await_inputs();
     int warp = shuffle(warp_id(), 0);

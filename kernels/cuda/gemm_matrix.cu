@@ -1,4 +1,4 @@
-// A product with many tokens on `mma.sync`.
+// A matmul with many tokens on `mma.sync`.
 
 constexpr int THREADS = 4 * QUADS;
 

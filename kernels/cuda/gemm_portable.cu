@@ -1,4 +1,4 @@
-// A product with many tokens on packed dot products, or if EXACT in f32 throughout, as routers need.
+// A matmul with many tokens on packed dot products, or if EXACT in f32 throughout, as routers need.
 // A lane has one quad of rows and a warp an eighth of the tile's tokens.
 
 constexpr int THREADS = 256;

@@ -1,4 +1,4 @@
-// What the products on NVIDIA's matrix units share. Weights go from their blocks straight to registers.
+// What the matmuls on NVIDIA's matrix units share. Weights go from their blocks straight to registers.
 //
 // The order of a sum's terms is free as long as both sides agree. So of 128 columns, lane t of each four takes the whole
 // t-th group of 32, which is what a format unpacks at once, and the tokens' columns are taken in the same order.
@@ -23,8 +23,8 @@ DEVICE void store_mixed(const GemmArgs& args, const Tile& tile, const Sums& sums
     int column = tile.first_quad + thread_id() / 4, stream = column % 4;
     if (column >= tile.width) return;
     const u16* normed = args.streams + (4ull * tile.first_token + stream) * tile.width + column - stream;
-    bool half = args.products[0].output.half;
-    u8* output = args.products[0].output.data + ((u64)tile.first_token * tile.width + column) * (half ? 2 : 4);
+    bool half = args.matmuls[0].output.half;
+    u8* output = args.matmuls[0].output.data + ((u64)tile.first_token * tile.width + column) * (half ? 2 : 4);
     UNROLL for (int first = 0; first < TOKENS / 4; first += BATCH) {
         uint2 batch[BATCH];
         UNROLL for (int i = 0; i < BATCH; i++) batch[i] = *(const uint2*)(normed + (u32)(4 * tile.width * min(token_of(first + i), tile.tokens - 1)));

@@ -1,4 +1,4 @@
-// The products of a prompt's experts on Hopper's `wgmma`. Blocks stay resident and draw tiles from a counter.
+// The matmuls of a prompt's experts on Hopper's `wgmma`. Blocks stay resident and draw tiles from a counter.
 //
 // One warp lists each tile's tokens. Its steps then pass through a ring of STAGES in shared memory: a team (a warpgroup)
 // copies tokens and weights, a warp hands what has landed to the matrix units, and two teams unpack and multiply.
@@ -52,7 +52,7 @@ struct Work {
     Tile tile;
 };
 
-// Tiles that a block holds. More would leave some blocks with work when others have none, but the down product's are short.
+// Tiles that a block holds. More would leave some blocks with work when others have none, but the down matmul's are short.
 constexpr int WORKS = GATED ? 2 : 3;
 
 struct Pipeline {
@@ -98,7 +98,7 @@ template <int KIND> struct PairCopier {
     static_assert(PIECES <= LANES, "wider rows do not fit the ring");
     const u8* first_row;
     u32 row_bytes;
-    bool whole;  // else the product ends after half the quads
+    bool whole;  // else the matmul ends after half the quads
 
     DEVICE PairCopier(const GemmArgs& args, const Tile& tile, int first_member)
         : first_row(tile.row(args, team_thread() / LANES, first_member)), row_bytes(bytes_of(KIND, args.columns)), whole(tile.has(QUADS / 2)) {}
@@ -148,7 +148,7 @@ DEVICE void publish_work(Pipeline& pipeline, const GemmArgs& args, u32 step) {
 }
 
 // Weights are read and unpacked while the matrix units have those before them, half a step at a time. ptxas overlaps no
-// products unless each turn of the loop ends with all of them awaited. `addresses` are the low bits of the quad's rows.
+// matmuls unless each turn of the loop ends with all of them awaited. `addresses` are the low bits of the quad's rows.
 template <int COUNT> DEVICE void multiply_steps(Sums& sums, Pipeline& pipeline, const u32 (&addresses)[4], u32 step, u32 steps) {
     TableGroup<FORMAT> first[2];
     TableGroup<SECOND_FORMAT> second[2];
@@ -202,7 +202,7 @@ DEVICE void multiply_work(Pipeline& pipeline, const GemmArgs& args, const Work& 
     store_sums(args, Tile(work.tile), work.list, sums);
 }
 
-// Grid: at most a block for each processor.
+// Grid: at most a block for each SM.
 KERNEL(THREADS, 1) gemm_warpgroup(ARGUMENTS(GemmArgs)) {
     Pipeline& pipeline = *(Pipeline*)operand_memory();
     static_assert(sizeof(Pipeline) + 1024 <= SHARED_BYTES, "the launcher adds up the same parts");

@@ -1,4 +1,4 @@
-// A product with many tokens on AMD's matrix units. Weights are unpacked to shared memory, 64 columns at a time.
+// A matmul with many tokens on AMD's matrix units. Weights are unpacked to shared memory, 64 columns at a time.
 //
 // A warp has 32 of the tile's 128 rows and half its tokens, as two fragments of 16 each. Lane l supplies row l % 16 of
 // either operand: all 16 columns on gfx11, half of them on gfx12. It gets eight results for token l % 16.

@@ -6,16 +6,16 @@ KERNEL(THREADS, 2) gemv(ARGUMENTS(GemvArgs)) {
     start_next_kernel();
     int runs = divide_up(args.tokens, TOKENS), tile = blockIdx.x / runs, first_token = blockIdx.x % runs * TOKENS;
     int index = 0;
-    while (tile >= args.products[index].end_tile) index++;
-    const GemvProduct& product = in_place(args).products[index];
-    const RowShape& shape = product.shape;
-    Share share(product.rows, tile - product.first_tile, product.end_tile - product.first_tile);
+    while (tile >= args.matmuls[index].end_tile) index++;
+    const GemvMatmul& matmul = in_place(args).matmuls[index];
+    const RowShape& shape = matmul.shape;
+    Share share(matmul.rows, tile - matmul.first_tile, matmul.end_tile - matmul.first_tile);
     int first_row = share.first, rows = share.count;
     int stream = blockIdx.y, groups = GROUPS ? GROUPS : shape.groups, columns = 32 * groups, stride = Activations::size(groups, shape.plain);
 
     SharedCursor cursor;
     u8* inputs = cursor.take(TOKENS * stride);
-    const u8* first_weights = product.weights + ((u64)first_row * gridDim.y + stream) * shape.bytes;
+    const u8* first_weights = matmul.weights + ((u64)first_row * gridDim.y + stream) * shape.bytes;
     u32 row_stride = gridDim.y * shape.bytes;
     auto weights = stream_rows(cursor.take_ring(shape), shape, rows, [&](u32 row) { return first_weights + (u64)row * row_stride; });
     weights.stage_grid(), weights.start();
@@ -26,8 +26,8 @@ KERNEL(THREADS, 2) gemv(ARGUMENTS(GemvArgs)) {
     int mine = warp_id() % TOKENS, prepared = min(first_token + mine, args.tokens - 1);
     // A row's lanes deliver to as many streams as they can.
     int token = first_token + row_lane() % TOKENS, output_row = token * gridDim.y + stream;
-    int own_stream = weights.lane() / TOKENS, streams = token < args.tokens ? product.sink.streams : 0, streams_apart = lanes_of(shape.plain) / TOKENS;
-    Destination destination(product.sink, output_row, own_stream, first_row, own_stream < streams);
+    int own_stream = weights.lane() / TOKENS, streams = token < args.tokens ? matmul.epilogue.streams : 0, streams_apart = lanes_of(shape.plain) / TOKENS;
+    Destination destination(matmul.epilogue, output_row, own_stream, first_row, own_stream < streams);
     prepare_input<TOKENS>({inputs + mine * stride, groups}, shape, args.source, prepared, stream * columns, squares);
     __syncthreads();
 
@@ -38,7 +38,7 @@ KERNEL(THREADS, 2) gemv(ARGUMENTS(GemvArgs)) {
         return [&, row, before = destination.before(row)](float sum) {
             destination.put(row, before, sum * factor);
             if (ROUTER_PARTS && destination.values) made[row] = destination.after(before, sum * factor);
-            if (own_stream + streams_apart < streams) deliver_to_the_rest(product.sink, output_row, own_stream, streams_apart, first_row + row, sum * factor);
+            if (own_stream + streams_apart < streams) deliver_to_the_rest(matmul.epilogue, output_row, own_stream, streams_apart, first_row + row, sum * factor);
         };
     });
     if (ROUTER_PARTS) __syncthreads(), router.write(args.router, tile, made, rows);

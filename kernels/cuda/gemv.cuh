@@ -1,6 +1,6 @@
 // Products with a few tokens, which are bound by the weights' bytes.
 //
-// A launch has one block for each processor, with half its registers and shared memory, so that the next launch fits
+// A launch has one block for each SM, with half its registers and shared memory, so that the next launch fits
 // beside it. A block first starts copying rows of weights to a ring in shared memory, which needs no input and so
 // overlaps the kernel before it. It then quantizes the input for itself, and a few lanes multiply each row.
 // On a large card instructions bound this too, so the loops over rows know their format and length when they are compiled.
@@ -20,7 +20,7 @@ template <int FORMAT> DEVICE Group unpack_for_inputs(const u8* row, u32 index) {
 }
 
 // A lane's number among those that multiply rows. With PAIRED, neighbours take the same columns of two rows: shared
-// memory then serves both with one read of the inputs, which is what bounds a product with several tokens.
+// memory then serves both with one read of the inputs, which is what bounds a matmul with several tokens.
 DEVICE int row_lane() { return PAIRED ? lane_id() / 2 + lane_id() % 2 * 16 : lane_id(); }
 DEVICE float shuffle_row_lanes(float value, int mask) { return shuffle_xor(value, PAIRED ? 2 * mask % 31 : mask); }
 
@@ -31,7 +31,7 @@ template <int SHARERS, int UNROLLED, class Visit> DEVICE void for_each_run(int p
     }
 }
 
-// This lane's share of one row's products with `COUNT` inputs, which lie one after another.
+// This lane's share of one row's matmuls with `COUNT` inputs, which lie one after another.
 template <int FORMAT, int COUNT> DEVICE void multiply_plain_row(float (&sums)[COUNT], const u8* row, int groups, const Activations& first) {
     for_each_run<PLAIN_LANES, COUNT == 1 ? 2 : 1>(4 * groups, [&](int run) {
         int eight = run + row_lane() % PLAIN_LANES;
@@ -59,9 +59,9 @@ template <int FORMAT, int COUNT> DEVICE void multiply_quantized_row(float (&sums
                 const u32* w = group.codes + 4 * half;
                 dots[half] = dot4(w[3], x.w, dot4(w[2], x.z, dot4(w[1], x.y, dot4(w[0], x.x, 0))));
             }
-            float product = has_two_scales(FORMAT) ? fmaf(group.scale[0], dots[0], group.scale[1] * dots[1])
+            float matmul = has_two_scales(FORMAT) ? fmaf(group.scale[0], dots[0], group.scale[1] * dots[1])
                                                    : group.scale[0] * (dots[0] + dots[1]);
-            sums[token] = fmaf(product, input.scales()[index], sums[token]);
+            sums[token] = fmaf(matmul, input.scales()[index], sums[token]);
             if constexpr (has_minimum(FORMAT) || FORMAT == Q2_0) {
                 float2 x = input.sums()[index];
                 sums[token] = fmaf(-group.minimum[1], x.y, fmaf(-group.minimum[0], x.x, sums[token]));
@@ -194,13 +194,13 @@ template <int LENGTH, class RowAt> struct RowStream {
         }
     }
 
-    // All the lanes of row i call `open(i)` before they multiply, and what it returns afterwards: lane l with its product
+    // All the lanes of row i call `open(i)` before they multiply, and what it returns afterwards: lane l with its matmul
     // with input l % COUNT.
     template <int COUNT, class InputOf, class Open> DEVICE void multiply(InputOf input_of, Open open) const {
         with_own_format([&](auto known) INLINED { multiply_as<decltype(known)::value, COUNT>(input_of, open); });
     }
 
-    // Leaves the products in `results[input, row]`.
+    // Leaves the matmuls in `results[input, row]`.
     template <int COUNT = 1, class InputOf> DEVICE void multiply_into(float* results, InputOf input_of) const {
         int own = lane();
         multiply<COUNT>(input_of, [=](int item) {
@@ -220,10 +220,10 @@ struct Destination {
     float scale = 0.0f;
     bool adds = false;
 
-    DEVICE Destination(const Sink& sink, int row, int stream, int first_column, bool wanted) {
+    DEVICE Destination(const Epilogue& epilogue, int row, int stream, int first_column, bool wanted) {
         if (!wanted) return;
-        values = (float*)sink.rows.data + index_of(sink.rows, row, stream * sink.width + first_column);
-        scale = sink.weights ? sink.weights[row * sink.streams + stream] : sink.scale, adds = sink.adds;
+        values = (float*)epilogue.rows.data + index_of(epilogue.rows, row, stream * epilogue.width + first_column);
+        scale = epilogue.weights ? epilogue.weights[row * epilogue.streams + stream] : epilogue.scale, adds = epilogue.adds;
     }
 
     DEVICE float before(int column) const { return adds ? values[column] : 0.0f; }
@@ -231,9 +231,9 @@ struct Destination {
     DEVICE void put(int column, float before, float value) const { if (values) values[column] = after(before, value); }
 };
 
-DEVICE void deliver_to_the_rest(const Sink& sink, int row, int done, int streams_apart, int column, float value) {
-    _Pragma("unroll 1") for (int stream = done + streams_apart; stream < sink.streams; stream += streams_apart) {
-        Destination destination(sink, row, stream, column, true);
+DEVICE void deliver_to_the_rest(const Epilogue& epilogue, int row, int done, int streams_apart, int column, float value) {
+    _Pragma("unroll 1") for (int stream = done + streams_apart; stream < epilogue.streams; stream += streams_apart) {
+        Destination destination(epilogue, row, stream, column, true);
         destination.put(0, destination.before(0), value);
     }
 }

@@ -1,4 +1,4 @@
-// The second half of a decode step's experts, with the shared expert's down product. It picks the experts from the
+// The second half of a decode step's experts, with the shared expert's down matmul. It picks the experts from the
 // router's logits for itself, which lets it fetch its weights while `experts_gate_up` still runs.
 // Constants: SHARED_GROUPS, in a row of the shared expert, or 0.
 
@@ -45,8 +45,8 @@ KERNEL(THREADS, 2) experts_down(ARGUMENTS(ExpertsDownArgs)) {
     await_inputs();
     // A thread delivers one row's sum to one stream, and to others if there are too few threads.
     int stream = slot_of(thread_id()), row = thread_id() - stream * rows, streams_apart = slot_of(THREADS);
-    bool delivers = stream < min(args.sink.streams, streams_apart);
-    Destination destination(args.sink, token, stream, first_row, delivers);
+    bool delivers = stream < min(args.epilogue.streams, streams_apart);
+    Destination destination(args.epilogue, token, stream, first_row, delivers);
     float before = destination.before(row);
     const float* hidden = (const float*)args.hidden.data + index_of(args.hidden, token, 0);
     prepare_values(routed_inputs, routed_shape, hidden);
@@ -61,5 +61,5 @@ KERNEL(THREADS, 2) experts_down(ARGUMENTS(ExpertsDownArgs)) {
     UNROLL for (int slot = 0; slot < CHOSEN; slot++) sum = fmaf(weights[slot], results[slot * rows + row], sum);
     if (SHARED_GROUPS > 0) sum = fmaf(weights[CHOSEN], results[CHOSEN * rows + row], sum);
     destination.put(row, before, sum);
-    deliver_to_the_rest(args.sink, token, stream, streams_apart, first_row + row, sum);
+    deliver_to_the_rest(args.epilogue, token, stream, streams_apart, first_row + row, sum);
 }

@@ -1,6 +1,6 @@
 // The first half of a decode step's experts. A token's hidden row is [CHOSEN, hidden], then the shared expert's.
 
-// The shared expert's products came with the router's. Grid: tiles of hidden values, dealt to the chosen experts; tokens.
+// The shared expert's matmuls came with the router's. Grid: tiles of hidden values, dealt to the chosen experts; tokens.
 KERNEL(THREADS, 2) experts_gate_up(ARGUMENTS(ExpertsGateUpArgs)) {
     __shared__ float squares[THREADS / 32];
     __shared__ const u8* matrices[2];

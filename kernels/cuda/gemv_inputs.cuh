@@ -1,4 +1,4 @@
-// How a block of gemv.cuh's products norms and quantizes its input. Constants: FORMATS.
+// How a block of gemv.cuh's matmuls norms and quantizes its input. Constants: FORMATS.
 
 constexpr int THREADS = 512;
 

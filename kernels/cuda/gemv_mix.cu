@@ -1,4 +1,4 @@
-// The second half of a decode step's mixer, after `gemv` has left each stream's share of the down and inject products.
+// The second half of a decode step's mixer, after `gemv` has left each stream's share of the down and inject matmuls.
 // Constants: STREAMS, the streams; TOKENS. Grid: tiles of output values; tokens in runs of TOKENS.
 
 KERNEL(THREADS, 2) mix_up(ARGUMENTS(MixUpArgs)) {

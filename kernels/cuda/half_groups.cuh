@@ -1,4 +1,4 @@
-// Turns groups of any format to f16, for a prompt's products.
+// Turns groups of any format to f16, for a prompt's matmuls.
 
 DEVICE u32 halves_from_bf16(u32 pair) { return to_halves(__uint_as_float(pair << 16), __uint_as_float(pair & 0xFFFF0000u)); }
 

@@ -129,16 +129,16 @@ KERNEL(256, 1) add_results(ARGUMENTS(AddResultsArgs)) {
         __threadfence();
     }
     __syncthreads();
-    const Sink& sink = args.sink;
+    const Epilogue& epilogue = args.epilogue;
     int token = blockIdx.y, column = 256 * blockIdx.x + thread_id();
-    if (!any || column >= sink.width) return await_inputs();
-    float result = ((const volatile float*)args.results)[token * sink.width + column];
+    if (!any || column >= epilogue.width) return await_inputs();
+    float result = ((const volatile float*)args.results)[token * epilogue.width + column];
     await_inputs();
-    for (int first = 0; first < sink.streams; first += 4) {
+    for (int first = 0; first < epilogue.streams; first += 4) {
         float sums[4];
-        UNROLL for (int i = 0; i < 4; i++) sums[i] = delivered(sink, token, min(first + i, sink.streams - 1), column, result);
+        UNROLL for (int i = 0; i < 4; i++) sums[i] = delivered(epilogue, token, min(first + i, epilogue.streams - 1), column, result);
         UNROLL for (int i = 0; i < 4; i++) {
-            if (first + i < sink.streams) store(sink.rows, token, (first + i) * sink.width + column, sums[i]);
+            if (first + i < epilogue.streams) store(epilogue.rows, token, (first + i) * epilogue.width + column, sums[i]);
         }
     }
 }

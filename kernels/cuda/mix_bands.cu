@@ -1,4 +1,4 @@
-// A mixer's second product for a prompt on Hopper, which weighs the four streams with its results.
+// A mixer's second matmul for a prompt on Hopper, which weighs the four streams with its results.
 //
 // The sums are short, so weighing takes as long as multiplying. Each of two warpgroups keeps the hidden values of 64 tokens
 // in registers, and one warp copies weights through a ring so long that one of them can weigh while the other multiplies.
@@ -113,7 +113,7 @@ DEVICE void mix_tiles(Ring& ring, const MixBandsArgs& args, Share tiles) {
     }
 }
 
-// Grid: at most a block for each processor. Each has a run of the tiles, in which the outputs change fastest.
+// Grid: at most a block for each SM. Each has a run of the tiles, in which the outputs change fastest.
 KERNEL(3 * TEAM, 1) mix_bands(ARGUMENTS(MixBandsArgs)) {
     Ring& ring = *(Ring*)operand_memory();
     static_assert(sizeof(Ring) + 1024 <= SHARED_BYTES, "the launcher adds up the same parts");

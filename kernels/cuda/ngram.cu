@@ -4,15 +4,15 @@
 KERNEL(256, 4) ngram_gate(ARGUMENTS(NgramArgs)) {
     begin_kernel();
     int row = blockIdx.x, width = args.value.width, first = blockIdx.y * width;
-    float key_squares = 0.0f, query_squares = 0.0f, value_squares = 0.0f, product = 0.0f;
+    float key_squares = 0.0f, query_squares = 0.0f, value_squares = 0.0f, matmul = 0.0f;
     for (int column = 4 * thread_id(); column < width; column += 1024) {
         int at = first + column;
         float4 key = load4(args.key, row, at), query = load4(args.streams, row, at), value = load4(args.value, row, column);
         key_squares = dot(key, key, key_squares), query_squares = dot(query, query, query_squares);
         value_squares = dot(value, value, value_squares);
-        product = dot(times(key, load4(args.key_norm.weight, at)), times(query, load4(args.query_norm.weight, at)), product);
+        matmul = dot(times(key, load4(args.key_norm.weight, at)), times(query, load4(args.query_norm.weight, at)), matmul);
     }
-    float match = block_sum(product) * inverse_rms(block_sum(key_squares), width, args.key_norm.epsilon);
+    float match = block_sum(matmul) * inverse_rms(block_sum(key_squares), width, args.key_norm.epsilon);
     match *= inverse_rms(block_sum(query_squares), width, args.query_norm.epsilon) * rsqrtf(width);
     float gate = sigmoid(match == 0.0f ? 0.0f : copysignf(sqrtf(larger_magnitude(match, 1e-6f)), match));
     float factor = gate * inverse_rms(block_sum(value_squares) * gate * gate, width, args.convolution_norm.epsilon);

@@ -186,7 +186,7 @@ template <class T> DEVICE T load_fresh(const T* address) { return __ldcg(address
 // Reads pinned memory that the host may be writing.
 DEVICE u64 poll(const u64* address) { return *(const volatile u64*)address; }
 
-// Time since some fixed moment, whatever the processors' clock rate.
+// Time since some fixed moment, whatever the SMs' clock rate.
 DEVICE u64 nanoseconds() {
     u64 now;
     asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));

@@ -4,7 +4,7 @@
 #define OUT_OF_LINE DEVICE  // a call would need a stack in scratch memory
 #define ARGUMENTS(Type) const Type args
 
-// A compute unit's two SIMDs have the registers of one NVIDIA processor, so this is the cap that `blocks` is there.
+// A compute unit's two SIMDs have the registers of one NVIDIA SM, so this is the cap that `blocks` is there.
 #if CAPPED
 #define KERNEL(threads, blocks) extern "C" __global__ void __launch_bounds__(threads, ((threads) * (blocks) + 63) / 64)
 #else

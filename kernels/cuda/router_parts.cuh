@@ -1,6 +1,6 @@
-// A small router without a launch of its own. Each block of the product that last adds to its input multiplies the values
+// A small router without a launch of its own. Each block of the matmul that last adds to its input multiplies the values
 // that it has made, and the kernels that rank experts add up these parts. All have 512 threads.
-// Constants: ROUTER_PARTS, the product's blocks, or 0 if the logits are whole; PARTED_EXPERTS, a multiple of 32.
+// Constants: ROUTER_PARTS, the matmul's blocks, or 0 if the logits are whole; PARTED_EXPERTS, a multiple of 32.
 
 // Parts are [PARTED_EXPERTS + 1, PARTS_PITCH], and the last row has the input's squares. What no block writes is 0.
 constexpr int PARTS_PITCH = (ROUTER_PARTS + 63) / 64 * 64;

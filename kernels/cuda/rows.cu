@@ -1,70 +1,70 @@
-// Passes over a prompt's rows between its products.
+// Passes over a prompt's rows between its matmuls.
 
 constexpr int THREADS = 256;
 
-DEVICE void deliver_row(const Delivery& delivery, int row) {
-    const Sink& sink = delivery.sink;
-    float shared_weight = shared_weight_of(delivery, row);
-    if (sink.width % 4) {
-        for (int at = thread_id(); at < sink.streams * sink.width; at += THREADS) {
-            int column = at % sink.width;
-            float sum = delivery.shared.data ? load(delivery.shared, row, column) * shared_weight : 0.0f;
-            for (int part = row * delivery.part_count; part < (row + 1) * delivery.part_count; part++) {
-                sum = fmaf(load(delivery.parts, part, column), delivery.part_weights ? delivery.part_weights[part] : 1.0f, sum);
+DEVICE void deliver_row(const Combine& combine, int row) {
+    const Epilogue& epilogue = combine.epilogue;
+    float shared_weight = shared_weight_of(combine, row);
+    if (epilogue.width % 4) {
+        for (int at = thread_id(); at < epilogue.streams * epilogue.width; at += THREADS) {
+            int column = at % epilogue.width;
+            float sum = combine.shared.data ? load(combine.shared, row, column) * shared_weight : 0.0f;
+            for (int part = row * combine.part_count; part < (row + 1) * combine.part_count; part++) {
+                sum = fmaf(load(combine.parts, part, column), combine.part_weights ? combine.part_weights[part] : 1.0f, sum);
             }
-            deliver(sink, row, at / sink.width, column, sum);
+            deliver(epilogue, row, at / epilogue.width, column, sum);
         }
         return;
     }
-    for (int column = 4 * thread_id(); column < sink.width; column += 4 * THREADS) {
-        float4 sum = result_of<true>(delivery, row, column, shared_weight);
-        for (int first = 0; first < sink.streams; first += 4) {
+    for (int column = 4 * thread_id(); column < epilogue.width; column += 4 * THREADS) {
+        float4 sum = result_of<true>(combine, row, column, shared_weight);
+        for (int first = 0; first < epilogue.streams; first += 4) {
             float4 before[4];
             UNROLL for (int i = 0; i < 4; i++) {
-                bool read = sink.adds && first + i < sink.streams;
-                before[i] = read ? load4(sink.rows, row, (first + i) * sink.width + column) : splat(0.0f);
+                bool read = epilogue.adds && first + i < epilogue.streams;
+                before[i] = read ? load4(epilogue.rows, row, (first + i) * epilogue.width + column) : splat(0.0f);
             }
             UNROLL for (int i = 0; i < 4; i++) {
-                if (first + i >= sink.streams) break;
-                store4(sink.rows, row, (first + i) * sink.width + column, add_scaled(before[i], sum, stream_weight(sink, row, first + i)));
+                if (first + i >= epilogue.streams) break;
+                store4(epilogue.rows, row, (first + i) * epilogue.width + column, add_scaled(before[i], sum, stream_weight(epilogue, row, first + i)));
             }
         }
     }
 }
 
 // Without a norm a row has no bound, so a power of two brings it into f16's range.
-DEVICE void stage_row(const Staging& staging, int row) {
-    int width = staging.source.width / staging.streams;
-    const float* weight = staging.norm.weight;
-    for (int first = 0; first < staging.source.width; first += width) {
+DEVICE void stage_row(const Prologue& prologue, int row) {
+    int width = prologue.source.width / prologue.streams;
+    const float* weight = prologue.norm.weight;
+    for (int first = 0; first < prologue.source.width; first += width) {
         float squares = 0.0f, largest = 0.0f;
         _Pragma("unroll 3") for (int column = first + 4 * thread_id(); column < first + width; column += 4 * THREADS) {
-            float4 x = load4(staging.source, row, column);
+            float4 x = load4(prologue.source, row, column);
             squares = dot(x, x, squares), largest = fmaxf(largest, largest_magnitude(x));
         }
         float factor = 1.0f, fit = 1.0f;
         if (weight) {
-            factor = inverse_rms(block_sum(squares), width, staging.norm.epsilon);
+            factor = inverse_rms(block_sum(squares), width, prologue.norm.epsilon);
         } else {
             int exponent = max((int)(__float_as_uint(block_max(largest)) >> 23), 32);
             fit = __uint_as_float((u32)(254 + 10 - exponent) << 23);
-            if (thread_id() == 0) staging.row_scales[row] = 1.0f / fit;
+            if (thread_id() == 0) prologue.row_scales[row] = 1.0f / fit;
         }
         _Pragma("unroll 3") for (int column = first + 4 * thread_id(); column < first + width; column += 4 * THREADS) {
-            float4 x = load4(staging.source, row, column);
+            float4 x = load4(prologue.source, row, column);
             if (weight) x = times(times(x, factor), load4(weight, column));
-            stage_values(staging, row, column, x, fit);
+            stage_values(prologue, row, column, x, fit);
         }
     }
 }
 
 // Delivers one operation's result and stages the next one's input while the row is still in the cache. Grid: rows.
-KERNEL(THREADS, 4) settle(ARGUMENTS(SettleArgs)) {
+KERNEL(THREADS, 4) row_epilogue(ARGUMENTS(RowEpilogueArgs)) {
     begin_kernel();
     if (args.earlier.parts.data) deliver_row(args.earlier, blockIdx.x);
-    if (args.delivery.parts.data) deliver_row(args.delivery, blockIdx.x);
+    if (args.combine.parts.data) deliver_row(args.combine, blockIdx.x);
     __syncthreads();
-    if (args.staging.source.data) stage_row(args.staging, blockIdx.x);
+    if (args.prologue.source.data) stage_row(args.prologue, blockIdx.x);
 }
 
 // The activation of the plain route through a feed-forward block. Grid: rows.
@@ -78,7 +78,7 @@ KERNEL(THREADS, 4) activate(ARGUMENTS(ActivateArgs)) {
     }
 }
 
-// Between a mixer's two products. Grid: fours of the hidden values of all rows, a thread each.
+// Between a mixer's two matmuls. Grid: fours of the hidden values of all rows, a thread each.
 KERNEL(THREADS, 4) mix_activate(ARGUMENTS(MixActivateArgs)) {
     begin_kernel();
     u32 index = blockIdx.x * THREADS + thread_id(), quads = args.hidden.width / 4;
@@ -94,7 +94,7 @@ KERNEL(THREADS, 4) mix_activate(ARGUMENTS(MixActivateArgs)) {
     store4(args.hidden, row, 4 * quad, each(times(sum, 1.0f / args.count), [](float x) { return silu(x); }));
 }
 
-// After a mixer's second product, where that does not weigh the streams itself. Grid: rows.
+// After a mixer's second matmul, where that does not weigh the streams itself. Grid: rows.
 KERNEL(THREADS, 4) mix_streams(ARGUMENTS(MixStreamsArgs)) {
     begin_kernel();
     int row = blockIdx.x, width = args.output.width, count = args.normed.width / width;

@@ -1,4 +1,4 @@
-// What a warp of flash attention does around its two products. It has TILES tiles of 16 queries, and KEYS keys
+// What a warp of flash attention does around its two matmuls. It has TILES tiles of 16 queries, and KEYS keys
 // at a time. Results lie as `multiply_tiles` leaves them: with g = lane / 4 and t = lane % 4, entries 0 and 1 are query
 // g at columns 2t and 2t + 1 of eight, and entries 2 and 3 are query g + 8.
 

@@ -101,7 +101,7 @@ typedef u32 Queries[WIDTH / 16][4];
 
 // Lanes 0 to 15 give the rows of the first eight keys twice, and the others those of the rest. `seen` has a bit for each key.
 DEVICE void score_sixteen_keys(Scores& scores, const Queries& queries, const u16* row, u32 seen) {
-    float sums[2][2][4] = {};  // four chains, since each product waits for the one before it
+    float sums[2][2][4] = {};  // four chains, since each matmul waits for the one before it
     UNROLL for (int step = 0; step < WIDTH / 16; step++) {
         u32 b[4];
         load_tiles<false>(b, row + threadIdx.x / 8 % 2 * 8 + 16 * step);

@@ -1,15 +1,15 @@
 //! The seam between the engine and whatever runs a network.
 
-mod ledger;
 mod offload;
 mod sampling;
+mod validator;
 
 use std::ops::Range;
 
-pub use ledger::Ledger;
 pub use offload::{CacheFootprint, Offload, RUN_AHEAD_TIMEOUT, STREAMING_TOKENS, Traffic};
 pub(crate) use sampling::all_finite;
 pub use sampling::{Adjustment, Picked, Sampling};
+pub use validator::CallValidator;
 
 use crate::Result;
 use crate::network::{Buffer, Network};

@@ -12,7 +12,7 @@ pub const VOCABULARY: usize = 32;
 
 /// The kinds of [`Output`].
 #[derive(Clone, Copy, Debug)]
-pub enum Sink {
+pub enum OutputKind {
     Store,
     Add,
     Inject,
@@ -82,11 +82,13 @@ impl Builder {
         Input { buffer: self.fed(width), norm: normed.then(|| self.norm(width)) }
     }
 
-    pub fn output(&mut self, sink: Sink, width: usize) -> Output {
-        match sink {
-            Sink::Store => Output::Store { buffer: self.result(width), scale: 0.75 },
-            Sink::Add => Output::Add { buffer: self.result(width), scale: 1.5 },
-            Sink::Inject => Output::Inject { streams: self.result(4 * width), weights: self.fed_with(4, 1.0, 0.3) },
+    pub fn output(&mut self, kind: OutputKind, width: usize) -> Output {
+        match kind {
+            OutputKind::Store => Output::Store { buffer: self.result(width), scale: 0.75 },
+            OutputKind::Add => Output::Add { buffer: self.result(width), scale: 1.5 },
+            OutputKind::Inject => {
+                Output::Inject { streams: self.result(4 * width), weights: self.fed_with(4, 1.0, 0.3) }
+            }
         }
     }
 

@@ -65,7 +65,7 @@ impl Keys {
         turns.prepare(step.pool, rope, &blocks);
         for (index, (first, key)) in blocks.iter().zip(raw_keys.chunks_exact_mut(op.width)).enumerate() {
             dispatch!(step.pool.isa, norm_and_turn(key, &op.key_norm, turns, index));
-            let page = step.ledger.pages(first.sequence)[first.position / PAGE_TOKENS] as usize;
+            let page = step.validator.pages(first.sequence)[first.position / PAGE_TOKENS] as usize;
             let block = first.position % PAGE_TOKENS / op.block_tokens;
             let group = &mut self.pooled[page * self.page_values + block / GROUP_BLOCKS * GROUP_BLOCKS * op.width..];
             for (lanes, value) in group.chunks_exact_mut(GROUP_BLOCKS).zip(key) {
@@ -101,7 +101,7 @@ pub(super) fn select<'a>(
 ) -> Option<Selection<'a>> {
     keys.append(op, rope, step, block_turns);
     let &Indexer { block_tokens, budget_blocks, .. } = op;
-    let (isa, rows, ledger, page_blocks) = (step.pool.isa, step.rows, step.ledger, PAGE_TOKENS / block_tokens);
+    let (isa, rows, validator, page_blocks) = (step.pool.isa, step.rows, step.validator, PAGE_TOKENS / block_tokens);
     // The blocks that a row chooses from: none, if it sees them all.
     let candidates =
         |row: usize| Some((rows[row].position + 1) / block_tokens).filter(|&blocks| blocks > budget_blocks);
@@ -126,7 +126,7 @@ pub(super) fn select<'a>(
             let (page, first) = (task / parts, task / parts * page_blocks);
             let own_rows = batch.clone().skip(task % parts * TASK_ROWS).take(TASK_ROWS);
             for row in own_rows.filter(|&row| candidates(row).is_some_and(|blocks| blocks > first)) {
-                let pooled = &keys.pooled[ledger.pages(rows[row].sequence)[page] as usize * keys.page_values..];
+                let pooled = &keys.pooled[validator.pages(rows[row].sequence)[page] as usize * keys.page_values..];
                 // SAFETY: each page of each row has one task.
                 let scores = unsafe { shared_scores.part((row - start) * row_scores + first, page_blocks) };
                 dispatch!(isa, score_page(&queries[row * query_values..][..query_values], op.width, pooled, scores));

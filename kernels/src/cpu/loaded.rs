@@ -11,7 +11,7 @@ use super::step::{Buffers, Step};
 use super::trail::Trail;
 use super::{attention, delta_net, dense, experts, indexer, join, mix, ngram};
 use crate::Result;
-use crate::backend::{Backend, Chunk, Fill, Ledger, Limits, Picked, Route, Row, Sampling, runs};
+use crate::backend::{Backend, CallValidator, Chunk, Fill, Limits, Picked, Route, Row, Sampling, runs};
 use crate::network::{Buffer, Network, Op};
 
 /// The route of decode steps and of the head.
@@ -29,7 +29,7 @@ struct Workspace {
 
 pub(super) struct Loaded {
     network: Network,
-    ledger: Ledger,
+    validator: CallValidator,
     pool: Pool,
     buffers: Buffers,
     /// One for each operation of the body.
@@ -43,7 +43,7 @@ pub(super) struct Loaded {
 
 impl Loaded {
     pub fn new(mut network: Network, limits: Limits, pool: Pool) -> Result<Loaded> {
-        let ledger = Ledger::new(&network, limits)?;
+        let validator = CallValidator::new(&network, limits)?;
         let tail = network.draft.iter_mut().flat_map(|draft| &mut draft.tail);
         for op in network.body.iter_mut().chain(&mut network.head).chain(tail) {
             if let Op::Experts(op) = op {
@@ -51,7 +51,7 @@ impl Loaded {
             }
         }
         Ok(Loaded {
-            ledger,
+            validator,
             pool,
             buffers: Buffers::new(&network, &limits)?,
             states: network.body.iter().map(|op| State::new(op, &limits)).collect::<Result<_>>()?,
@@ -65,13 +65,13 @@ impl Loaded {
 
     /// An operation with state stops at the checkpoint, and then takes the tail. The others take all rows at once.
     fn run_chunk(&mut self, chunk: &Chunk) {
-        let Loaded { pool, buffers, ledger, input, workspace, .. } = self;
+        let Loaded { pool, buffers, validator, input, workspace, .. } = self;
         let (rows, route) = (chunk.rows(), chunk.route);
         let (end, split) = (rows.len(), rows.len() - chunk.tail());
         for (op, state) in self.network.body.iter().zip(&mut self.states) {
             let mut run_rows = |range: Range<usize>, state: &mut State| {
                 buffers.select_rows(range.clone());
-                run(op, state, &mut Step { pool, rows: &rows[range], route, buffers, ledger, input }, workspace);
+                run(op, state, &mut Step { pool, rows: &rows[range], route, buffers, validator, input }, workspace);
             };
             let stop = if state.slots().is_some() { split } else { end };
             run_rows(0..stop, state);
@@ -86,9 +86,9 @@ impl Loaded {
 
     /// The sequences in `trailed` may take rows back afterwards.
     fn run_decode(&mut self, rows: &[Row], trailed: &[usize]) {
-        let Loaded { pool, buffers, ledger, input, .. } = self;
+        let Loaded { pool, buffers, validator, input, .. } = self;
         buffers.select_rows(0..rows.len());
-        let mut step = Step { pool, rows, route: DECODE, buffers, ledger, input };
+        let mut step = Step { pool, rows, route: DECODE, buffers, validator, input };
         for (place, (op, state)) in self.network.body.iter().zip(&mut self.states).enumerate() {
             if let Some(slots) = state.slots() {
                 for &sequence in trailed {
@@ -101,9 +101,9 @@ impl Loaded {
     }
 
     fn run_head(&mut self, first_row: usize, samplings: &[Sampling]) -> Vec<Picked> {
-        let Loaded { pool, buffers, ledger, input, network, .. } = self;
+        let Loaded { pool, buffers, validator, input, network, .. } = self;
         buffers.select_for_head(first_row..first_row + samplings.len());
-        let mut step = Step { pool, rows: &[], route: DECODE, buffers, ledger, input };
+        let mut step = Step { pool, rows: &[], route: DECODE, buffers, validator, input };
         for op in &network.head {
             run(op, &mut State::None, &mut step, &mut self.workspace);
         }
@@ -124,16 +124,16 @@ impl Loaded {
     }
 
     fn run_draft(&mut self, rows: &[Row]) {
-        let Loaded { pool, buffers, ledger, input, network, states, .. } = self;
+        let Loaded { pool, buffers, validator, input, network, states, .. } = self;
         buffers.select_rows(0..rows.len());
-        let mut step = Step { pool, rows, route: DECODE, buffers, ledger, input };
+        let mut step = Step { pool, rows, route: DECODE, buffers, validator, input };
         for place in network.draft_part() {
             run(&network.body[place], &mut states[place], &mut step, &mut self.workspace);
         }
         for op in network.draft_tail() {
             run(op, &mut State::None, &mut step, &mut self.workspace);
         }
-        let (place, join) = network.join().expect("the ledger has checked for a draft block");
+        let (place, join) = network.join().expect("the call validator has checked for a draft block");
         let slots = states[place].slots().expect("a join has state");
         for (row, result) in rows.iter().zip(buffers.get(join.streams).chunks_exact(slots.length)) {
             slots.values[row.sequence * result.len()..][..result.len()].copy_from_slice(result);
@@ -166,33 +166,33 @@ fn run(op: &Op, state: &mut State, step: &mut Step, workspace: &mut Workspace) {
 
 impl Backend for Loaded {
     fn map_pages(&mut self, sequence: usize, pages: &[u32]) -> Result<()> {
-        self.ledger.map_pages(sequence, pages)
+        self.validator.map_pages(sequence, pages)
     }
 
     fn fill(&mut self, buffer: Buffer, length: usize, fill: Fill) -> Result<()> {
-        self.ledger.fill(buffer, length)?;
+        self.validator.fill(buffer, length)?;
         fill(0, &mut self.buffers.whole_mut(buffer)[..length]);
         Ok(())
     }
 
     fn read(&mut self, buffer: Buffer, rows: Range<usize>) -> Result<Vec<f32>> {
-        let width = self.ledger.read(buffer, &rows)?;
+        let width = self.validator.read(buffer, &rows)?;
         Ok(self.buffers.whole_mut(buffer)[rows.start * width..rows.end * width].to_vec())
     }
 
     fn prompt(&mut self, chunk: &Chunk) -> Result<()> {
-        self.ledger.prompt(chunk)?;
+        self.validator.prompt(chunk)?;
         self.run_chunk(chunk);
         Ok(())
     }
 
     fn head(&mut self, first_row: usize, samplings: &[Sampling]) -> Result<Vec<Picked>> {
-        self.ledger.head(first_row, samplings)?;
+        self.validator.head(first_row, samplings)?;
         Ok(self.run_head(first_row, samplings))
     }
 
     fn decode(&mut self, rows: &[Row], samplings: &[Sampling]) -> Result<Vec<Picked>> {
-        self.ledger.decode(rows, samplings)?;
+        self.validator.decode(rows, samplings)?;
         let (mut trailed, mut first_row) = (Vec::new(), 0);
         for run in runs(rows) {
             if run.len() > 1 {
@@ -206,12 +206,12 @@ impl Backend for Loaded {
     }
 
     fn rewind(&mut self, sequence: usize, count: usize) -> Result<()> {
-        self.ledger.rewind(sequence, count)?;
-        let Loaded { pool, buffers, ledger, input, .. } = self;
+        self.validator.rewind(sequence, count)?;
+        let Loaded { pool, buffers, validator, input, .. } = self;
         let trail = &mut self.trails[sequence];
         trail.rows.truncate(trail.rows.len() - count);
         buffers.select_rows(0..trail.rows.len());
-        let mut step = Step { pool, rows: &trail.rows, route: DECODE, buffers, ledger, input };
+        let mut step = Step { pool, rows: &trail.rows, route: DECODE, buffers, validator, input };
         for (place, (op, state)) in self.network.body.iter().zip(&mut self.states).enumerate() {
             let Some(slots) = state.slots() else { continue };
             slots.restore(sequence);
@@ -222,8 +222,8 @@ impl Backend for Loaded {
     }
 
     fn draft(&mut self, rows: &[Row], samplings: &[Sampling]) -> Result<Vec<Picked>> {
-        self.ledger.draft(rows, samplings)?;
-        for row in rows.iter().filter(|row| self.ledger.drafts(row.sequence) == 1) {
+        self.validator.draft(rows, samplings)?;
+        for row in rows.iter().filter(|row| self.validator.drafts(row.sequence) == 1) {
             let states = &mut self.states[self.network.draft_part()];
             states.iter_mut().filter_map(State::slots).for_each(|slots| slots.save(row.sequence));
         }
@@ -234,7 +234,7 @@ impl Backend for Loaded {
     }
 
     fn copy_pages(&mut self, copies: &[(u32, u32)]) -> Result<()> {
-        self.ledger.copy_pages(copies)?;
+        self.validator.copy_pages(copies)?;
         for state in &mut self.states {
             copies.iter().for_each(|&(from, to)| state.copy_page(from as usize, to as usize));
         }
@@ -242,7 +242,7 @@ impl Backend for Loaded {
     }
 
     fn copy_state(&mut self, from: usize, to: usize) -> Result<()> {
-        self.ledger.copy_state(from, to)?;
+        self.validator.copy_state(from, to)?;
         self.states.iter_mut().filter_map(State::slots).for_each(|slots| slots.copy(from, to));
         Ok(())
     }

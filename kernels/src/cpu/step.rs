@@ -8,7 +8,7 @@ use super::pool::Pool;
 use super::products::{Activations, Multiplier, TileRow};
 use super::workers::OwnInput;
 use crate::Result;
-use crate::backend::{Ledger, Limits, MAX_DECODE_ROWS, Route, Row};
+use crate::backend::{CallValidator, Limits, MAX_DECODE_ROWS, Route, Row};
 use crate::network::{Buffer, Input, Network};
 use crate::quant::Format;
 
@@ -19,7 +19,7 @@ pub(super) struct Step<'a> {
     pub route: Route,
     pub buffers: &'a mut Buffers,
     /// Has the page tables.
-    pub ledger: &'a Ledger,
+    pub validator: &'a CallValidator,
     /// The input of the present operation's products.
     pub input: &'a mut Activations,
 }

@@ -104,17 +104,17 @@ macro_rules! device_structs {
     )*};
 }
 
-/// Declares a [`super::compile::Family`]: its name, its files after `common.cuh`, and its kernels with their structs.
+/// Declares a [`super::jit::Family`]: its name, its files after `common.cuh`, and its kernels with their structs.
 macro_rules! family {
     ($family:ident = $name:literal, [$($header:literal),*], { $($entry:ident($arguments:ident)),* }) => {
-        pub static $family: $crate::gpu::compile::Family = $crate::gpu::compile::Family {
+        pub static $family: $crate::gpu::jit::Family = $crate::gpu::jit::Family {
             name: $name,
             files: &[
                 ("common.cuh", include_str!("../../../cuda/common.cuh")),
                 $(($header, include_str!(concat!("../../../cuda/", $header))),)*
                 (concat!($name, ".cu"), include_str!(concat!("../../../cuda/", $name, ".cu"))),
             ],
-            entries: &[$($crate::gpu::compile::Entry {
+            entries: &[$($crate::gpu::jit::Entry {
                 name: stringify!($entry),
                 arguments: stringify!($arguments),
                 define: <$arguments as $crate::gpu::abi::DeviceType>::define,
@@ -137,7 +137,7 @@ device_structs! {
 
     /// An `Output`: `streams` runs of `width` values in a row.
     #[derive(Default)]
-    struct Sink {
+    struct Epilogue {
         rows: Rows,
         /// `[rows, streams]`, in place of `scale`.
         weights: Ptr<f32>,
@@ -175,8 +175,8 @@ impl Rows {
     }
 }
 
-impl Sink {
-    pub fn store(rows: Rows) -> Sink {
-        Sink { rows, scale: 1.0, width: rows.width, streams: 1, ..Sink::default() }
+impl Epilogue {
+    pub fn store(rows: Rows) -> Epilogue {
+        Epilogue { rows, scale: 1.0, width: rows.width, streams: 1, ..Epilogue::default() }
     }
 }

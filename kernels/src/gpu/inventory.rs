@@ -1,6 +1,6 @@
 //! Every card of the machine, whether or not it can be used.
 
-use super::compile::Toolchain;
+use super::jit::Toolchain;
 use super::{Tiers, Vendor};
 use crate::{Error, Result};
 

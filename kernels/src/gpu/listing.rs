@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use sha2::{Digest, Sha256};
 
 use super::Tiers;
-use super::compile::{Cap, Toolchain, Usage, Variant};
+use super::jit::{Cap, Toolchain, Usage, Variant};
 use super::lower::Program;
 use crate::backend::{Limits, Offload};
 use crate::{Result, conformance};

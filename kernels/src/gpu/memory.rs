@@ -171,7 +171,7 @@ pub struct Units<'a> {
 impl Units<'_> {
     pub fn address(&self, index: usize) -> Address {
         let (region, start) = (self.region, index * self.bytes);
-        assert!(start + self.bytes <= region.bytes + region.spill_bytes, "the ledger checks pages and slots");
+        assert!(start + self.bytes <= region.bytes + region.spill_bytes, "the call validator checks pages and slots");
         match start.checked_sub(region.bytes) {
             Some(beyond) => region.spill_address + beyond as Address,
             None => region.address + start as Address,

@@ -3,16 +3,16 @@
 mod abi;
 mod amd;
 mod bandwidth;
-mod cache;
-mod caps;
-mod compile;
 mod driver;
 mod inventory;
+mod jit;
 mod listing;
 mod lower;
 mod memory;
+mod offload;
 mod pinned;
 mod queue;
+mod register_caps;
 mod runner;
 mod system;
 #[cfg(test)]
@@ -22,23 +22,23 @@ mod upload;
 
 use std::sync::Arc;
 
-pub use cache::Residents;
-pub use compile::Usage;
 pub use inventory::{FoundCard, inventory};
+pub use jit::Usage;
 pub use listing::{CompiledKernel, Listing, compile_for};
+pub use offload::Residents;
 pub use tier::{Tier, Tiers};
 
-use compile::Toolchain;
 use driver::Driver;
 use driver::deadline::{PATIENCE, WithDeadlines, exit_process};
+use jit::Toolchain;
 use lower::Program;
 
 use crate::Result;
-use crate::backend::{Backend, Bandwidths, Description, Device, Footprint, Ledger, Limits};
+use crate::backend::{Backend, Bandwidths, CallValidator, Description, Device, Footprint, Limits};
 use crate::network::Network;
 
 const CONTEXT_BYTES: usize = 160 << 20;
-const CONTEXT_BYTES_PER_PROCESSOR: usize = 7 << 19;
+const CONTEXT_BYTES_PER_SM: usize = 7 << 19;
 /// Kernels and graphs.
 const CODE_BYTES: usize = 96 << 20;
 
@@ -94,7 +94,7 @@ impl Gpu {
         let toolchain = toolchain(&card.architecture)?;
         let free = driver.free_bytes()?;
         // What is not free bounds the context, whose size grows with the threads that the card can hold.
-        let context = (driver.total_bytes()? - free).min(CONTEXT_BYTES + card.processors * CONTEXT_BYTES_PER_PROCESSOR);
+        let context = (driver.total_bytes()? - free).min(CONTEXT_BYTES + card.sm_count * CONTEXT_BYTES_PER_SM);
         let description = Description {
             backend,
             name: format!("{} ({})", card.name, card.architecture),
@@ -109,7 +109,7 @@ impl Gpu {
     }
 
     fn program(&self, network: Network, limits: Limits) -> Program {
-        Program::new(network, limits, self.toolchain.tier, self.driver.card().processors, self.separate_allocations)
+        Program::new(network, limits, self.toolchain.tier, self.driver.card().sm_count, self.separate_allocations)
     }
 }
 
@@ -130,9 +130,9 @@ impl Device for Gpu {
     }
 
     fn load(&self, network: Network, limits: Limits) -> Result<Box<dyn Backend>> {
-        let ledger = Ledger::new(&network, limits)?;
-        let toolchain = Arc::new(caps::tuned(self, &network)?);
-        let runner = runner::Runner::load((self.connect)()?, toolchain, self.program(network, limits), ledger)?;
+        let validator = CallValidator::new(&network, limits)?;
+        let toolchain = Arc::new(register_caps::tuned(self, &network)?);
+        let runner = runner::Runner::load((self.connect)()?, toolchain, self.program(network, limits), validator)?;
         Ok(Box::new(runner))
     }
 }

@@ -4,9 +4,9 @@ use std::collections::{HashMap, HashSet};
 use std::ffi::c_void;
 use std::sync::Arc;
 
-use super::cache::Cache;
-use super::compile::{Toolchain, Variant};
 use super::driver::{Driver, Function, Shape};
+use super::jit::{Toolchain, Variant};
+use super::offload::ExpertCache;
 use crate::Result;
 
 /// A point in a step at which the expert cache acts, with the number of its layer.
@@ -114,7 +114,7 @@ impl Queue for Segment<'_> {
 /// Runs a prompt chunk of `tokens`, and lets the cache act at its stops.
 pub struct CachedChunk<'a> {
     pub kernels: &'a mut Kernels,
-    pub cache: &'a mut Cache,
+    pub cache: &'a mut ExpertCache,
     pub tokens: usize,
 }
 

@@ -9,14 +9,16 @@ use half::f16;
 use half::slice::HalfFloatSliceExt;
 
 use super::abi::{Ptr, StepRow};
-use super::cache::{Cache, cached_ops};
-use super::compile::Toolchain;
-use super::driver::{Driver, Graph, Lane};
+use super::driver::{Driver, Graph, Stream};
+use super::jit::Toolchain;
 use super::lower::{Mailbox, NOT_FINITE, Pass, Pick, Program};
 use super::memory::Kind;
+use super::offload::{ExpertCache, cached_ops};
 use super::pinned::{FromCard, ToCard};
 use super::queue::{CachedChunk, Kernels, Segment};
-use crate::backend::{Adjustment, Backend, Chunk, Fill, Ledger, MAX_DECODE_ROWS, Picked, Row, Sampling, Traffic, runs};
+use crate::backend::{
+    Adjustment, Backend, CallValidator, Chunk, Fill, MAX_DECODE_ROWS, Picked, Row, Sampling, Traffic, runs,
+};
 use crate::network::Buffer;
 use crate::{Error, Result};
 
@@ -25,10 +27,10 @@ const STAGED_VALUES: usize = if cfg!(test) { 1 << 14 } else { 6 << 20 };
 
 pub struct Runner {
     driver: Arc<dyn Driver>,
-    ledger: Ledger,
+    validator: CallValidator,
     program: Program,
     kernels: Kernels,
-    cache: Option<Cache>,
+    cache: Option<ExpertCache>,
     /// A decode step of each row count, captured when it is first needed. The cache may cut it into segments.
     graphs: [Vec<Graph>; MAX_DECODE_ROWS],
     draft_graphs: [Option<Graph>; MAX_DECODE_ROWS],
@@ -41,7 +43,7 @@ impl Runner {
         driver: Arc<dyn Driver>,
         toolchain: Arc<Toolchain>,
         mut program: Program,
-        ledger: Ledger,
+        validator: CallValidator,
     ) -> Result<Runner> {
         let variants = program.survey()?;
         let (network, offload) = (program.network.clone(), program.limits.offload);
@@ -63,10 +65,10 @@ impl Runner {
             let kernels = scope.spawn(|| Kernels::load(driver.clone(), toolchain, variants));
             program.memory.allocate(&*driver).and(kernels.join().expect("the compiler's thread panicked"))
         })?;
-        let cache =
-            offload.map(|offload| Cache::load(driver.clone(), &network, &offload, program.cache_regions(&offload)));
+        let cache = offload
+            .map(|offload| ExpertCache::load(driver.clone(), &network, &offload, program.cache_regions(&offload)));
         let (cache, graphs, draft_graphs) = (cache.transpose()?, Default::default(), Default::default());
-        let mut runner = Runner { driver, ledger, program, kernels, cache, graphs, draft_graphs, staging };
+        let mut runner = Runner { driver, validator, program, kernels, cache, graphs, draft_graphs, staging };
         runner.capture(1)?;
         Ok(runner)
     }
@@ -86,7 +88,7 @@ impl Runner {
         Ok(())
     }
 
-    /// `to` is a region that the survey sized for the most that the ledger lets through.
+    /// `to` is a region that the survey sized for the most that the call validator lets through.
     fn send<T: bytemuck::Pod, U>(&self, to: Ptr<U>, values: &[T]) -> Result<()> {
         if values.is_empty() {
             return Ok(());
@@ -106,7 +108,7 @@ impl Runner {
     }
 
     fn capture(&mut self, rows: usize) -> Result<()> {
-        let segments = self.cache.as_ref().map_or(1, Cache::segments);
+        let segments = self.cache.as_ref().map_or(1, ExpertCache::segments);
         for segment in self.graphs[rows - 1].len()..segments {
             let mut record = || match segments {
                 1 => self.program.lower(&mut self.kernels, Pass::Decode, rows),
@@ -139,25 +141,25 @@ impl Runner {
     }
 
     /// No copy from the staging memory may be under way.
-    fn send_rows(&mut self, buffer: Buffer, count: usize, fill: Fill, lane: Lane) -> Result<()> {
+    fn send_rows(&mut self, buffer: Buffer, count: usize, fill: Fill, stream: Stream) -> Result<()> {
         let width = self.program.network.width(buffer);
         let (rows, run_rows) = (self.program.written(buffer, false), self.staging.capacity() / width);
         for first in (0..count).step_by(run_rows) {
-            while first > 0 && !self.driver.is_idle(lane)? {}
+            while first > 0 && !self.driver.is_idle(stream)? {}
             // SAFETY: the last copy from the staging memory has ended.
             let run = unsafe { self.staging.fill(run_rows.min(count - first) * width) };
             fill(first, run);
-            // SAFETY: the ledger has checked that the buffer has these rows.
-            unsafe { self.driver.send(lane, rows.skip(first).data.0, bytemuck::cast_slice(run))? };
-            if lane == Lane::Copy {
-                self.driver.order(Lane::Copy, Lane::Compute)?;
+            // SAFETY: the call validator has checked that the buffer has these rows.
+            unsafe { self.driver.send(stream, rows.skip(first).data.0, bytemuck::cast_slice(run))? };
+            if stream == Stream::Copy {
+                self.driver.order(Stream::Copy, Stream::Compute)?;
             }
         }
         Ok(())
     }
 
     fn begin_chunk(&mut self, chunk: &Chunk) -> Result<()> {
-        self.ledger.prompt(chunk)?;
+        self.validator.prompt(chunk)?;
         self.make_room(chunk.tokens.len())?;
         self.send_step(&chunk.rows(), &[])?;
         self.cache.as_mut().map_or(Ok(()), |cache| cache.begin_chunk(chunk.tokens.len()))
@@ -209,25 +211,25 @@ fn step_row(row: Row, earlier: usize) -> StepRow {
 
 impl Backend for Runner {
     fn map_pages(&mut self, sequence: usize, pages: &[u32]) -> Result<()> {
-        self.ledger.map_pages(sequence, pages)?;
+        self.validator.map_pages(sequence, pages)?;
         let table = self.program.pages();
         self.send(table.table.skip(sequence * table.per_sequence as usize), pages)
     }
 
     fn fill(&mut self, buffer: Buffer, length: usize, fill: Fill) -> Result<()> {
-        let count = self.ledger.fill(buffer, length)?;
+        let count = self.validator.fill(buffer, length)?;
         self.make_room(count)?;
         self.driver.synchronize()?;
-        self.send_rows(buffer, count, fill, Lane::Compute)
+        self.send_rows(buffer, count, fill, Stream::Compute)
     }
 
     fn read(&mut self, buffer: Buffer, range: Range<usize>) -> Result<Vec<f32>> {
-        let count = self.ledger.read(buffer, &range)? * range.len();
+        let count = self.validator.read(buffer, &range)? * range.len();
         self.check_held(range.end)?;
         let rows = self.program.buffer(buffer).skip(range.start);
         let mut values = vec![0.0_f32; count];
         let bytes = &mut bytemuck::cast_slice_mut(&mut values)[..count * rows.value_bytes()];
-        // SAFETY: the ledger has checked that the buffer has these rows.
+        // SAFETY: the call validator has checked that the buffer has these rows.
         unsafe { self.driver.copy_out(bytes, rows.data.0)? };
         Ok(if rows.half { bytemuck::cast_slice::<f32, f16>(&values)[..count].to_f32_vec() } else { values })
     }
@@ -239,20 +241,20 @@ impl Backend for Runner {
     }
 
     fn fill_and_prompt(&mut self, buffer: Buffer, length: usize, fill: Fill, chunk: &Chunk) -> Result<()> {
-        let count = self.ledger.fill(buffer, length)?;
+        let count = self.validator.fill(buffer, length)?;
         let first_use = self.program.network.body.iter().position(|op| op.uses(buffer)).unwrap_or(0);
         self.driver.synchronize()?;
         self.begin_chunk(chunk)?;
         self.check_held(count)?;
         self.run_body(chunk, 0..first_use)?;
-        // An expert cache has later layers' experts queued on the copy lane.
-        self.send_rows(buffer, count, fill, if self.cache.is_some() { Lane::Compute } else { Lane::Copy })?;
+        // An expert cache has later layers' experts queued on the copy stream.
+        self.send_rows(buffer, count, fill, if self.cache.is_some() { Stream::Compute } else { Stream::Copy })?;
         self.run_body(chunk, first_use..usize::MAX)?;
         self.end_chunk(chunk)
     }
 
     fn head(&mut self, first_row: usize, samplings: &[Sampling]) -> Result<Vec<Picked>> {
-        self.ledger.head(first_row, samplings)?;
+        self.validator.head(first_row, samplings)?;
         self.check_held(first_row + samplings.len())?;
         self.send_step(&[], samplings)?;
         self.program.lower(&mut self.kernels, Pass::Head { first_row }, samplings.len())?;
@@ -264,7 +266,7 @@ impl Backend for Runner {
     }
 
     fn decode_during(&mut self, rows: &[Row], samplings: &[Sampling], task: &mut dyn FnMut()) -> Result<Vec<Picked>> {
-        self.ledger.decode(rows, samplings)?;
+        self.validator.decode(rows, samplings)?;
         self.begin_step(rows, samplings)?;
         self.run_decode(rows.len(), task)?;
         self.picked(rows.len())
@@ -272,23 +274,23 @@ impl Backend for Runner {
 
     /// Rings, KV pages and the delta nets' trails all go by position, so the card has nothing to do.
     fn rewind(&mut self, sequence: usize, count: usize) -> Result<()> {
-        self.ledger.rewind(sequence, count)
+        self.validator.rewind(sequence, count)
     }
 
     fn draft(&mut self, rows: &[Row], samplings: &[Sampling]) -> Result<Vec<Picked>> {
-        self.ledger.draft(rows, samplings)?;
+        self.validator.draft(rows, samplings)?;
         self.begin_step(rows, samplings)?;
         self.run_draft(rows.len())?;
         self.picked(rows.len())
     }
 
     fn copy_pages(&mut self, copies: &[(u32, u32)]) -> Result<()> {
-        self.ledger.copy_pages(copies)?;
+        self.validator.copy_pages(copies)?;
         self.program.copy_pages(&mut self.kernels, copies)
     }
 
     fn copy_state(&mut self, from: usize, to: usize) -> Result<()> {
-        self.ledger.copy_state(from, to)?;
+        self.validator.copy_state(from, to)?;
         self.copy_slot(from, to)
     }
 

@@ -6,9 +6,9 @@ use std::sync::atomic::Ordering;
 use std::thread;
 use std::time::Duration;
 
-use super::cache::tests::*;
-use super::compile::{Compiler, Variant};
 use super::driver::emulator::{Emulator, Faults, HostCompiler};
+use super::jit::{Compiler, Variant};
+use super::offload::tests::*;
 use super::*;
 use crate::Error;
 use crate::conformance::{assert_conforms, assert_damage_is_noticed, assert_same_bits, cases, cases_under};
@@ -307,7 +307,7 @@ fn emulated_steps_that_run_ahead_end_when_either_side_fails() {
         error_of_a_spoiled_step(&gpu, Duration::from_millis(1), |on| faults.graphs_block.store(on, Ordering::Relaxed));
     assert!(error.ends_with("use --run-ahead off"), "{error}");
     let error = error_of_a_spoiled_step(&gpu, Duration::from_secs(3600), |on| {
-        faults.copy_lane_fails.store(on, Ordering::Relaxed)
+        faults.copy_stream_fails.store(on, Ordering::Relaxed)
     });
     assert_eq!(error, "the transfer failed");
 }

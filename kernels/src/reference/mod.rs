@@ -22,8 +22,8 @@ pub use sample::sample;
 
 use crate::Result;
 use crate::backend::{
-    Backend, Chunk, Description, Device, Fill, Footprint, Ledger, Limits, PAGE_TOKENS, Picked, Route, Row, Sampling,
-    all_finite,
+    Backend, CallValidator, Chunk, Description, Device, Fill, Footprint, Limits, PAGE_TOKENS, Picked, Route, Row,
+    Sampling, all_finite,
 };
 use crate::network::{Buffer, Network, Op};
 use attention::Cache;
@@ -70,7 +70,7 @@ impl Device for Reference {
 
     fn load(&self, network: Network, limits: Limits) -> Result<Box<dyn Backend>> {
         Ok(Box::new(Loaded {
-            ledger: Ledger::new(&network, limits)?,
+            validator: CallValidator::new(&network, limits)?,
             buffers: Buffers::new(&network.widths),
             caches: vec![Cache::default(); network.body.len()],
             states: vec![States::new(); limits.state_slots()],
@@ -83,7 +83,7 @@ impl Device for Reference {
 
 struct Loaded {
     network: Network,
-    ledger: Ledger,
+    validator: CallValidator,
     buffers: Buffers,
     /// One for each operation of the body; only attention's hold anything.
     caches: Vec<Cache>,
@@ -117,7 +117,7 @@ impl Loaded {
         }
         for (index, op) in part.clone().zip(&self.network.body[part]) {
             let (rows, state) = (first_row..first_row + tokens.len(), self.states[sequence].entry(index).or_default());
-            let run = Run { rows, start, pages: self.ledger.pages(sequence), state };
+            let run = Run { rows, start, pages: self.validator.pages(sequence), state };
             match op {
                 Op::Embed(op) => blocks::embed(op, &mut self.buffers, run.rows, tokens),
                 Op::Attention(op) => attention::attend(op, &mut self.buffers, run, &mut self.caches[index], math),
@@ -130,7 +130,7 @@ impl Loaded {
     }
 
     fn run_draft(&mut self, index: usize, row: Row) {
-        if self.ledger.drafts(row.sequence) == 1 {
+        if self.validator.drafts(row.sequence) == 1 {
             self.draft_states[row.sequence] = self.states[row.sequence].clone();
         }
         std::mem::swap(&mut self.states[row.sequence], &mut self.draft_states[row.sequence]);
@@ -139,7 +139,7 @@ impl Loaded {
         for op in self.network.draft_tail() {
             blocks::run(op, &mut self.buffers, index..index + 1, Math { threads: *THREADS, f16_products: false });
         }
-        let (place, join) = self.network.join().expect("the ledger has checked for a draft block");
+        let (place, join) = self.network.join().expect("the call validator has checked for a draft block");
         let result = self.buffers.get(join.streams, index..index + 1).values;
         self.draft_states[row.sequence].entry(place).or_default().history = result;
     }
@@ -170,11 +170,11 @@ impl Loaded {
 
 impl Backend for Loaded {
     fn map_pages(&mut self, sequence: usize, pages: &[u32]) -> Result<()> {
-        self.ledger.map_pages(sequence, pages)
+        self.validator.map_pages(sequence, pages)
     }
 
     fn fill(&mut self, buffer: Buffer, length: usize, fill: Fill) -> Result<()> {
-        self.ledger.fill(buffer, length)?;
+        self.validator.fill(buffer, length)?;
         let mut values = vec![0.0; length];
         fill(0, &mut values);
         self.buffers.set(buffer, 0, &Rows { width: self.network.width(buffer), values });
@@ -182,12 +182,12 @@ impl Backend for Loaded {
     }
 
     fn read(&mut self, buffer: Buffer, rows: Range<usize>) -> Result<Vec<f32>> {
-        self.ledger.read(buffer, &rows)?;
+        self.validator.read(buffer, &rows)?;
         Ok(self.buffers.get(buffer, rows).values)
     }
 
     fn prompt(&mut self, chunk: &Chunk) -> Result<()> {
-        self.ledger.prompt(chunk)?;
+        self.validator.prompt(chunk)?;
         let (body, rows) = (0..self.network.body.len(), chunk.rows());
         let (front, tail) = rows.split_at(rows.len() - chunk.tail());
         self.run_body(body.clone(), front, 0, chunk.route);
@@ -201,12 +201,12 @@ impl Backend for Loaded {
     }
 
     fn head(&mut self, first_row: usize, samplings: &[Sampling]) -> Result<Vec<Picked>> {
-        self.ledger.head(first_row, samplings)?;
+        self.validator.head(first_row, samplings)?;
         Ok(self.run_head(first_row, samplings))
     }
 
     fn decode(&mut self, rows: &[Row], samplings: &[Sampling]) -> Result<Vec<Picked>> {
-        self.ledger.decode(rows, samplings)?;
+        self.validator.decode(rows, samplings)?;
         rows.iter().for_each(|row| self.trails[row.sequence].clear());
         for (index, &row) in rows.iter().enumerate() {
             self.run_body(0..self.network.body.len(), &[row], index, Route::default());
@@ -216,7 +216,7 @@ impl Backend for Loaded {
     }
 
     fn rewind(&mut self, sequence: usize, count: usize) -> Result<()> {
-        self.ledger.rewind(sequence, count)?;
+        self.validator.rewind(sequence, count)?;
         let trail = &mut self.trails[sequence];
         trail.truncate(trail.len() - count);
         self.states[sequence] = trail[trail.len() - 1].clone();
@@ -224,13 +224,13 @@ impl Backend for Loaded {
     }
 
     fn draft(&mut self, rows: &[Row], samplings: &[Sampling]) -> Result<Vec<Picked>> {
-        self.ledger.draft(rows, samplings)?;
+        self.validator.draft(rows, samplings)?;
         rows.iter().enumerate().for_each(|(index, &row)| self.run_draft(index, row));
         Ok(self.pick(samplings))
     }
 
     fn copy_pages(&mut self, copies: &[(u32, u32)]) -> Result<()> {
-        self.ledger.copy_pages(copies)?;
+        self.validator.copy_pages(copies)?;
         for cache in &mut self.caches {
             copies.iter().for_each(|&(from, to)| cache.copy_page(from as usize, to as usize));
         }
@@ -238,7 +238,7 @@ impl Backend for Loaded {
     }
 
     fn copy_state(&mut self, from: usize, to: usize) -> Result<()> {
-        self.ledger.copy_state(from, to)?;
+        self.validator.copy_state(from, to)?;
         self.states[to] = self.states[from].clone();
         Ok(())
     }

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use super::{Cases, F16_ROUTE, KINDS, LONG};
 use crate::backend::Route;
-use crate::conformance::builder::{Builder, Sink, fill_normal};
+use crate::conformance::builder::{Builder, OutputKind, fill_normal};
 use crate::conformance::script::Script;
 use crate::conformance::tolerance;
 use crate::conformance::trial::{Rerun, Trial};
@@ -30,7 +30,7 @@ struct Layer {
     shared: Option<(Format, usize, bool)>,
     normed: bool,
     /// `None` adds to the input.
-    sink: Option<Sink>,
+    kind: Option<OutputKind>,
     chunks: &'static [usize],
 }
 
@@ -50,7 +50,7 @@ impl Layer {
             interleaved: false,
             shared: None,
             normed: true,
-            sink: Some(Sink::Store),
+            kind: Some(OutputKind::Store),
             chunks: &[3, 41],
         }
     }
@@ -86,11 +86,11 @@ pub fn add(cases: &mut Cases) {
     for format in KINDS {
         let layer = || Layer::of(format);
         let mut add = |name: &str, layer| add(format!("experts/{name}/{format}"), layer);
-        add("interleaved", Layer { interleaved: true, normed: false, sink: Some(Sink::Add), ..layer() });
-        add("in_place", Layer { sink: None, chosen: 3, router: Format::F16, ..layer() });
-        add("shared", Layer { shared: Some((format, 64, false)), chosen: 1, sink: None, ..layer() });
+        add("interleaved", Layer { interleaved: true, normed: false, kind: Some(OutputKind::Add), ..layer() });
+        add("in_place", Layer { kind: None, chosen: 3, router: Format::F16, ..layer() });
+        add("shared", Layer { shared: Some((format, 64, false)), chosen: 1, kind: None, ..layer() });
         let gated = Some((format, 160, true));
-        add("shared_gated", Layer { shared: gated, router: Format::BF16, sink: Some(Sink::Inject), ..layer() });
+        add("shared_gated", Layer { shared: gated, router: Format::BF16, kind: Some(OutputKind::Inject), ..layer() });
         add("tiles", Layer { shape: [3, 64, 96], chunks: &[1, 130, 300], ..layer() });
         add("many", Layer { shape: [512, 64, 32], chosen: 10, router: Format::BF16, chunks: &[130], ..layer() });
         add("all_chosen", Layer { shape: [4, 64, 64], chosen: 4, ..layer() });
@@ -117,18 +117,18 @@ pub fn add(cases: &mut Cases) {
     let (formats, shared) = ([Format::IQ2_S, Format::IQ3_XXS, Format::IQ4_NL], Some((Format::Q5_0, 96, true)));
     add("experts/mixed_formats".into(), Layer { formats, shared, shape: [6, 256, 160], ..Layer::of(Format::IQ2_S) });
     for (name, formats) in [("Q2_0", [Format::Q2_0; 3]), ("IQ3_S", [Format::IQ3_S, Format::IQ3_S, Format::IQ4_NL])] {
-        let (shared, sink) = (Some((Format::Q4_0, 640, true)), Some(Sink::Inject));
+        let (shared, kind) = (Some((Format::Q4_0, 640, true)), Some(OutputKind::Inject));
         let (shape, router) = ([16, 2560, 640], Format::BF16);
-        let layer = Layer { formats, router, shape, chosen: 10, shared, sink, chunks: &[70], ..Layer::of(formats[0]) };
+        let layer = Layer { formats, router, shape, chosen: 10, shared, kind, chunks: &[70], ..Layer::of(formats[0]) };
         add(format!("large/experts/{name}"), layer);
     }
     add_f16_route(cases);
     add_layers(cases);
     for (name, count, normed) in [("normed", 32, true), ("plain", 40, false)] {
-        let layer = Layer { shape: [count, 64, 32], chosen: 3, normed, sink: None, ..Layer::of(Format::F16) };
+        let layer = Layer { shape: [count, 64, 32], chosen: 3, normed, kind: None, ..Layer::of(Format::F16) };
         cases.add(format!("experts/after_projection/{name}"), move |builder| after_projection(builder, &layer));
     }
-    let layer = Layer { shape: [32, 1024, 32], chosen: 8, sink: None, ..Layer::of(Format::F16) };
+    let layer = Layer { shape: [32, 1024, 32], chosen: 8, kind: None, ..Layer::of(Format::F16) };
     cases.add("large/experts/after_projection", move |builder| after_projection(builder, &layer));
 }
 
@@ -136,12 +136,12 @@ pub fn add(cases: &mut Cases) {
 fn add_layers(cases: &mut Cases) {
     for format in KINDS {
         cases.add(format!("experts/layers/{format}"), move |builder| {
-            let layer = |hidden, sink| Layer { shape: [40, 64, hidden], chosen: 3, sink, ..Layer::of(format) };
+            let layer = |hidden, kind| Layer { shape: [40, 64, hidden], chosen: 3, kind, ..Layer::of(format) };
             let layers = [
-                layer(32, Some(Sink::Store)),
+                layer(32, Some(OutputKind::Store)),
                 Layer { interleaved: true, ..layer(64, None) },
-                Layer { shared: Some((format, 32, true)), normed: false, ..layer(64, Some(Sink::Inject)) },
-                layer(32, Some(Sink::Add)),
+                Layer { shared: Some((format, 32, true)), normed: false, ..layer(64, Some(OutputKind::Inject)) },
+                layer(32, Some(OutputKind::Add)),
             ];
             let script = Script::new().route(Route { fused_experts: true, ..Route::default() });
             let script = script.prompt(0, &[40, 12, 3]).decodes().route(Route::default()).prompt(0, &[33, 300, 60]);
@@ -222,7 +222,7 @@ fn independent_layers(mut builder: Builder, layers: &[Layer], script: Script) ->
 
 fn operation(builder: &mut Builder, layer: &Layer) -> Experts {
     let [count, width, _] = layer.shape;
-    let buffer = if layer.sink.is_some() { builder.fed(width) } else { builder.result(width) };
+    let buffer = if layer.kind.is_some() { builder.fed(width) } else { builder.result(width) };
     let rows = builder.matrix(layer.router, layer.distinct_rows.min(count), width);
     let bytes: Vec<u8> = rows.bytes.iter().copied().cycle().take(count * rows.row_bytes()).collect();
     Experts {
@@ -234,7 +234,7 @@ fn operation(builder: &mut Builder, layer: &Layer) -> Experts {
             weights: builder.gated([format; 3], width, hidden),
             gate: gated.then(|| builder.matrix(layer.router, 1, width)),
         }),
-        output: layer.sink.map_or(Output::Add { buffer, scale: 1.5 }, |sink| builder.output(sink, width)),
+        output: layer.kind.map_or(Output::Add { buffer, scale: 1.5 }, |kind| builder.output(kind, width)),
     }
 }
 

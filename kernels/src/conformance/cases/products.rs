@@ -2,7 +2,7 @@
 
 use super::{Cases, F16_ROUTE, KINDS, LONG};
 use crate::backend::Route;
-use crate::conformance::builder::{Builder, Sink, VOCABULARY};
+use crate::conformance::builder::{Builder, OutputKind, VOCABULARY};
 use crate::conformance::script::Script;
 use crate::conformance::tolerance;
 use crate::conformance::trial::{Rerun, Trial};
@@ -95,7 +95,7 @@ fn unpack(mut builder: Builder, format: Format) -> Trial {
 /// A product of each shape; every second one has a norm.
 fn project(mut builder: Builder, format: Format, shapes: &[[usize; 2]], script: Script) -> Trial {
     let ops = shapes.iter().enumerate().map(|(index, &[rows, columns])| {
-        let product = (builder.matrix(format, rows, columns), builder.output(Sink::Store, rows));
+        let product = (builder.matrix(format, rows, columns), builder.output(OutputKind::Store, rows));
         Op::Project(Project { input: builder.input(columns, index % 2 == 1), products: vec![product] })
     });
     let ops = ops.collect();
@@ -105,15 +105,20 @@ fn project(mut builder: Builder, format: Format, shapes: &[[usize; 2]], script: 
 /// Slices of one tensor share an input, and go to every kind of output.
 fn merged(mut builder: Builder, format: Format, normed: bool) -> Trial {
     let tensor = builder.matrix(format, 214, 160);
-    let parts = [(0..37, Sink::Store), (37..86, Sink::Add), (86..150, Sink::Inject), (150..214, Sink::Store)];
-    let products = parts.map(|(rows, sink)| (tensor.slice_rows(rows.clone()), builder.output(sink, rows.len())));
+    let parts = [
+        (0..37, OutputKind::Store),
+        (37..86, OutputKind::Add),
+        (86..150, OutputKind::Inject),
+        (150..214, OutputKind::Store),
+    ];
+    let products = parts.map(|(rows, kind)| (tensor.slice_rows(rows.clone()), builder.output(kind, rows.len())));
     let op = Op::Project(Project { input: builder.input(160, normed), products: products.into() });
     builder.trial(vec![op], Script::new().prompt(0, &[3, 67, 130]).decodes(), tolerance::product(format))
 }
 
 fn mixed_formats(mut builder: Builder, rows: usize, script: Script) -> Trial {
     let formats = [Format::Q4_K, Format::BF16, Format::Q8_0, Format::IQ4_XS, Format::F32, Format::Q2_0];
-    let products = formats.map(|format| (builder.matrix(format, rows, 512), builder.output(Sink::Store, rows)));
+    let products = formats.map(|format| (builder.matrix(format, rows, 512), builder.output(OutputKind::Store, rows)));
     let op = Op::Project(Project { input: builder.input(512, true), products: products.into() });
     builder.trial(vec![op], script, tolerance::product(Format::Q4_K))
 }
@@ -121,7 +126,7 @@ fn mixed_formats(mut builder: Builder, rows: usize, script: Script) -> Trial {
 /// Inputs that f16 just holds, and outputs that it does not.
 fn huge(mut builder: Builder, format: Format, route: Route) -> Trial {
     let input = Input { buffer: builder.fed_with(256, 0.0, 1e4), norm: None };
-    let product = (builder.matrix_with_gain(format, 64, 256, 3.0), builder.output(Sink::Store, 64));
+    let product = (builder.matrix_with_gain(format, 64, 256, 3.0), builder.output(OutputKind::Store, 64));
     let op = Op::Project(Project { input, products: vec![product] });
     // Saturation shrinks the rows by up to a fifth, but not their errors.
     let script = Script::new().route(route).prompt(0, &[3, 67]).decode(&[0]);
@@ -130,7 +135,7 @@ fn huge(mut builder: Builder, format: Format, route: Route) -> Trial {
 
 /// Weights in the thousands, which f16 still holds. Most groups' scales are then above 64.
 fn huge_weights(mut builder: Builder, format: Format) -> Trial {
-    let product = (builder.matrix_with_gain(format, 64, 256, 5e4), builder.output(Sink::Store, 64));
+    let product = (builder.matrix_with_gain(format, 64, 256, 5e4), builder.output(OutputKind::Store, 64));
     let op = Op::Project(Project { input: builder.input(256, false), products: vec![product] });
     builder.trial(vec![op], Script::new().prompt(0, &[3, 67]).decode(&[0]), tolerance::product(format))
 }
@@ -138,7 +143,7 @@ fn huge_weights(mut builder: Builder, format: Format) -> Trial {
 /// Inputs and hidden values far beyond f16. A back end may saturate them, but all that it gives must be finite.
 fn beyond_f16(mut builder: Builder, format: Format, route: Route) -> Trial {
     let input = Input { buffer: builder.fed_with(256, 0.0, 1e6), norm: None };
-    let (weights, output) = (builder.gated([format; 3], 256, 256), builder.output(Sink::Store, 256));
+    let (weights, output) = (builder.gated([format; 3], 256, 256), builder.output(OutputKind::Store, 256));
     let script = Script::new().route(route).prompt(0, &[3, 67]).decode(&[0]);
     let op = Op::FeedForward(FeedForward { input, weights, output });
     let mut trial = builder.trial(vec![op], script, tolerance::gated(format)).only_finite();
@@ -154,14 +159,14 @@ fn add_feed_forward(cases: &mut Cases) {
                 64 => [192, 320],
                 _ => [96, 160],
             };
-            feed_forward(builder, [format; 3], shape, Sink::Store, Script::new().prompt(0, &[3, 67]).decodes())
+            feed_forward(builder, [format; 3], shape, OutputKind::Store, Script::new().prompt(0, &[3, 67]).decodes())
         });
     }
     for format in KINDS {
         let script = || Script::new().prompt(0, &[1, 130]).decodes();
-        for (name, sink) in [("add", Sink::Add), ("inject", Sink::Inject)] {
+        for (name, kind) in [("add", OutputKind::Add), ("inject", OutputKind::Inject)] {
             cases.add(format!("feed_forward/outputs/{format}/{name}"), move |builder| {
-                feed_forward(builder, [format; 3], [160, 96], sink, script())
+                feed_forward(builder, [format; 3], [160, 96], kind, script())
             });
         }
         cases.add(format!("feed_forward/outputs/{format}/in_place"), move |mut builder| {
@@ -172,18 +177,19 @@ fn add_feed_forward(cases: &mut Cases) {
         });
         cases.add(format!("feed_forward/f16_route/{format}"), move |builder| {
             let script = Script::new().route(F16_ROUTE).prompt(0, &[3, 300]);
-            feed_forward(builder, [format; 3], [96, 160], Sink::Store, script).with_rerun(Rerun::DefaultRouteDiffers)
+            feed_forward(builder, [format; 3], [96, 160], OutputKind::Store, script)
+                .with_rerun(Rerun::DefaultRouteDiffers)
         });
     }
     for (name, route) in [("default", Route::default()), ("f16_route", F16_ROUTE)] {
         cases.add(format!("feed_forward/long/{name}"), move |builder| {
             let formats = [Format::F16, Format::BF16, Format::F32];
-            feed_forward(builder, formats, [64, 160], Sink::Add, Script::new().route(route).prompt(0, &[LONG]))
+            feed_forward(builder, formats, [64, 160], OutputKind::Add, Script::new().route(route).prompt(0, &[LONG]))
         });
     }
     cases.add("feed_forward/mixed_formats", |builder| {
         let script = Script::new().prompt(0, &[67]).decodes();
-        feed_forward(builder, [Format::Q4_K, Format::IQ4_XS, Format::Q5_0], [256, 160], Sink::Add, script)
+        feed_forward(builder, [Format::Q4_K, Format::IQ4_XS, Format::Q5_0], [256, 160], OutputKind::Add, script)
     });
 }
 
@@ -191,10 +197,10 @@ fn feed_forward(
     mut builder: Builder,
     formats: [Format; 3],
     [width, hidden]: [usize; 2],
-    sink: Sink,
+    kind: OutputKind,
     script: Script,
 ) -> Trial {
-    let (input, output) = (builder.input(width, true), builder.output(sink, width));
+    let (input, output) = (builder.input(width, true), builder.output(kind, width));
     let op = FeedForward { input, weights: builder.gated(formats, width, hidden), output };
     builder.trial(vec![Op::FeedForward(op)], script, tolerance::gated(formats[0]))
 }

@@ -14,7 +14,7 @@ use super::math::normalise;
 use super::memory::{Aligned, Disjoint};
 use super::simd::{Floats, Simd, dispatch};
 use super::step::Step;
-use crate::backend::{Ledger, MAX_DECODE_ROWS, Row};
+use crate::backend::{CallValidator, MAX_DECODE_ROWS, Row};
 use crate::network::Attention;
 
 /// What an indexer chose for each row of a step.
@@ -36,7 +36,7 @@ pub(super) struct Workspace {
 struct Layer<'a> {
     op: &'a Attention,
     cache: &'a Cache,
-    ledger: &'a Ledger,
+    validator: &'a CallValidator,
     rows: &'a [Row],
     /// Normed, turned and scaled.
     queries: &'a [f32],
@@ -81,18 +81,18 @@ pub(super) fn attend(
     workspace: &mut Workspace,
 ) {
     const TASK_ROWS: usize = 8;
-    let (isa, rows, ledger) = (step.pool.isa, step.rows, step.ledger);
+    let (isa, rows, validator) = (step.pool.isa, step.rows, step.validator);
     workspace.turns.prepare(step.pool, &op.rope, rows);
     let query_width = step.buffers.width(op.query);
     let [queries, keys, values, output] = step.buffers.get_mut([op.query, op.key, op.value, op.output]);
-    let inputs = Inputs { op, turns: &workspace.turns, keys, values, cache: cache.writer(), ledger };
+    let inputs = Inputs { op, turns: &workspace.turns, keys, values, cache: cache.writer(), validator };
     step.pool.for_chunks(queries, TASK_ROWS * query_width, |task, queries, _| {
         for (row, queries) in (task * TASK_ROWS..).zip(queries.chunks_exact_mut(query_width)) {
             dispatch!(isa, prepare_row(&inputs, row, &rows[row], queries));
         }
     });
 
-    let layer = Layer { op, cache, ledger, rows, queries, output: Disjoint::new(output) };
+    let layer = Layer { op, cache, validator, rows, queries, output: Disjoint::new(output) };
     if rows.len() <= MAX_DECODE_ROWS {
         return rows::attend_in_pieces(&layer, step.pool, selection, &mut workspace.pieces);
     }
@@ -108,7 +108,7 @@ struct Inputs<'a> {
     keys: &'a [f32],
     values: &'a [f32],
     cache: cache::Writer<'a>,
-    ledger: &'a Ledger,
+    validator: &'a CallValidator,
 }
 
 /// Readies a row's queries in place, and appends its keys and values to the cache.
@@ -131,7 +131,7 @@ fn prepare_row<S: Simd>(_: S, inputs: &Inputs, index: usize, row: &Row, queries:
             normalise::<S::Floats>(key, &norm.weight, norm.epsilon);
         }
         inputs.turns.turn(index, key);
-        let (pages, value) = (inputs.ledger.pages(row.sequence), &inputs.values[start..][..width]);
+        let (pages, value) = (inputs.validator.pages(row.sequence), &inputs.values[start..][..width]);
         // SAFETY: the rows of a step are different positions, and a page that is being filled has one sequence.
         unsafe { inputs.cache.put::<S::Floats>(pages, head, row.position, key, value) };
     }

@@ -124,7 +124,7 @@ fn attend_piece(
     Scratch { offsets, floats, .. }: &mut Scratch,
 ) {
     let (visible, shape) = (Visible::of(layer, selection, piece.row), layer.cache.shape);
-    let (pages, count) = (layer.ledger.pages(layer.rows[piece.row].sequence), piece.indices.len());
+    let (pages, count) = (layer.validator.pages(layer.rows[piece.row].sequence), piece.indices.len());
     let offset = |index| shape.key_offset(pages, piece.kv_head, visible.position(piece.indices.start + index));
     // The order is free, and memory is read faster in four places at once.
     let quarter = count / 4;

@@ -112,7 +112,7 @@ fn widen<S: Simd, const INT8: bool>(
     values: &mut [f32],
 ) {
     let (width, shape, bytes) = (layer.op.head_width, layer.cache.shape, &*layer.cache.bytes);
-    let pages = layer.ledger.pages(layer.rows[0].sequence);
+    let pages = layer.validator.pages(layer.rows[0].sequence);
     for (distance, floats) in [(0, keys), (shape.value_distance(), values)] {
         for (position, floats) in positions.clone().zip(floats.chunks_exact_mut(width)) {
             let row = &bytes[shape.key_offset(pages, kv_head, position) + distance..][..shape.row_bytes];

@@ -7,7 +7,7 @@ use std::sync::Mutex;
 use cudarc::driver::result::{self, DriverError};
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUfunction_attribute, CUresult};
 
-use super::{Address, Card, Driver, Function, Graph, Lane, Module, Shape};
+use super::{Address, Card, Driver, Function, Graph, Module, Shape, Stream};
 use crate::{Error, Result};
 
 fn describe(call: &str, DriverError(code): DriverError) -> Error {
@@ -42,7 +42,7 @@ pub struct Cuda {
     /// A wait is for the record before it, so one event serves every wait.
     event: sys::CUevent,
     overlaps_launches: bool,
-    /// The most shared memory that a block can have: all but 1 KiB of a processor's.
+    /// The most shared memory that a block can have: all but 1 KiB of an SM's.
     shared_limit: i32,
     owned: Mutex<Vec<Owned>>,
 }
@@ -89,7 +89,7 @@ impl Cuda {
                 name: result::device::get_name(device).map_err(|error| describe("cuDeviceGetName", error))?,
                 architecture: format!("sm_{capability}"),
                 runtime: format!("CUDA {}.{}", version / 1000, version % 1000 / 10),
-                processors: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize,
+                sm_count: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize,
                 unified_memory: attribute(Attribute::CU_DEVICE_ATTRIBUTE_INTEGRATED)? != 0,
             };
             let shared_limit = attribute(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?;
@@ -118,8 +118,8 @@ impl Cuda {
         unsafe { call!(cuCtxSetCurrent(self.context)) }
     }
 
-    fn stream_of(&self, lane: Lane) -> sys::CUstream {
-        if lane == Lane::Copy { self.copy_stream } else { self.stream }
+    fn stream_of(&self, stream: Stream) -> sys::CUstream {
+        if stream == Stream::Copy { self.copy_stream } else { self.stream }
     }
 
     /// The driver's own allocations have small pages, which take twice as long to pin.
@@ -210,7 +210,7 @@ impl Driver for Cuda {
             call!(cuFuncGetAttribute(&mut fixed, CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function))?;
             let dynamic = self.shared_limit - fixed;
             call!(cuFuncSetAttribute(function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, dynamic))?;
-            // Kernels share a processor only if they agree on how its memory is split.
+            // Kernels share an SM only if they agree on how its memory is split.
             call!(cuFuncSetAttribute(function, CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, 100))?;
         }
         Ok(Function(function as usize))
@@ -222,13 +222,13 @@ impl Driver for Cuda {
         unsafe { call!(cuMemcpyHtoDAsync_v2(to, from.as_ptr().cast(), from.len(), self.stream)) }
     }
 
-    unsafe fn send(&self, lane: Lane, to: Address, from: &[u8]) -> Result<()> {
+    unsafe fn send(&self, stream: Stream, to: Address, from: &[u8]) -> Result<()> {
         self.bind()?;
         // SAFETY: the caller vouches for `to`, and for pinned memory, which is freed only when both streams are idle.
-        unsafe { call!(cuMemcpyHtoDAsync_v2(to, from.as_ptr().cast(), from.len(), self.stream_of(lane))) }
+        unsafe { call!(cuMemcpyHtoDAsync_v2(to, from.as_ptr().cast(), from.len(), self.stream_of(stream))) }
     }
 
-    fn order(&self, earlier: Lane, later: Lane) -> Result<()> {
+    fn order(&self, earlier: Stream, later: Stream) -> Result<()> {
         self.bind()?;
         // SAFETY: the event and the streams are ours.
         unsafe {
@@ -313,10 +313,10 @@ impl Driver for Cuda {
         unsafe { call!(cuStreamSynchronize(self.stream)) }
     }
 
-    fn is_idle(&self, lane: Lane) -> Result<bool> {
+    fn is_idle(&self, stream: Stream) -> Result<bool> {
         self.bind()?;
         // SAFETY: the stream is ours.
-        match unsafe { sys::cuStreamQuery(self.stream_of(lane)) } {
+        match unsafe { sys::cuStreamQuery(self.stream_of(stream)) } {
             CUresult::CUDA_ERROR_NOT_READY => Ok(false),
             status => status.result().map(|()| true).map_err(|error| describe("cuStreamQuery", error)),
         }

@@ -11,7 +11,7 @@ use std::sync::{Arc, Mutex, Weak};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use super::{Address, Card, Driver, Function, Graph, Lane, Module, Shape};
+use super::{Address, Card, Driver, Function, Graph, Module, Shape, Stream};
 use crate::{Error, Result};
 
 /// How long a card may take over any queued work.
@@ -81,9 +81,9 @@ impl WithDeadlines {
         self.call(call)
     }
 
-    fn await_idle(&self, lane: Lane) -> Result<()> {
+    fn await_idle(&self, stream: Stream) -> Result<()> {
         let start = Instant::now();
-        while !self.is_idle(lane)? {
+        while !self.is_idle(stream)? {
             if start.elapsed() > SPIN {
                 thread::sleep(NAP);
             }
@@ -143,19 +143,19 @@ impl Driver for WithDeadlines {
         call: fn load_module(code: &[u8]) -> Module;
         call: fn function(module: Module, entry: &str) -> Function;
         call: fn capture(record: &mut dyn FnMut() -> Result<()>) -> Graph;
-        queue: fn order(earlier: Lane, later: Lane) -> ();
+        queue: fn order(earlier: Stream, later: Stream) -> ();
         queue: fn replay(graph: Graph) -> ();
     }
 
     pass_on! {
         call: unsafe fn upload(to: Address, from: Address, bytes: usize);
         queue: unsafe fn copy_in(to: Address, from: &[u8]);
-        queue: unsafe fn send(lane: Lane, to: Address, from: &[u8]);
+        queue: unsafe fn send(stream: Stream, to: Address, from: &[u8]);
         queue: unsafe fn copy(to: Address, from: Address, bytes: usize);
     }
 
     unsafe fn copy_out(&self, to: &mut [u8], from: Address) -> Result<()> {
-        self.await_idle(Lane::Compute)?;
+        self.await_idle(Stream::Compute)?;
         // SAFETY: the caller vouches for `from`.
         self.call(|driver| unsafe { driver.copy_out(to, from) })
     }
@@ -167,17 +167,17 @@ impl Driver for WithDeadlines {
     }
 
     fn synchronize(&self) -> Result<()> {
-        self.await_idle(Lane::Compute)
+        self.await_idle(Stream::Compute)
     }
 
-    fn is_idle(&self, lane: Lane) -> Result<bool> {
+    fn is_idle(&self, stream: Stream) -> Result<bool> {
         // Before the look, so that time in which this thread was put aside does not count against the card.
         let now = Instant::now();
-        let is_idle = self.call(|driver| driver.is_idle(lane))?;
-        let since = &mut self.busy_since.lock().expect("no holder of this lock panics")[lane as usize];
+        let is_idle = self.call(|driver| driver.is_idle(stream))?;
+        let since = &mut self.busy_since.lock().expect("no holder of this lock panics")[stream as usize];
         if is_idle {
             *since = None;
-            if lane == Lane::Compute {
+            if stream == Stream::Compute {
                 self.progress.launches.store(0, Relaxed);
             }
         } else if now - *since.get_or_insert(now) > self.progress.allowed() {
@@ -191,7 +191,7 @@ impl Driver for WithDeadlines {
 impl Drop for WithDeadlines {
     fn drop(&mut self) {
         // After a fault every call fails at once, and the driver can be dropped all the same.
-        let _ = [Lane::Compute, Lane::Copy].map(|lane| self.await_idle(lane));
+        let _ = [Stream::Compute, Stream::Copy].map(|stream| self.await_idle(stream));
         if !*self.lost.get_mut() {
             // SAFETY: it is not used again.
             unsafe { ManuallyDrop::drop(&mut self.driver) };
@@ -215,9 +215,9 @@ mod tests {
 
     #[test]
     fn a_stream_that_never_runs_dry_is_an_error_and_so_is_every_later_call() {
-        for lane in [Lane::Compute, Lane::Copy] {
+        for stream in [Stream::Compute, Stream::Copy] {
             let (driver, _) = hanging(drop);
-            assert!(driver.await_idle(lane).unwrap_err().to_string().contains("has not finished its work"));
+            assert!(driver.await_idle(stream).unwrap_err().to_string().contains("has not finished its work"));
             assert!(driver.allocate(1).is_err() && driver.synchronize().is_err());
         }
     }
@@ -225,12 +225,12 @@ mod tests {
     #[test]
     fn time_counts_from_the_last_queued_work() {
         let (driver, faults) = hanging(drop);
-        assert!(!driver.is_idle(Lane::Copy).unwrap());
+        assert!(!driver.is_idle(Stream::Copy).unwrap());
         thread::sleep(2 * driver.progress.allowed());
         faults.hangs.store(false, Relaxed);
-        driver.order(Lane::Compute, Lane::Copy).unwrap();
+        driver.order(Stream::Compute, Stream::Copy).unwrap();
         faults.hangs.store(true, Relaxed);
-        assert!(!driver.is_idle(Lane::Copy).unwrap());
+        assert!(!driver.is_idle(Stream::Copy).unwrap());
     }
 
     #[test]
@@ -240,7 +240,7 @@ mod tests {
         *ALARM.lock().unwrap() = Some(alarm);
         let (driver, faults) = hanging(|error| drop(ALARM.lock().unwrap().take().unwrap().send(error)));
         thread::scope(|scope| {
-            scope.spawn(|| driver.order(Lane::Compute, Lane::Copy));
+            scope.spawn(|| driver.order(Stream::Compute, Stream::Copy));
             let error = alarmed.recv_timeout(Duration::from_secs(60));
             faults.hangs.store(false, Relaxed);
             assert!(error.unwrap().to_string().contains("has not finished its work"));

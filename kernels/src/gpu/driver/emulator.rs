@@ -11,8 +11,8 @@ use std::{fs, ptr};
 
 use libloading::Library;
 
-use super::{Address, Card, Driver, Function, Graph, Lane, Module, Shape};
-use crate::gpu::compile::{Compiler, Variant};
+use super::{Address, Card, Driver, Function, Graph, Module, Shape, Stream};
+use crate::gpu::jit::{Compiler, Variant};
 use crate::{Error, Result};
 
 type Entry = unsafe extern "C" fn(*const u32, u32, u32, *const c_void);
@@ -54,8 +54,8 @@ pub struct Faults {
     pub pinnable: AtomicUsize,
     /// A graph has ended when its launch returns, as under some profilers.
     pub graphs_block: AtomicBool,
-    pub copy_lane_fails: AtomicBool,
-    /// The host is put aside whenever it looks at the compute lane, so the card runs as far ahead as it may.
+    pub copy_stream_fails: AtomicBool,
+    /// The host is put aside whenever it looks at the compute stream, so the card runs as far ahead as it may.
     pub host_lags: AtomicBool,
     /// No stream runs dry, and a call that waits for one does not return.
     pub hangs: AtomicBool,
@@ -86,13 +86,13 @@ pub struct Emulator {
     allocations: Mutex<Vec<(Address, Layout)>>,
     /// The files stay, or the loader could take a new one for an old one.
     libraries: Mutex<Vec<(Library, tempfile::TempPath)>>,
-    /// The copy lane's bytes, which arrive only when they are waited for.
+    /// The copy stream's bytes, which arrive only when they are waited for.
     in_flight: Mutex<Vec<(Address, Vec<u8>)>>,
     /// Each kernel, with the bytes of its arguments.
     functions: Mutex<Vec<(Entry, usize)>>,
     recording: Mutex<Option<Vec<Launch>>>,
     graphs: Mutex<Vec<Arc<Vec<Launch>>>>,
-    /// A graph runs beside the host. All else on the compute lane waits for it, and then runs at once.
+    /// A graph runs beside the host. All else on the compute stream waits for it, and then runs at once.
     running: Mutex<Option<JoinHandle<()>>>,
     faults: Arc<Faults>,
 }
@@ -100,7 +100,7 @@ pub struct Emulator {
 impl Emulator {
     pub fn new(faults: Arc<Faults>) -> Emulator {
         let [name, architecture, runtime] = ["emulator", "host", "none"].map(String::from);
-        let card = Card { name, architecture, runtime, processors: 4, unified_memory: false };
+        let card = Card { name, architecture, runtime, sm_count: 4, unified_memory: false };
         let (allocations, libraries, in_flight, functions, recording, graphs, running) = Default::default();
         Emulator { card, allocations, libraries, in_flight, functions, recording, graphs, running, faults }
     }
@@ -164,13 +164,13 @@ impl Driver for Emulator {
         unsafe { self.copy(to, from.as_ptr() as Address, from.len()) }
     }
 
-    /// The copy lane spoils its target at once, so that both a late reader and an early one show.
-    unsafe fn send(&self, lane: Lane, to: Address, from: &[u8]) -> Result<()> {
-        if lane == Lane::Compute {
+    /// The copy stream spoils its target at once, so that both a late reader and an early one show.
+    unsafe fn send(&self, stream: Stream, to: Address, from: &[u8]) -> Result<()> {
+        if stream == Stream::Compute {
             // SAFETY: the caller vouches for `to`.
             return unsafe { self.copy_in(to, from) };
         }
-        if self.faults.copy_lane_fails.load(Ordering::Relaxed) {
+        if self.faults.copy_stream_fails.load(Ordering::Relaxed) {
             return Err(Error::Device("the transfer failed".into()));
         }
         self.in_flight.lock().unwrap().push((to, from.to_vec()));
@@ -179,8 +179,8 @@ impl Driver for Emulator {
         Ok(())
     }
 
-    fn order(&self, earlier: Lane, _later: Lane) -> Result<()> {
-        if earlier == Lane::Compute {
+    fn order(&self, earlier: Stream, _later: Stream) -> Result<()> {
+        if earlier == Stream::Compute {
             return self.synchronize();
         }
         // SAFETY: the callers of `send` vouched for these addresses.
@@ -239,12 +239,12 @@ impl Driver for Emulator {
         Ok(())
     }
 
-    /// One of the copy lane's copies arrives with each look.
-    fn is_idle(&self, lane: Lane) -> Result<bool> {
+    /// One of the copy stream's copies arrives with each look.
+    fn is_idle(&self, stream: Stream) -> Result<bool> {
         if self.faults.hangs.load(Ordering::Relaxed) {
             return Ok(false);
         }
-        if lane == Lane::Compute {
+        if stream == Stream::Compute {
             let is_running = || self.running.lock().unwrap().as_ref().is_some_and(|graph| !graph.is_finished());
             if is_running() {
                 let lags = self.faults.host_lags.load(Ordering::Relaxed);

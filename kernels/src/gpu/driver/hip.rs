@@ -8,7 +8,7 @@ use std::sync::Mutex;
 
 use hip_sys::hiprt::{self as sys, hipDeviceAttribute_t as Attribute, hipError_t, hipMemcpyKind as Direction};
 
-use super::{Address, Card, Driver, Function, Graph, Lane, Module, Shape};
+use super::{Address, Card, Driver, Function, Graph, Module, Shape, Stream};
 use crate::{Error, Result};
 
 /// As `hipRuntimeGetVersion` gives it: 6.0.
@@ -17,7 +17,7 @@ const OLDEST_RUNTIME: i32 = 60_000_000;
 /// Processors' own graphics. Early releases of ROCm 6 call no card integrated.
 const INTEGRATED: [&str; 8] = ["gfx1033", "gfx1035", "gfx1036", "gfx1103", "gfx1150", "gfx1151", "gfx1152", "gfx1153"];
 
-/// Of each lane that sends pageable memory.
+/// Of each stream that sends pageable memory.
 const STAGING_BYTES: usize = 16 << 20;
 
 /// A function of the runtime, whose status can be had as a number. The bindings' enum lacks the codes of later
@@ -79,7 +79,7 @@ enum Owned {
     Graph(usize),
 }
 
-/// Pinned memory on a lane's way to the card. Queued copies may still read the `used` bytes.
+/// Pinned memory on a stream's way to the card. Queued copies may still read the `used` bytes.
 #[derive(Default)]
 struct Staging {
     address: Address,
@@ -89,11 +89,11 @@ struct Staging {
 pub struct Hip {
     card: Card,
     device: i32,
-    /// By [`Lane`].
+    /// By [`Stream`].
     streams: [sys::hipStream_t; 2],
     /// A wait is for the record before it, so one event serves every wait.
     event: sys::hipEvent_t,
-    /// By [`Lane`].
+    /// By [`Stream`].
     staging: [Mutex<Staging>; 2],
     owned: Mutex<Vec<Owned>>,
     /// The runtime reads a module's image when a kernel is first used.
@@ -142,7 +142,7 @@ impl Hip {
             let card = Card {
                 name: text(&properties.name),
                 // On RDNA the runtime counts pairs of compute units.
-                processors: 2 * properties.multiProcessorCount as usize,
+                sm_count: 2 * properties.multiProcessorCount as usize,
                 unified_memory: integrated != 0 || INTEGRATED.contains(&&*architecture),
                 architecture,
                 runtime,
@@ -162,11 +162,11 @@ impl Hip {
         }
     }
 
-    /// Selects the device for this thread, and gives the lane's stream.
-    fn bind(&self, lane: Lane) -> Result<sys::hipStream_t> {
+    /// Selects the device for this thread, and gives the stream's stream.
+    fn bind(&self, stream: Stream) -> Result<sys::hipStream_t> {
         // SAFETY: the device was counted.
         unsafe { call!(hipSetDevice(self.device))? };
-        Ok(self.streams[lane as usize])
+        Ok(self.streams[stream as usize])
     }
 
     fn own(&self, resource: Owned) {
@@ -179,14 +179,14 @@ impl Hip {
         self.owned.lock().expect("no holder of this lock panics").iter().any(holds)
     }
 
-    /// Copies to the lane's staging memory, and queues the rest of the way.
+    /// Copies to the stream's staging memory, and queues the rest of the way.
     ///
     /// # Safety
     /// `to` has room for `from`, which has at most [`STAGING_BYTES`].
-    unsafe fn stage(&self, lane: Lane, to: Address, from: &[u8]) -> Result<()> {
-        let mut staging = self.staging[lane as usize].lock().expect("no holder of this lock panics");
+    unsafe fn stage(&self, stream: Stream, to: Address, from: &[u8]) -> Result<()> {
+        let mut staging = self.staging[stream as usize].lock().expect("no holder of this lock panics");
         if staging.used + from.len() > STAGING_BYTES {
-            let stream = self.bind(lane)?;
+            let stream = self.bind(stream)?;
             // SAFETY: the stream is ours.
             unsafe { call!(hipStreamSynchronize(stream))? };
             staging.used = 0;
@@ -197,13 +197,13 @@ impl Hip {
         // SAFETY: the place is inside the staging memory, no queued copy reads it, and the caller vouches for `to`.
         unsafe {
             copy_nonoverlapping(from.as_ptr(), place as *mut u8, from.len());
-            self.queue_copy(lane, to, place, from.len(), Direction::hipMemcpyHostToDevice)
+            self.queue_copy(stream, to, place, from.len(), Direction::hipMemcpyHostToDevice)
         }
     }
 
     /// Free and total bytes.
     fn memory(&self) -> Result<(usize, usize)> {
-        self.bind(Lane::Compute)?;
+        self.bind(Stream::Compute)?;
         let (mut free, mut total) = (0, 0);
         // SAFETY: the out-pointers are to locals.
         unsafe { call!(hipMemGetInfo(&mut free, &mut total))? };
@@ -214,8 +214,15 @@ impl Hip {
     ///
     /// # Safety
     /// Both ranges are allocated on their sides, and stay so until the copy has run.
-    unsafe fn queue_copy(&self, lane: Lane, to: Address, from: Address, bytes: usize, way: Direction) -> Result<()> {
-        let stream = self.bind(lane)?;
+    unsafe fn queue_copy(
+        &self,
+        stream: Stream,
+        to: Address,
+        from: Address,
+        bytes: usize,
+        way: Direction,
+    ) -> Result<()> {
+        let stream = self.bind(stream)?;
         // SAFETY: the caller vouches for both ranges.
         unsafe { call!(hipMemcpyAsync(to as *mut c_void, from as *const c_void, bytes, way, stream)) }
     }
@@ -247,7 +254,7 @@ impl Driver for Hip {
     }
 
     fn allocate_pinned(&self, bytes: usize) -> Result<Address> {
-        self.bind(Lane::Compute)?;
+        self.bind(Stream::Compute)?;
         let (mut pointer, mut on_card) = (null_mut(), null_mut());
         // SAFETY: the out-pointers are to locals. Coherent memory is not cached by the card, so each side sees what the
         // other wrote.
@@ -263,7 +270,7 @@ impl Driver for Hip {
     }
 
     fn load_module(&self, code: &[u8]) -> Result<Module> {
-        self.bind(Lane::Compute)?;
+        self.bind(Stream::Compute)?;
         let (image, mut module) = (code.to_vec(), null_mut());
         // SAFETY: the image is whole, as the cache has checked, and is kept for as long as the module.
         unsafe { call!(hipModuleLoadData(&mut module, image.as_ptr().cast()))? };
@@ -273,7 +280,7 @@ impl Driver for Hip {
     }
 
     fn function(&self, module: Module, entry: &str) -> Result<Function> {
-        self.bind(Lane::Compute)?;
+        self.bind(Stream::Compute)?;
         let (name, mut function) = (CString::new(entry).expect("an entry's name has no NUL"), null_mut());
         // SAFETY: the module is loaded until `self` is dropped, and the out-pointer is to a local.
         unsafe { call!(hipModuleGetFunction(&mut function, module.0 as sys::hipModule_t, name.as_ptr()))? };
@@ -283,22 +290,22 @@ impl Driver for Hip {
     unsafe fn copy_in(&self, to: Address, from: &[u8]) -> Result<()> {
         // SAFETY: the caller vouches for `to`, and `from` is pageable.
         unsafe {
-            self.queue_copy(Lane::Compute, to, from.as_ptr() as Address, from.len(), Direction::hipMemcpyHostToDevice)
+            self.queue_copy(Stream::Compute, to, from.as_ptr() as Address, from.len(), Direction::hipMemcpyHostToDevice)
         }
     }
 
-    unsafe fn send(&self, lane: Lane, to: Address, from: &[u8]) -> Result<()> {
+    unsafe fn send(&self, stream: Stream, to: Address, from: &[u8]) -> Result<()> {
         // The runtime would pin a mapped file's pages for each copy, which is slow and can hang once RAM is short.
         if !self.is_pinned(from) {
             let mut pieces = from.chunks(STAGING_BYTES).zip((to..).step_by(STAGING_BYTES));
             // SAFETY: the caller vouches for `to`, and each piece goes to its own part of that.
-            return pieces.try_for_each(|(piece, to)| unsafe { self.stage(lane, to, piece) });
+            return pieces.try_for_each(|(piece, to)| unsafe { self.stage(stream, to, piece) });
         }
         // SAFETY: the caller vouches for `to`, and for pinned memory, which is freed only when both streams are idle.
-        unsafe { self.queue_copy(lane, to, from.as_ptr() as Address, from.len(), Direction::hipMemcpyHostToDevice) }
+        unsafe { self.queue_copy(stream, to, from.as_ptr() as Address, from.len(), Direction::hipMemcpyHostToDevice) }
     }
 
-    fn order(&self, earlier: Lane, later: Lane) -> Result<()> {
+    fn order(&self, earlier: Stream, later: Stream) -> Result<()> {
         let (earlier, later) = (self.bind(earlier)?, self.streams[later as usize]);
         // SAFETY: the event and the streams are ours.
         unsafe {
@@ -308,7 +315,7 @@ impl Driver for Hip {
     }
 
     unsafe fn upload(&self, to: Address, from: Address, bytes: usize) -> Result<()> {
-        self.bind(Lane::Compute)?;
+        self.bind(Stream::Compute)?;
         // SAFETY: the caller vouches for both ranges.
         unsafe { call!(hipMemcpy(to as *mut c_void, from as *const c_void, bytes, Direction::hipMemcpyHostToDevice)) }
     }
@@ -316,17 +323,17 @@ impl Driver for Hip {
     unsafe fn copy_out(&self, to: &mut [u8], from: Address) -> Result<()> {
         let host = to.as_mut_ptr() as Address;
         // SAFETY: the caller vouches for `from`, and `to` outlives the wait.
-        unsafe { self.queue_copy(Lane::Compute, host, from, to.len(), Direction::hipMemcpyDeviceToHost)? };
+        unsafe { self.queue_copy(Stream::Compute, host, from, to.len(), Direction::hipMemcpyDeviceToHost)? };
         self.synchronize()
     }
 
     unsafe fn copy(&self, to: Address, from: Address, bytes: usize) -> Result<()> {
         // SAFETY: the caller vouches for both ranges.
-        unsafe { self.queue_copy(Lane::Compute, to, from, bytes, Direction::hipMemcpyDefault) }
+        unsafe { self.queue_copy(Stream::Compute, to, from, bytes, Direction::hipMemcpyDefault) }
     }
 
     unsafe fn launch(&self, function: Function, shape: Shape, arguments: *const c_void) -> Result<()> {
-        let (stream, function) = (self.bind(Lane::Compute)?, function.0 as sys::hipFunction_t);
+        let (stream, function) = (self.bind(Stream::Compute)?, function.0 as sys::hipFunction_t);
         let Shape { grid: [x, y, z], threads, shared, .. } = shape;
         let mut parameters = [arguments.cast_mut()];
         // SAFETY: the caller vouches for the arguments, which the runtime copies before it returns, in a capture too.
@@ -348,7 +355,7 @@ impl Driver for Hip {
     }
 
     fn capture(&self, record: &mut dyn FnMut() -> Result<()>) -> Result<Graph> {
-        let stream = self.bind(Lane::Compute)?;
+        let stream = self.bind(Stream::Compute)?;
         let (mut graph, mut executable) = (null_mut(), null_mut());
         // SAFETY: the stream is ours, the capture is ended on every path, and the out-pointers are to locals.
         unsafe {
@@ -368,19 +375,19 @@ impl Driver for Hip {
     }
 
     fn replay(&self, graph: Graph) -> Result<()> {
-        let stream = self.bind(Lane::Compute)?;
+        let stream = self.bind(Stream::Compute)?;
         // SAFETY: the graph, and all that its launches touch, live until `self` is dropped.
         unsafe { call!(hipGraphLaunch(graph.0 as sys::hipGraphExec_t, stream)) }
     }
 
     fn synchronize(&self) -> Result<()> {
-        let stream = self.bind(Lane::Compute)?;
+        let stream = self.bind(Stream::Compute)?;
         // SAFETY: the stream is ours.
         unsafe { call!(hipStreamSynchronize(stream)) }
     }
 
-    fn is_idle(&self, lane: Lane) -> Result<bool> {
-        let stream = self.bind(lane)?;
+    fn is_idle(&self, stream: Stream) -> Result<bool> {
+        let stream = self.bind(stream)?;
         // SAFETY: the stream is ours.
         match unsafe { status!(hipStreamQuery(stream)) } {
             status if status == hipError_t::hipErrorNotReady as u32 => Ok(false),
@@ -395,7 +402,7 @@ impl Drop for Hip {
         let _ = self.synchronize();
         // SAFETY: both streams are idle before anything is freed, and each resource is freed once, the newest first.
         unsafe {
-            status!(hipStreamSynchronize(self.streams[Lane::Copy as usize]));
+            status!(hipStreamSynchronize(self.streams[Stream::Copy as usize]));
             for resource in self.owned.get_mut().expect("no holder of this lock panics").drain(..).rev() {
                 match resource {
                     Owned::Memory(pointer) => status!(hipFree(pointer as *mut c_void)),

@@ -30,7 +30,7 @@ pub struct Card {
     pub architecture: String,
     /// The vendor's library with its version, such as `CUDA 13.0`.
     pub runtime: String,
-    pub processors: usize,
+    pub sm_count: usize,
     pub unified_memory: bool,
 }
 
@@ -40,13 +40,13 @@ pub struct Shape {
     pub threads: u32,
     /// Bytes of dynamic shared memory.
     pub shared: u32,
-    /// No processor should get two of the blocks. A launch that starts early would crowd those that are free first.
+    /// No SM should get two of the blocks. A launch that starts early would crowd those that are free first.
     pub spread: bool,
 }
 
 /// A stream: its work runs in order. All but [`Driver::send`] queue theirs on `Compute`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Lane {
+pub enum Stream {
     Compute,
     Copy,
 }
@@ -80,10 +80,10 @@ pub trait Driver: Send + Sync {
     ///
     /// # Safety
     /// `to` has room for `from`. If that is pinned, it does not change until the copy has run.
-    unsafe fn send(&self, lane: Lane, to: Address, from: &[u8]) -> Result<()>;
+    unsafe fn send(&self, stream: Stream, to: Address, from: &[u8]) -> Result<()>;
 
     /// What `later` is given from now on waits for all that `earlier` has been given so far. The host does not wait.
-    fn order(&self, earlier: Lane, later: Lane) -> Result<()>;
+    fn order(&self, earlier: Stream, later: Stream) -> Result<()>;
 
     /// Copies outside the stream, from any thread, and returns when the bytes have arrived.
     ///
@@ -114,9 +114,9 @@ pub trait Driver: Send + Sync {
 
     fn replay(&self, graph: Graph) -> Result<()>;
 
-    /// Waits for the compute lane.
+    /// Waits for the compute stream.
     fn synchronize(&self) -> Result<()>;
 
-    /// Whether the lane has run dry. Reports a fault as `synchronize` does.
-    fn is_idle(&self, lane: Lane) -> Result<bool>;
+    /// Whether the stream has run dry. Reports a fault as `synchronize` does.
+    fn is_idle(&self, stream: Stream) -> Result<bool>;
 }

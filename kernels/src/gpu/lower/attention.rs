@@ -34,7 +34,7 @@ device_structs! {
 
     /// Keys, then values. Int8 has an f16 scale for every 32 values.
     #[derive(Default)]
-    struct Cache {
+    struct KvCache {
         data: [Ptr<u8>; 2],
         scales: [Ptr<u16>; 2],
         /// The same for the slots from `resident_slots` on.
@@ -75,7 +75,7 @@ device_structs! {
         query_norm: Scaling,
         key_norm: Scaling,
         rope: Rotation,
-        cache: Cache,
+        cache: KvCache,
         steps: Ptr<StepRow>,
         /// `[rows, heads, width]`.
         queries: Ptr<u16>,
@@ -85,7 +85,7 @@ device_structs! {
     struct AttentionArgs {
         /// For the kernel that appends too.
         append: AppendArgs,
-        cache: Cache,
+        cache: KvCache,
         selection: Selection,
         /// The buffer of queries and gates, or null.
         gates: Rows,
@@ -166,7 +166,7 @@ impl Tiling {
     fn launch<const N: usize>(&self, grid: [usize; N], width: usize) -> Launch {
         let (rows, launch) = (self.queries() + 2 * self.keys, Launch::new(grid, 32 * self.warps));
         if self.warpgroups {
-            return launch.whole_processor(rows * width * size_of::<u16>() + OPERAND_ALIGNMENT);
+            return launch.whole_sm(rows * width * size_of::<u16>() + OPERAND_ALIGNMENT);
         }
         launch.shared(rows * (width + 8) * size_of::<u16>())
     }
@@ -184,7 +184,7 @@ impl Lowering<'_> {
             cache: self.readable_cache(op, append.cache)?,
             selection: Selection::default(),
             gates: if op.gated { append.query } else { Rows::default() },
-            // The next product would round it anyway.
+            // The next matmul would round it anyway.
             output: self.program.written(op.output, self.is_prompt()),
             steps: append.steps,
             queries: append.queries,
@@ -286,7 +286,7 @@ impl Lowering<'_> {
             _ => ((selection.budget + 1) * selection.block_tokens) as usize,
         };
         let runs = op.kv_heads * (op.heads / op.kv_heads).div_ceil(tiling.queries());
-        let splits = (8 * self.program.processors / runs).min(most_keys.div_ceil(tiling.keys)).clamp(1, MOST_SPLITS);
+        let splits = (8 * self.program.sm_count / runs).min(most_keys.div_ceil(tiling.keys)).clamp(1, MOST_SPLITS);
         let constants = tiling.constants(width, self.program.limits.kv, self.spills());
         let partials = self.scratch(self.rows * op.heads * splits * width / 2);
         let arguments = AttentionArgs { splits: splits as i32, partials, ..arguments };

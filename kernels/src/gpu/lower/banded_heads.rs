@@ -1,4 +1,4 @@
-//! Queries, keys and values that a product in bands norms, turns and appends itself, which spares a pass over them.
+//! Queries, keys and values that a matmul in bands norms, turns and appends itself, which spares a pass over them.
 
 use super::attention::AppendArgs;
 use super::bands::BAND_ROWS;

@@ -1,10 +1,10 @@
-//! A prompt's dense products on Hopper, whose weights are first unpacked to scratch, in bands of 16 rows.
+//! A prompt's dense matmuls on Hopper, whose weights are first unpacked to scratch, in bands of 16 rows.
 
 use super::attention::AppendArgs;
 use super::banded_heads::BandedHeads;
-use super::gemm::{Product, Staged};
+use super::gemm::{Matmul, Staged};
 use super::program::{Weights, format_bits};
-use super::tiles::{OPERAND_ALIGNMENT, WHOLE_PROCESSOR_BYTES};
+use super::tiles::{OPERAND_ALIGNMENT, WHOLE_SM_BYTES};
 use super::{Launch, Lowering};
 use crate::Result;
 use crate::gpu::abi::{Ptr, Rows, device_structs, family};
@@ -42,7 +42,7 @@ device_structs! {
         first_block: i32,
         end_block: i32,
         first_band: i32,
-        /// The matrices of one product take turns.
+        /// The matrices of one matmul take turns.
         bands_apart: i32,
     }
 
@@ -59,7 +59,7 @@ device_structs! {
     }
 
     #[derive(Default)]
-    struct BandsProduct {
+    struct BandsMatmul {
         output: Rows,
         scale: f32,
         first_band: i32,
@@ -71,7 +71,7 @@ device_structs! {
         input: Rows,
         row_scales: Ptr<f32>,
         weights: Ptr<u8>,
-        products: [BandsProduct; MOST_MATRICES],
+        matmuls: [BandsMatmul; MOST_MATRICES],
         append: AppendArgs,
         input_scale: f32,
         tokens: i32,
@@ -96,33 +96,31 @@ device_structs! {
 }
 
 /// The matrices whose rows of one number make one output.
-fn parts(product: &Product) -> Vec<Weights> {
-    let weights = product.weights;
-    if product.streams.is_none() {
-        return [weights].into_iter().chain(product.up).collect();
+fn parts(matmul: &Matmul) -> Vec<Weights> {
+    let weights = matmul.weights;
+    if matmul.streams.is_none() {
+        return [weights].into_iter().chain(matmul.up).collect();
     }
     let rows = weights.rows / 4;
     let bytes = rows * weights.format.row_bytes(weights.columns);
     (0..4).map(|stream| Weights { address: weights.address.skip(stream * bytes), rows, ..weights }).collect()
 }
 
-/// The width of tile with which the busiest processor ends first, of those that `unit` divides. A tile's tokens cost
+/// The width of tile with which the busiest SM ends first, of those that `unit` divides. A tile's tokens cost
 /// about as much as two bands.
-fn quickest_tile(bands: usize, unit: usize, tiles_across: usize, processors: usize) -> usize {
-    let time = |&width: &usize| (bands.div_ceil(width) * tiles_across).div_ceil(processors) * (width + 2);
+fn quickest_tile(bands: usize, unit: usize, tiles_across: usize, sm_count: usize) -> usize {
+    let time = |&width: &usize| (bands.div_ceil(width) * tiles_across).div_ceil(sm_count) * (width + 2);
     TILE_BANDS.into_iter().filter(|width| width % unit == 0).min_by_key(time).expect("there are widths")
 }
 
 impl Lowering<'_> {
-    /// A gated or a mixer's product comes alone. Any `heads` are the first three products.
-    pub(super) fn gemm_in_bands(&mut self, input: Staged, products: &[Product], mut heads: BandedHeads) -> Result<()> {
-        products.chunks(MOST_MATRICES).try_for_each(|products| {
-            let (unpacked, listed) = self.unpack_bands(input, products)?;
-            match products[0].streams {
-                Some(streams) => self.mix_bands(input.rows, &unpacked, streams, products[0].output),
-                None => {
-                    self.gemm_bands(input, &unpacked, listed, parts(&products[0]).len(), std::mem::take(&mut heads))
-                }
+    /// A gated or a mixer's matmul comes alone. Any `heads` are the first three matmuls.
+    pub(super) fn gemm_in_bands(&mut self, input: Staged, matmuls: &[Matmul], mut heads: BandedHeads) -> Result<()> {
+        matmuls.chunks(MOST_MATRICES).try_for_each(|matmuls| {
+            let (unpacked, listed) = self.unpack_bands(input, matmuls)?;
+            match matmuls[0].streams {
+                Some(streams) => self.mix_bands(input.rows, &unpacked, streams, matmuls[0].output),
+                None => self.gemm_bands(input, &unpacked, listed, parts(&matmuls[0]).len(), std::mem::take(&mut heads)),
             }
         })
     }
@@ -130,11 +128,11 @@ impl Lowering<'_> {
     fn unpack_bands(
         &mut self,
         input: Staged,
-        products: &[Product],
-    ) -> Result<(UnpackBandsArgs, [BandsProduct; MOST_MATRICES])> {
-        let (mut listed, mut matrices, mut bands) = (<[BandsProduct; MOST_MATRICES]>::default(), Vec::new(), 0);
-        for (place, product) in listed.iter_mut().zip(products) {
-            let (parts, first_band) = (parts(product), bands);
+        matmuls: &[Matmul],
+    ) -> Result<(UnpackBandsArgs, [BandsMatmul; MOST_MATRICES])> {
+        let (mut listed, mut matrices, mut bands) = (<[BandsMatmul; MOST_MATRICES]>::default(), Vec::new(), 0);
+        for (place, matmul) in listed.iter_mut().zip(matmuls) {
+            let (parts, first_band) = (parts(matmul), bands);
             for (part, weights) in (0..).zip(&parts) {
                 let first_block = bands;
                 bands += weights.rows.div_ceil(BAND_ROWS) as i32;
@@ -148,12 +146,12 @@ impl Lowering<'_> {
                     bands_apart: parts.len() as i32,
                 });
             }
-            *place = BandsProduct { output: product.output, scale: product.scale, first_band, end_band: bands };
+            *place = BandsMatmul { output: matmul.output, scale: matmul.scale, first_band, end_band: bands };
         }
 
-        let (first, splits) = (products[0], input.splits);
+        let (first, splits) = (matmuls[0], input.splits);
         let columns = first.weights.columns / splits;
-        let remainders = input.terms == 2 && products.iter().any(|product| product.weights.format == Format::F32);
+        let remainders = input.terms == 2 && matmuls.iter().any(|matmul| matmul.weights.format == Format::F32);
         let steps = (splits << usize::from(remainders)) * columns.div_ceil(STEP);
         let bytes = steps * bands as usize * BAND_ROWS * STEP * size_of::<u16>();
         let unpack = UnpackBandsArgs {
@@ -165,8 +163,8 @@ impl Lowering<'_> {
             remainders,
             mixes: first.streams.is_some(),
         };
-        // With the formats of the other products, few variants serve them all.
-        let formats = format_bits(products.iter().flat_map(parts).map(|weights| weights.format));
+        // With the formats of the other matmuls, few variants serve them all.
+        let formats = format_bits(matmuls.iter().flat_map(parts).map(|weights| weights.format));
         let usual = self.program.dense_formats;
         let constants = [("FORMATS", if formats & !usual == 0 { usual } else { formats })];
         let launch = Launch::new([bands as usize, steps.div_ceil(8)], 256);
@@ -178,17 +176,17 @@ impl Lowering<'_> {
         &mut self,
         input: Staged,
         unpacked: &UnpackBandsArgs,
-        products: [BandsProduct; MOST_MATRICES],
+        matmuls: [BandsMatmul; MOST_MATRICES],
         parts: usize,
         heads: BandedHeads,
     ) -> Result<()> {
-        let (across, processors) = (self.rows.div_ceil(TILE_TOKENS) * input.splits, self.program.processors);
-        let tile_bands = quickest_tile(unpacked.bands as usize, parts.max(heads.bands), across, processors);
+        let (across, sm_count) = (self.rows.div_ceil(TILE_TOKENS) * input.splits, self.program.sm_count);
+        let tile_bands = quickest_tile(unpacked.bands as usize, parts.max(heads.bands), across, sm_count);
         let arguments = BandsArgs {
             input: input.rows,
             row_scales: input.row_scales,
             weights: unpacked.output,
-            products,
+            matmuls,
             append: heads.append,
             input_scale: input.scale,
             tokens: self.rows as i32,
@@ -199,9 +197,9 @@ impl Lowering<'_> {
             tile_bands: tile_bands as i32,
             rounds: self.route().f16_products,
         };
-        let blocks = processors.min((unpacked.bands as usize).div_ceil(tile_bands) * across);
-        let launch = Launch::new([blocks], 384).whole_processor(WHOLE_PROCESSOR_BYTES);
-        let constants = [&[("PARTS", parts), ("SHARED_BYTES", WHOLE_PROCESSOR_BYTES)], &heads.constants()[..]].concat();
+        let blocks = sm_count.min((unpacked.bands as usize).div_ceil(tile_bands) * across);
+        let launch = Launch::new([blocks], 384).whole_sm(WHOLE_SM_BYTES);
+        let constants = [&[("PARTS", parts), ("SHARED_BYTES", WHOLE_SM_BYTES)], &heads.constants()[..]].concat();
         self.launch((&GEMM_BANDS, "gemm_bands"), &constants, launch, &arguments)
     }
 
@@ -214,7 +212,7 @@ impl Lowering<'_> {
             ("SHARED_BYTES", MIXER_SHARED_BYTES),
         ];
         let tiles = self.rows.div_ceil(TILE_TOKENS) * bands as usize / MIXER_BANDS;
-        let launch = Launch::new([self.program.processors.min(tiles)], 384).whole_processor(MIXER_SHARED_BYTES);
+        let launch = Launch::new([self.program.sm_count.min(tiles)], 384).whole_sm(MIXER_SHARED_BYTES);
         self.launch((&MIX_BANDS, "mix_bands"), &constants, launch, &arguments)
     }
 }

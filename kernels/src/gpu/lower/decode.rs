@@ -7,7 +7,7 @@ use super::router_parts::RouterParts;
 use super::{Launch, Lifetime, Lowering};
 use crate::Result;
 use crate::gpu::Tier;
-use crate::gpu::abi::{Ptr, Rows, Sink, device_structs, family};
+use crate::gpu::abi::{Epilogue, Ptr, Rows, device_structs, family};
 use crate::network::{Experts, FeedForward, Gated, Matrix, Project};
 
 family!(
@@ -38,7 +38,7 @@ device_structs! {
 
     struct ExpertsDownArgs {
         hidden: Rows,
-        sink: Sink,
+        epilogue: Epilogue,
         addresses: Ptr<Ptr<u8>>,
         shared_weights: Ptr<u8>,
         /// A logit for each token.
@@ -65,29 +65,29 @@ const PADDING: usize = 32;
 impl Lowering<'_> {
     pub(super) fn project_decode(&mut self, op: &Project) -> Result<()> {
         let source = self.source(&op.input);
-        let products: Vec<_> = op
+        let matmuls: Vec<_> = op
             .products
             .iter()
-            .map(|(matrix, output)| (self.program.matrix(matrix), self.sink(output, matrix.rows)))
+            .map(|(matrix, output)| (self.program.matrix(matrix), self.epilogue(output, matrix.rows)))
             .collect();
         self.router_parts = self.router_parts_of(op).unwrap_or_default();
-        self.gemv(source, &products, true)
+        self.gemv(source, &matmuls, true)
     }
 
-    /// Scratch that holds a gate's results and then an up matrix's in each row, with the products that fill it.
-    fn gate_and_up(&mut self, weights: &Gated<Matrix>) -> (Rows, [(Weights, Sink); 2]) {
+    /// Scratch that holds a gate's results and then an up matrix's in each row, with the matmuls that fill it.
+    fn gate_and_up(&mut self, weights: &Gated<Matrix>) -> (Rows, [(Weights, Epilogue); 2]) {
         let [gate, up] = [&weights.gate, &weights.up].map(|matrix| self.program.matrix(matrix));
         let both = self.scratch_rows(Lifetime::Op, self.rows, 2 * gate.rows, false);
         let second_half = Rows { data: both.data.skip(gate.rows * size_of::<f32>()), ..both };
-        (both, [(gate, Sink::store(both)), (up, Sink::store(second_half))])
+        (both, [(gate, Epilogue::store(both)), (up, Epilogue::store(second_half))])
     }
 
     pub(super) fn feed_forward_decode(&mut self, op: &FeedForward) -> Result<()> {
-        let ((both, products), source) = (self.gate_and_up(&op.weights), self.source(&op.input));
-        self.gemv(source, &products, true)?;
+        let ((both, matmuls), source) = (self.gate_and_up(&op.weights), self.source(&op.input));
+        self.gemv(source, &matmuls, true)?;
         let down = self.program.matrix(&op.weights.down);
-        let sink = self.sink(&op.output, down.rows);
-        self.gemv(Source { rows: both, gated: true, ..Source::default() }, &[(down, sink)], false)
+        let epilogue = self.epilogue(&op.output, down.rows);
+        self.gemv(Source { rows: both, gated: true, ..Source::default() }, &[(down, epilogue)], false)
     }
 
     pub(super) fn experts_decode(&mut self, op: &Experts) -> Result<()> {
@@ -95,17 +95,17 @@ impl Lowering<'_> {
         let routers = Vec::from_iter([self.program.exact_matrix(&op.router)].into_iter().chain(self.guessing_router()));
         let (tokens, logits) =
             (self.rows, self.scratch_rows(Lifetime::Op, routers.len() * self.rows, op.router.rows, false));
-        let mut products: Vec<_> = routers.into_iter().zip([logits, logits.skip(tokens)].map(Sink::store)).collect();
+        let mut matmuls: Vec<_> = routers.into_iter().zip([logits, logits.skip(tokens)].map(Epilogue::store)).collect();
         let (mut shared_gate, mut shared) = (Rows::default(), Rows::default());
         if let Some(gate) = op.shared.as_ref().and_then(|shared| shared.gate.as_ref()) {
             shared_gate = self.scratch_rows(Lifetime::Op, self.rows, 1, false);
-            products.push((self.program.exact_matrix(gate), Sink::store(shared_gate)));
+            matmuls.push((self.program.exact_matrix(gate), Epilogue::store(shared_gate)));
         }
         if let Some((both, pair)) = op.shared.as_ref().map(|shared| self.gate_and_up(&shared.weights)) {
             shared = both;
-            products.extend(pair);
+            matmuls.extend(pair);
         }
-        self.gemv(source, &products[usize::from(router.count > 0)..], false)?;
+        self.gemv(source, &matmuls[usize::from(router.count > 0)..], false)?;
         let routing = [routing_constants(op)?, router.constants()].concat();
         self.place_experts(op, source.rows, logits.data.cast(), router, &routing)?;
 
@@ -121,9 +121,9 @@ impl Lowering<'_> {
 
         // Every block pays for picking its experts, so all are resident at once. They leave room for the next launch to
         // fetch ahead while each expert still gets a few.
-        let has_blocks = self.program.tier == Tier::Warpgroup && self.program.processors / self.rows >= 3 * op.chosen;
+        let has_blocks = self.program.tier == Tier::Warpgroup && self.program.sm_count / self.rows >= 3 * op.chosen;
         let leaves_room = self.rows == 1 || has_blocks;
-        let blocks_per_row = (self.program.processors * if leaves_room { 1 } else { 2 } / self.rows).max(1);
+        let blocks_per_row = (self.program.sm_count * if leaves_room { 1 } else { 2 } / self.rows).max(1);
         let tiles = blocks_per_row.clamp(op.chosen * gate.rows.div_ceil(MOST_HIDDEN_ROWS), op.chosen * gate.rows);
         let (shapes, bytes) = self.gate_up_shapes(&gate, &up, gate.rows.div_ceil(tiles / op.chosen));
         let (addresses, rows) = ([gate.address.cast(), up.address.cast()], gate.rows as i32);
@@ -135,7 +135,7 @@ impl Lowering<'_> {
         let (shapes, bytes) = self.down_shapes(&down, shared_down.as_ref(), down.rows.div_ceil(tiles), op.chosen);
         let arguments = ExpertsDownArgs {
             hidden,
-            sink: self.sink(&op.output, down.rows),
+            epilogue: self.epilogue(&op.output, down.rows),
             addresses: down.address.cast(),
             shared_weights: shared_down.map(|weights| weights.address).unwrap_or_default(),
             shared_gate: shared_gate.data.cast(),
@@ -149,7 +149,7 @@ impl Lowering<'_> {
         let mut constants = constants(down, shared_down.unwrap_or(down));
         constants.push(("SHARED_GROUPS", shared_down.map_or(0, |weights| weights.columns / 32)));
         self.launch((&GEMV_DOWN, "experts_down"), &constants, launch, &arguments)?;
-        self.add_cpu_results(op, arguments.sink, &routing)
+        self.add_cpu_results(op, arguments.epilogue, &routing)
     }
 
     /// For a block with `rows` of each, with the shared memory that it takes.
@@ -158,7 +158,7 @@ impl Lowering<'_> {
         let inputs: usize = [gate, up][..sides].iter().map(|weights| input_bytes(weights, weights.columns)).sum();
         let fixed = inputs + 2 * rows * size_of::<f32>() + PADDING;
         let room = self.room_beside(format_bits([gate.format, up.format])).saturating_sub(fixed + ROUTER_BYTES) / sides;
-        // Nothing is fetched ahead, so a short ring lets the products begin while most rows are still on their way.
+        // Nothing is fetched ahead, so a short ring lets the matmuls begin while most rows are still on their way.
         let lanes = Lanes::new(gate.columns, 1);
         let shape =
             |weights: &Weights| RowShape::new(weights, 2 * rows / sides, weights.columns, room, lanes).with_turns(2);

@@ -91,7 +91,7 @@ impl Lowering<'_> {
             gate: self.buffer(op.gate),
             alpha: self.buffer(op.alpha),
             beta: self.buffer(op.beta),
-            // The next product would round it anyway.
+            // The next matmul would round it anyway.
             output: self.program.written(op.output, self.is_prompt()),
             norm: self.scaling(Some(&op.norm)),
             steps: self.program.steps(),

@@ -1,7 +1,7 @@
-//! A prompt's experts: route in f32, group the tokens by expert, and run each group as one tile of a product.
+//! A prompt's experts: route in f32, group the tokens by expert, and run each group as one tile of a matmul.
 
-use super::gemm::{ExpertTile, Groups, Product, Staged};
-use super::prompt::Delivery;
+use super::gemm::{ExpertTile, Groups, Matmul, Staged};
+use super::prompt::Combine;
 use super::tiles::{ExpertTiling, NARROW_TILE};
 use super::{Launch, Lifetime, Lowering, require};
 use crate::Result;
@@ -71,10 +71,10 @@ impl Lowering<'_> {
         let shared = op.shared.as_ref().map(|shared| self.dense_gated(in_own_order, &shared.weights)).transpose()?;
         self.stop(Stop::Multiplied)?;
         self.take_cpu_results(groups, parts)?;
-        let sink = self.sink(&op.output, op.routed.down.rows);
+        let epilogue = self.epilogue(&op.output, op.routed.down.rows);
         let (shared, part_count) = (shared.unwrap_or_default(), op.chosen as i32);
-        let delivery = Delivery { parts, part_weights, shared, shared_gate, sink, part_count, ..Delivery::default() };
-        self.pending = Some((delivery, op.output.buffer()));
+        let combine = Combine { parts, part_weights, shared, shared_gate, epilogue, part_count, ..Combine::default() };
+        self.pending = Some((combine, op.output.buffer()));
         Ok(())
     }
 
@@ -88,11 +88,11 @@ impl Lowering<'_> {
     fn router_logits(&mut self, op: &Experts, ordered: bool) -> Result<Routed> {
         let splits = self.router_splits(op);
         let logits = self.scratch_rows(Lifetime::Op, self.rows * splits, op.router.rows, false);
-        let mut products = vec![Product::new(self.program.exact_matrix(&op.router), logits)];
+        let mut matmuls = vec![Matmul::new(self.program.exact_matrix(&op.router), logits)];
         let mut shared_gate = Rows::default();
         if let Some(gate) = op.shared.as_ref().and_then(|shared| shared.gate.as_ref()) {
             shared_gate = self.scratch_rows(Lifetime::Delivery, self.rows, 1, false);
-            products.push(Product::new(self.program.exact_matrix(gate), shared_gate));
+            matmuls.push(Matmul::new(self.program.exact_matrix(gate), shared_gate));
         }
         // Two f16 terms for each value come close to f32's accuracy on the matrix units.
         let two_terms = self.program.tier.includes_matrix();
@@ -102,7 +102,7 @@ impl Lowering<'_> {
         let first_term = Staged { rows: exact, ..input };
         self.gemm(
             if two_terms { Staged { terms: 2, splits, ..first_term } } else { Staged::scaled(exact, 1.0) },
-            &products,
+            &matmuls,
             None,
         )?;
         let in_own_order = if ordered { first_term } else { input };

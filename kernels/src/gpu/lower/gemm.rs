@@ -20,7 +20,7 @@ family!(
 family!(GEMM_PORTABLE = "gemm_portable", ["formats.cuh", "half_groups.cuh", "gemm.cuh"], { gemm_portable(GemmArgs) });
 family!(GEMM_WMMA = "gemm_wmma", ["formats.cuh", "half_groups.cuh", "gemm.cuh"], { gemm_wmma(GemmArgs) });
 
-const MOST_PRODUCTS: usize = 4;
+const MOST_MATMULS: usize = 4;
 
 device_structs! {
     /// Tokens for one expert: `assignments[first..first + tokens]`.
@@ -31,7 +31,7 @@ device_structs! {
     }
 
     #[derive(Default)]
-    struct GemmProduct {
+    struct GemmMatmul {
         /// A matrix, or a gate and an up matrix. Experts have tables of addresses instead.
         weights: [Ptr<u8>; 2],
         output: Rows,
@@ -43,11 +43,11 @@ device_structs! {
     struct GemmArgs {
         input: Rows,
         row_scales: Ptr<f32>,
-        products: [GemmProduct; MOST_PRODUCTS],
+        matmuls: [GemmMatmul; MOST_MATMULS],
         tiles: Ptr<ExpertTile>,
         /// Output rows; each reads input row `assignment / outputs_per_input`.
         assignments: Ptr<i32>,
-        /// A mixer's normed streams, `[tokens, 4, output width]`, which its second product weighs.
+        /// A mixer's normed streams, `[tokens, 4, output width]`, which its second matmul weighs.
         streams: Ptr<u16>,
         /// For resident blocks: the tiles drawn so far, and the blocks that have ended. Both are 0 between launches.
         counters: Ptr<i32>,
@@ -86,7 +86,7 @@ impl Staged {
 /// `output = scale * (weights . x)`, or with `up`, `scale * silu(weights . x) * (up . x)`, or with `streams`, the mean of
 /// those four, each times its part of `sigmoid(weights . x)`.
 #[derive(Clone, Copy)]
-pub struct Product {
+pub struct Matmul {
     pub weights: Weights,
     pub up: Option<Weights>,
     pub streams: Option<Ptr<u16>>,
@@ -94,9 +94,9 @@ pub struct Product {
     pub scale: f32,
 }
 
-impl Product {
-    pub fn new(weights: Weights, output: Rows) -> Product {
-        Product { weights, up: None, streams: None, output, scale: 1.0 }
+impl Matmul {
+    pub fn new(weights: Weights, output: Rows) -> Matmul {
+        Matmul { weights, up: None, streams: None, output, scale: 1.0 }
     }
 
     /// Products with the same key can share a launch.
@@ -122,38 +122,38 @@ pub struct Groups {
 }
 
 impl Lowering<'_> {
-    pub(super) fn gemm(&mut self, input: Staged, products: &[Product], groups: Option<Groups>) -> Result<()> {
+    pub(super) fn gemm(&mut self, input: Staged, matmuls: &[Matmul], groups: Option<Groups>) -> Result<()> {
         if groups.is_none() && self.program.tier == Tier::Warpgroup && input.rows.half {
-            return self.gemm_in_bands(input, products, BandedHeads::default());
+            return self.gemm_in_bands(input, matmuls, BandedHeads::default());
         }
-        let mut products = products.to_vec();
-        products.sort_by_key(Product::formats);
-        let mut alike = products.chunk_by(|product, next| product.formats() == next.formats());
+        let mut matmuls = matmuls.to_vec();
+        matmuls.sort_by_key(Matmul::formats);
+        let mut alike = matmuls.chunk_by(|matmul, next| matmul.formats() == next.formats());
         alike.try_for_each(|alike| {
-            alike.chunks(MOST_PRODUCTS).try_for_each(|products| self.launch_gemm(input, products, groups))
+            alike.chunks(MOST_MATMULS).try_for_each(|matmuls| self.launch_gemm(input, matmuls, groups))
         })
     }
 
-    fn launch_gemm(&mut self, input: Staged, products: &[Product], groups: Option<Groups>) -> Result<()> {
-        let (format, up_format) = products[0].formats();
+    fn launch_gemm(&mut self, input: Staged, matmuls: &[Matmul], groups: Option<Groups>) -> Result<()> {
+        let (format, up_format) = matmuls[0].formats();
         let formats = [format, up_format.unwrap_or(format)];
-        let (exact, splits, streams) = (!input.rows.half, input.splits, products[0].streams);
-        let columns = products[0].weights.columns / splits;
+        let (exact, splits, streams) = (!input.rows.half, input.splits, matmuls[0].streams);
+        let columns = matmuls[0].weights.columns / splits;
         let ring = groups.filter(|groups| groups.ordered).and_then(|_| Ring::new(formats, columns));
         let quads = if ring.is_some() { WARPGROUP_QUADS } else { QUADS };
-        let (mut listed, mut row_tiles) = (<[GemmProduct; MOST_PRODUCTS]>::default(), 0);
-        for (place, product) in listed.iter_mut().zip(products) {
-            *place = GemmProduct {
-                weights: [product.weights.address, product.up.unwrap_or(product.weights).address],
-                output: product.output,
-                scale: product.scale,
+        let (mut listed, mut row_tiles) = (<[GemmMatmul; MOST_MATMULS]>::default(), 0);
+        for (place, matmul) in listed.iter_mut().zip(matmuls) {
+            *place = GemmMatmul {
+                weights: [matmul.weights.address, matmul.up.unwrap_or(matmul.weights).address],
+                output: matmul.output,
+                scale: matmul.scale,
                 first_tile: row_tiles as i32,
-                end_tile: (row_tiles + product.tiles(quads)) as i32,
+                end_tile: (row_tiles + matmul.tiles(quads)) as i32,
             };
-            row_tiles += product.tiles(quads);
+            row_tiles += matmul.tiles(quads);
         }
 
-        let fills_the_card = row_tiles * splits * (self.rows / WIDE_TILE) >= 2 * self.program.processors;
+        let fills_the_card = row_tiles * splits * (self.rows / WIDE_TILE) >= 2 * self.program.sm_count;
         let fits = |tile_tokens| !exact && self.fits_matrix_units(formats, tile_tokens);
         let tile_tokens = match groups {
             Some(groups) => groups.tile_tokens,
@@ -166,7 +166,7 @@ impl Lowering<'_> {
         let arguments = GemmArgs {
             input: input.rows,
             row_scales: input.row_scales,
-            products: listed,
+            matmuls: listed,
             tiles: groups.map(|groups| groups.tiles).unwrap_or_default(),
             assignments: groups.map(|groups| groups.assignments).unwrap_or_default(),
             streams: streams.unwrap_or_default(),
@@ -179,7 +179,7 @@ impl Lowering<'_> {
             terms: input.terms as i32,
             row_tiles: row_tiles as i32,
             token_tiles: grid[1] as i32,
-            rounds: self.route().f16_products && (products[0].output.half || streams.is_some()),
+            rounds: self.route().f16_products && (matmuls[0].output.half || streams.is_some()),
         };
         let mut constants = vec![
             ("FORMAT", formats[0] as usize),
@@ -198,8 +198,8 @@ impl Lowering<'_> {
                 ("SHARED_BYTES", shared),
                 ("TABLE_BYTES", ring.table_bytes),
             ]);
-            let blocks = self.program.processors.min(grid.iter().product());
-            (&GEMM_WARPGROUP, Launch::new([blocks], 512).whole_processor(shared))
+            let blocks = self.program.sm_count.min(grid.iter().product());
+            (&GEMM_WARPGROUP, Launch::new([blocks], 512).whole_sm(shared))
         } else if on_matrix_units {
             (&GEMM_MATRIX, Launch::new(grid, 4 * QUADS).shared(tiles::matrix_bytes(formats, tile_tokens)))
         } else if !exact && self.program.tier.wmma() != 0 {

@@ -5,7 +5,7 @@ use super::router_parts::RouterParts;
 use super::tiles::pieces_holding;
 use super::{Launch, Lowering};
 use crate::Result;
-use crate::gpu::abi::{Ptr, Rows, Scaling, Sink, device_structs, family};
+use crate::gpu::abi::{Epilogue, Ptr, Rows, Scaling, device_structs, family};
 use crate::network::Input;
 
 family!(GEMV = "gemv", ["formats.cuh", "known_formats.cuh", "router_parts.cuh", "gemv_inputs.cuh", "gemv.cuh"], {
@@ -14,7 +14,7 @@ family!(GEMV = "gemv", ["formats.cuh", "known_formats.cuh", "router_parts.cuh", 
 
 pub const THREADS: usize = 512;
 
-const MOST_PRODUCTS: usize = 6;
+const MOST_MATMULS: usize = 6;
 
 /// A ring that holds fewer unquantized rows is slower than reading them where they lie.
 const FEW_PLAIN_ROWS: usize = 8;
@@ -46,9 +46,9 @@ device_structs! {
     }
 
     #[derive(Default)]
-    struct GemvProduct {
+    struct GemvMatmul {
         weights: Ptr<u8>,
-        sink: Sink,
+        epilogue: Epilogue,
         shape: RowShape,
         rows: i32,
         first_tile: i32,
@@ -58,7 +58,7 @@ device_structs! {
     /// With several streams, each multiplies its own columns, and its results are row `token * streams + stream`.
     struct GemvArgs {
         source: Source,
-        products: [GemvProduct; MOST_PRODUCTS],
+        matmuls: [GemvMatmul; MOST_MATMULS],
         /// Where not null, gets what the norm divides each such row by.
         norm_factors: Ptr<f32>,
         router: RouterParts,
@@ -94,7 +94,7 @@ impl Lanes {
         Lanes { groups: columns / 32, quantized: sharing(columns / 32), plain: sharing(columns / 8), paired }
     }
 
-    /// The same, but all short rows share a kernel: their products take too little time to be worth one each.
+    /// The same, but all short rows share a kernel: their matmuls take too little time to be worth one each.
     fn for_dense(columns: usize, tokens: usize) -> Lanes {
         let own = Lanes::new(columns, tokens);
         if columns >= 1024 { own } else { Lanes { groups: 0, quantized: 8, plain: 16, ..own } }
@@ -145,10 +145,10 @@ impl RowShape {
     }
 }
 
-/// The `runs` of tokens share the processors. But every matrix takes a whole block, however small it is, so on a small
+/// The `runs` of tokens share the SMs. But every matrix takes a whole block, however small it is, so on a small
 /// card a run gets enough of them to still cut up the large matrices.
-fn blocks_in_a_run(processors: usize, runs: usize, matrices: usize) -> usize {
-    (processors / runs).max(4 * matrices).min(processors).max(1)
+fn blocks_in_a_run(sm_count: usize, runs: usize, matrices: usize) -> usize {
+    (sm_count / runs).max(4 * matrices).min(sm_count).max(1)
 }
 
 /// Blocks for each matrix, so that the dearest block is as cheap as `blocks` of them allow.
@@ -181,45 +181,44 @@ impl Lowering<'_> {
         counts.iter().copied().find(fits).unwrap_or(1)
     }
 
-    pub(super) fn gemv(&mut self, source: Source, products: &[(Weights, Sink)], spread: bool) -> Result<()> {
-        if products.is_empty() {
+    pub(super) fn gemv(&mut self, source: Source, matmuls: &[(Weights, Epilogue)], spread: bool) -> Result<()> {
+        if matmuls.is_empty() {
             return Ok(());
         }
-        self.gemv_by_stream(source, products, 1, Ptr::default(), spread)
+        self.gemv_by_stream(source, matmuls, 1, Ptr::default(), spread)
     }
 
     pub(super) fn gemv_by_stream(
         &mut self,
         source: Source,
-        products: &[(Weights, Sink)],
+        matmuls: &[(Weights, Epilogue)],
         streams: usize,
         norm_factors: Ptr<f32>,
         spread: bool,
     ) -> Result<()> {
-        let (limit, columns) = (self.room_beside(self.program.dense_formats), products[0].0.columns / streams);
-        let widest =
-            products.iter().map(|(weights, _)| input_bytes(weights, columns)).max().expect("there is a product");
+        let (limit, columns) = (self.room_beside(self.program.dense_formats), matmuls[0].0.columns / streams);
+        let widest = matmuls.iter().map(|(weights, _)| input_bytes(weights, columns)).max().expect("there is a matmul");
         let tokens = self.tokens_in_a_block(widest, &[8, 4, 2]);
         let (runs, lanes) = (self.rows.div_ceil(tokens), Lanes::for_dense(columns, tokens));
         // With this many rows arithmetic outweighs the fetch, so a second block gains more than the next launch would.
-        let blocks_per_processor = if self.rows > 4 { 2 } else { 1 };
-        let (places, spread) = (self.program.processors * blocks_per_processor, spread && blocks_per_processor == 1);
+        let blocks_per_sm = if self.rows > 4 { 2 } else { 1 };
+        let (places, spread) = (self.program.sm_count * blocks_per_sm, spread && blocks_per_sm == 1);
 
         let router = self.router_parts;
-        for products in products.chunks(MOST_PRODUCTS) {
-            let matrices: Vec<_> = products.iter().map(|&(weights, _)| weights).collect();
+        for matmuls in matmuls.chunks(MOST_MATMULS) {
+            let matrices: Vec<_> = matmuls.iter().map(|&(weights, _)| weights).collect();
             let shares = share_out(&matrices, blocks_in_a_run(places / streams, runs, matrices.len()), tokens);
             let mut arguments =
-                GemvArgs { source, products: Default::default(), norm_factors, router, tokens: self.rows as i32 };
+                GemvArgs { source, matmuls: Default::default(), norm_factors, router, tokens: self.rows as i32 };
             let (mut tiles, mut shared) = (0, 0);
-            for ((place, &(weights, sink)), share) in arguments.products.iter_mut().zip(products).zip(shares) {
+            for ((place, &(weights, epilogue)), share) in arguments.matmuls.iter_mut().zip(matmuls).zip(shares) {
                 let inputs = tokens * input_bytes(&weights, columns);
                 let shape =
                     RowShape::new(&weights, weights.rows.div_ceil(share), columns, limit.saturating_sub(inputs), lanes);
                 let end_tile = tiles + share;
-                *place = GemvProduct {
+                *place = GemvMatmul {
                     weights: weights.address,
-                    sink,
+                    epilogue,
                     shape,
                     rows: weights.rows as i32,
                     first_tile: tiles as i32,
@@ -270,7 +269,7 @@ mod tests {
 
     #[test]
     fn a_small_card_keeps_blocks_to_cut_up_its_large_matrices() {
-        let blocks = |processors, runs| blocks_in_a_run(processors, runs, 5);
+        let blocks = |sm_count, runs| blocks_in_a_run(sm_count, runs, 5);
         assert_eq!([blocks(132, 1), blocks(132, 4), blocks(22, 1), blocks(22, 4), blocks(0, 4)], [132, 33, 22, 20, 1]);
     }
 }

@@ -9,10 +9,10 @@ use super::router_parts::RouterParts;
 use super::{Launch, Lowering};
 use crate::Result;
 use crate::backend::{MAX_DECODE_ROWS, Offload};
-use crate::gpu::abi::{Ptr, Rows, Sink, device_structs, family};
-use crate::gpu::cache::{LayerShape, Layout, cached_ops, guessing_router};
+use crate::gpu::abi::{Epilogue, Ptr, Rows, device_structs, family};
 use crate::gpu::driver::{Address, Driver};
 use crate::gpu::memory::{Key, Kind};
+use crate::gpu::offload::{LayerShape, Layout, cached_ops, guessing_router};
 use crate::gpu::pinned::{FromCard, ToCard};
 use crate::gpu::queue::Stop;
 use crate::gpu::upload::Contents;
@@ -104,7 +104,7 @@ device_structs! {
         /// As `take_placements` left it. The first block to arrive tells the others here when the host has signalled.
         state: Ptr<u64>,
         results: Ptr<f32>,
-        sink: Sink,
+        epilogue: Epilogue,
     }
 }
 
@@ -176,7 +176,7 @@ fn involves_cpu(offload: &Offload) -> bool {
 /// The memory that the cache manages.
 pub struct CacheRegions {
     pub pool: Address,
-    /// As many as any expert has bytes. In every format they make a product of 0.
+    /// As many as any expert has bytes. In every format they make a matmul of 0.
     pub zeros: Address,
     /// By layer: `[3, experts]` addresses.
     pub tables: Vec<Address>,
@@ -299,15 +299,15 @@ impl Lowering<'_> {
         }
         let arguments =
             FetchArgs { placements: arguments.copy, count: count as i32, pieces: (shape.bytes / 16) as u32 };
-        let launch = Launch::new([self.program.processors.clamp(1, FETCH_BLOCKS)], 512);
+        let launch = Launch::new([self.program.sm_count.clamp(1, FETCH_BLOCKS)], 512);
         self.launch((&HANDOFF, "fetch"), constants, launch, &arguments)
     }
 
-    /// Adds the experts that the CPU took, if it may take any, to what the card's have delivered to `sink`.
+    /// Adds the experts that the CPU took, if it may take any, to what the card's have delivered to `epilogue`.
     pub(super) fn add_cpu_results(
         &mut self,
         op: &Experts,
-        sink: Sink,
+        epilogue: Epilogue,
         constants: &[(&'static str, usize)],
     ) -> Result<()> {
         let shares = self.program.limits.offload.as_ref().is_some_and(involves_cpu);
@@ -316,7 +316,7 @@ impl Lowering<'_> {
             wait: self.wait(layer, Stage::Multiplied),
             state: self.program.results_state(),
             results: self.program.mailbox.results.on_card(),
-            sink: Sink { adds: true, ..sink },
+            epilogue: Epilogue { adds: true, ..epilogue },
         };
         let launch = Launch::new([op.routed.down.rows.div_ceil(256), self.rows], 256);
         self.launch((&HANDOFF, "add_results"), constants, launch, &arguments)

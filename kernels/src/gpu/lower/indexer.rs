@@ -136,10 +136,10 @@ impl Lowering<'_> {
                     ..arguments
                 };
                 let row_runs = count.div_ceil(arguments.rows_per_block as usize);
-                let shares = (8 * self.program.processors)
+                let shares = (8 * self.program.sm_count)
                     .div_ceil(row_runs)
                     .min(most_blocks.div_ceil(SCORE_KEYS))
-                    .min(2 * self.program.processors);
+                    .min(2 * self.program.sm_count);
                 let shared = (16 * heads + SCORE_KEYS) * (width + 8) * size_of::<u16>();
                 self.launch(
                     (&INDEXER, "index_score"),

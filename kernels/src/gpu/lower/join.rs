@@ -1,11 +1,11 @@
-//! The start of a draft block: each stream of each token becomes a row of one product.
+//! The start of a draft block: each stream of each token becomes a row of one matmul.
 
-use super::gemm::{Product, Staged};
+use super::gemm::{Matmul, Staged};
 use super::gemv::Source;
 use super::history::History;
 use super::{Launch, Lifetime, Lowering, Pass};
 use crate::Result;
-use crate::gpu::abi::{Ptr, Rows, Scaling, Sink, StepRow, device_structs, family};
+use crate::gpu::abi::{Epilogue, Ptr, Rows, Scaling, StepRow, device_structs, family};
 use crate::network::Join;
 
 family!(JOIN = "join", ["history.cuh"], { join(JoinArgs) });
@@ -43,9 +43,9 @@ impl Lowering<'_> {
         let output = Rows { width: matrix.rows as i32, ..self.program.written(op.streams, false) };
         self.rows = tokens * op.count;
         let launched = if self.is_prompt() {
-            self.gemm(Staged::scaled(pairs, 1.0), &[Product::new(matrix, output)], None)
+            self.gemm(Staged::scaled(pairs, 1.0), &[Matmul::new(matrix, output)], None)
         } else {
-            self.gemv(Source { rows: pairs, ..Source::default() }, &[(matrix, Sink::store(output))], true)
+            self.gemv(Source { rows: pairs, ..Source::default() }, &[(matrix, Epilogue::store(output))], true)
         };
         self.rows = tokens;
         launched

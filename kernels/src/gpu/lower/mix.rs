@@ -1,14 +1,14 @@
 //! The mixer that reads a block's input from several residual streams.
 
 use super::bands::WIDEST_MIXER_RANK;
-use super::gemm::{Product, Staged};
+use super::gemm::{Matmul, Staged};
 use super::gemv::{self, Lanes, RowShape, Source};
 use super::program::{Weights, format_bits};
 use super::prompt::{self, ROWS};
 use super::{Launch, Lifetime, Lowering, require};
 use crate::Result;
 use crate::gpu::Tier;
-use crate::gpu::abi::{Ptr, Rows, Sink, device_structs, family};
+use crate::gpu::abi::{Epilogue, Ptr, Rows, device_structs, family};
 use crate::network::{Buffer, Matrix, Mix, Op};
 
 family!(GEMV_MIX = "gemv_mix", ["formats.cuh", "known_formats.cuh", "gemv_inputs.cuh", "gemv.cuh"], {
@@ -74,9 +74,9 @@ impl Lowering<'_> {
         let splits = if matrices.all(|matrix| splits_by_stream(matrix, op.count)) { op.count } else { 1 };
         let down = self.results(Lifetime::Op, self.rows * splits, op.down.rows);
         let inject = self.results(Lifetime::Op, self.rows * splits, op.count);
-        let mut products = vec![Product::new(self.program.matrix(&op.down), down)];
-        products.extend(op.inject.iter().map(|(matrix, _)| Product::new(self.program.matrix(matrix), inject)));
-        self.gemm(Staged { splits, ..normed }, &products, None)?;
+        let mut matmuls = vec![Matmul::new(self.program.matrix(&op.down), down)];
+        matmuls.extend(op.inject.iter().map(|(matrix, _)| Matmul::new(self.program.matrix(matrix), inject)));
+        self.gemm(Staged { splits, ..normed }, &matmuls, None)?;
 
         let hidden = self.scratch_rows(Lifetime::Op, self.rows, op.down.rows, true);
         let (inject_weights, count, splits) = (self.inject_weights(op), op.count as i32, splits as i32);
@@ -87,13 +87,13 @@ impl Lowering<'_> {
 
         let (hidden, up) = (Staged::scaled(hidden, 1.0), self.program.matrix(&op.up));
         let output = self.program.written(op.output, self.is_only_projected(op.output));
-        // On these tiles the product can weigh four streams itself.
+        // On these tiles the matmul can weigh four streams itself.
         let tier = self.program.tier;
         if op.count == 4 && tier.includes_matrix() && (tier != Tier::Warpgroup || up.columns <= WIDEST_MIXER_RANK) {
-            let product = Product { streams: Some(normed.rows.data.cast()), ..Product::new(up, output) };
-            return self.gemm(hidden, &[product], None);
+            let matmul = Matmul { streams: Some(normed.rows.data.cast()), ..Matmul::new(up, output) };
+            return self.gemm(hidden, &[matmul], None);
         }
-        let up = Product::new(up, self.results(Lifetime::Delivery, self.rows, op.up.rows));
+        let up = Matmul::new(up, self.results(Lifetime::Delivery, self.rows, op.up.rows));
         self.gemm(hidden, &[up], None)?;
         let streams = MixStreamsArgs { up: up.output, normed: normed.rows, output };
         self.launch((&ROWS, "mix_streams"), &[], Launch::new([self.rows], prompt::THREADS), &streams)
@@ -107,22 +107,22 @@ impl Lowering<'_> {
         let (count, width) = (op.count, op.up.rows / op.count);
         let shares = self.rows * count;
         let down = self.scratch_rows(Lifetime::Op, shares, op.down.rows, false);
-        let mut products = vec![(self.by_stream(&op.down, count), Sink::store(down))];
+        let mut matmuls = vec![(self.by_stream(&op.down, count), Epilogue::store(down))];
         let mut inject = Rows::default();
         if let Some((matrix, _)) = &op.inject {
             inject = self.scratch_rows(Lifetime::Op, shares, count, false);
-            products.push((self.by_stream(matrix, count), Sink::store(inject)));
+            matmuls.push((self.by_stream(matrix, count), Epilogue::store(inject)));
         }
         require(count <= 32, || format!("at most 32 residual streams, not {count}"))?;
         let source = Source { rows: self.buffer(op.streams), norm: self.scaling(Some(&op.norm)), gated: false };
         let norm_factors = self.scratch(shares);
-        self.gemv_by_stream(source, &products, count, norm_factors, false)?;
+        self.gemv_by_stream(source, &matmuls, count, norm_factors, false)?;
 
         let up = self.program.matrix(&op.up);
         let input_bytes = gemv::input_bytes(&up, up.columns);
         let tokens = self.tokens_in_a_block(input_bytes, &[4, 2]);
-        // A thread finishes each product.
-        let tiles = self.program.processors.max(width.div_ceil(gemv::THREADS / (count * tokens))).min(width);
+        // A thread finishes each matmul.
+        let tiles = self.program.sm_count.max(width.div_ceil(gemv::THREADS / (count * tokens))).min(width);
         let tile_values = width.div_ceil(tiles);
         let fixed = tokens * input_bytes + (tokens * count * tile_values * size_of::<f32>()).next_multiple_of(16);
         let (formats, lanes) = (format_bits([up.format]), Lanes::new(up.columns, tokens));

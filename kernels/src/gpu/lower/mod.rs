@@ -30,9 +30,9 @@ pub use program::Program;
 pub use sample::{NOT_FINITE, Pick};
 pub use tiles::has_table;
 
-use super::abi::{DeviceType, Ptr, Rows, Scaling, Sink};
-use super::compile::{Family, Variant, grids};
+use super::abi::{DeviceType, Epilogue, Ptr, Rows, Scaling};
 use super::driver::Shape;
+use super::jit::{Family, Variant, grids};
 use super::memory::{ALIGNMENT, Key, Kind};
 use super::queue::Queue;
 use crate::backend::Route;
@@ -93,7 +93,7 @@ struct Launch {
     shared: usize,
     spread: bool,
     /// A block may take more shared memory than other cards of the tier have.
-    whole_processor: bool,
+    whole_sm: bool,
 }
 
 impl Launch {
@@ -103,7 +103,7 @@ impl Launch {
             threads,
             shared: 0,
             spread: false,
-            whole_processor: false,
+            whole_sm: false,
         }
     }
 
@@ -111,8 +111,8 @@ impl Launch {
         Launch { shared, ..self }
     }
 
-    fn whole_processor(self, shared: usize) -> Launch {
-        Launch { shared, whole_processor: true, ..self }
+    fn whole_sm(self, shared: usize) -> Launch {
+        Launch { shared, whole_sm: true, ..self }
     }
 
     /// See [`Shape::spread`]. Two such launches in a row do not overlap, so it is for the long ones.
@@ -136,9 +136,9 @@ struct Lowering<'a> {
     taken: [usize; 3],
     pieces: usize,
     /// A prompt's last result, which the next operation's first kernel will deliver to that buffer.
-    pending: Option<(prompt::Delivery, Buffer)>,
+    pending: Option<(prompt::Combine, Buffer)>,
     /// One before it, which a mixer has seen but the streams do not have yet.
-    deferred: Option<prompt::Delivery>,
+    deferred: Option<prompt::Combine>,
     /// What the last projection has done for the attention that follows.
     appended: Option<attention::AppendArgs>,
     /// What the projection at hand makes for the experts that follow, until those take it.
@@ -210,12 +210,12 @@ impl Lowering<'_> {
         &mut self,
         (family, entry): (&'static Family, &str),
         constants: &[(&'static str, usize)],
-        Launch { grid, threads, shared, spread, whole_processor }: Launch,
+        Launch { grid, threads, shared, spread, whole_sm }: Launch,
         arguments: &A,
     ) -> Result<()> {
         let index = family.entries.iter().position(|known| known.name == entry).expect("the family lists this kernel");
         assert!(std::any::type_name::<A>().ends_with(family.entries[index].arguments), "{entry} takes other arguments");
-        let limit = if whole_processor { tiles::WHOLE_PROCESSOR_BYTES } else { self.shared_limit() };
+        let limit = if whole_sm { tiles::WHOLE_SM_BYTES } else { self.shared_limit() };
         if shared > limit || grid[1].max(grid[2]) > usize::from(u16::MAX) {
             return Err(Error::Unsupported(format!(
                 "the model or the chunk is too large for the GPU kernel {entry}: it would take {shared} bytes of shared \
@@ -226,7 +226,7 @@ impl Lowering<'_> {
             Shape { grid: grid.map(|blocks| blocks as u32), threads: threads as u32, shared: shared as u32, spread };
         let variant = Variant { family, constants: constants.to_vec() };
         // SAFETY: the struct is the kernel's, as asserted. Its pointers are to regions that were placed with the sizes
-        // that it states, for a network that was validated and a step that the ledger has checked.
+        // that it states, for a network that was validated and a step that the call validator has checked.
         unsafe { self.queue.launch(variant, index, shape, std::ptr::from_ref(arguments).cast()) }
     }
 
@@ -268,16 +268,16 @@ impl Lowering<'_> {
     }
 
     /// For results of `width` values.
-    fn sink(&mut self, output: &Output, width: usize) -> Sink {
-        let plain = Sink { scale: 1.0, width: width as i32, streams: 1, adds: true, ..Sink::default() };
+    fn epilogue(&mut self, output: &Output, width: usize) -> Epilogue {
+        let plain = Epilogue { scale: 1.0, width: width as i32, streams: 1, adds: true, ..Epilogue::default() };
         match *output {
             Output::Store { buffer, scale } => {
-                Sink { rows: self.program.written(buffer, false), scale, adds: false, ..plain }
+                Epilogue { rows: self.program.written(buffer, false), scale, adds: false, ..plain }
             }
-            Output::Add { buffer, scale } => Sink { rows: self.buffer(buffer), scale, ..plain },
+            Output::Add { buffer, scale } => Epilogue { rows: self.buffer(buffer), scale, ..plain },
             Output::Inject { streams, weights } => {
                 let weights = self.buffer(weights);
-                Sink { rows: self.buffer(streams), weights: weights.data.cast(), streams: weights.width, ..plain }
+                Epilogue { rows: self.buffer(streams), weights: weights.data.cast(), streams: weights.width, ..plain }
             }
         }
     }

@@ -13,10 +13,10 @@ use crate::Result;
 use crate::backend::{Footprint, Limits, MAX_DECODE_ROWS, PAGE_TOKENS, Route};
 use crate::gpu::Tier;
 use crate::gpu::abi::{Ptr, Rows, StepRow};
-use crate::gpu::cache::Layout;
-use crate::gpu::compile::Variant;
 use crate::gpu::driver::Address;
+use crate::gpu::jit::Variant;
 use crate::gpu::memory::{Key, Kind, Memory};
+use crate::gpu::offload::Layout;
 use crate::gpu::pinned::FromCard;
 use crate::gpu::queue::Queue;
 use crate::gpu::upload::{Contents, stack_table_bytes};
@@ -46,8 +46,8 @@ pub struct Program {
     pub network: Arc<Network>,
     pub limits: Limits,
     pub(super) tier: Tier,
-    pub(super) processors: usize,
-    /// A bit for each format that a decode step's dense products may meet: one kernel serves them all.
+    pub(super) sm_count: usize,
+    /// A bit for each format that a decode step's dense matmuls may meet: one kernel serves them all.
     pub(super) dense_formats: usize,
     /// Which buffers hold f16 at present.
     halves: Vec<bool>,
@@ -88,14 +88,14 @@ fn dense_formats(op: &Op) -> Vec<Format> {
 }
 
 impl Program {
-    pub fn new(network: Network, limits: Limits, tier: Tier, processors: usize, separate_allocations: bool) -> Program {
+    pub fn new(network: Network, limits: Limits, tier: Tier, sm_count: usize, separate_allocations: bool) -> Program {
         Program {
             dense_formats: format_bits(network.ops().flat_map(dense_formats)),
             halves: vec![false; network.widths.len()],
             network: Arc::new(network),
             limits,
             tier,
-            processors,
+            sm_count,
             memory: Memory::new(separate_allocations),
             picked: FromCard::default(),
             mailbox: Mailbox::default(),

@@ -1,16 +1,16 @@
-//! A prompt's projections and feed-forward blocks, and the pass between products that joins one's end to the next's start.
+//! A prompt's projections and feed-forward blocks, and the pass between matmuls that joins one's end to the next's start.
 
-use super::gemm::{Groups, Product, Staged};
+use super::gemm::{Groups, Matmul, Staged};
 use super::mix::{MixActivateArgs, MixStreamsArgs};
 use super::program::Weights;
 use super::{Launch, Lifetime, Lowering};
 use crate::Result;
-use crate::gpu::abi::{Ptr, Rows, Scaling, Sink, device_structs, family};
+use crate::gpu::abi::{Epilogue, Ptr, Rows, Scaling, device_structs, family};
 use crate::network::{Buffer, FeedForward, Gated, Input, Matrix, Norm, Op, Output, Project};
 
-family!(ADD_AND_NORM = "add_and_norm", ["settle.cuh"], { add_and_norm(SettleArgs) });
-family!(ROWS = "rows", ["settle.cuh"], {
-    settle(SettleArgs), activate(ActivateArgs), mix_activate(MixActivateArgs), mix_streams(MixStreamsArgs)
+family!(ADD_AND_NORM = "add_and_norm", ["epilogue.cuh"], { add_and_norm(RowEpilogueArgs) });
+family!(ROWS = "rows", ["epilogue.cuh"], {
+    row_epilogue(RowEpilogueArgs), activate(ActivateArgs), mix_activate(MixActivateArgs), mix_streams(MixStreamsArgs)
 });
 
 pub const THREADS: usize = 256;
@@ -21,21 +21,21 @@ const HIDDEN_SCALE: f32 = 1.0 / 16.0;
 device_structs! {
     /// A token's result is the weighted sum of `part_count` rows of `parts`, plus its row of `shared`.
     #[derive(Default)]
-    struct Delivery {
+    struct Combine {
         parts: Rows,
         part_weights: Ptr<f32>,
         shared: Rows,
         /// A logit for each token.
         shared_gate: Ptr<f32>,
-        sink: Sink,
+        epilogue: Epilogue,
         part_count: i32,
-        /// Where not null, the sink may be left as it is until the next delivery, and its weights are then kept here.
+        /// Where not null, the epilogue may be left as it is until the next combine, and its weights are then kept here.
         kept_weights: Ptr<f32>,
     }
 
     /// Writes a row as f16, normed stream by stream.
     #[derive(Default)]
-    struct Staging {
+    struct Prologue {
         source: Rows,
         norm: Scaling,
         halves: Rows,
@@ -47,11 +47,11 @@ device_structs! {
         ordered: bool,
     }
 
-    struct SettleArgs {
-        /// A single part for the same sink, which was deferred.
-        earlier: Delivery,
-        delivery: Delivery,
-        staging: Staging,
+    struct RowEpilogueArgs {
+        /// A single part for the same epilogue, which was deferred.
+        earlier: Combine,
+        combine: Combine,
+        prologue: Prologue,
     }
 
     struct ActivateArgs {
@@ -65,27 +65,28 @@ device_structs! {
 
 impl Lowering<'_> {
     /// Delivers what is pending, and stages a buffer.
-    fn settle(&mut self, staging: Staging, staged: Option<Buffer>) -> Result<()> {
-        let (delivery, target) = self.pending.take().unzip();
-        let earlier = self.deferred.take_if(|_| delivery.is_some()).unwrap_or_default();
-        let delivery = delivery.unwrap_or_default();
-        let (arguments, sink) = (SettleArgs { earlier, delivery, staging }, delivery.sink);
-        let (streams, threads) = (sink.streams as usize, (sink.width as usize / 4).next_multiple_of(32));
+    fn row_epilogue(&mut self, prologue: Prologue, staged: Option<Buffer>) -> Result<()> {
+        let (combine, target) = self.pending.take().unzip();
+        let earlier = self.deferred.take_if(|_| combine.is_some()).unwrap_or_default();
+        let combine = combine.unwrap_or_default();
+        let (arguments, epilogue) = (RowEpilogueArgs { earlier, combine, prologue }, combine.epilogue);
+        let (streams, threads) = (epilogue.streams as usize, (epilogue.width as usize / 4).next_multiple_of(32));
         let norms_the_sum =
-            target == staged && sink.adds && sink.streams == staging.streams && staging.norm.weight.0 != 0;
-        if norms_the_sum && streams <= 4 && threads <= 1024 && sink.width % 4 == 0 && !sink.rows.half {
-            if delivery.kept_weights.0 != 0 {
-                self.deferred = Some(Delivery { sink: Sink { weights: delivery.kept_weights, ..sink }, ..delivery });
+            target == staged && epilogue.adds && epilogue.streams == prologue.streams && prologue.norm.weight.0 != 0;
+        if norms_the_sum && streams <= 4 && threads <= 1024 && epilogue.width % 4 == 0 && !epilogue.rows.half {
+            if combine.kept_weights.0 != 0 {
+                self.deferred =
+                    Some(Combine { epilogue: Epilogue { weights: combine.kept_weights, ..epilogue }, ..combine });
             }
             let constants = [("STREAMS", streams), ("THREADS", threads)];
             let launch = Launch::new([self.rows], threads);
             return self.launch((&ADD_AND_NORM, "add_and_norm"), &constants, launch, &arguments);
         }
-        self.launch((&ROWS, "settle"), &[], Launch::new([self.rows], THREADS), &arguments)
+        self.launch((&ROWS, "row_epilogue"), &[], Launch::new([self.rows], THREADS), &arguments)
     }
 
     pub(super) fn flush(&mut self) -> Result<()> {
-        if self.pending.is_some() { self.settle(Staging::default(), None) } else { Ok(()) }
+        if self.pending.is_some() { self.row_epilogue(Prologue::default(), None) } else { Ok(()) }
     }
 
     /// Brings a buffer to f16, and fills `exact` if it is not null.
@@ -105,8 +106,8 @@ impl Lowering<'_> {
             return Ok(Staged::scaled(source, 1.0));
         }
         let norm = self.scaling(norm);
-        let staging = Staging { source, norm, halves, exact, row_scales, streams: streams as i32, ordered };
-        self.settle(staging, Some(buffer))?;
+        let prologue = Prologue { source, norm, halves, exact, row_scales, streams: streams as i32, ordered };
+        self.row_epilogue(prologue, Some(buffer))?;
         Ok(Staged { row_scales, ..Staged::scaled(halves, 1.0) })
     }
 
@@ -114,19 +115,19 @@ impl Lowering<'_> {
         self.stage_streams(input.buffer, input.norm.as_ref(), 1, Rows::default(), false)
     }
 
-    /// Scratch for a product's results, in the route's type. It has room for f32 either way.
+    /// Scratch for a matmul's results, in the route's type. It has room for f32 either way.
     pub(super) fn results(&mut self, lifetime: Lifetime, rows: usize, width: usize) -> Rows {
         Rows { half: self.route().f16_products, ..self.scratch_rows(lifetime, rows, width, false) }
     }
 
     fn deliver_later(&mut self, parts: Rows, output: &Output, may_defer: bool) -> Result<()> {
         self.flush()?;
-        let sink = self.sink(output, parts.width as usize);
-        let mut delivery = Delivery { parts, part_count: 1, sink, ..Delivery::default() };
+        let epilogue = self.epilogue(output, parts.width as usize);
+        let mut combine = Combine { parts, part_count: 1, epilogue, ..Combine::default() };
         if may_defer {
-            delivery.kept_weights = self.scratch_for(Lifetime::Deferred, self.rows * sink.streams as usize);
+            combine.kept_weights = self.scratch_for(Lifetime::Deferred, self.rows * epilogue.streams as usize);
         }
-        self.pending = Some((delivery, output.buffer()));
+        self.pending = Some((combine, output.buffer()));
         Ok(())
     }
 
@@ -139,34 +140,34 @@ impl Lowering<'_> {
         else {
             return false;
         };
-        let same_sink =
+        let same_target =
             matches!(experts.output, Output::Inject { streams: to, weights: by } if (to, by) == (streams, weights));
-        network.width(weights) > 1 && same_sink && mix.streams == streams && mix.output == experts.input.buffer
+        network.width(weights) > 1 && same_target && mix.streams == streams && mix.output == experts.input.buffer
     }
 
     pub(super) fn project_prompt(&mut self, op: &Project) -> Result<()> {
         let input = self.stage(&op.input)?;
-        let (mut products, mut deliveries) = (Vec::new(), Vec::new());
+        let (mut matmuls, mut deliveries) = (Vec::new(), Vec::new());
         for (matrix, output) in &op.products {
             let weights = self.program.matrix(matrix);
             if let Output::Store { buffer, scale } = *output {
-                products.push(Product {
+                matmuls.push(Matmul {
                     scale,
-                    ..Product::new(weights, self.program.written(buffer, self.route().f16_products))
+                    ..Matmul::new(weights, self.program.written(buffer, self.route().f16_products))
                 });
             } else {
                 let lifetime = if self.may_defer(output) { Lifetime::Deferred } else { Lifetime::Delivery };
                 let parts = self.results(lifetime, self.rows, matrix.rows);
-                products.push(Product::new(weights, parts));
+                matmuls.push(Matmul::new(weights, parts));
                 deliveries.push((parts, output));
             }
         }
         match self.banded_heads(op) {
             Some(heads) => {
-                self.gemm_in_bands(input, &products, heads)?;
+                self.gemm_in_bands(input, &matmuls, heads)?;
                 self.appended = Some(heads.append);
             }
-            None => self.gemm(input, &products, None)?,
+            None => self.gemm(input, &matmuls, None)?,
         }
         deliveries.into_iter().try_for_each(|(parts, output)| self.deliver_later(parts, output, self.may_defer(output)))
     }
@@ -194,20 +195,20 @@ impl Lowering<'_> {
         let hidden = self.scratch_rows(Lifetime::Op, rows, gate.rows, true);
         let results = self.results(Lifetime::Delivery, rows, down.rows.max(2 * gate.rows));
         if fused {
-            let product = Product { up: Some(up), scale: HIDDEN_SCALE, ..Product::new(gate, hidden) };
-            self.gemm(input, &[product], groups)?;
+            let matmul = Matmul { up: Some(up), scale: HIDDEN_SCALE, ..Matmul::new(gate, hidden) };
+            self.gemm(input, &[matmul], groups)?;
         } else {
-            // The down product's results come later, so their scratch serves until then.
+            // The down matmul's results come later, so their scratch serves until then.
             let gate_results = Rows { width: hidden.width, ..results };
             let ordered = groups.is_some_and(|groups| groups.ordered);
             let arguments =
                 ActivateArgs { gate: gate_results, up: gate_results.skip(rows), hidden, scale: HIDDEN_SCALE, ordered };
-            self.gemm(input, &[Product::new(gate, arguments.gate), Product::new(up, arguments.up)], groups)?;
+            self.gemm(input, &[Matmul::new(gate, arguments.gate), Matmul::new(up, arguments.up)], groups)?;
             self.launch((&ROWS, "activate"), &[], Launch::new([rows], THREADS), &arguments)?;
         }
         let output = Rows { width: down.rows as i32, ..results };
         let groups = groups.map(|groups| Groups { outputs_per_input: 1, ..groups });
-        self.gemm(Staged::scaled(hidden, 1.0 / HIDDEN_SCALE), &[Product::new(down, output)], groups)?;
+        self.gemm(Staged::scaled(hidden, 1.0 / HIDDEN_SCALE), &[Matmul::new(down, output)], groups)?;
         Ok(output)
     }
 }

@@ -1,4 +1,4 @@
-//! A small router whose product the projection before it makes, in a decode step of one row: see `router_parts.cuh`.
+//! A small router whose matmul the projection before it makes, in a decode step of one row: see `router_parts.cuh`.
 
 use super::Lowering;
 use crate::gpu::abi::{Ptr, Scaling, device_structs};
@@ -41,7 +41,7 @@ impl Lowering<'_> {
             return None;
         };
         let (experts, columns) = (next.router.rows, next.router.columns);
-        let count = self.program.processors.min(columns);
+        let count = self.program.sm_count.min(columns);
         let fits = experts <= MOST_EXPERTS && count <= MOST_PARTS && columns <= count * MOST_COLUMNS_IN_A_PART;
         let suits = *buffer == next.input.buffer && next.shared.is_none() && next.router.format == Format::F32;
         (self.rows == 1 && fits && suits).then(|| RouterParts {

@@ -1,13 +1,13 @@
 //! A prompt's attention over lists of blocks, where consecutive tokens share what they read.
 
 use super::attention::AttentionArgs;
-use super::tiles::WHOLE_PROCESSOR_BYTES;
+use super::tiles::WHOLE_SM_BYTES;
 use super::{Launch, Lowering};
 use crate::Result;
 use crate::backend::KvType;
 use crate::gpu::Tier;
 use crate::gpu::abi::{Ptr, device_structs, family};
-use crate::gpu::compile::Family;
+use crate::gpu::jit::Family;
 use crate::network::Attention;
 
 family!(SPARSE_ATTENTION = "sparse_attention", ["cache.cuh", "softmax.cuh"], {
@@ -39,7 +39,7 @@ device_structs! {
     }
 }
 
-/// How a processor is filled.
+/// How an SM is filled.
 pub struct UnionTiling {
     family: &'static Family,
     /// Each has a warp. With heads of 256, its queries and outputs take nearly all the registers that one can have.
@@ -54,7 +54,7 @@ impl UnionTiling {
     pub fn new(op: &Attention, tier: Tier, kv: KvType) -> Option<UnionTiling> {
         // Hopper's warps can give each other registers.
         let (family, tokens, copiers, room) = match (tier, kv) {
-            (Tier::Warpgroup, KvType::F16) => (&WARPGROUP_SPARSE_ATTENTION, 8, 4, WHOLE_PROCESSOR_BYTES),
+            (Tier::Warpgroup, KvType::F16) => (&WARPGROUP_SPARSE_ATTENTION, 8, 4, WHOLE_SM_BYTES),
             (Tier::Matrix, KvType::F16) => (&SPARSE_ATTENTION, 6, 2, tier.shared_bytes()),
             _ => return None,
         };
@@ -91,7 +91,7 @@ impl Lowering<'_> {
         ];
         self.launch((family, "unite_lists"), &constants, Launch::new([runs], 32 * tokens), &arguments)?;
         let grid = [runs, op.kv_heads * (op.heads / op.kv_heads).div_ceil(16)];
-        let launch = Launch::new(grid, 32 * (tokens + copiers)).whole_processor(shared_bytes);
+        let launch = Launch::new(grid, 32 * (tokens + copiers)).whole_sm(shared_bytes);
         self.launch((family, "sparse_attention"), &constants, launch, &arguments)
     }
 }

@@ -1,12 +1,12 @@
 //! Keys and values whose later pages live in pinned RAM. Decode reads those over the link; a prompt copies them first.
 
-use super::attention::{Cache, Pages};
+use super::attention::{KvCache, Pages};
 use super::{Launch, Lowering, Pass, Program};
 use crate::Result;
 use crate::backend::{KvType, MAX_DECODE_ROWS, PAGE_TOKENS};
 use crate::gpu::abi::{Ptr, StepRow, device_structs, family};
-use crate::gpu::compile::Variant;
 use crate::gpu::driver::{Address, Shape};
+use crate::gpu::jit::Variant;
 use crate::gpu::memory::{Key, Kind};
 use crate::gpu::queue::Queue;
 use crate::network::Attention;
@@ -79,14 +79,14 @@ impl Lowering<'_> {
     }
 
     /// The cache of the operation at `place`, where it lives.
-    pub(super) fn kv_cache(&mut self, op: &Attention, place: usize) -> Cache {
+    pub(super) fn kv_cache(&mut self, op: &Attention, place: usize) -> KvCache {
         let (limits, mut resident) = (self.program.limits, [0; 4]);
         let resident_pages = limits.pages - limits.spilled_pages();
         for ((address, name), bytes) in resident.iter_mut().zip(PARTS).zip(page_bytes(op, limits.kv)) {
             *address =
                 self.program.memory.place(Key::OfOp(name, place), Kind::Kv(bytes), bytes * resident_pages, || None);
         }
-        let cache = Cache {
+        let cache = KvCache {
             data: [0, 1].map(|part| Ptr::new(resident[part])),
             scales: [2, 3].map(|part| Ptr::new(resident[part])),
             spilled_data: Default::default(),
@@ -100,7 +100,7 @@ impl Lowering<'_> {
     }
 
     /// The cache that attention should read, once this step's keys and values have been appended to `cache`.
-    pub(super) fn readable_cache(&mut self, op: &Attention, cache: Cache) -> Result<Cache> {
+    pub(super) fn readable_cache(&mut self, op: &Attention, cache: KvCache) -> Result<KvCache> {
         let Pass::Prompt { start, .. } = self.pass else { return Ok(cache) };
         if !self.spills() || self.rows <= MAX_DECODE_ROWS {
             return Ok(cache);
@@ -130,12 +130,12 @@ impl Lowering<'_> {
     }
 
     /// Kernels count every slot from page 0, so they get the address at which that would be.
-    fn with_spilled(&self, cache: Cache, parts: &[SpilledPart], place: fn(&SpilledPart) -> Ptr<u8>) -> Cache {
+    fn with_spilled(&self, cache: KvCache, parts: &[SpilledPart], place: fn(&SpilledPart) -> Ptr<u8>) -> KvCache {
         let resident_pages = (self.program.limits.pages - self.program.limits.spilled_pages()) as Address;
         let origin = |index: usize| {
             parts.get(index).map_or(0, |part| place(part).0.wrapping_sub(resident_pages * part.page_bytes as Address))
         };
         let (spilled_data, spilled_scales) = ([0, 1].map(origin).map(Ptr::new), [2, 3].map(origin).map(Ptr::new));
-        Cache { spilled_data, spilled_scales, ..cache }
+        KvCache { spilled_data, spilled_scales, ..cache }
     }
 }

@@ -1,11 +1,11 @@
-//! The tiles of a prompt's products, and the shared memory that they take.
+//! The tiles of a prompt's matmuls, and the shared memory that they take.
 
 use std::cmp::Reverse;
 
 use super::Lowering;
 use super::program::{Weights, format_bits};
 use crate::gpu::Tier;
-use crate::gpu::compile::grids;
+use crate::gpu::jit::grids;
 use crate::quant::Format;
 
 /// Runs of four results in a tile.
@@ -23,7 +23,7 @@ pub const NARROWEST_TILE: usize = 32;
 const STEP: usize = 128;
 
 /// The most that a block can have on Hopper.
-pub const WHOLE_PROCESSOR_BYTES: usize = 227 << 10;
+pub const WHOLE_SM_BYTES: usize = 227 << 10;
 
 /// The most of it in a kernel's fixed arrays.
 const MOST_FIXED_BYTES: usize = 48 << 10;
@@ -56,7 +56,7 @@ pub fn has_table(format: Format) -> bool {
 /// The first holds one copy of the largest table, and the second a copy of the smallest for each lane.
 const TABLE_BYTES: [usize; 2] = [16 << 10, 32 << 10];
 
-/// How `gemm_warpgroup.cu` stages a product.
+/// How `gemm_warpgroup.cu` stages a matmul.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Ring {
     /// Steps whose weights are copied at once.
@@ -82,7 +82,7 @@ impl Ring {
             columns.is_multiple_of(ring.span * STEP)
                 && formats.iter().all(|&format| suits(ring, format))
                 && ring.fixed_bytes(formats) <= MOST_FIXED_BYTES
-                && ring.bytes(formats) + ring.fixed_bytes(formats) <= WHOLE_PROCESSOR_BYTES
+                && ring.bytes(formats) + ring.fixed_bytes(formats) <= WHOLE_SM_BYTES
         });
         let pieces_in_a_row = |ring: &Ring| ring.pieces(formats[0]) * columns / (ring.span * STEP);
         fitting.max_by_key(|ring| (ring.stages >= 3, ring.table_bytes, Reverse(pieces_in_a_row(ring)), ring.stages))
@@ -112,7 +112,7 @@ impl Ring {
 #[derive(Clone, Copy)]
 pub struct ExpertTiling {
     pub tokens: usize,
-    /// The product skips work in runs of this many tokens.
+    /// The matmul skips work in runs of this many tokens.
     pub unit: usize,
     /// For the warpgroup kernel.
     pub ordered: bool,

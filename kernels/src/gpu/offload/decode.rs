@@ -5,18 +5,18 @@
 //! link is idle while the dense weights are multiplied, so it then brings the experts that the next layer is likely to
 //! choose. So is the CPU, which reads the next likeliest into its caches.
 
-use super::Cache;
+use super::ExpertCache;
 use super::sharing::Sharing;
 use crate::Result;
 use crate::cpu::Assignment;
-use crate::gpu::driver::{Graph, Lane};
+use crate::gpu::driver::{Graph, Stream};
 use crate::gpu::lower::{Choice, Placement, Stage};
 use crate::network::Gated;
 
 /// A layer that is not pinned prefetches an expert only once in this many decode steps, since the host waits for it.
 const UNPINNED_PREFETCH_STEPS: usize = 8;
 
-impl Cache {
+impl ExpertCache {
     /// How many graphs a decode step is cut into.
     pub fn segments(&self) -> usize {
         if self.runs_ahead { 1 } else { self.layers.len() + 1 }
@@ -33,7 +33,7 @@ impl Cache {
                 segments.get(index + 1).map_or(Ok(()), |&next| self.driver.replay(next))?;
             }
             // Whatever follows finds the experts that this step prefetched.
-            self.driver.order(Lane::Copy, Lane::Compute)?;
+            self.driver.order(Stream::Copy, Stream::Compute)?;
             self.driver.synchronize()
         });
         self.sharing = sharing;
@@ -43,17 +43,17 @@ impl Cache {
     /// Waits for the experts that were prefetched for a layer, offers the card all that it has, and waits for its choices.
     fn await_layer(&mut self, index: usize, rows: usize) -> Result<()> {
         let (layer, mut late) = (&mut self.layers[index], false);
-        while !self.driver.is_idle(Lane::Copy)? {
+        while !self.driver.is_idle(Stream::Copy)? {
             late |= self.handshake.has_choices(index, layer.routers, rows);
         }
-        layer.allowance.settle(late);
+        layer.prefetch_budget.settle(late);
         if !self.runs_ahead {
             return self.driver.synchronize();
         }
         if !self.handshake.has_choices(index, 1, rows) {
             // The card has left the layer before the last, which had this buffer.
             let offer = |expert| layer.residents.slot(expert).map_or(0, |slot| layer.slot_address(slot));
-            self.mailbox.offers[index % 2].write((0..layer.home.shape.experts).map(offer));
+            self.mailbox.offers[index % 2].write((0..layer.host.shape.experts).map(offer));
             self.handshake.signal(index, Stage::Offered);
         }
         self.handshake.await_choices(&*self.driver, index, layer.routers, rows)
@@ -61,7 +61,7 @@ impl Cache {
 
     fn serve_rows(&mut self, index: usize, rows: usize, mut sharing: Option<&mut Sharing>) -> Result<()> {
         self.await_layer(index, rows)?;
-        let (shape, routers) = (self.layers[index].home.shape, self.layers[index].routers);
+        let (shape, routers) = (self.layers[index].host.shape, self.layers[index].routers);
         let count = rows * (shape.chosen + (routers - 1) * shape.guesses());
         // The card writes these again only after the next layer's first signal, or after it has given the step up.
         let announced = self.mailbox.choices[index % 2].read(count);
@@ -76,7 +76,7 @@ impl Cache {
         let for_cpu = sharing.as_mut().map_or(Vec::new(), |sharing| sharing.take(index, &mut for_link));
 
         let next = (index + 1) % self.layers.len();
-        let (mailbox, Gated { gate, down, .. }) = (self.mailbox, &self.layers[index].home.stacks);
+        let (mailbox, Gated { gate, down, .. }) = (self.mailbox, &self.layers[index].host.stacks);
         let (input_width, result_width) = (gate.columns, down.rows);
         let mut hand_over = || {
             // The link's misses need this step's heat to find room. Without them, the card need not wait for it.
@@ -88,12 +88,12 @@ impl Cache {
             if for_link.is_empty() {
                 self.observe(index, choices, rows);
             }
-            // Prefetches follow the misses over the link: in the lane's order, or by the time that the CPU takes.
+            // Prefetches follow the misses over the link: in the stream's order, or by the time that the CPU takes.
             // If the CPU has all the misses, that time is free for one more, unless even one comes late.
             if !self.runs_ahead {
                 self.prefetch(next, &by_rank(guesses, rows, shape.chosen))?;
             } else if for_link.is_empty() && !for_cpu.is_empty() {
-                let most = self.layers[next].allowance.experts().min(1);
+                let most = self.layers[next].prefetch_budget.experts().min(1);
                 self.send_likely(next, &by_rank(guesses, rows, shape.chosen), most)?;
             }
             Ok::<_, crate::Error>(())
@@ -123,7 +123,7 @@ impl Cache {
 
     fn observe(&mut self, index: usize, choices: &[Choice], rows: usize) {
         let layer = &mut self.layers[index];
-        let mut counts = vec![0; layer.home.shape.experts];
+        let mut counts = vec![0; layer.host.shape.experts];
         choices.iter().for_each(|choice| counts[choice.expert as usize] += 1);
         layer.residents.observe(&counts, rows);
     }
@@ -140,11 +140,11 @@ impl Cache {
         let hits: Vec<_> = self.layers[index].residents_among(wanted.iter().copied()).collect();
         let moves = self.find_room(index, for_link);
         if !self.runs_ahead {
-            self.fetch(index, Lane::Compute, &moves)?;
+            self.fetch(index, Stream::Compute, &moves)?;
         }
 
-        let home = &self.layers[index].home;
-        let source = |expert: usize| home.pinned_address(expert).filter(|_| self.runs_ahead).unwrap_or(0);
+        let host = &self.layers[index].host;
+        let source = |expert: usize| host.pinned_address(expert).filter(|_| self.runs_ahead).unwrap_or(0);
         let at = |expert: usize, to| Placement { to, expert: expert as i32, ..Placement::default() };
         let moved = moves.iter().map(|&(expert, to)| Placement { from: source(expert), ..at(expert, to) });
         let left = for_cpu.iter().map(|&expert| Placement { on_cpu: true, ..at(expert, self.zeros) });
@@ -154,20 +154,20 @@ impl Cache {
         self.traffic.hits += hits.len() as u64;
         self.traffic.link_misses += moves.len() as u64;
         self.traffic.cpu_misses += for_cpu.len() as u64;
-        self.traffic.decode_bytes += (moves.len() * home.shape.bytes) as u64;
+        self.traffic.decode_bytes += (moves.len() * host.shape.bytes) as u64;
         Ok(())
     }
 
     fn prefetch(&mut self, index: usize, likely: &[usize]) -> Result<()> {
         let layer = &self.layers[index];
         let its_turn = (self.decode_steps + index).is_multiple_of(UNPINNED_PREFETCH_STEPS);
-        let most = if layer.home.is_pinned() { layer.allowance.experts() } else { its_turn.into() };
+        let most = if layer.host.is_pinned() { layer.prefetch_budget.experts() } else { its_turn.into() };
         let count = self.send_likely(index, likely, most)?;
-        self.layers[index].allowance.spend(count);
+        self.layers[index].prefetch_budget.spend(count);
         Ok(())
     }
 
-    /// Says how many it sent. No kernel reads the layer's slots before [`Cache::await_layer`].
+    /// Says how many it sent. No kernel reads the layer's slots before [`ExpertCache::await_layer`].
     fn send_likely(&mut self, index: usize, likely: &[usize], most: usize) -> Result<usize> {
         if self.layers.len() == 1 {
             // Its own kernels are still to come.
@@ -177,9 +177,9 @@ impl Cache {
         let fetched = layer.residents.prefetch(likely, most);
         let moves = layer.with_addresses(fetched);
         if !self.runs_ahead && !moves.is_empty() {
-            self.driver.order(Lane::Compute, Lane::Copy)?;
+            self.driver.order(Stream::Compute, Stream::Copy)?;
         }
-        self.traffic.decode_bytes += self.fetch(index, Lane::Copy, &moves)?;
+        self.traffic.decode_bytes += self.fetch(index, Stream::Copy, &moves)?;
         Ok(moves.len())
     }
 }

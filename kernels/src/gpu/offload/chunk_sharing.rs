@@ -3,11 +3,11 @@
 use std::collections::HashMap;
 use std::time::Instant;
 
-use super::host::Home;
+use super::host_experts::HostExperts;
 use crate::Result;
 use crate::backend::Offload;
 use crate::cpu::{ChunkWorkers, ExpertLayer, Load};
-use crate::gpu::driver::{Address, Driver, Lane};
+use crate::gpu::driver::{Address, Driver, Stream};
 use crate::gpu::lower::ChunkRows;
 
 /// An expert is timed with these many rows, and its time taken to be linear in them.
@@ -73,7 +73,7 @@ impl ChunkSharing {
     /// `spare` has room for any one expert, and nothing uses it. `rows` outlive the result.
     pub unsafe fn new(
         offload: &Offload,
-        homes: &[Home],
+        hosts: &[HostExperts],
         layers: Vec<ExpertLayer>,
         rows: ChunkRows,
         driver: &dyn Driver,
@@ -81,12 +81,12 @@ impl ChunkSharing {
     ) -> Result<ChunkSharing> {
         let (mut workers, share) = (ChunkWorkers::new(offload.threads)?, offload.prompt_cpu_share);
         let (mut by_kind, mut costed) = (HashMap::new(), Vec::new());
-        for (home, layer) in homes.iter().zip(layers) {
-            let formats = [&home.stacks.gate, &home.stacks.up, &home.stacks.down].map(|stack| stack.format);
-            let kind = (formats, home.shape.bytes, home.is_pinned());
+        for (host, layer) in hosts.iter().zip(layers) {
+            let formats = [&host.stacks.gate, &host.stacks.up, &host.stacks.down].map(|stack| stack.format);
+            let kind = (formats, host.shape.bytes, host.is_pinned());
             if share.is_none() && !by_kind.contains_key(&kind) {
                 // SAFETY: the caller vouches for `spare`.
-                by_kind.insert(kind, unsafe { measure(&mut workers, home, &layer, driver, spare)? });
+                by_kind.insert(kind, unsafe { measure(&mut workers, host, &layer, driver, spare)? });
             }
             costed.push((layer, by_kind.get(&kind).copied().unwrap_or_default()));
         }
@@ -130,7 +130,7 @@ impl ChunkSharing {
 /// As for [`ChunkSharing::new`].
 unsafe fn measure(
     workers: &mut ChunkWorkers,
-    home: &Home,
+    host: &HostExperts,
     layer: &ExpertLayer,
     driver: &dyn Driver,
     spare: Address,
@@ -140,13 +140,13 @@ unsafe fn measure(
     let (inputs, mut results) =
         (vec![1.0; count * TRIAL_ROWS[1] * columns], vec![1.0; count * TRIAL_ROWS[1] * outputs]);
     // Every round takes the same, so that the best is not held up by a disk.
-    let experts = || (0..home.shape.experts).cycle().take(count);
+    let experts = || (0..host.shape.experts).cycle().take(count);
     let (mut link, mut cpu) = (f32::MAX, [f32::MAX; 2]);
     for _ in 0..TRIAL_ROUNDS {
         let moves: Vec<_> = experts().map(|expert| (expert, spare)).collect();
         let start = Instant::now();
         // SAFETY: the caller vouches for `spare`.
-        unsafe { home.send(driver, Lane::Compute, &moves)? };
+        unsafe { host.send(driver, Stream::Compute, &moves)? };
         driver.synchronize()?;
         link = link.min(start.elapsed().as_secs_f32() / count as f32);
         for (rows, best) in TRIAL_ROWS.into_iter().zip(&mut cpu) {
@@ -160,10 +160,10 @@ unsafe fn measure(
     let row_multiplied = (cpu[1] - cpu[0]).max(cpu[0] / 2.0) / (TRIAL_ROWS[1] - TRIAL_ROWS[0]) as f32;
     Ok(Costs {
         expert_sent: link,
-        row_sent: link * ((columns + outputs) * size_of::<f32>()) as f32 / home.shape.bytes as f32,
+        row_sent: link * ((columns + outputs) * size_of::<f32>()) as f32 / host.shape.bytes as f32,
         expert_multiplied: (cpu[0] - row_multiplied * TRIAL_ROWS[0] as f32).max(0.0),
         row_multiplied,
-        at_once: home.is_pinned(),
+        at_once: host.is_pinned(),
     })
 }
 

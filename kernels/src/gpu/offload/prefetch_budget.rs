@@ -6,14 +6,14 @@ const LOSS: f32 = 9.0 * GAIN;
 
 /// Grows until transfers are late, so it suits any link, card and layer without a clock.
 #[derive(Clone, Copy, Debug)]
-pub struct Allowance {
+pub struct PrefetchBudget {
     experts: f32,
     is_used_up: bool,
 }
 
-impl Allowance {
-    pub fn new() -> Allowance {
-        Allowance { experts: 1.5, is_used_up: false }
+impl PrefetchBudget {
+    pub fn new() -> PrefetchBudget {
+        PrefetchBudget { experts: 1.5, is_used_up: false }
     }
 
     pub fn experts(&self) -> usize {
@@ -37,12 +37,12 @@ mod tests {
 
     #[test]
     fn it_finds_what_fits_and_is_seldom_late() {
-        let mut allowance = Allowance::new();
+        let mut prefetch_budget = PrefetchBudget::new();
         for fitting in [5, 0, 2] {
             let spent = [(); 400].map(|()| {
-                let experts = allowance.experts();
-                allowance.spend(experts);
-                allowance.settle(experts > fitting);
+                let experts = prefetch_budget.experts();
+                prefetch_budget.spend(experts);
+                prefetch_budget.settle(experts > fitting);
                 experts
             });
             assert!(spent[200..].iter().all(|experts| (fitting..=fitting + 1).contains(experts)));
@@ -52,11 +52,11 @@ mod tests {
 
     #[test]
     fn it_does_not_grow_unused() {
-        let mut allowance = Allowance::new();
+        let mut prefetch_budget = PrefetchBudget::new();
         for _ in 0..1000 {
-            allowance.spend(allowance.experts().min(2));
-            allowance.settle(false);
+            prefetch_budget.spend(prefetch_budget.experts().min(2));
+            prefetch_budget.settle(false);
         }
-        assert_eq!(allowance.experts(), 3);
+        assert_eq!(prefetch_budget.experts(), 3);
     }
 }

@@ -1,4 +1,4 @@
-//! What each kernel takes of a processor, read from its compiler's log.
+//! What each kernel takes of an SM, read from its compiler's log.
 
 /// Of one thread, but for the shared memory.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]

@@ -5,10 +5,10 @@
 
 use std::collections::HashMap;
 
-use super::{Cache, Moves};
+use super::{ExpertCache, Moves};
 use crate::Result;
 use crate::cpu::Load;
-use crate::gpu::driver::Lane;
+use crate::gpu::driver::Stream;
 
 /// Of experts that are sent before their router has run. The link rests for some microseconds after each such batch, and
 /// the last may hold up experts that are surely needed. Tests need several batches too.
@@ -24,20 +24,20 @@ pub struct Arrivals {
     on_cpu: Vec<Load>,
 }
 
-impl Cache {
+impl ExpertCache {
     pub fn begin_chunk(&mut self, tokens: usize) -> Result<()> {
         self.handshake.check()?;
         (self.arrivals, self.landed) = Default::default();
         if !self.layout.streams(tokens) {
             return Ok(());
         }
-        self.driver.order(Lane::Compute, Lane::Copy)?;
+        self.driver.order(Stream::Compute, Stream::Copy)?;
         self.begin_streaming(0);
         self.ring.release();
         self.send_behind(0)
     }
 
-    /// Of the layer at hand, from [`Cache::divide_layer`] on.
+    /// Of the layer at hand, from [`ExpertCache::divide_layer`] on.
     pub fn cpu_rows(&self) -> usize {
         self.arrivals.on_cpu.iter().map(|load| load.rows).sum()
     }
@@ -48,7 +48,7 @@ impl Cache {
         self.driver.synchronize()?;
         self.ring.release();
         let (layer, arrivals) = (&mut self.layers[index], &mut self.arrivals);
-        let mut unsent = self.mailbox.counts.read(layer.home.shape.experts);
+        let mut unsent = self.mailbox.counts.read(layer.host.shape.experts);
         layer.residents.observe(&unsent, tokens);
         self.landed.iter().for_each(|&(expert, _)| unsent[expert] = 0);
         let misses = layer.residents.misses().into_iter().rev();
@@ -56,7 +56,7 @@ impl Cache {
             misses.map(|expert| Load { expert, rows: unsent[expert] as usize }).filter(|load| load.rows > 0).collect();
         loads.sort_by_key(|load| load.rows);
         // Decode hardly changes the slots of a layer that is not pinned, so the chunk must seed them.
-        let kept = if layer.home.is_pinned() { 0 } else { layer.residents.promotable_misses() };
+        let kept = if layer.host.is_pinned() { 0 } else { layer.residents.promotable_misses() };
         let offered = &loads[..loads.len().saturating_sub(kept)];
         let sharing = self.chunk_sharing.as_ref().filter(|_| !self.all_on_card);
         let taken = sharing.map_or(0, |sharing| sharing.count(index, offered));
@@ -70,7 +70,7 @@ impl Cache {
         // First, since a driver may hold the host up until the link has moved all that came before.
         self.send_table(index)?;
         if streams {
-            self.traffic.prompt_bytes += self.fetch(index, Lane::Copy, &self.arrivals.due)?;
+            self.traffic.prompt_bytes += self.fetch(index, Stream::Copy, &self.arrivals.due)?;
         }
         let places = |load: &Load| (load.expert * tokens..).take(load.rows);
         self.mailbox.chunk.places.write(self.arrivals.on_cpu.iter().flat_map(places).map(|place| place as u32));
@@ -83,9 +83,9 @@ impl Cache {
             self.driver.synchronize()?;
         }
         if self.layout.streams(tokens) {
-            return self.driver.order(Lane::Copy, Lane::Compute);
+            return self.driver.order(Stream::Copy, Stream::Compute);
         }
-        self.traffic.prompt_bytes += self.fetch(index, Lane::Compute, &self.arrivals.due)?;
+        self.traffic.prompt_bytes += self.fetch(index, Stream::Compute, &self.arrivals.due)?;
         Ok(())
     }
 
@@ -118,7 +118,7 @@ impl Cache {
         for expert in layer.residents.hottest_first(landed.iter().map(|&(expert, _)| expert)) {
             let Some(slot) = layer.residents.admit(expert) else { break };
             // SAFETY: from the landing zone to a slot, behind the products that read either.
-            unsafe { self.driver.copy(layer.slot_address(slot), addresses[&expert], layer.home.shape.bytes)? };
+            unsafe { self.driver.copy(layer.slot_address(slot), addresses[&expert], layer.host.shape.bytes)? };
         }
         Ok(())
     }
@@ -131,8 +131,8 @@ impl Cache {
 
     /// Keeps the link busy with the layer's waiting experts, until the card has done what is queued or all are sent.
     fn stream_while_busy(&mut self, index: usize) -> Result<()> {
-        while !self.arrivals.waiting.is_empty() && !self.driver.is_idle(Lane::Compute)? {
-            if self.driver.is_idle(Lane::Copy)? {
+        while !self.arrivals.waiting.is_empty() && !self.driver.is_idle(Stream::Compute)? {
+            if self.driver.is_idle(Stream::Copy)? {
                 self.send_batch(index)?;
             }
         }
@@ -141,17 +141,17 @@ impl Cache {
 
     /// Gives the link a batch for the time that the host is busy with other things, unless that would hold it up.
     fn send_behind(&mut self, index: usize) -> Result<()> {
-        if self.layers[index].home.is_pinned() { self.send_batch(index) } else { Ok(()) }
+        if self.layers[index].host.is_pinned() { self.send_batch(index) } else { Ok(()) }
     }
 
     fn send_batch(&mut self, index: usize) -> Result<()> {
         let (layer, waiting) = (&self.layers[index], &mut self.arrivals.waiting);
-        let bytes = layer.home.shape.bytes;
+        let bytes = layer.host.shape.bytes;
         let room = layer.residents.free_slots().count() + self.ring.room() / bytes;
         let count = BATCH_BYTES.div_ceil(bytes).min(room).min(waiting.len());
         let batch: Vec<_> = waiting.drain(..count).collect();
         let moves = self.find_streaming_room(index, &batch);
-        self.traffic.prompt_bytes += self.fetch(index, Lane::Copy, &moves)?;
+        self.traffic.prompt_bytes += self.fetch(index, Stream::Copy, &moves)?;
         Ok(())
     }
 
@@ -159,7 +159,7 @@ impl Cache {
     fn find_streaming_room(&mut self, index: usize, experts: &[usize]) -> Moves {
         let layer = &mut self.layers[index];
         let seated = layer.residents.fill_with(experts);
-        let landed = self.ring.take(experts[seated.len()..].to_vec(), layer.home.shape.bytes);
+        let landed = self.ring.take(experts[seated.len()..].to_vec(), layer.host.shape.bytes);
         self.landed.extend(&landed);
         [layer.with_addresses(seated), landed].concat()
     }

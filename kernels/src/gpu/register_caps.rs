@@ -6,7 +6,7 @@ use std::collections::hash_map::{Entry, HashMap};
 use std::time::Duration;
 
 use super::Gpu;
-use super::compile::{Cap, Toolchain, Variant};
+use super::jit::{Cap, Toolchain, Variant};
 use crate::network::{Network, Op};
 use crate::quant::Format;
 use crate::{Error, Result, conformance};

@@ -42,7 +42,7 @@ impl Limits {
 /// A back end begins each method of [`super::Backend`] with the method of the same name here. A call that passes is in
 /// range everywhere and counts as made; one that fails changes nothing.
 #[derive(Clone, Debug)]
-pub struct Ledger {
+pub struct CallValidator {
     limits: Limits,
     widths: Vec<usize>,
     logits: Buffer,
@@ -67,13 +67,13 @@ struct Leeway {
     ahead: usize,
 }
 
-impl Ledger {
+impl CallValidator {
     /// Validates the network too.
-    pub fn new(network: &Network, limits: Limits) -> Result<Ledger> {
+    pub fn new(network: &Network, limits: Limits) -> Result<CallValidator> {
         network.validate(&limits)?;
         let tables =
             network.ops().filter_map(|op| if let Op::Embed(embed) = op { Some(embed.table.rows) } else { None });
-        Ok(Ledger {
+        Ok(CallValidator {
             limits,
             widths: network.widths.clone(),
             logits: network.logits,
@@ -277,38 +277,40 @@ mod tests {
     use super::*;
     use crate::conformance::example;
 
-    fn ledger(name: &str) -> Ledger {
+    fn validator(name: &str) -> CallValidator {
         let (network, limits) = example(name);
-        let mut ledger = Ledger::new(&network, limits).unwrap();
-        (0..2).for_each(|sequence| ledger.map_pages(sequence, &[sequence as u32]).unwrap());
-        ledger
+        let mut validator = CallValidator::new(&network, limits).unwrap();
+        (0..2).for_each(|sequence| validator.map_pages(sequence, &[sequence as u32]).unwrap());
+        validator
     }
 
-    fn prompt(ledger: &mut Ledger, start: usize, tokens: &[u32]) -> Result<()> {
-        ledger.prompt(&Chunk::new(start, tokens))
+    fn prompt(validator: &mut CallValidator, start: usize, tokens: &[u32]) -> Result<()> {
+        validator.prompt(&Chunk::new(start, tokens))
     }
 
     #[test]
     fn only_recurrent_state_pins_a_sequence_to_its_position() {
-        assert!(prompt(&mut ledger("model/granite/F16/turn"), 20, &[1]).is_ok());
-        let ledger = &mut ledger("model/flash_next/F16/turn");
-        prompt(ledger, 0, &[1, 2]).unwrap();
-        ledger.copy_state(0, 8).unwrap();
-        prompt(ledger, 2, &[3]).unwrap();
-        assert!(prompt(ledger, 2, &[3]).unwrap_err().to_string().contains("its state is that of 3"));
-        ledger.copy_state(8, 0).unwrap();
-        assert!(prompt(ledger, 2, &[3]).is_ok());
+        assert!(prompt(&mut validator("model/granite/F16/turn"), 20, &[1]).is_ok());
+        let validator = &mut validator("model/flash_next/F16/turn");
+        prompt(validator, 0, &[1, 2]).unwrap();
+        validator.copy_state(0, 8).unwrap();
+        prompt(validator, 2, &[3]).unwrap();
+        assert!(prompt(validator, 2, &[3]).unwrap_err().to_string().contains("its state is that of 3"));
+        validator.copy_state(8, 0).unwrap();
+        assert!(prompt(validator, 2, &[3]).is_ok());
     }
 
     #[test]
     fn tokens_rows_and_buffers_must_be_in_range() {
-        let ledger = &mut ledger("model/granite/F16/turn");
-        assert!(prompt(ledger, 0, &[32]).unwrap_err().to_string().contains("token 32 is beyond the vocabulary of 32"));
+        let validator = &mut validator("model/granite/F16/turn");
+        assert!(
+            prompt(validator, 0, &[32]).unwrap_err().to_string().contains("token 32 is beyond the vocabulary of 32")
+        );
         let rows = [(0, 0), (1, 0), (0, 1)].map(|(sequence, position)| Row { sequence, position, token: 0 });
-        assert!(ledger.decode(&rows, &[Sampling::GREEDY; 3]).unwrap_err().to_string().contains("are apart"));
-        assert_eq!(ledger.fill(Buffer(0), 128).unwrap(), 2);
-        assert!(ledger.fill(Buffer(0), 65).is_err());
-        assert!(ledger.read(ledger.logits, &(0..9)).is_err());
-        assert!(ledger.read(Buffer(99), &(0..1)).is_err());
+        assert!(validator.decode(&rows, &[Sampling::GREEDY; 3]).unwrap_err().to_string().contains("are apart"));
+        assert_eq!(validator.fill(Buffer(0), 128).unwrap(), 2);
+        assert!(validator.fill(Buffer(0), 65).is_err());
+        assert!(validator.read(validator.logits, &(0..9)).is_err());
+        assert!(validator.read(Buffer(99), &(0..1)).is_err());
     }
 }

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use crate::backend::MAX_DECODE_ROWS;
 use crate::gpu::abi::Ptr;
-use crate::gpu::driver::{Driver, Lane};
+use crate::gpu::driver::{Driver, Stream};
 use crate::gpu::lower::{Signals, Stage};
 use crate::{Error, Result};
 
@@ -83,7 +83,7 @@ impl Handshake {
         let mut checked = Instant::now();
         while !written() {
             if checked.elapsed() > CHECK_PERIOD {
-                if driver.is_idle(Lane::Compute)? && !written() {
+                if driver.is_idle(Stream::Compute)? && !written() {
                     return Err(Error::Device(format!("the card ended a decode step without routing layer {layer}")));
                 }
                 checked = Instant::now();

@@ -2,11 +2,11 @@
 
 use std::time::{Duration, Instant};
 
-use super::host::Home;
+use super::host_experts::HostExperts;
 use crate::Result;
 use crate::backend::Offload;
 use crate::cpu::{Assignment, ExpertLayer, ExpertWorkers};
-use crate::gpu::driver::{Address, Driver, Lane};
+use crate::gpu::driver::{Address, Driver, Stream};
 
 /// About as many as a layer misses in one step.
 const TRIAL_EXPERTS: usize = 3;
@@ -53,7 +53,7 @@ impl Sharing {
     pub unsafe fn new(
         offload: &Offload,
         runs_ahead: bool,
-        homes: &[Home],
+        hosts: &[HostExperts],
         layers: Vec<ExpertLayer>,
         driver: &dyn Driver,
         spare: Address,
@@ -67,20 +67,20 @@ impl Sharing {
             return Ok(Sharing { workers, layers, overhead: None, warm: Vec::new(), reading_since: Instant::now() });
         }
         // Each layer's best times: on the link, on the CPU, and there again. Every round takes other experts, which no cache holds.
-        let mut best = vec![[Duration::MAX; 3]; homes.len()];
+        let mut best = vec![[Duration::MAX; 3]; hosts.len()];
         for round in 0..TRIAL_ROUNDS {
-            for ((home, layer), best) in homes.iter().zip(&layers).zip(&mut best) {
-                let experts = (round * TRIAL_EXPERTS..).take(TRIAL_EXPERTS).map(|index| index % home.shape.experts);
+            for ((host, layer), best) in hosts.iter().zip(&layers).zip(&mut best) {
+                let experts = (round * TRIAL_EXPERTS..).take(TRIAL_EXPERTS).map(|index| index % host.shape.experts);
                 let start = Instant::now();
                 // SAFETY: the caller vouches for `spare`.
                 unsafe {
-                    home.send(driver, Lane::Compute, &experts.clone().map(|at| (at, spare)).collect::<Vec<_>>())?
+                    host.send(driver, Stream::Compute, &experts.clone().map(|at| (at, spare)).collect::<Vec<_>>())?
                 };
                 driver.synchronize()?;
                 let link = start.elapsed();
 
                 let work: Vec<_> = experts.map(|expert| Assignment { expert, token: 0, weight: 1.0 }).collect();
-                let (input, mut output) = (vec![1.0; home.stacks.gate.columns], vec![0.0; home.stacks.down.rows]);
+                let (input, mut output) = (vec![1.0; host.stacks.gate.columns], vec![0.0; host.stacks.down.rows]);
                 let [cold, warm] = [(); 2].map(|()| {
                     let start = Instant::now();
                     workers.run(layer, &input, &work, &mut output, || {});
@@ -89,14 +89,14 @@ impl Sharing {
                 *best = [best[0].min(link), best[1].min(cold), best[2].min(warm)];
             }
         }
-        let bytes = homes.iter().map(|home| TRIAL_EXPERTS * home.shape.bytes).sum::<usize>() as f64;
+        let bytes = hosts.iter().map(|host| TRIAL_EXPERTS * host.shape.bytes).sum::<usize>() as f64;
         let rate = |side: usize| bytes / best.iter().map(|best| best[side].as_nanos() as f64).sum::<f64>();
-        let costs = homes.iter().zip(&best).map(|(home, &[link, cold, warm])| Costs {
-            share: best_share([link, cold], home.is_pinned()),
+        let costs = hosts.iter().zip(&best).map(|(host, &[link, cold, warm])| Costs {
+            share: best_share([link, cold], host.is_pinned()),
             warm: warm.div_duration_f32(cold).min(1.0),
             cold_time: cold / TRIAL_EXPERTS as u32,
         });
-        let percent = 100.0 * costs.clone().map(|costs| costs.share).sum::<f32>() / homes.len() as f32;
+        let percent = 100.0 * costs.clone().map(|costs| costs.share).sum::<f32>() / hosts.len() as f32;
         let [link, cold, warm] = [0, 1, 2].map(rate);
         tracing::info!(
             "experts: the link moves {link:.1} GB/s, the CPU multiplies {cold:.1} GB/s ({warm:.1} from its caches) and takes about {percent:.0}% of misses"

@@ -6,7 +6,7 @@ use std::{ptr, slice, thread};
 
 use super::layout::LayerShape;
 use crate::Result;
-use crate::gpu::driver::{Address, Driver, Lane};
+use crate::gpu::driver::{Address, Driver, Stream};
 use crate::gpu::upload::MOST_THREADS;
 use crate::network::{Bytes, Gated, Stack, Storage};
 
@@ -24,16 +24,16 @@ impl Storage for Pinned {
 }
 
 /// One layer's experts.
-pub struct Home {
+pub struct HostExperts {
     pub shape: LayerShape,
     pub stacks: Gated<Stack>,
     /// The same memory as `stacks`, if that is pinned: whole experts, one after another.
     pinned: Option<Bytes>,
 }
 
-impl Home {
-    pub fn new(shape: LayerShape, stacks: &Gated<Stack>) -> Home {
-        Home { shape, stacks: stacks.clone(), pinned: None }
+impl HostExperts {
+    pub fn new(shape: LayerShape, stacks: &Gated<Stack>) -> HostExperts {
+        HostExperts { shape, stacks: stacks.clone(), pinned: None }
     }
 
     /// If not, sending holds up the host for about as long as the transfer takes.
@@ -73,11 +73,11 @@ impl Home {
     /// Queues a copy of each expert to its address; of neighbours on both sides, as one.
     ///
     /// # Safety
-    /// Each address has room for an expert, and nothing else uses that until the lane has been waited for.
-    pub unsafe fn send(&self, driver: &dyn Driver, lane: Lane, moves: &[(usize, Address)]) -> Result<()> {
+    /// Each address has room for an expert, and nothing else uses that until the stream has been waited for.
+    pub unsafe fn send(&self, driver: &dyn Driver, stream: Stream, moves: &[(usize, Address)]) -> Result<()> {
         let LayerShape { offsets, bytes, .. } = self.shape;
         // SAFETY: the caller vouches for the addresses, and the experts never change.
-        let send = |to: Address, from: &[u8]| unsafe { driver.send(lane, to, from) };
+        let send = |to: Address, from: &[u8]| unsafe { driver.send(stream, to, from) };
         let Some(pinned) = &self.pinned else {
             let Gated { gate, up, down } = &self.stacks;
             return moves.iter().try_for_each(|&(expert, to)| {
@@ -91,12 +91,13 @@ impl Home {
 }
 
 /// Pins as many layers as the system allows. The others stay where they are, which is slower but as right.
-pub fn pin_all(homes: &mut [Home], driver: &Arc<dyn Driver>) {
+pub fn pin_all(hosts: &mut [HostExperts], driver: &Arc<dyn Driver>) {
     let threads = thread::available_parallelism().map_or(1, NonZero::get).min(MOST_THREADS);
-    let (layers, each) = (homes.len(), homes.len().div_ceil(threads).max(1));
+    let (layers, each) = (hosts.len(), hosts.len().div_ceil(threads).max(1));
     let refusals: Vec<_> = thread::scope(|scope| {
-        let pin = |homes: &mut [Home]| homes.iter_mut().filter_map(|home| home.pin(driver).err()).collect::<Vec<_>>();
-        let workers: Vec<_> = homes.chunks_mut(each).map(|homes| scope.spawn(move || pin(homes))).collect();
+        let pin =
+            |hosts: &mut [HostExperts]| hosts.iter_mut().filter_map(|host| host.pin(driver).err()).collect::<Vec<_>>();
+        let workers: Vec<_> = hosts.chunks_mut(each).map(|hosts| scope.spawn(move || pin(hosts))).collect();
         workers.into_iter().flat_map(|worker| worker.join().expect("a loading thread panicked")).collect()
     });
     if let Some(cause) = refusals.first() {

@@ -3,14 +3,14 @@
 //! Kernels find an expert through a table of addresses. A step goes on after each router only once every expert
 //! that was chosen has its address and is on its way there. So no result depends on what the slots hold.
 
-mod allowance;
 mod chunk;
 mod chunk_sharing;
 mod decode;
 mod handshake;
-mod host;
+mod host_experts;
 mod layout;
 mod policy;
+mod prefetch_budget;
 mod ring;
 mod sharing;
 #[cfg(test)]
@@ -21,17 +21,17 @@ use std::sync::Arc;
 pub use layout::{LayerShape, Layout, cached_ops, guessing_router};
 pub use policy::Residents;
 
-use super::driver::{Address, Driver, Lane};
+use super::driver::{Address, Driver, Stream};
 use super::lower::{CacheRegions, Mailbox};
 use crate::backend::{MAX_DECODE_ROWS, Offload, Traffic};
 use crate::cpu::ExpertLayer;
 use crate::network::{Experts, Network};
 use crate::{Error, Result};
-use allowance::Allowance;
 use chunk::Arrivals;
 use chunk_sharing::ChunkSharing;
 use handshake::Handshake;
-use host::Home;
+use host_experts::HostExperts;
+use prefetch_budget::PrefetchBudget;
 use ring::Ring;
 use sharing::Sharing;
 
@@ -39,11 +39,11 @@ use sharing::Sharing;
 type Moves = Vec<(usize, Address)>;
 
 struct Layer {
-    home: Home,
+    host: HostExperts,
     residents: Residents,
     /// That decode runs on its input: its own, and the next layer's if that guesses.
     routers: usize,
-    allowance: Allowance,
+    prefetch_budget: PrefetchBudget,
     first_slot: Address,
     row_bytes: usize,
     /// `[3, experts]` addresses on the card. Only the entries of a step's experts are kept right.
@@ -64,7 +64,7 @@ impl Layer {
     }
 }
 
-pub struct Cache {
+pub struct ExpertCache {
     driver: Arc<dyn Driver>,
     layout: Layout,
     layers: Vec<Layer>,
@@ -87,40 +87,48 @@ pub struct Cache {
     pub traffic: Traffic,
 }
 
-impl Cache {
+impl ExpertCache {
     /// Fills the slots too, so that the first prompt has less to fetch.
-    pub fn load(driver: Arc<dyn Driver>, network: &Network, offload: &Offload, regions: CacheRegions) -> Result<Cache> {
+    pub fn load(
+        driver: Arc<dyn Driver>,
+        network: &Network,
+        offload: &Offload,
+        regions: CacheRegions,
+    ) -> Result<ExpertCache> {
         let CacheRegions { pool, zeros, tables, mailbox } = regions;
         let layout = Layout::new(network, offload);
         let ops = || cached_ops(network).map(|(_, op)| op);
-        let mut homes: Vec<_> = ops().zip(&layout.layers).map(|(op, &shape)| Home::new(shape, &op.routed)).collect();
+        let mut hosts: Vec<_> =
+            ops().zip(&layout.layers).map(|(op, &shape)| HostExperts::new(shape, &op.routed)).collect();
         if offload.pins {
-            host::pin_all(&mut homes, &driver);
+            host_experts::pin_all(&mut hosts, &driver);
         }
-        let runs_ahead = offload.run_ahead.is_some() && homes.iter().all(Home::is_pinned);
-        let for_cpu =
-            |(home, op): (&Home, &Experts)| ExpertLayer { stacks: home.stacks.clone(), norm: op.input.norm.clone() };
-        let for_cpu = || homes.iter().zip(ops()).map(for_cpu).collect();
+        let runs_ahead = offload.run_ahead.is_some() && hosts.iter().all(HostExperts::is_pinned);
+        let for_cpu = |(host, op): (&HostExperts, &Experts)| ExpertLayer {
+            stacks: host.stacks.clone(),
+            norm: op.input.norm.clone(),
+        };
+        let for_cpu = || hosts.iter().zip(ops()).map(for_cpu).collect();
         // SAFETY: the least pool, which the caller has checked for, holds any one expert, and is still unused.
-        let share = || unsafe { Sharing::new(offload, runs_ahead, &homes, for_cpu(), &*driver, pool) };
+        let share = || unsafe { Sharing::new(offload, runs_ahead, &hosts, for_cpu(), &*driver, pool) };
         let sharing = mailbox.serves_cpu().then(share).transpose()?;
         // SAFETY: as above, and the rows belong to the driver, which the cache keeps.
-        let share = || unsafe { ChunkSharing::new(offload, &homes, for_cpu(), mailbox.chunk, &*driver, pool) };
+        let share = || unsafe { ChunkSharing::new(offload, &hosts, for_cpu(), mailbox.chunk, &*driver, pool) };
         let chunk_sharing = (mailbox.chunk.capacity() > 0).then(share).transpose()?;
-        let layer = |(index, home): (usize, Home)| Layer {
-            residents: Residents::new(home.shape.experts),
+        let layer = |(index, host): (usize, HostExperts)| Layer {
+            residents: Residents::new(host.shape.experts),
             routers: 1 + usize::from(guessing_router(network, offload, index).is_some()),
-            allowance: Allowance::new(),
+            prefetch_budget: PrefetchBudget::new(),
             first_slot: pool + layout.column(index) as Address,
             row_bytes: layout.row_bytes(),
             table: tables[index],
-            home,
+            host,
         };
-        let layers = homes.into_iter().enumerate().map(layer).collect();
+        let layers = hosts.into_iter().enumerate().map(layer).collect();
         // SAFETY: the mailbox belongs to the driver, which the cache keeps.
         let handshake = unsafe { Handshake::new(mailbox.signals) };
         let (ring, landed, arrivals, decode_steps, traffic) = Default::default();
-        let mut cache = Cache {
+        let mut cache = ExpertCache {
             driver,
             layout,
             layers,
@@ -142,7 +150,7 @@ impl Cache {
         for index in 0..cache.layers.len() {
             let seated = cache.layers[index].residents.fill();
             let moves = cache.layers[index].with_addresses(seated);
-            cache.fetch(index, Lane::Compute, &moves)?;
+            cache.fetch(index, Stream::Compute, &moves)?;
             cache.send_table(index)?;
         }
         cache.driver.synchronize()?;
@@ -161,19 +169,19 @@ impl Cache {
         for layer in &mut self.layers {
             for (from, to) in layer.residents.resize(slots) {
                 // SAFETY: these are two slots of this layer, and whatever reuses the old one is queued after this.
-                unsafe { self.driver.copy(layer.slot_address(to), layer.slot_address(from), layer.home.shape.bytes)? };
+                unsafe { self.driver.copy(layer.slot_address(to), layer.slot_address(from), layer.host.shape.bytes)? };
             }
         }
         Ok(self.pool + (self.layout.pool_bytes - scratch_bytes) as Address)
     }
 
     /// Returns the bytes that it moves.
-    fn fetch(&self, layer: usize, lane: Lane, moves: &[(usize, Address)]) -> Result<u64> {
-        let home = &self.layers[layer].home;
+    fn fetch(&self, layer: usize, stream: Stream, moves: &[(usize, Address)]) -> Result<u64> {
+        let host = &self.layers[layer].host;
         // SAFETY: each address is of a slot that the policy has just given to its expert, or inside the landing zone,
         // which the layout sizes for any step.
-        unsafe { home.send(&*self.driver, lane, moves)? };
-        Ok((moves.len() * home.shape.bytes) as u64)
+        unsafe { host.send(&*self.driver, stream, moves)? };
+        Ok((moves.len() * host.shape.bytes) as u64)
     }
 
     /// Addresses for a step's misses: slots if they are hot enough, or else the landing zone.
@@ -187,7 +195,7 @@ impl Cache {
         }
         self.ring.turn();
         self.ring.release();
-        self.landed = self.ring.take(passing, layer.home.shape.bytes);
+        self.landed = self.ring.take(passing, layer.host.shape.bytes);
         moves.extend(&self.landed);
         moves
     }
@@ -195,13 +203,13 @@ impl Cache {
     /// Points the experts that a chunk wants at their slots or the landing zone, and the others at zeros.
     fn send_table(&self, index: usize) -> Result<()> {
         let layer = &self.layers[index];
-        let mut starts = vec![self.zeros; layer.home.shape.experts];
+        let mut starts = vec![self.zeros; layer.host.shape.experts];
         layer
             .residents_among(layer.residents.wanted())
             .chain(self.landed.iter().copied())
             .for_each(|(expert, start)| starts[expert] = start);
         let matrices = |&offset: &usize| starts.iter().map(move |start| start + offset as Address);
-        let table: Vec<_> = layer.home.shape.offsets.iter().flat_map(matrices).collect();
+        let table: Vec<_> = layer.host.shape.offsets.iter().flat_map(matrices).collect();
         // SAFETY: the region was placed with three addresses for each expert.
         unsafe { self.driver.copy_in(layer.table, bytemuck::cast_slice(&table)) }
     }

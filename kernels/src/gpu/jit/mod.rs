@@ -1,6 +1,6 @@
 //! From a kernel family and its constants to machine code, through a cache on disk.
 
-mod cache;
+mod disk_cache;
 pub mod grids;
 mod rtc;
 mod source;
@@ -31,7 +31,7 @@ pub trait Compiler: Send + Sync {
     fn compile(&self, variant: &Variant, source: &str, architecture: &str) -> Result<(Vec<u8>, String)>;
 }
 
-/// Whether a kernel is held to as few registers as let its stated number of blocks share a processor.
+/// Whether a kernel is held to as few registers as let its stated number of blocks share an SM.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Cap {
     Capped,
@@ -83,7 +83,7 @@ impl Toolchain {
     /// What `make` gave for this compiler, architecture and `inputs`, now or on an earlier start.
     pub fn remembered(&self, name: &str, inputs: &str, make: impl FnOnce() -> Result<Vec<u8>>) -> Result<Vec<u8>> {
         let Some(folder) = &self.cache else { return make() };
-        cache::get_or_insert(folder, name, &[&self.compiler.name(), &self.architecture, inputs], make)
+        disk_cache::get_or_insert(folder, name, &[&self.compiler.name(), &self.architecture, inputs], make)
     }
 
     /// With the cap that was chosen for it; else capped, unless that is in doubt and spills more.
