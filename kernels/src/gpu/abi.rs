@@ -104,16 +104,12 @@ macro_rules! device_structs {
     )*};
 }
 
-/// Declares a [`super::jit::Family`]: its name, its files after `common.cuh`, and its kernels with their structs.
+/// Declares a [`super::jit::Family`]: its file in `cuda/`, and its kernels with the structs that they take.
 macro_rules! family {
-    ($family:ident = $name:literal, [$($header:literal),*], { $($entry:ident($arguments:ident)),* }) => {
+    ($family:ident = $path:literal, { $($entry:ident($arguments:ident)),* $(,)? }) => {
         pub static $family: $crate::gpu::jit::Family = $crate::gpu::jit::Family {
-            name: $name,
-            files: &[
-                ("common.cuh", include_str!("../../../cuda/common.cuh")),
-                $(($header, include_str!(concat!("../../../cuda/", $header))),)*
-                (concat!($name, ".cu"), include_str!(concat!("../../../cuda/", $name, ".cu"))),
-            ],
+            name: $path.split_at($path.len() - ".cu".len()).0,
+            text: include_str!(concat!(env!("CARGO_MANIFEST_DIR"), "/cuda/", $path)),
             entries: &[$($crate::gpu::jit::Entry {
                 name: stringify!($entry),
                 arguments: stringify!($arguments),

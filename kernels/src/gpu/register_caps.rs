@@ -37,9 +37,8 @@ fn remembered(gpu: &Gpu, format: Format) -> Result<Cap> {
     let mut variants: Vec<Variant> = gpu.program(network, limits).survey()?.into_iter().collect();
     variants.retain(|variant| variant.expert_format().is_some());
     variants.sort_by_key(Variant::to_string);
-    let Toolchain { compiler, tier, .. } = &gpu.toolchain;
-    let sources: String =
-        variants.iter().map(|variant| variant.source(compiler.platform(), *tier, Cap::Capped)).collect();
+    let sources = variants.iter().map(|variant| Ok(gpu.toolchain.source(variant, Cap::Capped)?.to_string()));
+    let sources = sources.collect::<Result<String>>()?;
     let stored = gpu.toolchain.remembered("cap", &(sources + &gpu.description.name), || {
         let gather = |cap| Ok((cap, gather(gpu, format, &variants, cap)?));
         Ok(vec![choose(format, [gather(Cap::Capped)?, gather(Cap::Uncapped)?])? as u8])

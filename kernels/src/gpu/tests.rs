@@ -1,5 +1,6 @@
 //! The conformance cases on a card, on the emulator, and through the compiler alone.
 
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::Mutex;
 use std::sync::atomic::Ordering;
@@ -7,7 +8,7 @@ use std::thread;
 use std::time::Duration;
 
 use super::driver::emulator::{Emulator, Faults, HostCompiler};
-use super::jit::{Compiler, Variant};
+use super::jit::{Compiler, Source, Variant};
 use super::offload::tests::*;
 use super::*;
 use crate::Error;
@@ -48,9 +49,12 @@ impl Compiler for WrongWhenCapped {
         self.0.platform()
     }
 
-    fn compile(&self, variant: &Variant, source: &str, architecture: &str) -> Result<(Vec<u8>, String)> {
-        let wrong = variant.expert_format().is_some() && source.contains("#define CAPPED 1");
-        let source = if wrong { source.replace("return x * sigmoid(x);", "return x;") } else { source.into() };
+    fn compile(&self, variant: &Variant, source: &Source, architecture: &str) -> Result<(Vec<u8>, String)> {
+        let mut source = source.clone();
+        if variant.expert_format().is_some() && source.headers["generated/target.cuh"].contains("#define CAPPED 1") {
+            let common = source.headers.get_mut("common/common.cuh").unwrap();
+            *common = common.replace("return x * sigmoid(x);", "return x;").into();
+        }
         self.0.compile(variant, &source, architecture)
     }
 }
@@ -344,6 +348,29 @@ fn emulated_wmma_fragments_give_the_references_products() {
     }
 }
 
+/// The name of every `.cu` file.
+fn families() -> Vec<String> {
+    let list = |folder: PathBuf| std::fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path());
+    let name = |path: &Path| path.file_stem().unwrap().to_string_lossy().into_owned();
+    let files = list(concat!(env!("CARGO_MANIFEST_DIR"), "/cuda").into()).filter(|path| path.is_dir()).flat_map(list);
+    let files = files.filter(|path| path.extension().is_some_and(|extension| extension == "cu"));
+    files.map(|path| format!("{}/{}", name(path.parent().unwrap()), name(&path))).collect()
+}
+
+fn family_of(kernel: &str) -> &str {
+    kernel.split_once(' ').map_or(kernel, |(family, _)| family)
+}
+
+fn is_always_used(family: &str, tier: Tier) -> bool {
+    match family {
+        "gemm/dot" => tier == Tier::Portable,
+        "gemm/mma_f16" => tier.has_mma(),
+        "gemm/wmma" => tier.wmma() != 0,
+        "attention/sparse" => tier == Tier::Matrix,
+        _ => tier == Tier::Warpgroup || !family.contains("/hopper_"),
+    }
+}
+
 /// `STRATA_ARCHITECTURES` replaces the list, and `STRATA_CASES` narrows the kernels.
 fn listings(architectures: &str) -> impl Iterator<Item = (String, Listing)> {
     let architectures = std::env::var("STRATA_ARCHITECTURES").unwrap_or(architectures.into());
@@ -351,15 +378,9 @@ fn listings(architectures: &str) -> impl Iterator<Item = (String, Listing)> {
     architectures.split(',').map(String::from).collect::<Vec<_>>().into_iter().map(move |architecture| {
         let listing = compile_for(&architecture, Tiers::All, &cases.split_terminator(',').collect::<Vec<_>>()).unwrap();
         println!("{architecture}: {} variants", listing.kernels.len());
-        let tier_of =
-            |name: &'static str| if name.ends_with("_bands") { Some("warpgroup") } else { name.strip_prefix("gemm_") };
-        let elsewhere = |name| match name {
-            "sparse_attention" => !Tier::of(&architecture).unwrap().1.includes_matrix(),
-            _ => tier_of(name).is_some_and(|tier| tier != listing.tier),
-        };
-        for name in lower::FAMILIES.iter().map(|family| family.name).filter(|_| cases.is_empty()) {
-            let built = listing.kernels.iter().any(|kernel| kernel.name.split(' ').next() == Some(name));
-            assert!(built || elsewhere(name), "{name} was left out");
+        let tier = Tier::of(&architecture).unwrap().1;
+        for name in families().iter().filter(|name| cases.is_empty() && is_always_used(name, tier)) {
+            assert!(listing.kernels.iter().any(|kernel| family_of(&kernel.name) == name), "{name} was left out");
         }
         (architecture, listing)
     })
@@ -373,11 +394,11 @@ fn every_kernel_compiles_for_nvidia() {
         if architecture == "sm_90" {
             assert_copies_are_legal(&listing);
         }
-        // Where ptxas cannot overlap products it awaits each one, and only says so in its log.
-        for kernel in listing.kernels.iter().filter(|kernel| kernel.name.starts_with("gemm_warpgroup")) {
+        // Where ptxas cannot overlap matmuls it awaits each one, and only says so in its log.
+        for kernel in listing.kernels.iter().filter(|kernel| kernel.name.starts_with("gemm/hopper_experts")) {
             let code = disassemble(&["nvdisasm", "-c"], kernel);
-            let [waits, products] = ["WARPGROUP.DEPBAR", "HGMMA"].map(|name| code.matches(name).count());
-            assert!(4 * waits <= products, "{} awaits {waits} of its {products} products", kernel.name);
+            let [waits, matmuls] = ["WARPGROUP.DEPBAR", "HGMMA"].map(|name| code.matches(name).count());
+            assert!(4 * waits <= matmuls, "{} awaits {waits} of its {matmuls} matmuls", kernel.name);
         }
     }
 }
@@ -407,13 +428,13 @@ fn disassemble(command: &[&str], kernel: &CompiledKernel) -> String {
     String::from_utf8(output.stdout).unwrap()
 }
 
-/// What a kernel's products must have become. `None` for the kernels that multiply no weights and no keys.
+/// What a kernel's multiplications must have become. `None` for the kernels that multiply no weights and no keys.
 fn multiplier(kernel: &str) -> Option<&'static str> {
     let mut words = kernel.split(' ');
     match words.next()? {
-        "gemm_wmma" => Some("v_wmma_f32_16x16x16_f16"),
-        "gemm_portable" if kernel.ends_with("EXACT=0") => Some("_dot2"),
-        "attention" => Some("_dot2"),
+        "gemm/wmma" => Some("v_wmma_f32_16x16x16_f16"),
+        "gemm/dot" if kernel.contains("EXACT=0") => Some("_dot2"),
+        "attention/flash" => Some("_dot2"),
         _ => {
             let bits: usize = words.find_map(|word| word.strip_prefix("FORMATS="))?.parse().unwrap();
             Format::ALL
@@ -438,4 +459,52 @@ fn every_kernel_compiles_for_amd() {
             assert!(disassemble(&["llvm-objdump", "-d"], kernel).contains(instruction), "{name} has no {instruction}");
         }
     }
+}
+
+/// One thread in the middle of each block counts it, and the others return early.
+fn counter() -> Variant {
+    static COUNTER: jit::Family = jit::Family {
+        name: "counter",
+        text: r#"
+#include "common/common.cuh"
+#include "generated/arguments.cuh"
+struct Kernels {
+    static constexpr LaunchBounds count_bounds = {64, 1};
+    DEVICE static void count(const Rows& args) {
+        if (thread_id() != 40) return;
+        atomicAdd((int*)args.data, args.width);
+    }
+};"#,
+        entries: &[jit::Entry { name: "count", arguments: "Rows", define: <abi::Rows as abi::DeviceType>::define }],
+    };
+    Variant { family: &COUNTER, constants: Vec::new() }
+}
+
+#[test]
+#[ignore = "needs NVRTC and hiprtc"]
+fn every_kernel_compiles_with_timing() {
+    for architecture in ["sm_86", "gfx1030"] {
+        let plain = Toolchain { cache: None, ..Toolchain::new(architecture, Tiers::All).unwrap() };
+        let timed = Toolchain { timed: true, ..plain.clone() };
+        assert_ne!(timed.build(&counter()).unwrap().code, plain.build(&counter()).unwrap().code);
+    }
+}
+
+#[test]
+#[ignore = "needs a C++ compiler"]
+fn emulated_timed_kernel_does_its_work_and_stamps_its_start_and_end() {
+    #[repr(C)]
+    struct Timed(abi::Rows, *mut [u64; 2]);
+
+    let driver = Emulator::new(Faults::none());
+    let toolchain = Toolchain { timed: true, cache: None, ..emulator(Tier::Matrix).toolchain };
+    let module = driver.load_module(&toolchain.build(&counter()).unwrap().code).unwrap();
+    let (mut count, mut stamps) = (0_i32, [0; 2]);
+    let arguments =
+        Timed(abi::Rows { data: abi::Ptr::new(&raw mut count as _), width: 2, half: false }, &raw mut stamps);
+    let shape = driver::Shape { grid: [3, 1, 1], threads: 64, shared: 0, spread: false };
+    // SAFETY: this is the timed kernel's parameter, and the emulator's addresses are the host's.
+    unsafe { driver.launch(driver.function(module, "count").unwrap(), shape, (&raw const arguments).cast()) }.unwrap();
+    assert_eq!(count, 6);
+    assert!(0 < stamps[0] && stamps[0] <= stamps[1], "{stamps:?}");
 }

@@ -1,4 +1,4 @@
-//! A driver with no card: the host's C++ compiler builds the kernels against `cuda/emulator.h`.
+//! A driver with no card: the host's C++ compiler builds the kernels against `cuda/platform/emulator.h`.
 
 use std::alloc::{self, Layout};
 use std::ffi::c_void;
@@ -12,7 +12,7 @@ use std::{fs, ptr};
 use libloading::Library;
 
 use super::{Address, Card, Driver, Function, Graph, Module, Shape, Stream};
-use crate::gpu::jit::{Compiler, Variant};
+use crate::gpu::jit::{Compiler, Source, Variant};
 use crate::{Error, Result};
 
 type Entry = unsafe extern "C" fn(*const u32, u32, u32, *const c_void);
@@ -25,18 +25,21 @@ impl Compiler for HostCompiler {
     }
 
     fn platform(&self) -> &'static str {
-        include_str!("../../../cuda/emulator.h")
+        "platform/emulator.h"
     }
 
-    fn compile(&self, variant: &Variant, source: &str, _architecture: &str) -> Result<(Vec<u8>, String)> {
+    fn compile(&self, variant: &Variant, source: &Source, _architecture: &str) -> Result<(Vec<u8>, String)> {
         let folder = tempfile::tempdir().unwrap();
-        let entries =
-            variant.family.entries.iter().map(|entry| format!("EMULATE({}, {})\n", entry.name, entry.arguments));
-        fs::write(folder.path().join("kernel.cpp"), source.to_owned() + &entries.collect::<String>()).unwrap();
+        for (path, text) in &source.headers {
+            let path = folder.path().join(path);
+            fs::create_dir_all(path.parent().unwrap()).unwrap();
+            fs::write(path, &**text).unwrap();
+        }
+        fs::write(folder.path().join("kernel.cpp"), &source.main).unwrap();
         let output = Command::new("c++")
             .args(["-std=c++17", "-O1", "-march=native", "-shared", "-fPIC", "-fno-gnu-unique", "-fno-strict-aliasing"])
             .args(["-U_FORTIFY_SOURCE", "-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"])
-            .args(["-w", "kernel.cpp", "-o", "kernel.so"])
+            .args(["-w", "-I.", "kernel.cpp", "-o", "kernel.so"])
             .current_dir(&folder)
             .output()
             .expect("the emulator needs a C++ compiler named c++");
@@ -151,7 +154,7 @@ impl Driver for Emulator {
 
     fn function(&self, module: Module, entry: &str) -> Result<Function> {
         let (library, mut functions) = (&self.libraries.lock().unwrap()[module.0].0, self.functions.lock().unwrap());
-        // SAFETY: `EMULATE` defines the symbols with these types.
+        // SAFETY: `ENTRY` defines the symbols with these types.
         functions.push(unsafe {
             let bytes = **library.get::<*const usize>(format!("argument_bytes_{entry}").as_bytes()).unwrap();
             (*library.get::<Entry>(format!("emulate_{entry}").as_bytes()).unwrap(), bytes)

@@ -1,7 +1,9 @@
 //! From a kernel family and its constants to machine code, through a cache on disk.
 
 mod disk_cache;
+mod formats;
 pub mod grids;
+mod headers;
 mod rtc;
 mod source;
 mod usage;
@@ -12,8 +14,10 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 use std::thread;
 
+pub use formats::has_table;
 use rtc::Rtc;
-pub use source::{Entry, Family, Variant};
+use source::Target;
+pub use source::{Entry, Family, Source, Variant};
 pub use usage::Usage;
 
 use super::{Tier, Tiers, Vendor};
@@ -24,11 +28,11 @@ pub trait Compiler: Send + Sync {
     /// With its version, which is part of the cache's keys.
     fn name(&self) -> String;
 
-    /// The header that hides this compiler's platform.
+    /// The path in `cuda/` of the header that hides this compiler's platform.
     fn platform(&self) -> &'static str;
 
     /// The code and the log.
-    fn compile(&self, variant: &Variant, source: &str, architecture: &str) -> Result<(Vec<u8>, String)>;
+    fn compile(&self, variant: &Variant, source: &Source, architecture: &str) -> Result<(Vec<u8>, String)>;
 }
 
 /// Whether a kernel is held to as few registers as let its stated number of blocks share an SM.
@@ -60,8 +64,11 @@ pub struct Toolchain {
     pub cache: Option<PathBuf>,
     /// The caps were measured with NVRTC. With another compiler, each must earn its place.
     pub doubts_caps: bool,
-    /// For the products of a prompt's experts, by format.
+    /// For the GEMMs of a prompt's experts, by format.
     pub chosen_caps: HashMap<Format, Cap>,
+    /// Every kernel's arguments are followed, at the next multiple of 8 bytes, by a pointer to two `u64`. The kernel
+    /// stores its start in the first and raises the second to its end, both in nanoseconds.
+    pub timed: bool,
 }
 
 impl Toolchain {
@@ -77,7 +84,7 @@ impl Toolchain {
         let root =
             std::env::var_os("STRATA_CACHE").map(PathBuf::from).or_else(|| Some(dirs::cache_dir()?.join("strata")));
         let (architecture, cache) = (architecture.into(), root.map(|root| root.join("kernels")));
-        Toolchain { compiler, architecture, tier, cache, doubts_caps: false, chosen_caps: HashMap::new() }
+        Toolchain { compiler, architecture, tier, cache, doubts_caps: false, chosen_caps: HashMap::new(), timed: false }
     }
 
     /// What `make` gave for this compiler, architecture and `inputs`, now or on an earlier start.
@@ -99,12 +106,16 @@ impl Toolchain {
         Ok(if uncapped.spilled_bytes() < capped.spilled_bytes() { uncapped } else { capped })
     }
 
+    pub fn source(&self, variant: &Variant, cap: Cap) -> Result<Source> {
+        variant.source(Target { platform: self.compiler.platform(), tier: self.tier, cap, timed: self.timed })
+    }
+
     pub fn build_with(&self, variant: &Variant, cap: Cap) -> Result<Built> {
-        let source = variant.source(self.compiler.platform(), self.tier, cap);
+        let source = self.source(variant, cap)?;
         // An entry is the log, a NUL, and the code.
-        let entry = self.remembered(variant.family.name, &source, || {
+        let entry = self.remembered(&variant.family.name.replace('/', "-"), &source.to_string(), || {
             // NVIDIA's name for a target with instructions that later cards lack.
-            let for_hopper = variant.family.files.iter().any(|(name, _)| *name == "platform_hopper.cuh");
+            let for_hopper = source.headers.contains_key("platform/hopper.cuh");
             let target = self.architecture.clone() + if for_hopper { "a" } else { "" };
             let (code, log) = self.compiler.compile(variant, &source, &target)?;
             Ok([log.as_bytes(), &[0], &code].concat())

@@ -2,11 +2,11 @@
 
 use std::ffi::{CString, c_char, c_int, c_void};
 use std::path::Path;
-use std::ptr::{null, null_mut};
+use std::ptr::null_mut;
 
 use libloading::Library;
 
-use super::{Compiler, Variant};
+use super::{Compiler, Source, Variant};
 use crate::gpu::{Vendor, system};
 use crate::{Error, Result};
 
@@ -31,7 +31,7 @@ const NVRTC: Dialect = Dialect {
     oldest: (12, 1),
     remedy: "install version 12.1 or later (the CUDA toolkit, or conda-forge's cuda-nvrtc), and set CUDA_PATH to its \
              prefix unless it is on the library path",
-    platform: include_str!("../../../cuda/platform_cuda.cuh"),
+    platform: "platform/cuda.cuh",
     architecture_option: "--gpu-architecture",
     options: &["--std=c++17", "--device-as-default-execution-space", "--ptxas-options=-v"],
 };
@@ -43,7 +43,7 @@ const HIPRTC: Dialect = Dialect {
     oldest: (6, 0),
     remedy: "install ROCm or the HIP SDK, version 6.3 or later (or conda-forge's hip-runtime-amd), and set HIP_PATH to \
              its prefix unless it is on the library path",
-    platform: include_str!("../../../cuda/platform_hip.cuh"),
+    platform: "platform/hip.cuh",
     architecture_option: "--offload-arch",
     // The kernels read bytes as words, and say where a product must be rounded.
     options: &[
@@ -56,9 +56,9 @@ const HIPRTC: Dialect = Dialect {
 };
 
 type Program = *mut c_void;
-type Create =
-    unsafe extern "C" fn(*mut Program, *const c_char, *const c_char, c_int, *const c_void, *const c_void) -> c_int;
-type Compile = unsafe extern "C" fn(Program, c_int, *const *const c_char) -> c_int;
+type Strings = *const *const c_char;
+type Create = unsafe extern "C" fn(*mut Program, *const c_char, *const c_char, c_int, Strings, Strings) -> c_int;
+type Compile = unsafe extern "C" fn(Program, c_int, Strings) -> c_int;
 type Size = unsafe extern "C" fn(Program, *mut usize) -> c_int;
 type Fetch = unsafe extern "C" fn(Program, *mut u8) -> c_int;
 type Destroy = unsafe extern "C" fn(*mut Program) -> c_int;
@@ -102,7 +102,7 @@ impl Rtc {
         let probe = "#define TEXT(...) #__VA_ARGS__\n#define VALUE(...) TEXT(__VA_ARGS__)\n\
                      #pragma message(\"<\" VALUE(HIP_VERSION_MAJOR.HIP_VERSION_MINOR.HIP_VERSION_PATCH) \
                      \", clang \" __clang_version__ \">\")\n#error";
-        let (_, log) = self.run("release", probe, "gfx1030")?;
+        let (_, log) = self.run("release", &Source { main: probe.into(), headers: Default::default() }, "gfx1030")?;
         let release = log.split_once("warning: <").and_then(|(_, rest)| rest.split_once('>'));
         let (release, _) = release
             .ok_or_else(|| Error::MissingLibrary(format!("hiprtc compiles nothing: {}", self.dialect.remedy)))?;
@@ -136,20 +136,24 @@ impl Rtc {
     }
 
     /// The code, unless compiling failed, and the log.
-    fn run(&self, name: &str, source: &str, architecture: &str) -> Result<(Option<Vec<u8>>, String)> {
+    fn run(&self, name: &str, source: &Source, architecture: &str) -> Result<(Option<Vec<u8>>, String)> {
         let text = |text: &str| CString::new(text).expect("kernel source has no NUL");
         let target = format!("{}={architecture}", self.dialect.architecture_option);
         let options: Vec<_> = self.dialect.options.iter().copied().chain([&*target]).map(text).collect();
-        let pointers: Vec<_> = options.iter().map(|option| option.as_ptr()).collect();
-        let (source, file, mut program) = (text(source), text(name), null_mut());
+        let (paths, headers): (Vec<_>, Vec<_>) =
+            source.headers.iter().map(|(path, header)| (text(path), text(header))).unzip();
+        let [options, paths, headers] = [&options, &paths, &headers]
+            .map(|strings| strings.iter().map(|string| string.as_ptr()).collect::<Vec<_>>());
+        let (source, file, mut program) = (text(&source.main), text(name), null_mut());
         // SAFETY: these are the functions' types, every string outlives its call, and the program is destroyed once.
         let (code, log) = unsafe {
             let (create, compile) =
                 (self.symbol::<Create>("CreateProgram")?, self.symbol::<Compile>("CompileProgram")?);
-            if create(&mut program, source.as_ptr(), file.as_ptr(), 0, null(), null()) != 0 {
+            let count = headers.len() as c_int;
+            if create(&mut program, source.as_ptr(), file.as_ptr(), count, headers.as_ptr(), paths.as_ptr()) != 0 {
                 return Err(Error::Device(format!("{} cannot start on {name}", self.name())));
             }
-            let compiled = compile(program, pointers.len() as c_int, pointers.as_ptr()) == 0;
+            let compiled = compile(program, options.len() as c_int, options.as_ptr()) == 0;
             let results = (compiled.then(|| self.fetch(program, self.dialect.code)), self.fetch(program, "ProgramLog"));
             self.symbol::<Destroy>("DestroyProgram")?(&mut program);
             results
@@ -167,8 +171,8 @@ impl Compiler for Rtc {
         self.dialect.platform
     }
 
-    fn compile(&self, variant: &Variant, source: &str, architecture: &str) -> Result<(Vec<u8>, String)> {
-        let (code, log) = self.run(variant.family.name, source, architecture)?;
+    fn compile(&self, variant: &Variant, source: &Source, architecture: &str) -> Result<(Vec<u8>, String)> {
+        let (code, log) = self.run("main.cu", source, architecture)?;
         let code = code.ok_or_else(|| {
             let errors: Vec<&str> = log.lines().filter(|line| line.contains("error")).take(3).collect();
             Error::Device(format!("{} cannot compile {variant} for {architecture}: {}", self.name(), errors.join("; ")))

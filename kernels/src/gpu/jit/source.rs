@@ -1,21 +1,25 @@
-//! Puts together the text that a kernel is compiled from.
+//! Puts together the files that a kernel is compiled from.
+//!
+//! A family's `.cu` file defines `struct Kernels`, whose template parameters are a variant's constants. The main file
+//! is generated: it includes the family's, instantiates that struct, and gives each kernel an entry point.
 
-use std::fmt::{self, Write};
+use std::borrow::Cow;
+use std::collections::BTreeMap;
+use std::fmt;
 use std::hash::{Hash, Hasher};
-use std::sync::LazyLock;
 
-use super::{Cap, grids};
+use super::{Cap, formats, headers};
 use crate::backend::PAGE_TOKENS;
 use crate::gpu::Tier;
 use crate::gpu::abi::Definitions;
-use crate::gpu::lower::{FAMILIES, has_table};
 use crate::quant::Format;
+use crate::{Error, Result};
 
-/// One `.cu` file with the headers that it needs.
+/// One `.cu` file.
 pub struct Family {
+    /// Its path in `cuda/`, without `.cu`.
     pub name: &'static str,
-    /// File names with their text, in order.
-    pub files: &'static [(&'static str, &'static str)],
+    pub text: &'static str,
     pub entries: &'static [Entry],
 }
 
@@ -26,11 +30,36 @@ pub struct Entry {
     pub define: fn(&mut Definitions),
 }
 
-/// A family with values for its constants: one unit of compilation.
+/// A family with values for its template parameters, by name: one unit of compilation.
 #[derive(Clone)]
 pub struct Variant {
     pub family: &'static Family,
     pub constants: Vec<(&'static str, usize)>,
+}
+
+/// What a variant is compiled for.
+#[derive(Clone, Copy)]
+pub struct Target {
+    /// The path of the compiler's header in `cuda/platform/`.
+    pub platform: &'static str,
+    pub tier: Tier,
+    pub cap: Cap,
+    pub timed: bool,
+}
+
+/// All that a compiler reads for one variant. As text, it is what the caches' keys cover.
+#[derive(Clone)]
+pub struct Source {
+    pub main: String,
+    /// What `main` includes, directly or not, by the path that `#include` gives.
+    pub headers: BTreeMap<String, Cow<'static, str>>,
+}
+
+impl fmt::Display for Source {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(&self.main)?;
+        self.headers.iter().try_for_each(|(path, text)| write!(formatter, "// {path}\n{text}"))
+    }
 }
 
 impl PartialEq for Variant {
@@ -56,57 +85,128 @@ impl fmt::Display for Variant {
 }
 
 impl Variant {
+    fn constant(&self, wanted: &str) -> Option<usize> {
+        self.constants.iter().find(|(name, _)| *name == wanted).map(|(_, value)| *value)
+    }
+
     /// The weights' format, if this multiplies a prompt's tokens by their experts.
     pub fn expert_format(&self) -> Option<Format> {
-        let constant = |wanted| self.constants.iter().find(|(name, _)| *name == wanted).map(|(_, value)| *value);
-        let format = constant("FORMAT").filter(|_| constant("GROUPED") == Some(1))?;
+        let format = self.constant("FORMAT").filter(|_| self.constant("GROUPED") == Some(1))?;
         Format::ALL.iter().copied().find(|&known| known as usize == format)
     }
 
-    pub fn source(&self, platform: &str, tier: Tier, cap: Cap) -> String {
-        let macros = [
-            ("MATRIX_UNITS", tier.has_mma().into()),
-            ("MATRIX_TIER", tier.includes_matrix().into()),
-            ("BULK_COPIES", (tier == Tier::Warpgroup).into()),
-            ("WMMA", tier.wmma()),
-            ("CAPPED", (cap == Cap::Capped).into()),
-        ];
-        let mut source = macros.map(|(name, value)| format!("#define {name} {value}\n")).concat();
-        source.extend([platform, &STRUCTS]);
-        for (name, value) in [("PAGE_TOKENS", PAGE_TOKENS)].iter().chain(&self.constants) {
-            let _ = writeln!(source, "constexpr int {name} = {value};");
+    pub fn source(&self, target: Target) -> Result<Source> {
+        let (main, mut headers) = (self.main_file(target.timed)?, BTreeMap::new());
+        let mut wanted = includes(&main);
+        while let Some(path) = wanted.pop() {
+            if !headers.contains_key(&path) {
+                let text = self.header(&path, target)?;
+                wanted.extend(includes(&text));
+                headers.insert(path, text);
+            }
         }
-        for (name, text) in self.family.files {
-            let generated = if *name == "formats.cuh" { &FORMATS } else { "" };
-            let _ = write!(source, "{generated}#line 1 \"{name}\"\n{text}");
-        }
-        source
+        Ok(Source { main, headers })
+    }
+
+    fn main_file(&self, timed: bool) -> Result<String> {
+        let Family { name: family, entries, .. } = self.family;
+        let timing = if timed { "#include \"common/timing.cuh\"\n" } else { "" };
+        let entry_points = entries.iter().map(|Entry { name, arguments, .. }| {
+            let (parameter, body) = if timed {
+                let body = format!("stamp_start(args.stamps); Instance::{name}(args.args); stamp_end(args.stamps);");
+                (format!("Timed<{arguments}>"), body)
+            } else {
+                (arguments.to_string(), format!("Instance::{name}(args);"))
+            };
+            format!("ENTRY({name}, {parameter}, Instance::{name}_bounds) {{ {body} }}\n")
+        });
+        let (instance, entry_points) = (self.instance()?, entry_points.collect::<String>());
+        Ok(format!("#include \"{family}.cu\"\n{timing}using Instance = {instance};\n{entry_points}"))
+    }
+
+    /// `Kernels`, with each of its template parameters given the constant of that name.
+    fn instance(&self) -> Result<String> {
+        let refuse = |why: String| Error::Device(format!("{self}: {why}"));
+        let (before, _) =
+            self.family.text.split_once("struct Kernels").ok_or_else(|| refuse("there is no struct Kernels".into()))?;
+        let Some((_, parameters)) = before.trim_end().strip_suffix('>').and_then(|head| head.rsplit_once('<')) else {
+            return Ok("Kernels".into());
+        };
+        let values = parameters.split(',').map(|parameter| {
+            let name = parameter.split_whitespace().last().unwrap_or_default();
+            let value = self.constant(name).ok_or_else(|| refuse(format!("the launcher gives no {name}")))?;
+            Ok(if parameter.trim_start().starts_with("bool ") { (value != 0).to_string() } else { value.to_string() })
+        });
+        Ok(format!("Kernels<{}>", values.collect::<Result<Vec<_>>>()?.join(", ")))
+    }
+
+    fn header(&self, path: &str, target: Target) -> Result<Cow<'static, str>> {
+        let unknown = || Error::Device(format!("{self} includes {path}, which jit/headers.rs does not list"));
+        Ok(match path {
+            "generated/target.cuh" => target.header().into(),
+            "generated/arguments.cuh" => self.family.arguments_header().into(),
+            "generated/formats.cuh" => formats::HEADER.as_str().into(),
+            _ if path.strip_suffix(".cu") == Some(self.family.name) => self.family.text.into(),
+            _ => headers::find(path).ok_or_else(unknown)?.into(),
+        })
     }
 }
 
-static STRUCTS: LazyLock<String> = LazyLock::new(|| {
-    let mut definitions = Definitions::default();
-    FAMILIES.iter().flat_map(|family| family.entries).for_each(|entry| (entry.define)(&mut definitions));
-    definitions.text
-});
+impl Family {
+    /// The structs that its kernels take, and those within them.
+    fn arguments_header(&self) -> String {
+        let mut structs = Definitions::default();
+        self.entries.iter().for_each(|entry| (entry.define)(&mut structs));
+        let start = "#pragma once\n#include \"generated/target.cuh\"";
+        format!("{start}\nconstexpr int PAGE_TOKENS = {PAGE_TOKENS};\n{}", structs.text)
+    }
+}
 
-/// What `formats.cuh` expects. A format's number is its place in `Format`.
-static FORMATS: LazyLock<String> = LazyLock::new(|| {
-    let names: Vec<&str> = Format::ALL.iter().map(|format| format.name()).collect();
-    let by_format = |name: &str, value: fn(Format) -> usize| {
-        let cases: String =
-            Format::ALL.iter().map(|&format| format!("format == {format} ? {} : ", value(format))).collect();
-        format!("DEVICE constexpr int {name}(int format) {{ return {cases}0; }}\n")
+impl Target {
+    /// `platform/cuda.cuh` says what the macros mean.
+    fn header(self) -> String {
+        let macros = [
+            ("MATRIX_UNITS", self.tier.has_mma().into()),
+            ("MATRIX_TIER", self.tier.includes_matrix().into()),
+            ("BULK_COPIES", (self.tier == Tier::Warpgroup).into()),
+            ("WMMA", self.tier.wmma()),
+            ("CAPPED", (self.cap == Cap::Capped).into()),
+        ];
+        let macros = macros.map(|(name, value)| format!("#define {name} {value}\n")).concat();
+        format!("#pragma once\n{macros}#include \"{}\"\n", self.platform)
+    }
+}
+
+fn includes(text: &str) -> Vec<String> {
+    text.lines().filter_map(|line| Some(line.strip_prefix("#include \"")?.split_once('"')?.0.into())).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const TARGET: Target = Target { platform: "platform/cuda.cuh", tier: Tier::Matrix, cap: Cap::Capped, timed: false };
+
+    static TOY: Family = Family {
+        name: "toy",
+        text: "#include \"common/radix.cuh\"\ntemplate <int WIDTH,\n          bool GATED>\nstruct Kernels {};",
+        entries: &[Entry { name: "toy", arguments: "ToyArgs", define: |_| {} }],
     };
-    let words: String =
-        Format::ALL.iter().flat_map(|&format| grids::words(format)).map(|word| format!("{word:#x},")).collect();
-    [
-        format!("enum Format {{ {} }};\n", names.join(", ")),
-        by_format("block_values", Format::block_values),
-        by_format("block_bytes", Format::block_bytes),
-        by_format("grid_words", |format| grids::words(format).len()),
-        by_format("has_table", |format| has_table(format).into()),
-        format!("static __device__ const u32 GRIDS[] = {{{words}}};\n"),
-    ]
-    .concat()
-});
+
+    #[test]
+    fn constants_go_to_the_template_parameters_of_their_names() {
+        let source = |constants: &[_]| Variant { family: &TOY, constants: constants.to_vec() }.source(TARGET);
+        assert!(source(&[("GATED", 1), ("WIDTH", 64)]).unwrap().main.contains("Kernels<64, true>"));
+        assert_eq!(source(&[("GATED", 1)]).err().unwrap().to_string(), "toy GATED=1: the launcher gives no WIDTH");
+    }
+
+    #[test]
+    fn a_source_has_only_what_it_includes_and_no_timing_unless_asked() {
+        let variant = Variant { family: &TOY, constants: vec![("WIDTH", 64), ("GATED", 0)] };
+        let source = variant.source(TARGET).unwrap();
+        let paths = ["common/common.cuh", "common/radix.cuh", "generated/target.cuh", "platform/cuda.cuh", "toy.cu"];
+        assert!(source.headers.keys().eq(paths));
+        assert!(!source.to_string().contains("stamps"));
+        assert!(variant.source(Target { timed: true, ..TARGET }).unwrap().main.contains("Timed<ToyArgs>"));
+    }
+}

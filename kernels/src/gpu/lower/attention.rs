@@ -11,15 +11,9 @@ use crate::gpu::Tier;
 use crate::gpu::abi::{Ptr, Rows, Scaling, StepRow, device_structs, family};
 use crate::network::{Attention, Pairing};
 
-family!(APPEND = "append", ["cache.cuh"], { append(AppendArgs) });
-family!(ATTENTION = "attention", ["cache.cuh", "softmax.cuh", "attention_tiles.cuh", "attention_splits.cuh"], {
-    attention(AttentionArgs), join_splits(AttentionArgs)
-});
-family!(
-    WARPGROUP_ATTENTION = "attention",
-    ["platform_hopper.cuh", "cache.cuh", "softmax.cuh", "attention_tiles.cuh", "attention_splits.cuh"],
-    { attention(AttentionArgs) }
-);
+family!(APPEND = "attention/append.cu", { append(AppendArgs) });
+family!(ATTENTION = "attention/flash.cu", { attention(AttentionArgs), join_splits(AttentionArgs) });
+family!(WARPGROUP_ATTENTION = "attention/hopper_flash.cu", { attention(AttentionArgs) });
 
 /// More would take longer to join than they save.
 const MOST_SPLITS: usize = 256;
@@ -148,7 +142,7 @@ impl Tiling {
         16 * self.tiles * self.warps
     }
 
-    fn constants(&self, width: usize, kv: KvType, spills: bool) -> [(&'static str, usize); 10] {
+    fn constants(&self, width: usize, kv: KvType, spills: bool) -> [(&'static str, usize); 11] {
         [
             ("WIDTH", width),
             ("KV_INT8", (kv == KvType::Int8).into()),
@@ -160,6 +154,7 @@ impl Tiling {
             ("WARPS", self.warps),
             ("TILES", self.tiles),
             ("KEYS", self.keys),
+            ("SHARED_BYTES", self.launch([], width).shared),
         ]
     }
 

@@ -11,11 +11,9 @@ use crate::gpu::abi::{Ptr, Rows, device_structs, family};
 use crate::gpu::memory::{Key, Kind};
 use crate::quant::Format;
 
-family!(UNPACK_BANDS = "unpack_bands", ["formats.cuh", "half_groups.cuh", "known_formats.cuh"], {
-    unpack_bands(UnpackBandsArgs)
-});
-family!(GEMM_BANDS = "gemm_bands", ["platform_hopper.cuh", "cache.cuh", "banded_heads.cuh"], { gemm_bands(BandsArgs) });
-family!(MIX_BANDS = "mix_bands", ["platform_hopper.cuh"], { mix_bands(MixBandsArgs) });
+family!(UNPACK_BANDS = "gemm/hopper_unpack.cu", { unpack_bands(UnpackBandsArgs) });
+family!(GEMM_BANDS = "gemm/hopper_dense.cu", { gemm_bands(BandsArgs) });
+family!(MIX_BANDS = "gemm/hopper_hyper_connection.cu", { mix_bands(MixBandsArgs) });
 
 const MOST_MATRICES: usize = 6;
 

@@ -9,7 +9,7 @@ use crate::gpu::driver::Driver;
 use crate::gpu::pinned::{FromCard, ToCard};
 use crate::network::Experts;
 
-family!(CHUNK_HANDOFF = "chunk_handoff", [], { give_inputs(ChunkRowsArgs), take_results(ChunkRowsArgs) });
+family!(CHUNK_HANDOFF = "moe/chunk_handoff.cu", { give_inputs(ChunkRowsArgs), take_results(ChunkRowsArgs) });
 
 /// Of the inputs, and of the results: 3,276 of Flash-Next's rows, which is about what 16 cores do while a layer streams.
 const MOST_BYTES: usize = 32 << 20;

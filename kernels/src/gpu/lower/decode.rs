@@ -10,16 +10,8 @@ use crate::gpu::Tier;
 use crate::gpu::abi::{Epilogue, Ptr, Rows, device_structs, family};
 use crate::network::{Experts, FeedForward, Gated, Matrix, Project};
 
-family!(
-    GEMV_GATE_UP = "gemv_gate_up",
-    ["formats.cuh", "known_formats.cuh", "routing.cuh", "router_parts.cuh", "logit.cuh", "gemv_inputs.cuh", "gemv.cuh"],
-    { experts_gate_up(ExpertsGateUpArgs) }
-);
-family!(
-    GEMV_DOWN = "gemv_down",
-    ["formats.cuh", "known_formats.cuh", "routing.cuh", "router_parts.cuh", "logit.cuh", "gemv_inputs.cuh", "gemv.cuh"],
-    { experts_down(ExpertsDownArgs) }
-);
+family!(GEMV_GATE_UP = "gemv/gate_up.cu", { experts_gate_up(ExpertsGateUpArgs) });
+family!(GEMV_DOWN = "gemv/down.cu", { experts_down(ExpertsDownArgs) });
 
 device_structs! {
     struct ExpertsGateUpArgs {

@@ -9,12 +9,12 @@ use crate::gpu::Tier;
 use crate::gpu::abi::{Ptr, Rows, Scaling, StepRow, device_structs, family};
 use crate::network::{Activation, DeltaNet};
 
-family!(DELTA_STEP = "delta_step", ["history.cuh", "delta.cuh"], { delta_step(DeltaArgs), delta_settle(DeltaArgs) });
-family!(DELTA_CHUNKS = "delta_chunks", ["history.cuh", "software_tiles.cuh", "delta.cuh"], {
+family!(DELTA_STEP = "delta/step.cu", { delta_step(DeltaArgs), delta_settle(DeltaArgs) });
+family!(DELTA_CHUNKS = "delta/chunks.cu", {
     delta_convolve(DeltaArgs), delta_solve(DeltaArgs), delta_finish(DeltaArgs)
 });
-family!(DELTA_SCAN = "delta_scan", ["software_tiles.cuh", "delta.cuh"], { delta_scan(DeltaArgs) });
-family!(WARPGROUP_SCAN = "delta_scan", ["platform_hopper.cuh", "delta.cuh"], { delta_scan(DeltaArgs) });
+family!(DELTA_SCAN = "delta/scan.cu", { delta_scan(DeltaArgs) });
+family!(WARPGROUP_SCAN = "delta/hopper_scan.cu", { delta_scan(DeltaArgs) });
 
 /// Tokens that the chunked form takes at once, and how many such spans `delta_scan` holds.
 const SPAN: usize = 16;
@@ -162,7 +162,7 @@ impl Lowering<'_> {
         let launch = Launch::new([width / (16 * warps), op.value_heads], 32 * (warps + STAGES)).shared(shared);
         self.launch(
             (family, "delta_scan"),
-            &[("WIDTH", width), ("WARPS", warps), ("STAGES", STAGES)],
+            &[("WIDTH", width), ("WARPS", warps), ("STAGES", STAGES), ("SHARED_BYTES", shared)],
             launch,
             arguments,
         )

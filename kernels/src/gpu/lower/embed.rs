@@ -6,7 +6,7 @@ use crate::gpu::abi::{Ptr, Rows, StepRow, device_structs, family};
 use crate::network::{Embed, Unpack};
 use crate::quant::Format;
 
-family!(EMBED = "embed", ["formats.cuh"], { embed(EmbedArgs) });
+family!(EMBED = "common/embed.cu", { embed(EmbedArgs) });
 
 device_structs! {
     struct EmbedArgs {

@@ -10,7 +10,7 @@ use crate::gpu::abi::{Ptr, Rows, device_structs, family};
 use crate::gpu::queue::Stop;
 use crate::network::Experts;
 
-family!(GROUPING = "grouping", ["routing.cuh"], { route(RouteArgs), cut_tiles(CutTilesArgs) });
+family!(GROUPING = "moe/grouping.cu", { route(RouteArgs), cut_tiles(CutTilesArgs) });
 
 /// Each expert's count has a cache line of its own, since additions to one line take turns.
 const COUNTS_APART: usize = 32;

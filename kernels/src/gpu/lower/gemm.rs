@@ -9,16 +9,10 @@ use crate::gpu::Tier;
 use crate::gpu::abi::{Ptr, Rows, device_structs, family};
 use crate::quant::Format;
 
-family!(GEMM_MATRIX = "gemm_matrix", ["formats.cuh", "half_groups.cuh", "gemm.cuh", "gemm_steps.cuh"], {
-    gemm_matrix(GemmArgs)
-});
-family!(
-    GEMM_WARPGROUP = "gemm_warpgroup",
-    ["platform_hopper.cuh", "formats.cuh", "half_groups.cuh", "table_groups.cuh", "gemm.cuh", "gemm_steps.cuh"],
-    { gemm_warpgroup(GemmArgs) }
-);
-family!(GEMM_PORTABLE = "gemm_portable", ["formats.cuh", "half_groups.cuh", "gemm.cuh"], { gemm_portable(GemmArgs) });
-family!(GEMM_WMMA = "gemm_wmma", ["formats.cuh", "half_groups.cuh", "gemm.cuh"], { gemm_wmma(GemmArgs) });
+family!(GEMM_MATRIX = "gemm/mma_f16.cu", { gemm_matrix(GemmArgs) });
+family!(GEMM_WARPGROUP = "gemm/hopper_experts.cu", { gemm_warpgroup(GemmArgs) });
+family!(GEMM_PORTABLE = "gemm/dot.cu", { gemm_portable(GemmArgs) });
+family!(GEMM_WMMA = "gemm/wmma.cu", { gemm_wmma(GemmArgs) });
 
 const MOST_MATMULS: usize = 4;
 
@@ -201,7 +195,9 @@ impl Lowering<'_> {
             let blocks = self.program.sm_count.min(grid.iter().product());
             (&GEMM_WARPGROUP, Launch::new([blocks], 512).whole_sm(shared))
         } else if on_matrix_units {
-            (&GEMM_MATRIX, Launch::new(grid, 4 * QUADS).shared(tiles::matrix_bytes(formats, tile_tokens)))
+            let shared = tiles::matrix_bytes(formats, tile_tokens);
+            constants.push(("SHARED_BYTES", shared));
+            (&GEMM_MATRIX, Launch::new(grid, 4 * QUADS).shared(shared))
         } else if !exact && self.program.tier.wmma() != 0 {
             (&GEMM_WMMA, Launch::new(grid, 256))
         } else {
@@ -209,6 +205,6 @@ impl Lowering<'_> {
             constants.push(("EXACT", exact.into()));
             (&GEMM_PORTABLE, Launch::new(grid, 256))
         };
-        self.launch((family, family.name), &constants, launch, &arguments)
+        self.launch((family, family.entries[0].name), &constants, launch, &arguments)
     }
 }

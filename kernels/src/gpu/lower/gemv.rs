@@ -8,9 +8,7 @@ use crate::Result;
 use crate::gpu::abi::{Epilogue, Ptr, Rows, Scaling, device_structs, family};
 use crate::network::Input;
 
-family!(GEMV = "gemv", ["formats.cuh", "known_formats.cuh", "router_parts.cuh", "gemv_inputs.cuh", "gemv.cuh"], {
-    gemv(GemvArgs)
-});
+family!(GEMV = "gemv/dense.cu", { gemv(GemvArgs) });
 
 pub const THREADS: usize = 512;
 

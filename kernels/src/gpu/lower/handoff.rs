@@ -18,7 +18,7 @@ use crate::gpu::queue::Stop;
 use crate::gpu::upload::Contents;
 use crate::network::{Experts, Gated, Network};
 
-family!(HANDOFF = "handoff", ["routing.cuh", "router_parts.cuh", "logit.cuh"], {
+family!(HANDOFF = "moe/handoff.cu", {
     announce(AnnounceArgs), take_placements(TakePlacementsArgs), fetch(FetchArgs), add_results(AddResultsArgs)
 });
 

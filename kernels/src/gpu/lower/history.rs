@@ -6,7 +6,7 @@ use crate::backend::MAX_DECODE_ROWS;
 use crate::gpu::abi::{Ptr, Rows, StepRow, device_structs, family};
 use crate::network::Convolution;
 
-family!(REMEMBER = "remember", ["history.cuh"], { remember(RememberArgs) });
+family!(REMEMBER = "common/remember.cu", { remember(RememberArgs) });
 
 device_structs! {
     struct History {

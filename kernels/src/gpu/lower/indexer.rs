@@ -10,7 +10,7 @@ use crate::backend::PAGE_TOKENS;
 use crate::gpu::abi::{Ptr, Rows, Scaling, StepRow, device_structs, family};
 use crate::network::Indexer;
 
-family!(INDEXER = "indexer", ["cache.cuh", "history.cuh", "radix.cuh", "softmax.cuh", "attention_tiles.cuh"], {
+family!(INDEXER = "attention/indexer.cu", {
     index_prepare(IndexerArgs), index_score(IndexerArgs), index_select(IndexerArgs)
 });
 
@@ -113,7 +113,8 @@ impl Lowering<'_> {
             end_row: 0,
             rows_per_block: if self.is_prompt() { 16 } else { 1 },
         };
-        let constants = [("WIDTH", width), ("TILES", heads), ("KEYS", 32)];
+        let shared = (16 * heads + SCORE_KEYS) * (width + 8) * size_of::<u16>();
+        let constants = [("WIDTH", width), ("TILES", heads), ("KEYS", 32), ("SHARED_BYTES", shared)];
         self.launch((&INDEXER, "index_prepare"), &constants, Launch::new([rows], 32 * (heads + 1)), &arguments)?;
         self.remember(arguments.history, block_tokens - 1)?;
 
@@ -140,7 +141,6 @@ impl Lowering<'_> {
                     .div_ceil(row_runs)
                     .min(most_blocks.div_ceil(SCORE_KEYS))
                     .min(2 * self.program.sm_count);
-                let shared = (16 * heads + SCORE_KEYS) * (width + 8) * size_of::<u16>();
                 self.launch(
                     (&INDEXER, "index_score"),
                     &constants,

@@ -8,7 +8,7 @@ use crate::Result;
 use crate::gpu::abi::{Epilogue, Ptr, Rows, Scaling, StepRow, device_structs, family};
 use crate::network::Join;
 
-family!(JOIN = "join", ["history.cuh"], { join(JoinArgs) });
+family!(JOIN = "common/join.cu", { join(JoinArgs) });
 
 device_structs! {
     struct JoinArgs {

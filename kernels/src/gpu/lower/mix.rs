@@ -11,9 +11,7 @@ use crate::gpu::Tier;
 use crate::gpu::abi::{Epilogue, Ptr, Rows, device_structs, family};
 use crate::network::{Buffer, Matrix, Mix, Op};
 
-family!(GEMV_MIX = "gemv_mix", ["formats.cuh", "known_formats.cuh", "gemv_inputs.cuh", "gemv.cuh"], {
-    mix_up(MixUpArgs)
-});
+family!(GEMV_MIX = "gemv/hyper_connection.cu", { mix_up(MixUpArgs) });
 
 device_structs! {
     struct MixUpArgs {

@@ -28,7 +28,6 @@ pub use chunk_handoff::ChunkRows;
 pub use handoff::{CacheRegions, Choice, Mailbox, Placement, Signals, Stage};
 pub use program::Program;
 pub use sample::{NOT_FINITE, Pick};
-pub use tiles::has_table;
 
 use super::abi::{DeviceType, Epilogue, Ptr, Rows, Scaling};
 use super::driver::Shape;
@@ -38,38 +37,6 @@ use super::queue::Queue;
 use crate::backend::Route;
 use crate::network::{Buffer, Norm, Op, Output};
 use crate::{Error, Result};
-
-pub static FAMILIES: [&Family; 29] = [
-    &attention::APPEND,
-    &attention::ATTENTION,
-    &bands::GEMM_BANDS,
-    &bands::MIX_BANDS,
-    &bands::UNPACK_BANDS,
-    &chunk_handoff::CHUNK_HANDOFF,
-    &decode::GEMV_DOWN,
-    &decode::GEMV_GATE_UP,
-    &delta::DELTA_CHUNKS,
-    &delta::DELTA_SCAN,
-    &delta::DELTA_STEP,
-    &embed::EMBED,
-    &experts::GROUPING,
-    &gemm::GEMM_MATRIX,
-    &gemm::GEMM_PORTABLE,
-    &gemm::GEMM_WARPGROUP,
-    &gemm::GEMM_WMMA,
-    &gemv::GEMV,
-    &handoff::HANDOFF,
-    &history::REMEMBER,
-    &indexer::INDEXER,
-    &join::JOIN,
-    &mix::GEMV_MIX,
-    &ngram::NGRAM,
-    &prompt::ADD_AND_NORM,
-    &prompt::ROWS,
-    &sample::SAMPLE,
-    &sparse_attention::SPARSE_ATTENTION,
-    &spill::SPILL,
-];
 
 /// The shared memory that is left for a kernel's fixed arrays when its launcher fills the rest.
 const FIXED_SHARED_BYTES: usize = 1024;

@@ -6,7 +6,7 @@ use crate::Result;
 use crate::gpu::abi::{Ptr, Rows, Scaling, StepRow, device_structs, family};
 use crate::network::Ngram;
 
-family!(NGRAM = "ngram", ["history.cuh"], { ngram_gate(NgramArgs), ngram_add(NgramArgs) });
+family!(NGRAM = "common/ngram.cu", { ngram_gate(NgramArgs), ngram_add(NgramArgs) });
 
 device_structs! {
     struct NgramArgs {

@@ -8,8 +8,8 @@ use crate::Result;
 use crate::gpu::abi::{Epilogue, Ptr, Rows, Scaling, device_structs, family};
 use crate::network::{Buffer, FeedForward, Gated, Input, Matrix, Norm, Op, Output, Project};
 
-family!(ADD_AND_NORM = "add_and_norm", ["epilogue.cuh"], { add_and_norm(RowEpilogueArgs) });
-family!(ROWS = "rows", ["epilogue.cuh"], {
+family!(ADD_AND_NORM = "common/add_and_norm.cu", { add_and_norm(RowEpilogueArgs) });
+family!(ROWS = "common/rows.cu", {
     row_epilogue(RowEpilogueArgs), activate(ActivateArgs), mix_activate(MixActivateArgs), mix_streams(MixStreamsArgs)
 });
 

@@ -5,7 +5,7 @@ use crate::Result;
 use crate::backend::{Adjustment, Sampling};
 use crate::gpu::abi::{Ptr, device_structs, family};
 
-family!(SAMPLE = "sample", ["radix.cuh"], { summarise_logits(SampleArgs), pick_token(SampleArgs) });
+family!(SAMPLE = "common/sample.cu", { summarise_logits(SampleArgs), pick_token(SampleArgs) });
 
 /// Tokens that a warp sums up.
 const SLICE: usize = 256;

@@ -10,10 +10,8 @@ use crate::gpu::abi::{Ptr, device_structs, family};
 use crate::gpu::jit::Family;
 use crate::network::Attention;
 
-family!(SPARSE_ATTENTION = "sparse_attention", ["cache.cuh", "softmax.cuh"], {
-    unite_lists(SparseArgs), sparse_attention(SparseArgs)
-});
-family!(WARPGROUP_SPARSE_ATTENTION = "sparse_attention", ["platform_hopper.cuh", "cache.cuh", "softmax.cuh"], {
+family!(SPARSE_ATTENTION = "attention/sparse.cu", { unite_lists(SparseArgs), sparse_attention(SparseArgs) });
+family!(WARPGROUP_SPARSE_ATTENTION = "attention/hopper_sparse.cu", {
     unite_lists(SparseArgs), sparse_attention(SparseArgs)
 });
 

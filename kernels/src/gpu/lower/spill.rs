@@ -11,7 +11,7 @@ use crate::gpu::memory::{Key, Kind};
 use crate::gpu::queue::Queue;
 use crate::network::Attention;
 
-family!(SPILL = "spill", ["cache.cuh"], { gather_spilled(GatherSpilledArgs), copy_pages(CopyPagesArgs) });
+family!(SPILL = "attention/spill.cu", { gather_spilled(GatherSpilledArgs), copy_pages(CopyPagesArgs) });
 
 const COPIES_IN_A_LAUNCH: usize = 32;
 

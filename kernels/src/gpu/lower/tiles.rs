@@ -5,7 +5,7 @@ use std::cmp::Reverse;
 use super::Lowering;
 use super::program::{Weights, format_bits};
 use crate::gpu::Tier;
-use crate::gpu::jit::grids;
+use crate::gpu::jit::{grids, has_table};
 use crate::quant::Format;
 
 /// Runs of four results in a tile.
@@ -45,12 +45,6 @@ fn pitch(format: Format) -> usize {
 
 pub fn matrix_bytes(formats: [Format; 2], tile_tokens: usize) -> usize {
     2 * tile_tokens * 2 * STEP + 2 * QUADS * (pitch(formats[0]) + pitch(formats[1]))
-}
-
-/// Whether `table_groups.cuh` looks its values up.
-pub fn has_table(format: Format) -> bool {
-    use Format::*;
-    matches!(format, IQ2_XXS | IQ2_XS | IQ2_S | IQ3_XXS | IQ3_S | IQ4_NL | IQ4_XS | MXFP4)
 }
 
 /// The first holds one copy of the largest table, and the second a copy of the smallest for each lane.

@@ -1,4 +1,4 @@
-//! The host's side of the signals that pace a decode step. `cuda/handoff.cu` has the card's.
+//! The host's side of the signals that pace a decode step. `cuda/moe/handoff.cu` has the card's.
 
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Acquire, Release};
