@@ -1,15 +1,19 @@
 //! The seam between the engine and whatever runs a network.
 
 mod offload;
+mod profile;
 mod sampling;
 mod validator;
+mod work;
 
 use std::ops::Range;
 
 pub use offload::{CacheFootprint, Offload, RUN_AHEAD_TIMEOUT, STREAMING_TOKENS, Traffic};
+pub use profile::{Span, Stage};
 pub(crate) use sampling::all_finite;
 pub use sampling::{Adjustment, Picked, Sampling};
 pub use validator::CallValidator;
+pub use work::Work;
 
 use crate::Result;
 use crate::network::{Buffer, Network};
@@ -95,7 +99,7 @@ pub struct Description {
 }
 
 /// Choices of a prompt that change its rounding.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Route {
     /// Every product but the router's writes f16, saturating at the largest finite value. Sums stay f32.
     pub f16_products: bool,
@@ -242,6 +246,16 @@ pub trait Backend: Send {
     /// Behind an expert cache, whether the steps that follow leave the CPU no share of the experts. Their bits are then
     /// those of a resident model, whatever the timing.
     fn keep_all_on_card(&mut self, _all_on_card: bool) {}
+
+    /// Starts or stops recording where the steps' time goes. While it is off, that costs nothing.
+    fn set_profiling(&mut self, _on: bool) -> Result<()> {
+        Ok(())
+    }
+
+    /// What has been recorded since the last call, in order.
+    fn take_spans(&mut self) -> Vec<Span> {
+        Vec::new()
+    }
 
     /// What the expert cache has done since loading, if there is one.
     fn traffic(&self) -> Option<Traffic> {

@@ -10,7 +10,7 @@ pub const STREAMING_TOKENS: usize = 1024;
 pub const RUN_AHEAD_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// Keeps the routed experts in RAM, with a cache of them in VRAM.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Offload {
     /// VRAM for the cache's slots, from which a prompt chunk borrows its scratch.
     pub pool_bytes: usize,
@@ -29,6 +29,18 @@ pub struct Offload {
     pub guesses: bool,
     /// Queues a decode step whole, if all experts are pinned. Its kernels wait this long for each answer of the host.
     pub run_ahead: Option<Duration>,
+}
+
+impl Offload {
+    /// Whether the CPU may take any of a decode step's misses.
+    pub fn shares_decode(&self) -> bool {
+        self.cpu_share != Some(0.0)
+    }
+
+    /// Whether the CPU may take any of a chunk's absent experts.
+    pub fn shares_prompts(&self) -> bool {
+        self.prompt_cpu_share != Some(0.0)
+    }
 }
 
 /// The sizes of an expert cache.

@@ -6,7 +6,9 @@ use sha2::{Digest, Sha256};
 
 use super::Tiers;
 use super::jit::{Cap, Toolchain, Usage, Variant};
-use super::lower::Program;
+use super::memory::Memory;
+use super::ops::Target;
+use super::plan::Program;
 use crate::backend::{Limits, Offload};
 use crate::{Result, conformance};
 
@@ -45,27 +47,18 @@ impl CompiledKernel {
 pub fn compile_for(architecture: &str, allowed: Tiers, prefixes: &[&str]) -> Result<Listing> {
     let toolchain = Toolchain::new(architecture, allowed)?;
     let prefixes = if prefixes.is_empty() { &EVERY_KERNEL } else { prefixes };
+    let target = Target { tier: toolchain.tier, sm_count: 32 };
     let mut variants = HashSet::<Variant>::new();
     for case in conformance::cases().iter().filter(|case| prefixes.iter().any(|prefix| case.name.starts_with(prefix))) {
         let (network, limits) = conformance::example(&case.name);
         // Large enough for the wide tiles, and with the expert cache's kernels.
-        let offload = Offload {
-            pool_bytes: 0,
-            pins: true,
-            streaming_tokens: 0,
-            cpu_share: None,
-            prompt_cpu_share: None,
-            threads: None,
-            pool_tasks: None,
-            guesses: true,
-            run_ahead: None,
-        };
+        let offload = Offload { pins: true, guesses: true, ..Offload::default() };
         let limits = Limits { chunk: 8192, context: 32768, offload: Some(offload), ..limits };
         if case.name.contains("attention/sparse") {
             let spilling = Limits { resident_pages: Some(1), ..limits };
-            variants.extend(Program::new(network.clone(), spilling, toolchain.tier, 32, false).survey()?);
+            variants.extend(Program::new(network.clone(), spilling, target, Memory::default()).dry_run()?);
         }
-        variants.extend(Program::new(network, limits, toolchain.tier, 32, false).survey()?);
+        variants.extend(Program::new(network, limits, target, Memory::default()).dry_run()?);
     }
     let built = toolchain.build_all(variants)?.into_iter();
     let mut kernels: Vec<_> = built

@@ -1,6 +1,6 @@
 //! The regions of device memory that a network needs, and the one arena that holds them.
 //!
-//! Launchers ask for a region where they use it. A survey, which lowers every kind of step without launching, collects
+//! Launchers ask for a region where they use it. A dry run, which plans every kind of pass, collects
 //! the requests; after [`Memory::allocate`] the same requests give real addresses.
 
 use std::collections::HashMap;
@@ -69,7 +69,7 @@ impl Memory {
         Memory { separate, ..Memory::default() }
     }
 
-    /// A region of at least `bytes`. Panics if the survey did not see as large a request.
+    /// A region of at least `bytes`. Panics if the dry run did not see as large a request.
     pub fn place(
         &mut self,
         key: Key,
@@ -79,7 +79,7 @@ impl Memory {
     ) -> Address {
         if self.allocated {
             let region = self.index.get(&key).map(|&index| &self.regions[index]).filter(|region| region.bytes >= bytes);
-            return region.unwrap_or_else(|| panic!("the survey missed {bytes} bytes of {key:?}")).address;
+            return region.unwrap_or_else(|| panic!("the dry run missed {bytes} bytes of {key:?}")).address;
         }
         let index = *self.index.entry(key).or_insert_with(|| {
             let (address, contents) = (ALIGNMENT as Address, contents());
@@ -94,7 +94,7 @@ impl Memory {
     /// Lets a region that was placed go on for `bytes` in pinned RAM, and gives the address there.
     pub fn spill(&mut self, key: Key, bytes: usize) -> Address {
         let region = &mut self.regions[self.index[&key]];
-        assert!(!self.allocated || region.spill_bytes == bytes, "the survey missed {bytes} bytes of {key:?}");
+        assert!(!self.allocated || region.spill_bytes == bytes, "the dry run missed {bytes} bytes of {key:?}");
         region.spill_bytes = bytes;
         region.spill_address
     }
@@ -123,7 +123,7 @@ impl Memory {
         footprint
     }
 
-    /// Ends the survey: allocates, and uploads the contents.
+    /// Ends the dry run: allocates, and uploads the contents.
     pub fn allocate(&mut self, driver: &dyn Driver) -> Result<()> {
         let mut next = if self.separate { 0 } else { driver.allocate(self.bytes())? };
         for region in &mut self.regions {
@@ -146,7 +146,7 @@ impl Memory {
         unsafe { upload::upload(driver, filled) }
     }
 
-    /// Ends the survey of regions that have no contents, in [`Memory::bytes`] that belong to another arena.
+    /// Ends the dry run of regions that have no contents, in [`Memory::bytes`] that belong to another arena.
     pub fn lay_out(&mut self, mut next: Address) {
         for region in &mut self.regions {
             region.address = next;

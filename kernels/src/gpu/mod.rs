@@ -1,4 +1,5 @@
-//! The GPU back end, written once over a small driver seam. `docs/gpu.md` explains how its kernels work.
+//! The GPU back end, written once over a small driver seam. Imports run one way: `run`, `offload`, `plan`, `ops`, `jit`,
+//! `driver`. `docs/architecture.md` has the map.
 
 mod abi;
 mod amd;
@@ -7,13 +8,13 @@ mod driver;
 mod inventory;
 mod jit;
 mod listing;
-mod lower;
 mod memory;
 mod offload;
+mod ops;
 mod pinned;
-mod queue;
+mod plan;
 mod register_caps;
-mod runner;
+mod run;
 mod system;
 #[cfg(test)]
 mod tests;
@@ -31,7 +32,10 @@ pub use tier::{Tier, Tiers};
 use driver::Driver;
 use driver::deadline::{PATIENCE, WithDeadlines, exit_process};
 use jit::Toolchain;
-use lower::Program;
+use memory::Memory;
+use ops::Target;
+use plan::Program;
+use run::{Runner, Sizes};
 
 use crate::Result;
 use crate::backend::{Backend, Bandwidths, CallValidator, Description, Device, Footprint, Limits};
@@ -78,6 +82,7 @@ pub struct Gpu {
     toolchain: Toolchain,
     description: Description,
     separate_allocations: bool,
+    sizes: Sizes,
 }
 
 impl Gpu {
@@ -105,11 +110,12 @@ impl Gpu {
             unified_memory: card.unified_memory,
             architecture: Some(card.architecture.clone()),
         };
-        Ok(Gpu { connect, driver, toolchain, description, separate_allocations: false })
+        Ok(Gpu { connect, driver, toolchain, description, separate_allocations: false, sizes: Sizes::default() })
     }
 
     fn program(&self, network: Network, limits: Limits) -> Program {
-        Program::new(network, limits, self.toolchain.tier, self.driver.card().sm_count, self.separate_allocations)
+        let target = Target { tier: self.toolchain.tier, sm_count: self.driver.card().sm_count };
+        Program::new(network, limits, target, Memory::new(self.separate_allocations))
     }
 }
 
@@ -120,9 +126,7 @@ impl Device for Gpu {
 
     fn footprint(&self, network: &Network, limits: &Limits) -> Result<Footprint> {
         network.validate(limits)?;
-        let mut program = self.program(network.clone(), *limits);
-        program.survey()?;
-        Ok(program.footprint())
+        Ok(run::footprint(&mut self.program(network.clone(), *limits))?.0)
     }
 
     fn bandwidths(&self) -> Result<Option<Bandwidths>> {
@@ -131,8 +135,7 @@ impl Device for Gpu {
 
     fn load(&self, network: Network, limits: Limits) -> Result<Box<dyn Backend>> {
         let validator = CallValidator::new(&network, limits)?;
-        let toolchain = Arc::new(register_caps::tuned(self, &network)?);
-        let runner = runner::Runner::load((self.connect)()?, toolchain, self.program(network, limits), validator)?;
-        Ok(Box::new(runner))
+        let toolchain = register_caps::tuned(self, &network)?;
+        Ok(Box::new(Runner::load((self.connect)()?, toolchain, self.program(network, limits), validator, self.sizes)?))
     }
 }

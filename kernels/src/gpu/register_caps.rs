@@ -34,7 +34,7 @@ pub fn tuned(gpu: &Gpu, network: &Network) -> Result<Toolchain> {
 
 fn remembered(gpu: &Gpu, format: Format) -> Result<Cap> {
     let (network, limits) = conformance::example(&format!("experts/{format}/fused"));
-    let mut variants: Vec<Variant> = gpu.program(network, limits).survey()?.into_iter().collect();
+    let mut variants: Vec<Variant> = gpu.program(network, limits).dry_run()?.into_iter().collect();
     variants.retain(|variant| variant.expert_format().is_some());
     variants.sort_by_key(Variant::to_string);
     let sources = variants.iter().map(|variant| Ok(gpu.toolchain.source(variant, Cap::Capped)?.to_string()));

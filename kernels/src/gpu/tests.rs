@@ -15,10 +15,14 @@ use crate::Error;
 use crate::conformance::{assert_conforms, assert_damage_is_noticed, assert_same_bits, cases, cases_under};
 use crate::quant::Format;
 
+/// So that the cases' tiny networks take several transfers of each kind.
+const SMALL: Sizes = Sizes { staged_values: 1 << 14, batch_bytes: 1 << 14 };
+
 /// The first card of either vendor.
 fn open(allowed: Tiers) -> Gpu {
     let found = [Vendor::Cuda, Vendor::Hip].map(|vendor| Gpu::open(vendor, 0, allowed));
-    found.into_iter().find(|gpu| !matches!(gpu, Err(Error::NoDevice(_)))).expect("there is no card").unwrap()
+    let gpu = found.into_iter().find(|gpu| !matches!(gpu, Err(Error::NoDevice(_)))).expect("there is no card").unwrap();
+    Gpu { sizes: SMALL, ..gpu }
 }
 
 fn card(allowed: Tiers) -> Gpu {
@@ -33,8 +37,8 @@ fn emulator(tier: Tier) -> Gpu {
 
 fn faulty_emulator(tier: Tier, faults: Arc<Faults>) -> Gpu {
     let connect: Connect = Arc::new(move || Ok(Arc::new(Emulator::new(faults.clone()))));
-    Gpu::new("emulator", connect, |architecture| Ok(Toolchain::with(Arc::new(HostCompiler), architecture, tier)))
-        .unwrap()
+    let toolchain = |architecture: &str| Ok(Toolchain::with(Arc::new(HostCompiler), architecture, tier));
+    Gpu { sizes: SMALL, ..Gpu::new("emulator", connect, toolchain).unwrap() }
 }
 
 /// Gets the activation wrong wherever a cap is asked for.

@@ -10,10 +10,6 @@ use crate::Result;
 use crate::cpu::Load;
 use crate::gpu::driver::Stream;
 
-/// Of experts that are sent before their router has run. The link rests for some microseconds after each such batch, and
-/// the last may hold up experts that are surely needed. Tests need several batches too.
-const BATCH_BYTES: usize = if cfg!(test) { 1 << 14 } else { 16 << 20 };
-
 /// The absent experts of a chunk's layer.
 #[derive(Default)]
 pub struct Arrivals {
@@ -148,7 +144,7 @@ impl ExpertCache {
         let (layer, waiting) = (&self.layers[index], &mut self.arrivals.waiting);
         let bytes = layer.host.shape.bytes;
         let room = layer.residents.free_slots().count() + self.ring.room() / bytes;
-        let count = BATCH_BYTES.div_ceil(bytes).min(room).min(waiting.len());
+        let count = self.batch_bytes.div_ceil(bytes).min(room).min(waiting.len());
         let batch: Vec<_> = waiting.drain(..count).collect();
         let moves = self.find_streaming_room(index, &batch);
         self.traffic.prompt_bytes += self.fetch(index, Stream::Copy, &moves)?;

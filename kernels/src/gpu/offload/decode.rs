@@ -8,18 +8,24 @@
 use super::ExpertCache;
 use super::sharing::Sharing;
 use crate::Result;
+use crate::backend::Stage;
 use crate::cpu::Assignment;
 use crate::gpu::driver::{Graph, Stream};
-use crate::gpu::lower::{Choice, Placement, Stage};
+use crate::gpu::ops::moe::{Choice, Placement, Progress};
 use crate::network::Gated;
 
 /// A layer that is not pinned prefetches an expert only once in this many decode steps, since the host waits for it.
 const UNPINNED_PREFETCH_STEPS: usize = 8;
 
 impl ExpertCache {
-    /// How many graphs a decode step is cut into.
-    pub fn segments(&self) -> usize {
-        if self.runs_ahead { 1 } else { self.layers.len() + 1 }
+    /// Whether a decode step is one graph. Otherwise it is cut after each router.
+    pub fn runs_ahead(&self) -> bool {
+        self.runs_ahead
+    }
+
+    /// What the card waited for after a layer's router, in the last decode step.
+    pub fn held_up_by(&self, layer: usize) -> Stage {
+        self.layers[layer].held_up_by
     }
 
     /// Runs a step of `rows`, and waits for it.
@@ -54,7 +60,7 @@ impl ExpertCache {
             // The card has left the layer before the last, which had this buffer.
             let offer = |expert| layer.residents.slot(expert).map_or(0, |slot| layer.slot_address(slot));
             self.mailbox.offers[index % 2].write((0..layer.host.shape.experts).map(offer));
-            self.handshake.signal(index, Stage::Offered);
+            self.handshake.signal(index, Progress::Offered);
         }
         self.handshake.await_choices(&*self.driver, index, layer.routers, rows)
     }
@@ -75,6 +81,12 @@ impl ExpertCache {
             residents.hottest_first(wanted.iter().copied().filter(|&expert| residents.slot(expert).is_none()));
         let for_cpu = sharing.as_mut().map_or(Vec::new(), |sharing| sharing.take(index, &mut for_link));
 
+        self.layers[index].held_up_by = match (for_cpu.len(), for_link.len()) {
+            (0, 0) => Stage::ExpertCache,
+            (0, _) => Stage::Link,
+            _ => Stage::CpuExperts,
+        };
+
         let next = (index + 1) % self.layers.len();
         let (mailbox, Gated { gate, down, .. }) = (self.mailbox, &self.layers[index].host.stacks);
         let (input_width, result_width) = (gate.columns, down.rows);
@@ -84,7 +96,7 @@ impl ExpertCache {
                 self.observe(index, choices, rows);
             }
             self.place(index, choices.len(), &wanted, &for_link, &for_cpu)?;
-            self.handshake.signal(index, Stage::Placed);
+            self.handshake.signal(index, Progress::Placed);
             if for_link.is_empty() {
                 self.observe(index, choices, rows);
             }
@@ -109,7 +121,7 @@ impl ExpertCache {
                 sharing.multiply(index, &inputs, &assignments(choices, shape.chosen, &for_cpu), results, hand_over)?;
             }
         }
-        self.handshake.signal(index, Stage::Multiplied);
+        self.handshake.signal(index, Progress::Multiplied);
         if self.runs_ahead {
             self.prefetch(next, &by_rank(guesses, rows, shape.chosen))?;
         }

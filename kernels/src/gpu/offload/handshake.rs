@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use crate::backend::MAX_DECODE_ROWS;
 use crate::gpu::abi::Ptr;
 use crate::gpu::driver::{Driver, Stream};
-use crate::gpu::lower::{Signals, Stage};
+use crate::gpu::ops::moe::{Progress, Signals};
 use crate::{Error, Result};
 
 /// How often a waiting host asks the driver whether the card still works.
@@ -93,7 +93,7 @@ impl Handshake {
         Ok(())
     }
 
-    pub fn signal(&self, layer: usize, stage: Stage) {
-        self.shared().served.store(stage.served(layer), Release);
+    pub fn signal(&self, layer: usize, progress: Progress) {
+        self.shared().served.store(progress.served(layer), Release);
     }
 }

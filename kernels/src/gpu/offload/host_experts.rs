@@ -4,9 +4,9 @@ use std::num::NonZero;
 use std::sync::Arc;
 use std::{ptr, slice, thread};
 
-use super::layout::LayerShape;
 use crate::Result;
 use crate::gpu::driver::{Address, Driver, Stream};
+use crate::gpu::ops::moe::LayerShape;
 use crate::gpu::upload::MOST_THREADS;
 use crate::network::{Bytes, Gated, Stack, Storage};
 

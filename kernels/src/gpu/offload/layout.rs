@@ -7,52 +7,9 @@ use std::ops::Range;
 
 use crate::backend::{CacheFootprint, MAX_DECODE_ROWS, Offload};
 use crate::gpu::memory::ALIGNMENT;
-use crate::network::{Experts, Gated, Matrix, Network, Op};
-
-/// One layer's experts. An expert is its gate, up and down matrices in a row, in pinned RAM as in VRAM.
-#[derive(Clone, Copy, Debug)]
-pub struct LayerShape {
-    pub experts: usize,
-    pub chosen: usize,
-    /// Of the three matrices in an expert.
-    pub offsets: [usize; 3],
-    pub bytes: usize,
-}
-
-impl LayerShape {
-    pub fn of(op: &Experts) -> LayerShape {
-        let Gated { gate, up, down } = &op.routed;
-        let [gate, up, down] = [gate, up, down].map(|stack| stack.expert_bytes().next_multiple_of(ALIGNMENT));
-        LayerShape {
-            experts: op.router.rows,
-            chosen: op.chosen,
-            offsets: [0, gate, gate + up],
-            bytes: gate + up + down,
-        }
-    }
-
-    /// How many of its likeliest experts a row's guess names. A warp lists them.
-    pub fn guesses(&self) -> usize {
-        (2 * self.chosen).min(self.experts).min(32)
-    }
-}
-
-/// The operations whose experts are cached, with their places in the body.
-pub fn cached_ops(network: &Network) -> impl Iterator<Item = (usize, &Experts)> {
-    network
-        .body
-        .iter()
-        .enumerate()
-        .filter_map(|(index, op)| if let Op::Experts(op) = op { Some((index, op)) } else { None })
-}
-
-/// The router that guesses the next layer's experts from this layer's input, which differs little from its own.
-pub fn guessing_router<'a>(network: &'a Network, offload: &Offload, layer: usize) -> Option<&'a Matrix> {
-    let mut ops = cached_ops(network).skip(layer).map(|(_, op)| op);
-    let (own, next) = (ops.next()?, ops.next()?);
-    let shape = |op: &Experts| (op.router.rows, op.router.columns, op.chosen);
-    (offload.guesses && offload.pins && shape(own) == shape(next)).then_some(&next.router)
-}
+use crate::gpu::ops::moe::LayerShape;
+use crate::gpu::plan::cached_ops;
+use crate::network::Network;
 
 #[derive(Clone, Debug)]
 pub struct Layout {

@@ -3,12 +3,14 @@
 //! Kernels find an expert through a table of addresses. A step goes on after each router only once every expert
 //! that was chosen has its address and is on its way there. So no result depends on what the slots hold.
 
+mod calibration;
 mod chunk;
 mod chunk_sharing;
 mod decode;
 mod handshake;
 mod host_experts;
 mod layout;
+mod mailbox;
 mod policy;
 mod prefetch_budget;
 mod ring;
@@ -18,15 +20,18 @@ pub mod tests;
 
 use std::sync::Arc;
 
-pub use layout::{LayerShape, Layout, cached_ops, guessing_router};
+pub use layout::Layout;
+pub use mailbox::{Regions, allocate_mailbox};
 pub use policy::Residents;
 
 use super::driver::{Address, Driver, Stream};
-use super::lower::{CacheRegions, Mailbox};
-use crate::backend::{MAX_DECODE_ROWS, Offload, Traffic};
+use super::ops::moe::Mailbox;
+use super::plan::{cached_ops, guessing_router};
+use crate::backend::{MAX_DECODE_ROWS, Offload, Stage, Traffic};
 use crate::cpu::ExpertLayer;
 use crate::network::{Experts, Network};
 use crate::{Error, Result};
+use calibration::Calibration;
 use chunk::Arrivals;
 use chunk_sharing::ChunkSharing;
 use handshake::Handshake;
@@ -48,6 +53,8 @@ struct Layer {
     row_bytes: usize,
     /// `[3, experts]` addresses on the card. Only the entries of a step's experts are kept right.
     table: Address,
+    /// What held up the card longest when the last decode step reached this layer.
+    held_up_by: Stage,
 }
 
 impl Layer {
@@ -81,6 +88,9 @@ pub struct ExpertCache {
     /// The experts of the layer at hand that are in it, or on their way there.
     landed: Moves,
     arrivals: Arrivals,
+    /// Of experts that a chunk sends before their router has run. The link rests for some microseconds after each such
+    /// batch, and the last may hold up experts that are surely needed.
+    batch_bytes: usize,
     decode_steps: usize,
     /// The CPU gets no share of the steps to come.
     pub all_on_card: bool,
@@ -88,14 +98,16 @@ pub struct ExpertCache {
 }
 
 impl ExpertCache {
-    /// Fills the slots too, so that the first prompt has less to fetch.
+    /// Fills the slots too, so that the first prompt has less to fetch. See [`ExpertCache::batch_bytes`].
     pub fn load(
         driver: Arc<dyn Driver>,
         network: &Network,
         offload: &Offload,
-        regions: CacheRegions,
+        regions: Regions,
+        mailbox: Mailbox,
+        batch_bytes: usize,
     ) -> Result<ExpertCache> {
-        let CacheRegions { pool, zeros, tables, mailbox } = regions;
+        let Regions { pool, zeros, tables } = regions;
         let layout = Layout::new(network, offload);
         let ops = || cached_ops(network).map(|(_, op)| op);
         let mut hosts: Vec<_> =
@@ -108,13 +120,13 @@ impl ExpertCache {
             stacks: host.stacks.clone(),
             norm: op.input.norm.clone(),
         };
-        let for_cpu = || hosts.iter().zip(ops()).map(for_cpu).collect();
+        let for_cpu: Vec<_> = hosts.iter().zip(ops()).map(for_cpu).collect();
         // SAFETY: the least pool, which the caller has checked for, holds any one expert, and is still unused.
-        let share = || unsafe { Sharing::new(offload, runs_ahead, &hosts, for_cpu(), &*driver, pool) };
-        let sharing = mailbox.serves_cpu().then(share).transpose()?;
-        // SAFETY: as above, and the rows belong to the driver, which the cache keeps.
-        let share = || unsafe { ChunkSharing::new(offload, &hosts, for_cpu(), mailbox.chunk, &*driver, pool) };
-        let chunk_sharing = (mailbox.chunk.capacity() > 0).then(share).transpose()?;
+        let calibration = &mut unsafe { Calibration::new(&*driver, pool, &hosts, &for_cpu) };
+        let sharing = offload.shares_decode().then(|| Sharing::new(offload, runs_ahead, &for_cpu, calibration));
+        let chunk_sharing =
+            offload.shares_prompts().then(|| ChunkSharing::new(offload, &for_cpu, mailbox.chunk, calibration));
+        let (sharing, chunk_sharing) = (sharing.transpose()?, chunk_sharing.transpose()?);
         let layer = |(index, host): (usize, HostExperts)| Layer {
             residents: Residents::new(host.shape.experts),
             routers: 1 + usize::from(guessing_router(network, offload, index).is_some()),
@@ -122,6 +134,7 @@ impl ExpertCache {
             first_slot: pool + layout.column(index) as Address,
             row_bytes: layout.row_bytes(),
             table: tables[index],
+            held_up_by: Stage::ExpertCache,
             host,
         };
         let layers = hosts.into_iter().enumerate().map(layer).collect();
@@ -143,6 +156,7 @@ impl ExpertCache {
             landed,
             arrivals,
             decode_steps,
+            batch_bytes,
             all_on_card: false,
             traffic,
         };

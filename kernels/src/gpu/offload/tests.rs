@@ -9,6 +9,7 @@ use crate::backend::{
     Traffic,
 };
 use crate::conformance::{assert_conforms, assert_same_bits, example};
+use crate::gpu::plan::cached_ops;
 use crate::gpu::{CODE_BYTES, Gpu};
 use crate::network::{Buffer, Network};
 
@@ -139,7 +140,7 @@ pub fn assert_the_cpu_can_take_misses(gpu: &Gpu, prefixes: &str, run_ahead: Opti
 
 /// Each layer's input, with its width.
 fn inputs_of(network: &Network) -> Vec<(Buffer, usize)> {
-    super::cached_ops(network).map(|(_, op)| (op.input.buffer, op.router.columns)).collect()
+    cached_ops(network).map(|(_, op)| (op.input.buffer, op.router.columns)).collect()
 }
 
 fn feed(backend: &mut dyn Backend, inputs: &[(Buffer, usize)], rows: usize, value: f32) {
@@ -150,7 +151,7 @@ fn feed(backend: &mut dyn Backend, inputs: &[(Buffer, usize)], rows: usize, valu
 pub fn assert_misses_are_counted_and_become_hits(gpu: &Gpu, run_ahead: Option<Duration>) {
     let (network, limits) = example("experts/layers/Q8_0");
     let inputs = inputs_of(&network);
-    let uses = super::cached_ops(&network).map(|(_, op)| op.chosen as u64).sum::<u64>();
+    let uses = cached_ops(&network).map(|(_, op)| op.chosen as u64).sum::<u64>();
     let cached = Cached { gpu, spare: 0.0, pins: true, cpu_share: Some(0.5), run_ahead };
     let host_bytes = cached.footprint(&network, &limits).unwrap().cache.unwrap().host_bytes;
     let limits = cached.limits(&network, limits).unwrap();

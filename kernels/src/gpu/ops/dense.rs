@@ -1,0 +1,121 @@
+//! Projections and feed-forward blocks: GEMMs in a prompt, and GEMVs in decode.
+
+use super::attention::{self, AppendArgs};
+use super::builder::{Builder, Lifetime, moving};
+use super::gemm::{self, Gemm, GemmInput, Groups, Heads, Layout, Matmul};
+use super::gemv::router_parts::RouterParts;
+use super::gemv::{Gemv, Source};
+use super::resources::Weights;
+use super::rows::{self, ActivateArgs, ROWS};
+use super::step::Grid;
+use crate::Result;
+use crate::gpu::abi::{Epilogue, Rows};
+use crate::network::{Attention, FeedForward, Gated, Matrix, Output, Project};
+
+/// Hidden values are the one f16 input that no norm bounds. Stored at this scale they reach a million.
+const HIDDEN_SCALE: f32 = 1.0 / 16.0;
+
+/// The matmul at `deferred` may leave its results uncombined until the next that go to the same output.
+pub fn project_prompt(builder: &mut Builder, op: &Project, deferred: Option<usize>) -> Result<()> {
+    project(builder, op, deferred, None).map(drop)
+}
+
+/// A prompt's projection whose GEMM also appends the heads of the attention after it.
+pub fn project_heads(builder: &mut Builder, op: &Project, next: &Attention) -> Result<AppendArgs> {
+    Ok(project(builder, op, None, Some(next))?.expect("there is an attention").append)
+}
+
+fn project(
+    builder: &mut Builder,
+    op: &Project,
+    deferred: Option<usize>,
+    next: Option<&Attention>,
+) -> Result<Option<Heads>> {
+    let input = rows::prepare(builder, &op.input);
+    let mut matmuls = Vec::new();
+    for (index, (matrix, output)) in op.products.iter().enumerate() {
+        let weights = builder.resources.matrix(matrix);
+        matmuls.push(if let Output::Store { buffer, scale } = *output {
+            Matmul { scale, ..Matmul::new(weights, builder.resources.written(buffer, builder.route().f16_products)) }
+        } else {
+            let lifetime = if deferred == Some(index) { Lifetime::Deferred } else { Lifetime::Results };
+            Matmul::new(weights, builder.results(lifetime, builder.rows, matrix.rows))
+        });
+    }
+    let heads = next.map(|next| Heads { append: attention::appended_by_gemm(builder, next), width: next.head_width });
+    gemm::launch(builder, &Gemm { heads, ..Gemm::new(builder.rows, input, &matmuls) })?;
+    for (index, ((_, output), matmul)) in op.products.iter().zip(&matmuls).enumerate() {
+        if !matches!(output, Output::Store { .. }) {
+            rows::combine(builder, matmul.output, output, deferred == Some(index));
+        }
+    }
+    Ok(heads)
+}
+
+/// `router` is what the blocks make for the experts that follow, if anything.
+pub fn project_decode(builder: &mut Builder, op: &Project, router: RouterParts) -> Result<()> {
+    let source = Source::of(builder, &op.input);
+    let matmul =
+        |(matrix, output): &(Matrix, Output)| (builder.resources.matrix(matrix), builder.epilogue(output, matrix.rows));
+    let matmuls: Vec<_> = op.products.iter().map(matmul).collect();
+    Gemv { router, spread: true, ..Gemv::new(builder.rows, source, &matmuls) }.launch(builder)
+}
+
+pub fn feed_forward(builder: &mut Builder, op: &FeedForward) -> Result<()> {
+    if builder.is_prompt() {
+        let input = rows::prepare(builder, &op.input);
+        let results = dense_gated(builder, input, &op.weights)?;
+        rows::combine(builder, results, &op.output, false);
+        return Ok(());
+    }
+    let ((both, matmuls), source) = (gate_and_up(builder, &op.weights), Source::of(builder, &op.input));
+    Gemv { spread: true, ..Gemv::new(builder.rows, source, &matmuls) }.launch(builder)?;
+    let down = builder.resources.matrix(&op.weights.down);
+    let matmuls = [(down, builder.epilogue(&op.output, down.rows))];
+    Gemv::new(builder.rows, Source { rows: both, gated: true, ..Source::default() }, &matmuls).launch(builder)
+}
+
+/// For decode: scratch that holds a gate's results and then an up matrix's in each row, with the matmuls that fill it.
+pub fn gate_and_up(builder: &mut Builder, weights: &Gated<Matrix>) -> (Rows, [(Weights, Epilogue); 2]) {
+    let [gate, up] = [&weights.gate, &weights.up].map(|matrix| builder.resources.matrix(matrix));
+    let both = builder.scratch_rows(Lifetime::Op, builder.rows, 2 * gate.rows, false);
+    let second_half = Rows { data: both.data.skip(gate.rows * size_of::<f32>()), ..both };
+    (both, [(gate, Epilogue::store(both)), (up, Epilogue::store(second_half))])
+}
+
+pub fn dense_gated(builder: &mut Builder, input: GemmInput, weights: &Gated<Matrix>) -> Result<Rows> {
+    let weights = [&weights.gate, &weights.up, &weights.down].map(|matrix| builder.resources.matrix(matrix));
+    gated(builder, input, weights, None, true)
+}
+
+/// `down . (silu(gate . x) * (up . x))` for each token of a prompt, or for each of its assignments to an expert. If
+/// `fused`, one kernel does gate, up and activation.
+pub fn gated(
+    builder: &mut Builder,
+    input: GemmInput,
+    [gate, up, down]: [Weights; 3],
+    groups: Option<Groups>,
+    fused: bool,
+) -> Result<Rows> {
+    let (tokens, layout) = (builder.rows, groups.map_or(Layout::F16, |groups| groups.tiling.layout));
+    let count = tokens * groups.map_or(1, |groups| groups.outputs_per_input);
+    let hidden = builder.scratch_rows(Lifetime::Op, count, gate.rows, true);
+    let results = builder.results(Lifetime::Results, count, down.rows.max(2 * gate.rows));
+    if fused {
+        let matmul = Matmul { up: Some(up), scale: HIDDEN_SCALE, ..Matmul::new(gate, hidden) };
+        gemm::launch(builder, &Gemm { groups, ..Gemm::new(tokens, input, &[matmul]) })?;
+    } else {
+        // The down matmul's results come later, so their scratch serves until then.
+        let (gated, ordered) = (Rows { width: hidden.width, ..results }, layout == Layout::F16Interleaved);
+        let arguments = ActivateArgs { gate: gated, up: gated.skip(count), hidden, scale: HIDDEN_SCALE, ordered };
+        let matmuls = [Matmul::new(gate, arguments.gate), Matmul::new(up, arguments.up)];
+        gemm::launch(builder, &Gemm { groups, ..Gemm::new(tokens, input, &matmuls) })?;
+        let (grid, work) = (Grid::new([count], rows::THREADS), moving(count, &[gated, gated, hidden]));
+        builder.launch((&ROWS, "activate"), &[], grid, &arguments, work)?;
+    }
+    let output = Rows { width: down.rows as i32, ..results };
+    let input = GemmInput { layout, scale: 1.0 / HIDDEN_SCALE, ..GemmInput::new(hidden) };
+    let groups = groups.map(|groups| Groups { outputs_per_input: 1, ..groups });
+    gemm::launch(builder, &Gemm { groups, ..Gemm::new(tokens, input, &[Matmul::new(down, output)]) })?;
+    Ok(output)
+}

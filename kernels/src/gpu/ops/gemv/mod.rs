@@ -1,0 +1,8 @@
+//! Matmuls with a decode step's few tokens, which are bound by reading the weights.
+
+mod dense;
+pub mod router_parts;
+mod shape;
+
+pub use dense::{Gemv, Source};
+pub use shape::{Lanes, RowShape, THREADS, input_bytes, tokens_in_a_block};

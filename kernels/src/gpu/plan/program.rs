@@ -1,0 +1,172 @@
+//! A network sized for one card, which gives the steps of any pass.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use super::launchers::Launchers;
+use super::nodes::nodes;
+use super::row_fusion::RowFusion;
+use crate::Result;
+use crate::backend::{Limits, MAX_DECODE_ROWS, Route};
+use crate::gpu::driver::Address;
+use crate::gpu::jit::Variant;
+use crate::gpu::memory::Memory;
+use crate::gpu::ops::moe::Mailbox;
+use crate::gpu::ops::{
+    BorrowedScratch, Builder, Pass, Resources, Step, Target, Wait, attention, exact_format, format_bits,
+    hyper_connection, inputs,
+};
+use crate::gpu::pinned::FromCard;
+use crate::network::{Buffer, Matrix, Network, Op};
+use crate::quant::Format;
+
+/// One pass over the network.
+#[derive(Clone, Copy)]
+pub struct Request {
+    pub pass: Pass,
+    pub rows: usize,
+    /// The operation that first reads rows which the host makes during the pass. It gets a [`Wait::HostRows`].
+    pub host_rows_at: Option<usize>,
+}
+
+impl Request {
+    pub fn new(pass: Pass, rows: usize) -> Request {
+        Request { pass, rows, host_rows_at: None }
+    }
+}
+
+pub struct Program {
+    pub network: Arc<Network>,
+    pub resources: Resources,
+    /// Where a step's picked tokens go. Null in a dry run, as is the mailbox.
+    pub picked: FromCard<u32>,
+    pub mailbox: Mailbox,
+    target: Target,
+    dense_formats: usize,
+    /// What the dry run found the largest chunk to borrow from the expert cache.
+    pub most_borrowed_bytes: usize,
+}
+
+impl Program {
+    pub fn new(network: Network, limits: Limits, target: Target, memory: Memory) -> Program {
+        let (dense_formats, network) = (format_bits(network.ops().flat_map(dense_formats)), Arc::new(network));
+        let (picked, mailbox, most_borrowed_bytes) = Default::default();
+        let resources = Resources::new(network.clone(), limits, memory);
+        Program { network, resources, picked, mailbox, target, dense_formats, most_borrowed_bytes }
+    }
+
+    pub fn limits(&self) -> &Limits {
+        &self.resources.limits
+    }
+
+    /// A pass's steps in order, a node's at a time. Planned lazily, so that the card can start on the first layer while
+    /// the host plans the others. A pass must be planned to its end, since that settles which buffers hold f16.
+    pub fn plan(&mut self, request: Request) -> impl Iterator<Item = Result<Vec<Step>>> {
+        let (Request { pass, rows, host_rows_at }, limits) = (request, self.resources.limits);
+        let Program { network, resources, mailbox, picked, target, dense_formats, .. } = self;
+        let nodes = nodes(network, &limits, *target, pass, rows);
+        let launchers = Launchers::new(network, limits, mailbox);
+        let (mut builder, mut fusion) =
+            (Builder::new(resources, *target, *dense_formats, pass, rows), RowFusion::new(rows));
+        nodes.into_iter().map(Some).chain([None]).map(move |node| {
+            match node {
+                Some((place, node)) => {
+                    if host_rows_at.is_some_and(|first_use| (place..place + node.length()).contains(&first_use)) {
+                        builder.push(Step::Wait(Wait::HostRows));
+                    }
+                    launchers.node(&mut builder, place, node)?;
+                }
+                None => launchers.ending(&mut builder, *picked)?,
+            }
+            let mut steps = Vec::new();
+            builder.pieces.drain(..).for_each(|piece| fusion.push(piece, builder.op, &mut steps));
+            if node.is_none() {
+                fusion.flush(builder.op, &mut steps);
+            }
+            Ok(steps)
+        })
+    }
+
+    /// A whole pass as one list.
+    pub fn steps(&mut self, request: Request) -> Result<Vec<Step>> {
+        Ok(self.plan(request).collect::<Result<Vec<_>>>()?.into_iter().flatten().collect())
+    }
+
+    /// Plans every kind of pass, to learn the memory and the kernels that they need. Scratch grows with the rows, so the
+    /// largest passes bound it.
+    pub fn dry_run(&mut self) -> Result<HashSet<Variant>> {
+        let mut variants = HashSet::from([attention::page_copier()]);
+        let mut note =
+            |steps: Vec<Step>| variants.extend(steps.iter().filter_map(|step| Some(step.launch()?.variant.clone())));
+        let chunk = self.limits().chunk.min(self.limits().context);
+        if self.limits().offload.is_some() {
+            self.most_borrowed_bytes = self.size_borrowed(chunk, &mut note)?;
+            self.resources.borrowed = None;
+        }
+        self.dry_run_prompts(chunk.min(self.resources.held_rows()), &mut note)?;
+        let passes = [Pass::Decode].into_iter().chain(self.network.draft.as_ref().map(|_| Pass::Draft));
+        for request in passes.flat_map(|pass| [1, 2, 4, MAX_DECODE_ROWS].map(|rows| Request::new(pass, rows))) {
+            self.resources.forget_halves();
+            note(self.steps(request)?);
+        }
+        // The host writes these even if no kernel reads them.
+        let _ = (inputs::step_rows(&mut self.resources), inputs::page_tables(&mut self.resources));
+        Ok(variants)
+    }
+
+    fn dry_run_prompts(&mut self, chunk: usize, note: &mut dyn FnMut(Vec<Step>)) -> Result<()> {
+        let fused = Route { f16_products: false, fused_experts: true };
+        let mut prompts = vec![(0, fused, chunk), (self.limits().context - chunk, fused, chunk), (0, fused, 1)];
+        prompts.extend([(0, Route::default(), chunk), (0, Route { f16_products: true, fused_experts: false }, 1)]);
+        for (start, route, rows) in prompts {
+            self.resources.forget_halves();
+            self.plan(Request::new(Pass::Prompt { start, route, tail: 0 }, rows))
+                .try_for_each(|steps| steps.map(&mut *note))?;
+        }
+        self.resources.forget_halves();
+        // The host may touch these even if no kernel does.
+        (0..self.network.widths.len()).for_each(|index| _ = self.resources.buffer(Buffer(index)));
+        Ok(())
+    }
+
+    /// Starts new borrowed scratch for passes of `rows`, and gives its bytes. A decode step's rows need none.
+    fn size_borrowed(&mut self, rows: usize, note: &mut dyn FnMut(Vec<Step>)) -> Result<usize> {
+        self.resources.borrowed =
+            (rows > MAX_DECODE_ROWS).then(|| BorrowedScratch { rows, memory: Memory::new(false) });
+        if self.resources.borrowed.is_some() {
+            self.dry_run_prompts(rows.min(self.limits().context), note)?;
+        }
+        Ok(self.resources.borrowed.as_ref().map_or(0, |borrowed| borrowed.memory.bytes()))
+    }
+
+    /// Moves a chunk's buffers and scratch, for passes of `rows`, to the address that `lend` gives for their bytes. After
+    /// an error they stay where they were.
+    pub fn borrow(&mut self, rows: usize, lend: impl FnOnce(usize) -> Result<Address>) -> Result<()> {
+        let old = self.resources.borrowed.take();
+        let address =
+            self.size_borrowed(rows, &mut drop).and_then(lend).inspect_err(|_| self.resources.borrowed = old)?;
+        self.resources.borrowed.iter_mut().for_each(|borrowed| borrowed.memory.lay_out(address));
+        Ok(())
+    }
+}
+
+/// The formats that an operation brings to the dense GEMV.
+fn dense_formats(op: &Op) -> Vec<Format> {
+    match op {
+        Op::Project(op) => op.products.iter().map(|(matrix, _)| matrix.format).collect(),
+        Op::FeedForward(op) => vec![op.weights.gate.format, op.weights.up.format, op.weights.down.format],
+        Op::Experts(op) => {
+            let exact = op.shared.iter().flat_map(|shared| &shared.gate).chain([&op.router]).map(exact_format);
+            let shared = op.shared.iter().flat_map(|shared| [shared.weights.gate.format, shared.weights.up.format]);
+            exact.chain(shared).collect()
+        }
+        Op::Mix(op) => {
+            let format = |matrix: &Matrix| {
+                if hyper_connection::splits_by_stream(matrix, op.count) { matrix.format } else { Format::F32 }
+            };
+            op.inject.iter().map(|(matrix, _)| matrix).chain([&op.down]).map(format).collect()
+        }
+        Op::Join(op) => vec![op.matrix.format],
+        Op::Embed(_) | Op::Unpack(_) | Op::Attention(_) | Op::DeltaNet(_) | Op::Ngram(_) => Vec::new(),
+    }
+}

@@ -1,0 +1,72 @@
+//! Plans need no card, so what is fused and how it is labelled can be read off them.
+
+use super::*;
+use crate::backend::{Limits, Offload, Route, Stage};
+use crate::conformance::example;
+use crate::gpu::memory::Memory;
+use crate::gpu::ops::{Pass, Step, Target, Wait};
+use crate::gpu::tier::Tier;
+
+const PROMPT: Pass = Pass::Prompt { start: 0, route: Route { f16_products: false, fused_experts: true }, tail: 0 };
+
+fn steps(case: &str, tier: Tier, offload: Option<Offload>, request: Request) -> Vec<Step> {
+    let (network, limits) = example(case);
+    let target = Target { tier, sm_count: 48 };
+    Program::new(network, Limits { offload, ..limits }, target, Memory::default()).steps(request).unwrap()
+}
+
+fn kernels(steps: &[Step]) -> Vec<&'static str> {
+    steps.iter().map(|step| step.launch().map_or("wait", |launch| launch.kernel_name())).collect()
+}
+
+fn count(steps: &[Step], kernel: &str) -> usize {
+    kernels(steps).into_iter().filter(|&name| name == kernel).count()
+}
+
+#[test]
+fn each_result_is_added_and_normed_in_one_pass_unless_the_host_comes_between() {
+    let plan = |host_rows_at| {
+        steps("model/granite/Q8_0/turn", Tier::Matrix, None, Request { host_rows_at, ..Request::new(PROMPT, 8) })
+    };
+    let whole = plan(None);
+    // Four blocks: the first norm has nothing to add, and the last result has no norm.
+    assert_eq!([count(&whole, "add_and_norm"), count(&whole, "row_epilogue")], [3, 2]);
+    let cut = plan(Some(4));
+    assert!(kernels(&cut).windows(3).any(|three| three == ["row_epilogue", "wait", "row_epilogue"]));
+    assert_eq!(count(&cut, "add_and_norm"), 2);
+}
+
+#[test]
+fn only_hoppers_gemm_appends_heads() {
+    let appends = |tier| count(&steps("attention/projected/width64", tier, None, Request::new(PROMPT, 8)), "append");
+    assert_eq!([Tier::Matrix, Tier::Warpgroup].map(appends), [1, 0]);
+}
+
+#[test]
+fn each_tier_gets_its_gemm() {
+    let tiers = [Tier::Portable, Tier::Turing, Tier::Matrix, Tier::Wmma12, Tier::Warpgroup];
+    let gemms =
+        tiers.map(|tier| *kernels(&steps("project/Q8_0/tiles", tier, None, Request::new(PROMPT, 8))).last().unwrap());
+    assert_eq!(gemms, ["gemm_portable", "gemm_matrix", "gemm_matrix", "gemm_wmma", "gemm_bands"]);
+}
+
+#[test]
+fn a_decode_step_ends_with_the_head_and_the_pick_and_its_attention_grows_with_the_position() {
+    let steps = steps("model/granite/Q8_0/turn", Tier::Matrix, None, Request::new(Pass::Decode, 1));
+    let labels: Vec<_> = steps.iter().map(|step| step.launch().unwrap().label).collect();
+    let stages: Vec<_> = labels.iter().map(|label| label.stage).collect();
+    assert!(stages.starts_with(&[Stage::Embedding, Stage::Projections, Stage::Attention]));
+    assert!(stages.ends_with(&[Stage::RoutedExperts, Stage::Head, Stage::Sampling, Stage::Sampling]));
+    // Two KV heads of 32 f16 values, for keys and for values.
+    assert_eq!(labels[2].work_at(11).bytes - labels[2].work_at(10).bytes, 256.0);
+}
+
+#[test]
+fn behind_a_cache_each_layer_waits_for_the_host() {
+    let waits = |pass| {
+        let steps = steps("model/granite/Q8_0/turn", Tier::Matrix, Some(Offload::default()), Request::new(pass, 8));
+        Vec::from_iter(steps.into_iter().filter_map(|step| if let Step::Wait(wait) = step { Some(wait) } else { None }))
+    };
+    assert_eq!(waits(PROMPT), [Wait::Routed(0), Wait::Given(0), Wait::Multiplied(0)]);
+    assert_eq!(waits(Pass::Decode), [Wait::Routed(0)]);
+}

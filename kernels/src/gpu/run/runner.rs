@@ -1,0 +1,370 @@
+//! A network that is loaded on a card.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::thread;
+
+use bytemuck::Zeroable;
+use half::f16;
+use half::slice::HalfFloatSliceExt;
+
+use super::eager::Eager;
+use super::graph::Graphs;
+use super::launcher::Launcher;
+use super::sizing::footprint;
+use crate::backend::{
+    Adjustment, Backend, CallValidator, Chunk, Fill, MAX_DECODE_ROWS, Picked, Row, Sampling, Span, Stage, Traffic, runs,
+};
+use crate::gpu::abi::{Ptr, Rows, StepRow};
+use crate::gpu::driver::{Driver, Stream};
+use crate::gpu::jit::Toolchain;
+use crate::gpu::memory::Kind;
+use crate::gpu::offload::{ExpertCache, Regions, allocate_mailbox};
+use crate::gpu::ops::inputs::{self, Pick};
+use crate::gpu::ops::sample::NOT_FINITE;
+use crate::gpu::ops::{Pass, Wait, attention};
+use crate::gpu::pinned::{FromCard, ToCard};
+use crate::gpu::plan::{Program, Request, cached_ops};
+use crate::network::Buffer;
+use crate::{Error, Result};
+
+/// How much the host hands to the link at once. Tests make these small, so that tiny networks need several turns.
+#[derive(Clone, Copy)]
+pub struct Sizes {
+    /// Values that the host makes for one transfer.
+    pub staged_values: usize,
+    /// See `ExpertCache::batch_bytes`.
+    pub batch_bytes: usize,
+}
+
+impl Default for Sizes {
+    /// The values hold Flash-Next's n-gram rows for 16K tokens.
+    fn default() -> Sizes {
+        Sizes { staged_values: 6 << 20, batch_bytes: 16 << 20 }
+    }
+}
+
+/// One build of the kernels, with the graphs that launch them.
+struct Executor {
+    launcher: Launcher,
+    graphs: Graphs,
+}
+
+pub struct Runner {
+    driver: Arc<dyn Driver>,
+    validator: CallValidator,
+    program: Program,
+    cache: Option<ExpertCache>,
+    executor: Executor,
+    /// The timed build while the plain one runs, and the other way round. It is loaded when first asked for.
+    other_executor: Option<Executor>,
+    /// Pinned memory, through which the host fills buffers.
+    staging: ToCard<f32>,
+}
+
+impl Runner {
+    pub fn load(
+        driver: Arc<dyn Driver>,
+        toolchain: Toolchain,
+        mut program: Program,
+        validator: CallValidator,
+        sizes: Sizes,
+    ) -> Result<Runner> {
+        let (footprint, variants) = footprint(&mut program)?;
+        let (network, limits) = (program.network.clone(), *program.limits());
+        if let Some((offload, sizes)) = limits.offload.zip(footprint.cache) {
+            if cached_ops(&network).next().is_none() {
+                return Err(Error::Unsupported("the network has no experts to cache".into()));
+            }
+            if sizes.pool_bytes < sizes.least_pool_bytes {
+                let (needed, free) = (sizes.least_pool_bytes, sizes.pool_bytes);
+                return Err(Error::OutOfMemory { what: "a chunk".into(), memory: "the expert cache", needed, free });
+            }
+            program.mailbox = allocate_mailbox(&*driver, &network, &offload, limits.chunk)?;
+        }
+        program.picked = FromCard::allocate(&*driver, MAX_DECODE_ROWS)?;
+        let widest = network.widths.iter().copied().max().unwrap_or(1);
+        let staging = ToCard::allocate(&*driver, sizes.staged_values.clamp(widest, widest * limits.buffer_rows()))?;
+        let launcher = thread::scope(|scope| {
+            let launcher = scope.spawn(|| Launcher::load(driver.clone(), toolchain, variants));
+            program.resources.memory.allocate(&*driver).and(launcher.join().expect("the compiler's thread panicked"))
+        })?;
+        let cache = limits.offload.map(|offload| {
+            let regions = Regions::place(&mut program.resources, &offload);
+            ExpertCache::load(driver.clone(), &network, &offload, regions, program.mailbox, sizes.batch_bytes)
+        });
+        let (cache, mut executor) = (cache.transpose()?, Executor { launcher, graphs: Graphs::default() });
+        let runs_ahead = cache.as_ref().is_some_and(ExpertCache::runs_ahead);
+        executor.graphs.get(&mut program, &mut executor.launcher, Request::new(Pass::Decode, 1), runs_ahead)?;
+        Ok(Runner { driver, validator, program, cache, executor, other_executor: None, staging })
+    }
+
+    /// With an expert cache, borrows the memory for a step of `rows`, and gives back what an earlier one borrowed.
+    fn make_room(&mut self, rows: usize) -> Result<()> {
+        let rows = rows.max(MAX_DECODE_ROWS);
+        let Some(cache) = self.cache.as_mut().filter(|_| rows != self.program.resources.held_rows()) else {
+            return Ok(());
+        };
+        self.program.borrow(rows, |bytes| cache.make_room(rows, bytes))
+    }
+
+    fn check_held(&self, end_row: usize) -> Result<()> {
+        let held = self.program.resources.held_rows();
+        if end_row > held {
+            return Err(Error::Shape(format!("the buffers now have {held} rows, so not {end_row}")));
+        }
+        Ok(())
+    }
+
+    /// `to` is a region that the dry run sized for the most that the call validator lets through.
+    fn send<T: bytemuck::Pod, U>(&self, to: Ptr<U>, values: &[T]) -> Result<()> {
+        if values.is_empty() {
+            return Ok(());
+        }
+        // SAFETY: the region has room, as this method requires.
+        unsafe { self.driver.copy_in(to.0, bytemuck::cast_slice(values)) }
+    }
+
+    fn send_step(&mut self, rows: &[Row], samplings: &[Sampling]) -> Result<()> {
+        let (mut picks, mut adjustments) = ([Pick::zeroed(); MAX_DECODE_ROWS], Vec::<Adjustment>::new());
+        picks.iter_mut().zip(samplings).for_each(|(pick, sampling)| *pick = Pick::new(sampling, &mut adjustments));
+        let step_rows: Vec<_> =
+            runs(rows).flat_map(|run| run.iter().enumerate().map(|(index, &row)| step_row(row, index))).collect();
+        let (picks_region, adjustments_region) =
+            (inputs::picks(&mut self.program.resources), inputs::adjustments(&mut self.program.resources));
+        self.send(picks_region, &[bytemuck::bytes_of(&picks), bytemuck::cast_slice(&step_rows)].concat())?;
+        self.send(adjustments_region, &adjustments)
+    }
+
+    /// Runs a decode or draft step, and `task` while the card works.
+    fn replay(
+        &mut self,
+        pass: Pass,
+        rows: &[Row],
+        samplings: &[Sampling],
+        task: &mut dyn FnMut(),
+    ) -> Result<Vec<Picked>> {
+        self.make_room(rows.len())?;
+        self.program.resources.forget_halves();
+        self.send_step(rows, samplings)?;
+        let Runner { driver, program, executor: Executor { launcher, graphs }, .. } = self;
+        // A draft block's experts are always resident.
+        let mut cache = self.cache.as_mut().filter(|_| pass == Pass::Decode);
+        let runs_ahead = cache.as_ref().is_some_and(|cache| cache.runs_ahead());
+        let captured = graphs.get(program, launcher, Request::new(pass, rows.len()), runs_ahead)?;
+        if let Some(cache) = &mut cache {
+            // The host is busy with the cache for all of the step.
+            task();
+            cache.decode(&captured.segments, rows.len())?;
+        } else {
+            driver.replay(captured.segments[0])?;
+            task();
+            driver.synchronize()?;
+        }
+        if let Some(timeline) = &mut launcher.timeline {
+            let keys = rows.iter().map(|row| row.position + 1).sum::<usize>() / rows.len();
+            timeline.close_pass(&**driver, &captured.marks, keys, |wait| match (wait, &cache) {
+                (Wait::Routed(layer), Some(cache)) => cache.held_up_by(layer),
+                _ => Stage::Idle,
+            })?;
+        }
+        Ok(self.picked(rows.len()))
+    }
+
+    fn run_eagerly(&mut self, request: Request, send_rows: &mut dyn FnMut() -> Result<()>) -> Result<()> {
+        let (launcher, cache) = (&mut self.executor.launcher, self.cache.as_mut());
+        Eager { launcher, cache, tokens: request.rows, send_rows }.run(self.program.plan(request))
+    }
+
+    /// Waits for all that was launched eagerly.
+    fn finish_eager(&mut self) -> Result<()> {
+        self.driver.synchronize()?;
+        let Some(timeline) = &mut self.executor.launcher.timeline else { return Ok(()) };
+        let marks = timeline.take_marks();
+        timeline.close_pass(&*self.driver, &marks, 0, |wait| match wait {
+            Wait::HostRows => Stage::NgramTable,
+            Wait::Routed(_) => Stage::ExpertCache,
+            Wait::Given(_) => Stage::Link,
+            Wait::Multiplied(_) => Stage::CpuExperts,
+        })
+    }
+
+    /// `host_rows` are a buffer, its count of rows, and what makes them while the operations before its first use run.
+    fn run_chunk(&mut self, chunk: &Chunk, host_rows: Option<(Buffer, usize, Fill)>) -> Result<()> {
+        let tokens = chunk.tokens.len();
+        self.validator.prompt(chunk)?;
+        self.make_room(tokens)?;
+        self.send_step(&chunk.rows(), &[])?;
+        self.cache.as_mut().map_or(Ok(()), |cache| cache.begin_chunk(tokens))?;
+        let request = Request::new(Pass::Prompt { start: chunk.start, route: chunk.route, tail: chunk.tail() }, tokens);
+        match host_rows {
+            None => self.run_eagerly(request, &mut || Ok(()))?,
+            Some((buffer, count, fill)) => {
+                self.check_held(count)?;
+                let first_use = self.program.network.body.iter().position(|op| op.uses(buffer)).unwrap_or(0);
+                // An expert cache has later layers' experts queued on the copy stream.
+                let stream = if self.cache.is_some() { Stream::Compute } else { Stream::Copy };
+                let (driver, staging, rows) =
+                    (self.driver.clone(), self.staging, self.program.resources.written(buffer, false));
+                let mut send = || send_rows(&*driver, stream, staging, rows, count, fill);
+                self.run_eagerly(Request { host_rows_at: Some(first_use), ..request }, &mut send)?;
+            }
+        }
+        // State goes by position, and can go back as far as the tail, so a checkpoint is a plain copy after the chunk.
+        chunk.checkpoint.map_or(Ok(()), |checkpoint| self.copy_slot(chunk.sequence, checkpoint.slot))?;
+        self.finish_eager()
+    }
+
+    fn copy_slot(&self, from: usize, to: usize) -> Result<()> {
+        let slot = |kind| if let Kind::State(bytes) = kind { Some(bytes) } else { None };
+        let mut states = self.program.resources.memory.units(slot).filter(|_| from != to);
+        // SAFETY: these are two slots of one region.
+        states.try_for_each(|slots| unsafe { self.driver.copy(slots.address(to), slots.address(from), slots.bytes) })
+    }
+
+    /// Once the card is idle.
+    fn picked(&self, count: usize) -> Vec<Picked> {
+        self.program.picked.read(count).into_iter().map(|token| (token != NOT_FINITE).then_some(token)).collect()
+    }
+}
+
+/// Makes the first `count` of these f32 rows, which the validator has checked. No copy from `staging` may be under way.
+fn send_rows(
+    driver: &dyn Driver,
+    stream: Stream,
+    staging: ToCard<f32>,
+    rows: Rows,
+    count: usize,
+    fill: Fill,
+) -> Result<()> {
+    let (width, run_rows) = (rows.width as usize, staging.capacity() / rows.width as usize);
+    for first in (0..count).step_by(run_rows) {
+        while first > 0 && !driver.is_idle(stream)? {}
+        // SAFETY: the last copy from the staging memory has ended.
+        let run = unsafe { staging.fill(run_rows.min(count - first) * width) };
+        fill(first, run);
+        // SAFETY: the call validator has checked that the buffer has these rows.
+        unsafe { driver.send(stream, rows.skip(first).data.0, bytemuck::cast_slice(run))? };
+        if stream == Stream::Copy {
+            driver.order(Stream::Copy, Stream::Compute)?;
+        }
+    }
+    Ok(())
+}
+
+fn step_row(row: Row, earlier: usize) -> StepRow {
+    StepRow {
+        token: row.token as i32,
+        sequence: row.sequence as i32,
+        position: row.position as i32,
+        earlier: earlier as i32,
+    }
+}
+
+impl Backend for Runner {
+    fn map_pages(&mut self, sequence: usize, pages: &[u32]) -> Result<()> {
+        self.validator.map_pages(sequence, pages)?;
+        let tables = inputs::page_tables(&mut self.program.resources);
+        self.send(tables.table.skip(sequence * tables.per_sequence as usize), pages)
+    }
+
+    fn fill(&mut self, buffer: Buffer, length: usize, fill: Fill) -> Result<()> {
+        let count = self.validator.fill(buffer, length)?;
+        self.make_room(count)?;
+        self.driver.synchronize()?;
+        let rows = self.program.resources.written(buffer, false);
+        send_rows(&*self.driver, Stream::Compute, self.staging, rows, count, fill)
+    }
+
+    fn read(&mut self, buffer: Buffer, range: Range<usize>) -> Result<Vec<f32>> {
+        let count = self.validator.read(buffer, &range)? * range.len();
+        self.check_held(range.end)?;
+        let rows = self.program.resources.buffer(buffer).skip(range.start);
+        let mut values = vec![0.0_f32; count];
+        let bytes = &mut bytemuck::cast_slice_mut(&mut values)[..count * rows.value_bytes()];
+        // SAFETY: the call validator has checked that the buffer has these rows.
+        unsafe { self.driver.copy_out(bytes, rows.data.0)? };
+        Ok(if rows.half { bytemuck::cast_slice::<f32, f16>(&values)[..count].to_f32_vec() } else { values })
+    }
+
+    fn prompt(&mut self, chunk: &Chunk) -> Result<()> {
+        self.run_chunk(chunk, None)
+    }
+
+    fn fill_and_prompt(&mut self, buffer: Buffer, length: usize, fill: Fill, chunk: &Chunk) -> Result<()> {
+        let count = self.validator.fill(buffer, length)?;
+        self.driver.synchronize()?;
+        self.run_chunk(chunk, Some((buffer, count, fill)))
+    }
+
+    fn head(&mut self, first_row: usize, samplings: &[Sampling]) -> Result<Vec<Picked>> {
+        self.validator.head(first_row, samplings)?;
+        self.check_held(first_row + samplings.len())?;
+        self.send_step(&[], samplings)?;
+        self.run_eagerly(Request::new(Pass::Head { first_row }, samplings.len()), &mut || Ok(()))?;
+        self.finish_eager()?;
+        Ok(self.picked(samplings.len()))
+    }
+
+    fn decode(&mut self, rows: &[Row], samplings: &[Sampling]) -> Result<Vec<Picked>> {
+        self.decode_during(rows, samplings, &mut || ())
+    }
+
+    fn decode_during(&mut self, rows: &[Row], samplings: &[Sampling], task: &mut dyn FnMut()) -> Result<Vec<Picked>> {
+        self.validator.decode(rows, samplings)?;
+        self.replay(Pass::Decode, rows, samplings, task)
+    }
+
+    /// Rings, KV pages and the delta nets' trails all go by position, so the card has nothing to do.
+    fn rewind(&mut self, sequence: usize, count: usize) -> Result<()> {
+        self.validator.rewind(sequence, count)
+    }
+
+    fn draft(&mut self, rows: &[Row], samplings: &[Sampling]) -> Result<Vec<Picked>> {
+        self.validator.draft(rows, samplings)?;
+        self.replay(Pass::Draft, rows, samplings, &mut || ())
+    }
+
+    fn copy_pages(&mut self, copies: &[(u32, u32)]) -> Result<()> {
+        self.validator.copy_pages(copies)?;
+        let launcher = &mut self.executor.launcher;
+        attention::page_copies(&self.program.resources.memory, copies)
+            .into_iter()
+            .try_for_each(|copy| launcher.launch(copy))?;
+        // A profile's next pass must start with no marks.
+        if launcher.timeline.is_some() { self.finish_eager() } else { Ok(()) }
+    }
+
+    fn copy_state(&mut self, from: usize, to: usize) -> Result<()> {
+        self.validator.copy_state(from, to)?;
+        self.copy_slot(from, to)
+    }
+
+    fn keep_all_on_card(&mut self, all_on_card: bool) {
+        self.cache.iter_mut().for_each(|cache| cache.all_on_card = all_on_card);
+    }
+
+    fn set_profiling(&mut self, on: bool) -> Result<()> {
+        if on == self.executor.launcher.timeline.is_some() {
+            return Ok(());
+        }
+        let other = match self.other_executor.take() {
+            Some(other) => other,
+            None => Executor { launcher: self.executor.launcher.timed()?, graphs: Graphs::default() },
+        };
+        self.other_executor = Some(std::mem::replace(&mut self.executor, other));
+        Ok(())
+    }
+
+    fn take_spans(&mut self) -> Vec<Span> {
+        let executors = [&mut self.executor].into_iter().chain(&mut self.other_executor);
+        executors
+            .filter_map(|executor| executor.launcher.timeline.as_mut())
+            .flat_map(|timeline| timeline.spans.drain(..))
+            .collect()
+    }
+
+    fn traffic(&self) -> Option<Traffic> {
+        self.cache.as_ref().map(|cache| cache.traffic)
+    }
+}

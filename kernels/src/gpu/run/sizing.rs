@@ -1,0 +1,29 @@
+//! What a program takes of a card, before anything is allocated.
+
+use std::collections::HashSet;
+
+use crate::Result;
+use crate::backend::Footprint;
+use crate::gpu::jit::Variant;
+use crate::gpu::offload::{Layout, Regions};
+use crate::gpu::plan::Program;
+
+/// The driver's page tables take 8 bytes of VRAM for every 4 KiB of pinned memory, at most.
+const PINNED_PER_TABLE_BYTE: usize = 512;
+
+/// Reserves all of a new program's memory in a dry run. Gives its size, and the kernels that it launches.
+pub fn footprint(program: &mut Program) -> Result<(Footprint, HashSet<Variant>)> {
+    let limits = *program.limits();
+    if let Some(offload) = &limits.offload {
+        Regions::place(&mut program.resources, offload);
+    }
+    let variants = program.dry_run()?;
+    let mut footprint = program.resources.memory.footprint();
+    if let Some(offload) = &limits.offload {
+        let cache = Layout::new(&program.network, offload).footprint(limits.chunk, program.most_borrowed_bytes);
+        footprint.scratch += if offload.pins { cache.host_bytes / PINNED_PER_TABLE_BYTE } else { 0 };
+        footprint.cache = Some(cache);
+    }
+    footprint.scratch += (footprint.spilled_kv + footprint.spilled_state) / PINNED_PER_TABLE_BYTE;
+    Ok((footprint, variants))
+}
