@@ -1,14 +1,14 @@
 //! The Strata engine. Its stable interfaces are the `strata` command and its HTTP routes.
 
+mod api;
 #[doc(hidden)]
 pub mod chat;
 mod commands;
+#[doc(hidden)]
+pub mod load;
 mod log;
 #[doc(hidden)]
-pub mod memory;
-#[doc(hidden)]
-pub mod model;
-mod server;
+pub mod models;
 #[doc(hidden)]
 pub mod session;
 #[doc(hidden)]

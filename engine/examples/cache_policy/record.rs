@@ -2,7 +2,8 @@
 
 use anyhow::{Context, Result, ensure};
 use strata_engine::chat::{Chat, Conversation, Message, Role};
-use strata_engine::model::{Blueprint, NotFinite};
+use strata_engine::load::NotFinite;
+use strata_engine::models::Blueprint;
 use strata_engine::weights;
 use strata_kernels::backend::{Backend, Chunk, Device, KvType, Limits, PAGE_TOKENS, Row, Sampling};
 use strata_kernels::cpu::Cpu;
@@ -60,8 +61,8 @@ impl Probes {
                 for (buffers, router) in [&mut probes.routers, &mut probes.guessers].into_iter().zip(routers) {
                     let buffer = Buffer(network.widths.len());
                     network.widths.push(router.rows);
-                    let products = vec![(router, Output::Store { buffer, scale: 1.0 })];
-                    network.body.push(Op::Project(Project { input: op.input.clone(), products }));
+                    let matmuls = vec![(router, Output::Store { buffer, scale: 1.0 })];
+                    network.body.push(Op::Project(Project { input: op.input.clone(), matmuls }));
                     buffers.push(buffer);
                 }
                 (probes.experts, probes.chosen) = (op.router.rows, op.chosen);

@@ -9,10 +9,10 @@ use anyhow::{Context, Result, ensure};
 use serde::Serialize;
 use strata_kernels::backend::{Chunk, MAX_DECODE_ROWS, Row, Sampling};
 
-use crate::model::Model;
+use crate::load::Model;
 use crate::session::Planner;
 use crate::settings::{MAX_CONTEXT, Settings};
-use crate::{memory, weights};
+use crate::{load, weights};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -98,7 +98,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
     ensure!(needed <= context, "the longest prompt and its decode take {needed} tokens, but the context is {context}");
 
     let start = Instant::now();
-    let mut model = Model::load(&weights, &*memory::open_device(&settings)?, &settings, 0)?;
+    let mut model = Model::load(&weights, &*load::open_device(&settings)?, &settings, 0)?;
     let load_seconds = start.elapsed().as_secs_f64();
     model.map_all_pages()?;
     let (device, synthetic) = (model.device().clone(), if weights.is_synthetic() { ", random weights" } else { "" });
@@ -159,7 +159,8 @@ fn measure(
     runs: u16,
     cold_table: bool,
 ) -> Result<Measurement> {
-    let (chunks, route) = (Planner::new(settings, model.limits().chunk).chunks(prompt), settings.route(prompt));
+    let (chunks, prefill_path) =
+        (Planner::new(settings, model.limits().chunk).chunks(prompt), settings.prefill_path(prompt));
     let (vocabulary, greedy) = (model.facts().vocabulary as u32, vec![Sampling::GREEDY; pass_rows]);
     let mut rng = fastrand::Rng::with_seed(prompt as u64);
     let mut run = || {
@@ -173,7 +174,7 @@ fn measure(
         for (index, length) in chunks.iter().enumerate() {
             let (own, later) = tokens[start..].split_at(*length);
             let next = &later[..chunks.get(index + 1).copied().unwrap_or(0)];
-            model.prompt_before(&Chunk { route, ..Chunk::new(start, own) }, next)?;
+            model.prompt_before(&Chunk { prefill_path, ..Chunk::new(start, own) }, next)?;
             start += length;
         }
         model.head(chunks[chunks.len() - 1] - 1, &greedy[..1])?;
@@ -204,8 +205,8 @@ fn measure(
         decode_tokens: decode,
         decode_rows: pass_rows,
         chunks,
-        f16_products: route.f16_products,
-        fused_experts: route.fused_experts && model.facts().has_experts,
+        f16_products: prefill_path.f16_products,
+        fused_experts: prefill_path.fused_experts && model.facts().has_experts,
         prompt_tps: median(runs.iter().map(|run| run.prompt_tps).collect()),
         decode_tps,
         decode_gb_per_s: decode_tps

@@ -10,7 +10,7 @@ use strata_kernels::{conformance, gpu};
 
 use crate::settings::{DEFAULT_MODEL, Settings};
 use crate::timing::{self, ProductTiming};
-use crate::{memory, weights};
+use crate::{load, weights};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -46,7 +46,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
     // At once, since a card that is broken may end or hang what follows.
     cards.iter().filter(|_| !json).try_for_each(|card| writeln!(out, "{card}"))?;
     let mut unusable = Vec::new();
-    let device = memory::open_device_noting(&settings, |why| unusable.push(why.to_string()))?;
+    let device = load::open_device_noting(&settings, |why| unusable.push(why.to_string()))?;
     let about = device.description();
 
     let cases = conformance::cases().into_iter().filter(|case| !products_only && !case.name.starts_with("large/"));

@@ -6,7 +6,7 @@ use anyhow::Result;
 use serde_json::json;
 
 use super::bench::token_count;
-use crate::memory;
+use crate::load;
 use crate::settings::Settings;
 use crate::timing::{ExpertLayer, FormatPair, LayerShape, LayerTiming};
 
@@ -30,11 +30,11 @@ pub struct Arguments {
 
 /// With `json`, prints a line for the device and then one for each timing, as soon as it is known.
 pub fn run(arguments: &Arguments, json: bool, settings: &Settings) -> Result<()> {
-    let device = memory::open_device(settings)?;
+    let device = load::open_device(settings)?;
     let (about, mut out) = (device.description(), std::io::stdout());
     tracing::info!("device: {} ({}, {})", about.name, about.backend, about.kernels);
     if json {
-        let route = settings.route(usize::MAX);
+        let prefill_path = settings.prefill_path(usize::MAX);
         let line = json!({"device": {
             "software": "strata",
             "version": env!("CARGO_PKG_VERSION"),
@@ -42,7 +42,7 @@ pub fn run(arguments: &Arguments, json: bool, settings: &Settings) -> Result<()>
             "device": about.name,
             "kernel_compiler": about.compiler,
             "model": {"name": "one expert layer of Flash-Next", "synthetic": true},
-            "settings": {"kernels": about.kernels, "f16_products": route.f16_products, "fused_experts": route.fused_experts},
+            "settings": {"kernels": about.kernels, "f16_products": prefill_path.f16_products, "fused_experts": prefill_path.fused_experts},
         }});
         writeln!(out, "{line}")?;
     } else {
@@ -52,7 +52,7 @@ pub fn run(arguments: &Arguments, json: bool, settings: &Settings) -> Result<()>
     for &formats in &arguments.only {
         let mut layer = ExpertLayer::load(&*device, LayerShape::FLASH_NEXT, formats, most_tokens);
         for &tokens in &arguments.chunks {
-            let timing = layer.time(tokens, settings.route(tokens));
+            let timing = layer.time(tokens, settings.prefill_path(tokens));
             writeln!(out, "{}", if json { json!({"timing": timing}).to_string() } else { row(&timing) })?;
         }
     }

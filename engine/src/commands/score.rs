@@ -1,4 +1,4 @@
-//! `strata score`: teacher-forced perplexity and KL divergence, for checking a back end or a route. Internal.
+//! `strata score`: teacher-forced perplexity and KL divergence, for checking a back end or a prefill path. Internal.
 
 use std::fs::{self, File};
 use std::io::{BufReader, BufWriter, Read, Seek, Write};
@@ -7,11 +7,11 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 
 use super::bench::token_count;
-use crate::model::Model;
-use crate::model::forced::{Forcing, Scores, Tally};
+use crate::load::Model;
+use crate::load::forced::{Forcing, Scores, Tally};
 use crate::session::Planner;
 use crate::settings::{BackendChoice, PromptGemm, Settings};
-use crate::{memory, weights};
+use crate::{load, weights};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -27,7 +27,7 @@ pub struct Arguments {
     #[arg(long, value_name = "N", default_value_t = 0)]
     from: usize,
 
-    /// The last N scored positions of each sequence go through decode instead of the prompt's route
+    /// The last N scored positions of each sequence go through decode instead of the prefill path
     #[arg(long, value_name = "N", default_value_t = 0)]
     decode: usize,
 
@@ -49,7 +49,7 @@ pub struct Arguments {
 
 pub fn run(arguments: Arguments) -> Result<()> {
     let weights = weights::open(&arguments.settings.model)?;
-    let vocabulary = crate::model::Blueprint::new(&weights)?.facts.vocabulary;
+    let vocabulary = crate::models::Blueprint::new(&weights)?.facts.vocabulary;
     let sequences = match &arguments.tokens {
         Some(path) => read_sequences(path).with_context(|| path.display().to_string())?,
         None => {
@@ -105,15 +105,19 @@ impl Job<'_> {
     fn score(&self, settings: &Settings, decode: usize, oracle: Option<&File>, save: Option<&File>) -> Result<Scores> {
         let longest = self.sequences.iter().map(Vec::len).max();
         let settings = Settings { max_context: longest, cache_mib: 0, ..settings.clone() };
-        let mut model = Model::load(self.weights, &*memory::open_device(&settings)?, &settings, 0)?;
+        let mut model = Model::load(self.weights, &*load::open_device(&settings)?, &settings, 0)?;
         tracing::info!("device: {} ({}, {})", model.device().name, model.device().backend, model.device().kernels);
         let (mut oracle, mut save) = (oracle.map(BufReader::new), save.map(BufWriter::new));
         let (mut tally, mut theirs) = (Tally::default(), vec![0f32; model.facts().vocabulary]);
         for tokens in self.sequences {
             let prompt = (tokens.len() - 1).saturating_sub(decode).max(1);
             let chunks = Planner::new(&settings, model.limits().chunk).chunks(prompt);
-            let forcing =
-                Forcing { tokens, chunks: &chunks, route: settings.route(prompt), scored: self.from..tokens.len() - 1 };
+            let forcing = Forcing {
+                tokens,
+                chunks: &chunks,
+                prefill_path: settings.prefill_path(prompt),
+                scored: self.from..tokens.len() - 1,
+            };
             forcing.run(&mut model, |position, logits| {
                 if let Some(oracle) = &mut oracle {
                     oracle.read_exact(bytemuck::cast_slice_mut(&mut theirs))?;

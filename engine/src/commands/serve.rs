@@ -7,7 +7,7 @@ use anyhow::{Context, Result, anyhow};
 use tokio::net::TcpListener;
 use tokio::sync::oneshot;
 
-use crate::server::{self, Access, EngineCell};
+use crate::api::{self, Access, EngineCell};
 use crate::session::Engine;
 use crate::settings::Settings;
 
@@ -79,7 +79,7 @@ async fn serve(
 
     let (stop, stopped) = oneshot::channel::<()>();
     let server =
-        tokio::spawn(server::serve(listener, cell, access, client_timeout, async { stopped.await.unwrap_or(()) }));
+        tokio::spawn(api::serve(listener, cell, access, client_timeout, async { stopped.await.unwrap_or(()) }));
     let (outcome, patience) = tokio::select! {
         signal = termination() => (signal, drain_seconds),
         // The requests that were open need a moment to get their errors.

@@ -3,13 +3,13 @@
 use std::fmt;
 use std::time::Duration;
 
-use strata_kernels::backend::{Route, Traffic};
+use strata_kernels::backend::{PrefillPath, Traffic};
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::sync::mpsc::UnboundedSender;
 
 use super::SamplingOptions;
 use crate::chat::{Guide, Parts, ReplyParser};
-use crate::model::Facts;
+use crate::models::Facts;
 use crate::settings::{PromptGemm, Settings};
 
 pub struct Job {
@@ -157,7 +157,7 @@ pub struct Summary {
     pub cached_tokens: usize,
     /// The sizes of the chunks that were read.
     pub chunks: Vec<usize>,
-    pub route: Route,
+    pub prefill_path: PrefillPath,
     /// Tokens of the prompt that follow its checkpoint.
     pub checkpoint_tail: usize,
     /// From leaving the queue to the first token.
@@ -201,7 +201,7 @@ impl fmt::Display for Summary {
             1 => run[0].to_string(),
             count => format!("{count} x {}", run[0]),
         });
-        let (chunks, routes) = (runs.collect::<Vec<_>>().join(" + "), describe(self.route));
+        let (chunks, routes) = (runs.collect::<Vec<_>>().join(" + "), describe(self.prefill_path));
         write!(out, "prompt of {} tokens, {} cached", self.prompt_tokens, self.cached_tokens)?;
         write!(out, "; read [{chunks}]{} ({routes})", at(self.prompt_rate()))?;
         write!(out, "; wrote {}{}", self.generated, at(self.decode_rate()))?;
@@ -222,14 +222,14 @@ impl fmt::Display for Summary {
 }
 
 /// A dense model has no experts to fuse, and its replies do not claim any.
-pub(super) fn route(settings: &Settings, facts: &Facts, prompt_tokens: usize) -> Route {
-    let route = settings.route(prompt_tokens);
-    Route { fused_experts: route.fused_experts && facts.has_experts, ..route }
+pub(super) fn prefill_path(settings: &Settings, facts: &Facts, prompt_tokens: usize) -> PrefillPath {
+    let prefill_path = settings.prefill_path(prompt_tokens);
+    PrefillPath { fused_experts: prefill_path.fused_experts && facts.has_experts, ..prefill_path }
 }
 
-pub(super) fn describe(route: Route) -> String {
-    let gemm = PromptGemm::of(route).name();
-    format!("prompt-gemm {gemm}, fused-experts {}", if route.fused_experts { "on" } else { "off" })
+pub(super) fn describe(prefill_path: PrefillPath) -> String {
+    let gemm = PromptGemm::of(prefill_path).name();
+    format!("prompt-gemm {gemm}, fused-experts {}", if prefill_path.fused_experts { "on" } else { "off" })
 }
 
 /// Sums over all jobs that have ended.

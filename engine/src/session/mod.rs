@@ -24,8 +24,9 @@ pub use sampler::SamplingOptions;
 pub use scheduler::Scheduler;
 
 use crate::chat::Chat;
-use crate::memory;
-use crate::model::{Facts, Model};
+use crate::load;
+use crate::load::Model;
+use crate::models::Facts;
 use crate::settings::Settings;
 use crate::weights::{self, Weights};
 use job::Ticket;
@@ -84,7 +85,7 @@ impl Engine {
             SamplingOptions::advised(weights.metadata()).with_context(|| weights.path().display().to_string())?;
         // Two checkpoints for each running conversation, and for one more.
         let checkpoints = 2 * (settings.batch + 1);
-        let model = Model::load(weights, &*memory::open_device(&settings)?, &settings, checkpoints)?;
+        let model = Model::load(weights, &*load::open_device(&settings)?, &settings, checkpoints)?;
 
         let (sender, receiver) = mpsc::channel();
         let engine = Engine {
@@ -119,7 +120,7 @@ impl Engine {
         let ModelFile { name, quantization, synthetic, .. } = &self.file;
         let origin = if *synthetic { ", synthetic weights" } else { "" };
         tracing::info!("model: {name}, {}, {quantization}{origin}", self.facts.architecture);
-        let routes = job::describe(self.route(usize::MAX));
+        let routes = job::describe(self.prefill_path(usize::MAX));
         match self.settings.switch_min_tokens {
             0 => tracing::info!("routes: {routes}"),
             least => tracing::info!("routes: {routes} for prompts of {least} tokens or more"),
@@ -132,9 +133,9 @@ impl Engine {
         self.settings.resolved(&self.device, &self.limits)
     }
 
-    /// The route of a prompt of this length on this model.
-    pub fn route(&self, prompt_tokens: usize) -> strata_kernels::backend::Route {
-        job::route(&self.settings, &self.facts, prompt_tokens)
+    /// The prefill path of a prompt of this length on this model.
+    pub fn prefill_path(&self, prompt_tokens: usize) -> strata_kernels::backend::PrefillPath {
+        job::prefill_path(&self.settings, &self.facts, prompt_tokens)
     }
 
     /// How many jobs run, and how many wait.

@@ -16,7 +16,7 @@ use super::places::Places;
 use super::sequence::{Output, Reply, Sequence};
 use super::{Activity, Engine, Event, Finish, Generation, Job, Planner, Summary, Task};
 use crate::chat::Tokenizer;
-use crate::model::{Model, NotFinite, tokens_of};
+use crate::load::{Model, NotFinite, tokens_of};
 use crate::settings::Settings;
 
 pub struct Scheduler {
@@ -207,8 +207,9 @@ impl Runner {
         // Recurrent state goes back only within a pass, so the next turn needs a checkpoint from before what it will rewrite.
         let checkpoint_tail =
             if self.model.facts().recurrent { rewritten_tail.min(prompt_tokens - position) } else { 0 };
-        let route = job::route(&self.settings, self.model.facts(), chunked);
-        let summary = Summary { prompt_tokens, cached_tokens: position, route, checkpoint_tail, ..Summary::default() };
+        let prefill_path = job::prefill_path(&self.settings, self.model.facts(), chunked);
+        let summary =
+            Summary { prompt_tokens, cached_tokens: position, prefill_path, checkpoint_tail, ..Summary::default() };
         let stable = prompt_tokens.saturating_sub(rewritten_tail);
         Ok(Sequence {
             slot,
@@ -279,7 +280,7 @@ impl Runner {
     fn read_chunk(&mut self, sequence: &mut Sequence) -> Result<()> {
         self.model.keep_all_on_card(sequence.all_on_card());
         let Some(size) = sequence.chunks.pop_front() else { return self.score_step(sequence) };
-        let Summary { prompt_tokens, checkpoint_tail, route, .. } = sequence.summary;
+        let Summary { prompt_tokens, checkpoint_tail, prefill_path, .. } = sequence.summary;
         let (start, last) = (sequence.read, sequence.chunks.is_empty());
         // Sent again, a prompt goes on from the cache with one decode pass over its tail, which rounds otherwise than a
         // chunk. So a reply that must repeat takes that pass the first time too.
@@ -298,7 +299,8 @@ impl Runner {
             let checkpoint = slot.map(|slot| Checkpoint { slot, tail: end - tail_start });
             let tokens = &sequence.tokens[start..end];
             let next = &sequence.tokens[end..][..sequence.chunks.front().copied().unwrap_or(0)];
-            self.model.prompt_before(&Chunk { sequence: sequence.slot, start, tokens, route, checkpoint }, next)?;
+            self.model
+                .prompt_before(&Chunk { sequence: sequence.slot, start, tokens, prefill_path, checkpoint }, next)?;
         }
         sequence.read = end;
         sequence.summary.chunks.push(size);

@@ -359,8 +359,8 @@ fn logits_at_chosen_positions_are_those_that_generation_saw() {
 fn the_route_follows_the_whole_prompt_even_when_little_of_it_is_read() {
     let mut rig = Rig::new("granitemoe", &["--switch-min-tokens=200", "--prompt-gemm=f16"]);
     let [short, long] = [199, 200].map(|length| rig.ask(&prompt(1, length), generation(1)).summary.unwrap());
-    assert!(!short.route.f16_products && !short.route.fused_experts);
-    assert!(long.route.f16_products && long.route.fused_experts && long.chunks == [1]);
+    assert!(!short.prefill_path.f16_products && !short.prefill_path.fused_experts);
+    assert!(long.prefill_path.f16_products && long.prefill_path.fused_experts && long.chunks == [1]);
 }
 
 #[test]

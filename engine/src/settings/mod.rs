@@ -5,7 +5,7 @@ mod values;
 use std::path::PathBuf;
 
 use clap::builder::RangedU64ValueParser;
-use strata_kernels::backend::{Description, KvType, Limits, MAX_DECODE_ROWS, Route};
+use strata_kernels::backend::{Description, KvType, Limits, MAX_DECODE_ROWS, PrefillPath};
 
 pub use values::{BackendChoice, CpuShare, Kernels, Prefill, PromptGemm};
 
@@ -59,7 +59,7 @@ pub struct Settings {
     #[arg(value_parser = values::switch, action = clap::ArgAction::Set)]
     pub fused_experts: bool,
 
-    /// Shorter prompts take neither the fused experts nor the f16 route
+    /// Shorter prompts take neither the fused experts nor the f16 prefill path
     #[arg(long, value_name = "N", env = "STRATA_PF_SWITCH_MIN_T", default_value_t = 0)]
     pub switch_min_tokens: usize,
 
@@ -144,10 +144,13 @@ impl Settings {
         self.run_ahead.unwrap_or(device.backend == "cuda" && cfg!(target_os = "linux"))
     }
 
-    /// The route of every chunk of a prompt. The whole prompt's length decides, never a chunk's or what a cache left.
-    pub fn route(&self, prompt_tokens: usize) -> Route {
+    /// The prefill path of every chunk of a prompt. The whole prompt's length decides, never a chunk's or what a cache left.
+    pub fn prefill_path(&self, prompt_tokens: usize) -> PrefillPath {
         let fast = prompt_tokens >= self.switch_min_tokens;
-        Route { f16_products: fast && self.prompt_gemm == PromptGemm::F16, fused_experts: fast && self.fused_experts }
+        PrefillPath {
+            f16_products: fast && self.prompt_gemm == PromptGemm::F16,
+            fused_experts: fast && self.fused_experts,
+        }
     }
 
     /// What is in force on a loaded model, as the log and `/props` show it.
@@ -188,8 +191,11 @@ mod tests {
     #[test]
     fn the_threshold_itself_takes_the_fast_routes() {
         let settings = Settings::parse(&["--switch-min-tokens", "4096", "--prompt-gemm", "f16"]).unwrap();
-        let fast = Route { f16_products: true, fused_experts: true };
-        assert_eq!([4095, 4096, 4097].map(|tokens| settings.route(tokens)), [Route::default(), fast, fast]);
+        let fast = PrefillPath { f16_products: true, fused_experts: true };
+        assert_eq!(
+            [4095, 4096, 4097].map(|tokens| settings.prefill_path(tokens)),
+            [PrefillPath::default(), fast, fast]
+        );
     }
 
     #[test]

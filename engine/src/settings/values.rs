@@ -3,7 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
-use strata_kernels::backend::{KvType, Route};
+use strata_kernels::backend::{KvType, PrefillPath};
 use strata_kernels::gpu::Tiers;
 
 use super::MAX_CONTEXT;
@@ -51,8 +51,8 @@ pub enum PromptGemm {
 }
 
 impl PromptGemm {
-    pub fn of(route: Route) -> Self {
-        if route.f16_products { Self::F16 } else { Self::F32 }
+    pub fn of(prefill_path: PrefillPath) -> Self {
+        if prefill_path.f16_products { Self::F16 } else { Self::F32 }
     }
 
     pub fn name(self) -> &'static str {

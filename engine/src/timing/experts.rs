@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::Result;
 use serde::Serialize;
 use sha2::{Digest, Sha256};
-use strata_kernels::backend::{Backend, Device, Route};
+use strata_kernels::backend::{Backend, Device, PrefillPath};
 use strata_kernels::conformance::tolerance;
 use strata_kernels::network::{Experts, Gated, Op, Stack};
 use strata_kernels::quant::Format;
@@ -96,10 +96,10 @@ impl ExpertLayer {
         Self { formats, backend: operation.load(device, most_tokens), operation }
     }
 
-    pub fn time(&mut self, tokens: usize, route: Route) -> LayerTiming {
+    pub fn time(&mut self, tokens: usize, prefill_path: PrefillPath) -> LayerTiming {
         let blank = LayerTiming { formats: self.formats.to_string(), tokens, ..LayerTiming::default() };
         let timed = match &mut self.backend {
-            Ok(backend) => self.operation.time(&mut **backend, tokens, route, Duration::from_secs(2)),
+            Ok(backend) => self.operation.time(&mut **backend, tokens, prefill_path, Duration::from_secs(2)),
             Err(error) => Err(anyhow::anyhow!("{error:#}")),
         };
         match timed {
@@ -130,7 +130,8 @@ mod tests {
         let shape = LayerShape { width: 256, hidden: 128, experts: 8, chosen: 3 };
         for pair in FormatPair::PUBLISHED.split(',') {
             let time = |threads| {
-                ExpertLayer::load(&Cpu::new(Some(threads)), shape, pair.parse().unwrap(), 40).time(37, Route::default())
+                ExpertLayer::load(&Cpu::new(Some(threads)), shape, pair.parse().unwrap(), 40)
+                    .time(37, PrefillPath::default())
             };
             let timing = time(1);
             assert_eq!((timing.formats.as_str(), &timing.error), (pair, &None));

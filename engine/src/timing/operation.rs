@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use strata_kernels::backend::{Backend, Chunk, Device, KvType, Limits, PAGE_TOKENS, Route};
+use strata_kernels::backend::{Backend, Chunk, Device, KvType, Limits, PAGE_TOKENS, PrefillPath};
 use strata_kernels::network::{Buffer, Input, Matrix, Network, Op, Output, Project};
 use strata_kernels::quant::Format;
 use strata_kernels::reference::Reference;
@@ -82,7 +82,7 @@ impl Operation {
         // A network must have a head, though this one never runs.
         let logits = Buffer(2);
         let product = (random_matrix(Format::F32, 32, inputs, 0), Output::Store { buffer: logits, scale: 1.0 });
-        let head = vec![Op::Project(Project { input: INPUT, products: vec![product] })];
+        let head = vec![Op::Project(Project { input: INPUT, matmuls: vec![product] })];
         Self {
             network: Network {
                 widths: vec![inputs, outputs, 32],
@@ -114,7 +114,13 @@ impl Operation {
     }
 
     /// Runs a chunk once to warm up, then 3 to 25 times, stopping early once those have taken `budget`.
-    pub fn time(&self, backend: &mut dyn Backend, tokens: usize, route: Route, budget: Duration) -> Result<Timed> {
+    pub fn time(
+        &self,
+        backend: &mut dyn Backend,
+        tokens: usize,
+        prefill_path: PrefillPath,
+        budget: Duration,
+    ) -> Result<Timed> {
         let (inputs, outputs) = (self.network.width(SOURCE), self.network.width(RESULT));
         let mut source = vec![0.0; tokens * inputs];
         Format::F32.decode(&random_matrix(Format::F32, tokens, inputs, 1).bytes, &mut source);
@@ -122,7 +128,7 @@ impl Operation {
 
         backend.write(SOURCE, &source)?;
         let zeros = vec![0; tokens];
-        let chunk = Chunk { route, ..Chunk::new(0, &zeros) };
+        let chunk = Chunk { prefill_path, ..Chunk::new(0, &zeros) };
         backend.prompt(&chunk)?;
         let (mut ms, mut results) = (Vec::new(), Outputs::default());
         while ms.len() < 3 || (ms.len() < 25 && ms.iter().sum::<f64>() < budget.as_secs_f64() * 1e3) {
@@ -139,7 +145,7 @@ impl Operation {
         };
         let mut reference = self.load(&Reference, rows)?;
         reference.write(SOURCE, &checked(&source, inputs))?;
-        reference.prompt(&Chunk { tokens: &vec![0; rows], route: Route::default(), ..chunk })?;
+        reference.prompt(&Chunk { tokens: &vec![0; rows], prefill_path: PrefillPath::default(), ..chunk })?;
         let error = relative_error(&reference.read(RESULT, 0..rows)?, &checked(&results.first, outputs));
         Ok(results.timed(ms, error))
     }
@@ -173,12 +179,12 @@ mod tests {
     #[test]
     fn a_back_end_that_computes_something_else_is_caught() {
         let product = |seed| {
-            let products = vec![(random_matrix(Format::Q8_0, 40, 64, seed), OUTPUT)];
-            Operation::new(Op::Project(Project { input: INPUT, products }), 64, 40)
+            let matmuls = vec![(random_matrix(Format::Q8_0, 40, 64, seed), OUTPUT)];
+            Operation::new(Op::Project(Project { input: INPUT, matmuls }), 64, 40)
         };
         let fault = |loaded: u64| {
             let mut backend = product(loaded).load(&Reference, 33).unwrap();
-            product(7).time(&mut *backend, 33, Route::default(), Duration::ZERO).unwrap().fault(1e-6)
+            product(7).time(&mut *backend, 33, PrefillPath::default(), Duration::ZERO).unwrap().fault(1e-6)
         };
         assert_eq!(fault(7), None);
         assert!(fault(8).unwrap().starts_with("the error is 1."));

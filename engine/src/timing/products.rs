@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use serde::Serialize;
-use strata_kernels::backend::{Device, Route};
+use strata_kernels::backend::{Device, PrefillPath};
 use strata_kernels::conformance::tolerance;
 use strata_kernels::network::{Op, Project};
 use strata_kernels::quant::Format;
@@ -47,13 +47,14 @@ pub fn prompt_shapes(config: Option<&Config>) -> [Shape; 3] {
 /// With f32 outputs, and then with f16 ones.
 pub fn time_product(device: &dyn Device, shape: Shape, format: Format, tokens: usize) -> [ProductTiming; 2] {
     let products = vec![(random_matrix(format, shape.outputs, shape.inputs, 2), OUTPUT)];
-    let operation = Operation::new(Op::Project(Project { input: INPUT, products }), shape.inputs, shape.outputs);
+    let operation =
+        Operation::new(Op::Project(Project { input: INPUT, matmuls: products }), shape.inputs, shape.outputs);
     let mut backend = operation.load(device, tokens).map_err(|error| format!("{error:#}"));
     [("f32", false), ("f16", true)].map(|(output_type, f16_products)| {
-        let route = Route { f16_products, ..Route::default() };
+        let prefill_path = PrefillPath { f16_products, ..PrefillPath::default() };
         let timed = backend.as_mut().map_err(|error| error.clone()).and_then(|backend| {
             operation
-                .time(&mut **backend, tokens, route, Duration::from_millis(100))
+                .time(&mut **backend, tokens, prefill_path, Duration::from_millis(100))
                 .map_err(|error| format!("{error:#}"))
         });
         ProductTiming {
@@ -63,7 +64,7 @@ pub fn time_product(device: &dyn Device, shape: Shape, format: Format, tokens: u
             output_type,
             ms: timed.as_ref().ok().map(|timed| timed.median_ms()),
             relative_error: timed.as_ref().ok().map(|timed| timed.relative_error),
-            error: timed.map_or_else(Some, |timed| timed.fault(tolerance::product(format))),
+            error: timed.map_or_else(Some, |timed| timed.fault(tolerance::matmul(format))),
         }
     })
 }

@@ -100,8 +100,8 @@ pub struct Description {
 
 /// Choices of a prompt that change its rounding.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct Route {
-    /// Every product but the router's writes f16, saturating at the largest finite value. Sums stay f32.
+pub struct PrefillPath {
+    /// Every matmul but the router's writes f16, saturating at the largest finite value. Sums stay f32.
     pub f16_products: bool,
     /// Experts go through the fused kernels.
     pub fused_experts: bool,
@@ -114,14 +114,14 @@ pub struct Chunk<'a> {
     /// The position of the first token.
     pub start: usize,
     pub tokens: &'a [u32],
-    pub route: Route,
+    pub prefill_path: PrefillPath,
     pub checkpoint: Option<Checkpoint>,
 }
 
 impl<'a> Chunk<'a> {
-    /// Of sequence 0, on the default route.
+    /// Of sequence 0, on the default prefill path.
     pub fn new(start: usize, tokens: &'a [u32]) -> Chunk<'a> {
-        Chunk { sequence: 0, start, tokens, route: Route::default(), checkpoint: None }
+        Chunk { sequence: 0, start, tokens, prefill_path: PrefillPath::default(), checkpoint: None }
     }
 
     /// Its tokens after the checkpoint.

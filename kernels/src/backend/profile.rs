@@ -68,7 +68,7 @@ impl Stage {
             Op::Attention(_) => Stage::Attention,
             Op::FeedForward(_) => Stage::FeedForward,
             Op::Experts(_) => Stage::RoutedExperts,
-            Op::Mix(_) => Stage::HyperConnections,
+            Op::HyperConnection(_) => Stage::HyperConnections,
             Op::DeltaNet(_) => Stage::DeltaNet,
         }
     }

@@ -153,8 +153,8 @@ impl Builder {
     /// A trial of `body`, with a small head that has nothing to do with it.
     pub fn trial(mut self, body: Vec<Op>, script: Script, tolerance: f32) -> Trial {
         let (residual, logits) = (self.fed(32), self.buffer(32));
-        let product = (self.matrix(Format::F32, 32, 32), Output::Store { buffer: logits, scale: 1.0 });
-        let head = Op::Project(Project { input: Input { buffer: residual, norm: None }, products: vec![product] });
+        let matmul = (self.matrix(Format::F32, 32, 32), Output::Store { buffer: logits, scale: 1.0 });
+        let head = Op::Project(Project { input: Input { buffer: residual, norm: None }, matmuls: vec![matmul] });
         let mut trial = self.trial_with_head(body, vec![head], [residual, logits], script, tolerance);
         trial.compares_logits = false;
         trial

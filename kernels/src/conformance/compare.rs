@@ -101,8 +101,8 @@ fn describe(call: &Call) -> String {
 fn check_rerun(trial: &Trial, device: &dyn Device, rerun: Rerun, first: &[Observation]) -> Result<()> {
     let mut trial = trial.clone();
     for step in &mut trial.steps {
-        if let (Rerun::DefaultRouteDiffers, Call::Prompt { route, .. }) = (rerun, &mut step.call) {
-            route.f16_products = false;
+        if let (Rerun::DefaultPathDiffers, Call::Prompt { prefill_path, .. }) = (rerun, &mut step.call) {
+            prefill_path.f16_products = false;
         }
     }
     let same_bits = |(a, b): (&Observation, Observation)| {
@@ -111,7 +111,7 @@ fn check_rerun(trial: &Trial, device: &dyn Device, rerun: Rerun, first: &[Observ
     let same: Vec<bool> = first.iter().zip(trial.play(device)?).map(same_bits).collect();
     match rerun {
         Rerun::Equal if same.contains(&false) => Err(Error::Mismatch("a second run gives other bits".into())),
-        Rerun::DefaultRouteDiffers if !same.contains(&false) => {
+        Rerun::DefaultPathDiffers if !same.contains(&false) => {
             Err(Error::Mismatch("the f16 route gives the very bits of the default route".into()))
         }
         _ => Ok(()),

@@ -1,6 +1,6 @@
 //! The calls that a case makes.
 
-use crate::backend::{Checkpoint, Chunk, KvType, Limits, PAGE_TOKENS, Route, Sampling};
+use crate::backend::{Checkpoint, Chunk, KvType, Limits, PAGE_TOKENS, PrefillPath, Sampling};
 
 const SEQUENCES: usize = 8;
 
@@ -17,7 +17,7 @@ pub enum Call {
         sequence: usize,
         start: usize,
         count: usize,
-        route: Route,
+        prefill_path: PrefillPath,
         checkpoint: Option<Checkpoint>,
     },
     Head {
@@ -51,12 +51,12 @@ pub enum Call {
 
 impl Call {
     pub fn prompt(sequence: usize, start: usize, count: usize) -> Call {
-        Call::Prompt { sequence, start, count, route: Route::default(), checkpoint: None }
+        Call::Prompt { sequence, start, count, prefill_path: PrefillPath::default(), checkpoint: None }
     }
 
     pub fn chunk<'a>(&self, tokens: &'a [u32]) -> Option<Chunk<'a>> {
-        let &Call::Prompt { sequence, start, route, checkpoint, .. } = self else { return None };
-        Some(Chunk { sequence, start, tokens, route, checkpoint })
+        let &Call::Prompt { sequence, start, prefill_path, checkpoint, .. } = self else { return None };
+        Some(Chunk { sequence, start, tokens, prefill_path, checkpoint })
     }
 
     /// The sequence and position of each row that the body runs on.
@@ -74,7 +74,7 @@ impl Call {
 #[derive(Clone, Default)]
 pub struct Script {
     calls: Vec<Call>,
-    route: Route,
+    prefill_path: PrefillPath,
     kv: KvType,
     /// The next position of each state slot.
     positions: [usize; SEQUENCES + CHECKPOINTS.len()],
@@ -88,8 +88,8 @@ impl Script {
     }
 
     /// For the prompts from here on.
-    pub fn route(self, route: Route) -> Script {
-        Script { route, ..self }
+    pub fn prefill_path(self, prefill_path: PrefillPath) -> Script {
+        Script { prefill_path, ..self }
     }
 
     pub fn kv(self, kv: KvType) -> Script {
@@ -101,11 +101,11 @@ impl Script {
     }
 
     pub fn chunk(mut self, sequence: usize, count: usize, checkpoint: Option<Checkpoint>) -> Script {
-        let (start, route) = (self.advance(sequence, count), self.route);
+        let (start, prefill_path) = (self.advance(sequence, count), self.prefill_path);
         if let Some(Checkpoint { slot, tail }) = checkpoint {
             self.positions[slot] = start + count - tail;
         }
-        self.call(Call::Prompt { sequence, start, count, route, checkpoint })
+        self.call(Call::Prompt { sequence, start, count, prefill_path, checkpoint })
     }
 
     pub fn head(self, first_row: usize, samplings: Vec<Sampling>) -> Script {

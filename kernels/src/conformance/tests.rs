@@ -77,7 +77,7 @@ fn small_faults_are_noticed() {
         fault!("attention/sparse/pages/int8", Attention, |op| op.indexer.as_mut().unwrap().budget_blocks += 1),
         fault!("attention/sparse/small/f16", Attention, |op| op.indexer.as_mut().unwrap().key_norm.epsilon = 0.0),
         fault!("attention/stays_finite", Attention, |op| op.scale = f32::INFINITY),
-        fault!("mix/Q8_0", Mix, |op| op.norm.epsilon = 0.0),
+        fault!("mix/Q8_0", HyperConnection, |op| op.norm.epsilon = 0.0),
         fault!("delta_net/width64", DeltaNet, |op| scale(&mut op.decay, 1.05)),
         fault!("delta_net/width32", DeltaNet, |op| op.norm.epsilon *= 1.1),
         fault!("delta_net/width128", DeltaNet, |op| op.gate_activation = Activation::Sigmoid),

@@ -14,7 +14,7 @@ pub const EXACT: f32 = 1e-7;
 pub const F32: f32 = 1e-4;
 
 /// F16 keys, values, queries and probabilities each deviate by 3e-4, which scores of size 2 double. A delta net's
-/// chunked form may round its products' inputs likewise.
+/// chunked form may round its matmuls' inputs likewise.
 pub const F16: f32 = 0.0015;
 
 /// Int8 keys, values and perhaps queries deviate by 0.005, which scores of size 2 double.
@@ -22,11 +22,11 @@ pub const INT8_KV: f32 = 0.02;
 
 /// Int8 activations deviate by their block's largest over `127 sqrt(12)`: 0.0055 in blocks of 32, and 0.0075 in blocks
 /// of 256. Float weights meet activations of 16 bits or more, which deviate by 0.0017 at worst, as bf16.
-pub fn product(format: Format) -> f32 {
+pub fn matmul(format: Format) -> f32 {
     if format.is_quantized() { 0.011 } else { 0.003 }
 }
 
-/// The errors of gate and up, and that of their product, whose long tails double its int8 steps.
+/// The errors of gate and up, and that of their matmul, whose long tails double its int8 steps.
 pub fn gated(format: Format) -> f32 {
-    2.5 * product(format)
+    2.5 * matmul(format)
 }

@@ -25,7 +25,7 @@ pub struct Trial {
 pub enum Rerun {
     Equal,
     /// Without `f16_products`, the results must differ.
-    DefaultRouteDiffers,
+    DefaultPathDiffers,
 }
 
 #[derive(Clone)]

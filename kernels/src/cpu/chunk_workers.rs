@@ -1,9 +1,9 @@
 //! The CPU as a helper of a card in a prompt: it multiplies experts that have few tokens, each whole on one thread.
 
 use super::experts::activate;
+use super::matmuls::{Activations, Target, multiply};
 use super::memory::{Aligned, Disjoint};
 use super::pool::Pool;
-use super::products::{Activations, Target, multiply};
 use super::simd::dispatch;
 use super::workers::ExpertLayer;
 use super::{Cpu, Isa};
@@ -55,22 +55,22 @@ impl ChunkWorkers {
 pub(super) struct Alone {
     pool: Pool,
     input: Activations,
-    /// The gate's products, then the up matrix's.
-    products: Aligned<f32>,
+    /// The gate's matmuls, then the up matrix's.
+    matmuls: Aligned<f32>,
 }
 
 impl Alone {
     fn new(isa: Isa) -> Alone {
         let pool = Pool::new(isa, 1).expect("a pool of one starts no thread");
-        Alone { pool, input: Activations::default(), products: Aligned::default() }
+        Alone { pool, input: Activations::default(), matmuls: Aligned::default() }
     }
 
     fn run(&mut self, layer: &ExpertLayer, expert: usize, inputs: &[f32], results: &mut [f32]) {
-        let (Alone { pool, input, products }, [gate, up, down]) = (self, layer.weights(expert));
+        let (Alone { pool, input, matmuls }, [gate, up, down]) = (self, layer.weights(expert));
         let (columns, width) = (layer.stacks.gate.columns, gate.rows);
         input.fill(pool, inputs, columns, layer.norm.as_ref(), &[gate.format, up.format]);
         let values = inputs.len() / columns * width;
-        let (gates, ups) = products.reuse(2 * values).split_at_mut(values);
+        let (gates, ups) = matmuls.reuse(2 * values).split_at_mut(values);
         multiply(pool, input, &[(gate, Target::store(gates, width)), (up, Target::store(ups, width))], false);
         dispatch!(pool.isa, activate(gates, ups));
         input.fill(pool, gates, width, None, &[down.format]);

@@ -1,6 +1,6 @@
 //! Embeddings and projections.
 
-use super::products::{Target, Weights, multiply};
+use super::matmuls::{Target, Weights, multiply};
 use super::step::Step;
 use crate::network::{Embed, Project, Unpack};
 
@@ -32,9 +32,9 @@ pub(super) fn unpack(op: &Unpack, step: &mut Step) {
 
 pub(super) fn project(op: &Project, step: &mut Step) {
     let (formats, outputs): (Vec<_>, Vec<_>) =
-        op.products.iter().map(|(matrix, output)| (matrix.format, *output)).unzip();
+        op.matmuls.iter().map(|(matrix, output)| (matrix.format, *output)).unzip();
     step.read_input(&op.input, &formats);
-    let matrices = op.products.iter().map(|(matrix, _)| Weights::of(matrix));
-    let products: Vec<_> = matrices.zip(Target::of_outputs(step.buffers, &outputs)).collect();
-    multiply(step.pool, step.input, &products, step.route.f16_products);
+    let matrices = op.matmuls.iter().map(|(matrix, _)| Weights::of(matrix));
+    let matmuls: Vec<_> = matrices.zip(Target::of_outputs(step.buffers, &outputs)).collect();
+    multiply(step.pool, step.input, &matmuls, step.prefill_path.f16_products);
 }

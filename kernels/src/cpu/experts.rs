@@ -6,10 +6,10 @@
 use std::ops::Range;
 
 use super::math::add_scaled;
-use super::memory::{Aligned, Disjoint};
-use super::products::{
+use super::matmuls::{
     Activations, TILE_ROWS, Target, Tile, TileRow, Weights, Writer, multiply, round_results, tiles_together,
 };
+use super::memory::{Aligned, Disjoint};
 use super::routing::Routing;
 use super::simd::{Floats, Simd, dispatch};
 use super::step::Step;
@@ -30,8 +30,8 @@ pub(super) struct Workspace {
 struct Hidden {
     /// By slot for the routed experts, and by token for the shared one.
     values: [Activations; 2],
-    /// The plain route's gate and up products, task after task.
-    products: Aligned<TileRow>,
+    /// The plain prefill path's gate and up matmuls, task after task.
+    matmuls: Aligned<TileRow>,
 }
 
 /// An expert with its tokens.
@@ -88,12 +88,17 @@ pub(super) fn experts(op: &Experts, step: &mut Step, Workspace { routing, shares
         shares.clear();
         shares.resize(tokens.len(), 1.0);
         if let Some(gate) = &shared.gate {
-            multiply(step.pool, step.input, &[(Weights::of(gate), Target::store(shares, 1))], step.route.f16_products);
+            multiply(
+                step.pool,
+                step.input,
+                &[(Weights::of(gate), Target::store(shares, 1))],
+                step.prefill_path.f16_products,
+            );
             shares.iter_mut().for_each(|share| *share = 1.0 / (1.0 + (-*share).exp()));
         }
         experts.push(Expert::shared(&shared.weights, &tokens, shares));
     }
-    run(step, &experts, step.route.fused_experts, &op.output, hidden);
+    run(step, &experts, step.prefill_path.fused_experts, &op.output, hidden);
 }
 
 /// A router must meet unrounded inputs, which quantized weights never do.
@@ -106,7 +111,7 @@ pub(super) fn widen_router(router: &mut Matrix) {
 }
 
 fn run(step: &mut Step, experts: &[Expert], fused: bool, output: &Output, hidden: &mut Hidden) {
-    let (isa, f16_products, tokens) = (step.pool.isa, step.route.f16_products, step.input.every_row().len());
+    let (isa, f16_products, tokens) = (step.pool.isa, step.prefill_path.f16_products, step.input.every_row().len());
     make_hidden(step, experts, fused, hidden);
     let (together, outputs) = (tiles_together(step.input), experts[0].weights.down.rows);
     let target = &Target::of_outputs(step.buffers, &[*output])[0];
@@ -134,12 +139,12 @@ fn run(step: &mut Step, experts: &[Expert], fused: bool, output: &Output, hidden
 struct Piece<'a> {
     expert: &'a Expert<'a>,
     first: usize,
-    /// Where its gate's and its up matrix's products are in [`Hidden::products`].
-    products: Range<usize>,
+    /// Where its gate's and its up matrix's matmuls are in [`Hidden::matmuls`].
+    matmuls: Range<usize>,
 }
 
-fn make_hidden(step: &mut Step, experts: &[Expert], fused: bool, Hidden { values, products }: &mut Hidden) {
-    let (isa, input, f16_products) = (step.pool.isa, &*step.input, step.route.f16_products);
+fn make_hidden(step: &mut Step, experts: &[Expert], fused: bool, Hidden { values, matmuls }: &mut Hidden) {
+    let (isa, input, f16_products) = (step.pool.isa, &*step.input, step.prefill_path.f16_products);
     let mut kinds = 0..;
     let writers = values.each_mut().map(|values| {
         let kind = kinds.next();
@@ -149,15 +154,15 @@ fn make_hidden(step: &mut Step, experts: &[Expert], fused: bool, Hidden { values
     let (mut pieces, mut total) = (Vec::with_capacity(experts.len() * experts[0].weights.gate.rows / TILE_ROWS), 0);
     for expert in experts {
         for first in (0..expert.weights.gate.rows).step_by(TILE_ROWS) {
-            pieces.push(Piece { expert, first, products: total..total + 2 * expert.tokens.len() });
+            pieces.push(Piece { expert, first, matmuls: total..total + 2 * expert.tokens.len() });
             total += 2 * expert.tokens.len();
         }
     }
 
-    // The plain route keeps every product, and activates them in a job of its own.
-    let products = Disjoint::new(products.reuse(if fused { 0 } else { total }));
+    // The plain prefill path keeps every matmul, and activates them in a job of its own.
+    let matmuls = Disjoint::new(matmuls.reuse(if fused { 0 } else { total }));
     // SAFETY: pieces do not overlap, and in each job a piece has one task.
-    let kept = |piece: &Piece| unsafe { products.part(piece.products.start, piece.products.len()) };
+    let kept = |piece: &Piece| unsafe { matmuls.part(piece.matmuls.start, piece.matmuls.len()) };
     // A few pieces go one to a task, so that no thread is left without.
     let together = if pieces.len() < 4 * step.pool.threads() { 1 } else { tiles_together(input).div_ceil(2) };
     let tasks = pieces.len().div_ceil(together);
@@ -166,13 +171,13 @@ fn make_hidden(step: &mut Step, experts: &[Expert], fused: bool, Hidden { values
         let tiles = own.clone().flat_map(|&Piece { expert: &Expert { ref weights, tokens, .. }, first, .. }| {
             [weights.gate, weights.up].map(|weights| Tile { weights: weights.slice(first, TILE_ROWS), input, tokens })
         });
-        let mut results = scratch.tiles[0].reuse(own.clone().map(|piece| piece.products.len()).sum());
+        let mut results = scratch.tiles[0].reuse(own.clone().map(|piece| piece.matmuls.len()).sum());
         scratch.multiplier.tiles(isa, tiles, results);
         if f16_products {
             round_results(isa, results);
         }
         for piece in own {
-            let both = results.split_off_mut(..piece.products.len()).expect("every piece has results");
+            let both = results.split_off_mut(..piece.matmuls.len()).expect("every piece has results");
             if fused { finish_piece(isa, piece, both, &writers) } else { kept(piece).copy_from_slice(both) }
         }
     });
@@ -181,7 +186,7 @@ fn make_hidden(step: &mut Step, experts: &[Expert], fused: bool, Hidden { values
     }
 }
 
-/// `both` is the gate's products, then the up matrix's.
+/// `both` is the gate's matmuls, then the up matrix's.
 fn finish_piece(isa: Isa, &Piece { expert, first, .. }: &Piece, both: &mut [TileRow], writers: &[Option<Writer>; 2]) {
     let (gates, ups) = both.as_flattened_mut().split_at_mut(expert.tokens.len() * TILE_ROWS);
     dispatch!(isa, activate(gates, ups));

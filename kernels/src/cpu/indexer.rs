@@ -171,19 +171,19 @@ fn add_heads<F: Floats, const HEADS: usize>(
 ) {
     let heads: [&[f32]; HEADS] = from_fn(|head| &query[head * group.len()..][..group.len()]);
     for first in (0..GROUP_BLOCKS).step_by(2 * F::LANES) {
-        let mut products = [[F::zero(); 2]; HEADS];
+        let mut matmuls = [[F::zero(); 2]; HEADS];
         for (at, lanes) in group.iter().enumerate() {
             let (left, right) = lanes[first..][..2 * F::LANES].split_at(F::LANES);
             // SAFETY: each slice holds a vector of f16s.
             let (left, right) = unsafe { (F::read_f16(left.as_ptr().cast()), F::read_f16(right.as_ptr().cast())) };
-            for (products, head) in products.iter_mut().zip(heads) {
+            for (matmuls, head) in matmuls.iter_mut().zip(heads) {
                 let factor = F::splat(head[at]);
-                *products = [left.mul_add(factor, products[0]), right.mul_add(factor, products[1])];
+                *matmuls = [left.mul_add(factor, matmuls[0]), right.mul_add(factor, matmuls[1])];
             }
         }
         for (side, scores) in scores[first..][..2 * F::LANES].chunks_exact_mut(F::LANES).enumerate() {
-            for products in products {
-                (F::load(scores) + products[side].max(F::zero())).store(scores);
+            for matmuls in matmuls {
+                (F::load(scores) + matmuls[side].max(F::zero())).store(scores);
             }
         }
     }

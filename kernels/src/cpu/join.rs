@@ -1,7 +1,7 @@
-//! The start of a draft block: each stream of each token becomes a row of one product.
+//! The start of a draft block: each stream of each token becomes a row of one matmul.
 
+use super::matmuls::{Activations, Target, Weights, multiply};
 use super::memory::Aligned;
-use super::products::{Activations, Target, Weights, multiply};
 use super::recurrent::Slots;
 use super::step::Step;
 use crate::cpu::Isa;

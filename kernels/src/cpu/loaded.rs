@@ -2,20 +2,20 @@
 
 use std::ops::Range;
 
+use super::matmuls::Activations;
 use super::memory::Aligned;
 use super::pool::Pool;
-use super::products::Activations;
 use super::sample::sample;
 use super::state::State;
 use super::step::{Buffers, Step};
 use super::trail::Trail;
-use super::{attention, delta_net, dense, experts, indexer, join, mix, ngram};
+use super::{attention, delta_net, dense, experts, hyper_connection, indexer, join, ngram};
 use crate::Result;
-use crate::backend::{Backend, CallValidator, Chunk, Fill, Limits, Picked, Route, Row, Sampling, runs};
+use crate::backend::{Backend, CallValidator, Chunk, Fill, Limits, Picked, PrefillPath, Row, Sampling, runs};
 use crate::network::{Buffer, Network, Op};
 
-/// The route of decode steps and of the head.
-pub(super) const DECODE: Route = Route { f16_products: false, fused_experts: true };
+/// The prefill path of decode steps and of the head.
+pub(super) const DECODE: PrefillPath = PrefillPath { f16_products: false, fused_experts: true };
 
 /// Memory that operations use in turn. It grows to what the largest needs.
 #[derive(Default)]
@@ -24,7 +24,7 @@ struct Workspace {
     experts: experts::Workspace,
     indexer: indexer::Workspace,
     join: Aligned<f32>,
-    mix: mix::Workspace,
+    hyper_connection: hyper_connection::Workspace,
 }
 
 pub(super) struct Loaded {
@@ -66,12 +66,17 @@ impl Loaded {
     /// An operation with state stops at the checkpoint, and then takes the tail. The others take all rows at once.
     fn run_chunk(&mut self, chunk: &Chunk) {
         let Loaded { pool, buffers, validator, input, workspace, .. } = self;
-        let (rows, route) = (chunk.rows(), chunk.route);
+        let (rows, prefill_path) = (chunk.rows(), chunk.prefill_path);
         let (end, split) = (rows.len(), rows.len() - chunk.tail());
         for (op, state) in self.network.body.iter().zip(&mut self.states) {
             let mut run_rows = |range: Range<usize>, state: &mut State| {
                 buffers.select_rows(range.clone());
-                run(op, state, &mut Step { pool, rows: &rows[range], route, buffers, validator, input }, workspace);
+                run(
+                    op,
+                    state,
+                    &mut Step { pool, rows: &rows[range], prefill_path, buffers, validator, input },
+                    workspace,
+                );
             };
             let stop = if state.slots().is_some() { split } else { end };
             run_rows(0..stop, state);
@@ -88,7 +93,7 @@ impl Loaded {
     fn run_decode(&mut self, rows: &[Row], trailed: &[usize]) {
         let Loaded { pool, buffers, validator, input, .. } = self;
         buffers.select_rows(0..rows.len());
-        let mut step = Step { pool, rows, route: DECODE, buffers, validator, input };
+        let mut step = Step { pool, rows, prefill_path: DECODE, buffers, validator, input };
         for (place, (op, state)) in self.network.body.iter().zip(&mut self.states).enumerate() {
             if let Some(slots) = state.slots() {
                 for &sequence in trailed {
@@ -103,7 +108,7 @@ impl Loaded {
     fn run_head(&mut self, first_row: usize, samplings: &[Sampling]) -> Vec<Picked> {
         let Loaded { pool, buffers, validator, input, network, .. } = self;
         buffers.select_for_head(first_row..first_row + samplings.len());
-        let mut step = Step { pool, rows: &[], route: DECODE, buffers, validator, input };
+        let mut step = Step { pool, rows: &[], prefill_path: DECODE, buffers, validator, input };
         for op in &network.head {
             run(op, &mut State::None, &mut step, &mut self.workspace);
         }
@@ -126,7 +131,7 @@ impl Loaded {
     fn run_draft(&mut self, rows: &[Row]) {
         let Loaded { pool, buffers, validator, input, network, states, .. } = self;
         buffers.select_rows(0..rows.len());
-        let mut step = Step { pool, rows, route: DECODE, buffers, validator, input };
+        let mut step = Step { pool, rows, prefill_path: DECODE, buffers, validator, input };
         for place in network.draft_part() {
             run(&network.body[place], &mut states[place], &mut step, &mut self.workspace);
         }
@@ -148,7 +153,7 @@ fn run(op: &Op, state: &mut State, step: &mut Step, workspace: &mut Workspace) {
         (Op::Project(op), _) => dense::project(op, step),
         (Op::FeedForward(op), _) => experts::feed_forward(op, step, &mut workspace.experts),
         (Op::Experts(op), _) => experts::experts(op, step, &mut workspace.experts),
-        (Op::Mix(op), _) => mix::mix(op, step, &mut workspace.mix),
+        (Op::HyperConnection(op), _) => hyper_connection::hyper_connection(op, step, &mut workspace.hyper_connection),
         (Op::Attention(op), State::Attention(cache, keys)) => {
             let Workspace { attention, indexer: memory, .. } = workspace;
             let sparse = op.indexer.as_ref().zip(keys.as_mut());
@@ -211,7 +216,7 @@ impl Backend for Loaded {
         let trail = &mut self.trails[sequence];
         trail.rows.truncate(trail.rows.len() - count);
         buffers.select_rows(0..trail.rows.len());
-        let mut step = Step { pool, rows: &trail.rows, route: DECODE, buffers, validator, input };
+        let mut step = Step { pool, rows: &trail.rows, prefill_path: DECODE, buffers, validator, input };
         for (place, (op, state)) in self.network.body.iter().zip(&mut self.states).enumerate() {
             let Some(slots) = state.slots() else { continue };
             slots.restore(sequence);

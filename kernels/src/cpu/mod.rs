@@ -5,16 +5,16 @@ mod chunk_workers;
 mod delta_net;
 mod dense;
 mod experts;
+mod hyper_connection;
 mod indexer;
 mod join;
 mod layouts;
 mod loaded;
 mod math;
+mod matmuls;
 mod memory;
-mod mix;
 mod ngram;
 mod pool;
-mod products;
 mod read_ahead;
 mod recurrent;
 mod routing;
@@ -39,8 +39,8 @@ use crate::Result;
 use crate::backend::{Backend, Description, Device, Footprint, Limits};
 use crate::network::{Attention, Network, Op};
 use loaded::Loaded;
+use matmuls::Activations;
 use pool::Pool;
-use products::Activations;
 use state::State;
 use step::{Buffers, Scratch};
 
@@ -79,21 +79,21 @@ impl Cpu {
         let input = |columns, format| Activations::row_bytes(self.isa, columns, format);
         match op {
             Op::Project(op) => {
-                op.products.iter().map(|(matrix, _)| input(matrix.columns, matrix.format)).max().unwrap_or(0)
+                op.matmuls.iter().map(|(matrix, _)| input(matrix.columns, matrix.format)).max().unwrap_or(0)
             }
             Op::FeedForward(op) => {
                 [&op.weights.gate, &op.weights.down].map(|m| input(m.columns, m.format)).iter().sum()
             }
             Op::Experts(op) => {
                 let (gate, down) = (&op.routed.gate, &op.routed.down);
-                // The plain route keeps the gate's and the up matrix's products too.
+                // The plain prefill path keeps the gate's and the up matrix's matmuls too.
                 let slot = input(down.columns, down.format) + 2 * gate.rows * size_of::<f32>();
                 input(gate.columns, gate.format)
                     + (gate.columns + gate.count) * size_of::<f32>()
                     + (op.chosen + 1) * slot
             }
             Op::Join(op) => join::workspace_bytes(self.isa, op),
-            Op::Mix(op) => mix::workspace_bytes(self.isa, op),
+            Op::HyperConnection(op) => hyper_connection::workspace_bytes(self.isa, op),
             _ => 0,
         }
     }

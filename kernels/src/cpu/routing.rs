@@ -2,9 +2,9 @@
 
 use std::ops::Range;
 
+use super::matmuls::{Activations, Target, Weights, multiply};
 use super::memory::Aligned;
 use super::pool::Pool;
-use super::products::{Activations, Target, Weights, multiply};
 use crate::backend::all_finite;
 use crate::network::Matrix;
 

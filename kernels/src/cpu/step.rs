@@ -3,12 +3,12 @@
 use std::ops::Range;
 
 use super::chunk_workers::Alone;
+use super::matmuls::{Activations, Multiplier, TileRow};
 use super::memory::Aligned;
 use super::pool::Pool;
-use super::products::{Activations, Multiplier, TileRow};
 use super::workers::OwnInput;
 use crate::Result;
-use crate::backend::{CallValidator, Limits, MAX_DECODE_ROWS, Route, Row};
+use crate::backend::{CallValidator, Limits, MAX_DECODE_ROWS, PrefillPath, Row};
 use crate::network::{Buffer, Input, Network};
 use crate::quant::Format;
 
@@ -16,11 +16,11 @@ pub(super) struct Step<'a> {
     pub pool: &'a mut Pool,
     /// The token in each row of the buffers. Empty in the head, which has no operation with state.
     pub rows: &'a [Row],
-    pub route: Route,
+    pub prefill_path: PrefillPath,
     pub buffers: &'a mut Buffers,
     /// Has the page tables.
     pub validator: &'a CallValidator,
-    /// The input of the present operation's products.
+    /// The input of the present operation's matmuls.
     pub input: &'a mut Activations,
 }
 

@@ -8,9 +8,9 @@ use fastrand::Rng;
 
 use super::experts::activate;
 use super::math::add_scaled;
+use super::matmuls::{Activations, Target, Weights, multiply};
 use super::memory::Aligned;
 use super::pool::Pool;
-use super::products::{Activations, Target, Weights, multiply};
 use super::simd::{Floats, Simd, dispatch};
 use super::{Assignment, Cpu, ExpertLayer, ExpertWorkers, Isa, sample};
 use crate::backend::{Adjustment, Sampling};
@@ -63,7 +63,7 @@ fn random_matrix(format: Format, rows: usize, columns: usize) -> Matrix {
     Matrix { bytes: bytes.into(), format, rows, columns }
 }
 
-fn product(pool: &mut Pool, matrix: &Matrix, values: &[f32]) -> Vec<f32> {
+fn matmul(pool: &mut Pool, matrix: &Matrix, values: &[f32]) -> Vec<f32> {
     let (mut input, mut results) = (Activations::default(), vec![0.0; values.len() / matrix.columns * matrix.rows]);
     input.fill(pool, values, matrix.columns, None, &[matrix.format]);
     multiply(pool, &input, &[(Weights::of(matrix), Target::store(&mut results, matrix.rows))], false);
@@ -79,8 +79,8 @@ fn a_tokens_product_depends_on_neither_threads_nor_other_tokens() {
             let matrix = random_matrix(format, 45, 256 + format.block_values().max(32));
             let values: Vec<f32> = (0..61 * matrix.columns).map(|_| rng.f32() - 0.5).collect();
             for (few, many) in [(1, 8), (9, 61)] {
-                let among_few = product(&mut alone, &matrix, &values[..few * matrix.columns]);
-                let among_many = product(&mut five, &matrix, &values[..many * matrix.columns]);
+                let among_few = matmul(&mut alone, &matrix, &values[..few * matrix.columns]);
+                let among_many = matmul(&mut five, &matrix, &values[..many * matrix.columns]);
                 assert_eq!(among_few, among_many[..among_few.len()], "{isa}, {format}, {few} of {many} tokens");
             }
         }
@@ -113,9 +113,9 @@ fn a_cards_helpers_give_the_bits_of_three_products_however_they_share_them_out()
                 for &Assignment { expert, token, weight } in &work {
                     let row = token as usize * width..(token as usize + 1) * width;
                     let [mut gates, ups] = [&stacks.gate, &stacks.up]
-                        .map(|stack| product(&mut alone, &stack.expert(expert), &inputs[row.clone()]));
+                        .map(|stack| matmul(&mut alone, &stack.expert(expert), &inputs[row.clone()]));
                     dispatch!(isa, activate(&mut gates, &ups));
-                    add_scaled(&mut expected[row], weight, &product(&mut alone, &stacks.down.expert(expert), &gates));
+                    add_scaled(&mut expected[row], weight, &matmul(&mut alone, &stacks.down.expert(expert), &gates));
                 }
                 assert_eq!(
                     workers.read_ahead(&layer, &[1, 2]),
@@ -137,7 +137,7 @@ fn q8_0_keeps_small_activations_beside_a_large_one() {
     let values: [f32; 32] = from_fn(|column| if column == 0 { 300.0 } else { 1.0 });
     for isa in Isa::available() {
         for tokens in [1, 9] {
-            let results = product(&mut Pool::new(isa, 1).unwrap(), &matrix, &values.repeat(tokens));
+            let results = matmul(&mut Pool::new(isa, 1).unwrap(), &matrix, &values.repeat(tokens));
             assert!(results.iter().all(|sum| (sum / (31.0 * 127.0) - 1.0).abs() < 0.005), "{isa}: {results:?}");
         }
     }
@@ -164,7 +164,7 @@ fn the_largest_codes_overflow_no_sum() {
                 .unzip();
             let matrix = Matrix { rows: bytes.len(), bytes: bytes.concat().into(), format, columns: 256 };
             for (tokens, sign) in [(1, 1.0), (2, -1.0), (9, 1.0), (9, -1.0)] {
-                let results = product(&mut pool, &matrix, &vec![sign; tokens * 256]);
+                let results = matmul(&mut pool, &matrix, &vec![sign; tokens * 256]);
                 for (got, (sum, size)) in results.iter().zip(&sums) {
                     assert!(
                         (got - sign * sum).abs() <= 1e-4 * size,

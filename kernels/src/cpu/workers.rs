@@ -7,9 +7,9 @@ use std::ops::Range;
 
 use super::experts::activate;
 use super::math::add_scaled;
+use super::matmuls::{Activations, BAND_ROWS, TILE_ROWS, Target, Tile, TileRow, Weights};
 use super::memory::{Aligned, Disjoint};
 use super::pool::Pool;
-use super::products::{Activations, BAND_ROWS, TILE_ROWS, Target, Tile, TileRow, Weights};
 use super::simd::{Simd, dispatch};
 use super::{Cpu, Scratch};
 use crate::Result;
@@ -119,33 +119,31 @@ impl ExpertWorkers {
         let (isa, job, tasks, Gated { gate, up, .. }) = (self.pool.isa, self.jobs, self.tasks, &layer.stacks);
         let (width, columns, formats, norm) = (gate.rows, gate.columns, [gate.format, up.format], layer.norm.as_ref());
         let (hidden, rows) = (Disjoint::new(self.hidden.reuse(work.len() * width)), inputs.len() / columns);
-        let task =
-            move |task: usize, Scratch { multiplier, tiles: [products, ..], floats, input, .. }: &mut Scratch| {
-                let input = input.of_job(job, |input| {
-                    let writer = input.reshape(isa, rows, columns, rows, &formats);
-                    for row in (0..rows).filter(|&row| work.iter().any(|work| work.token as usize == row)) {
-                        // SAFETY: no other thread has this input.
-                        unsafe { writer.put_normed(row, &inputs[row * columns..][..columns], norm, floats) };
-                    }
-                });
-                let mut tokens = [0; MAX_DECODE_ROWS];
-                for (first, count) in tiles_of(width, task, tasks) {
-                    for ([gate, up, _], slots) in experts {
-                        let tokens = &mut tokens[..slots.len()];
-                        tokens.iter_mut().zip(&work[slots.clone()]).for_each(|(token, work)| *token = work.token);
-                        let tiles =
-                            [gate, up].map(|weights| Tile { weights: weights.slice(first, count), input, tokens });
-                        let products = products.reuse(2 * slots.len());
-                        multiplier.tiles(isa, tiles, products);
-                        let (gates, ups) = products.split_at_mut(slots.len());
-                        dispatch!(isa, activate(gates.as_flattened_mut(), ups.as_flattened()));
-                        for (slot, values) in slots.clone().zip(gates) {
-                            // SAFETY: no other task has these rows of the matrices.
-                            unsafe { hidden.part(slot * width + first, count) }.copy_from_slice(&values[..count]);
-                        }
+        let task = move |task: usize, Scratch { multiplier, tiles: [matmuls, ..], floats, input, .. }: &mut Scratch| {
+            let input = input.of_job(job, |input| {
+                let writer = input.reshape(isa, rows, columns, rows, &formats);
+                for row in (0..rows).filter(|&row| work.iter().any(|work| work.token as usize == row)) {
+                    // SAFETY: no other thread has this input.
+                    unsafe { writer.put_normed(row, &inputs[row * columns..][..columns], norm, floats) };
+                }
+            });
+            let mut tokens = [0; MAX_DECODE_ROWS];
+            for (first, count) in tiles_of(width, task, tasks) {
+                for ([gate, up, _], slots) in experts {
+                    let tokens = &mut tokens[..slots.len()];
+                    tokens.iter_mut().zip(&work[slots.clone()]).for_each(|(token, work)| *token = work.token);
+                    let tiles = [gate, up].map(|weights| Tile { weights: weights.slice(first, count), input, tokens });
+                    let matmuls = matmuls.reuse(2 * slots.len());
+                    multiplier.tiles(isa, tiles, matmuls);
+                    let (gates, ups) = matmuls.split_at_mut(slots.len());
+                    dispatch!(isa, activate(gates.as_flattened_mut(), ups.as_flattened()));
+                    for (slot, values) in slots.clone().zip(gates) {
+                        // SAFETY: no other task has these rows of the matrices.
+                        unsafe { hidden.part(slot * width + first, count) }.copy_from_slice(&values[..count]);
                     }
                 }
-            };
+            }
+        };
         self.pool.run_aside(tasks, task, meanwhile)
     }
 
@@ -154,7 +152,7 @@ impl ExpertWorkers {
         let (isa, job, tasks, hidden) = (self.pool.isa, self.jobs, self.tasks, &*self.hidden);
         let (Weights { format, rows: outputs, .. }, width) = (experts[0].0[2], hidden.len() / work.len());
         let (rows, target) = (results.len() / outputs, Target::store(results, outputs));
-        let task = move |task: usize, Scratch { multiplier, tiles: [sums, products, _], input, .. }: &mut Scratch| {
+        let task = move |task: usize, Scratch { multiplier, tiles: [sums, matmuls, _], input, .. }: &mut Scratch| {
             // SAFETY: no other thread has this input.
             let input = input.of_job(job, |input| unsafe {
                 input.reshape(isa, work.len(), width, rows, &[format]).put(0, 0, hidden, width);
@@ -165,9 +163,9 @@ impl ExpertWorkers {
                     input,
                     tokens: &input.every_row()[slots.clone()],
                 });
-                let (products, sums) = (products.reuse(work.len()), sums.reuse(rows));
-                multiplier.tiles(isa, tiles, products);
-                dispatch!(isa, add_up(sums, work, products));
+                let (matmuls, sums) = (matmuls.reuse(work.len()), sums.reuse(rows));
+                multiplier.tiles(isa, tiles, matmuls);
+                dispatch!(isa, add_up(sums, work, matmuls));
                 // SAFETY: no other task has these outputs.
                 unsafe { target.put(isa, 0, first, count, sums) };
             }
@@ -183,9 +181,9 @@ fn tiles_of(rows: usize, task: usize, tasks: usize) -> impl Iterator<Item = (usi
 }
 
 #[inline(always)]
-fn add_up<S: Simd>(_: S, sums: &mut [TileRow], work: &[Assignment], products: &[TileRow]) {
+fn add_up<S: Simd>(_: S, sums: &mut [TileRow], work: &[Assignment], matmuls: &[TileRow]) {
     sums.fill([0.0; TILE_ROWS]);
-    for (work, products) in work.iter().zip(products) {
-        add_scaled(&mut sums[work.token as usize], work.weight, &{ *products });
+    for (work, matmuls) in work.iter().zip(matmuls) {
+        add_scaled(&mut sums[work.token as usize], work.weight, &{ *matmuls });
     }
 }

@@ -13,7 +13,7 @@ pub enum Op {
     Attention(Attention),
     FeedForward(FeedForward),
     Experts(Experts),
-    Mix(Mix),
+    HyperConnection(HyperConnection),
     DeltaNet(DeltaNet),
     Ngram(Ngram),
     Join(Join),
@@ -26,7 +26,7 @@ pub struct Norm {
     pub epsilon: f32,
 }
 
-/// What a product reads: a buffer, normalised on the way if there is a norm. The buffer is not changed.
+/// What a matmul reads: a buffer, normalised on the way if there is a norm. The buffer is not changed.
 #[derive(Clone, Debug)]
 pub struct Input {
     pub buffer: Buffer,
@@ -72,7 +72,7 @@ impl Unpack {
 #[derive(Clone, Debug)]
 pub struct Project {
     pub input: Input,
-    pub products: Vec<(Matrix, Output)>,
+    pub matmuls: Vec<(Matrix, Output)>,
 }
 
 /// Which two values of a head turn together.
@@ -175,7 +175,7 @@ pub struct SharedExpert {
 /// Reads a block's input from `count` residual streams. With `n` the streams normed one by one:
 /// `m = s(up . silu(down . n / count))`, and `output[d]` is the mean over streams `c` of `m[c, d] * n[c, d]`.
 #[derive(Clone, Debug)]
-pub struct Mix {
+pub struct HyperConnection {
     /// `[count, width]`, as is the norm's weight. The width is a multiple of 32.
     pub streams: Buffer,
     pub count: usize,
@@ -252,7 +252,7 @@ pub struct Ngram {
 }
 
 /// Starts a draft block's residual: `streams[c] = matrix . [embedding_norm(embedding) | norm(before)[c]]`, where `before`
-/// is the previous token's `source`, or zeros at position 0. `norm` is stream by stream. No route rounds the product.
+/// is the previous token's `source`, or zeros at position 0. `norm` is stream by stream. No prefill path rounds the matmul.
 #[derive(Clone, Debug)]
 pub struct Join {
     /// `[count, width]`, as are `streams` and the weight of `norm`. The width is a multiple of 32.

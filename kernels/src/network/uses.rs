@@ -53,7 +53,7 @@ impl Op {
             Op::Attention(_) => "attention",
             Op::FeedForward(_) => "a feed-forward block",
             Op::Experts(_) => "experts",
-            Op::Mix(_) => "a mixer",
+            Op::HyperConnection(_) => "a hyper-connection",
             Op::DeltaNet(_) => "a delta net",
             Op::Ngram(_) => "an n-gram embedding",
             Op::Join(_) => "a join",
@@ -62,7 +62,7 @@ impl Op {
 
     /// Whether it looks at a row's token, position or sequence.
     pub fn needs_sequence(&self) -> bool {
-        !matches!(self, Op::Unpack(_) | Op::Project(_) | Op::FeedForward(_) | Op::Experts(_) | Op::Mix(_))
+        !matches!(self, Op::Unpack(_) | Op::Project(_) | Op::FeedForward(_) | Op::Experts(_) | Op::HyperConnection(_))
     }
 
     /// The buffers whose values the results depend on, with those that it adds to.
@@ -71,7 +71,7 @@ impl Op {
             Op::Embed(_) => vec![],
             Op::Unpack(op) => vec![op.packed],
             Op::Project(op) => {
-                [op.input.buffer].into_iter().chain(op.products.iter().flat_map(|(_, output)| output.reads())).collect()
+                [op.input.buffer].into_iter().chain(op.matmuls.iter().flat_map(|(_, output)| output.reads())).collect()
             }
             Op::Attention(op) => {
                 let indexer = op.indexer.iter().flat_map(|indexer| [indexer.query, indexer.key]);
@@ -79,7 +79,7 @@ impl Op {
             }
             Op::FeedForward(op) => [vec![op.input.buffer], op.output.reads()].concat(),
             Op::Experts(op) => [vec![op.input.buffer], op.output.reads()].concat(),
-            Op::Mix(op) => vec![op.streams],
+            Op::HyperConnection(op) => vec![op.streams],
             Op::DeltaNet(op) => vec![op.qkv, op.gate, op.alpha, op.beta],
             Op::Ngram(op) => vec![op.streams, op.key, op.value],
             Op::Join(op) => vec![op.source, op.embedding],
@@ -91,11 +91,13 @@ impl Op {
         match self {
             Op::Embed(op) => vec![op.output],
             Op::Unpack(op) => vec![op.output],
-            Op::Project(op) => op.products.iter().map(|(_, output)| output.buffer()).collect(),
+            Op::Project(op) => op.matmuls.iter().map(|(_, output)| output.buffer()).collect(),
             Op::Attention(op) => vec![op.output],
             Op::FeedForward(op) => vec![op.output.buffer()],
             Op::Experts(op) => vec![op.output.buffer()],
-            Op::Mix(op) => [op.output].into_iter().chain(op.inject.iter().map(|(_, weights)| *weights)).collect(),
+            Op::HyperConnection(op) => {
+                [op.output].into_iter().chain(op.inject.iter().map(|(_, weights)| *weights)).collect()
+            }
             Op::DeltaNet(op) => vec![op.output],
             Op::Ngram(op) => vec![op.streams],
             Op::Join(op) => vec![op.streams],
@@ -114,14 +116,14 @@ impl Op {
         let mut stacks = Vec::new();
         let matrices = match self {
             Op::Embed(op) => vec![&op.table],
-            Op::Project(op) => op.products.iter().map(|(matrix, _)| matrix).collect(),
+            Op::Project(op) => op.matmuls.iter().map(|(matrix, _)| matrix).collect(),
             Op::FeedForward(op) => three(&op.weights).to_vec(),
             Op::Experts(op) => {
                 stacks.extend(three(&op.routed).map(|stack| &stack.bytes));
                 let shared = op.shared.iter().flat_map(|shared| three(&shared.weights).into_iter().chain(&shared.gate));
                 shared.chain([&op.router]).collect()
             }
-            Op::Mix(op) => op.inject.iter().map(|(matrix, _)| matrix).chain([&op.down, &op.up]).collect(),
+            Op::HyperConnection(op) => op.inject.iter().map(|(matrix, _)| matrix).chain([&op.down, &op.up]).collect(),
             Op::Join(op) => vec![&op.matrix],
             Op::Unpack(_) | Op::Attention(_) | Op::DeltaNet(_) | Op::Ngram(_) => vec![],
         };

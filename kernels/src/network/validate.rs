@@ -62,7 +62,7 @@ impl Network {
         let starts = self.join().is_some() && matches!(self.body[*first], Op::Embed(_));
         require!(starts, "the draft block does not begin with an embedding and a join");
         for op in &self.body[first + 2..] {
-            let allowed = matches!(op, Op::Mix(_) | Op::Project(_) | Op::Attention(_));
+            let allowed = matches!(op, Op::HyperConnection(_) | Op::Project(_) | Op::Attention(_));
             require!(allowed, "the draft block's part of the body holds {}", op.name());
         }
         require!(!tail.iter().any(Op::needs_sequence), "the draft block's tail holds what belongs in the body");
@@ -86,14 +86,14 @@ impl Network {
                 self.buffer("the packed input", packed, &[Unpack::packed_width(format, shape[1])])?;
                 distinct(&[packed, output])
             }
-            Op::Project(Project { input, products }) => {
-                require!(!products.is_empty(), "it has no product");
+            Op::Project(Project { input, matmuls }) => {
+                require!(!matmuls.is_empty(), "it has no product");
                 let width = self.input(input)?;
-                for (index, (weights, output)) in products.iter().enumerate() {
+                for (index, (weights, output)) in matmuls.iter().enumerate() {
                     matrix(&format!("matrix {index}"), weights, weights.rows, width)?;
                     self.output(output, weights.rows)?;
                 }
-                let mut weights = products.iter().filter_map(|(_, output)| output.stream_weights());
+                let mut weights = matmuls.iter().filter_map(|(_, output)| output.stream_weights());
                 let written = op.writes();
                 require!(weights.all(|buffer| !written.contains(&buffer)), "it writes its stream weights");
                 distinct(&[vec![input.buffer], written].concat())
@@ -107,7 +107,7 @@ impl Network {
                 self.attention(attention)?;
                 distinct(&[op.reads(), op.writes()].concat())
             }
-            Op::Mix(mix) => {
+            Op::HyperConnection(mix) => {
                 self.mix(mix)?;
                 distinct(&[op.reads(), op.writes()].concat())
             }
@@ -196,7 +196,7 @@ impl Network {
         norm("the indexer's key norm", &indexer.key_norm, width)
     }
 
-    fn mix(&self, op: &Mix) -> Check {
+    fn mix(&self, op: &HyperConnection) -> Check {
         let (wide, rank) = (self.width(op.streams), op.down.rows);
         self.buffer("the streams", op.streams, &[op.count, self.width(op.output)])?;
         stream_width(self.width(op.output))?;
@@ -249,7 +249,7 @@ impl Network {
 }
 
 fn length(name: &str, length: usize, shape: &[usize]) -> Check {
-    let wanted = shape.iter().try_fold(1_usize, |product, &size| product.checked_mul(size));
+    let wanted = shape.iter().try_fold(1_usize, |matmul, &size| matmul.checked_mul(size));
     require!(wanted == Some(length), "{length} values in {name} are not {shape:?}");
     Ok(())
 }

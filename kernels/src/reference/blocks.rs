@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::math::{Math, add_scaled, best, multiply, sigmoid, silu, softmax};
 use super::rows::{Buffers, Rows};
 use crate::backend::Row;
-use crate::network::{Embed, Experts, Gated, Matrix, Mix, Op, SharedExpert};
+use crate::network::{Embed, Experts, Gated, HyperConnection, Matrix, Op, SharedExpert};
 
 pub fn embed(op: &Embed, buffers: &mut Buffers, rows: Range<usize>, tokens: &[Row]) {
     let mut output = Rows::zeros(rows.len(), buffers.width(op.output));
@@ -30,8 +30,8 @@ pub fn run(op: &Op, buffers: &mut Buffers, rows: Range<usize>, math: Math) {
         }
         Op::Project(op) => {
             let input = buffers.input(&op.input, rows.clone());
-            for (matrix, output) in &op.products {
-                buffers.output(output, rows.clone(), math.product(matrix, &input));
+            for (matrix, output) in &op.matmuls {
+                buffers.output(output, rows.clone(), math.matmul(matrix, &input));
             }
         }
         Op::FeedForward(op) => {
@@ -42,20 +42,20 @@ pub fn run(op: &Op, buffers: &mut Buffers, rows: Range<usize>, math: Math) {
             let input = buffers.input(&op.input, rows.clone());
             buffers.output(&op.output, rows, experts(op, &input, math));
         }
-        Op::Mix(op) => mix(op, buffers, rows, math),
+        Op::HyperConnection(op) => mix(op, buffers, rows, math),
         _ => unreachable!("it needs a sequence"),
     }
 }
 
 fn gated(weights: &Gated<Matrix>, input: &Rows, math: Math) -> Rows {
-    let (gate, up) = (math.product(&weights.gate, input), math.product(&weights.up, input));
-    math.product(&weights.down, &gate.zip(&up, |gate, up| silu(gate) * up))
+    let (gate, up) = (math.matmul(&weights.gate, input), math.matmul(&weights.up, input));
+    math.matmul(&weights.down, &gate.zip(&up, |gate, up| silu(gate) * up))
 }
 
 fn experts(op: &Experts, input: &Rows, math: Math) -> Rows {
     // For each expert, the tokens that chose it and their weights.
     let mut routes = vec![Vec::new(); op.router.rows];
-    for (token, logits) in (Math { f16_products: false, ..math }).product(&op.router, input).iter().enumerate() {
+    for (token, logits) in (Math { f16_products: false, ..math }).matmul(&op.router, input).iter().enumerate() {
         let chosen = best(logits, op.chosen);
         let weights = softmax(chosen.iter().map(|&expert| logits[expert]).collect());
         for (expert, weight) in chosen.into_iter().zip(weights) {
@@ -79,7 +79,7 @@ fn experts(op: &Experts, input: &Rows, math: Math) -> Rows {
     }
 
     if let Some(SharedExpert { weights, gate }) = &op.shared {
-        let gates = gate.as_ref().map(|gate| math.product(gate, input).map(sigmoid));
+        let gates = gate.as_ref().map(|gate| math.matmul(gate, input).map(sigmoid));
         for (token, result) in gated(weights, input, math).iter().enumerate() {
             add_scaled(sum.row_mut(token), gates.as_ref().map_or(1.0, |gates| gates.values[token]), result);
         }
@@ -87,17 +87,17 @@ fn experts(op: &Experts, input: &Rows, math: Math) -> Rows {
     sum
 }
 
-fn mix(op: &Mix, buffers: &mut Buffers, rows: Range<usize>, math: Math) {
+fn mix(op: &HyperConnection, buffers: &mut Buffers, rows: Range<usize>, math: Math) {
     let count = op.count as f32;
     let normed = buffers.get(op.streams, rows.clone()).normed(&op.norm, op.count);
-    let low_rank = math.product(&op.down, &normed).map(|x| silu(x / count));
-    let weighted = math.product(&op.up, &low_rank).zip(&normed, |x, normed| sigmoid(x) * normed);
+    let low_rank = math.matmul(&op.down, &normed).map(|x| silu(x / count));
+    let weighted = math.matmul(&op.up, &low_rank).zip(&normed, |x, normed| sigmoid(x) * normed);
     let mut output = Rows::zeros(rows.len(), normed.width / op.count);
     for (mean, streams) in output.iter_mut().zip(weighted.iter()) {
         streams.chunks_exact(mean.len()).for_each(|stream| add_scaled(mean, 1.0 / count, stream));
     }
     buffers.set(op.output, rows.start, &output);
     if let Some((matrix, weights)) = &op.inject {
-        buffers.set(*weights, rows.start, &math.product(matrix, &normed).map(|x| 2.0 * sigmoid(x / count)));
+        buffers.set(*weights, rows.start, &math.matmul(matrix, &normed).map(|x| 2.0 * sigmoid(x / count)));
     }
 }

@@ -39,7 +39,7 @@ impl Math {
     }
 
     /// `matrix . x` for each row `x` of the input.
-    pub fn product(self, matrix: &Matrix, input: &Rows) -> Rows {
+    pub fn matmul(self, matrix: &Matrix, input: &Rows) -> Rows {
         let work = matrix.rows * input.values.len();
         let tiles = self.in_parallel(matrix.rows.div_ceil(TILE_ROWS), work, |tile| {
             let tile = matrix.slice_rows(tile * TILE_ROWS..matrix.rows.min((tile + 1) * TILE_ROWS));

@@ -1,6 +1,6 @@
 //! Every operation in plain f32 Rust: the oracle that the other back ends are judged by.
 //!
-//! Nothing is rounded below f32 unless the route says so, and a token's result depends neither on the tokens that share
+//! Nothing is rounded below f32 unless the prefill path says so, and a token's result depends neither on the tokens that share
 //! its step nor on the count of threads.
 
 mod attention;
@@ -22,7 +22,7 @@ pub use sample::sample;
 
 use crate::Result;
 use crate::backend::{
-    Backend, CallValidator, Chunk, Description, Device, Fill, Footprint, Limits, PAGE_TOKENS, Picked, Route, Row,
+    Backend, CallValidator, Chunk, Description, Device, Fill, Footprint, Limits, PAGE_TOKENS, Picked, PrefillPath, Row,
     Sampling, all_finite,
 };
 use crate::network::{Buffer, Network, Op};
@@ -109,8 +109,8 @@ struct Run<'a> {
 
 impl Loaded {
     /// Runs a part of the body on consecutive tokens of one sequence, which lie in the buffers from `first_row` on.
-    fn run_body(&mut self, part: Range<usize>, tokens: &[Row], first_row: usize, route: Route) {
-        let math = Math { threads: *THREADS, f16_products: route.f16_products };
+    fn run_body(&mut self, part: Range<usize>, tokens: &[Row], first_row: usize, prefill_path: PrefillPath) {
+        let math = Math { threads: *THREADS, f16_products: prefill_path.f16_products };
         let Row { sequence, position: start, .. } = tokens[0];
         if start == 0 {
             self.states[sequence].clear();
@@ -134,7 +134,7 @@ impl Loaded {
             self.draft_states[row.sequence] = self.states[row.sequence].clone();
         }
         std::mem::swap(&mut self.states[row.sequence], &mut self.draft_states[row.sequence]);
-        self.run_body(self.network.draft_part(), &[row], index, Route::default());
+        self.run_body(self.network.draft_part(), &[row], index, PrefillPath::default());
         std::mem::swap(&mut self.states[row.sequence], &mut self.draft_states[row.sequence]);
         for op in self.network.draft_tail() {
             blocks::run(op, &mut self.buffers, index..index + 1, Math { threads: *THREADS, f16_products: false });
@@ -190,12 +190,12 @@ impl Backend for Loaded {
         self.validator.prompt(chunk)?;
         let (body, rows) = (0..self.network.body.len(), chunk.rows());
         let (front, tail) = rows.split_at(rows.len() - chunk.tail());
-        self.run_body(body.clone(), front, 0, chunk.route);
+        self.run_body(body.clone(), front, 0, chunk.prefill_path);
         if let Some(checkpoint) = chunk.checkpoint {
             self.states[checkpoint.slot] = self.states[chunk.sequence].clone();
         }
         if !tail.is_empty() {
-            self.run_body(body, tail, front.len(), chunk.route);
+            self.run_body(body, tail, front.len(), chunk.prefill_path);
         }
         Ok(())
     }
@@ -209,7 +209,7 @@ impl Backend for Loaded {
         self.validator.decode(rows, samplings)?;
         rows.iter().for_each(|row| self.trails[row.sequence].clear());
         for (index, &row) in rows.iter().enumerate() {
-            self.run_body(0..self.network.body.len(), &[row], index, Route::default());
+            self.run_body(0..self.network.body.len(), &[row], index, PrefillPath::default());
             self.trails[row.sequence].push(self.states[row.sequence].clone());
         }
         Ok(self.run_head(0, samplings))

@@ -117,6 +117,6 @@ pub fn join(op: &Join, buffers: &mut Buffers, run: Run, math: Math) {
 
     let streams = before.values.chunks_exact(embedding.width).enumerate();
     let values = streams.flat_map(|(index, stream)| [embedding.row(index / op.count), stream].concat()).collect();
-    let product = Math { f16_products: false, ..math }.product(&op.matrix, &Rows { width: op.matrix.columns, values });
-    buffers.set(op.streams, run.rows.start, &Rows { width: source.width, ..product });
+    let matmul = Math { f16_products: false, ..math }.matmul(&op.matrix, &Rows { width: op.matrix.columns, values });
+    buffers.set(op.streams, run.rows.start, &Rows { width: source.width, ..matmul });
 }

@@ -46,7 +46,7 @@ fn the_f16_route_rounds_and_saturates_before_the_scale() {
     let Op::Project(project) = &mut network.body[0] else { panic!("the case is one product") };
     let mut weights = vec![0.0_f32; 64 * 256];
     (weights[0], weights[256], weights[512]) = (2049.0, 1e9, -1e9);
-    let (input, (matrix, output)) = (project.input.buffer, &mut project.products[0]);
+    let (input, (matrix, output)) = (project.input.buffer, &mut project.matmuls[0]);
     let bytes = bytemuck::cast_slice(&weights).to_vec().into();
     let buffer = output.buffer();
     (*matrix, *output) =
@@ -55,8 +55,8 @@ fn the_f16_route_rounds_and_saturates_before_the_scale() {
     let mut backend = Reference.load(network, limits).unwrap();
     for (f16_products, wanted) in [(false, [4098.0, 2e9, -2e9]), (true, [4096.0, 131_008.0, -131_008.0])] {
         backend.write(input, &[1.0; 256]).unwrap();
-        let route = Route { f16_products, fused_experts: false };
-        backend.prompt(&Chunk { route, ..Chunk::new(0, &[0]) }).unwrap();
+        let prefill_path = PrefillPath { f16_products, fused_experts: false };
+        backend.prompt(&Chunk { prefill_path, ..Chunk::new(0, &[0]) }).unwrap();
         assert_eq!(backend.read(buffer, 0..1).unwrap()[..3], wanted);
     }
 }

@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::Path;
 
-use strata_engine::model::Model;
+use strata_engine::load::Model;
 use strata_engine::weights::convert::Conversion;
 use strata_engine::weights::{self, Metadata, Recipe, Weights, gguf};
 

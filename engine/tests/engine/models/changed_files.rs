@@ -6,7 +6,7 @@ use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::path::Path;
 use std::time::SystemTime;
 
-use strata_engine::model::Model;
+use strata_engine::load::Model;
 use strata_engine::weights::convert::Conversion;
 use strata_engine::weights::synth::{self, Synthesis};
 use strata_kernels::backend::{Chunk, Sampling};

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use strata_engine::model::Model;
+use strata_engine::load::Model;
 use strata_engine::weights::synth::{self, Synthesis};
 use strata_engine::weights::{Recipe, Tensor, Weights, gguf, layer_of};
 use strata_kernels::backend::{Chunk, Row, Sampling};

@@ -17,12 +17,12 @@ use std::process::Command;
 use safetensors::Dtype;
 use safetensors::tensor::TensorView;
 use serde::Deserialize;
-use strata_engine::memory::open_device;
-use strata_engine::model::Model;
-use strata_engine::model::forced::{Distance, Forcing, Tally};
+use strata_engine::load::Model;
+use strata_engine::load::forced::{Distance, Forcing, Tally};
+use strata_engine::load::open_device;
 use strata_engine::settings::Settings;
 use strata_engine::weights::{self, Weights};
-use strata_kernels::backend::Route;
+use strata_kernels::backend::PrefillPath;
 
 fn fixture(name: &str) -> Vec<u8> {
     fs::read(Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/oracle").join(name)).unwrap()
@@ -50,7 +50,7 @@ fn load_with(weights: &Weights, flags: &[&str]) -> anyhow::Result<Model> {
 /// The logits of every position. Tokens after the `chunks` are decoded.
 fn logits(model: &mut Model, tokens: &[u32], chunks: &[usize]) -> Vec<Vec<f32>> {
     let mut rows = Vec::new();
-    let forcing = Forcing { tokens, chunks, route: Route::default(), scored: 0..tokens.len() };
+    let forcing = Forcing { tokens, chunks, route: PrefillPath::default(), scored: 0..tokens.len() };
     let keep = |_, row: &[f32]| {
         rows.push(row.to_vec());
         Ok(())

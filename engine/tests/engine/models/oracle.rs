@@ -1,7 +1,7 @@
 //! Our logits against those that `transformers` computed in scripts/oracle_fixtures.py.
 
 use serde::Deserialize;
-use strata_engine::model::forced::Distance;
+use strata_engine::load::forced::Distance;
 use strata_engine::weights::{self, Architecture};
 use strata_kernels::backend::{Chunk, Row, Sampling};
 

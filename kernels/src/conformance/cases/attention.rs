@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use super::{Cases, F16_ROUTE};
+use super::{Cases, F16_PATH};
 use crate::backend::KvType;
 use crate::conformance::builder::{Builder, fill_normal};
 use crate::conformance::script::{self, Script};
@@ -152,17 +152,17 @@ fn add_projected(cases: &mut Cases) {
         ("width96", Layer { turned: 0, ..Layer::qwen([2, 2, 96]) }, turns()),
         ("width128", whole([2, 1, 128]), turns()),
         ("width256", Layer::sparse([2, 1, 256], [2, 64, 4, 128]), turns()),
-        ("f16_route", Layer::qwen([2, 2, 128]), Script::new().route(F16_ROUTE).prompt(0, &[3, 67])),
+        ("f16_route", Layer::qwen([2, 2, 128]), Script::new().prefill_path(F16_PATH).prompt(0, &[3, 67])),
     ];
     for (name, layer, script) in layers {
         cases.add(format!("attention/projected/{name}"), move |mut builder| {
             let output = builder.result(layer.heads[0] * layer.heads[2]);
             let op = Op::Attention(layer.op(&mut builder, Builder::buffer, output));
             let input = builder.input(64, layer.normed);
-            let product =
+            let matmul =
                 |buffer| (builder.matrix(Format::F16, builder.width(buffer), 64), Output::Store { buffer, scale: 1.0 });
-            let project = Op::Project(Project { input, products: op.reads().into_iter().map(product).collect() });
-            builder.trial(vec![project, op], script.clone(), tolerance::product(Format::F16))
+            let project = Op::Project(Project { input, matmuls: op.reads().into_iter().map(matmul).collect() });
+            builder.trial(vec![project, op], script.clone(), tolerance::matmul(Format::F16))
         });
     }
 }
@@ -214,10 +214,10 @@ fn make_selection_clear(trial: &mut Trial) {
 fn selects_clearly(indexer: &Indexer, rope: &Rope, query: &[f32], position: usize, blocks: &[Vec<f32>]) -> bool {
     let mut heads = query.to_vec();
     heads.chunks_mut(indexer.width).for_each(|head| norm_and_turn(head, Some(&indexer.query_norm), rope, position));
-    // A block whose heads are all clipped gets its highest product, to show how far it is from scoring.
+    // A block whose heads are all clipped gets its highest matmul, to show how far it is from scoring.
     let score = |key: &Vec<f32>| {
-        let products = heads.chunks(indexer.width).map(|head| dot(head, key));
-        products.reduce(|a, b| if a > 0.0 && b > 0.0 { a + b } else { a.max(b) }).unwrap_or(0.0)
+        let matmuls = heads.chunks(indexer.width).map(|head| dot(head, key));
+        matmuls.reduce(|a, b| if a > 0.0 && b > 0.0 { a + b } else { a.max(b) }).unwrap_or(0.0)
     };
     let mut scores: Vec<f32> = blocks.iter().map(score).collect();
     scores.sort_unstable_by(|a, b| b.total_cmp(a));

@@ -3,8 +3,8 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
-use super::{Cases, F16_ROUTE, KINDS, LONG};
-use crate::backend::Route;
+use super::{Cases, F16_PATH, KINDS, LONG};
+use crate::backend::PrefillPath;
 use crate::conformance::builder::{Builder, OutputKind, fill_normal};
 use crate::conformance::script::Script;
 use crate::conformance::tolerance;
@@ -58,9 +58,9 @@ impl Layer {
 
 pub fn add(cases: &mut Cases) {
     let mut add = |name: String, layer: Layer| {
-        let plain = Route::default();
-        let fused = Route { fused_experts: true, ..plain };
-        let prompts = |route| Script::new().route(route).prompt(0, layer.chunks);
+        let plain = PrefillPath::default();
+        let fused = PrefillPath { fused_experts: true, ..plain };
+        let prompts = |prefill_path| Script::new().prefill_path(prefill_path).prompt(0, layer.chunks);
         for (way, script) in [("plain", prompts(plain)), ("fused", prompts(fused)), ("decode", Script::new().decodes())]
         {
             let layer = layer.clone();
@@ -143,8 +143,9 @@ fn add_layers(cases: &mut Cases) {
                 Layer { shared: Some((format, 32, true)), normed: false, ..layer(64, Some(OutputKind::Inject)) },
                 layer(32, Some(OutputKind::Add)),
             ];
-            let script = Script::new().route(Route { fused_experts: true, ..Route::default() });
-            let script = script.prompt(0, &[40, 12, 3]).decodes().route(Route::default()).prompt(0, &[33, 300, 60]);
+            let script = Script::new().prefill_path(PrefillPath { fused_experts: true, ..PrefillPath::default() });
+            let script =
+                script.prompt(0, &[40, 12, 3]).decodes().prefill_path(PrefillPath::default()).prompt(0, &[33, 300, 60]);
             independent_layers(builder, &layers, script.decode(&[0]).decode(&[0, 0]))
         });
     }
@@ -153,23 +154,28 @@ fn add_layers(cases: &mut Cases) {
 /// A prompt whose time is nearly all in the fused experts: 16 of Flash-Next's width, with 128 tokens each.
 pub fn workload(builder: Builder, format: Format) -> Trial {
     let layer = Layer { shape: [16, 2560, 768], chosen: 4, ..Layer::of(format) };
-    experts(builder, &layer, Script::new().route(Route { fused_experts: true, ..Route::default() }).prompt(0, &[512]))
+    experts(
+        builder,
+        &layer,
+        Script::new().prefill_path(PrefillPath { fused_experts: true, ..PrefillPath::default() }).prompt(0, &[512]),
+    )
 }
 
 fn add_f16_route(cases: &mut Cases) {
     for format in KINDS {
         for (way, fused_experts) in [("plain", false), ("fused", true)] {
-            let script = move || Script::new().route(Route { fused_experts, ..F16_ROUTE }).prompt(0, &[3, 41]);
+            let script =
+                move || Script::new().prefill_path(PrefillPath { fused_experts, ..F16_PATH }).prompt(0, &[3, 41]);
             cases.add(format!("experts/f16_route/{format}/{way}"), move |builder| {
                 let layer = Layer { margin: 5e-5..3e-4, ..Layer::of(format) };
-                experts(builder, &layer, script()).with_rerun(Rerun::DefaultRouteDiffers)
+                experts(builder, &layer, script()).with_rerun(Rerun::DefaultPathDiffers)
             });
             cases.add(format!("experts/stays_finite/{format}/{way}"), move |builder| {
                 let layer = Layer { normed: false, shared: Some((format, 64, true)), ..Layer::of(format) };
                 let mut trial = experts(builder, &layer, script().decode(&[0]));
                 let input = trial.network.body[0].reads()[0];
                 trial.edit(input, |_, _, row| row.iter_mut().for_each(|value| *value *= 1e6));
-                trial.only_finite().with_rerun(Rerun::DefaultRouteDiffers)
+                trial.only_finite().with_rerun(Rerun::DefaultPathDiffers)
             });
         }
     }
@@ -179,13 +185,13 @@ fn experts(builder: Builder, layer: &Layer, script: Script) -> Trial {
     independent_layers(builder, std::slice::from_ref(layer), script)
 }
 
-/// A back end may join the router to the product that adds to its input.
+/// A back end may join the router to the matmul that adds to its input.
 fn after_projection(mut builder: Builder, layer: &Layer) -> Trial {
     let (op, input) = (operation(&mut builder, layer), builder.input(32, false));
     let (matrix, mut rng) = (builder.matrix(Format::F32, op.router.columns, 32), builder.rng.fork());
     let (source, weights, router) = (input.buffer, values(&matrix), values(&op.router));
-    let products = vec![(matrix, Output::Add { buffer: op.input.buffer, scale: 1.0 })];
-    let body = vec![Op::Project(Project { input, products }), Op::Experts(op.clone())];
+    let matmuls = vec![(matrix, Output::Add { buffer: op.input.buffer, scale: 1.0 })];
+    let body = vec![Op::Project(Project { input, matmuls }), Op::Experts(op.clone())];
     let mut trial = builder.trial(body, Script::new().decodes().decode(&[0]), tolerance::gated(layer.formats[0]));
     let mut results: VecDeque<Vec<f32>> = VecDeque::new();
     trial.edit(source, |_, _, row| results.push_back(weights.chunks(32).map(|weights| dot(weights, row)).collect()));

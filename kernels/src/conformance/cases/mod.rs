@@ -2,8 +2,8 @@
 
 mod attention;
 mod experts;
+mod matmuls;
 mod models;
-mod products;
 mod sampling;
 mod streams;
 
@@ -12,12 +12,12 @@ pub use experts::workload as expert_workload;
 use super::Case;
 use super::builder::Builder;
 use super::trial::Trial;
-use crate::backend::Route;
+use crate::backend::PrefillPath;
 use crate::quant::Format;
 
-const F16_ROUTE: Route = Route { f16_products: true, fused_experts: false };
+const F16_PATH: PrefillPath = PrefillPath { f16_products: true, fused_experts: false };
 
-/// Formats that take different kernels on every back end: one of int8 products and one of float products.
+/// Formats that take different kernels on every back end: one of int8 matmuls and one of float matmuls.
 const KINDS: [Format; 2] = [Format::Q8_0, Format::F16];
 
 /// Tokens in a chunk of many tiles, the last of which they do not fill.
@@ -34,7 +34,7 @@ impl Cases {
 
 pub fn all() -> Vec<Case> {
     let mut cases = Cases::default();
-    for family in [products::add, attention::add, experts::add, streams::add, sampling::add, models::add] {
+    for family in [matmuls::add, attention::add, experts::add, streams::add, sampling::add, models::add] {
         family(&mut cases);
     }
     cases.0.sort_by_key(|case| case.name.starts_with("large/"));

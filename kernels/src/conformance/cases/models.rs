@@ -2,8 +2,8 @@
 //! Every token chooses all experts and all blocks, since nothing keeps rounding from flipping a choice here.
 
 use super::attention::Layer;
-use super::{Cases, F16_ROUTE, KINDS, streams};
-use crate::backend::{Adjustment, Checkpoint, KvType, Route, Sampling};
+use super::{Cases, F16_PATH, KINDS, streams};
+use crate::backend::{Adjustment, Checkpoint, KvType, PrefillPath, Sampling};
 use crate::conformance::builder::{Builder, VOCABULARY};
 use crate::conformance::script::{self, CHECKPOINTS, Call, Script};
 use crate::conformance::tolerance;
@@ -23,21 +23,22 @@ type Architecture = fn(Model, Script) -> Trial;
 
 pub fn add(cases: &mut Cases) {
     let greedy = |rows| vec![Sampling::GREEDY; rows];
-    let turn = |route| {
-        let script = Script::new().route(route).prompt(0, &[3, 67]).head(66, greedy(1)).head(0, greedy(8));
+    let turn = |prefill_path| {
+        let script =
+            Script::new().prefill_path(prefill_path).prompt(0, &[3, 67]).head(66, greedy(1)).head(0, greedy(8));
         script.head(5, greedy(3)).decodes().prompt(0, &[1]).head(0, greedy(1))
     };
-    let fused = Route { fused_experts: true, ..Route::default() };
+    let fused = PrefillPath { fused_experts: true, ..PrefillPath::default() };
     for (architecture, build) in [("granite", granite as Architecture), ("flash_next", flash_next)] {
         for format in KINDS {
             let scripts = [
-                ("turn", turn(Route::default()), None),
+                ("turn", turn(PrefillPath::default()), None),
                 ("batches", script::batches(), None),
                 ("checkpoints", script::checkpoints(), None),
                 ("repeats", turn(fused), Some(Rerun::Equal)),
-                ("f16_route", turn(F16_ROUTE), Some(Rerun::DefaultRouteDiffers)),
+                ("f16_route", turn(F16_PATH), Some(Rerun::DefaultPathDiffers)),
                 ("restarts/fused", restarts(fused, KvType::F16), None),
-                ("restarts/f16_route_int8_kv", restarts(F16_ROUTE, KvType::Int8), None),
+                ("restarts/f16_route_int8_kv", restarts(F16_PATH, KvType::Int8), None),
             ];
             for (name, script, rerun) in scripts {
                 cases.add(format!("model/{architecture}/{format}/{name}"), move |builder| Trial {
@@ -60,9 +61,9 @@ pub fn add(cases: &mut Cases) {
 }
 
 /// A sequence starts over twice in the pages that it has filled: with a shorter chunk, and with decode steps alone.
-fn restarts(route: Route, kv: KvType) -> Script {
+fn restarts(prefill_path: PrefillPath, kv: KvType) -> Script {
     let head = |script: Script, row| script.head(row, vec![Sampling::GREEDY]);
-    let script = head(Script::new().route(route).kv(kv).prompt(0, &[23]), 22);
+    let script = head(Script::new().prefill_path(prefill_path).kv(kv).prompt(0, &[23]), 22);
     head(script.rewind(0, 0).prompt(0, &[11]), 10).rewind(0, 0).decode(&[0]).decode(&[0, 0])
 }
 
@@ -80,12 +81,12 @@ fn drafts() -> Script {
 }
 
 fn refusals(script: Script) -> Script {
-    let (prompt, route) = (Call::prompt, Route::default());
+    let (prompt, prefill_path) = (Call::prompt, PrefillPath::default());
     let within = |slot, tail| Call::Prompt {
         sequence: 0,
         start: 9,
         count: 2,
-        route,
+        prefill_path,
         checkpoint: Some(Checkpoint { slot, tail }),
     };
     let head = |first_row, sampling| Call::Head { first_row, samplings: vec![sampling] };
@@ -138,12 +139,12 @@ impl Model {
     }
 
     fn project(&mut self, input: Input, buffers: &[Buffer]) {
-        let product = |&buffer| {
+        let matmul = |&buffer| {
             let matrix = self.builder.matrix(self.format, self.builder.width(buffer), WIDTH);
             (matrix, Output::Store { buffer, scale: 1.0 })
         };
-        let products = buffers.iter().map(product).collect();
-        self.ops.push(Op::Project(Project { input, products }));
+        let matmuls = buffers.iter().map(matmul).collect();
+        self.ops.push(Op::Project(Project { input, matmuls }));
     }
 
     /// Projects `input` to all that `op` reads, and its result to `output`.
@@ -151,8 +152,8 @@ impl Model {
         self.project(input, &op.reads());
         let buffer = op.writes()[0];
         let matrix = self.builder.matrix_with_gain(self.format, WIDTH, self.builder.width(buffer), BRANCH_GAIN);
-        let products = vec![(matrix, output)];
-        self.ops.extend([op, Op::Project(Project { input: Input { buffer, norm: None }, products })]);
+        let matmuls = vec![(matrix, output)];
+        self.ops.extend([op, Op::Project(Project { input: Input { buffer, norm: None }, matmuls })]);
     }
 
     fn experts(&mut self, input: Input, shared: bool, output: Output) {
@@ -165,7 +166,7 @@ impl Model {
         self.ops.push(Op::Experts(Experts { input, router, chosen: 3, routed, shared, output }));
     }
 
-    /// Ends the network with the product that gives the logits; the operations from `head_start` on are the head.
+    /// Ends the network with the matmul that gives the logits; the operations from `head_start` on are the head.
     fn finish(mut self, head_start: usize, input: Input, residual: Buffer, script: Script) -> Trial {
         let logits = self.builder.buffer(101);
         self.project(input, &[logits]);
@@ -208,12 +209,12 @@ struct Branches {
 }
 
 impl Branches {
-    /// Adds a mixer, and gives the two ends of the block that follows.
+    /// Adds a hyper-connection, and gives the two ends of the block that follows.
     fn mix(self, model: &mut Model, injects: bool) -> (Input, Output) {
         let Branches { streams, mixed, weights, .. } = self;
         let (formats, shape) = ([model.format; 3], [STREAMS, WIDTH, 32]);
         let op = streams::mix(&mut model.builder, formats, shape, [streams, mixed], injects.then_some(weights));
-        model.ops.push(Op::Mix(op));
+        model.ops.push(Op::HyperConnection(op));
         (Input { buffer: mixed, norm: None }, Output::Inject { streams, weights })
     }
 
@@ -262,7 +263,7 @@ fn flash_next(mut model: Model, script: Script) -> Trial {
     flash_next_head(model, branches, script)
 }
 
-/// With a draft block, which shares the head's product.
+/// With a draft block, which shares the head's matmul.
 fn drafting(mut model: Model, script: Script) -> Trial {
     let body = flash_next_body(&mut model);
     let (first, embedding) = (model.ops.len(), model.embed(1));

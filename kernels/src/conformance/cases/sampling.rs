@@ -82,8 +82,8 @@ fn sample(mut builder: Builder, settings: Settings, vocabulary: u32, step: f32) 
 
     let (residual, logits) = (builder.buffer(VOCABULARY), builder.buffer(vocabulary as usize));
     let embed = Op::Embed(Embed { table: halves(identity), scale: 1.0, output: residual });
-    let product = (halves(columns), Output::Store { buffer: logits, scale: 1.0 });
-    let head = Op::Project(Project { input: Input { buffer: residual, norm: None }, products: vec![product] });
+    let matmul = (halves(columns), Output::Store { buffer: logits, scale: 1.0 });
+    let head = Op::Project(Project { input: Input { buffer: residual, norm: None }, matmuls: vec![matmul] });
 
     let mut draw = |rows: usize| (0..rows).map(|_| settings(&mut builder.rng, vocabulary)).collect();
     let mut script = Script::new().prompt(0, &[12]).head(11, draw(1)).head(2, draw(MAX_DECODE_ROWS));

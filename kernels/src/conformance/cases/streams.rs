@@ -1,11 +1,11 @@
 //! `mix/`, `delta_net/`, `ngram/` and `join/`.
 
-use super::{Cases, F16_ROUTE, KINDS, LONG};
+use super::{Cases, F16_PATH, KINDS, LONG};
 use crate::conformance::builder::Builder;
 use crate::conformance::script::{self, Script};
 use crate::conformance::tolerance;
 use crate::conformance::trial::{Rerun, Trial};
-use crate::network::{Activation, Buffer, DeltaNet, Input, Join, Mix, Ngram, Norm, Op, Output, Project};
+use crate::network::{Activation, Buffer, DeltaNet, HyperConnection, Input, Join, Ngram, Norm, Op, Output, Project};
 use crate::quant::Format;
 
 /// Makes an operation's input: fed, or written by another operation.
@@ -36,57 +36,66 @@ pub fn add(cases: &mut Cases) {
 fn add_mix(cases: &mut Cases) {
     let short = || Script::new().prompt(0, &[1, 3, 67]).decodes();
     for format in [Format::F32, Format::F16, Format::BF16, Format::Q8_0, Format::Q4_0] {
-        cases.add(format!("mix/{format}"), move |builder| mixer(builder, [format; 3], [4, 96, 64], true, short()));
+        cases.add(format!("mix/{format}"), move |builder| {
+            hyper_connection(builder, [format; 3], [4, 96, 64], true, short())
+        });
     }
     for format in KINDS {
         cases.add(format!("mix/final/{format}"), move |builder| {
-            mixer(builder, [format; 3], [2, 160, 96], false, short())
+            hyper_connection(builder, [format; 3], [2, 160, 96], false, short())
         });
         cases.add(format!("mix/tiles/{format}"), move |builder| {
-            mixer(builder, [format; 3], [4, 64, 32], true, Script::new().prompt(0, &[130, 300]))
+            hyper_connection(builder, [format; 3], [4, 64, 32], true, Script::new().prompt(0, &[130, 300]))
         });
         cases.add(format!("mix/long/{format}"), move |builder| {
-            mixer(builder, [format; 3], [4, 96, 32], true, Script::new().prompt(0, &[LONG]))
+            hyper_connection(builder, [format; 3], [4, 96, 32], true, Script::new().prompt(0, &[LONG]))
         });
         cases.add(format!("mix/f16_route/{format}"), move |builder| {
-            let script = Script::new().route(F16_ROUTE).prompt(0, &[3, 67]);
-            mixer(builder, [format; 3], [4, 96, 64], true, script).with_rerun(Rerun::DefaultRouteDiffers)
+            let script = Script::new().prefill_path(F16_PATH).prompt(0, &[3, 67]);
+            hyper_connection(builder, [format; 3], [4, 96, 64], true, script).with_rerun(Rerun::DefaultPathDiffers)
         });
     }
     let mixed = [Format::Q6_K, Format::Q8_0, Format::F32];
-    cases.add("mix/mixed_formats", move |builder| mixer(builder, mixed, [4, 64, 320], true, short()));
-    cases.add("mix/high_rank", move |builder| mixer(builder, [Format::BF16; 3], [4, 64, 352], true, short()));
-    cases.add("large/mix", move |builder| mixer(builder, [Format::BF16; 3], [4, 2560, 320], true, short()));
+    cases.add("mix/mixed_formats", move |builder| hyper_connection(builder, mixed, [4, 64, 320], true, short()));
+    cases
+        .add("mix/high_rank", move |builder| hyper_connection(builder, [Format::BF16; 3], [4, 64, 352], true, short()));
+    cases.add("large/mix", move |builder| hyper_connection(builder, [Format::BF16; 3], [4, 2560, 320], true, short()));
     // On 4 processors and on 132, a block of these takes several tiles, of more than one run of tokens.
     for (name, width, tokens) in [("mix/long/full_rank", 96, 520), ("large/mix/long", 2560, 700)] {
         cases.add(name, move |builder| {
-            mixer(builder, [Format::BF16; 3], [4, width, 320], true, Script::new().prompt(0, &[tokens]))
+            hyper_connection(builder, [Format::BF16; 3], [4, width, 320], true, Script::new().prompt(0, &[tokens]))
         });
     }
     cases.add("mix/chained", |builder| chained_mixers(builder, 160, &[67, LONG]));
     cases.add("large/mix/chained", |builder| chained_mixers(builder, 2560, &[19]));
 }
 
-/// A product that reads a mixer's output and adds to its streams, and a second mixer that norms those.
+/// A matmul that reads a hyper-connection's output and adds to its streams, and a second hyper-connection that norms those.
 fn chained_mixers(mut builder: Builder, width: usize, chunks: &[usize]) -> Trial {
     let (formats, shape @ [count, ..]) = ([Format::F16; 3], [4, width, 32]);
     let [streams, buffer, weights] = [builder.fed(count * width), builder.buffer(width), builder.buffer(count)];
     let first = mix(&mut builder, formats, shape, [streams, buffer], Some(weights));
-    let products = vec![(builder.matrix(Format::F16, width, width), Output::Inject { streams, weights })];
-    let product = Project { input: Input { buffer, norm: None }, products };
+    let matmuls = vec![(builder.matrix(Format::F16, width, width), Output::Inject { streams, weights })];
+    let matmul = Project { input: Input { buffer, norm: None }, matmuls };
     let output = builder.result(width);
     let second = mix(&mut builder, formats, shape, [streams, output], None);
-    let ops = vec![Op::Mix(first), Op::Project(product), Op::Mix(second)];
-    builder.trial(ops, Script::new().prompt(0, chunks), 1.5 * tolerance::product(Format::F16))
+    let ops = vec![Op::HyperConnection(first), Op::Project(matmul), Op::HyperConnection(second)];
+    builder.trial(ops, Script::new().prompt(0, chunks), 1.5 * tolerance::matmul(Format::F16))
 }
 
-fn mixer(mut builder: Builder, formats: [Format; 3], shape: [usize; 3], injects: bool, script: Script) -> Trial {
+fn hyper_connection(
+    mut builder: Builder,
+    formats: [Format; 3],
+    shape: [usize; 3],
+    injects: bool,
+    script: Script,
+) -> Trial {
     let [count, width, _] = shape;
     let (streams, output) = (builder.fed(count * width), builder.result(width));
     let weights = injects.then(|| builder.result(count));
     let op = mix(&mut builder, formats, shape, [streams, output], weights);
-    // Two products in a row, whose errors the logistic function halves, and a factor with long tails.
-    builder.trial(vec![Op::Mix(op)], script, 1.5 * tolerance::product(formats[0]))
+    // Two matmuls in a row, whose errors the logistic function halves, and a factor with long tails.
+    builder.trial(vec![Op::HyperConnection(op)], script, 1.5 * tolerance::matmul(formats[0]))
 }
 
 /// The formats are those of down, up and inject.
@@ -96,9 +105,9 @@ pub fn mix(
     [count, width, rank]: [usize; 3],
     [streams, output]: [Buffer; 2],
     weights: Option<Buffer>,
-) -> Mix {
+) -> HyperConnection {
     let (wide, gain) = (count * width, count as f32);
-    Mix {
+    HyperConnection {
         streams,
         count,
         norm: builder.norm(wide),
@@ -206,7 +215,7 @@ fn add_join(cases: &mut Cases) {
         cases.add(name, move |mut builder| {
             let buffers = [builder.fed(count * width), builder.fed(width), builder.result(count * width)];
             let op = join(&mut builder, format, buffers);
-            builder.trial(vec![Op::Join(op)], script.clone(), tolerance::product(format))
+            builder.trial(vec![Op::Join(op)], script.clone(), tolerance::matmul(format))
         });
     }
 }

@@ -6,8 +6,8 @@ use std::ops::Range;
 use super::Layer;
 use super::cache::read;
 use crate::cpu::layouts::GROUP;
+use crate::cpu::matmuls::{FloatRows, TILE_ROWS, TileRow, multiply_floats};
 use crate::cpu::pool::Pool;
-use crate::cpu::products::{FloatRows, TILE_ROWS, TileRow, multiply_floats};
 use crate::cpu::simd::{Floats, Simd, dispatch, prefetch};
 use crate::cpu::{Isa, Scratch};
 

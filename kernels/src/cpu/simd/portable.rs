@@ -126,8 +126,8 @@ impl Ints for Lanes<u32> {
         fn finish_dot(self) -> Self { self }
         fn dot_words(self, left: Self, right: Self) -> Self {
             let (left, right): ([i16; 16], [i16; 16]) = (cast(left.0), cast(right.0));
-            let products: [u32; 16] = from_fn(|at| i32::from(left[at]).wrapping_mul(right[at].into()) as u32);
-            Ints::add(self, Lanes(from_fn(|lane| products[2 * lane].wrapping_add(products[2 * lane + 1]))))
+            let matmuls: [u32; 16] = from_fn(|at| i32::from(left[at]).wrapping_mul(right[at].into()) as u32);
+            Ints::add(self, Lanes(from_fn(|lane| matmuls[2 * lane].wrapping_add(matmuls[2 * lane + 1]))))
         }
         fn to_floats(self) -> Lanes<f32> { Lanes(self.0.map(|lane| lane as i32 as f32)) }
     }

@@ -236,7 +236,7 @@ pub fn error_of_a_spoiled_step(gpu: &Gpu, timeout: Duration, spoil: impl Fn(bool
 /// A deep model has a graph for each layer and count of rows. Nothing else may use the card meanwhile.
 pub fn assert_the_driver_stays_within_its_estimate(gpu: &Gpu) {
     let (mut network, limits) = example("model/flash_next/Q8_0/turn");
-    // The last attention block and the experts, each after its mixer.
+    // The last attention block and the experts, each after its hyper-connection.
     let layer = network.body[network.body.len() - 6..].to_vec();
     (1..48).for_each(|_| network.body.extend(layer.iter().cloned()));
     let cached = Cached { gpu, spare: 0.3, pins: true, cpu_share: Some(0.5), run_ahead: STOPPING };

@@ -5,7 +5,7 @@ use super::resources::Resources;
 use super::row_args::{Combine, Prologue};
 use super::step::{Constants, Grid, Kernel, Label, Launch, Step};
 use super::target::{Target, WHOLE_SM_BYTES};
-use crate::backend::{Route, Stage, Work};
+use crate::backend::{PrefillPath, Stage, Work};
 use crate::gpu::abi::{DeviceType, Epilogue, Ptr, Rows, Scaling, StepRow};
 use crate::gpu::memory::{ALIGNMENT, Key, Kind};
 use crate::network::{Buffer, Norm, Output};
@@ -14,7 +14,7 @@ use crate::{Error, Result};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Pass {
     /// The body, on a chunk that begins at position `start`. The state that it leaves can go back `tail` rows.
-    Prompt { start: usize, route: Route, tail: usize },
+    Prompt { start: usize, prefill_path: PrefillPath, tail: usize },
     /// The head and the pick, on rows of the last chunk.
     Head { first_row: usize },
     /// The body, the head and the pick. Its launches hold no position, so that they can be captured.
@@ -80,8 +80,8 @@ impl<'a> Builder<'a> {
         if let Pass::Prompt { tail, .. } = self.pass { tail } else { 0 }
     }
 
-    pub fn route(&self) -> Route {
-        if let Pass::Prompt { route, .. } = self.pass { route } else { Route::default() }
+    pub fn prefill_path(&self) -> PrefillPath {
+        if let Pass::Prompt { prefill_path, .. } = self.pass { prefill_path } else { PrefillPath::default() }
     }
 
     pub fn label(&self, work: Work) -> Label {
@@ -148,7 +148,7 @@ impl<'a> Builder<'a> {
 
     /// Scratch for a prompt's matmul to write, in the type that its path asks for. It has room for f32 either way.
     pub fn results(&mut self, lifetime: Lifetime, rows: usize, width: usize) -> Rows {
-        Rows { half: self.route().f16_products, ..self.scratch_rows(lifetime, rows, width, false) }
+        Rows { half: self.prefill_path().f16_products, ..self.scratch_rows(lifetime, rows, width, false) }
     }
 
     /// A buffer as it was last written.

@@ -33,10 +33,13 @@ fn project(
 ) -> Result<Option<Heads>> {
     let input = rows::prepare(builder, &op.input);
     let mut matmuls = Vec::new();
-    for (index, (matrix, output)) in op.products.iter().enumerate() {
+    for (index, (matrix, output)) in op.matmuls.iter().enumerate() {
         let weights = builder.resources.matrix(matrix);
         matmuls.push(if let Output::Store { buffer, scale } = *output {
-            Matmul { scale, ..Matmul::new(weights, builder.resources.written(buffer, builder.route().f16_products)) }
+            Matmul {
+                scale,
+                ..Matmul::new(weights, builder.resources.written(buffer, builder.prefill_path().f16_products))
+            }
         } else {
             let lifetime = if deferred == Some(index) { Lifetime::Deferred } else { Lifetime::Results };
             Matmul::new(weights, builder.results(lifetime, builder.rows, matrix.rows))
@@ -44,7 +47,7 @@ fn project(
     }
     let heads = next.map(|next| Heads { append: attention::appended_by_gemm(builder, next), width: next.head_width });
     gemm::launch(builder, &Gemm { heads, ..Gemm::new(builder.rows, input, &matmuls) })?;
-    for (index, ((_, output), matmul)) in op.products.iter().zip(&matmuls).enumerate() {
+    for (index, ((_, output), matmul)) in op.matmuls.iter().zip(&matmuls).enumerate() {
         if !matches!(output, Output::Store { .. }) {
             rows::combine(builder, matmul.output, output, deferred == Some(index));
         }
@@ -57,7 +60,7 @@ pub fn project_decode(builder: &mut Builder, op: &Project, router: RouterParts) 
     let source = Source::of(builder, &op.input);
     let matmul =
         |(matrix, output): &(Matrix, Output)| (builder.resources.matrix(matrix), builder.epilogue(output, matrix.rows));
-    let matmuls: Vec<_> = op.products.iter().map(matmul).collect();
+    let matmuls: Vec<_> = op.matmuls.iter().map(matmul).collect();
     Gemv { router, spread: true, ..Gemv::new(builder.rows, source, &matmuls) }.launch(builder)
 }
 

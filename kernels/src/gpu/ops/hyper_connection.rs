@@ -9,7 +9,7 @@ use super::step::Grid;
 use super::target::{format_bits, require};
 use crate::Result;
 use crate::gpu::abi::{Epilogue, Ptr, Rows, device_structs, family};
-use crate::network::{Matrix, Mix};
+use crate::network::{HyperConnection, Matrix};
 
 family!(GEMV = "gemv/hyper_connection.cu", { mix_up(MixUpArgs) });
 
@@ -36,12 +36,12 @@ pub fn splits_by_stream(matrix: &Matrix, count: usize) -> bool {
 }
 
 /// Where the weights of the block's result for each stream go; null for the head's hyper-connection.
-fn inject_weights(builder: &mut Builder, op: &Mix) -> Ptr<f32> {
+fn inject_weights(builder: &mut Builder, op: &HyperConnection) -> Ptr<f32> {
     op.inject.as_ref().map(|&(_, buffer)| builder.resources.written(buffer, false).data.cast()).unwrap_or_default()
 }
 
 /// With `half`, the output is written in f16.
-pub fn prompt(builder: &mut Builder, op: &Mix, half: bool) -> Result<()> {
+pub fn prompt(builder: &mut Builder, op: &HyperConnection, half: bool) -> Result<()> {
     let tokens = builder.rows;
     let normed = rows::prepare_streams(builder, op.streams, Some(&op.norm), op.count, Rows::default(), Layout::F16);
     let mut matrices = op.inject.iter().map(|(matrix, _)| matrix).chain([&op.down]);
@@ -82,7 +82,7 @@ fn by_stream(builder: &mut Builder, matrix: &Matrix, count: usize) -> Weights {
     }
 }
 
-pub fn decode(builder: &mut Builder, op: &Mix) -> Result<()> {
+pub fn decode(builder: &mut Builder, op: &HyperConnection) -> Result<()> {
     let (count, width) = (op.count, op.up.rows / op.count);
     let shares = builder.rows * count;
     let down = builder.scratch_rows(Lifetime::Op, shares, op.down.rows, false);

@@ -4,7 +4,7 @@ use crate::backend::{KvType, Limits};
 use crate::gpu::ops::gemm::{self, Heads};
 use crate::gpu::ops::gemv::router_parts::RouterParts;
 use crate::gpu::ops::{Pass, Target};
-use crate::network::{Attention, Buffer, Experts, Mix, Network, Op, Output, Project};
+use crate::network::{Attention, Buffer, Experts, HyperConnection, Network, Op, Output, Project};
 
 #[derive(Clone, Copy)]
 pub enum Node<'a> {
@@ -17,7 +17,7 @@ pub enum Node<'a> {
     /// at this index are added twice, in registers, which moves fewer bytes than storing all the streams twice.
     DeferredProjection(&'a Project, usize),
     /// In a prompt, only the next projection reads the output, and would round it to f16 as it is.
-    HalfHyperConnection(&'a Mix),
+    HalfHyperConnection(&'a HyperConnection),
 }
 
 impl Node<'_> {
@@ -51,11 +51,11 @@ pub fn nodes<'a>(
         [Op::Project(op), Op::Experts(next), ..] if !is_prompt && rows == 1 && feeds_router(op, next, target) => {
             Some(Node::ProjectionIntoRouter(op, next))
         }
-        [Op::Project(op), Op::Mix(between), Op::Experts(experts), ..] if is_prompt => {
-            let deferred = op.products.iter().position(|(_, output)| may_defer(network, output, between, experts))?;
+        [Op::Project(op), Op::HyperConnection(between), Op::Experts(experts), ..] if is_prompt => {
+            let deferred = op.matmuls.iter().position(|(_, output)| may_defer(network, output, between, experts))?;
             Some(Node::DeferredProjection(op, deferred))
         }
-        [Op::Mix(op), later @ ..] if is_prompt && is_only_projected(op.output, later) => {
+        [Op::HyperConnection(op), later @ ..] if is_prompt && is_only_projected(op.output, later) => {
             Some(Node::HalfHyperConnection(op))
         }
         _ => None,
@@ -71,7 +71,7 @@ pub fn nodes<'a>(
 
 /// Whether a projection's first three matmuls are the queries, keys and values, as they are.
 fn makes_heads(op: &Project, attention: &Attention) -> bool {
-    let plain = op.products.iter().take(3).map(|(_, output)| match *output {
+    let plain = op.matmuls.iter().take(3).map(|(_, output)| match *output {
         Output::Store { buffer, scale: 1.0 } => Some(buffer),
         _ => None,
     });
@@ -80,11 +80,11 @@ fn makes_heads(op: &Project, attention: &Attention) -> bool {
 
 /// A shared expert would still need the router's launch.
 fn feeds_router(op: &Project, experts: &Experts, target: Target) -> bool {
-    let adds_to_input = matches!(op.products[..], [(_, Output::Add { buffer, .. })] if buffer == experts.input.buffer);
+    let adds_to_input = matches!(op.matmuls[..], [(_, Output::Add { buffer, .. })] if buffer == experts.input.buffer);
     adds_to_input && experts.shared.is_none() && RouterParts::fit(target, &experts.router)
 }
 
-fn may_defer(network: &Network, output: &Output, between: &Mix, experts: &Experts) -> bool {
+fn may_defer(network: &Network, output: &Output, between: &HyperConnection, experts: &Experts) -> bool {
     let &Output::Inject { streams, weights } = output else { return false };
     let same_output =
         matches!(experts.output, Output::Inject { streams: to, weights: by } if (to, by) == (streams, weights));

@@ -7,7 +7,7 @@ use super::launchers::Launchers;
 use super::nodes::nodes;
 use super::row_fusion::RowFusion;
 use crate::Result;
-use crate::backend::{Limits, MAX_DECODE_ROWS, Route};
+use crate::backend::{Limits, MAX_DECODE_ROWS, PrefillPath};
 use crate::gpu::driver::Address;
 use crate::gpu::jit::Variant;
 use crate::gpu::memory::Memory;
@@ -115,12 +115,15 @@ impl Program {
     }
 
     fn dry_run_prompts(&mut self, chunk: usize, note: &mut dyn FnMut(Vec<Step>)) -> Result<()> {
-        let fused = Route { f16_products: false, fused_experts: true };
+        let fused = PrefillPath { f16_products: false, fused_experts: true };
         let mut prompts = vec![(0, fused, chunk), (self.limits().context - chunk, fused, chunk), (0, fused, 1)];
-        prompts.extend([(0, Route::default(), chunk), (0, Route { f16_products: true, fused_experts: false }, 1)]);
-        for (start, route, rows) in prompts {
+        prompts.extend([
+            (0, PrefillPath::default(), chunk),
+            (0, PrefillPath { f16_products: true, fused_experts: false }, 1),
+        ]);
+        for (start, prefill_path, rows) in prompts {
             self.resources.forget_halves();
-            self.plan(Request::new(Pass::Prompt { start, route, tail: 0 }, rows))
+            self.plan(Request::new(Pass::Prompt { start, prefill_path, tail: 0 }, rows))
                 .try_for_each(|steps| steps.map(&mut *note))?;
         }
         self.resources.forget_halves();
@@ -153,14 +156,14 @@ impl Program {
 /// The formats that an operation brings to the dense GEMV.
 fn dense_formats(op: &Op) -> Vec<Format> {
     match op {
-        Op::Project(op) => op.products.iter().map(|(matrix, _)| matrix.format).collect(),
+        Op::Project(op) => op.matmuls.iter().map(|(matrix, _)| matrix.format).collect(),
         Op::FeedForward(op) => vec![op.weights.gate.format, op.weights.up.format, op.weights.down.format],
         Op::Experts(op) => {
             let exact = op.shared.iter().flat_map(|shared| &shared.gate).chain([&op.router]).map(exact_format);
             let shared = op.shared.iter().flat_map(|shared| [shared.weights.gate.format, shared.weights.up.format]);
             exact.chain(shared).collect()
         }
-        Op::Mix(op) => {
+        Op::HyperConnection(op) => {
             let format = |matrix: &Matrix| {
                 if hyper_connection::splits_by_stream(matrix, op.count) { matrix.format } else { Format::F32 }
             };

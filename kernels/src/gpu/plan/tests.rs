@@ -1,13 +1,14 @@
 //! Plans need no card, so what is fused and how it is labelled can be read off them.
 
 use super::*;
-use crate::backend::{Limits, Offload, Route, Stage};
+use crate::backend::{Limits, Offload, PrefillPath, Stage};
 use crate::conformance::example;
 use crate::gpu::memory::Memory;
 use crate::gpu::ops::{Pass, Step, Target, Wait};
 use crate::gpu::tier::Tier;
 
-const PROMPT: Pass = Pass::Prompt { start: 0, route: Route { f16_products: false, fused_experts: true }, tail: 0 };
+const PROMPT: Pass =
+    Pass::Prompt { start: 0, prefill_path: PrefillPath { f16_products: false, fused_experts: true }, tail: 0 };
 
 fn steps(case: &str, tier: Tier, offload: Option<Offload>, request: Request) -> Vec<Step> {
     let (network, limits) = example(case);

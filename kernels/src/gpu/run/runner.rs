@@ -196,7 +196,10 @@ impl Runner {
         self.make_room(tokens)?;
         self.send_step(&chunk.rows(), &[])?;
         self.cache.as_mut().map_or(Ok(()), |cache| cache.begin_chunk(tokens))?;
-        let request = Request::new(Pass::Prompt { start: chunk.start, route: chunk.route, tail: chunk.tail() }, tokens);
+        let request = Request::new(
+            Pass::Prompt { start: chunk.start, prefill_path: chunk.prefill_path, tail: chunk.tail() },
+            tokens,
+        );
         match host_rows {
             None => self.run_eagerly(request, &mut || Ok(()))?,
             Some((buffer, count, fill)) => {

@@ -33,7 +33,7 @@ fn complaints_name_the_operation_and_the_shapes() {
         |op| op.weights.down = op.weights.up.slice_rows(0..96),
         "operation 0 of the body (a feed-forward block): down is [96, 96], not [96, 160]"
     );
-    refused!("project/mixed_formats", Project, |op| op.products[1].1 = op.products[0].1, "has two roles");
+    refused!("project/mixed_formats", Project, |op| op.matmuls[1].1 = op.matmuls[0].1, "has two roles");
     refused!("experts/Q8_0/plain", Experts, |op| op.chosen = 8, "chooses 8 of 7 experts");
     refused!("experts/Q8_0/plain", Experts, |op| op.routed.up.stride += 2, "the experts' up has 114240 bytes");
     refused!("attention/width64/f16", Attention, |op| op.kv_heads = 0, "4 query heads cannot share 0 KV heads");
@@ -45,7 +45,7 @@ fn complaints_name_the_operation_and_the_shapes() {
         |op| op.indexer.as_mut().unwrap().block_tokens = 0,
         "blocks of 0"
     );
-    refused!("mix/F16", Mix, |op| op.count = 0, "384 values in the streams are not [0, 96]");
+    refused!("mix/F16", HyperConnection, |op| op.count = 0, "384 values in the streams are not [0, 96]");
     refused!("delta_net/width32", DeltaNet, |op| op.decay = [0.5; 6].into(), "a decay is 0.5");
     refused!("ngram/chunks", Ngram, |op| op.convolution.taps = 3, "1536 values in the convolution are not [384, 3]");
 }

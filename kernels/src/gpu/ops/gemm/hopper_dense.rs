@@ -224,7 +224,7 @@ fn multiply(
         terms: input.terms as i32 + i32::from(unpacked.remainders),
         bands: unpacked.bands,
         tile_bands: tile_bands as i32,
-        rounds: builder.route().f16_products,
+        rounds: builder.prefill_path().f16_products,
     };
     let constants = [
         ("PARTS", parts),
@@ -249,7 +249,7 @@ fn weigh_streams(builder: &mut Builder, gemm: &Gemm, unpacked: &UnpackBandsArgs,
         MixBandsArgs { hidden, weights: unpacked.output, streams, output, tokens: gemm.tokens as i32, bands };
     let constants = [
         ("STEPS", (hidden.width as usize).div_ceil(STEP)),
-        ("ROUNDS", builder.route().f16_products.into()),
+        ("ROUNDS", builder.prefill_path().f16_products.into()),
         ("SHARED_BYTES", STREAM_SHARED_BYTES),
     ];
     let tiles = gemm.tokens.div_ceil(TILE_TOKENS) * bands as usize / STREAM_BANDS;

@@ -34,7 +34,7 @@ device_structs! {
         tiles: Ptr<ExpertTile>,
         /// Output rows; each reads input row `assignment / outputs_per_input`.
         assignments: Ptr<i32>,
-        /// A mixer's normed streams, `[tokens, 4, output width]`, which its second matmul weighs.
+        /// A hyper-connection's normed streams, `[tokens, 4, output width]`, which its second matmul weighs.
         streams: Ptr<u16>,
         /// For resident blocks: the tiles drawn so far, and the blocks that have ended. Both are 0 between launches.
         counters: Ptr<i32>,
@@ -110,7 +110,7 @@ impl Tiled {
             terms: input.terms as i32,
             row_tiles: end_tile,
             token_tiles: token_tiles as i32,
-            rounds: builder.route().f16_products && (output.half || streams.is_some()),
+            rounds: builder.prefill_path().f16_products && (output.half || streams.is_some()),
         };
         let constants = vec![
             ("FORMAT", gemm.formats()[0] as usize),

@@ -66,7 +66,7 @@ pub fn prompt(builder: &mut Builder, op: &Experts, cached: Option<CachedLayer>) 
         chunk_handoff::give_inputs(builder, layer, groups, inputs)?;
     }
     builder.stage = Stage::RoutedExperts;
-    let parts = dense::gated(builder, routed.input, weights, Some(groups), builder.route().fused_experts)?;
+    let parts = dense::gated(builder, routed.input, weights, Some(groups), builder.prefill_path().fused_experts)?;
     builder.stage = Stage::SharedExpert;
     let shared = op.shared.as_ref().map(|shared| dense::dense_gated(builder, routed.dense_input, &shared.weights));
     let shared = shared.transpose()?.unwrap_or_default();

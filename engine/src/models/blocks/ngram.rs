@@ -3,8 +3,8 @@
 use anyhow::{Result, ensure};
 use strata_kernels::network::{Convolution, Input, Ngram, Op, Project, Unpack};
 
-use crate::model::builder::Builder;
-use crate::model::ngram_table::NgramTable;
+use crate::models::builder::Builder;
+use crate::models::ngram_table::NgramTable;
 use crate::weights::NGRAM_TABLE;
 use crate::weights::config::NgramConfig;
 
@@ -24,13 +24,13 @@ impl Builder<'_> {
         let packed = self.buffer("n-gram rows", Unpack::packed_width(format, config.embedding_width()));
         let key = self.matrix("ple_key", wide, config.embedding_width())?;
         let value = self.matrix("ple_value", width, config.embedding_width())?;
-        let mut products = Vec::new();
+        let mut matmuls = Vec::new();
         let ngram = Ngram {
             streams: self.residual(),
             count: wide / width,
-            // The delta net's and the mixer's buffers are idle here, and in Flash-Next they have the right widths.
-            key: self.product("channels", key, &mut products),
-            value: self.product("mixed", value, &mut products),
+            // The delta net's and the hyper-connection's buffers are idle here, and in Flash-Next they have the right widths.
+            key: self.product("channels", key, &mut matmuls),
+            value: self.product("mixed", value, &mut matmuls),
             key_norm: self.norm("ple_norm_key", wide)?,
             query_norm: self.norm("ple_norm_query", wide)?,
             convolution_norm: self.norm("ple_norm_conv", wide)?,
@@ -41,7 +41,7 @@ impl Builder<'_> {
             },
         };
         self.push(Op::Unpack(Unpack { packed, format, output: embedding }));
-        self.push(Op::Project(Project { input: Input { buffer: embedding, norm: None }, products }));
+        self.push(Op::Project(Project { input: Input { buffer: embedding, norm: None }, matmuls }));
         self.push(Op::Ngram(ngram));
         Ok(NgramTable::new(self.weights, table.clone(), config.clone(), packed))
     }

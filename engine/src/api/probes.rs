@@ -62,7 +62,7 @@ pub async fn plan(upload: Upload) -> Result<Json<Value>> {
         if tokens > engine.limits.context {
             return Err(parameters::too_long("tokens", tokens, &engine));
         }
-        Ok(Json(replies::layout(&engine.planner.chunks(tokens), engine.route(tokens))))
+        Ok(Json(replies::layout(&engine.planner.chunks(tokens), engine.prefill_path(tokens))))
     };
     upload.prepare(answer).await
 }
@@ -87,8 +87,8 @@ pub async fn logprobs(upload: Upload) -> Result<Response> {
     let headers = [
         ("strata-vocabulary", vocabulary.to_string()),
         ("strata-prompt-tokens", summary.prompt_tokens.to_string()),
-        ("strata-prompt-gemm", PromptGemm::of(summary.route).name().into()),
-        ("strata-fused-experts", summary.route.fused_experts.to_string()),
+        ("strata-prompt-gemm", PromptGemm::of(summary.prefill_path).name().into()),
+        ("strata-fused-experts", summary.prefill_path.fused_experts.to_string()),
     ];
     Ok((headers, respond(running.lease(), "application/octet-stream", pieces)).into_response())
 }

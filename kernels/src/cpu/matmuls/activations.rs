@@ -1,4 +1,4 @@
-//! A product's input, in the forms that its matrices' formats need.
+//! A matmul's input, in the forms that its matrices' formats need.
 
 use std::array::from_fn;
 use std::mem::offset_of;
@@ -54,7 +54,7 @@ pub(super) enum Form {
     Bytes,
     /// Bytes in the order of [`Coding::planar`].
     Planar,
-    /// For tiles of fine weights, and on AVX2 of all signed ones, whose products with bytes would overflow its 16-bit
+    /// For tiles of fine weights, and on AVX2 of all signed ones, whose matmuls with bytes would overflow its 16-bit
     /// sums. The two kinds of pair alternate.
     Words,
     /// For fine weights and a few tokens. Each vector of codes has a vector of each kind of pair.
@@ -121,7 +121,7 @@ impl Activations {
     }
 
     /// Makes room for rows that tasks then write. `step_rows` picks the kernels, so that they are the same for all of a
-    /// step's products, however few tokens an expert gets.
+    /// step's matmuls, however few tokens an expert gets.
     pub fn reshape(
         &mut self,
         isa: Isa,

@@ -3,7 +3,7 @@
 use anyhow::{Context, Result};
 use strata_kernels::network::{DraftBlock, Embed, Join, Op, Project, Rope};
 
-use crate::model::builder::Builder;
+use crate::models::builder::Builder;
 use crate::weights::DraftWeights;
 
 impl<'a> Builder<'a> {

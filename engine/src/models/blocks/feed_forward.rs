@@ -3,7 +3,7 @@
 use anyhow::Result;
 use strata_kernels::network::{Experts, FeedForward, Gated, Input, Matrix, Op, Output, SharedExpert, Stack};
 
-use crate::model::builder::Builder;
+use crate::models::builder::Builder;
 use crate::weights::config::ExpertsConfig;
 
 impl Builder<'_> {

@@ -85,7 +85,7 @@ fn multiply_rows<S: Simd, L: Layout>(
     }
 }
 
-/// Adds a span's products to `sum`, each group's in its own lane.
+/// Adds a span's matmuls to `sum`, each group's in its own lane.
 #[inline(always)]
 fn dot<C: Codes, L: Layout>(codes: [C; 8], scales: Scales<C::Floats>, input: &[u8], sum: C::Floats) -> C::Floats {
     // SAFETY: the bytes are a span of the coding's form, in a buffer of such spans.
@@ -120,9 +120,9 @@ fn dot_bytes<C: Codes, L: Layout>(
     let chained = !L::CODING.halves && (C::WIDE_SUMS || fits_i16(4, largest));
     let mut halves = [[C::splat(0); 4]; 2];
     for pair in 0..4 {
-        let first = products(C::splat(0), codes[2 * pair], &input.codes[2 * pair], signed);
+        let first = matmuls(C::splat(0), codes[2 * pair], &input.codes[2 * pair], signed);
         let start = if chained { first } else { C::splat(0) };
-        let second = products(start, codes[2 * pair + 1], &input.codes[2 * pair + 1], signed).finish_dot();
+        let second = matmuls(start, codes[2 * pair + 1], &input.codes[2 * pair + 1], signed).finish_dot();
         halves[0][pair] = match (chained, L::CODING.halves) {
             (true, _) => second,
             (false, false) => first.finish_dot().add(second),
@@ -148,7 +148,7 @@ fn dot_bytes<C: Codes, L: Layout>(
 /// The instructions multiply unsigned by signed bytes. So signed codes are raised by 128, or where that would overflow,
 /// hand their signs to the values.
 #[inline(always)]
-fn products<C: Codes>(sums: C, codes: C, values: &[u8; 32], signed: bool) -> C {
+fn matmuls<C: Codes>(sums: C, codes: C, values: &[u8; 32], signed: bool) -> C {
     let values = C::load(values);
     match (signed, C::WIDE_SUMS) {
         (false, _) => sums.dot_bytes(codes, values),
@@ -158,13 +158,13 @@ fn products<C: Codes>(sums: C, codes: C, values: &[u8; 32], signed: bool) -> C {
 }
 
 #[inline(always)]
-fn fits_i16(products: usize, largest_code: usize) -> bool {
-    products * largest_code * 127 <= i16::MAX as usize
+fn fits_i16(matmuls: usize, largest_code: usize) -> bool {
+    matmuls * largest_code * 127 <= i16::MAX as usize
 }
 
-/// The sum of each side of four vectors, whose lanes hold `products` products each.
+/// The sum of each side of four vectors, whose lanes hold `matmuls` matmuls each.
 #[inline(always)]
-fn totals<C: Codes>([a, b, c, d]: [C; 4], products: usize, largest_code: usize) -> C::Floats {
-    let (narrow, still_narrow) = (fits_i16(products, largest_code), fits_i16(2 * products, largest_code));
+fn totals<C: Codes>([a, b, c, d]: [C; 4], matmuls: usize, largest_code: usize) -> C::Floats {
+    let (narrow, still_narrow) = (fits_i16(matmuls, largest_code), fits_i16(2 * matmuls, largest_code));
     a.add_neighbours(b, narrow).add_neighbours(c.add_neighbours(d, narrow), still_narrow).to_floats()
 }

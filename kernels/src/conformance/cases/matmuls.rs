@@ -1,7 +1,7 @@
 //! `embed/`, `project/` and `feed_forward/`.
 
-use super::{Cases, F16_ROUTE, KINDS, LONG};
-use crate::backend::Route;
+use super::{Cases, F16_PATH, KINDS, LONG};
+use crate::backend::PrefillPath;
 use crate::conformance::builder::{Builder, OutputKind, VOCABULARY};
 use crate::conformance::script::Script;
 use crate::conformance::tolerance;
@@ -33,12 +33,12 @@ pub fn add(cases: &mut Cases) {
             cases.add(format!("project/outputs/{format}/{name}"), move |builder| merged(builder, format, normed));
         }
         cases.add(format!("project/f16_route/{format}"), move |builder| {
-            let script = Script::new().route(F16_ROUTE).prompt(0, &[1, 3, 67]);
-            project(builder, format, &awkward_shapes(format), script).with_rerun(Rerun::DefaultRouteDiffers)
+            let script = Script::new().prefill_path(F16_PATH).prompt(0, &[1, 3, 67]);
+            project(builder, format, &awkward_shapes(format), script).with_rerun(Rerun::DefaultPathDiffers)
         });
         cases.add(format!("project/f16_route/{format}/long"), move |builder| {
-            let script = Script::new().route(F16_ROUTE).prompt(0, &[LONG]);
-            project(builder, format, &[[21, 96], [40, 64]], script).with_rerun(Rerun::DefaultRouteDiffers)
+            let script = Script::new().prefill_path(F16_PATH).prompt(0, &[LONG]);
+            project(builder, format, &[[21, 96], [40, 64]], script).with_rerun(Rerun::DefaultPathDiffers)
         });
     }
     cases.add("project/mixed_formats", |builder| {
@@ -55,10 +55,10 @@ pub fn add(cases: &mut Cases) {
     }
     add_feed_forward(cases);
     for format in [Format::Q8_0, Format::Q4_K, Format::F16, Format::BF16] {
-        for (name, route) in [("default", Route::default()), ("f16_route", F16_ROUTE)] {
-            cases.add(format!("project/huge/{format}/{name}"), move |builder| huge(builder, format, route));
+        for (name, prefill_path) in [("default", PrefillPath::default()), ("f16_route", F16_PATH)] {
+            cases.add(format!("project/huge/{format}/{name}"), move |builder| huge(builder, format, prefill_path));
             cases.add(format!("feed_forward/stays_finite/{format}/{name}"), move |builder| {
-                beyond_f16(builder, format, route)
+                beyond_f16(builder, format, prefill_path)
             });
         }
     }
@@ -92,14 +92,14 @@ fn unpack(mut builder: Builder, format: Format) -> Trial {
     trial
 }
 
-/// A product of each shape; every second one has a norm.
+/// A matmul of each shape; every second one has a norm.
 fn project(mut builder: Builder, format: Format, shapes: &[[usize; 2]], script: Script) -> Trial {
     let ops = shapes.iter().enumerate().map(|(index, &[rows, columns])| {
-        let product = (builder.matrix(format, rows, columns), builder.output(OutputKind::Store, rows));
-        Op::Project(Project { input: builder.input(columns, index % 2 == 1), products: vec![product] })
+        let matmul = (builder.matrix(format, rows, columns), builder.output(OutputKind::Store, rows));
+        Op::Project(Project { input: builder.input(columns, index % 2 == 1), matmuls: vec![matmul] })
     });
     let ops = ops.collect();
-    builder.trial(ops, script, tolerance::product(format))
+    builder.trial(ops, script, tolerance::matmul(format))
 }
 
 /// Slices of one tensor share an input, and go to every kind of output.
@@ -111,43 +111,43 @@ fn merged(mut builder: Builder, format: Format, normed: bool) -> Trial {
         (86..150, OutputKind::Inject),
         (150..214, OutputKind::Store),
     ];
-    let products = parts.map(|(rows, kind)| (tensor.slice_rows(rows.clone()), builder.output(kind, rows.len())));
-    let op = Op::Project(Project { input: builder.input(160, normed), products: products.into() });
-    builder.trial(vec![op], Script::new().prompt(0, &[3, 67, 130]).decodes(), tolerance::product(format))
+    let matmuls = parts.map(|(rows, kind)| (tensor.slice_rows(rows.clone()), builder.output(kind, rows.len())));
+    let op = Op::Project(Project { input: builder.input(160, normed), matmuls: matmuls.into() });
+    builder.trial(vec![op], Script::new().prompt(0, &[3, 67, 130]).decodes(), tolerance::matmul(format))
 }
 
 fn mixed_formats(mut builder: Builder, rows: usize, script: Script) -> Trial {
     let formats = [Format::Q4_K, Format::BF16, Format::Q8_0, Format::IQ4_XS, Format::F32, Format::Q2_0];
-    let products = formats.map(|format| (builder.matrix(format, rows, 512), builder.output(OutputKind::Store, rows)));
-    let op = Op::Project(Project { input: builder.input(512, true), products: products.into() });
-    builder.trial(vec![op], script, tolerance::product(Format::Q4_K))
+    let matmuls = formats.map(|format| (builder.matrix(format, rows, 512), builder.output(OutputKind::Store, rows)));
+    let op = Op::Project(Project { input: builder.input(512, true), matmuls: matmuls.into() });
+    builder.trial(vec![op], script, tolerance::matmul(Format::Q4_K))
 }
 
 /// Inputs that f16 just holds, and outputs that it does not.
-fn huge(mut builder: Builder, format: Format, route: Route) -> Trial {
+fn huge(mut builder: Builder, format: Format, prefill_path: PrefillPath) -> Trial {
     let input = Input { buffer: builder.fed_with(256, 0.0, 1e4), norm: None };
-    let product = (builder.matrix_with_gain(format, 64, 256, 3.0), builder.output(OutputKind::Store, 64));
-    let op = Op::Project(Project { input, products: vec![product] });
+    let matmul = (builder.matrix_with_gain(format, 64, 256, 3.0), builder.output(OutputKind::Store, 64));
+    let op = Op::Project(Project { input, matmuls: vec![matmul] });
     // Saturation shrinks the rows by up to a fifth, but not their errors.
-    let script = Script::new().route(route).prompt(0, &[3, 67]).decode(&[0]);
-    builder.trial(vec![op], script, 1.25 * tolerance::product(format))
+    let script = Script::new().prefill_path(prefill_path).prompt(0, &[3, 67]).decode(&[0]);
+    builder.trial(vec![op], script, 1.25 * tolerance::matmul(format))
 }
 
 /// Weights in the thousands, which f16 still holds. Most groups' scales are then above 64.
 fn huge_weights(mut builder: Builder, format: Format) -> Trial {
-    let product = (builder.matrix_with_gain(format, 64, 256, 5e4), builder.output(OutputKind::Store, 64));
-    let op = Op::Project(Project { input: builder.input(256, false), products: vec![product] });
-    builder.trial(vec![op], Script::new().prompt(0, &[3, 67]).decode(&[0]), tolerance::product(format))
+    let matmul = (builder.matrix_with_gain(format, 64, 256, 5e4), builder.output(OutputKind::Store, 64));
+    let op = Op::Project(Project { input: builder.input(256, false), matmuls: vec![matmul] });
+    builder.trial(vec![op], Script::new().prompt(0, &[3, 67]).decode(&[0]), tolerance::matmul(format))
 }
 
 /// Inputs and hidden values far beyond f16. A back end may saturate them, but all that it gives must be finite.
-fn beyond_f16(mut builder: Builder, format: Format, route: Route) -> Trial {
+fn beyond_f16(mut builder: Builder, format: Format, prefill_path: PrefillPath) -> Trial {
     let input = Input { buffer: builder.fed_with(256, 0.0, 1e6), norm: None };
     let (weights, output) = (builder.gated([format; 3], 256, 256), builder.output(OutputKind::Store, 256));
-    let script = Script::new().route(route).prompt(0, &[3, 67]).decode(&[0]);
+    let script = Script::new().prefill_path(prefill_path).prompt(0, &[3, 67]).decode(&[0]);
     let op = Op::FeedForward(FeedForward { input, weights, output });
     let mut trial = builder.trial(vec![op], script, tolerance::gated(format)).only_finite();
-    trial.rerun = route.f16_products.then_some(Rerun::DefaultRouteDiffers);
+    trial.rerun = prefill_path.f16_products.then_some(Rerun::DefaultPathDiffers);
     trial
 }
 
@@ -176,15 +176,21 @@ fn add_feed_forward(cases: &mut Cases) {
             builder.trial(vec![Op::FeedForward(op)], script(), tolerance::gated(format))
         });
         cases.add(format!("feed_forward/f16_route/{format}"), move |builder| {
-            let script = Script::new().route(F16_ROUTE).prompt(0, &[3, 300]);
+            let script = Script::new().prefill_path(F16_PATH).prompt(0, &[3, 300]);
             feed_forward(builder, [format; 3], [96, 160], OutputKind::Store, script)
-                .with_rerun(Rerun::DefaultRouteDiffers)
+                .with_rerun(Rerun::DefaultPathDiffers)
         });
     }
-    for (name, route) in [("default", Route::default()), ("f16_route", F16_ROUTE)] {
+    for (name, prefill_path) in [("default", PrefillPath::default()), ("f16_route", F16_PATH)] {
         cases.add(format!("feed_forward/long/{name}"), move |builder| {
             let formats = [Format::F16, Format::BF16, Format::F32];
-            feed_forward(builder, formats, [64, 160], OutputKind::Add, Script::new().route(route).prompt(0, &[LONG]))
+            feed_forward(
+                builder,
+                formats,
+                [64, 160],
+                OutputKind::Add,
+                Script::new().prefill_path(prefill_path).prompt(0, &[LONG]),
+            )
         });
     }
     cases.add("feed_forward/mixed_formats", |builder| {

@@ -5,7 +5,7 @@ use std::f64::consts::TAU;
 use anyhow::Result;
 use strata_kernels::network::{Pairing, Rope};
 
-use crate::model::builder::Builder;
+use crate::models::builder::Builder;
 use crate::weights::config::RopeScaling;
 
 impl Builder<'_> {

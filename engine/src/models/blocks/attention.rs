@@ -3,7 +3,7 @@
 use anyhow::Result;
 use strata_kernels::network::{Attention, Indexer, Input, Matrix, Op, Output, Project, Rope};
 
-use crate::model::builder::Builder;
+use crate::models::builder::Builder;
 use crate::weights::config::{AttentionConfig, IndexerConfig};
 
 impl Builder<'_> {
@@ -21,13 +21,13 @@ impl Builder<'_> {
         let parts = [("attn_q", query_rows), ("attn_k", kv_rows), ("attn_v", kv_rows)];
         let [query, key, value] = self.matrices("attn_qkv", parts, config.width)?;
 
-        let mut products = Vec::new();
+        let mut matmuls = Vec::new();
         let normed = config.architecture.is_qwen();
         let attended = self.buffer("heads", heads * head_width);
         let attention = Attention {
-            query: self.product("query", query, &mut products),
-            key: self.product("key", key, &mut products),
-            value: self.product("value", value, &mut products),
+            query: self.product("query", query, &mut matmuls),
+            key: self.product("key", key, &mut matmuls),
+            value: self.product("value", value, &mut matmuls),
             output: attended,
             heads,
             kv_heads,
@@ -37,22 +37,22 @@ impl Builder<'_> {
             query_norm: normed.then(|| self.norm("attn_q_norm", head_width)).transpose()?,
             key_norm: normed.then(|| self.norm("attn_k_norm", head_width)).transpose()?,
             rope: rope.clone(),
-            indexer: indexer.map(|indexer| self.indexer(indexer, &mut products)).transpose()?,
+            indexer: indexer.map(|indexer| self.indexer(indexer, &mut matmuls)).transpose()?,
         };
-        self.push(Op::Project(Project { input, products }));
+        self.push(Op::Project(Project { input, matmuls }));
         self.push(Op::Attention(attention));
         let matrix = self.matrix("attn_output", config.width, heads * head_width)?;
         self.project_out(attended, matrix, output);
         Ok(())
     }
 
-    fn indexer(&mut self, config: IndexerConfig, products: &mut Vec<(Matrix, Output)>) -> Result<Indexer> {
+    fn indexer(&mut self, config: IndexerConfig, matmuls: &mut Vec<(Matrix, Output)>) -> Result<Indexer> {
         let IndexerConfig { heads, width, block_tokens, budget_tokens } = config;
         let query = self.matrix("indexer.q_proj", heads * width, self.config.width)?;
         let key = self.matrix("indexer.k_proj", width, self.config.width)?;
         Ok(Indexer {
-            query: self.product("indexer query", query, products),
-            key: self.product("indexer key", key, products),
+            query: self.product("indexer query", query, matmuls),
+            key: self.product("indexer key", key, matmuls),
             heads,
             width,
             block_tokens,

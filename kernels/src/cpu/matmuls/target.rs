@@ -1,4 +1,4 @@
-//! Where a product's results go.
+//! Where a matmul's results go.
 
 use super::TileRow;
 use crate::cpu::Isa;

@@ -1,11 +1,4 @@
-//! A model: its weights arranged as a network, and loaded on a device. Internal.
-
-mod blocks;
-mod blueprint;
-mod builder;
-mod facts;
-pub mod forced;
-mod ngram_table;
+//! A network that is loaded on a device, with what stays on the host.
 
 use std::ops::Range;
 use std::time::Duration;
@@ -16,12 +9,13 @@ use strata_kernels::backend::{
 };
 use strata_kernels::network::Buffer;
 
-use crate::memory::{self, Plan};
+use super::plan::{Plan, plan};
+use super::quirks::capped_prefill;
+use super::ram::check_copies_fit;
+use super::room::Room;
+use crate::models::{Blueprint, Facts, History, NgramTable};
 use crate::settings::Settings;
 use crate::weights::{Watch, Weights};
-pub use blueprint::Blueprint;
-pub use facts::Facts;
-use ngram_table::{History, NgramTable};
 
 /// The error of a row of logits that holds a NaN or an infinity. Other sequences may still be sound.
 #[derive(Debug, thiserror::Error)]
@@ -50,22 +44,22 @@ pub struct Model {
 impl Model {
     /// Loads with the largest limits that `settings` ask for and that fit. `checkpoints` is a wish.
     pub fn load(weights: &Weights, device: &dyn Device, settings: &Settings, checkpoints: usize) -> Result<Model> {
-        memory::check_copies_fit(weights)?;
+        check_copies_fit(weights)?;
         let draft = settings.mtp.as_ref().map(|path| weights.open_draft(path)).transpose()?;
         let draft = draft.as_ref().filter(|_| settings.spec > 1);
         let watch = weights.watch().and(draft.map(|draft| draft.weights.watch()).unwrap_or_default());
         let blueprint = watch.vouch_for(Blueprint::with_draft(weights, draft))?;
-        let room = memory::Room::of(device.description(), settings)?;
+        let room = Room::of(device.description(), settings)?;
         let mut settings = Settings { run_ahead: Some(settings.runs_ahead(device.description())), ..settings.clone() };
         if let Description { architecture: Some(architecture), compiler: Some(compiler), .. } = device.description()
             && let Some((prefill, warning)) =
-                memory::capped_prefill(settings.prefill, architecture, std::env::consts::OS, compiler)
+                capped_prefill(settings.prefill, architecture, std::env::consts::OS, compiler)
         {
             tracing::warn!("{warning}");
             settings.prefill = prefill;
         }
         let footprint = |limits: &Limits| Ok(device.footprint(&blueprint.network, limits)?);
-        let plan = memory::plan(&settings, checkpoints, &blueprint.facts, room, footprint);
+        let plan = plan(&settings, checkpoints, &blueprint.facts, room, footprint);
         // Before the load, which may take minutes or fail.
         plan.iter().flat_map(|plan| plan.lines(&blueprint.facts)).for_each(|line| tracing::info!("{line}"));
         let loaded = plan.and_then(|plan| Model::place(blueprint, device, plan, watch.clone()));

@@ -1,17 +1,17 @@
-//! The mixer of residual streams. The up product's results are used tile by tile and never stored.
+//! The hyper-connection of residual streams. The up matmul's results are used tile by tile and never stored.
 
 use super::Isa;
 use super::math::dot;
+use super::matmuls::{Activations, TILE_ROWS, Target, Tile, TileRow, Weights, multiply, round_results};
 use super::memory::Aligned;
-use super::products::{Activations, TILE_ROWS, Target, Tile, TileRow, Weights, multiply, round_results};
 use super::simd::{Floats, Simd, dispatch};
 use super::step::{Scratch, Step};
-use crate::network::Mix;
+use crate::network::HyperConnection;
 
-/// The most tokens in a task of the up product.
+/// The most tokens in a task of the up matmul.
 const TASK_TOKENS: usize = 256;
 
-/// Memory that all mixers share.
+/// Memory that all hyper-connections share.
 #[derive(Default)]
 pub(super) struct Workspace {
     /// `[tokens, count]`: what the norm multiplies each stream by, before its weight.
@@ -22,16 +22,16 @@ pub(super) struct Workspace {
 }
 
 /// For each token of a chunk.
-pub(super) fn workspace_bytes(isa: Isa, op: &Mix) -> usize {
+pub(super) fn workspace_bytes(isa: Isa, op: &HyperConnection) -> usize {
     let inputs = [&op.down, &op.up].map(|matrix| Activations::row_bytes(isa, matrix.columns, matrix.format));
     inputs.iter().sum::<usize>() + (op.count + op.down.rows) * size_of::<f32>()
 }
 
-pub(super) fn mix(op: &Mix, step: &mut Step, workspace: &mut Workspace) {
+pub(super) fn hyper_connection(op: &HyperConnection, step: &mut Step, workspace: &mut Workspace) {
     read_streams(op, step, &mut workspace.scales);
     project_down(op, step, workspace);
 
-    let (isa, f16_products) = (step.pool.isa, step.route.f16_products);
+    let (isa, f16_products) = (step.pool.isa, step.prefill_path.f16_products);
     let (tokens, width) = (workspace.activated.every_row(), step.buffers.width(op.output));
     let [streams, output] = step.buffers.get_mut([op.streams, op.output]);
     let (normed, output) = (Normed { op, streams, scales: &workspace.scales }, Target::store(output, width));
@@ -57,7 +57,7 @@ pub(super) fn mix(op: &Mix, step: &mut Step, workspace: &mut Workspace) {
 }
 
 /// Makes the normed streams the step's input.
-fn read_streams(op: &Mix, step: &mut Step, scales: &mut Vec<f32>) {
+fn read_streams(op: &HyperConnection, step: &mut Step, scales: &mut Vec<f32>) {
     let (isa, tokens, width) = (step.pool.isa, step.buffers.rows(), step.buffers.width(op.output));
     let formats = [op.down.format, op.inject.as_ref().map_or(op.down.format, |(matrix, _)| matrix.format)];
     let writer = step.input.reshape(isa, tokens, op.down.columns, tokens, &formats);
@@ -81,16 +81,16 @@ fn normalise_into<S: Simd>(_: S, stream: &[f32], weight: &[f32], epsilon: f32, n
     scale
 }
 
-/// Makes the up product's input, and the stream weights.
-fn project_down(op: &Mix, step: &mut Step, Workspace { low_rank, activated, .. }: &mut Workspace) {
+/// Makes the up matmul's input, and the stream weights.
+fn project_down(op: &HyperConnection, step: &mut Step, Workspace { low_rank, activated, .. }: &mut Workspace) {
     const TASK_ROWS: usize = 16;
     let (isa, tokens, rank, count) = (step.pool.isa, step.buffers.rows(), op.down.rows, op.count as f32);
     let low_rank = low_rank.reuse(tokens * rank);
     let mut stream_weights = step.buffers.list_mut(op.inject.iter().map(|(_, buffer)| *buffer));
-    let mut products = vec![(Weights::of(&op.down), Target::store(low_rank, rank))];
+    let mut matmuls = vec![(Weights::of(&op.down), Target::store(low_rank, rank))];
     let injects = op.inject.iter().zip(&mut stream_weights);
-    products.extend(injects.map(|((matrix, _), weights)| (Weights::of(matrix), Target::store(weights, op.count))));
-    multiply(step.pool, step.input, &products, step.route.f16_products);
+    matmuls.extend(injects.map(|((matrix, _), weights)| (Weights::of(matrix), Target::store(weights, op.count))));
+    multiply(step.pool, step.input, &matmuls, step.prefill_path.f16_products);
     stream_weights.into_iter().flatten().for_each(|weight| *weight = 2.0 / (1.0 + (-*weight / count).exp()));
 
     let writer = activated.reshape(isa, tokens, rank, tokens, &[op.up.format]);
@@ -110,7 +110,7 @@ fn activate<S: Simd>(_: S, values: &mut [f32], scale: f32) {
 
 /// The normed streams, which are cheaper to work out again than to keep.
 struct Normed<'a> {
-    op: &'a Mix,
+    op: &'a HyperConnection,
     streams: &'a [f32],
     scales: &'a [f32],
 }

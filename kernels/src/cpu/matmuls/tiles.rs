@@ -60,7 +60,7 @@ impl Span for WordSpan {
     }
 }
 
-/// Adds the products of a panel, which holds one span of the tile's weights, to the results.
+/// Adds the matmuls of a panel, which holds one span of the tile's weights, to the results.
 pub(super) fn multiply_codes(isa: Isa, panel: &Panel, tile: &Tile, span: usize, results: &mut [TileRow]) {
     let (coding, form) = (Coding::of(tile.weights.format), Form::of(isa, tile.weights.format, true));
     macro_rules! with {

@@ -1,4 +1,4 @@
-//! Matrix products. Weights are read where the file has them; nothing is repacked at load.
+//! Matrix matmuls. Weights are read where the file has them; nothing is repacked at load.
 //!
 //! Up to [`MAX_DECODE_ROWS`] tokens meet a row of weights at a time ([`dots`]), which is bound by memory. More tokens
 //! meet a small transposed [`panel`] of 32 rows, in register [`tiles`]. No sum depends on how work is shared out.
@@ -28,7 +28,7 @@ use crate::quant::Format;
 #[cfg(target_arch = "x86_64")]
 use activations::Form;
 
-/// The rows of weights in one task. It is a group of the next product's input.
+/// The rows of weights in one task. It is a group of the next matmul's input.
 pub(super) const TILE_ROWS: usize = 32;
 
 /// The kernels for a few tokens may multiply up to a multiple of this many rows.
@@ -104,7 +104,7 @@ pub(super) fn tiles_together(input: &Activations) -> usize {
     if input.is_tiled() { 1 } else { STREAMS }
 }
 
-/// One thread's memory for products.
+/// One thread's memory for matmuls.
 #[derive(Default)]
 pub(super) struct Multiplier {
     panel: Aligned<panel::Panel>,
@@ -155,13 +155,13 @@ impl Multiplier {
     }
 }
 
-/// Sends each matrix's product with all of `input` to its target, as one job.
-pub(super) fn multiply(pool: &mut Pool, input: &Activations, products: &[(Weights, Target)], f16_products: bool) {
+/// Sends each matrix's matmul with all of `input` to its target, as one job.
+pub(super) fn multiply(pool: &mut Pool, input: &Activations, matmuls: &[(Weights, Target)], f16_products: bool) {
     let (isa, tokens, together) = (pool.isa, input.every_row(), tiles_together(input));
-    let count_tasks = |rows: usize| products.iter().map(|(weights, _)| weights.rows.div_ceil(rows)).sum::<usize>();
+    let count_tasks = |rows: usize| matmuls.iter().map(|(weights, _)| weights.rows.div_ceil(rows)).sum::<usize>();
     // A small matrix, such as a router, is cut finer, by tokens or by rows, until every thread has a few tasks.
     let cuts = (2 * pool.threads()).div_ceil(count_tasks(TILE_ROWS));
-    let band_rows = if products.iter().any(|(weights, _)| weights.format.is_quantized()) { BAND_ROWS } else { 1 };
+    let band_rows = if matmuls.iter().any(|(weights, _)| weights.format.is_quantized()) { BAND_ROWS } else { 1 };
     let (tile_rows, task_tokens) = match input.is_tiled() {
         true => (TILE_ROWS, tokens.len().div_ceil(cuts.max(tokens.len().div_ceil(TASK_TOKENS))).max(24)),
         false => (TILE_ROWS.div_ceil(cuts * together).next_multiple_of(band_rows), tokens.len()),
@@ -170,7 +170,7 @@ pub(super) fn multiply(pool: &mut Pool, input: &Activations, products: &[(Weight
     pool.run(row_tasks * tokens.len().div_ceil(task_tokens), |task, scratch| {
         let (first_token, mut index) = (task / row_tasks * task_tokens, task % row_tasks);
         let tokens = &tokens[first_token..tokens.len().min(first_token + task_tokens)];
-        for (weights, target) in products {
+        for (weights, target) in matmuls {
             let tasks = weights.rows.div_ceil(tile_rows * together);
             if index >= tasks {
                 index -= tasks;
@@ -193,7 +193,7 @@ pub(super) fn multiply(pool: &mut Pool, input: &Activations, products: &[(Weight
     });
 }
 
-/// What the f16 route does to a product's results.
+/// What the f16 prefill path does to a matmul's results.
 pub(super) fn round_results(isa: Isa, results: &mut [TileRow]) {
     #[inline(always)]
     fn kernel<S: Simd>(_: S, values: &mut [f32]) {

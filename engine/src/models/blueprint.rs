@@ -12,7 +12,7 @@ use crate::weights::{DraftWeights, Weights};
 /// A model that is checked and ready to load. Making one reads no matrix.
 pub struct Blueprint {
     pub network: Network,
-    pub(super) ngram_table: Option<NgramTable>,
+    pub ngram_table: Option<NgramTable>,
     pub facts: Facts,
 }
 
@@ -55,7 +55,7 @@ impl Blueprint {
         let matrix = if builder.has("output") { builder.matrix("output", vocabulary, config.width)? } else { table };
         let logits = builder.buffer("logits", vocabulary);
         let output = Output::Store { buffer: logits, scale: config.logit_scale.recip() };
-        let to_logits = Project { input, products: vec![(matrix, output)] };
+        let to_logits = Project { input, matmuls: vec![(matrix, output)] };
         builder.push(Op::Project(to_logits.clone()));
         let head = builder.take_ops();
 

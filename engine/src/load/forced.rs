@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use anyhow::Result;
 use serde::Serialize;
-use strata_kernels::backend::{Chunk, MAX_DECODE_ROWS, Route, Row, Sampling};
+use strata_kernels::backend::{Chunk, MAX_DECODE_ROWS, PrefillPath, Row, Sampling};
 
 use super::Model;
 
@@ -13,7 +13,7 @@ pub struct Forcing<'a> {
     pub tokens: &'a [u32],
     /// The lengths of the prompt's chunks. The tokens after them are decoded one by one.
     pub chunks: &'a [usize],
-    pub route: Route,
+    pub prefill_path: PrefillPath,
     /// The positions whose logits are wanted.
     pub scored: Range<usize>,
 }
@@ -25,7 +25,10 @@ impl Forcing<'_> {
         model.map_all_pages()?;
         let mut start = 0;
         for length in self.chunks {
-            model.prompt(&Chunk { route: self.route, ..Chunk::new(start, &self.tokens[start..start + length]) })?;
+            model.prompt(&Chunk {
+                prefill_path: self.prefill_path,
+                ..Chunk::new(start, &self.tokens[start..start + length])
+            })?;
             let end = self.scored.end.min(start + length);
             for first in (self.scored.start.max(start)..end).step_by(MAX_DECODE_ROWS) {
                 let rows = MAX_DECODE_ROWS.min(end - first);

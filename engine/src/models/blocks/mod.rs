@@ -14,14 +14,14 @@ use super::builder::Builder;
 
 impl Builder<'_> {
     /// A buffer for the product of `matrix`, which is added to `products`.
-    fn product(&mut self, role: &'static str, matrix: Matrix, products: &mut Vec<(Matrix, Output)>) -> Buffer {
+    fn product(&mut self, role: &'static str, matrix: Matrix, matmuls: &mut Vec<(Matrix, Output)>) -> Buffer {
         let buffer = self.buffer(role, matrix.rows);
-        products.push((matrix, Output::Store { buffer, scale: 1.0 }));
+        matmuls.push((matrix, Output::Store { buffer, scale: 1.0 }));
         buffer
     }
 
     /// The last product of a block.
     fn project_out(&mut self, buffer: Buffer, matrix: Matrix, output: Output) {
-        self.push(Op::Project(Project { input: Input { buffer, norm: None }, products: vec![(matrix, output)] }));
+        self.push(Op::Project(Project { input: Input { buffer, norm: None }, matmuls: vec![(matrix, output)] }));
     }
 }

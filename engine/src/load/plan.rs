@@ -8,7 +8,7 @@ use strata_kernels::backend::{
 use super::ram::UNPINNED_RAM;
 use super::report::mib;
 use super::room::Room;
-use crate::model::Facts;
+use crate::models::Facts;
 use crate::session::GRAIN_TOKENS;
 use crate::settings::{Prefill, Settings};
 

@@ -4,7 +4,7 @@ use strata_kernels::backend::{Footprint, KvType, PAGE_TOKENS};
 
 use super::plan::Plan;
 use super::room::Room;
-use crate::model::Facts;
+use crate::models::Facts;
 
 pub(super) fn mib(bytes: usize) -> String {
     format!("{} MiB", bytes.div_ceil(1 << 20))

@@ -7,9 +7,9 @@ use bytemuck::{cast, cast_ref};
 use super::tables::bytes;
 use crate::cpu::Isa;
 use crate::cpu::layouts::{SPAN, SPAN_GROUPS};
-use crate::cpu::products::activations::{LEAST_BOUND, PlaneSpan};
+use crate::cpu::matmuls::activations::{LEAST_BOUND, PlaneSpan};
 
-pub(in crate::cpu::products) fn quantize_row(isa: Isa, values: &[f32], spans: &mut [PlaneSpan]) {
+pub(in crate::cpu::matmuls) fn quantize_row(isa: Isa, values: &[f32], spans: &mut [PlaneSpan]) {
     assert!(isa.has_byte_permutes());
     let (whole, rest) = values.as_chunks();
     let mut last = [0.0; SPAN];

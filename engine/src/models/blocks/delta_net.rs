@@ -3,7 +3,7 @@
 use anyhow::Result;
 use strata_kernels::network::{Activation, Convolution, DeltaNet, Input, Op, Output, Project};
 
-use crate::model::builder::Builder;
+use crate::models::builder::Builder;
 use crate::weights::Architecture;
 use crate::weights::config::DeltaNetConfig;
 
@@ -15,13 +15,13 @@ impl Builder<'_> {
         let [beta, alpha] =
             self.matrices("ssm_beta_alpha", [("ssm_beta", value_heads), ("ssm_alpha", value_heads)], width)?;
 
-        let mut products = Vec::new();
+        let mut matmuls = Vec::new();
         let heads = self.buffer("heads", values);
         let delta_net = DeltaNet {
-            qkv: self.product("channels", qkv, &mut products),
-            gate: self.product("gate", gate, &mut products),
-            beta: self.product("beta", beta, &mut products),
-            alpha: self.product("alpha", alpha, &mut products),
+            qkv: self.product("channels", qkv, &mut matmuls),
+            gate: self.product("gate", gate, &mut matmuls),
+            beta: self.product("beta", beta, &mut matmuls),
+            alpha: self.product("alpha", alpha, &mut matmuls),
             output: heads,
             key_heads,
             value_heads,
@@ -35,7 +35,7 @@ impl Builder<'_> {
                 _ => Activation::Silu,
             },
         };
-        self.push(Op::Project(Project { input, products }));
+        self.push(Op::Project(Project { input, matmuls }));
         self.push(Op::DeltaNet(delta_net));
         let matrix = self.matrix("ssm_out", width, values)?;
         self.project_out(heads, matrix, output);

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use serde_json::{Map, Value, json};
-use strata_kernels::backend::{Route, Traffic};
+use strata_kernels::backend::{PrefillPath, Traffic};
 
 use super::parameters::Delivery;
 use crate::chat::{ParsedCall, Parts, ReplyParser};
@@ -73,7 +73,7 @@ impl Writer {
         if let Some(summary) = summary {
             reply["usage"] = usage(summary);
             reply["timings"] = timings(summary);
-            reply["strata"] = layout(&summary.chunks, summary.route);
+            reply["strata"] = layout(&summary.chunks, summary.prefill_path);
             reply["strata"]["checkpoint_tail"] = summary.checkpoint_tail.into();
             if let Some(experts) = &summary.experts {
                 reply["strata"]["expert_cache"] = expert_cache(experts);
@@ -172,8 +172,8 @@ impl Writer {
     }
 }
 
-pub fn layout(chunks: &[usize], route: Route) -> Value {
-    json!({"chunks": chunks, "prompt_gemm": PromptGemm::of(route).name(), "fused_experts": route.fused_experts})
+pub fn layout(chunks: &[usize], prefill_path: PrefillPath) -> Value {
+    json!({"chunks": chunks, "prompt_gemm": PromptGemm::of(prefill_path).name(), "fused_experts": prefill_path.fused_experts})
 }
 
 fn usage(summary: &Summary) -> Value {
