@@ -5,14 +5,19 @@ mod api;
 pub mod chat;
 mod commands;
 #[doc(hidden)]
+pub mod hub;
+#[doc(hidden)]
 pub mod load;
 mod log;
 #[doc(hidden)]
 pub mod models;
+mod progress;
 #[doc(hidden)]
 pub mod session;
 #[doc(hidden)]
 pub mod settings;
+#[doc(hidden)]
+pub mod synth;
 mod timing;
 #[doc(hidden)]
 pub mod weights;

@@ -2,9 +2,8 @@
 
 use anyhow::{Context, Result, ensure};
 use strata_engine::chat::{Chat, Conversation, Message, Role};
-use strata_engine::load::NotFinite;
+use strata_engine::load::{self, NotFinite};
 use strata_engine::models::Blueprint;
-use strata_engine::weights;
 use strata_kernels::backend::{Backend, Chunk, Device, KvType, Limits, PAGE_TOKENS, Row, Sampling};
 use strata_kernels::cpu::Cpu;
 use strata_kernels::network::{Buffer, Network, Op, Output, Project};
@@ -36,7 +35,7 @@ const SESSIONS: [(&str, [&str; 3]); 3] = [
         [
             concat!("read_file gave:\n", include_str!("../../src/session/planner.rs"), "\nWhat does it do?"),
             concat!("read_file gave:\n", include_str!("../../Cargo.toml"), "\nList its dependencies as JSON."),
-            concat!("read_file gave:\n", include_str!("../../src/memory/quirks.rs"), "\nWrite one more test for it."),
+            concat!("read_file gave:\n", include_str!("../../src/load/quirks.rs"), "\nWrite one more test for it."),
         ],
     ),
 ];
@@ -84,7 +83,7 @@ impl Probes {
 }
 
 pub fn record(model: &str) -> Result<Traces> {
-    let weights = weights::open(model)?;
+    let weights = load::open_weights(model)?;
     let (chat, Blueprint { mut network, facts, .. }) = (Chat::new(&weights)?, Blueprint::new(&weights)?);
     ensure!(facts.has_experts && !facts.recurrent, "the model must have experts and no recurrent state");
     let (probes, pages) = (Probes::insert(&mut network), CONTEXT / PAGE_TOKENS);

@@ -13,7 +13,7 @@ const PREFETCHED: usize = 2;
 #[derive(Clone, Copy, Default)]
 pub struct Cost {
     pub misses: usize,
-    /// Experts, those fetched ahead of need included.
+    /// The number of experts that crossed the link, those fetched ahead of need included.
     pub moved: usize,
 }
 
@@ -24,7 +24,7 @@ impl Cost {
     }
 }
 
-/// Of Strata's policy with guesses and without, LRU, the hottest set and the optimum.
+/// The costs of Strata's policy with guesses and without, LRU, the hottest set and the optimum.
 pub fn costs(traces: &Traces, turns: &[Turn], slots: usize) -> [Cost; 5] {
     let mut costs = [Cost::default(); 5];
     for index in 0..turns[0].prompt[0].len() {

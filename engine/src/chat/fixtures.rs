@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::markers::{CALL_CLOSE, CALL_LIST_OPEN, CALL_OPEN, RESULT_CLOSE, RESULT_OPEN, THINK_CLOSE, THINK_OPEN};
 use super::{Parts, ReplyParser, Tokenizer};
-use crate::weights::synth::Synthesis;
+use crate::synth::Synthesis;
 use crate::weights::token_type;
 
 pub const QWEN_MARKERS: &[&str] = &[THINK_OPEN, THINK_CLOSE, CALL_OPEN, CALL_CLOSE, RESULT_OPEN, RESULT_CLOSE];

@@ -12,7 +12,7 @@ use strata_kernels::backend::{Chunk, MAX_DECODE_ROWS, Row, Sampling};
 use crate::load::Model;
 use crate::session::Planner;
 use crate::settings::{MAX_CONTEXT, Settings};
-use crate::{load, weights};
+use crate::{load, models};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -93,8 +93,8 @@ pub fn run(arguments: Arguments) -> Result<()> {
     let needed = prompts.iter().max().unwrap_or(&0) + usize::from(decode);
     let settings =
         Settings { max_context: settings.max_context.or(Some(needed.min(MAX_CONTEXT))), cache_mib: 0, ..settings };
-    let weights = weights::open(&settings.model)?;
-    let context = weights.config().trained_context.min(settings.max_context.unwrap_or(needed));
+    let weights = load::open_weights(&settings.model)?;
+    let context = models::config_of(&weights)?.trained_context.min(settings.max_context.unwrap_or(needed));
     ensure!(needed <= context, "the longest prompt and its decode take {needed} tokens, but the context is {context}");
 
     let start = Instant::now();

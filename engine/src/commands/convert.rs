@@ -6,8 +6,9 @@ use anyhow::{Result, ensure};
 use indicatif::DecimalBytes;
 use strata_kernels::quant::Format;
 
+use crate::load;
+use crate::models::convert::Conversion;
 use crate::settings::DEFAULT_MODEL;
-use crate::weights::{self, convert::Conversion};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -36,7 +37,7 @@ fn encodable(name: &str) -> Result<Format, String> {
 }
 
 pub fn run(arguments: Arguments) -> Result<()> {
-    let weights = weights::open_original(&arguments.model)?;
+    let weights = load::open_original_weights(&arguments.model)?;
     let format = arguments.format.or(weights.path().is_dir().then_some(Format::Q8_0));
     let is_named = arguments.output.is_some();
     let output = arguments.output.unwrap_or_else(|| {

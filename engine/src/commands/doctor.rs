@@ -10,7 +10,7 @@ use strata_kernels::{conformance, gpu};
 
 use crate::settings::{DEFAULT_MODEL, Settings};
 use crate::timing::{self, ProductTiming};
-use crate::{load, weights};
+use crate::{load, models};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -40,7 +40,8 @@ pub fn run(arguments: Arguments) -> Result<()> {
         return list_kernels(&architecture, &cases, &settings);
     }
     // The default model's shapes are known, so that a first check downloads nothing.
-    let model = (settings.model != DEFAULT_MODEL).then(|| weights::open(&settings.model)).transpose()?;
+    let model = (settings.model != DEFAULT_MODEL).then(|| load::open_weights(&settings.model)).transpose()?;
+    let config = model.as_ref().map(models::config_of).transpose()?;
     let cards: Vec<String> = if products_only { Vec::new() } else { gpu::inventory().iter().map(card_line).collect() };
     let mut out = std::io::stdout().lock();
     // At once, since a card that is broken may end or hang what follows.
@@ -56,7 +57,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
 
     let tokens = if about.free_vram.is_some() { 4096 } else { 128 };
     let mut products = Vec::new();
-    for shape in timing::prompt_shapes(model.as_ref().map(|model| model.config())) {
+    for shape in timing::prompt_shapes(config.as_ref()) {
         for format in [Format::F16, Format::BF16, Format::Q8_0] {
             products.extend(timing::time_product(&*device, shape, format, tokens));
         }

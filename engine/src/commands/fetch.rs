@@ -3,7 +3,7 @@
 use std::io::Write;
 
 use crate::settings::DEFAULT_MODEL;
-use crate::weights;
+use crate::{load, models};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -17,8 +17,9 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: Arguments) -> anyhow::Result<()> {
-    let weights = weights::open(&arguments.model)?;
+    let weights = load::open_weights(&arguments.model)?;
     let path = std::path::absolute(weights.path())?.display().to_string();
-    let facts = serde_json::json!({"path": path, "trained_context": weights.config().trained_context});
+    let trained_context = models::config_of(&weights)?.trained_context;
+    let facts = serde_json::json!({"path": path, "trained_context": trained_context});
     Ok(writeln!(std::io::stdout(), "{}", if arguments.json { facts.to_string() } else { path })?)
 }

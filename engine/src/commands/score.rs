@@ -48,7 +48,7 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: Arguments) -> Result<()> {
-    let weights = weights::open(&arguments.settings.model)?;
+    let weights = load::open_weights(&arguments.settings.model)?;
     let vocabulary = crate::models::Blueprint::new(&weights)?.facts.vocabulary;
     let sequences = match &arguments.tokens {
         Some(path) => read_sequences(path).with_context(|| path.display().to_string())?,

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 use indicatif::DecimalBytes;
 
-use crate::weights::synth::Synthesis;
+use crate::synth::Synthesis;
 
 #[derive(clap::Args)]
 pub struct Arguments {

@@ -6,7 +6,7 @@ use anyhow::Result;
 use serde::Serialize;
 use strata_kernels::backend::{Chunk, MAX_DECODE_ROWS, PrefillPath, Row, Sampling};
 
-use super::Model;
+use super::model::Model;
 
 /// How to feed one sequence.
 pub struct Forcing<'a> {

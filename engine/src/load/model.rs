@@ -9,11 +9,11 @@ use strata_kernels::backend::{
 };
 use strata_kernels::network::Buffer;
 
+use super::budget::MemoryBudget;
 use super::plan::{Plan, plan};
 use super::quirks::capped_prefill;
 use super::ram::check_copies_fit;
-use super::room::Room;
-use crate::models::{Blueprint, Facts, History, NgramTable};
+use crate::models::{Blueprint, DraftWeights, Facts, History, NgramTable};
 use crate::settings::Settings;
 use crate::weights::{Watch, Weights};
 
@@ -45,11 +45,11 @@ impl Model {
     /// Loads with the largest limits that `settings` ask for and that fit. `checkpoints` is a wish.
     pub fn load(weights: &Weights, device: &dyn Device, settings: &Settings, checkpoints: usize) -> Result<Model> {
         check_copies_fit(weights)?;
-        let draft = settings.mtp.as_ref().map(|path| weights.open_draft(path)).transpose()?;
+        let draft = settings.mtp.as_ref().map(|path| DraftWeights::open(weights, path)).transpose()?;
         let draft = draft.as_ref().filter(|_| settings.spec > 1);
         let watch = weights.watch().and(draft.map(|draft| draft.weights.watch()).unwrap_or_default());
         let blueprint = watch.vouch_for(Blueprint::with_draft(weights, draft))?;
-        let room = Room::of(device.description(), settings)?;
+        let budget = MemoryBudget::of(device.description(), settings)?;
         let mut settings = Settings { run_ahead: Some(settings.runs_ahead(device.description())), ..settings.clone() };
         if let Description { architecture: Some(architecture), compiler: Some(compiler), .. } = device.description()
             && let Some((prefill, warning)) =
@@ -59,7 +59,7 @@ impl Model {
             settings.prefill = prefill;
         }
         let footprint = |limits: &Limits| Ok(device.footprint(&blueprint.network, limits)?);
-        let plan = plan(&settings, checkpoints, &blueprint.facts, room, footprint);
+        let plan = plan(&settings, checkpoints, &blueprint.facts, budget, footprint);
         // Before the load, which may take minutes or fail.
         plan.iter().flat_map(|plan| plan.lines(&blueprint.facts)).for_each(|line| tracing::info!("{line}"));
         let loaded = plan.and_then(|plan| Model::place(blueprint, device, plan, watch.clone()));
@@ -70,7 +70,7 @@ impl Model {
     pub fn with_limits(weights: &Weights, device: &dyn Device, limits: Limits) -> Result<Model> {
         let blueprint = Blueprint::new(weights)?;
         let footprint = device.footprint(&blueprint.network, &limits)?;
-        Model::place(blueprint, device, Plan { limits, footprint, room: None, notes: Vec::new() }, weights.watch())
+        Model::place(blueprint, device, Plan { limits, footprint, budget: None, notes: Vec::new() }, weights.watch())
     }
 
     fn place(blueprint: Blueprint, device: &dyn Device, plan: Plan, watch: Watch) -> Result<Model> {

@@ -5,12 +5,14 @@ use strata_kernels::backend::{
     Footprint, KvType, Limits, MAX_DECODE_ROWS, Offload, PAGE_TOKENS, RUN_AHEAD_TIMEOUT, STREAMING_TOKENS,
 };
 
+use super::budget::MemoryBudget;
 use super::ram::UNPINNED_RAM;
-use super::report::mib;
-use super::room::Room;
+use super::sizes::mib;
 use crate::models::Facts;
-use crate::session::GRAIN_TOKENS;
 use crate::settings::{Prefill, Settings};
+
+/// Equal chunks are rounded up to a multiple of this, and a planned largest chunk down.
+pub const GRAIN_TOKENS: usize = 256;
 
 const DEFAULT_CONTEXT: usize = 32_768;
 /// A context that nobody chose is not cut below this.
@@ -30,14 +32,14 @@ const MOST_IDLE_CHECKPOINTS: usize = 64;
 /// What checkpoints may pin beyond `--cache-mib`, to leave their VRAM to experts.
 const MOVED_CHECKPOINT_RAM: usize = 1 << 30;
 
-/// For the buffers that weights pass through on their way to a card.
+/// The RAM for the buffers that weights pass through on their way to a card.
 const STAGING_RAM: usize = 256 << 20;
 
 #[derive(Clone, Debug)]
 pub struct Plan {
     pub limits: Limits,
     pub footprint: Footprint,
-    pub room: Option<Room>,
+    pub budget: Option<MemoryBudget>,
     /// Where the limits differ from what was asked for, and why.
     pub notes: Vec<String>,
 }
@@ -50,24 +52,24 @@ pub fn plan(
     settings: &Settings,
     checkpoints: usize,
     facts: &Facts,
-    room: Room,
+    budget: MemoryBudget,
     footprint_of: impl Fn(&Limits) -> Result<Footprint>,
 ) -> Result<Plan> {
-    let planning = Planning { settings, room, footprint_of: &footprint_of };
-    let wanted = wanted_limits(settings, checkpoints, facts, room);
+    let planning = Planning { settings, budget, footprint_of: &footprint_of };
+    let wanted = wanted_limits(settings, checkpoints, facts, budget);
     let mut tried = wanted;
     let (mut limits, mut footprint) = loop {
         let mut best = planning.largest_chunk(tried, Planning::resident)?;
-        if !room.holds(&best.1) && facts.has_experts && matches!(room, Room::Vram { .. }) {
+        if !budget.holds(&best.1) && facts.has_experts && matches!(budget, MemoryBudget::Vram { .. }) {
             let chunk = wanted_chunk(settings, STREAMED_CHUNK).min(tried.context);
             let spilling = planning.with_spilled_checkpoints(Limits { chunk, ..tried })?;
             let cached = planning.largest_chunk(spilling, Planning::cached)?;
             best = if cached.1.total() < best.1.total() { cached } else { best };
         }
-        if room.holds(&best.1) {
+        if budget.holds(&best.1) {
             break best;
         }
-        let Some(smaller) = shrink(tried, settings) else { bail!(room.refusal(&best.0, &best.1, settings)) };
+        let Some(smaller) = shrink(tried, settings) else { bail!(budget.refusal(&best.0, &best.1, settings)) };
         tried = smaller;
     };
 
@@ -87,16 +89,16 @@ pub fn plan(
             notes.push(format!("{what} is cut from {from} to {to} to fit in memory"));
         }
     }
-    match (room, limits.offload.zip(footprint.cache)) {
-        (Room::Ram(available), _) if footprint.total() > available => {
+    match (budget, limits.offload.zip(footprint.cache)) {
+        (MemoryBudget::Ram(available), _) if footprint.total() > available => {
             notes.push(
                 "the weights do not fit in RAM, so they are read from disk again and again, which is slow".into(),
             );
         }
-        (Room::Vram { unified: true, .. }, Some(_)) => {
+        (MemoryBudget::Vram { unified: true, .. }, Some(_)) => {
             notes.push("the card shares the RAM, so experts beyond its cache are read from the mapped file".into());
         }
-        (Room::Vram { ram, .. }, Some((offload, cache))) if !offload.pins => {
+        (MemoryBudget::Vram { ram, .. }, Some((offload, cache))) if !offload.pins => {
             let available = mib(ram);
             notes.push(format!(
                 "pinning the experts needs {} of RAM, but only {available} is available, so they are read from the \
@@ -107,7 +109,7 @@ pub fn plan(
         _ => {}
     }
     if limits.offload.is_none() {
-        (limits, footprint) = planning.with_idle_room((limits, footprint))?;
+        (limits, footprint) = planning.with_idle_cache((limits, footprint))?;
     }
     if limits.chunk < wanted.chunk && footprint.cache.is_some_and(|cache| cache.pool_bytes < footprint.kv) {
         let int8 = if limits.kv == KvType::F16 { " or --kv int8" } else { "" };
@@ -115,10 +117,10 @@ pub fn plan(
             "the KV cache takes more VRAM than the experts get; a smaller --max-context or --kv-resident{int8} is faster"
         ));
     }
-    if let Room::Vram { ram, .. } = room {
+    if let MemoryBudget::Vram { ram, .. } = budget {
         check_pinned_fits(footprint.spilled_kv, ram)?;
     }
-    Ok(Plan { limits, footprint, room: Some(room), notes })
+    Ok(Plan { limits, footprint, budget: Some(budget), notes })
 }
 
 fn check_pinned_fits(spilled_kv: usize, ram: usize) -> Result<()> {
@@ -136,7 +138,7 @@ fn check_pinned_fits(spilled_kv: usize, ram: usize) -> Result<()> {
 
 struct Planning<'a> {
     settings: &'a Settings,
-    room: Room,
+    budget: MemoryBudget,
     footprint_of: &'a dyn Fn(&Limits) -> Result<Footprint>,
 }
 
@@ -145,7 +147,7 @@ impl Planning<'_> {
         Ok((limits, (self.footprint_of)(&limits)?))
     }
 
-    /// With all the room that is left as an expert cache; or with the least that would do, if that is more.
+    /// Places the model with all the memory that is left as an expert cache, or with the least cache that would do.
     fn cached(&self, limits: Limits) -> Result<Candidate> {
         let Settings { cpu_share, threads, pool_tasks, run_ahead, guess_experts: guesses, .. } = *self.settings;
         // A chunk that leaves its tail to a decode pass streams as the whole of it would.
@@ -164,15 +166,15 @@ impl Planning<'_> {
         };
         let fixed = (self.footprint_of)(&Limits { offload: Some(offload), ..limits })?;
         let cache = fixed.cache.unwrap_or_default();
-        let pool_bytes = self.room.bytes().saturating_sub(fixed.total()).max(cache.least_pool_bytes);
-        let pins = matches!(self.room, Room::Vram { ram, unified: false, .. } if cache.host_bytes + fixed.spilled_kv + UNPINNED_RAM <= ram);
+        let pool_bytes = self.budget.bytes().saturating_sub(fixed.total()).max(cache.least_pool_bytes);
+        let pins = matches!(self.budget, MemoryBudget::Vram { ram, unified: false, .. } if cache.host_bytes + fixed.spilled_kv + UNPINNED_RAM <= ram);
         self.resident(Limits { offload: Some(Offload { pool_bytes, pins, ..offload }), ..limits })
     }
 
     /// `limits` if they fit or the chunk is pinned. Otherwise the largest chunk of whole grains that fits, or the least.
     fn largest_chunk(&self, limits: Limits, place: fn(&Self, Limits) -> Result<Candidate>) -> Result<Candidate> {
         let whole = place(self, limits)?;
-        if self.room.holds(&whole.1)
+        if self.budget.holds(&whole.1)
             || matches!(self.settings.prefill, Prefill::Pinned(_))
             || limits.chunk <= LEAST_CHUNK
         {
@@ -180,10 +182,10 @@ impl Planning<'_> {
         }
         let with_grains = |grains: usize| place(self, Limits { chunk: grains * GRAIN_TOKENS, ..limits });
         let (mut best, mut too_many) = (with_grains(LEAST_CHUNK / GRAIN_TOKENS)?, limits.chunk.div_ceil(GRAIN_TOKENS));
-        while self.room.holds(&best.1) && best.0.chunk / GRAIN_TOKENS + 1 < too_many {
+        while self.budget.holds(&best.1) && best.0.chunk / GRAIN_TOKENS + 1 < too_many {
             let grains = (best.0.chunk / GRAIN_TOKENS).midpoint(too_many);
             match with_grains(grains)? {
-                candidate if self.room.holds(&candidate.1) => best = candidate,
+                candidate if self.budget.holds(&candidate.1) => best = candidate,
                 _ => too_many = grains,
             }
         }
@@ -191,8 +193,8 @@ impl Planning<'_> {
     }
 
     /// Spends `--cache-mib` of the device's memory: up to half on checkpoints, and the rest on pages.
-    fn with_idle_room(&self, (limits, footprint): Candidate) -> Result<Candidate> {
-        let spare = self.room.bytes().saturating_sub(footprint.total()).min(self.settings.cache_mib << 20);
+    fn with_idle_cache(&self, (limits, footprint): Candidate) -> Result<Candidate> {
+        let spare = self.budget.bytes().saturating_sub(footprint.total()).min(self.settings.cache_mib << 20);
         let checkpoints = limits.checkpoints + self.checkpoints_in(spare / 2, (limits, footprint))?;
         let with_more = |pages: usize| self.resident(Limits { pages: limits.pages + pages, checkpoints, ..limits });
         let bytes = |footprint: Footprint| footprint.total() + footprint.spilled_kv;
@@ -201,14 +203,14 @@ impl Planning<'_> {
         let pages = (spare + bytes(footprint)).saturating_sub(before_pages).checked_div(page_bytes).unwrap_or(0);
         // Tiny models have tiny pages, of which some contexts' worth is plenty.
         let roomy = with_more(pages.min(16 * limits.pages))?;
-        Ok(if self.room.holds(&roomy.1) { roomy } else { (limits, footprint) })
+        Ok(if self.budget.holds(&roomy.1) { roomy } else { (limits, footprint) })
     }
 
     /// VRAM serves experts better, so checkpoints go to the RAM that pinned experts leave: first those of `--cache-mib`,
     /// then the others.
     fn with_spilled_checkpoints(&self, limits: Limits) -> Result<Limits> {
         let (limits, footprint) = self.cached(limits)?;
-        let (Room::Vram { ram, unified: false, .. }, Some(cache)) = (self.room, footprint.cache) else {
+        let (MemoryBudget::Vram { ram, unified: false, .. }, Some(cache)) = (self.budget, footprint.cache) else {
             return Ok(limits);
         };
         let spare = ram.saturating_sub(cache.host_bytes + footprint.spilled_kv + UNPINNED_RAM);
@@ -236,8 +238,8 @@ fn wanted_chunk(settings: &Settings, usual: usize) -> usize {
     }
 }
 
-fn wanted_limits(settings: &Settings, checkpoints: usize, facts: &Facts, room: Room) -> Limits {
-    let dense_chunk = if matches!(room, Room::Ram(_)) { CPU_CHUNK } else { GPU_CHUNK };
+fn wanted_limits(settings: &Settings, checkpoints: usize, facts: &Facts, budget: MemoryBudget) -> Limits {
+    let dense_chunk = if matches!(budget, MemoryBudget::Ram(_)) { CPU_CHUNK } else { GPU_CHUNK };
     let usual_chunk = if facts.sparsity * TOKENS_FOR_AN_EXPERT > dense_chunk { 2 * dense_chunk } else { dense_chunk };
     let limits = Limits {
         context: 0,
@@ -248,7 +250,7 @@ fn wanted_limits(settings: &Settings, checkpoints: usize, facts: &Facts, room: R
         kv: settings.kv,
         resident_pages: settings
             .kv_resident
-            .filter(|_| matches!(room, Room::Vram { .. }))
+            .filter(|_| matches!(budget, MemoryBudget::Vram { .. }))
             .map(|tokens| tokens.div_ceil(PAGE_TOKENS)),
         spilled_checkpoints: 0,
         offload: None,

@@ -3,10 +3,10 @@
 use anyhow::{Result, ensure};
 use sysinfo::{MemoryRefreshKind, RefreshKind, System};
 
-use super::report::mib;
+use super::sizes::mib;
 use crate::weights::{NGRAM_TABLE, Weights};
 
-/// Of the host's memory, in bytes.
+/// The sizes of the host's RAM, in bytes.
 #[derive(Clone, Copy)]
 pub(super) struct Ram {
     pub total: usize,

@@ -1,35 +1,24 @@
 //! The lines that say where the memory went.
 
-use strata_kernels::backend::{Footprint, KvType, PAGE_TOKENS};
+use strata_kernels::backend::{KvType, PAGE_TOKENS};
 
+use super::budget::MemoryBudget;
 use super::plan::Plan;
-use super::room::Room;
+use super::sizes::{mib, parts};
 use crate::models::Facts;
-
-pub(super) fn mib(bytes: usize) -> String {
-    format!("{} MiB", bytes.div_ceil(1 << 20))
-}
-
-pub(super) fn parts(footprint: &Footprint) -> String {
-    let Footprint { weights, kv, state, scratch, cache, .. } = *footprint;
-    let parts = [
-        (if cache.is_some() { "dense weights" } else { "weights" }, weights),
-        ("KV cache", kv),
-        ("recurrent state", state),
-        ("scratch", scratch),
-        ("expert cache", cache.map_or(0, |cache| cache.pool_bytes)),
-    ];
-    let present = parts.into_iter().filter(|(_, bytes)| *bytes > 0);
-    present.map(|(what, bytes)| format!("{what} {}", mib(bytes))).collect::<Vec<_>>().join(", ")
-}
 
 impl Plan {
     pub fn lines(&self, facts: &Facts) -> Vec<String> {
         let Plan { limits, footprint, .. } = self;
-        let of = match self.room {
-            Some(Room::Ram(available)) => format!(" of RAM, with {} available", mib(available)),
-            Some(room @ Room::Vram { free, .. }) => {
-                format!(" of VRAM, with {} free and {} usable{}", mib(free), mib(room.bytes()), room.beside_driver())
+        let of = match self.budget {
+            Some(MemoryBudget::Ram(available)) => format!(" of RAM, with {} available", mib(available)),
+            Some(budget @ MemoryBudget::Vram { free, .. }) => {
+                format!(
+                    " of VRAM, with {} free and {} usable{}",
+                    mib(free),
+                    mib(budget.bytes()),
+                    budget.beside_driver()
+                )
             }
             None => String::new(),
         };

@@ -1,13 +1,15 @@
-//! Every architecture, as a sequence of blocks.
+//! Builds the network that a model's config describes, block by block.
 
 use anyhow::Result;
 use strata_kernels::network::{Embed, Network, Op, Output, Project};
 
+use super::architectures::config_of;
 use super::builder::Builder;
+use super::config::Layer;
+use super::draft::DraftWeights;
 use super::facts::Facts;
 use super::ngram_table::NgramTable;
-use crate::weights::config::Layer;
-use crate::weights::{DraftWeights, Weights};
+use crate::weights::Weights;
 
 /// A model that is checked and ready to load. Making one reads no matrix.
 pub struct Blueprint {
@@ -22,8 +24,8 @@ impl Blueprint {
     }
 
     pub fn with_draft(weights: &Weights, draft: Option<&DraftWeights>) -> Result<Blueprint> {
-        let config = weights.config();
-        let mut builder = Builder::new(weights);
+        let config = &config_of(weights)?;
+        let mut builder = Builder::new(weights, config);
         let residual = builder.residual();
         let vocabulary = weights.tensor("token_embd.weight").map_or(1, |table| table.rows());
         let table = builder.matrix("token_embd", vocabulary, config.width)?;
@@ -42,7 +44,7 @@ impl Blueprint {
                 Layer::Attention(indexer) => builder.attention(input, output, &rope, *indexer)?,
                 Layer::DeltaNet(net) => builder.delta_net(input, output, *net)?,
             }
-            let (input, output) = builder.branch(config.architecture.feed_forward_norm(), "hc_ffn")?;
+            let (input, output) = builder.branch(config.feed_forward_norm, "hc_ffn")?;
             match config.experts {
                 Some(experts) => builder.experts(input, output, experts)?,
                 None => builder.feed_forward(input, output)?,
@@ -60,7 +62,7 @@ impl Blueprint {
         let head = builder.take_ops();
 
         let draft = draft.map(|draft| builder.draft_block(draft, embed, &rope, to_logits, &mut body)).transpose()?;
-        let facts = Facts { has_draft_block: draft.is_some(), ..Facts::of(weights, vocabulary) };
+        let facts = Facts { has_draft_block: draft.is_some(), ..Facts::of(weights, config, vocabulary) };
         let network = Network { widths: builder.finish()?, body, head, residual, logits, draft };
         Ok(Blueprint { network, ngram_table, facts })
     }

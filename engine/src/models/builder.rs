@@ -5,12 +5,14 @@ use std::collections::HashSet;
 use anyhow::{Result, anyhow, ensure};
 use strata_kernels::network::{Buffer, Matrix, Norm, Op, Stack, Vector};
 
-use crate::weights::{Config, DraftWeights, Tensor, Weights, layer_of};
+use super::config::Config;
+use super::draft::DraftWeights;
+use crate::weights::{Tensor, Weights, layer_of};
 
 pub struct Builder<'a> {
     pub weights: &'a Weights,
     pub config: &'a Config,
-    /// `blk.N.` inside a layer.
+    /// What tensors' names begin with: `blk.N.` inside a layer, and nothing outside.
     prefix: String,
     residual_role: &'static str,
     buffers: Vec<(&'static str, usize)>,
@@ -19,8 +21,7 @@ pub struct Builder<'a> {
 }
 
 impl<'a> Builder<'a> {
-    pub fn new(weights: &'a Weights) -> Builder<'a> {
-        let config = weights.config();
+    pub fn new(weights: &'a Weights, config: &'a Config) -> Builder<'a> {
         Builder {
             weights,
             config,
@@ -56,7 +57,7 @@ impl<'a> Builder<'a> {
         for (name, tensor) in self.weights.tensors() {
             // Draft blocks follow the layers, and a file may turn a layer's indexer off.
             let optional = layer_of(name) >= Some(self.config.layers.len()) || name.contains(".indexer.");
-            let (file, architecture) = (self.weights.origin(tensor), self.config.architecture.name());
+            let (file, architecture) = (self.weights.origin(tensor), self.config.architecture);
             ensure!(
                 optional || self.used.contains(name),
                 "{}: tensor {name} is unknown in the architecture {architecture}",
@@ -66,7 +67,7 @@ impl<'a> Builder<'a> {
         Ok(self.buffers.into_iter().map(|(_, width)| width).collect())
     }
 
-    /// The same buffer for the same role and width.
+    /// A buffer of `width` values for each token. Calls with the same role and width share one.
     pub fn buffer(&mut self, role: &'static str, width: usize) -> Buffer {
         Buffer(self.buffers.iter().position(|known| *known == (role, width)).unwrap_or_else(|| {
             self.buffers.push((role, width));
@@ -86,7 +87,7 @@ impl<'a> Builder<'a> {
         self.weights.tensor(&self.full_name(stem)).is_some()
     }
 
-    /// `dims` are in GGUF's order.
+    /// The tensor of this full name, which must have the shape `dims`, in GGUF's order.
     pub fn tensor(&mut self, name: String, dims: &[usize]) -> Result<&'a Tensor> {
         let missing = || anyhow!("{}: tensor {name} is missing", self.weights.path().display());
         let tensor = self.weights.tensor(&name).ok_or_else(missing)?;
@@ -104,7 +105,7 @@ impl<'a> Builder<'a> {
         Ok(self.tensor(self.full_name(stem), dims)?.values().into())
     }
 
-    /// For the few names that do not end in `.weight`.
+    /// A vector with one of the few names that do not end in `.weight`.
     pub fn bare_vector(&mut self, name: &str, length: usize) -> Result<Vector> {
         Ok(self.tensor(format!("{}{name}", self.prefix), &[length])?.values().into())
     }

@@ -1,6 +1,6 @@
 //! What the rest of the engine needs to know about a model.
 
-use crate::weights::config::Layer;
+use super::config::{Config, Layer};
 use crate::weights::{NGRAM_TABLE, Weights, layer_of};
 
 #[derive(Clone, Debug, Default)]
@@ -9,25 +9,24 @@ pub struct Facts {
     pub layers: usize,
     pub vocabulary: usize,
     pub trained_context: usize,
-    /// It has state outside the KV pages, so a sequence can go back only to a checkpoint.
+    /// The model has state outside the KV pages, so a sequence can go back only to a checkpoint.
     pub recurrent: bool,
     pub has_experts: bool,
     /// A token takes about one expert in so many; 0 without experts.
     pub sparsity: usize,
-    /// One was loaded with it.
+    /// A draft block was loaded with the model.
     pub has_draft_block: bool,
-    /// Without the n-gram table and draft blocks.
+    /// The number of weights, without the n-gram table and draft blocks.
     pub parameters: u64,
-    /// Weights that decoding one token reads: all dense ones, the head, and the chosen experts.
+    /// The bytes of the weights that decoding one token reads: all dense ones, the head, and the chosen experts.
     pub bytes_per_token: u64,
     pub ngram_table_bytes: u64,
 }
 
 impl Facts {
-    pub(super) fn of(weights: &Weights, vocabulary: usize) -> Facts {
-        let config = weights.config();
+    pub(super) fn of(weights: &Weights, config: &Config, vocabulary: usize) -> Facts {
         let mut facts = Facts {
-            architecture: config.architecture.name().into(),
+            architecture: config.architecture.into(),
             layers: config.layers.len(),
             vocabulary,
             trained_context: config.trained_context,

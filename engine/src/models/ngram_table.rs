@@ -9,7 +9,7 @@ use strata_kernels::backend::MAX_DECODE_ROWS;
 use strata_kernels::cpu::prefetch;
 use strata_kernels::network::{Buffer, Unpack};
 
-use crate::weights::config::{MAX_NGRAM, NgramConfig};
+use crate::models::config::{MAX_NGRAM, NgramConfig};
 use crate::weights::mapping::{Hint, Mapping};
 use crate::weights::{Tensor, Weights};
 

@@ -19,7 +19,7 @@ use tokio::sync::Semaphore;
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 
 pub use job::{Event, Finish, Generation, Job, Logprobs, Scoring, Summary, Task, Token, Totals, log_softmax};
-pub use planner::{GRAIN_TOKENS, Planner};
+pub use planner::Planner;
 pub use sampler::SamplingOptions;
 pub use scheduler::Scheduler;
 
@@ -28,7 +28,7 @@ use crate::load;
 use crate::load::Model;
 use crate::models::Facts;
 use crate::settings::Settings;
-use crate::weights::{self, Weights};
+use crate::weights::Weights;
 use job::Ticket;
 
 /// The handle by which other threads use a loaded model. When it is dropped, the scheduler ends.
@@ -74,7 +74,7 @@ impl Engine {
     /// Loads the model of `settings`. The caller's thread should go on to [`Scheduler::run`].
     /// At most `queue` jobs wait while the batch is full.
     pub fn load(settings: Settings, queue: usize) -> Result<(Engine, Scheduler)> {
-        let weights = weights::open(&settings.model)?;
+        let weights = load::open_weights(&settings.model)?;
         Self::with_weights(&weights, settings, queue)
     }
 

@@ -2,10 +2,8 @@
 
 use strata_kernels::backend::STREAMING_TOKENS;
 
+use crate::load::GRAIN_TOKENS;
 use crate::settings::Settings;
-
-/// Equal chunks are rounded up to a multiple of this, and a planned largest chunk down.
-pub const GRAIN_TOKENS: usize = 256;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Planner {

@@ -5,7 +5,7 @@ use serde_json::json;
 
 use super::*;
 use crate::chat::{Conversation, Guide, Message, ReplyParser, Role, Tokenizer};
-use crate::weights::synth;
+use crate::synth;
 
 struct Rig {
     engine: Engine,
@@ -287,7 +287,7 @@ fn a_grammar_that_gives_up_fails_its_own_reply_and_no_other() {
     let mut rig = Rig::new("qwen4exp", &["--batch=2"]);
     let alone = rig.ask(&prompt(1, 9), cold(generation(100)));
     // A vocabulary that can open an object, and not go on.
-    let mut metadata = weights::Metadata::default();
+    let mut metadata = crate::weights::Metadata::default();
     metadata.set("tokenizer.ggml.model", "gpt2");
     metadata.set("tokenizer.ggml.pre", "gpt-2");
     metadata.set("tokenizer.ggml.tokens", vec![String::from("{")]);

@@ -139,7 +139,8 @@ impl Settings {
         self.prompt_cpu_share.unwrap_or(self.cpu_share.fixed().map_or(CpuShare::Auto, |_| CpuShare::Fixed(0.0)))
     }
 
-    /// A driver that holds work back, or waits for a kernel, would stall such a step. CUDA on Linux does neither.
+    /// Whether each decode step is queued whole. A driver that holds work back, or waits for a kernel, would stall
+    /// such a step; CUDA on Linux does neither.
     pub fn runs_ahead(&self, device: &Description) -> bool {
         self.run_ahead.unwrap_or(device.backend == "cuda" && cfg!(target_os = "linux"))
     }
@@ -189,7 +190,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_threshold_itself_takes_the_fast_routes() {
+    fn the_threshold_itself_takes_the_fast_prefill_paths() {
         let settings = Settings::parse(&["--switch-min-tokens", "4096", "--prompt-gemm", "f16"]).unwrap();
         let fast = PrefillPath { f16_products: true, fused_experts: true };
         assert_eq!(

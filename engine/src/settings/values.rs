@@ -102,7 +102,7 @@ impl fmt::Display for Prefill {
 /// The share of a step's missing experts that the CPU takes.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum CpuShare {
-    /// By the rates of the CPU and the link, measured at load.
+    /// The share follows from the rates of the CPU and the link, measured at load.
     Auto,
     Fixed(f32),
 }

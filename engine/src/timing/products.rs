@@ -9,7 +9,7 @@ use strata_kernels::network::{Op, Project};
 use strata_kernels::quant::Format;
 
 use super::operation::{INPUT, OUTPUT, Operation, random_matrix};
-use crate::weights::Config;
+use crate::models::Config;
 
 #[derive(Clone, Copy, Debug, Serialize)]
 pub struct Shape {

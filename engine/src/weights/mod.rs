@@ -1,18 +1,11 @@
-//! A model's metadata and tensors, from wherever it is kept, always in GGUF's terms. Internal.
+//! The file formats that models come in: GGUF and folders of safetensors. It knows no architecture. Internal.
 
-mod architecture;
 mod bus_error;
-mod checkpoint;
-pub mod config;
-pub mod convert;
-mod draft;
+pub mod folder;
 pub mod gguf;
-pub mod hub;
 pub mod mapping;
 mod metadata;
-mod progress;
-mod source;
-pub mod synth;
+pub mod safetensors;
 mod tensor;
 mod watch;
 
@@ -20,23 +13,20 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::Result;
 use strata_kernels::quant::Format;
 
-pub use architecture::Architecture;
-pub use config::Config;
-pub use draft::DraftWeights;
 use mapping::Mapping;
-pub use metadata::{Metadata, Value};
-pub use source::{open, open_original};
+pub use metadata::{FromValue, Metadata, Value};
 pub use tensor::{Recipe, Tensor};
 pub use watch::Watch;
 
+pub(crate) const ARCHITECTURE_KEY: &str = "general.architecture";
 /// True in a file whose weights are random.
-const SYNTHETIC_KEY: &str = "strata.synthetic";
+pub(crate) const SYNTHETIC_KEY: &str = "strata.synthetic";
 /// The name of the type or mix of types that Strata stored a file in.
-const MIX_KEY: &str = "strata.mix";
-const FILE_TYPE_KEY: &str = "general.file_type";
+pub(crate) const MIX_KEY: &str = "strata.mix";
+pub(crate) const FILE_TYPE_KEY: &str = "general.file_type";
 /// The n-gram table, which is looked up on the host and never loaded.
 pub const NGRAM_TABLE: &str = "per_layer_token_embd.weight";
 
@@ -49,22 +39,27 @@ pub mod token_type {
     pub const BYTE: i32 = 6;
 }
 
+/// A model's metadata and tensors, under GGUF's names whichever format they came from.
 pub struct Weights {
     name: String,
     path: PathBuf,
     metadata: Metadata,
-    config: Config,
     store: Store,
 }
 
 /// Tensors by name, and the files that they lie in.
 #[derive(Default)]
-struct Store {
-    tensors: BTreeMap<String, Tensor>,
+pub(crate) struct Store {
+    pub tensors: BTreeMap<String, Tensor>,
     files: Vec<(PathBuf, Arc<Mapping>)>,
 }
 
 impl Store {
+    /// Tensors that lie in no file.
+    pub fn in_memory(tensors: BTreeMap<String, Tensor>) -> Store {
+        Store { tensors, files: Vec::new() }
+    }
+
     fn map(&mut self, path: &Path) -> Result<Arc<Mapping>> {
         let mapping = Mapping::open(path)?;
         self.files.push((path.into(), mapping.clone()));
@@ -77,10 +72,17 @@ impl Store {
 }
 
 impl Weights {
-    fn new(name: &str, path: &Path, metadata: Metadata, store: Store) -> Result<Weights> {
-        let config = check_is_model(&metadata, &store).and_then(|()| Config::read(&metadata));
-        let config = config.with_context(|| path.display().to_string())?;
-        Ok(Weights { name: name.into(), path: path.into(), metadata, config, store })
+    pub(crate) fn new(name: &str, path: &Path, metadata: Metadata, store: Store) -> Weights {
+        Weights { name: name.into(), path: path.into(), metadata, store }
+    }
+
+    /// The same weights under the name that the user gave, such as a hub id.
+    pub(crate) fn named(self, name: String) -> Weights {
+        Weights { name, ..self }
+    }
+
+    pub(crate) fn metadata_mut(&mut self) -> &mut Metadata {
+        &mut self.metadata
     }
 
     /// The hub id, or the name of the file or folder.
@@ -88,7 +90,7 @@ impl Weights {
         &self.name
     }
 
-    /// The file, its first shard, or the folder.
+    /// The path of the GGUF file, of its first shard, or of the folder of safetensors.
     pub fn path(&self) -> &Path {
         &self.path
     }
@@ -97,12 +99,9 @@ impl Weights {
         &self.metadata
     }
 
-    pub fn config(&self) -> &Config {
-        &self.config
-    }
-
-    pub fn architecture(&self) -> &'static str {
-        self.config.architecture.name()
+    /// As `general.architecture` spells it; empty in a file that is no model.
+    pub fn architecture(&self) -> &str {
+        self.metadata.get(ARCHITECTURE_KEY).ok().flatten().unwrap_or_default()
     }
 
     pub fn is_synthetic(&self) -> bool {
@@ -141,7 +140,7 @@ impl Weights {
         // `llama-quantize` copies our key into a file of other formats, but rewrites ggml's.
         let file_type = self.metadata.get::<u32>(FILE_TYPE_KEY).ok().flatten();
         if let Ok(Some(mix)) = self.metadata.get::<&str>(MIX_KEY)
-            && (file_type.is_none() || file_type == Format::from_name(mix).map(convert::file_type))
+            && (file_type.is_none() || file_type == Format::from_name(mix).map(gguf::file_type))
         {
             return mix.into();
         }
@@ -156,17 +155,4 @@ impl Weights {
 /// The layer that a tensor named `blk.N.…` belongs to.
 pub fn layer_of(tensor_name: &str) -> Option<usize> {
     tensor_name.strip_prefix("blk.")?.split_once('.')?.0.parse().ok()
-}
-
-/// Refuses the other files that are published beside a model.
-fn check_is_model(metadata: &Metadata, store: &Store) -> Result<()> {
-    match (metadata.get("general.type")?, metadata.get("general.architecture")?) {
-        (Some("mmproj"), _) | (_, Some("clip")) => bail!("this is a vision projector; give the language model's file"),
-        (Some(kind @ ("adapter" | "imatrix")), _) => bail!("this is an {kind} file; give the language model's file"),
-        _ => {}
-    }
-    let names = || store.tensors.keys();
-    let only_drafts = names().any(|name| name.contains(".nextn.")) && !names().any(|name| layer_of(name) == Some(0));
-    ensure!(!only_drafts, "this is an MTP file, which holds only a draft block; give it as --mtp, beside the model");
-    Ok(())
 }

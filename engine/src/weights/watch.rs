@@ -20,7 +20,7 @@ impl Watch {
         Watch(files.into_iter().collect())
     }
 
-    /// The files of both.
+    /// Watches these files and those of `other` together.
     pub fn and(mut self, other: Watch) -> Watch {
         self.0.extend(other.0);
         self

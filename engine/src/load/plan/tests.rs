@@ -7,10 +7,10 @@ const EXPERT_MIB: usize = 30_000;
 
 /// 1,000 MiB of dense weights, 8 MiB a page, 100 MiB a state slot, and 1 MiB for 8 tokens of a chunk.
 /// With a cache, the landing zone takes 600 MiB.
-fn planned_for(sparsity: usize, flags: &[&str], room: Room) -> Result<Plan> {
+fn planned_for(sparsity: usize, flags: &[&str], budget: MemoryBudget) -> Result<Plan> {
     let has_experts = sparsity > 0;
     let facts = Facts { trained_context: 65_536, recurrent: true, has_experts, sparsity, ..Facts::default() };
-    plan(&Settings::parse(flags).unwrap(), 8, &facts, room, |limits| {
+    plan(&Settings::parse(flags).unwrap(), 8, &facts, budget, |limits| {
         let spilled_kv = limits.spilled_pages() * 8 * MIB;
         let spilled_state = limits.spilled_checkpoints * 100 * MIB;
         let (kv, state) = (limits.pages * 8 * MIB - spilled_kv, limits.state_slots() * 100 * MIB - spilled_state);
@@ -33,20 +33,20 @@ fn planned_for(sparsity: usize, flags: &[&str], room: Room) -> Result<Plan> {
     })
 }
 
-fn planned_with(has_experts: bool, flags: &[&str], room: Room) -> Result<Plan> {
-    planned_for(if has_experts { 51 } else { 0 }, flags, room)
+fn planned_with(has_experts: bool, flags: &[&str], budget: MemoryBudget) -> Result<Plan> {
+    planned_for(if has_experts { 51 } else { 0 }, flags, budget)
 }
 
-fn planned(flags: &[&str], room: Room) -> Result<Plan> {
-    planned_with(false, flags, room)
+fn planned(flags: &[&str], budget: MemoryBudget) -> Result<Plan> {
+    planned_with(false, flags, budget)
 }
 
-fn card(free: usize, budget: Option<usize>, ram: usize) -> Room {
-    let budget = budget.map(|mib| mib * MIB);
-    Room::Vram { free: free * MIB, reserve: 512 * MIB, budget, driver: 400 * MIB, ram: ram * MIB, unified: false }
+fn card(free: usize, cap: Option<usize>, ram: usize) -> MemoryBudget {
+    let cap = cap.map(|mib| mib * MIB);
+    MemoryBudget::Vram { free: free * MIB, reserve: 512 * MIB, cap, driver: 400 * MIB, ram: ram * MIB, unified: false }
 }
 
-fn vram(mib: usize) -> Room {
+fn vram(mib: usize) -> MemoryBudget {
     card(mib + 512, None, 64_000)
 }
 
@@ -77,7 +77,7 @@ fn a_chosen_context_is_refused_with_the_amounts_and_the_flags_that_help() {
 
 #[test]
 fn mapped_weights_need_not_fit_in_ram() {
-    let plan = planned(&["--max-context", "100000"], Room::Ram(3100 * MIB)).unwrap();
+    let plan = planned(&["--max-context", "100000"], MemoryBudget::Ram(3100 * MIB)).unwrap();
     assert_eq!((plan.limits.context, plan.limits.chunk), (65_536, 512));
     assert!(plan.notes[0].contains("trained") && plan.notes[1].contains("do not fit in RAM"), "{:?}", plan.notes);
 }
@@ -97,10 +97,13 @@ fn experts_that_fit_are_resident_and_others_get_all_that_is_left_as_a_cache() {
 
 #[test]
 fn resident_experts_that_few_tokens_choose_get_a_longer_chunk() {
-    let chunk = |sparsity, flags, room| planned_for(sparsity, flags, room).unwrap().limits.chunk;
+    let chunk = |sparsity, flags, budget| planned_for(sparsity, flags, budget).unwrap().limits.chunk;
     assert!(planned_for(51, &[], vram(34_200)).unwrap().notes[0].starts_with("the chunk is cut from 16384 to 9984"));
     assert_eq!([32, 51].map(|sparsity| chunk(sparsity, &[], vram(40_000))), [8192, 16_384]);
-    assert_eq!([0, 2, 4, 51].map(|sparsity| chunk(sparsity, &[], Room::Ram(40_000 * MIB))), [512, 512, 1024, 1024]);
+    assert_eq!(
+        [0, 2, 4, 51].map(|sparsity| chunk(sparsity, &[], MemoryBudget::Ram(40_000 * MIB))),
+        [512, 512, 1024, 1024]
+    );
     assert_eq!(chunk(51, &["--prefill=auto:6144"], vram(40_000)), 6144);
 }
 
@@ -143,8 +146,9 @@ fn checkpoints_in_ram_cost_neither_chunk_nor_context() {
 
 #[test]
 fn a_card_that_shares_the_ram_pins_no_second_copy() {
-    let room = Room::Vram { free: 12_000 * MIB, reserve: 0, budget: None, driver: 0, ram: 1 << 40, unified: true };
-    assert!(!planned_with(true, &[], room).unwrap().limits.offload.unwrap().pins);
+    let budget =
+        MemoryBudget::Vram { free: 12_000 * MIB, reserve: 0, cap: None, driver: 0, ram: 1 << 40, unified: true };
+    assert!(!planned_with(true, &[], budget).unwrap().limits.offload.unwrap().pins);
 }
 
 #[test]

@@ -4,7 +4,7 @@ use anyhow::Result;
 use strata_kernels::network::{Attention, Indexer, Input, Matrix, Op, Output, Project, Rope};
 
 use crate::models::builder::Builder;
-use crate::weights::config::{AttentionConfig, IndexerConfig};
+use crate::models::config::{AttentionConfig, IndexerConfig};
 
 impl Builder<'_> {
     pub fn attention(
@@ -15,27 +15,26 @@ impl Builder<'_> {
         indexer: Option<IndexerConfig>,
     ) -> Result<()> {
         let config = self.config;
-        let AttentionConfig { heads, kv_heads, head_width, scale, .. } = config.attention;
-        let gated = config.architecture.is_hybrid();
+        let AttentionConfig { heads, kv_heads, head_width, scale, form, .. } = config.attention;
+        let gated = form.output_gate;
         let (query_rows, kv_rows) = (heads * head_width * (1 + usize::from(gated)), kv_heads * head_width);
         let parts = [("attn_q", query_rows), ("attn_k", kv_rows), ("attn_v", kv_rows)];
         let [query, key, value] = self.matrices("attn_qkv", parts, config.width)?;
 
         let mut matmuls = Vec::new();
-        let normed = config.architecture.is_qwen();
         let attended = self.buffer("heads", heads * head_width);
         let attention = Attention {
-            query: self.product("query", query, &mut matmuls),
-            key: self.product("key", key, &mut matmuls),
-            value: self.product("value", value, &mut matmuls),
+            query: self.matmul("query", query, &mut matmuls),
+            key: self.matmul("key", key, &mut matmuls),
+            value: self.matmul("value", value, &mut matmuls),
             output: attended,
             heads,
             kv_heads,
             head_width,
             scale,
             gated,
-            query_norm: normed.then(|| self.norm("attn_q_norm", head_width)).transpose()?,
-            key_norm: normed.then(|| self.norm("attn_k_norm", head_width)).transpose()?,
+            query_norm: form.head_norms.then(|| self.norm("attn_q_norm", head_width)).transpose()?,
+            key_norm: form.head_norms.then(|| self.norm("attn_k_norm", head_width)).transpose()?,
             rope: rope.clone(),
             indexer: indexer.map(|indexer| self.indexer(indexer, &mut matmuls)).transpose()?,
         };
@@ -51,8 +50,8 @@ impl Builder<'_> {
         let query = self.matrix("indexer.q_proj", heads * width, self.config.width)?;
         let key = self.matrix("indexer.k_proj", width, self.config.width)?;
         Ok(Indexer {
-            query: self.product("indexer query", query, matmuls),
-            key: self.product("indexer key", key, matmuls),
+            query: self.matmul("indexer query", query, matmuls),
+            key: self.matmul("indexer key", key, matmuls),
             heads,
             width,
             block_tokens,

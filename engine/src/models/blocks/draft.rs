@@ -4,7 +4,7 @@ use anyhow::{Context, Result};
 use strata_kernels::network::{DraftBlock, Embed, Join, Op, Project, Rope};
 
 use crate::models::builder::Builder;
-use crate::weights::DraftWeights;
+use crate::models::draft::DraftWeights;
 
 impl<'a> Builder<'a> {
     /// Appends the block's first part to `body`.
@@ -35,7 +35,7 @@ impl<'a> Builder<'a> {
         let indexer = self.config.indexer().filter(|_| self.has("indexer.q_proj"));
         let (input, output) = self.branch("attn_norm", "hc_attn")?;
         self.attention(input, output, rope, indexer)?;
-        let (input, output) = self.branch(self.config.architecture.feed_forward_norm(), "hc_ffn")?;
+        let (input, output) = self.branch(self.config.feed_forward_norm, "hc_ffn")?;
         self.experts(input, output, self.config.experts.context("a draft block needs a model with experts")?)?;
         let input = self.final_input("nextn.hc_head")?;
         self.push(Op::Project(Project { input, ..to_logits }));

@@ -4,7 +4,7 @@ use anyhow::Result;
 use strata_kernels::network::{Experts, FeedForward, Gated, Input, Matrix, Op, Output, SharedExpert, Stack};
 
 use crate::models::builder::Builder;
-use crate::weights::config::ExpertsConfig;
+use crate::models::config::{ExpertsConfig, SharedExpertConfig};
 
 impl Builder<'_> {
     pub fn feed_forward(&mut self, input: Input, output: Output) -> Result<()> {
@@ -19,7 +19,7 @@ impl Builder<'_> {
             router: self.matrix("ffn_gate_inp", config.count, self.config.width)?,
             chosen: config.chosen,
             routed: self.routed(config.count)?,
-            shared: config.shared_width.map(|inner| self.shared(inner)).transpose()?,
+            shared: config.shared.map(|shared| self.shared(shared)).transpose()?,
             output,
         };
         self.push(Op::Experts(experts));
@@ -35,10 +35,9 @@ impl Builder<'_> {
         })
     }
 
-    fn shared(&mut self, inner: usize) -> Result<SharedExpert> {
-        let has_gate = self.config.architecture.is_qwen();
-        let gate = has_gate.then(|| self.matrix("ffn_gate_inp_shexp", 1, self.config.width)).transpose()?;
-        Ok(SharedExpert { weights: self.gated("_shexp", inner)?, gate })
+    fn shared(&mut self, config: SharedExpertConfig) -> Result<SharedExpert> {
+        let gate = config.gated.then(|| self.matrix("ffn_gate_inp_shexp", 1, self.config.width)).transpose()?;
+        Ok(SharedExpert { weights: self.gated("_shexp", config.width)?, gate })
     }
 
     fn routed(&mut self, count: usize) -> Result<Gated<Stack>> {

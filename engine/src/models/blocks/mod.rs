@@ -13,14 +13,14 @@ use strata_kernels::network::{Buffer, Input, Matrix, Op, Output, Project};
 use super::builder::Builder;
 
 impl Builder<'_> {
-    /// A buffer for the product of `matrix`, which is added to `products`.
-    fn product(&mut self, role: &'static str, matrix: Matrix, matmuls: &mut Vec<(Matrix, Output)>) -> Buffer {
+    /// Adds a matmul with `matrix` to `matmuls`, and returns the buffer for its result.
+    fn matmul(&mut self, role: &'static str, matrix: Matrix, matmuls: &mut Vec<(Matrix, Output)>) -> Buffer {
         let buffer = self.buffer(role, matrix.rows);
         matmuls.push((matrix, Output::Store { buffer, scale: 1.0 }));
         buffer
     }
 
-    /// The last product of a block.
+    /// Adds a block's last matmul, from `buffer` to the block's `output`.
     fn project_out(&mut self, buffer: Buffer, matrix: Matrix, output: Output) {
         self.push(Op::Project(Project { input: Input { buffer, norm: None }, matmuls: vec![(matrix, output)] }));
     }

@@ -4,9 +4,9 @@ use anyhow::{Result, ensure};
 use strata_kernels::network::{Convolution, Input, Ngram, Op, Project, Unpack};
 
 use crate::models::builder::Builder;
+use crate::models::config::NgramConfig;
 use crate::models::ngram_table::NgramTable;
 use crate::weights::NGRAM_TABLE;
-use crate::weights::config::NgramConfig;
 
 impl Builder<'_> {
     pub fn ngram(&mut self, config: &NgramConfig) -> Result<NgramTable> {
@@ -28,9 +28,10 @@ impl Builder<'_> {
         let ngram = Ngram {
             streams: self.residual(),
             count: wide / width,
-            // The delta net's and the hyper-connection's buffers are idle here, and in Flash-Next they have the right widths.
-            key: self.product("channels", key, &mut matmuls),
-            value: self.product("mixed", value, &mut matmuls),
+            // The delta net's and the hyper-connection's buffers are idle here, and in Flash-Next they have the
+            // right widths.
+            key: self.matmul("channels", key, &mut matmuls),
+            value: self.matmul("mixed", value, &mut matmuls),
             key_norm: self.norm("ple_norm_key", wide)?,
             query_norm: self.norm("ple_norm_query", wide)?,
             convolution_norm: self.norm("ple_norm_conv", wide)?,

@@ -3,10 +3,10 @@
 use std::f64::consts::TAU;
 
 use anyhow::Result;
-use strata_kernels::network::{Pairing, Rope};
+use strata_kernels::network::Rope;
 
 use crate::models::builder::Builder;
-use crate::weights::config::RopeScaling;
+use crate::models::config::RopeScaling;
 
 impl Builder<'_> {
     pub fn rope(&mut self) -> Result<Rope> {
@@ -31,7 +31,7 @@ impl Builder<'_> {
             (base.powf(-(pair as f64) / pairs as f64) * slowing(pair) / divisor) as f32
         };
         Ok(Rope {
-            pairing: if self.config.architecture.is_qwen() { Pairing::Halves } else { Pairing::Neighbours },
+            pairing: attention.form.pairing,
             frequencies: (0..pairs).map(frequency).collect(),
             magnitude: match attention.rope_scaling {
                 RopeScaling::Linear { .. } => 1.0,

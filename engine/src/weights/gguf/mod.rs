@@ -4,9 +4,28 @@ mod read;
 pub mod shards;
 mod write;
 
+use strata_kernels::quant::Format;
+
 pub use write::{write, write_if};
 
 const MAGIC: &[u8; 4] = b"GGUF";
 const DEFAULT_ALIGNMENT: usize = 32;
 const STRING_TYPE: u32 = 8;
 const ARRAY_TYPE: u32 = 9;
+
+/// ggml's label for a file that is mostly of one format.
+pub fn file_type(format: Format) -> u32 {
+    match format {
+        Format::F16 => 1,
+        Format::Q4_0 => 2,
+        Format::Q8_0 => 7,
+        Format::BF16 => 32,
+        _ => 0,
+    }
+}
+
+/// Whether a name is that of a GGUF model, and not of the vision, draft and calibration files that are published beside a model.
+pub fn is_model_file(file_name: &str) -> bool {
+    let name = file_name.to_ascii_lowercase();
+    name.ends_with(".gguf") && !name.contains("mmproj") && !name.starts_with("mtp-") && !name.starts_with("imatrix")
+}

@@ -8,7 +8,8 @@ use strata_kernels::network::Bytes;
 use super::MAGIC;
 use super::read::{self, Contents};
 use crate::weights::mapping::Mapping;
-use crate::weights::{Metadata, SYNTHETIC_KEY, Store, Weights};
+use crate::weights::metadata::Metadata;
+use crate::weights::{ARCHITECTURE_KEY, SYNTHETIC_KEY, Store, Weights};
 
 /// A file name, taken apart. A file that is not split is shard 1 of 1.
 #[derive(Debug, PartialEq, Eq)]
@@ -56,16 +57,16 @@ impl Split {
 /// Opens the whole set that `path` belongs to.
 pub fn open(path: &Path) -> Result<Weights> {
     let (first, metadata, store) = read_set(path)?;
-    Weights::new(
+    Ok(Weights::new(
         ShardName::parse(&path.file_name().unwrap_or_default().to_string_lossy()).stem,
         &first,
         metadata,
         store,
-    )
+    ))
 }
 
 /// The set's first shard, with its metadata, and all the tensors.
-pub(in crate::weights) fn read_set(path: &Path) -> Result<(PathBuf, Metadata, Store)> {
+fn read_set(path: &Path) -> Result<(PathBuf, Metadata, Store)> {
     let file_name = path.file_name().unwrap_or_default().to_string_lossy();
     let name = ShardName::parse(&file_name);
     let mut store = Store::default();
@@ -124,7 +125,7 @@ pub(in crate::weights) fn read_set(path: &Path) -> Result<(PathBuf, Metadata, St
 }
 
 /// Whether this is a GGUF file that does not say that its weights are random.
-pub(in crate::weights) fn is_real(path: &Path) -> bool {
+pub fn is_real(path: &Path) -> bool {
     let Ok(mapping) = Mapping::open(path) else { return false };
     let file = Bytes::new(mapping);
     let is_synthetic = |contents: Contents| matches!(contents.metadata.get(SYNTHETIC_KEY), Ok(Some(true)));
@@ -144,7 +145,7 @@ fn read_shard(path: &Path, store: &mut Store) -> Result<(Contents, Split)> {
 
 /// Later shards seldom name their model, but where they do it must be the first one's.
 fn names_another_model(first: &Metadata, later: &Metadata) -> bool {
-    ["general.architecture", "general.name"].into_iter().any(|key| {
+    [ARCHITECTURE_KEY, "general.name"].into_iter().any(|key| {
         matches!((first.get::<&str>(key), later.get::<&str>(key)), (Ok(Some(ours)), Ok(Some(theirs))) if ours != theirs)
     })
 }

@@ -10,11 +10,11 @@ use std::thread;
 use anyhow::{Context, Result, ensure};
 
 use super::{ARRAY_TYPE, DEFAULT_ALIGNMENT, MAGIC, STRING_TYPE};
+use crate::progress::Progress;
 use crate::weights::metadata::{Metadata, Value};
-use crate::weights::progress::Progress;
 use crate::weights::tensor::Recipe;
 
-/// Returns the file's size.
+/// Returns the size of the written file, in bytes.
 pub fn write(path: &Path, metadata: &Metadata, tensors: &[Recipe]) -> Result<u64> {
     write_if(path, metadata, tensors, || Ok(()))
 }

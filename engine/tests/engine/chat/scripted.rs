@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use strata_engine::weights::synth::Synthesis;
+use strata_engine::synth::Synthesis;
 use strata_engine::weights::{Recipe, Tensor, gguf, token_type};
 use strata_kernels::quant::Format;
 use tempfile::TempDir;

@@ -4,11 +4,12 @@ use std::fs;
 use std::path::Path;
 
 use strata_engine::load::Model;
-use strata_engine::weights::convert::Conversion;
-use strata_engine::weights::{self, Metadata, Recipe, Weights, gguf};
+use strata_engine::models::convert::Conversion;
+use strata_engine::synth;
+use strata_engine::weights::{Metadata, Recipe, Weights, gguf};
 
 use super::convert::{copies, write_shards};
-use super::{Checkpoint, assert_refused, load, open};
+use super::{TinyFolder, assert_refused, load, open};
 
 fn open_and_load(path: &Path) -> anyhow::Result<Model> {
     load(&open(path)?, "cpu")
@@ -16,7 +17,7 @@ fn open_and_load(path: &Path) -> anyhow::Result<Model> {
 
 /// A model without a tokenizer, so that its header is short.
 fn small_model(architecture: &str, scratch: &Path) -> Weights {
-    open(&Checkpoint::of(architecture).save(scratch)).unwrap()
+    open(&TinyFolder::of(architecture).save(scratch)).unwrap()
 }
 
 fn small_file(architecture: &str, scratch: &Path) -> Vec<u8> {
@@ -114,8 +115,8 @@ fn wrong_keys_and_tensors_are_refused() {
 #[test]
 fn broken_sets_of_shards_are_refused() {
     let scratch = tempfile::tempdir().unwrap();
-    let ours = write_shards(&weights::synth::tiny("qwen3").unwrap(), scratch.path(), "ours");
-    let theirs = write_shards(&weights::synth::tiny("llama").unwrap(), scratch.path(), "theirs");
+    let ours = write_shards(&synth::tiny("qwen3").unwrap(), scratch.path(), "ours");
+    let theirs = write_shards(&synth::tiny("llama").unwrap(), scratch.path(), "theirs");
     fs::rename(&ours[2], scratch.path().join("renamed.gguf")).unwrap();
     assert_refused(open(&ours[1]), "ours-00003-of-00003.gguf", "shard 3 of 3 is missing");
     assert_refused(open(&scratch.path().join("renamed.gguf")), "renamed.gguf", "must end in -00003-of-00003.gguf");
@@ -135,11 +136,11 @@ fn broken_folders_are_refused() {
         ("num_hidden_layers", 1.into(), "checkpoint", "has no place in the model"),
         ("num_attention_heads", 8.into(), "checkpoint", "128 rows, but config.json calls for 256"),
     ] {
-        let mut checkpoint = Checkpoint::of("llama");
+        let mut checkpoint = TinyFolder::of("llama");
         checkpoint.config[key] = value;
         assert_refused(open(&checkpoint.save(scratch.path())), file, cause);
     }
-    let checkpoint = Checkpoint::of("llama");
+    let checkpoint = TinyFolder::of("llama");
     let folder = checkpoint.save(scratch.path());
     fs::write(folder.join("model.safetensors"), &checkpoint.safetensors()[..50_000]).unwrap();
     assert_refused(open(&folder), "model.safetensors", "cut off");

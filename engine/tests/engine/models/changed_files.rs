@@ -7,12 +7,12 @@ use std::path::Path;
 use std::time::SystemTime;
 
 use strata_engine::load::Model;
-use strata_engine::weights::convert::Conversion;
-use strata_engine::weights::synth::{self, Synthesis};
+use strata_engine::models::convert::Conversion;
+use strata_engine::synth::{self, Synthesis};
 use strata_kernels::backend::{Chunk, Sampling};
 
 use super::convert::write_shards;
-use super::{Checkpoint, assert_refused, load, load_with, open};
+use super::{TinyFolder, assert_refused, load, load_with, open};
 
 /// Dated long ago, so that a write shows however coarse the file system's clock is.
 fn backdate(path: &Path) -> File {
@@ -39,7 +39,7 @@ fn a_change_to_any_mapped_file_stops_the_model_and_a_conversion() {
     for (change, backend) in CHANGES.into_iter().zip(["cpu", "reference", "cpu"]) {
         let scratch = tempfile::tempdir().unwrap();
         let shards = write_shards(&synth::tiny("qwen4exp").unwrap(), scratch.path(), "model");
-        let folder = Checkpoint::of("granitemoe").save(scratch.path());
+        let folder = TinyFolder::of("granitemoe").save(scratch.path());
         let output = scratch.path().join("out.gguf");
         for (model, victim) in [(&shards[0], &shards[2]), (&folder, &folder.join("model.safetensors"))] {
             let (file, weights) = (backdate(victim), open(model).unwrap());

@@ -4,11 +4,13 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use serde_json::json;
-use strata_engine::weights::convert::Conversion;
-use strata_engine::weights::{Architecture, Recipe, Tensor, Weights, gguf, synth};
+use strata_engine::models::Architecture;
+use strata_engine::models::convert::Conversion;
+use strata_engine::synth;
+use strata_engine::weights::{Recipe, Tensor, Weights, gguf};
 use strata_kernels::quant::Format;
 
-use super::{Checkpoint, assert_refused, load, logits, open};
+use super::{TinyFolder, assert_refused, load, logits, open};
 
 fn outputs(weights: &Weights) -> Vec<Vec<f32>> {
     logits(&mut load(weights, "reference").unwrap(), &[9, 40, 11, 7, 23, 31], &[4])
@@ -36,10 +38,10 @@ pub fn write_shards(weights: &Weights, folder: &Path, stem: &str) -> Vec<PathBuf
 
 #[test]
 fn a_converted_file_equals_its_folder() {
-    for architecture in Architecture::ALL.map(Architecture::name) {
+    for architecture in Architecture::names() {
         let scratch = tempfile::tempdir().unwrap();
         let (folder, file) =
-            (open(&Checkpoint::of(architecture).save(scratch.path())).unwrap(), scratch.path().join("out.gguf"));
+            (open(&TinyFolder::of(architecture).save(scratch.path())).unwrap(), scratch.path().join("out.gguf"));
         Conversion { format: Some(Format::F32), layers: None }.write(&folder, &file).unwrap();
         assert!(outputs(&open(&file).unwrap()) == outputs(&folder), "{architecture}");
     }
@@ -49,7 +51,7 @@ fn a_converted_file_equals_its_folder() {
 fn quantizing_leaves_what_chooses_in_floats() {
     let scratch = tempfile::tempdir().unwrap();
     let (folder, file) =
-        (open(&Checkpoint::of("qwen4exp").save(scratch.path())).unwrap(), scratch.path().join("out.gguf"));
+        (open(&TinyFolder::of("qwen4exp").save(scratch.path())).unwrap(), scratch.path().join("out.gguf"));
     Conversion { format: Some(Format::Q4_0), layers: None }.write(&folder, &file).unwrap();
     let converted = open(&file).unwrap();
     let names = ["blk.0.ffn_up_exps", "output", "blk.0.ffn_gate_inp", "blk.3.indexer.q_proj", "per_layer_token_embd"];
@@ -104,7 +106,7 @@ fn merged_tensors_equal_their_parts() {
         ("attn_qkv", &["attn_q", "attn_k", "attn_v"]),
     ];
     let scratch = tempfile::tempdir().unwrap();
-    let apart = open(&Checkpoint::of("qwen4exp").save(scratch.path())).unwrap();
+    let apart = open(&TinyFolder::of("qwen4exp").save(scratch.path())).unwrap();
     let mut tensors: std::collections::BTreeMap<_, _> =
         apart.tensors().map(|(name, tensor)| (name.to_owned(), tensor.clone())).collect();
     for (layer, (merged, parts)) in (0..4).flat_map(|layer| merges.map(|merge| (layer, merge))) {
@@ -134,7 +136,7 @@ fn any_shard_or_their_folder_opens_the_set() {
 #[test]
 fn a_folder_saved_on_windows_gives_its_tokenizer_and_template() {
     let scratch = tempfile::tempdir().unwrap();
-    let folder = Checkpoint::of("llama").save(scratch.path());
+    let folder = TinyFolder::of("llama").save(scratch.path());
     let tokenizer = json!({
         "model": {"vocab": {"a": 0, "b": 1, "ab": 2}, "merges": [["a", "b"]]},
         "added_tokens": [{"id": 3, "content": "<end>", "special": true}, {"id": 4, "content": "<think>"}],

@@ -3,13 +3,13 @@
 use std::path::{Path, PathBuf};
 
 use strata_engine::load::Model;
-use strata_engine::weights::synth::{self, Synthesis};
+use strata_engine::synth::{self, Synthesis};
 use strata_engine::weights::{Recipe, Tensor, Weights, gguf, layer_of};
 use strata_kernels::backend::{Chunk, Row, Sampling};
 use strata_kernels::quant::Format;
 
 use super::convert::copies;
-use super::{Checkpoint, assert_refused, distance_from, load_with, open, uniform};
+use super::{TinyFolder, assert_refused, distance_from, load_with, open, uniform};
 
 fn load(model: &Weights, backend: &str, draft: &Path) -> anyhow::Result<Model> {
     load_with(model, &["--backend", backend, "--mtp", draft.to_str().unwrap()])
@@ -17,7 +17,7 @@ fn load(model: &Weights, backend: &str, draft: &Path) -> anyhow::Result<Model> {
 
 /// The block of scripts/oracle_fixtures.py, as a file without an embedding or a head.
 fn write_block(scratch: &Path) -> PathBuf {
-    let donor = open(&Checkpoint::of("qwen4exp-mtp").save(&scratch.join("donor"))).unwrap();
+    let donor = open(&TinyFolder::of("qwen4exp-mtp").save(&scratch.join("donor"))).unwrap();
     let mut tensors = copies(donor.tensors());
     tensors.retain(|tensor| layer_of(&tensor.name) == Some(4));
     let parts: [(&str, &[usize]); 6] = [
@@ -64,7 +64,7 @@ fn draft_logits(model: &mut Model, tokens: &[u32]) -> Vec<Vec<f32>> {
 
 #[test]
 fn drafts_have_the_logits_that_transformers_gives() {
-    let (checkpoint, scratch) = (Checkpoint::of("qwen4exp"), tempfile::tempdir().unwrap());
+    let (checkpoint, scratch) = (TinyFolder::of("qwen4exp"), tempfile::tempdir().unwrap());
     let (weights, block) = (open(&checkpoint.save(scratch.path())).unwrap(), write_block(scratch.path()));
     let [reference, cpu] = ["reference", "cpu"].map(|backend| {
         let rows = draft_logits(&mut load(&weights, backend, &block).unwrap(), &checkpoint.tokens);

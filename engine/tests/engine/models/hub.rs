@@ -8,11 +8,12 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 use ring::digest::{SHA1_FOR_LEGACY_USE_ONLY, SHA256, digest};
 use serde_json::json;
-use strata_engine::weights::hub::{Hub, HubId};
-use strata_engine::weights::{Weights, synth};
+use strata_engine::hub::{Hub, HubId};
+use strata_engine::synth;
+use strata_engine::weights::Weights;
 
 use super::convert::write_shards;
-use super::{Checkpoint, assert_refused, strata};
+use super::{TinyFolder, assert_refused, strata};
 
 /// What the listing says of each file's contents.
 #[derive(Clone, Copy, Default)]
@@ -102,7 +103,7 @@ struct Mock {
 
 impl Mock {
     fn start() -> Mock {
-        let checkpoint = Checkpoint::of("granitemoe");
+        let checkpoint = TinyFolder::of("granitemoe");
         let files =
             [("config.json", checkpoint.config.to_string().into()), ("model.safetensors", checkpoint.safetensors())];
         let files = files.map(|(name, bytes)| (name.to_owned(), bytes)).into();

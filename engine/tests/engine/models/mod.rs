@@ -19,9 +19,9 @@ use safetensors::tensor::TensorView;
 use serde::Deserialize;
 use strata_engine::load::Model;
 use strata_engine::load::forced::{Distance, Forcing, Tally};
-use strata_engine::load::open_device;
+use strata_engine::load::{open_device, open_weights};
 use strata_engine::settings::Settings;
-use strata_engine::weights::{self, Weights};
+use strata_engine::weights::Weights;
 use strata_kernels::backend::PrefillPath;
 
 fn fixture(name: &str) -> Vec<u8> {
@@ -35,7 +35,7 @@ fn strata(arguments: &[&str]) -> Command {
 }
 
 fn open(path: &Path) -> anyhow::Result<Weights> {
-    weights::open(path.to_str().unwrap())
+    open_weights(path.to_str().unwrap())
 }
 
 fn load(weights: &Weights, backend: &str) -> anyhow::Result<Model> {
@@ -50,7 +50,7 @@ fn load_with(weights: &Weights, flags: &[&str]) -> anyhow::Result<Model> {
 /// The logits of every position. Tokens after the `chunks` are decoded.
 fn logits(model: &mut Model, tokens: &[u32], chunks: &[usize]) -> Vec<Vec<f32>> {
     let mut rows = Vec::new();
-    let forcing = Forcing { tokens, chunks, route: PrefillPath::default(), scored: 0..tokens.len() };
+    let forcing = Forcing { tokens, chunks, prefill_path: PrefillPath::default(), scored: 0..tokens.len() };
     let keep = |_, row: &[f32]| {
         rows.push(row.to_vec());
         Ok(())
@@ -76,9 +76,9 @@ fn assert_refused<T>(outcome: anyhow::Result<T>, file: &str, cause: &str) {
     assert!(line.contains(file) && line.contains(cause) && !line.contains('\n'), "{line}");
 }
 
-/// A tiny random checkpoint, as scripts/oracle_fixtures.py describes it.
+/// A tiny random folder of safetensors, as scripts/oracle_fixtures.py describes it.
 #[derive(Deserialize)]
-struct Checkpoint {
+struct TinyFolder {
     config: serde_json::Value,
     tokens: Vec<u32>,
     tensors: BTreeMap<String, Entry>,
@@ -91,8 +91,8 @@ enum Entry {
     Random { shape: Vec<usize>, centre: f32, spread: f32 },
 }
 
-impl Checkpoint {
-    fn of(architecture: &str) -> Checkpoint {
+impl TinyFolder {
+    fn of(architecture: &str) -> TinyFolder {
         serde_json::from_slice(&fixture(&format!("{architecture}.json"))).unwrap()
     }
 

@@ -2,20 +2,23 @@
 
 use serde::Deserialize;
 use strata_engine::load::forced::Distance;
-use strata_engine::weights::{self, Architecture};
+use strata_engine::load::{open_original_weights, open_weights};
+use strata_engine::models::Architecture;
+use strata_engine::synth;
+use strata_engine::weights::Weights;
 use strata_kernels::backend::{Chunk, Row, Sampling};
 
-use super::{Checkpoint, distance_from, fixture, load, logits, open};
+use super::{TinyFolder, distance_from, fixture, load, logits, open};
 
 fn distance(architecture: &str, backend: &str, chunks: &[usize]) -> Distance {
-    let (checkpoint, scratch) = (Checkpoint::of(architecture), tempfile::tempdir().unwrap());
+    let (checkpoint, scratch) = (TinyFolder::of(architecture), tempfile::tempdir().unwrap());
     let mut model = load(&open(&checkpoint.save(scratch.path())).unwrap(), backend).unwrap();
     distance_from(architecture, 0, &logits(&mut model, &checkpoint.tokens, chunks))
 }
 
 #[test]
 fn the_reference_is_within_a_thousandth_of_the_logits_rms() {
-    for architecture in Architecture::ALL.map(Architecture::name) {
+    for architecture in Architecture::names() {
         // One chunk; then chunks that cut through the indexer's blocks, followed by decode steps.
         for chunks in [&[80][..], &[1, 13, 17, 19]] {
             let error = distance(architecture, "reference", chunks).largest_relative_error;
@@ -27,7 +30,7 @@ fn the_reference_is_within_a_thousandth_of_the_logits_rms() {
 
 #[test]
 fn the_cpu_is_within_a_thousandth_of_a_nat() {
-    for architecture in Architecture::ALL.map(Architecture::name) {
+    for architecture in Architecture::names() {
         let divergence = distance(architecture, "cpu", &[33, 27]).mean_kl;
         assert!(divergence < 1e-3, "{architecture}: {divergence}");
     }
@@ -35,7 +38,7 @@ fn the_cpu_is_within_a_thousandth_of_a_nat() {
 
 #[test]
 fn a_checkpoint_brings_back_the_n_gram_history_too() {
-    let mut model = load(&weights::synth::tiny("qwen4exp").unwrap(), "reference").unwrap();
+    let mut model = load(&synth::tiny("qwen4exp").unwrap(), "reference").unwrap();
     let tokens: Vec<u32> = (500..520).collect();
     let expected = logits(&mut model, &tokens, &[10]).swap_remove(10);
 
@@ -56,7 +59,7 @@ struct Likeliest {
 }
 
 /// The mean KL divergence over the oracle's likeliest tokens, with all others as one outcome.
-fn divergence(oracle: &Likeliest, weights: &weights::Weights) -> f64 {
+fn divergence(oracle: &Likeliest, weights: &Weights) -> f64 {
     let rows = logits(&mut load(weights, "cpu").unwrap(), &oracle.tokens, &[oracle.tokens.len() - 8]);
     let at = |((row, best), logprobs): ((&Vec<f32>, &Vec<usize>), &Vec<f64>)| {
         let total: f64 = row.iter().map(|logit| f64::from(*logit).exp()).sum();
@@ -79,7 +82,7 @@ fn divergence(oracle: &Likeliest, weights: &weights::Weights) -> f64 {
 #[test]
 fn smollm2_from_the_hub_agrees_unquantized_and_at_q8_0() {
     let oracle: Likeliest = serde_json::from_slice(&fixture("smollm2.json")).unwrap();
-    let (original, converted) = (weights::open_original(&oracle.model).unwrap(), weights::open(&oracle.model).unwrap());
+    let (original, converted) = (open_original_weights(&oracle.model).unwrap(), open_weights(&oracle.model).unwrap());
     assert_eq!((original.quantization(), converted.quantization()), ("BF16".into(), "Q8_0".into()));
     let (exact, quantized) = (divergence(&oracle, &original), divergence(&oracle, &converted));
     assert!(exact.abs() < 1e-3 && quantized.abs() < 1e-2, "{exact}, {quantized}");

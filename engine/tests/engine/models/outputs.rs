@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::Path;
 
-use super::{Checkpoint, assert_refused, strata};
+use super::{TinyFolder, assert_refused, strata};
 
 fn run(folder: &Path, line: &str) -> anyhow::Result<()> {
     let output = strata(&line.split(' ').collect::<Vec<_>>()).current_dir(folder).output()?;
@@ -15,7 +15,7 @@ fn run(folder: &Path, line: &str) -> anyhow::Result<()> {
 fn only_a_named_output_is_replaced_and_never_the_input_or_a_real_model_by_a_random_one() {
     let scratch = tempfile::tempdir().unwrap();
     let (run, read) = (|line| run(scratch.path(), line), |name| fs::read(scratch.path().join(name)).unwrap());
-    Checkpoint::of("llama").save(scratch.path());
+    TinyFolder::of("llama").save(scratch.path());
     fs::write(scratch.path().join("checkpoint-Q8_0.gguf.part"), "a browser's download").unwrap();
     run("convert -m checkpoint").unwrap();
     run("convert -m checkpoint --layers 1 -o checkpoint-Q8_0.gguf").unwrap();

@@ -3,8 +3,9 @@
 use std::collections::HashSet;
 use std::process::Command;
 
-use strata_engine::weights::synth::{self, Synthesis};
-use strata_engine::weights::{Architecture, NGRAM_TABLE, Recipe};
+use strata_engine::models::Architecture;
+use strata_engine::synth::{self, Synthesis};
+use strata_engine::weights::{NGRAM_TABLE, Recipe};
 use strata_kernels::backend::{Row, Sampling};
 
 use super::{assert_refused, load, open};
@@ -43,7 +44,7 @@ fn flash_next_mixes_are_within_a_percent_of_the_published_sizes() {
 
 #[test]
 fn greedy_text_does_not_loop() {
-    for architecture in Architecture::ALL.map(Architecture::name) {
+    for architecture in Architecture::names() {
         let mut model = load(&synth::tiny(architecture).unwrap(), "cpu").unwrap();
         model.map_all_pages().unwrap();
         let mut tokens = vec![1000];

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use reqwest::Method;
 use serde_json::{Map, Value, json};
-use strata_engine::weights::synth::Synthesis;
+use strata_engine::synth::Synthesis;
 
 use super::deadlines::{HEALTH, connect, status, upload_of};
 use super::rig::{CHAT, Server, question, strata, with};

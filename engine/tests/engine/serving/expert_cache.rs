@@ -1,5 +1,5 @@
 use serde_json::{Value, json};
-use strata_engine::weights::synth::Synthesis;
+use strata_engine::synth::Synthesis;
 
 use super::rig::{Server, TEXT, with};
 

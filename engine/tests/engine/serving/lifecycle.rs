@@ -82,7 +82,7 @@ fn a_log_that_nobody_reads_stops_neither_replies_nor_the_exit() {
 #[test]
 fn a_changed_model_ends_the_server_with_its_name_and_a_late_reader_gets_the_whole_log() {
     use super::rig::TINY;
-    use strata_engine::weights::synth::Synthesis;
+    use strata_engine::synth::Synthesis;
 
     let scratch = tempfile::tempdir().unwrap();
     let [model, other] = ["model.gguf", "other.gguf"].map(|name| scratch.path().join(name));

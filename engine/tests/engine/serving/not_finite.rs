@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
-use strata_engine::weights::synth::Synthesis;
+use strata_engine::synth::Synthesis;
 
 use super::rig::{CHAT, Server, TEXT, question, strata, with};
 
@@ -11,7 +11,7 @@ use super::rig::{CHAT, Server, TEXT, question, strata, with};
 fn damaged(folder: &Path, architecture: &str, tensor: &str, row: usize) -> PathBuf {
     let path = folder.join("damaged.gguf");
     Synthesis { mix: Some("F16".into()), ..Synthesis::new(&format!("tiny-{architecture}")) }.write(&path).unwrap();
-    let weights = strata_engine::weights::open(path.to_str().unwrap()).unwrap();
+    let weights = strata_engine::load::open_weights(path.to_str().unwrap()).unwrap();
     let row = weights.tensor(tensor).unwrap().row(row).to_vec();
     drop(weights);
     let mut bytes = std::fs::read(&path).unwrap();

@@ -1,8 +1,8 @@
 //! A tiny recurrent model with Qwen3.5's template, which opens `<think>` in the prompt and drops it from the history.
 
 use serde_json::json;
+use strata_engine::synth::Synthesis;
 use strata_engine::weights::gguf;
-use strata_engine::weights::synth::Synthesis;
 
 use super::rig::{CHAT, Server, TEXT, fixture, joined, question, with};
 

@@ -6,9 +6,6 @@
 use anyhow::{Result, anyhow};
 use strata_kernels::quant::Format::{self, *};
 
-use super::shapes::Shape;
-use crate::weights::Architecture;
-
 /// Formats, each with its share of a group of tensors.
 #[derive(Clone)]
 pub struct Pool(Vec<(Format, usize)>);
@@ -37,30 +34,29 @@ pub struct Mix {
     pub head: Format,
     pub table: Format,
     pub router: Format,
-    /// The mixers' two large matrices, and `ple_value`.
-    pub mixer: Format,
+    /// The format of the hyper-connections' two large matrices, and of `ple_value`.
+    pub hyper_connection: Format,
     pub indexer: Format,
-    /// `hc_*_inject`, `ssm_alpha` and `ssm_beta`.
+    /// The format of `hc_*_inject`, `ssm_alpha` and `ssm_beta`.
     pub gates: Format,
     pub dense: Pool,
     /// A shared expert's gate and up, where they are not counted with `dense`.
     pub shared_gate_up: Option<Pool>,
     pub shared_down: Pool,
-    /// Of the routed experts or the dense feed-forward block, by layer.
+    /// The gate and up matrices of the routed experts or the dense feed-forward block, by layer.
     pub gate_up: Pool,
     pub down: Pool,
 }
 
 impl Mix {
-    /// A published mix of this shape, or else one format for all large matrices.
-    pub fn find(shape: &Shape, name: Option<&str>) -> Result<Mix> {
-        let published = if shape.is_tiny() { Vec::new() } else { published(shape.architecture) };
+    /// The mix called `name` among those `published` for a shape, or else that format for all large matrices.
+    pub fn find(published: Vec<Mix>, shape_name: &str, name: Option<&str>) -> Result<Mix> {
         let Some(name) = name else { return Ok(published.into_iter().next().unwrap_or(Mix::plain(Q8_0))) };
         let mix = published.iter().find(|mix| mix.name.eq_ignore_ascii_case(name)).cloned();
         mix.or_else(|| Format::from_name(name).map(Mix::plain)).ok_or_else(|| {
             let mixes = published.iter().map(|mix| mix.name).filter(|name| Format::from_name(name).is_none());
             let names: Vec<_> = mixes.chain(Format::ALL.iter().map(|format| format.name())).collect();
-            anyhow!("unknown type {name:?} for {}; choose from {}", shape.name, names.join(", "))
+            anyhow!("unknown type {name:?} for {shape_name}; choose from {}", names.join(", "))
         })
     }
 
@@ -72,7 +68,7 @@ impl Mix {
             head: format,
             table: format,
             router: F32,
-            mixer: format,
+            hyper_connection: format,
             indexer: float,
             gates: float,
             dense: only(format),
@@ -84,21 +80,34 @@ impl Mix {
     }
 }
 
-/// The usual one comes first.
-fn published(architecture: Architecture) -> Vec<Mix> {
-    let unsloth = Mix { name: "UD-Q4_K_XL", gate_up: only(Q4_K), down: only(Q5_K), ..Mix::plain(Q8_0) };
-    let medium = Mix { name: "Q4_K_M", head: Q6_K, down: pool([(Q4_K, 1), (Q6_K, 1)]), ..Mix::plain(Q4_K) };
-    match architecture {
-        Architecture::Llama | Architecture::GraniteMoe => vec![Mix::plain(Q8_0), medium],
-        Architecture::Qwen3 | Architecture::Qwen3Moe | Architecture::Qwen35 => vec![medium],
-        Architecture::Qwen35Moe => vec![unsloth, medium],
-        Architecture::Qwen4Exp => flash_next(unsloth),
-    }
+/// The mixes that small models are published in. In each such list the usual mix comes first.
+pub fn q8_0_or_medium() -> Vec<Mix> {
+    [vec![Mix::plain(Q8_0)], medium()].concat()
 }
 
-fn flash_next(unsloth: Mix) -> Vec<Mix> {
-    let ista =
-        Mix { table: IQ4_NL, router: BF16, mixer: BF16, indexer: BF16, gates: BF16, head: Q5_K, ..Mix::plain(Q2_0) };
+/// llama.cpp's Q4_K_M.
+pub fn medium() -> Vec<Mix> {
+    vec![Mix { name: "Q4_K_M", head: Q6_K, down: pool([(Q4_K, 1), (Q6_K, 1)]), ..Mix::plain(Q4_K) }]
+}
+
+pub fn unsloth_or_medium() -> Vec<Mix> {
+    [vec![unsloth()], medium()].concat()
+}
+
+fn unsloth() -> Mix {
+    Mix { name: "UD-Q4_K_XL", gate_up: only(Q4_K), down: only(Q5_K), ..Mix::plain(Q8_0) }
+}
+
+pub fn flash_next() -> Vec<Mix> {
+    let ista = Mix {
+        table: IQ4_NL,
+        router: BF16,
+        hyper_connection: BF16,
+        indexer: BF16,
+        gates: BF16,
+        head: Q5_K,
+        ..Mix::plain(Q2_0)
+    };
     let q2_0 = Mix {
         embedding: Q3_K,
         dense: pool([(Q3_K, 67), (IQ4_XS, 42), (Q4_K, 28), (Q5_K, 11), (Q6_K, 9)]),
@@ -132,7 +141,7 @@ fn flash_next(unsloth: Mix) -> Vec<Mix> {
         indexer: BF16,
         gate_up: pool([(Q4_K, 47), (Q5_K, 1)]),
         down: pool([(Q5_1, 43), (Q8_0, 5)]),
-        ..unsloth
+        ..unsloth()
     };
     vec![q2_0, iq2_xs, iq3_xxs, iq3_s, unsloth]
 }

@@ -10,9 +10,9 @@ use reqwest::blocking::Response;
 use reqwest::{StatusCode, Url, header};
 
 use super::checksum::Checksum;
-use super::id::base_name;
-use super::{Hub, HubId, create_folder};
-use crate::weights::progress::Progress;
+use super::id::{HubId, base_name};
+use super::{Hub, create_folder};
+use crate::progress::Progress;
 
 /// A download is given up after this many requests in a row that bring nothing new.
 const ATTEMPTS: u32 = 3;

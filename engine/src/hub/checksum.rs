@@ -6,19 +6,19 @@ use std::path::Path;
 
 use ring::digest::{Context, SHA1_FOR_LEGACY_USE_ONLY, SHA256};
 
-use crate::weights::progress::Progress;
+use crate::progress::Progress;
 
-/// In hexadecimal digits.
+/// A file's checksum, in hexadecimal digits.
 #[derive(Clone, Copy)]
 pub enum Checksum<'a> {
-    /// Of a large file, which lies in Git LFS.
+    /// The SHA-256 of a large file, which lies in Git LFS.
     Sha256(&'a str),
     /// Git's name for the contents of a small file.
     GitBlob(&'a str),
 }
 
 impl<'a> Checksum<'a> {
-    /// `None` for anything else, such as the asterisks behind which the hub hides a gated model's sums.
+    /// `None` for text that is no checksum, such as the asterisks behind which the hub hides a gated model's sums.
     pub fn sha256(text: &'a str) -> Option<Self> {
         is_hex(text, 64).then_some(Self::Sha256(text))
     }

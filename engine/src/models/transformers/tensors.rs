@@ -1,78 +1,51 @@
-//! From a checkpoint's tensors to GGUF's: other names, and in places another order of rows or other values.
+//! From the tensors of `transformers` to GGUF's: other names, and in places another order of rows or other values.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
 
 use anyhow::{Context, Result, anyhow, ensure};
+use strata_kernels::network::Pairing;
 
-use crate::weights::config::{DeltaNetConfig, Layer};
-use crate::weights::{Config, NGRAM_TABLE, Tensor};
+use super::names::{self, Names};
+use crate::models::config::{Config, DeltaNetConfig, Layer};
+use crate::weights::safetensors::SafetensorsModel;
+use crate::weights::{Metadata, NGRAM_TABLE, Tensor};
 
-/// Checkpoint name and GGUF name, both without `.weight` and, inside a layer, without the layer's prefix.
-const NAMES: &[(&str, &str)] = &[
-    ("embed_tokens", "token_embd"),
-    ("lm_head", "output"),
-    ("norm", "output_norm"),
-    ("input_layernorm", "attn_norm"),
-    ("self_attn.q_proj", "attn_q"),
-    ("self_attn.k_proj", "attn_k"),
-    ("self_attn.v_proj", "attn_v"),
-    ("self_attn.o_proj", "attn_output"),
-    ("self_attn.q_norm", "attn_q_norm"),
-    ("self_attn.k_norm", "attn_k_norm"),
-    ("self_attn.indexer.index_qk_proj", "indexer.qk_proj"),
-    ("self_attn.indexer.q_layernorm", "indexer.q_norm"),
-    ("self_attn.indexer.k_layernorm", "indexer.k_norm"),
-    ("linear_attn.in_proj_qkv", "attn_qkv"),
-    ("linear_attn.in_proj_z", "attn_gate"),
-    ("linear_attn.in_proj_a", "ssm_alpha"),
-    ("linear_attn.in_proj_b", "ssm_beta"),
-    ("linear_attn.conv1d", "ssm_conv1d"),
-    ("linear_attn.A_log", "ssm_a"),
-    ("linear_attn.dt_bias", "ssm_dt.bias"),
-    ("linear_attn.norm", "ssm_norm"),
-    ("linear_attn.out_proj", "ssm_out"),
-    ("mlp.gate_proj", "ffn_gate"),
-    ("mlp.up_proj", "ffn_up"),
-    ("mlp.down_proj", "ffn_down"),
-    ("mlp.gate", "ffn_gate_inp"),
-    ("mlp.experts.gate_up_proj", "ffn_gate_up_exps"),
-    ("mlp.experts.gate_proj", "ffn_gate_exps"),
-    ("mlp.experts.up_proj", "ffn_up_exps"),
-    ("mlp.experts.down_proj", "ffn_down_exps"),
-    ("mlp.shared_expert.gate_proj", "ffn_gate_shexp"),
-    ("mlp.shared_expert.up_proj", "ffn_up_shexp"),
-    ("mlp.shared_expert.down_proj", "ffn_down_shexp"),
-    ("mlp.shared_expert_gate", "ffn_gate_inp_shexp"),
-    ("block_sparse_moe.router.layer", "ffn_gate_inp"),
-    ("block_sparse_moe.router", "ffn_gate_inp"),
-    ("block_sparse_moe.input_linear", "ffn_gate_up_exps"),
-    ("block_sparse_moe.experts.gate_up_proj", "ffn_gate_up_exps"),
-    ("block_sparse_moe.output_linear", "ffn_down_exps"),
-    ("block_sparse_moe.experts.down_proj", "ffn_down_exps"),
-    ("ple.key_proj", "ple_key"),
-    ("ple.value_proj", "ple_value"),
-    ("ple.norm_key", "ple_norm_key"),
-    ("ple.norm_query", "ple_norm_query"),
-    ("ple.norm_conv", "ple_norm_conv"),
-    ("ple.conv1d", "ple_conv1d"),
-];
-const MIXERS: [(&str, &str); 3] =
-    [("attn_hyper_connection", "hc_attn"), ("mlp_hyper_connection", "hc_ffn"), ("hyper_connection_mixer", "output_hc")];
-const MIXER_PARTS: [(&str, &str); 4] = [
-    ("hc_norm", "norm"),
-    ("input_mix_weight_down", "down"),
-    ("input_mix_weight_up", "up"),
-    ("block_inject_weight", "inject"),
-];
+/// How an architecture's tensors are named and stored in safetensors.
+pub struct TensorDialect {
+    /// The names of its blocks' tensors, beyond [`names::COMMON`]. A tensor with any other name is refused.
+    pub names: &'static [Names],
+    /// The files hold a norm's weight less one, except in a delta net's output norm.
+    pub norms_less_one: bool,
+}
 
-pub fn translate(
-    checkpoint: BTreeMap<String, Tensor>,
+/// Sets GGUF's keys for the n-gram hash's constants, which safetensors keep as tensors.
+pub fn describe_ngram_table(model: &SafetensorsModel, architecture: &str, metadata: &mut Metadata) -> Result<()> {
+    let Some((_, table)) = model.tensors.iter().find(|(name, _)| name.contains(".ngram_embedding.")) else {
+        return Ok(());
+    };
+    metadata.set(format!("{architecture}.embedding_length_per_layer_input"), u32::try_from(table.columns())?);
+    for (suffix, key) in [
+        ("layer_multipliers", "ple.layer_multipliers"),
+        ("ngram_heads_offsets", "ple.head_offsets"),
+        ("ngram_heads_vocab_sizes", "ple.head_vocab_sizes"),
+    ] {
+        let found = model.integers.iter().find(|(name, _)| name.ends_with(suffix));
+        let (_, values) = found.ok_or_else(|| anyhow!("tensor ple_embedding.{suffix} is missing"))?;
+        metadata.set(format!("{architecture}.{key}"), values.clone());
+    }
+    Ok(())
+}
+
+/// With `tied`, the output head is the embedding table, and a copy of it in the files is left out.
+pub fn translate_tensors(
+    saved: BTreeMap<String, Tensor>,
+    dialect: &TensorDialect,
     config: &Config,
     tied: bool,
 ) -> Result<BTreeMap<String, Tensor>> {
     let mut tensors = BTreeMap::new();
-    for (name, tensor) in join_numbered(checkpoint)? {
+    for (name, tensor) in join_numbered(saved)? {
         let stem = name.strip_suffix(".weight").unwrap_or(&name);
         let inside_layer = stem.strip_prefix("layers.").and_then(|rest| rest.split_once('.'));
         let (layer, stem) = inside_layer.map_or((None, stem), |(layer, stem)| (layer.parse::<usize>().ok(), stem));
@@ -81,10 +54,12 @@ pub fn translate(
             continue;
         }
         let kind = layer.and_then(|layer| config.layers.get(layer)).copied();
-        let stem = rename(stem, config).filter(|_| kind.is_some() == inside_layer.is_some());
+        let stem = rename(stem, dialect, config).filter(|_| kind.is_some() == inside_layer.is_some());
         let stem =
             stem.ok_or_else(|| anyhow!("tensor {name:?} has no place in the model that config.json describes"))?;
-        for (stem, tensor) in rearrange(&stem, tensor, kind, config).with_context(|| format!("tensor {name}"))? {
+        for (stem, tensor) in
+            rearrange(stem, tensor, kind, dialect, config).with_context(|| format!("tensor {name}"))?
+        {
             let prefix = layer.map_or(String::new(), |layer| format!("blk.{layer}."));
             let suffix = if matches!(stem, "ssm_a" | "ssm_dt.bias") { "" } else { ".weight" };
             tensors.insert(format!("{prefix}{stem}{suffix}"), tensor);
@@ -97,22 +72,19 @@ pub fn translate(
     Ok(tensors)
 }
 
-fn rename(stem: &str, config: &Config) -> Option<String> {
-    let find = |table: &[(&str, &'static str)], name: &str| table.iter().find(|pair| pair.0 == name).map(|pair| pair.1);
+fn rename(stem: &str, dialect: &TensorDialect, config: &Config) -> Option<&'static str> {
     if stem == "post_attention_layernorm" {
-        return Some(config.architecture.feed_forward_norm().into());
+        return Some(config.feed_forward_norm);
     }
-    find(NAMES, stem).map(String::from).or_else(|| {
-        let (mixer, part) = stem.split_once('.')?;
-        Some(format!("{}_{}", find(&MIXERS, mixer)?, find(&MIXER_PARTS, part)?))
-    })
+    let mut pairs = dialect.names.iter().copied().flatten().chain(names::COMMON);
+    pairs.find(|(theirs, _)| *theirs == stem).map(|(_, ours)| *ours)
 }
 
-/// Stacks `experts.N.*` and `ngram_embedding.shard_N.*`, which a checkpoint stores one by one.
-fn join_numbered(checkpoint: BTreeMap<String, Tensor>) -> Result<BTreeMap<String, Tensor>> {
+/// Stacks `experts.N.*` and `ngram_embedding.shard_N.*`, which safetensors store one by one.
+fn join_numbered(saved: BTreeMap<String, Tensor>) -> Result<BTreeMap<String, Tensor>> {
     let mut groups: BTreeMap<String, BTreeMap<usize, Tensor>> = BTreeMap::new();
     let mut tensors = BTreeMap::new();
-    for (name, tensor) in checkpoint {
+    for (name, tensor) in saved {
         let numbered = [(".experts.", ".experts."), (".shard_", ".")].into_iter().find_map(|(marker, joint)| {
             let (before, rest) = name.split_once(marker)?;
             let (number, after) = rest.split_once('.')?;
@@ -145,9 +117,10 @@ fn rearrange<'a>(
     stem: &'a str,
     tensor: Tensor,
     layer: Option<Layer>,
+    dialect: &TensorDialect,
     config: &Config,
 ) -> Result<Vec<(&'a str, Tensor)>> {
-    let architecture = config.architecture;
+    let turns_neighbours = matches!(config.attention.form.pairing, Pairing::Neighbours);
     let squeezed = tensor.dims.iter().copied().filter(|dim| *dim != 1).collect::<Vec<_>>();
     let tensor = match (stem, layer) {
         ("indexer.qk_proj", Some(Layer::Attention(Some(indexer)))) => {
@@ -156,11 +129,10 @@ fn rearrange<'a>(
             let (query, key) = (tensor.slice_rows(0..queries), tensor.slice_rows(queries..tensor.rows()));
             return Ok(vec![("indexer.q_proj", query), ("indexer.k_proj", key)]);
         }
-        ("attn_q", _) if !architecture.is_qwen() => interleave_halves(&tensor, config.attention.heads, config)?,
-        ("attn_k", _) if !architecture.is_qwen() => interleave_halves(&tensor, config.attention.kv_heads, config)?,
+        ("attn_q", _) if turns_neighbours => interleave_halves(&tensor, config.attention.heads, config)?,
+        ("attn_k", _) if turns_neighbours => interleave_halves(&tensor, config.attention.kv_heads, config)?,
         ("ple_conv1d" | "ffn_gate_inp_shexp", _) if !squeezed.is_empty() => reshape(&tensor, squeezed),
-        // These checkpoints store a norm's weight less one.
-        _ if architecture.is_hybrid() && stem.contains("norm") && stem != "ssm_norm" => {
+        _ if dialect.norms_less_one && stem.contains("norm") && stem != "ssm_norm" => {
             map(&tensor, |weight| weight + 1.0)
         }
         (_, Some(Layer::DeltaNet(net))) => reorder_value_heads(stem, tensor, net)?,
@@ -182,7 +154,7 @@ fn reshape(tensor: &Tensor, dims: Vec<usize>) -> Tensor {
     Tensor::new(dims, tensor.format, tensor.contiguous())
 }
 
-/// A checkpoint's rope turns value `i` of a head with `i + width / 2`; these architectures' GGUFs turn neighbours.
+/// Reorders rows for a rope that turns neighbours. `transformers` turns value `i` of a head with `i + width / 2`.
 fn interleave_halves(tensor: &Tensor, heads: usize, config: &Config) -> Result<Tensor> {
     let width = config.attention.head_width;
     expect_rows(tensor, heads * width)?;
@@ -190,7 +162,7 @@ fn interleave_halves(tensor: &Tensor, heads: usize, config: &Config) -> Result<T
     Ok(tensor.gather_rows((0..tensor.rows()).map(|row| source(row)..source(row) + 1)))
 }
 
-/// In a checkpoint the value heads of one key head are adjacent; in GGUF, value head `j` has key head `j % key_heads`.
+/// In safetensors the value heads of one key head are adjacent; in GGUF, value head `j` has key head `j % key_heads`.
 fn reorder_value_heads(stem: &str, tensor: Tensor, net: DeltaNetConfig) -> Result<Tensor> {
     let heads = move |start: usize, size: usize| {
         (0..net.value_heads).map(move |head| -> Range<usize> {

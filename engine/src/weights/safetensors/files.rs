@@ -9,16 +9,18 @@ use strata_kernels::network::Bytes;
 use strata_kernels::quant::Format;
 
 use super::read_json;
-use crate::weights::source::{has_extension, list};
-use crate::weights::{Architecture, Metadata, Store, Tensor};
+use crate::weights::Store;
+use crate::weights::folder::{has_extension, list};
+use crate::weights::tensor::Tensor;
 
 pub const INDEX: &str = "model.safetensors.index.json";
 
-/// The language model's tensors under the checkpoint's names, less the prefixes `model.` and `language_model.`.
+/// The language model's tensors under the names that `transformers` gives them, less the prefixes `model.` and `language_model.`.
 #[derive(Default)]
-pub struct Checkpoint {
+pub struct SafetensorsModel {
     pub tensors: BTreeMap<String, Tensor>,
-    integers: BTreeMap<String, Vec<u64>>,
+    /// Tensors of 64-bit integers, which hold constants and not weights.
+    pub integers: BTreeMap<String, Vec<u64>>,
 }
 
 /// The files that hold the weights: those that the index in `folder` names, or else the one that needs no index.
@@ -34,21 +36,22 @@ pub fn weight_files(folder: &Path) -> Result<BTreeSet<String>> {
     Ok(read_json::<Index>(&path)?.weight_map.into_values().collect())
 }
 
-pub fn read(folder: &Path, store: &mut Store) -> Result<Checkpoint> {
+/// Maps the files of `folder` into `store`.
+pub(crate) fn read(folder: &Path, store: &mut Store) -> Result<SafetensorsModel> {
     let mut paths: Vec<_> = weight_files(folder)?.iter().map(|name| folder.join(name)).collect();
     if !folder.join(INDEX).exists() && !paths[0].exists() {
         paths = list(folder)?.into_iter().filter(|path| has_extension(path, "safetensors")).collect();
     }
-    let mut checkpoint = Checkpoint::default();
+    let mut model = SafetensorsModel::default();
     for path in paths {
         ensure!(path.exists(), "{}: this part of the checkpoint is missing", path.display());
-        let added = store.map(&path).and_then(|mapping| checkpoint.add(&Bytes::new(mapping)));
+        let added = store.map(&path).and_then(|mapping| model.add(&Bytes::new(mapping)));
         store.watch().vouch_for(added.with_context(|| path.display().to_string()))?;
     }
-    Ok(checkpoint)
+    Ok(model)
 }
 
-impl Checkpoint {
+impl SafetensorsModel {
     fn add(&mut self, file: &Bytes) -> Result<()> {
         ensure!(!file.starts_with(b"version https://git-lfs"), "this is a Git LFS pointer; run `git lfs pull`");
         let (header_bytes, header) = SafeTensors::read_metadata(file).map_err(|error| match error {
@@ -81,24 +84,6 @@ impl Checkpoint {
             let dims = info.shape.iter().rev().copied().collect();
             let earlier = self.tensors.insert(name.into(), Tensor::new(dims, format, bytes));
             ensure!(earlier.is_none(), "tensor {full_name:?} is also in another file of the folder");
-        }
-        Ok(())
-    }
-
-    /// A checkpoint keeps the n-gram hash's constants in tensors, where GGUF has keys.
-    pub fn describe_ngram_table(&self, architecture: Architecture, metadata: &mut Metadata) -> Result<()> {
-        let Some((_, table)) = self.tensors.iter().find(|(name, _)| name.contains(".ngram_embedding.")) else {
-            return Ok(());
-        };
-        metadata.set(architecture.key("embedding_length_per_layer_input"), u32::try_from(table.columns())?);
-        for (suffix, key) in [
-            ("layer_multipliers", "ple.layer_multipliers"),
-            ("ngram_heads_offsets", "ple.head_offsets"),
-            ("ngram_heads_vocab_sizes", "ple.head_vocab_sizes"),
-        ] {
-            let found = self.integers.iter().find(|(name, _)| name.ends_with(suffix));
-            let (_, values) = found.ok_or_else(|| anyhow!("tensor ple_embedding.{suffix} is missing"))?;
-            metadata.set(architecture.key(key), values.clone());
         }
         Ok(())
     }

@@ -1,12 +1,12 @@
-//! `org/repo` and `org/repo:QUANT`.
+//! The names of models on the hub: `org/repo` and `org/repo:QUANT`.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
 use anyhow::{Result, bail};
 
+use crate::weights::gguf::is_model_file;
 use crate::weights::gguf::shards::ShardName;
-use crate::weights::source::is_gguf_model;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct HubId {
@@ -38,7 +38,7 @@ impl HubId {
     /// The shards of the one model among `files` whose name ends in this id's quantization.
     pub(super) fn choose_ggufs<'a, T>(&self, files: &'a [T], path: impl Fn(&T) -> &str) -> Result<Vec<&'a T>> {
         let mut models: BTreeMap<String, Vec<&T>> = BTreeMap::new();
-        for file in files.iter().filter(|file| is_gguf_model(base_name(path(file)))) {
+        for file in files.iter().filter(|file| is_model_file(base_name(path(file)))) {
             models.entry(ShardName::parse(path(file)).stem.to_ascii_uppercase()).or_default().push(file);
         }
         let offered: BTreeSet<_> = models.keys().map(|stem| quantization_of(stem).to_owned()).collect();

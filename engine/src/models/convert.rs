@@ -5,19 +5,21 @@ use std::path::Path;
 use anyhow::{Result, ensure};
 use strata_kernels::quant::Format;
 
-use super::checkpoint::SMALL_FILES;
-use super::{FILE_TYPE_KEY, MIX_KEY, Metadata, NGRAM_TABLE, Recipe, Tensor, Value, Weights, gguf, layer_of};
+use super::architectures::config_of;
+use super::config::Config;
+use crate::weights::safetensors::SMALL_FILES;
+use crate::weights::{FILE_TYPE_KEY, MIX_KEY, Metadata, NGRAM_TABLE, Recipe, Tensor, Value, Weights, gguf, layer_of};
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Conversion {
-    /// One of [`Format::ENCODABLE`]. Without it, matrices keep their formats.
+    /// The format of the matrices, one of [`Format::ENCODABLE`]. Without it, matrices keep their formats.
     pub format: Option<Format>,
     /// Keep only the first layers.
     pub layers: Option<usize>,
 }
 
 impl Conversion {
-    /// Returns the file's size.
+    /// Returns the size of the written file, in bytes.
     pub fn write(&self, weights: &Weights, path: &Path) -> Result<u64> {
         self.write_if(weights, path, || Ok(()))
     }
@@ -30,21 +32,23 @@ impl Conversion {
         let mapped = weights.files().iter().map(|(source, _)| source.clone());
         let overwrites = mapped.chain(SMALL_FILES.map(|name| weights.path().join(name))).any(|file| is_source(&file));
         ensure!(!overwrites, "{}: this is a file of the model itself; choose another output", path.display());
-        let available = weights.config().layers.len();
+        let config = config_of(weights)?;
+        let available = config.layers.len();
         ensure!(
             self.layers.is_none_or(|layers| (1..=available).contains(&layers)),
             "{}: --layers must be from 1 to the model's {available}",
             weights.path().display()
         );
-        gguf::write_if(path, &self.metadata(weights), &self.tensors(weights), || weights.watch().vouch_for(may_write()))
+        let (metadata, tensors) = (self.metadata(weights, &config), self.tensors(weights, &config));
+        gguf::write_if(path, &metadata, &tensors, || weights.watch().vouch_for(may_write()))
     }
 
-    fn drops_ngram_table(&self, weights: &Weights) -> bool {
-        weights.config().ngram.as_ref().zip(self.layers).is_some_and(|(ngram, layers)| ngram.layer >= layers)
+    fn drops_ngram_table(&self, config: &Config) -> bool {
+        config.ngram.as_ref().zip(self.layers).is_some_and(|(ngram, layers)| ngram.layer >= layers)
     }
 
-    fn metadata(&self, weights: &Weights) -> Metadata {
-        let architecture = weights.config().architecture;
+    fn metadata(&self, weights: &Weights, config: &Config) -> Metadata {
+        let prefix = format!("{}.", config.architecture);
         let mut metadata = weights.metadata().clone();
         metadata.retain(|key, _| !key.starts_with("split.") && key != "general.alignment");
         metadata.set(
@@ -52,20 +56,20 @@ impl Conversion {
             metadata.get("general.name").ok().flatten().unwrap_or(weights.name()).to_owned().as_str(),
         );
         if let Some(format) = self.format {
-            metadata.set(FILE_TYPE_KEY, file_type(format));
+            metadata.set(FILE_TYPE_KEY, gguf::file_type(format));
             metadata.set("general.quantization_version", 2u32);
             metadata.set(MIX_KEY, format.name());
         }
         if let Some(layers) = self.layers {
-            metadata.set(architecture.key("block_count"), layers as u32);
-            metadata.retain(|key, value| match (key.strip_prefix(&architecture.key("")).unwrap_or(""), value) {
+            metadata.set(format!("{prefix}block_count"), layers as u32);
+            metadata.retain(|key, value| match (key.strip_prefix(&prefix).unwrap_or(""), value) {
                 ("attention.compress_ratios" | "attention.recurrent_layers", Value::Numbers(scalar, bytes)) => {
                     bytes.truncate(layers * scalar.bytes());
                     true
                 }
                 ("nextn_predict_layers", _) => false,
                 (key, _) if key.starts_with("ple.") || key == "embedding_length_per_layer_input" => {
-                    !self.drops_ngram_table(weights)
+                    !self.drops_ngram_table(config)
                 }
                 _ => true,
             });
@@ -73,10 +77,10 @@ impl Conversion {
         metadata
     }
 
-    fn tensors(&self, weights: &Weights) -> Vec<Recipe> {
+    fn tensors(&self, weights: &Weights, config: &Config) -> Vec<Recipe> {
         let kept = |name: &str| match layer_of(name) {
             Some(layer) => self.layers.is_none_or(|layers| layer < layers),
-            None => name != NGRAM_TABLE || !self.drops_ngram_table(weights),
+            None => name != NGRAM_TABLE || !self.drops_ngram_table(config),
         };
         let mut tensors: Vec<_> = weights.tensors().filter(|(name, _)| kept(name)).flat_map(split_gate_up).collect();
         tensors.sort_by_key(|(name, _)| layer_of(name));
@@ -96,32 +100,21 @@ impl Conversion {
 }
 
 /// Vectors, convolutions and routers are small, and llama.cpp keeps them in F32 too.
-pub(super) fn stays_f32(name: &str, dims: &[usize]) -> bool {
+fn stays_f32(name: &str, dims: &[usize]) -> bool {
     dims.len() == 1 || name.contains("conv1d") || name.contains("ffn_gate_inp")
 }
 
 /// Matrices that choose or gate, where rounding matters most and saves least.
-pub(super) fn stays_unquantized(name: &str) -> bool {
+fn stays_unquantized(name: &str) -> bool {
     ["indexer.", "_inject", "ssm_alpha", "ssm_beta"].iter().any(|part| name.contains(part))
 }
 
-/// `wanted`, unless a row is not whole blocks of it.
-pub(super) fn fitting(wanted: Format, columns: usize) -> Format {
+/// The format `wanted` if a row of `columns` values is whole blocks of it; otherwise Q8_0, or at last F16.
+pub(crate) fn fitting(wanted: Format, columns: usize) -> Format {
     [wanted, Format::Q8_0]
         .into_iter()
         .find(|format| columns.is_multiple_of(format.block_values()))
         .unwrap_or(Format::F16)
-}
-
-/// ggml's label for a file that is mostly of one format.
-pub(super) fn file_type(format: Format) -> u32 {
-    match format {
-        Format::F16 => 1,
-        Format::Q4_0 => 2,
-        Format::Q8_0 => 7,
-        Format::BF16 => 32,
-        _ => 0,
-    }
 }
 
 /// llama.cpp reads the experts' merged gate and up for some architectures only, so files get them apart.

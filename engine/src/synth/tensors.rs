@@ -12,9 +12,9 @@ use strata_kernels::quant::Format;
 use super::mixes::{Mix, Pool};
 use super::shapes::Shape;
 use super::{Routing, Synthesis};
-use crate::weights::config::{DeltaNetConfig, ExpertsConfig, IndexerConfig, Layer, NgramConfig};
-use crate::weights::convert::fitting;
-use crate::weights::{Config, NGRAM_TABLE, Recipe, Tensor};
+use crate::models::config::{Config, DeltaNetConfig, ExpertsConfig, IndexerConfig, Layer, NgramConfig};
+use crate::models::convert::fitting;
+use crate::weights::{NGRAM_TABLE, Recipe, Tensor};
 
 /// The spread of the logits.
 const LOGIT_RMS: f32 = 3.0;
@@ -33,8 +33,8 @@ pub fn list(synthesis: &Synthesis, shape: &Shape, mix: &Mix, config: &Config) ->
         prefix: String::new(),
         seeds: Rng::with_seed(synthesis.seed),
         dense_picks: 0,
-        // A mixer's output is about half as large as a norm's.
-        input_gain: if config.streams.is_some() { 2.0 } else { 1.0 },
+        // A hyper-connection's output is about half as large as a norm's.
+        input_gain: if config.hyper_connections.is_some() { 2.0 } else { 1.0 },
         branch_gain: (1.5 / config.layers.len() as f32).sqrt() / config.residual_scale,
     };
     list.ends(shape);
@@ -48,7 +48,7 @@ pub fn list(synthesis: &Synthesis, shape: &Shape, mix: &Mix, config: &Config) ->
             Layer::Attention(indexer) => list.attention(indexer),
             Layer::DeltaNet(net) => list.delta_net(net),
         }
-        list.branch(config.architecture.feed_forward_norm(), "hc_ffn");
+        list.branch(config.feed_forward_norm, "hc_ffn");
         list.feed_forward(index, config.experts);
     }
     if synthesis.mtp {
@@ -84,7 +84,7 @@ impl List<'_> {
         self.recipes.push(Recipe { name, dims: dims.into(), format, fill: Box::new(fill) });
     }
 
-    /// Its outputs are `gain` times as large as its inputs.
+    /// A matrix whose outputs are `gain` times as large as its inputs.
     fn matrix(&mut self, stem: &str, format: Format, dims: &[usize], gain: f32) {
         self.random(format!("{}{stem}.weight", self.prefix), format, dims, vec![gain / (dims[0] as f32).sqrt()]);
     }
@@ -97,7 +97,7 @@ impl List<'_> {
         parts.into_iter().for_each(|(stem, format, rows)| self.matrix(stem, format, &[columns, rows], gain));
     }
 
-    /// `value` maps a uniform number in `0..1` to an element.
+    /// A vector in F32. `value` maps a uniform number in `0..1` to an element.
     fn vector(&mut self, name: &str, length: usize, value: impl Fn(f32) -> f32) {
         let values: Vec<f32> = (0..length).map(|_| value(self.seeds.f32())).collect();
         let tensor = Tensor::from_values(vec![length], &values);
@@ -128,33 +128,34 @@ impl List<'_> {
         self.branch("output_norm", "output_hc");
     }
 
-    fn branch(&mut self, norm: &str, mixer: &str) {
-        let Some(streams) = self.config.streams else { return self.norm(norm, self.config.width) };
-        let (wide, down, inject) = (self.config.residual_width(), format!("{mixer}_down"), format!("{mixer}_inject"));
-        self.norm(&format!("{mixer}_norm"), wide);
-        if matches!(mixer, "output_hc" | "nextn.hc_head") {
-            self.matrix(&down, self.mix.mixer, &[wide, streams.rank], 2.0);
+    fn branch(&mut self, norm: &str, stem: &str) {
+        let Some(streams) = self.config.hyper_connections else { return self.norm(norm, self.config.width) };
+        let (wide, down, inject) = (self.config.residual_width(), format!("{stem}_down"), format!("{stem}_inject"));
+        self.norm(&format!("{stem}_norm"), wide);
+        if matches!(stem, "output_hc" | "nextn.hc_head") {
+            self.matrix(&down, self.mix.hyper_connection, &[wide, streams.rank], 2.0);
         } else {
-            let parts = [(&*down, self.mix.mixer, streams.rank), (&*inject, self.mix.gates, streams.count)];
-            self.pair(&format!("{mixer}_down_inject"), parts, wide, 2.0);
+            let parts = [(&*down, self.mix.hyper_connection, streams.rank), (&*inject, self.mix.gates, streams.count)];
+            self.pair(&format!("{stem}_down_inject"), parts, wide, 2.0);
         }
-        self.matrix(&format!("{mixer}_up"), self.mix.mixer, &[streams.rank, wide], 2.0);
+        self.matrix(&format!("{stem}_up"), self.mix.hyper_connection, &[streams.rank, wide], 2.0);
     }
 
     fn attention(&mut self, indexer: Option<IndexerConfig>) {
-        let Config { architecture, width, ref attention, .. } = *self.config;
+        let Config { ref layers, width, ref attention, .. } = *self.config;
         let (heads, kv) = (attention.heads * attention.head_width, attention.kv_heads * attention.head_width);
         // Without delta nets, only attention that singles out a few tokens lets the past break a loop.
-        let score_spread = if architecture.is_hybrid() { 1.0 } else { 3.0 };
+        let has_delta_nets = layers.iter().any(|layer| matches!(layer, Layer::DeltaNet(_)));
+        let score_spread = if has_delta_nets { 1.0 } else { 3.0 };
         let sharpness = score_spread / (attention.scale * (attention.head_width as f32).sqrt());
-        let query = heads * (1 + usize::from(architecture.is_hybrid()));
+        let query = heads * (1 + usize::from(attention.form.output_gate));
         for (stem, rows, gain) in [("attn_q", query, sharpness), ("attn_k", kv, 1.0), ("attn_v", kv, 1.0)] {
             let format = self.dense();
             self.matrix(stem, format, &[width, rows], gain * self.input_gain);
         }
         let format = self.dense();
         self.matrix("attn_output", format, &[heads, width], 0.7 * self.branch_gain * self.input_gain);
-        if architecture.is_qwen() {
+        if attention.form.head_norms {
             self.vector("attn_q_norm.weight", attention.head_width, |uniform| sharpness * (0.9 + 0.2 * uniform));
             self.norm("attn_k_norm", attention.head_width);
         }
@@ -196,11 +197,13 @@ impl List<'_> {
         // The chosen experts are averaged, which shrinks their sum.
         let gain = (experts.chosen as f32).sqrt();
         self.gated("_exps", [gate_up, gate_up, down], self.config.feed_forward_width, Some(experts.count), gain);
-        let Some(inner) = experts.shared_width else { return };
+        let Some(shared) = experts.shared else { return };
         let own = |pool: &Pool| [0, 1].map(|half| pool.pick(2 * layer + half));
         let [gate, up] = mix.shared_gate_up.as_ref().map_or_else(|| [self.dense(), self.dense()], own);
-        self.gated("_shexp", [gate, up, mix.shared_down.pick(layer)], inner, None, 0.7);
-        self.matrix("ffn_gate_inp_shexp", mix.router, &[width], 1.0);
+        self.gated("_shexp", [gate, up, mix.shared_down.pick(layer)], shared.width, None, 0.7);
+        if shared.gated {
+            self.matrix("ffn_gate_inp_shexp", mix.router, &[width], 1.0);
+        }
     }
 
     fn gated(&mut self, suffix: &str, [gate, up, down]: [Format; 3], inner: usize, count: Option<usize>, gain: f32) {
@@ -230,7 +233,7 @@ impl List<'_> {
         self.random(NGRAM_TABLE.into(), self.mix.table, &[ngram.row_width, rows], vec![1.0]);
         let format = self.dense();
         self.matrix("ple_key", format, &[ngram.embedding_width(), wide], 1.0);
-        self.matrix("ple_value", self.mix.mixer, &[ngram.embedding_width(), self.config.width], 1.0);
+        self.matrix("ple_value", self.mix.hyper_connection, &[ngram.embedding_width(), self.config.width], 1.0);
         ["key", "query", "conv"].into_iter().for_each(|part| self.norm(&format!("ple_norm_{part}"), wide));
         self.matrix("ple_conv1d", Format::F16, &[ngram.taps, wide], 0.1);
     }

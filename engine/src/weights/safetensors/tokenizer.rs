@@ -8,7 +8,8 @@ use serde::Deserialize;
 use serde_json::Value as Json;
 
 use super::{read_json, read_optional_json, read_text, token_ids};
-use crate::weights::{Metadata, token_type};
+use crate::weights::metadata::Metadata;
+use crate::weights::token_type;
 
 #[derive(Deserialize)]
 struct Tokenizer {

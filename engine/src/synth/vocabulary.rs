@@ -3,13 +3,12 @@
 
 use std::collections::{HashMap, HashSet};
 
-use super::shapes::Shape;
 use crate::weights::{Metadata, token_type};
 
 const WORDS: &str = include_str!("words.txt");
 const TEMPLATE: &str = include_str!("template.jinja");
 
-/// These follow the 256 bytes.
+/// The tokens that follow those of the 256 bytes.
 const CONTROL_TOKENS: [&str; 3] = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"];
 pub const END_OF_TEXT: u32 = 256;
 const END_OF_TURN: u32 = 258;
@@ -18,8 +17,9 @@ const END_OF_TURN: u32 = 258;
 const SPACE: &str = "Ġ";
 const NEWLINE: &str = "Ċ";
 
-pub fn describe(shape: &Shape, metadata: &mut Metadata) {
-    let mut vocabulary = Vocabulary { size: shape.vocabulary as usize, ..Vocabulary::default() };
+/// Sets the tokenizer's keys for a vocabulary of `size` tokens.
+pub fn describe(size: usize, pre_tokenizer: &str, metadata: &mut Metadata) {
+    let mut vocabulary = Vocabulary { size, ..Vocabulary::default() };
     vocabulary.add_bytes_and_symbols();
     vocabulary.add_words();
     vocabulary.fill();
@@ -28,7 +28,7 @@ pub fn describe(shape: &Shape, metadata: &mut Metadata) {
     vocabulary.word_merges.append(&mut vocabulary.piece_merges);
 
     metadata.set("tokenizer.ggml.model", "gpt2");
-    metadata.set("tokenizer.ggml.pre", if shape.architecture.is_hybrid() { "qwen35" } else { "qwen2" });
+    metadata.set("tokenizer.ggml.pre", pre_tokenizer);
     metadata.set("tokenizer.ggml.tokens", vocabulary.tokens);
     metadata.set("tokenizer.ggml.token_type", types);
     metadata.set("tokenizer.ggml.merges", vocabulary.word_merges);
@@ -44,14 +44,14 @@ struct Vocabulary {
     size: usize,
     tokens: Vec<String>,
     known: HashSet<String>,
-    /// These grow a word from its leading space, letter by letter. They rank first, so the longest known start wins.
+    /// Merges that grow a word from its leading space, letter by letter. They rank first, so the longest start wins.
     word_merges: Vec<String>,
-    /// These join whatever is left.
+    /// Merges that join the letters which no word's merges took.
     piece_merges: Vec<String>,
 }
 
 impl Vocabulary {
-    /// False if the token is there already, or there is no room.
+    /// Adds a token. Returns false if it is there already, or there is no room.
     fn add(&mut self, token: &str) -> bool {
         let new = self.tokens.len() < self.size && !self.known.contains(token);
         if new {
@@ -108,7 +108,7 @@ impl Vocabulary {
         }
     }
 
-    /// The most useful come first, since a small vocabulary has no room for all.
+    /// Adds the most useful words first, since a small vocabulary has no room for all.
     fn add_words(&mut self) {
         let words: Vec<&str> = WORDS.split_whitespace().collect();
         let forms: Vec<String> = words.iter().flat_map(|word| inflections(word)).collect();

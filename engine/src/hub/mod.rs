@@ -1,4 +1,4 @@
-//! Models from the Hugging Face hub, and the cache that keeps them.
+//! Models from the Hugging Face hub, and the cache that keeps them. Internal.
 //!
 //! An entry is a folder under `models/`. It is made under `downloads/` by the one process that holds its lock, and
 //! renamed into place when whole, so an entry that exists needs neither a check nor the network.
@@ -14,9 +14,9 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use strata_kernels::quant::Format;
 
-use super::convert::Conversion;
-use super::source::open_path;
-use super::{Weights, checkpoint};
+use crate::models::convert::Conversion;
+use crate::models::{check_config_json, open_path};
+use crate::weights::{Weights, safetensors};
 use checksum::Checksum;
 use client::{Client, RemoteFile};
 pub use id::HubId;
@@ -66,7 +66,7 @@ impl Hub {
             self.make_entry(id, keep, &entry).with_context(|| id.to_string())?;
         }
         let damaged = |error| anyhow!("{error:#}; delete {} to fetch the model again", entry.display());
-        Ok(Weights { name: id.to_string(), ..open_path(&entry).map_err(damaged)? })
+        Ok(open_path(&entry).map_err(damaged)?.named(id.to_string()))
     }
 
     fn make_entry(&self, id: &HubId, keep: Keep, entry: &Path) -> Result<()> {
@@ -81,7 +81,7 @@ impl Hub {
         let mut weights = open_download(&finished, &unchecked)?;
         if weights.path().is_dir() && keep == Keep::Converted {
             finished = create_folder(stage.join("converted"))?;
-            weights.metadata.set("general.name", id.repository.as_str());
+            weights.metadata_mut().set("general.name", id.repository.as_str());
             let file = finished.join(format!("{}-Q8_0.gguf", id.repository));
             Conversion { format: Some(Format::Q8_0), layers: None }.write(&weights, &file)?;
         }
@@ -103,12 +103,12 @@ impl Hub {
             (unchecked, weight_files) = (Vec::new(), id.choose_ggufs(&listed, |file| &file.path)?);
         } else {
             ensure!(named("config.json").is_some(), "the repository has no config.json, so it is no language model");
-            let small_files: Vec<_> = checkpoint::SMALL_FILES.into_iter().filter_map(named).collect();
+            let small_files: Vec<_> = safetensors::SMALL_FILES.into_iter().filter_map(named).collect();
             small_files.iter().try_for_each(download)?;
             unchecked = check_git_ids(&small_files, folder)?;
-            let names = checkpoint::check_config(folder)
+            let names = check_config_json(folder)
                 .map_err(|refusal| anyhow!("config.json: {}", refusal.root_cause()))
-                .and_then(|()| checkpoint::weight_files(folder))
+                .and_then(|()| safetensors::weight_files(folder))
                 .inspect_err(|_| drop(fs::remove_dir_all(stage)))?;
             let find = |name: &String| named(name).ok_or_else(|| anyhow!("the repository has no {name:?}"));
             weight_files = names.iter().map(find).collect::<Result<_>>()?;

@@ -1,4 +1,5 @@
 //! Models with random weights in the shapes of real ones. They cost an engine the same work, and answer nonsense.
+//! Internal.
 
 mod mixes;
 mod shapes;
@@ -9,8 +10,9 @@ use std::path::Path;
 
 use anyhow::{Result, ensure};
 
-use super::source::has_extension;
-use super::{Architecture, Config, MIX_KEY, Metadata, Recipe, SYNTHETIC_KEY, Store, Weights, gguf};
+use crate::models::read_config;
+use crate::weights::folder::has_extension;
+use crate::weights::{MIX_KEY, Metadata, Recipe, SYNTHETIC_KEY, Store, Weights, gguf};
 use mixes::Mix;
 use shapes::Shape;
 
@@ -82,7 +84,7 @@ impl Synthesis {
         }
     }
 
-    /// Returns the file's size. Random weights never replace real ones.
+    /// Returns the written file's size in bytes. Random weights never replace real ones.
     pub fn write(&self, path: &Path) -> Result<u64> {
         ensure!(
             !(gguf::shards::is_real(path) || path.is_file() && has_extension(path, "safetensors")),
@@ -93,30 +95,31 @@ impl Synthesis {
         gguf::write(path, &metadata, &tensors)
     }
 
-    /// The same model in memory.
+    /// Makes the model in memory, without a file.
     pub fn make(&self) -> Result<Weights> {
         let (metadata, tensors) = self.recipes()?;
         let tensors = tensors.iter().map(|recipe| (recipe.name.clone(), recipe.make())).collect();
-        Weights::new(&self.model, Path::new(&self.model), metadata, Store { tensors, files: Vec::new() })
+        Ok(Weights::new(&self.model, Path::new(&self.model), metadata, Store::in_memory(tensors)))
     }
 
-    /// The model before any matrix is drawn.
+    /// The model's metadata and its tensors' recipes, before any matrix is drawn.
     pub fn recipes(&self) -> Result<(Metadata, Vec<Recipe>)> {
         let mut shape = Shape::find(&self.model)?;
         shape.vocabulary = self.vocabulary.unwrap_or(shape.vocabulary);
-        let mix = Mix::find(&shape, self.mix.as_deref())?;
+        let mix = Mix::find((shape.mixes)(), &shape.name, self.mix.as_deref())?;
         ensure!(
             shape.table_head_rows.is_none_or(|rows| rows >= self.table_divisor),
             "--table-divisor leaves the table no rows"
         );
-        let fits = !self.mtp || shape.architecture == Architecture::Qwen4Exp;
-        ensure!(fits, "--mtp needs the shape flash-next or tiny-qwen4exp, not {}", self.model);
         let mut metadata = shape.metadata(self.layers, self.table_divisor, self.mtp);
-        vocabulary::describe(&shape, &mut metadata);
+        let config = read_config(&metadata)?;
+        let fits = !self.mtp || config.takes_draft_block;
+        ensure!(fits, "--mtp needs the shape flash-next or tiny-qwen4exp, not {}", self.model);
+        vocabulary::describe(shape.vocabulary as usize, shape.pre_tokenizer, &mut metadata);
         metadata.set("general.name", format!("{}, random weights", shape.name).as_str());
         metadata.set(SYNTHETIC_KEY, true);
         metadata.set(MIX_KEY, mix.name);
-        let tensors = tensors::list(self, &shape, &mix, &Config::read(&metadata)?);
+        let tensors = tensors::list(self, &shape, &mix, &config);
         Ok((metadata, tensors))
     }
 }

@@ -4,61 +4,62 @@ use anyhow::Result;
 use strata_kernels::backend::{Description, Footprint, KvType, Limits};
 
 use super::ram::{Ram, UNPINNED_RAM, ram};
-use super::report::{mib, parts};
+use super::sizes::{mib, parts};
 use crate::settings::{Prefill, Settings};
 
-/// In bytes.
+/// The memory that a model may take on its device. All sizes are in bytes.
 #[derive(Clone, Copy, Debug)]
-pub enum Room {
-    /// What is available. Weights need not fit, since they are mapped.
+pub enum MemoryBudget {
+    /// The RAM that is available to a model on the CPU. Weights need not fit, since they are mapped.
     Ram(usize),
     Vram {
         free: usize,
         reserve: usize,
-        budget: Option<usize>,
-        /// What the driver takes of the budget.
+        /// The value of `--vram-budget-mib`.
+        cap: Option<usize>,
+        /// The VRAM that the driver takes, which counts against `cap`.
         driver: usize,
-        /// Available for experts.
+        /// The host's RAM that is available for experts.
         ram: usize,
-        /// The card's memory is that RAM, so pinned experts would be held twice.
+        /// The card's memory is the host's RAM, so pinned experts would be held twice.
         unified: bool,
     },
 }
 
-impl Room {
-    pub fn of(device: &Description, settings: &Settings) -> Result<Room> {
+impl MemoryBudget {
+    pub fn of(device: &Description, settings: &Settings) -> Result<MemoryBudget> {
         let ram = ram()?;
         Ok(match device.free_vram {
-            Some(free) => Room::Vram {
+            Some(free) => MemoryBudget::Vram {
                 free: if device.unified_memory { free_when_unified(free, ram) } else { free },
                 reserve: settings.vram_reserve_mib << 20,
-                budget: settings.vram_budget_mib.map(|mib| mib << 20),
+                cap: settings.vram_budget_mib.map(|mib| mib << 20),
                 driver: device.driver_vram,
                 ram: ram.available,
                 unified: device.unified_memory,
             },
-            None => Room::Ram(ram.available),
+            None => MemoryBudget::Ram(ram.available),
         })
     }
 
     pub fn bytes(self) -> usize {
         match self {
-            Room::Ram(available) => available,
-            Room::Vram { free, reserve, budget, driver, .. } => {
-                free.saturating_sub(reserve).min(budget.map_or(usize::MAX, |budget| budget.saturating_sub(driver)))
+            MemoryBudget::Ram(available) => available,
+            MemoryBudget::Vram { free, reserve, cap, driver, .. } => {
+                free.saturating_sub(reserve).min(cap.map_or(usize::MAX, |cap| cap.saturating_sub(driver)))
             }
         }
     }
 
     pub(super) fn needed(self, footprint: &Footprint) -> usize {
-        footprint.total() - if let Room::Ram(_) = self { footprint.weights } else { 0 }
+        footprint.total() - if let MemoryBudget::Ram(_) = self { footprint.weights } else { 0 }
     }
 
     pub(super) fn holds(self, footprint: &Footprint) -> bool {
         self.needed(footprint) <= self.bytes()
     }
 
-    /// For a footprint that it does not hold. Names only the flags that could close the gap.
+    /// The error for a footprint that the budget does not hold. It names only the flags that could close the gap.
     pub(super) fn refusal(self, limits: &Limits, footprint: &Footprint, settings: &Settings) -> String {
         let (needed, available) = (self.needed(footprint), self.bytes());
         let (gap, scratch) = (needed - available, footprint.cache.map_or(footprint.scratch, |cache| cache.pool_bytes));
@@ -69,10 +70,10 @@ impl Room {
         suggest(matches!(settings.prefill, Prefill::Pinned(_)) && scratch > gap, "a smaller --prefill");
         suggest(limits.sequences > 1 && footprint.kv + footprint.state > gap, "a smaller --batch");
         let memory = match self {
-            Room::Ram(_) => "RAM beside its weights",
-            Room::Vram { free, reserve, budget, driver, .. } => {
+            MemoryBudget::Ram(_) => "RAM beside its weights",
+            MemoryBudget::Vram { free, reserve, cap, driver, .. } => {
                 suggest(footprint.kv * 3 / 4 > gap, "a smaller --kv-resident");
-                let within_budget = budget.is_none_or(|budget| needed + driver <= budget);
+                let within_budget = cap.is_none_or(|cap| needed + driver <= cap);
                 let larger_budget = format!("a --vram-budget-mib of {} or more", (needed + driver).div_ceil(1 << 20));
                 suggest(!within_budget && needed + reserve <= free, &larger_budget);
                 suggest(within_budget && needed <= free, "a smaller --vram-reserve-mib");
@@ -92,10 +93,10 @@ impl Room {
         )
     }
 
-    /// The end of a sentence that gives [`Room::bytes`].
+    /// The end of a sentence that gives [`MemoryBudget::bytes`].
     pub(super) fn beside_driver(self) -> String {
         match self {
-            Room::Vram { budget: Some(_), driver, .. } => format!(" beside the driver's {}", mib(driver)),
+            MemoryBudget::Vram { cap: Some(_), driver, .. } => format!(" beside the driver's {}", mib(driver)),
             _ => String::new(),
         }
     }

@@ -2,9 +2,10 @@
 
 use anyhow::{Result, anyhow};
 
+use super::mixes::{self, Mix};
 use super::vocabulary::END_OF_TEXT;
-use crate::weights::Architecture::{self, *};
-use crate::weights::Metadata;
+use crate::models::Architecture;
+use crate::weights::{ARCHITECTURE_KEY, Metadata};
 
 const NGRAM_HEADS: usize = 16;
 const NGRAM_LAYER: u32 = 1;
@@ -16,33 +17,46 @@ pub struct Shape {
     pub name: String,
     /// The real model's name on the hub, without its owner.
     repository: &'static str,
-    pub architecture: Architecture,
+    architecture: &'static str,
     layers: u32,
     context: u32,
     width: u32,
     pub vocabulary: u32,
-    /// The head is the embedding.
+    /// The output head shares the embedding table.
     pub tied: bool,
     /// Query heads, KV heads and their width.
     attention: [u32; 3],
     rope_base: f32,
-    /// Of the dense block or of one expert; a shared expert is as wide.
+    /// The rope turns one in so many of a head's values.
+    rope_divisor: u32,
+    /// The inner width of the dense block or of one expert; a shared expert is as wide.
     feed_forward: u32,
-    /// All experts, and those chosen.
+    /// The keys that hold the width `feed_forward`.
+    feed_forward_keys: &'static [&'static str],
+    /// The number of experts, and how many a token takes.
     experts: Option<[u32; 2]>,
-    /// Key heads, value heads and their width.
+    /// The delta net's key heads, value heads and their width.
     delta_net: Option<[u32; 3]>,
-    /// Whatever else the architecture has.
+    /// The scales of the embedding, the residual and the logits. With them, attention's is one over a head's width.
+    scales: Option<[f32; 3]>,
+    /// Further keys of the architecture.
     keys: &'static [(&'static str, u32)],
+    /// What replaces `keys` in the tiny model.
+    tiny_keys: &'static [(&'static str, u32)],
+    /// The value of `tokenizer.ggml.pre`.
+    pub pre_tokenizer: &'static str,
+    /// The mixes that the real model is published in, the usual one first.
+    pub mixes: fn() -> Vec<Mix>,
     /// About how many rows each head of the real n-gram table has.
     pub table_head_rows: Option<u64>,
 }
 
-fn published() -> Vec<Shape> {
-    let qwen3 = Shape {
+/// A plain dense model, Qwen3-8B, from which the other shapes are derived.
+fn dense() -> Shape {
+    Shape {
         name: "qwen3-8b".into(),
         repository: "Qwen3-8B",
-        architecture: Qwen3,
+        architecture: "qwen3",
         layers: 36,
         context: 40_960,
         width: 4096,
@@ -50,28 +64,40 @@ fn published() -> Vec<Shape> {
         tied: false,
         attention: [32, 8, 128],
         rope_base: 1e6,
+        rope_divisor: 1,
         feed_forward: 12_288,
+        feed_forward_keys: &["feed_forward_length"],
         experts: None,
         delta_net: None,
+        scales: None,
         keys: &[],
+        tiny_keys: &[],
+        pre_tokenizer: "qwen2",
+        mixes: mixes::medium,
         table_head_rows: None,
-    };
+    }
+}
+
+fn published() -> Vec<Shape> {
+    let qwen3 = dense();
     let qwen35 = Shape {
         name: "qwen3.5-9b".into(),
         repository: "Qwen3.5-9B",
-        architecture: Qwen35,
+        architecture: "qwen35",
         layers: 32,
         context: 262_144,
         vocabulary: 248_320,
         attention: [16, 4, 256],
         rope_base: 1e7,
+        rope_divisor: 4,
+        pre_tokenizer: "qwen35",
         delta_net: Some([16, 32, 128]),
         ..qwen3.clone()
     };
     let granite = Shape {
         name: "granite".into(),
         repository: "granite-3.1-1b-a400m-instruct",
-        architecture: GraniteMoe,
+        architecture: "granitemoe",
         layers: 24,
         context: 131_072,
         width: 1024,
@@ -81,12 +107,14 @@ fn published() -> Vec<Shape> {
         rope_base: 1.5e6,
         feed_forward: 512,
         experts: Some([32, 8]),
+        scales: Some([12.0, 0.22, 6.0]),
+        mixes: mixes::q8_0_or_medium,
         ..qwen3.clone()
     };
     let smollm2 = Shape {
         name: "smollm2".into(),
         repository: "SmolLM2-135M-Instruct",
-        architecture: Llama,
+        architecture: "llama",
         layers: 30,
         context: 8192,
         width: 576,
@@ -95,34 +123,38 @@ fn published() -> Vec<Shape> {
         attention: [9, 3, 64],
         rope_base: 1e5,
         feed_forward: 1536,
+        mixes: mixes::q8_0_or_medium,
         ..qwen3.clone()
     };
     let qwen3_moe = Shape {
         name: "qwen3-30b-a3b".into(),
         repository: "Qwen3-30B-A3B",
-        architecture: Qwen3Moe,
+        architecture: "qwen3moe",
         layers: 48,
         width: 2048,
         attention: [32, 4, 128],
         feed_forward: 768,
+        feed_forward_keys: &["expert_feed_forward_length"],
         experts: Some([128, 8]),
         ..qwen3.clone()
     };
     let qwen35_moe = Shape {
         name: "qwen3.6-35b-a3b".into(),
         repository: "Qwen3.6-35B-A3B",
-        architecture: Qwen35Moe,
+        architecture: "qwen35moe",
         layers: 40,
         width: 2048,
         attention: [16, 2, 256],
         feed_forward: 512,
+        feed_forward_keys: &["expert_feed_forward_length", "expert_shared_feed_forward_length"],
         experts: Some([256, 8]),
+        mixes: mixes::unsloth_or_medium,
         ..qwen35.clone()
     };
     let flash_next = Shape {
         name: "flash-next".into(),
         repository: "Qwen3.8-Flash-Next",
-        architecture: Qwen4Exp,
+        architecture: "qwen4exp",
         layers: 48,
         width: 2560,
         attention: [24, 2, 256],
@@ -136,38 +168,45 @@ fn published() -> Vec<Shape> {
             ("attention.indexer.key_length", 128),
             ("attention.indexer.top_k", 2048),
         ],
+        tiny_keys: &[
+            ("hyper_connection.count", 4),
+            ("hyper_connection.low_rank", 32),
+            ("attention.indexer.head_count", 2),
+            ("attention.indexer.key_length", 32),
+            ("attention.indexer.top_k", 64),
+        ],
+        mixes: mixes::flash_next,
         table_head_rows: Some(20_000_000),
-        ..qwen35.clone()
+        ..qwen35_moe.clone()
     };
     vec![granite, smollm2, flash_next, qwen35_moe, qwen35, qwen3_moe, qwen3]
 }
 
 impl Shape {
-    /// By its name, its architecture or the real model's hub id, in any case.
+    /// Finds a shape by its name, its architecture or the real model's hub id, in any case.
     pub fn find(name: &str) -> Result<Shape> {
         let lowercase = name.rsplit('/').next().unwrap_or(name).to_ascii_lowercase();
         let wanted = lowercase.strip_prefix("tiny-").unwrap_or(&lowercase);
         let goes_by = |shape: &Shape| {
-            [&shape.name, shape.repository, shape.architecture.name()]
-                .iter()
-                .any(|name| name.eq_ignore_ascii_case(wanted))
+            [&shape.name, shape.repository, shape.architecture].iter().any(|name| name.eq_ignore_ascii_case(wanted))
         };
-        let shape = published().into_iter().find(goes_by).ok_or_else(|| {
+        // An architecture that has no shape here gets a tiny dense one, which serves if it needs no further key.
+        let unpublished = || {
+            let architecture = Architecture::from_name(wanted).ok().filter(|_| wanted != lowercase)?.name;
+            Some(Shape { architecture, ..dense() })
+        };
+        let shape = published().into_iter().find(goes_by).or_else(unpublished).ok_or_else(|| {
             let names: Vec<_> = published().into_iter().map(|shape| shape.name).collect();
             anyhow!("unknown shape {name:?}; choose from {}, or tiny- and an architecture", names.join(", "))
         })?;
         Ok(if wanted == lowercase { shape } else { shape.tiny() })
     }
 
-    pub fn is_tiny(&self) -> bool {
-        self.name.starts_with("tiny-")
-    }
-
-    /// Every feature of the architecture, in a few megabytes.
+    /// A shape with every feature of the architecture, in a few megabytes.
     fn tiny(self) -> Shape {
-        let tiny = Shape {
-            name: format!("tiny-{}", self.architecture.name()),
-            layers: if self.architecture.is_hybrid() { ATTENTION_INTERVAL } else { 2 },
+        Shape {
+            name: format!("tiny-{}", self.architecture),
+            layers: if self.delta_net.is_some() { ATTENTION_INTERVAL } else { 2 },
             context: 262_144,
             width: 64,
             vocabulary: 16_384,
@@ -175,23 +214,15 @@ impl Shape {
             feed_forward: 64,
             experts: self.experts.map(|_| [8, 2]),
             delta_net: self.delta_net.map(|_| [2, 4, 32]),
+            keys: self.tiny_keys,
+            mixes: Vec::new,
+            table_head_rows: self.table_head_rows.map(|_| 16_000),
             ..self
-        };
-        if tiny.architecture != Qwen4Exp {
-            return tiny;
         }
-        let keys = &[
-            ("hyper_connection.count", 4),
-            ("hyper_connection.low_rank", 32),
-            ("attention.indexer.head_count", 2),
-            ("attention.indexer.key_length", 32),
-            ("attention.indexer.top_k", 64),
-        ];
-        Shape { keys, table_head_rows: Some(16_000), ..tiny }
     }
 
     pub fn metadata(&self, layers: Option<u32>, table_divisor: u64, mtp: bool) -> Metadata {
-        let (architecture, layers) = (self.architecture, layers.unwrap_or(self.layers));
+        let layers = layers.unwrap_or(self.layers);
         let [heads, kv_heads, head_width] = self.attention;
         let mut counts = vec![
             ("block_count", layers + u32::from(mtp)),
@@ -202,15 +233,13 @@ impl Shape {
             ("attention.head_count_kv", kv_heads),
             ("attention.key_length", head_width),
             ("attention.value_length", head_width),
-            ("rope.dimension_count", if architecture.is_hybrid() { head_width / 4 } else { head_width }),
+            ("rope.dimension_count", head_width / self.rope_divisor),
         ];
         counts.extend(self.keys);
         counts.extend(mtp.then_some(("nextn_predict_layers", 1)));
-        let own_key = self.experts.is_some() && architecture.is_qwen();
-        counts.push((if own_key { "expert_feed_forward_length" } else { "feed_forward_length" }, self.feed_forward));
+        counts.extend(self.feed_forward_keys.iter().map(|key| (*key, self.feed_forward)));
         if let Some([count, chosen]) = self.experts {
             counts.extend([("expert_count", count), ("expert_used_count", chosen)]);
-            counts.extend(architecture.is_hybrid().then_some(("expert_shared_feed_forward_length", self.feed_forward)));
         }
         let mut metadata = Metadata::default();
         if let Some([key_heads, value_heads, width]) = self.delta_net {
@@ -223,21 +252,20 @@ impl Shape {
                 ("ssm.inner_size", value_heads * width),
             ]);
             let pairs = head_width as i32 / 8;
-            metadata
-                .set(architecture.key("rope.dimension_sections"), vec![(pairs + 2) / 3, (pairs + 1) / 3, pairs / 3, 0]);
+            metadata.set(self.key("rope.dimension_sections"), vec![(pairs + 2) / 3, (pairs + 1) / 3, pairs / 3, 0]);
         }
         let mut reals = vec![("attention.layer_norm_rms_epsilon", 1e-6), ("rope.freq_base", self.rope_base)];
-        if architecture == GraniteMoe {
-            reals.extend([("attention.scale", 1.0 / head_width as f32), ("embedding_scale", 12.0)]);
-            reals.extend([("residual_scale", 0.22), ("logit_scale", 6.0)]);
+        if let Some([embedding, residual, logits]) = self.scales {
+            reals.extend([("attention.scale", 1.0 / head_width as f32), ("embedding_scale", embedding)]);
+            reals.extend([("residual_scale", residual), ("logit_scale", logits)]);
         }
-        counts.into_iter().for_each(|(key, count)| metadata.set(architecture.key(key), count));
-        reals.into_iter().for_each(|(key, real)| metadata.set(architecture.key(key), real));
-        metadata.set("general.architecture", architecture.name());
+        counts.into_iter().for_each(|(key, count)| metadata.set(self.key(key), count));
+        reals.into_iter().for_each(|(key, real)| metadata.set(self.key(key), real));
+        metadata.set(ARCHITECTURE_KEY, self.architecture);
         if let Some(rows) = self.table_head_rows {
             let ratio = |number| if number % ATTENTION_INTERVAL == 0 { INDEXER_BLOCK_TOKENS } else { 0 };
             let ratios: Vec<_> = (1..=layers).map(ratio).chain(mtp.then_some(INDEXER_BLOCK_TOKENS)).collect();
-            metadata.set(architecture.key("attention.compress_ratios"), ratios);
+            metadata.set(self.key("attention.compress_ratios"), ratios);
             if layers > NGRAM_LAYER {
                 self.describe_ngram(rows / table_divisor, &mut metadata);
             }
@@ -245,18 +273,22 @@ impl Shape {
         metadata
     }
 
+    fn key(&self, suffix: &str) -> String {
+        format!("{}.{suffix}", self.architecture)
+    }
+
     fn describe_ngram(&self, least_rows: u64, metadata: &mut Metadata) {
         let is_prime = |number: &u64| (2..=number.isqrt()).all(|divisor| !number.is_multiple_of(divisor));
         let sizes: Vec<u64> = (least_rows..).filter(is_prime).take(NGRAM_HEADS).collect();
         let offsets: Vec<u64> = (0..NGRAM_HEADS).map(|head| sizes[..head].iter().sum()).collect();
-        let key = |suffix| self.architecture.key(suffix);
+        let key = |suffix| self.key(suffix);
         metadata.set(key("ple.layers"), vec![NGRAM_LAYER as i32]);
         metadata.set(key("ple.ngram_size"), 3u32);
         metadata.set(key("ple.heads_per_ngram"), NGRAM_HEADS as u32 / 2);
         metadata.set(key("ple.conv_kernel"), 4u32);
         metadata.set(key("ple.eos_token_id"), END_OF_TEXT);
         metadata.set(key("embedding_length_per_layer_input"), self.width / NGRAM_HEADS as u32);
-        // Flash-Next's own, which suit any vocabulary up to its size.
+        // These are Flash-Next's own multipliers, which suit any vocabulary up to its size.
         metadata.set(key("ple.layer_multipliers"), vec![23_703_573_157_769u64, 20_109_073_645_365, 8_052_911_324_071]);
         metadata.set(key("ple.head_offsets"), offsets);
         metadata.set(key("ple.head_vocab_sizes"), sizes);
