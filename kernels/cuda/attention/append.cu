@@ -7,10 +7,10 @@
 #include "common/rows.cuh"
 #include "generated/arguments.cuh"
 
-// WIDTH: of a head.
+// WIDTH: the values in a head.
 // KV_INT8: the KV cache is in int8, not f16.
-// SPILLS: some of its pages live in RAM.
-// HEADS: that a warp takes. They divide the KV heads.
+// SPILLS: some pages of the KV cache live in RAM.
+// HEADS: the heads that a warp takes, a divisor of the number of KV heads.
 template <int WIDTH, bool KV_INT8, bool SPILLS, int HEADS> struct Kernels {
     DEVICE static void store_cached(const KvCache& cache, int side, u64 slot, const float (&values)[WIDTH / 32]) {
         if (!KV_INT8) return store_head((u16*)data_of<SPILLS>(cache, side, slot) + slot * WIDTH, values);

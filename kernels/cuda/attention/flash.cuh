@@ -17,16 +17,16 @@
 #include "generated/arguments.cuh"
 
 // Matmuls: `WarpMatmuls` or `WarpgroupMatmuls`.
-// WIDTH: of a head.
+// WIDTH: the values in a head.
 // KV_INT8: the KV cache is in int8, not f16.
-// SPILLS: some of its pages live in RAM.
+// SPILLS: some pages of the KV cache live in RAM.
 // SINGLE: a block is one warp with one token.
-// APPENDS: in decode, that warp also does what attention/append.cu would.
+// APPENDS: in decode, the SINGLE warp also does what attention/append.cu would.
 // FEW_HEADS: in decode, a KV head has at most eight heads.
 // MASKED: a bit for each block of tokens says which keys a token sees.
-// WARPS: in a block.
-// TILES: of 16 queries, for each warp.
-// KEYS: that are multiplied at a time: 32 or 64.
+// WARPS: the warps in a block.
+// TILES: the tiles of 16 queries that each warp has.
+// KEYS: the keys that are multiplied at a time: 32 or 64.
 // SHARED_BYTES: the dynamic shared memory that the launcher asks for.
 template <class Matmuls, int WIDTH, bool KV_INT8, bool SPILLS, bool SINGLE, bool APPENDS, bool FEW_HEADS, bool MASKED,
           int WARPS, int TILES, int KEYS, int SHARED_BYTES>
@@ -84,7 +84,8 @@ struct FlashAttention {
         }
     }
 
-    // Rows beyond the count become zeros, since a stale value could be NaN.
+    // Copies a tile of keys or values to shared memory. Rows beyond the count become zeros, since a stale value could
+    // be NaN.
     DEVICE static void stage_tile(u16* to, const KvCache& cache, int side, const Slots& slots) {
         if (slots.count > 0) {
             // Without asynchronous copies each turn in flight holds registers, of which wide heads leave few.

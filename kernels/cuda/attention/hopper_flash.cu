@@ -9,7 +9,7 @@
 template <int WIDTH, int WARPS, int TILES, int KEYS> struct WarpgroupMatmuls {
     using Scores = Fragments<TILES, KEYS>;
     using Outputs = Fragments<TILES, WIDTH>;
-    static constexpr int SKIPPED_BYTES = 1024;
+    static constexpr int SKIPPED_BYTES = 1024;  // what `tile_memory` may skip
 
     static_assert(WARPS == 4 && TILES == 1 && KEYS == 64 && WIDTH % 64 == 0, "the shapes that have instructions");
 

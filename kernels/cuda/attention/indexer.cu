@@ -10,9 +10,9 @@
 #include "common/rows.cuh"
 #include "generated/arguments.cuh"
 
-// WIDTH: of the indexer's heads.
-// TILES: its heads, each of which is a tile of queries.
-// KEYS: that a warp scores at a time: 32.
+// WIDTH: the values in one of the indexer's heads.
+// TILES: the indexer's heads, each of which is a tile of queries.
+// KEYS: the keys that a warp scores at a time: 32.
 // SHARED_BYTES: the dynamic shared memory that the launcher asks for, for `index_score`.
 template <int WIDTH, int TILES, int KEYS, int SHARED_BYTES> struct Kernels {
     using Matmuls = WarpMatmuls<WIDTH, TILES, KEYS>;
@@ -34,8 +34,8 @@ template <int WIDTH, int TILES, int KEYS, int SHARED_BYTES> struct Kernels {
 
     static constexpr LaunchBounds index_prepare_bounds = {32 * (TILES + 1), 1};
 
-    // Norms and turns the queries, and pools the block that a token completes. Grid: rows; a warp for each head and the
-    // key.
+    // Norms and turns the queries, and pools the block that a token completes.
+    // Grid: rows; a warp for each head and the key.
     DEVICE static void index_prepare(const IndexerArgs& args) {
         __shared__ float4 mean[WIDTH / 4];
         start_next_kernel();
@@ -129,7 +129,7 @@ template <int WIDTH, int TILES, int KEYS, int SHARED_BYTES> struct Kernels {
 
     DEVICE static int first_of_run(int turn) { return RUN * (turn * blockDim.x + thread_id()); }
 
-    // Without `scores` all blocks are equal.
+    // Reads this thread's run number `turn`. Without `scores` all blocks are equal.
     DEVICE static Run read_run(const float* scores, int blocks, int turn) {
         Run run;
         int first = first_of_run(turn);

@@ -12,12 +12,12 @@
 #include "generated/arguments.cuh"
 
 // Registers: shares out the block's registers between the two kinds of warp.
-// WIDTH: of a head.
+// WIDTH: the values in a head.
 // SPILLS: some pages of the KV cache live in RAM.
 // BLOCK: the tokens in a block of keys.
-// TOKENS: that share a union, at most 8. Each has a warp.
+// TOKENS: the tokens that share a union, at most 8. Each has a warp.
 // COPIERS: the warps that copy.
-// STAGES, STAGE_BLOCKS: of the ring, and the blocks in each, at most 32.
+// STAGES, STAGE_BLOCKS: the ring's stages, and the blocks in each, at most 32.
 // TILES, KEYS: what a warp multiplies at a time: 1 tile of 16 queries, and 16 keys.
 // SHARED_BYTES: the dynamic shared memory that the launcher asks for.
 template <class Registers, int WIDTH, bool SPILLS, int BLOCK, int TOKENS, int COPIERS, int STAGES, int STAGE_BLOCKS,
@@ -86,7 +86,7 @@ struct SparseAttention {
     // A token at `position` sees so many of a block's keys, or all if that is more.
     DEVICE static int keys_up_to(u32 users, int position) { return position + 1 - (int)(users >> 8) * BLOCK; }
 
-    // Rows after `last_position` become zeros, since they could be NaN.
+    // Copies the union's blocks through the ring. Rows after `last_position` become zeros, since they could be NaN.
     DEVICE static void copy_stages(Ring& ring, const SparseArgs& args, int copier, int kv_head, int count,
                                    int last_position) {
         auto read = [&](int first) {
@@ -153,7 +153,7 @@ struct SparseAttention {
         }
     }
 
-    // For up to 16 `heads` of one token, which are none beyond the last row.
+    // Attends with up to 16 `heads` of one token. Beyond the last row there are no heads.
     DEVICE static void attend(Ring& ring, const AttentionArgs& args, int row, int first_head, int heads, int count) {
         int position = args.steps[row].position;
         Queries queries;

@@ -18,12 +18,12 @@ template <int WIDTH, int KEYS> struct KeySplits {
         return (u64)__float_as_uint(log_weight) << 32 | to_finite_halves(first, second);
     }
 
-    // [splits, 4].
+    // The partial results of eight columns of a head: [splits, 4].
     DEVICE static u64* partials_of(const AttentionArgs& args, int row, int head, int eight) {
         return args.partials + ((row * args.heads + head) * EIGHTS + eight) * args.splits * 4;
     }
 
-    // Four lanes take a split.
+    // Joins the splits' results for eight columns of a head. Four lanes take a split.
     DEVICE static void join_eight(const AttentionArgs& args, int row, int head, int eight) {
         constexpr int IN_FLIGHT = 9;
         int keys = visible_keys(args.selection, args.steps[row].position),

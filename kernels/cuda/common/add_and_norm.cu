@@ -1,4 +1,5 @@
-// `row_epilogue` where a result is added to the f32 streams that are then normed. They stay in registers in between.
+// Adds a prompt's result to the f32 residual streams, and norms them for the next matmul. It does what `row_epilogue`
+// of common/rows.cu would, but the streams stay in registers in between.
 // Grid: rows.
 
 #include "common/common.cuh"
@@ -6,8 +7,8 @@
 #include "common/rows.cuh"
 #include "generated/arguments.cuh"
 
-// STREAMS: the residual streams.
-// THREADS: one for every four values of a stream.
+// STREAMS: the number of residual streams.
+// THREADS: a block's threads, one for every four values of a stream.
 template <int STREAMS, int THREADS> struct Kernels {
     static constexpr LaunchBounds add_and_norm_bounds = {THREADS, 1280 / (THREADS < 256 ? 256 : THREADS)};
 

@@ -11,8 +11,9 @@
 #define INLINED __attribute__((always_inline))  // for long lambdas, whose captures a call would put in memory
 #define MINUS_INFINITY __uint_as_float(0xFF800000u)
 
-// A family's file defines `struct Kernels`, usually a template. Its kernel `name` is a static function, which becomes
-// an entry point with the launch bounds `name_bounds`.
+// A family's .cu file defines `struct Kernels`, whose template parameters are the launcher's constants of those names.
+// Its kernel `name` is a static function, which becomes an entry point with the launch bounds `name_bounds`. The struct
+// that a kernel takes is written in Rust, beside its launcher, and comes with generated/arguments.cuh.
 struct LaunchBounds {
     int threads;  // the most in a block
     int blocks;   // that must fit an SM together, which limits the registers
@@ -39,7 +40,7 @@ template <int VALUE> struct Constant {
     static constexpr int value = VALUE;
 };
 
-// For kernels with nothing to fetch ahead.
+// The start of a kernel that has nothing to fetch while the one before it still runs.
 DEVICE void begin_kernel() {
     start_next_kernel();
     await_inputs();

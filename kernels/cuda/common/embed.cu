@@ -5,7 +5,7 @@
 #include "common/rows.cuh"
 #include "generated/arguments.cuh"
 
-// FORMAT: of the table.
+// FORMAT: the table's block format.
 template <int FORMAT> struct Kernels {
     static constexpr LaunchBounds embed_bounds = {128, 4};
 

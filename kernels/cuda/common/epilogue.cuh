@@ -1,5 +1,5 @@
-// The two ends of the pass between a prompt's matmuls, for four values of a row: combining the parts of one
-// operation's result, and writing the next one's input.
+// The two ends of the pass between a prompt's matmuls, for four values of a row: combining the parts of one operation's
+// result, and writing the next one's input.
 
 #pragma once
 

@@ -18,7 +18,7 @@ struct Group {
 DEVICE constexpr bool is_plain(int format) { return block_values(format) == 1; }
 DEVICE constexpr int bytes_of(int format, int values) { return values / block_values(format) * block_bytes(format); }
 
-// Such a format's codes are never negative; the others have no minimum.
+// A format with a minimum has codes that are never negative.
 DEVICE constexpr bool has_minimum(int format) {
     return format == Q4_0 || format == Q4_1 || format == Q5_0 || format == Q5_1 || format == Q2_K || format == Q3_K ||
            format == Q4_K || format == Q5_K || format == Q6_K;
@@ -62,7 +62,8 @@ template <int ALIGNMENT, int COUNT> DEVICE void load_words(u32 (&words)[COUNT], 
     }
 }
 
-// Lookups in global memory would take a turn of the cache for each line that they touch.
+// A format's grid, in shared memory. Lookups in global memory would take a turn of the cache for each line that they
+// touch.
 template <int FORMAT> DEVICE u32* grid() {
     __shared__ u32 words[grid_words(FORMAT)];
     return words;

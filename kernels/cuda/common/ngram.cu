@@ -5,7 +5,7 @@
 #include "common/rows.cuh"
 #include "generated/arguments.cuh"
 
-// TAPS: of the convolution.
+// TAPS: the length of the convolution's filter.
 template <int TAPS> struct Kernels {
     static constexpr LaunchBounds ngram_gate_bounds = {256, 4};
 

@@ -1,4 +1,4 @@
-// Passes over a prompt's rows between its matmuls.
+// The element-wise passes over a prompt's rows, between its matmuls.
 
 #include "common/common.cuh"
 #include "common/deliver.cuh"

@@ -10,7 +10,7 @@
 
 constexpr int SLICE = 256;
 
-// In place of a token, for a row with a logit that is not finite.
+// What is picked in place of a token, for a row with a logit that is not finite.
 constexpr u32 NOT_FINITE = ~0u;
 
 DEVICE float noisy(const Pick& pick, float logit, u32 token) {

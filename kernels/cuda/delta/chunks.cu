@@ -15,15 +15,15 @@
 #include "delta/head.cuh"
 #include "generated/arguments.cuh"
 
-// WIDTH: of a head.
-// TAPS: of the convolution.
+// WIDTH: the values in a head.
+// TAPS: the length of the convolution's filter.
 template <int WIDTH, int TAPS> struct Kernels {
     using Head = DeltaHead<WIDTH>;
 
     static constexpr LaunchBounds delta_convolve_bounds = {256, 2};
 
-    // Convolves, and brings queries and keys to unit length. Grid: spans; heads of all three kinds in eights, a warp
-    // each.
+    // Convolves, and brings queries and keys to unit length.
+    // Grid: spans; heads of all three kinds in eights, a warp each.
     DEVICE static void delta_convolve(const DeltaArgs& args) {
         begin_kernel();
         int head = blockIdx.y * 8 + warp_id();

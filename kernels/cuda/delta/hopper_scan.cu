@@ -5,6 +5,7 @@
 #include "delta/scan.cuh"
 #include "platform/hopper.cuh"
 
+// The `Matmuls` of `DeltaScan`, for a warpgroup.
 template <int WIDTH, int WARPS> struct WarpgroupMatmuls {
     typedef float State[WIDTH / 8][4];
     static constexpr int SKIPPED_BYTES = 1024;  // what `stage_memory` may skip

@@ -5,6 +5,7 @@
 #include "delta/head.cuh"
 #include "delta/scan.cuh"
 
+// The `Matmuls` of `DeltaScan`, on `mma.sync` or its stand-in.
 template <int WIDTH> struct WarpMatmuls {
     typedef float State[WIDTH / 8][4];
     static constexpr int SKIPPED_BYTES = 0;  // what `stage_memory` may skip

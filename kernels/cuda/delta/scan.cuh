@@ -26,8 +26,8 @@ DEVICE void multiply_by_rows(float (&left)[4], float (&right)[4], const u32 (&a)
 }
 
 // Matmuls: the two large matmuls with a span's "vectors", its keys and then its queries. They are done by `await_sums`.
-// WIDTH: of a head.
-// WARPS: that multiply.
+// WIDTH: the values in a head.
+// WARPS: the warps that multiply.
 // STAGES: the spans in shared memory, each with a warp that copies it.
 // SHARED_BYTES: the dynamic shared memory that the launcher asks for.
 template <class Matmuls, int WIDTH, int WARPS, int STAGES, int SHARED_BYTES> struct DeltaScan {
@@ -44,7 +44,7 @@ template <class Matmuls, int WIDTH, int WARPS, int STAGES, int SHARED_BYTES> str
     static_assert(STAGES * sizeof(Stage) + Matmuls::SKIPPED_BYTES == SHARED_BYTES,
                   "the launcher adds up the same parts");
 
-    // With one warp. The last token stands in for any beyond it.
+    // One warp copies a span's inputs. The last token stands in for any beyond it.
     DEVICE static void copy_span(Stage& stage, const DeltaArgs& args, int span, int head, int first_value) {
         if (span * SPAN >= args.rows) return;
         int key_head = head % args.key_heads;

@@ -11,8 +11,8 @@
 #include "delta/head.cuh"
 #include "generated/arguments.cuh"
 
-// WIDTH: of a head.
-// TAPS: of the convolution.
+// WIDTH: the values in a head.
+// TAPS: the length of the convolution's filter.
 template <int WIDTH, int TAPS> struct Kernels {
     using Head = DeltaHead<WIDTH>;
 
@@ -76,8 +76,8 @@ template <int WIDTH, int TAPS> struct Kernels {
 
     static constexpr LaunchBounds delta_step_bounds = {4 * WIDTH, 1};
 
-    // Four warps prepare each of a sequence's rows, so that only the state's updates run in order. Grid: value heads;
-    // rows.
+    // Four warps prepare each of a sequence's rows, so that only the state's updates run in order.
+    // Grid: value heads; rows.
     DEVICE static void delta_step(const DeltaArgs& args) {
         constexpr int MOST_ROWS = sizeof(DeltaTrail::decays) / sizeof(float) + 1, WARPS = WIDTH / 8;
         __shared__ float4

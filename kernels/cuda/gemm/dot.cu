@@ -9,7 +9,7 @@
 #include "generated/arguments.cuh"
 
 // FORMAT, SECOND_FORMAT, TOKENS, QUADS, GATED, MIXED, GROUPED: as gemm/tiling.cuh describes them.
-// EXACT: it works in f32 throughout, as routers need.
+// EXACT: the GEMM is in f32 throughout, as routers need.
 template <int FORMAT, int SECOND_FORMAT, int TOKENS, int QUADS, bool GATED, bool MIXED, bool GROUPED, bool EXACT>
 struct Kernels {
     using Tiling = GemmTiling<FORMAT, SECOND_FORMAT, TOKENS, QUADS, GATED, MIXED, GROUPED>;

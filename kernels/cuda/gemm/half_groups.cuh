@@ -76,8 +76,8 @@ private:
         if constexpr (is_plain(FORMAT)) {
             return words[index];
         } else if constexpr (FORMAT == Q2_0) {
-            // Each code stays where it is in its byte, which makes it 1024 + code * 4^i. Times 4^-i, less 1024 * 4^-i
-            // + 1.
+            // Each code stays where it is in its byte, which makes it 1024 + code * 4^i.
+            // Times 4^-i, less 1024 * 4^-i + 1.
             u32 both = pick_bytes(words[index / 8], 0, index / 2 % 4 * 0x1111);
             u32 biased = (both & (index % 2 ? 0x00C00030u : 0x000C0003u)) | in_register(0x64006400u);
             u32 codes = index % 2 ? halves_fma(biased, in_register(0x24002C00u), 0xCC40D410u)

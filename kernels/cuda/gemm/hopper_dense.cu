@@ -112,7 +112,8 @@ template <int PARTS, int HEAD_BANDS, int TURNED_BANDS, bool NEIGHBOURS, int SHAR
         });
     }
 
-    // In a warp that multiplies, this fence would also wait for its own loads and stores.
+    // Hands each step that has landed to the matrix units. In a warp that multiplies, the fence would also wait for its
+    // own loads and stores.
     DEVICE static void publish_tiles(Ring& ring, const BandsArgs& args) {
         Cursor at(args);
         for_each_tile(args, [&](Tile) {

@@ -15,12 +15,13 @@
 #include "generated/arguments.cuh"
 #include "platform/hopper.cuh"
 
+// This kernel unpacks faster with more loads and less arithmetic.
 template <> struct ReadsHalfWords<2> : Constant<true> {};
 
 // FORMAT, SECOND_FORMAT, TOKENS, QUADS, GATED, MIXED, GROUPED: as gemm/tiling.cuh describes them.
 // SPAN: the steps whose weights are copied at once. It divides a row's steps.
 // STAGES: the steps that the ring holds.
-// TABLE_BYTES: of each format's table of values.
+// TABLE_BYTES: the size of each format's table of values.
 // SHARED_BYTES: the dynamic shared memory that the launcher asks for.
 template <int FORMAT, int SECOND_FORMAT, int TOKENS, int QUADS, bool GATED, bool MIXED, bool GROUPED, int SPAN,
           int STAGES, int TABLE_BYTES, int SHARED_BYTES>
@@ -61,7 +62,7 @@ struct Kernels {
         }
     };
 
-    // Spans of two rows of every quad.
+    // The ring's weights: spans of two rows of every quad.
     template <int KIND> struct PairRing {
         static constexpr int BYTES = bytes_of(KIND, SPAN* STEP), ALIGNMENT = BYTES % 16 ? BYTES & -BYTES : 16;
         // Pieces of 16 bytes that hold a span wherever it begins. An odd pitch spreads the rows over the banks.
@@ -184,7 +185,8 @@ struct Kernels {
         }
     }
 
-    // In a warp that multiplies, this fence would also wait for its own loads and stores.
+    // Hands each step that has landed to the matrix units. In a warp that multiplies, the fence would also wait for its
+    // own loads and stores.
     DEVICE static void publish_work(Pipeline& pipeline, const GemmArgs& args, u32 step) {
         NO_UNROLL for (int left = args.columns / STEP; left; left--, step++) {
             pipeline.landed[step % STAGES].await(step / STAGES);

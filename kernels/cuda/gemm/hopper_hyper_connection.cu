@@ -27,7 +27,7 @@ DEVICE void store8(const Rows& rows, int row, int column, float4 first, float4 s
     else store4(rows, row, column, first), store4(rows, row, column + 4, second);
 }
 
-// STEPS: of 64 hidden values.
+// STEPS: the number of hidden values divided by 64, rounded up.
 // ROUNDS: sums are rounded to f16 before their sigmoid.
 // SHARED_BYTES: the dynamic shared memory that the launcher asks for.
 template <int STEPS, bool ROUNDS, int SHARED_BYTES> struct Kernels {
@@ -104,7 +104,7 @@ template <int STEPS, bool ROUNDS, int SHARED_BYTES> struct Kernels {
         }
     };
 
-    // The block's tile number `index`.
+    // Multiplies the block's tile number `index`.
     DEVICE static void multiply_tile(Sums& sums, Ring& ring, const Hidden& hidden, u32 index) {
         UNROLL for (int i = 0; i < STEPS; i++) {
             u32 step = index * STEPS + i;

@@ -30,7 +30,8 @@ template <class Tiling, int TOKENS, bool MIXED> struct MmaEpilogue {
         return make_float4(sums[0][eight][i], sums[0][eight][2 + i], sums[1][eight][i], sums[1][eight][2 + i]);
     }
 
-    // Weighs four columns of this lane's stream, and adds up the streams so that each lane is left with one column.
+    // Ends a hyper-connection: weighs four columns of this lane's stream, and adds up the streams so that each lane is
+    // left with one column.
     DEVICE static void store_mixed(const GemmArgs& args, const Tile& tile, const Sums& sums) {
         constexpr int BATCH = 8;
         int column = tile.first_quad + thread_id() / 4, stream = column % 4;

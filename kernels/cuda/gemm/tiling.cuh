@@ -17,8 +17,8 @@ OUT_OF_LINE void store_some(Rows output, int row, int column, float4 values) {
     }
 }
 
-// FORMAT, SECOND_FORMAT: of the first two rows of a quad, and of the last two.
-// TOKENS, QUADS: in a tile.
+// FORMAT, SECOND_FORMAT: the block formats of the first two rows of a quad, and of the last two.
+// TOKENS, QUADS: the tokens in a tile, and the quads for each of them.
 // GATED: a quad is two rows of a gate matrix, and the same two of an up matrix.
 // MIXED: four quads in a row have the same rows of a hyper-connection's four streams.
 // GROUPED: the matrices are experts, and a tile's tokens are a list.
@@ -75,7 +75,7 @@ struct GemmTiling {
         return tile;
     }
 
-    // For TOKENS / EACH threads. Their loads are in flight together.
+    // Fills the list, with TOKENS / EACH threads. Their loads are in flight together.
     template <int EACH>
     DEVICE static void list_tokens(const GemmArgs& args, const Tile& tile, TileTokens& list, int thread) {
         int outputs[EACH], piece_values = args.input.half ? 8 : 4;

@@ -11,8 +11,8 @@
 #include "moe/router_parts.cuh"
 
 // FORMATS, LANES, PLAIN_LANES, PAIRED: as gemv/rows.cuh describes them.
-// GROUPS: of 32 values, in a row of weights, or 0 to take them from its shape.
-// TOKENS: that a block multiplies.
+// GROUPS: the groups of 32 values in a row of weights, or 0 to take them from its shape.
+// TOKENS: the tokens that a block multiplies.
 // ROUTER_PARTS, PARTED_EXPERTS: as moe/router_parts.cuh describes them.
 template <int FORMATS, int LANES, int PLAIN_LANES, bool PAIRED, int GROUPS, int TOKENS, int ROUTER_PARTS,
           int PARTED_EXPERTS>

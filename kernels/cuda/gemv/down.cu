@@ -1,5 +1,5 @@
-// The second half of a decode step's experts, with the shared expert's down matmul. It picks the experts from the
-// router's logits for itself, which lets it fetch its weights while `experts_gate_up` still runs.
+// The down GEMVs of a decode step's routed and shared experts. The kernel picks the experts from the router's logits
+// for itself, which lets it fetch its weights while `experts_gate_up` still runs.
 
 #include "common/common.cuh"
 #include "common/rows.cuh"
@@ -11,8 +11,8 @@
 #include "moe/routing.cuh"
 
 // FORMATS, LANES, PLAIN_LANES, PAIRED: as gemv/rows.cuh describes them.
-// GROUPS: of 32 values, in a row of weights.
-// SHARED_GROUPS: the same for the shared expert, or 0 if there is none.
+// GROUPS: the groups of 32 values in a row of weights.
+// SHARED_GROUPS: the groups in a row of the shared expert's weights, or 0 if there is none.
 // CHOSEN, ROUTER_WARPS: as moe/routing.cuh describes them.
 // ROUTER_PARTS, PARTED_EXPERTS: as moe/router_parts.cuh describes them.
 template <int FORMATS, int LANES, int PLAIN_LANES, bool PAIRED, int GROUPS, int SHARED_GROUPS, int CHOSEN,

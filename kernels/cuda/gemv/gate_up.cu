@@ -1,4 +1,4 @@
-// The first half of a decode step's experts. A token's hidden row is [CHOSEN, hidden], then the shared expert's.
+// The gate and up GEMVs of a decode step's experts. A token's hidden row is [CHOSEN, hidden], then the shared expert's.
 
 #include "common/common.cuh"
 #include "common/rows.cuh"
@@ -10,7 +10,7 @@
 #include "moe/routing.cuh"
 
 // FORMATS, LANES, PLAIN_LANES, PAIRED: as gemv/rows.cuh describes them.
-// GROUPS: of 32 values, in a row of weights.
+// GROUPS: the groups of 32 values in a row of weights.
 // CHOSEN, ROUTER_WARPS: as moe/routing.cuh describes them.
 // ROUTER_PARTS, PARTED_EXPERTS: as moe/router_parts.cuh describes them.
 template <int FORMATS, int LANES, int PLAIN_LANES, bool PAIRED, int GROUPS, int CHOSEN, int ROUTER_WARPS,
@@ -21,8 +21,8 @@ struct Kernels {
 
     static constexpr LaunchBounds experts_gate_up_bounds = {THREADS, 2};
 
-    // The shared expert's matmuls came with the router's. Grid: tiles of hidden values, dealt to the chosen experts;
-    // tokens.
+    // The shared expert's gate and up results were made with the router's logits.
+    // Grid: tiles of hidden values, dealt to the chosen experts; tokens.
     DEVICE static void experts_gate_up(const ExpertsGateUpArgs& args) {
         __shared__ float squares[THREADS / 32];
         __shared__ const u8* matrices[2];

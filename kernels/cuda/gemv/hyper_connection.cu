@@ -1,5 +1,6 @@
 // The second half of a decode step's hyper-connection, after gemv/dense.cu has left each stream's share of the down and
-// inject matmuls. Grid: tiles of output values; tokens in runs of TOKENS.
+// inject matmuls.
+// Grid: tiles of output values; tokens in runs of TOKENS.
 
 #include "common/common.cuh"
 #include "common/rows.cuh"
@@ -8,9 +9,9 @@
 #include "generated/arguments.cuh"
 
 // FORMATS, LANES, PLAIN_LANES, PAIRED: as gemv/rows.cuh describes them.
-// GROUPS: of 32 values, in a row of weights.
-// STREAMS: the residual streams.
-// TOKENS: that a block multiplies.
+// GROUPS: the groups of 32 values in a row of weights.
+// STREAMS: the number of residual streams.
+// TOKENS: the tokens that a block multiplies.
 template <int FORMATS, int LANES, int PLAIN_LANES, bool PAIRED, int GROUPS, int STREAMS, int TOKENS> struct Kernels {
     using Gemv = GemvRows<FORMATS, LANES, PLAIN_LANES, PAIRED>;
 

@@ -6,7 +6,7 @@
 #include "common/formats.cuh"
 #include "generated/arguments.cuh"
 
-constexpr int THREADS = 512;  // in a block of every GEMV
+constexpr int THREADS = 512;  // the size of every GEMV's blocks
 
 // The compiler then knows that loops which begin with it keep a warp together.
 DEVICE u32 uniform_warp_id() { return shuffle(warp_id(), 0); }

@@ -1,10 +1,9 @@
 // The core of every GEMV: a matmul with so few tokens that reading the weights bounds it.
 //
-// A launch has one block for each SM, with half its registers and shared memory, so that the next launch fits
-// beside it. A block first starts copying rows of weights to a ring in shared memory, which needs no input and so
-// overlaps the kernel before it. It then quantizes the input for itself, and a few lanes multiply each row.
-// On a large card instructions bound this too, so the loops over rows know their format and length when they are
-// compiled.
+// A launch has one block for each SM, with half its registers and shared memory, so that the next launch fits beside
+// it. A block first starts copying rows of weights to a ring in shared memory, which needs no input and so overlaps the
+// kernel before it. It then quantizes the input for itself, and a few lanes multiply each row. On a large card
+// instructions bound this too, so the loops over rows know their format and length when they are compiled.
 
 #pragma once
 
@@ -14,7 +13,7 @@
 #include "gemv/inputs.cuh"
 #include "generated/arguments.cuh"
 
-// With codes in the order of the prepared inputs, and for Q2_0 a minimum of one step.
+// Unpacks a group with its codes in the order of the prepared inputs, and for Q2_0 a minimum of one step.
 template <int FORMAT> DEVICE Group unpack_for_inputs(const u8* row, u32 index) {
     if constexpr (FORMAT != Q2_0) return unpack<FORMAT>(row, index);
     const u8* block = row + index / 2 * block_bytes(Q2_0);
@@ -122,7 +121,7 @@ template <int FORMATS, int LANES, int PLAIN_LANES, bool PAIRED> struct GemvRows 
             });
         }
 
-        // For the whole block, and before a barrier.
+        // Every thread of the block calls this, before a barrier.
         DEVICE void stage_grid() const {
             with_own_format([](auto known) { ::stage_grid<decltype(known)::value>(); });
         }
@@ -138,7 +137,7 @@ template <int FORMATS, int LANES, int PLAIN_LANES, bool PAIRED> struct GemvRows 
         // it is slow to start many short rows.
         DEVICE bool is_bulk(int format) const { return row_bytes(format) >= 512; }
 
-        // In the last bytes of a slot.
+        // A bulk copy's barrier lies in the last bytes of its slot.
         DEVICE Barrier& arrival(int slot) const { return ((Barrier*)(ring + (slot + 1) * shape.pitch))[-1]; }
 #endif
 

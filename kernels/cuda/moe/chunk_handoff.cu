@@ -24,7 +24,7 @@ struct Kernels {
 
     static constexpr LaunchBounds take_results_bounds = {256, 1};
 
-    // They replace the zeros that the card has made for the CPU's experts.
+    // The CPU's results replace the zeros that the card has made for the CPU's experts.
     DEVICE static void take_results(const ChunkRowsArgs& args) {
         int assignment = assignment_of_block(args);
         for (int column = 4 * thread_id(); column < args.on_card.width; column += 4 * 256) {

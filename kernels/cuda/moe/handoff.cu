@@ -8,7 +8,8 @@
 #include "moe/logit.cuh"
 #include "moe/routing.cuh"
 
-// Of the CPU's experts in a layer. They are awaited once a block has taken on the wait for the host.
+// The state of the results of the CPU's experts in a layer. They are awaited once a block has taken on the wait for the
+// host.
 enum Results : u64 { NO_RESULTS, RESULTS_COMING, RESULTS_AWAITED, RESULTS_READY };
 
 // Asks `done` until it says yes, or gives the step up when the wait's time is over.
@@ -144,7 +145,8 @@ template <int CHOSEN, int ROUTER_WARPS, int ROUTER_PARTS, int PARTED_EXPERTS> st
     static constexpr LaunchBounds add_results_bounds = {256, 1};
 
     // Adds the CPU's results, which it reads while the card's own experts still run. It starts after `take_placements`
-    // has ended. Grid: tiles of columns; tokens.
+    // has ended.
+    // Grid: tiles of columns; tokens.
     DEVICE static void add_results(const AddResultsArgs& args) {
         __shared__ bool any;
         start_next_kernel();

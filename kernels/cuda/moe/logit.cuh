@@ -13,7 +13,7 @@ template <int ROUTER_WARPS, int ROUTER_PARTS, int PARTED_EXPERTS> struct RouterL
     static constexpr int ROWS = PARTED_EXPERTS / 32 + 1, TURNS = ROUTER_PARTS ? PARTS_PITCH / 64 : 1;
     float4 fetched[ROWS][TURNS] = {};
 
-    // Sixteen lanes add up a row. The first warps quantize the input, so the squares go to the last.
+    // Sixteen lanes add up a row of the parts. The first warps quantize the input, so the squares go to the last.
     DEVICE static int row_of(int index) { return 32 * index + 31 - thread_id() / 16; }
 
     // Whole logits are `[rows, experts]`.
@@ -28,7 +28,7 @@ template <int ROUTER_WARPS, int ROUTER_PARTS, int PARTED_EXPERTS> struct RouterL
         }
     }
 
-    // For the whole block.
+    // Every thread of the block must call this.
     DEVICE float value(const RouterParts& router) const {
         if (!ROUTER_PARTS) return fetched[0][0].x;
         __shared__ float sums[32 * ROWS];

@@ -11,7 +11,7 @@
 // Parts are [PARTED_EXPERTS + 1, pitch], and the last row has the input's squares. What no block writes is 0.
 DEVICE constexpr int parts_pitch(int parts) { return (parts + 63) / 64 * 64; }
 
-// For a block that makes up to 32 values. Sixteen lanes share an expert.
+// The part of the logits from a block that makes up to 32 values. Sixteen lanes share an expert.
 template <int ROUTER_PARTS, int PARTED_EXPERTS> struct RouterShare {
     static constexpr int PARTS_PITCH = parts_pitch(ROUTER_PARTS);
     float weights[PARTED_EXPERTS / 32 + 1][2];  // an array cannot be empty

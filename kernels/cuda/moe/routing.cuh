@@ -5,7 +5,7 @@
 
 #include "common/common.cuh"
 
-// Where one warp can hold them all, every warp does.
+// The expert whose logit this thread holds. Where one warp can hold them all, every warp does.
 template <int ROUTER_WARPS> DEVICE int thread_expert() { return ROUTER_WARPS == 1 ? lane_id() : thread_id(); }
 template <int ROUTER_WARPS> DEVICE int own_expert(int experts) {
     return min(thread_expert<ROUTER_WARPS>(), experts - 1);

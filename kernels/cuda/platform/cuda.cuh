@@ -51,7 +51,7 @@ DEVICE float larger_magnitude(float a, float b) {
 #endif
 }
 
-// Limits the magnitude.
+// Limits a value's magnitude to `bound`.
 DEVICE float saturate(float value, float bound) {
 #if __CUDA_ARCH__ >= 800
     asm("max.NaN.f32 %0, %1, %2;" : "=f"(value) : "f"(at_most(value, bound)), "f"(-bound));
@@ -189,10 +189,10 @@ DEVICE void start_next_kernel() {
 
 DEVICE void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
-// For what is not read again: it leaves the caches first.
+// Loads what is not read again: it leaves the caches first.
 DEVICE float4 load_last(const float4* address) { return __ldcs(address); }
 
-// Past the first-level cache, which may be stale until `await_inputs`.
+// Loads past the first-level cache, which may be stale until `await_inputs`.
 template <class T> DEVICE T load_fresh(const T* address) { return __ldcg(address); }
 
 // Reads pinned memory that the host may be writing.
@@ -216,7 +216,7 @@ DEVICE void copy16(void* shared, const void* global, bool valid = true) {
 #endif
 }
 
-// For weights that are read once: they leave the L2 cache first, so that code and activations stay in it.
+// `copy16` for weights that are read once: they leave the L2 cache first, so that code and activations stay in it.
 // `offset` bytes are added to both addresses.
 DEVICE void stream16(u8* shared, const u8* global, int offset) {
 #if MATRIX_TIER

@@ -21,7 +21,7 @@ typedef unsigned int u32;
 typedef unsigned long long u64;
 template <class T, int COUNT> using Lanes = T __attribute__((ext_vector_type(COUNT)));
 
-// Otherwise every lane copies all of them to scratch memory.
+// Without this, every lane would copy all the arguments to scratch memory.
 template <class Type> DEVICE const Type& in_place(const Type&) {
     return *(const Type*)__builtin_amdgcn_kernarg_segment_ptr();
 }

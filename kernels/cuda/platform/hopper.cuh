@@ -162,13 +162,13 @@ DEVICE void add_by_columns(float (&sums)[32][4], const u32 (&a)[4], u64 b) {
     asm volatile(ONE_WGMMA(256, "{%128, %129, %130, %131}, %132", "1") : MANY_SUMS(0), MANY_SUMS(16) : LEFT, "l"(b));
 }
 
-// Until then the operands are in use.
+// Waits for every `wgmma` that was started. Until then their operands are in use.
 template <int EIGHTS> DEVICE void await_matmuls(float (&sums)[EIGHTS][4]) {
     asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
     pin(sums);
 }
 
-// All but those that were started last.
+// Waits for every `wgmma` but those that were started last.
 DEVICE void await_earlier_matmuls() { asm volatile("wgmma.wait_group.sync.aligned 1;" ::: "memory"); }
 #endif
 
