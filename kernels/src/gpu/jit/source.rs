@@ -4,7 +4,7 @@
 //! is generated: it includes the family's, instantiates that struct, and gives each kernel an entry point.
 
 use std::borrow::Cow;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, btree_map};
 use std::fmt;
 use std::hash::{Hash, Hasher};
 
@@ -99,10 +99,9 @@ impl Variant {
         let (main, mut headers) = (self.main_file(target.timed)?, BTreeMap::new());
         let mut wanted = includes(&main);
         while let Some(path) = wanted.pop() {
-            if !headers.contains_key(&path) {
-                let text = self.header(&path, target)?;
-                wanted.extend(includes(&text));
-                headers.insert(path, text);
+            if let btree_map::Entry::Vacant(place) = headers.entry(path) {
+                let text = self.header(place.key(), target)?;
+                wanted.extend(includes(place.insert(text)));
             }
         }
         Ok(Source { main, headers })
