@@ -124,8 +124,8 @@ impl<'a> Client<'a> {
         bail!("the repository's list of files has more than {MAX_LISTING_PAGES} pages")
     }
 
-    /// Puts `file` in `folder` once it has the listed size, and the listed SHA-256 if there is one. Until then it lies in
-    /// `stage`, where a later call finds it.
+    /// Puts `file` in `folder` once it has the listed size, and the listed SHA-256 if there is one. Until then it lies
+    /// in `stage`, where a later call finds it.
     pub fn download(&self, file: &RemoteFile, stage: &Path, folder: &Path) -> Result<()> {
         let name = base_name(&file.path);
         let target = create_folder(folder.into())?.join(name);

@@ -119,8 +119,8 @@ impl Hub {
     }
 }
 
-/// Checks downloaded small files against their Git ids, and returns those that no checksum vouches for. Some mirrors make
-/// their ids up, so the ids count only if one of them matches.
+/// Checks downloaded small files against their Git ids, and returns those that no checksum vouches for. Some mirrors
+/// make their ids up, so the ids count only if one of them matches.
 fn check_git_ids<'a>(files: &[&'a RemoteFile], folder: &Path) -> Result<Vec<&'a RemoteFile>> {
     let (mut unchecked, mut differing, mut ids_are_real) = (Vec::new(), Vec::new(), false);
     for &file in files {

@@ -167,11 +167,13 @@ impl Planning<'_> {
         let fixed = (self.footprint_of)(&Limits { offload: Some(offload), ..limits })?;
         let cache = fixed.cache.unwrap_or_default();
         let pool_bytes = self.budget.bytes().saturating_sub(fixed.total()).max(cache.least_pool_bytes);
-        let pins = matches!(self.budget, MemoryBudget::Vram { ram, unified: false, .. } if cache.host_bytes + fixed.spilled_kv + UNPINNED_RAM <= ram);
+        let needed_ram = cache.host_bytes + fixed.spilled_kv + UNPINNED_RAM;
+        let pins = matches!(self.budget, MemoryBudget::Vram { ram, unified: false, .. } if needed_ram <= ram);
         self.resident(Limits { offload: Some(Offload { pool_bytes, pins, ..offload }), ..limits })
     }
 
-    /// `limits` if they fit or the chunk is pinned. Otherwise the largest chunk of whole grains that fits, or the least.
+    /// `limits` if they fit or the chunk is pinned. Otherwise the largest chunk of whole grains that fits, or the
+    /// least.
     fn largest_chunk(&self, limits: Limits, place: fn(&Self, Limits) -> Result<Candidate>) -> Result<Candidate> {
         let whole = place(self, limits)?;
         if self.budget.holds(&whole.1)
@@ -206,8 +208,8 @@ impl Planning<'_> {
         Ok(if self.budget.holds(&roomy.1) { roomy } else { (limits, footprint) })
     }
 
-    /// VRAM serves experts better, so checkpoints go to the RAM that pinned experts leave: first those of `--cache-mib`,
-    /// then the others.
+    /// VRAM serves experts better, so checkpoints go to the RAM that pinned experts leave: first those of
+    /// `--cache-mib`, then the others.
     fn with_spilled_checkpoints(&self, limits: Limits) -> Result<Limits> {
         let (limits, footprint) = self.cached(limits)?;
         let (MemoryBudget::Vram { ram, unified: false, .. }, Some(cache)) = (self.budget, footprint.cache) else {

@@ -50,7 +50,7 @@ pub struct Settings {
     #[arg(long, value_name = "on|off", env = "STRATA_PREFILL_EQUAL", value_parser = values::switch)]
     pub prefill_equal: Option<bool>,
 
-    /// The type that a prompt's products write
+    /// The type that a prompt's matmuls write
     #[arg(long, value_enum, env = "STRATA_HIP_PROMPT_F16", default_value_t)]
     pub prompt_gemm: PromptGemm,
 
@@ -83,7 +83,7 @@ pub struct Settings {
     #[arg(long, value_name = "auto|F", default_value = "auto")]
     pub cpu_share: CpuShare,
 
-    /// The same in a prompt [default: auto, or 0 if --cpu-share is a number]
+    /// The share of the missing experts that the CPU takes in a prompt [default: auto, or 0 if --cpu-share is a number]
     #[arg(long, value_name = "auto|F")]
     pub prompt_cpu_share: Option<CpuShare>,
 

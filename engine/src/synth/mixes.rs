@@ -11,7 +11,8 @@ use strata_kernels::quant::Format::{self, *};
 pub struct Pool(Vec<(Format, usize)>);
 
 impl Pool {
-    /// The format of the group's `index`-th tensor. The stride is coprime to every total, so a round hits each slot once.
+    /// The format of the group's `index`-th tensor. The stride is coprime to every total, so a round hits each slot
+    /// once.
     pub fn pick(&self, index: usize) -> Format {
         let total: usize = self.0.iter().map(|(_, share)| share).sum();
         let mut slots = self.0.iter().flat_map(|(format, share)| std::iter::repeat_n(*format, *share));

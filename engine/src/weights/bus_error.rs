@@ -73,7 +73,8 @@ mod handler {
             region.faulted.store(true, Ordering::SeqCst);
             let start = ptr::without_provenance_mut(region.addresses.start);
             let flags = libc::MAP_FIXED | libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
-            // SAFETY: this replaces exactly the pages of a mapping that the faulting thread borrows, and so keeps alive.
+            // SAFETY: this replaces exactly the pages of a mapping that the faulting thread borrows, and so keeps
+            // alive.
             if unsafe { libc::mmap(start, region.addresses.len(), libc::PROT_READ, flags, -1, 0) } != libc::MAP_FAILED {
                 return;
             }

@@ -1,4 +1,5 @@
-//! How a block reads and writes the residual: through a norm and a sum, or through a hyper-connection of several streams.
+//! How a block reads and writes the residual: through a norm and a sum, or through a hyper-connection of several
+//! streams.
 
 use anyhow::Result;
 use strata_kernels::network::{Buffer, HyperConnection, Input, Matrix, Op, Output};
@@ -7,8 +8,8 @@ use crate::models::builder::Builder;
 use crate::models::config::HyperConnectionsConfig;
 
 impl Builder<'_> {
-    /// A block's input and output. `norm` and `hyper_connection` are the names of the tensors that it reads the residual
-    /// through, in a model without hyper-connections and in one with them.
+    /// A block's input and output. `norm` and `hyper_connection` are the names of the tensors that it reads the
+    /// residual through, in a model without hyper-connections and in one with them.
     pub fn branch(&mut self, norm: &str, hyper_connection: &str) -> Result<(Input, Output)> {
         let residual = self.residual();
         let Some(streams) = self.config.hyper_connections else {

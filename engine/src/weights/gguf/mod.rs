@@ -24,7 +24,8 @@ pub fn file_type(format: Format) -> u32 {
     }
 }
 
-/// Whether a name is that of a GGUF model, and not of the vision, draft and calibration files that are published beside a model.
+/// Whether a name is that of a GGUF model, and not of the vision, draft and calibration files that are published beside
+/// a model.
 pub fn is_model_file(file_name: &str) -> bool {
     let name = file_name.to_ascii_lowercase();
     name.ends_with(".gguf") && !name.contains("mmproj") && !name.starts_with("mtp-") && !name.starts_with("imatrix")

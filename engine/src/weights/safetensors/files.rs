@@ -15,7 +15,8 @@ use crate::weights::tensor::Tensor;
 
 pub const INDEX: &str = "model.safetensors.index.json";
 
-/// The language model's tensors under the names that `transformers` gives them, less the prefixes `model.` and `language_model.`.
+/// The language model's tensors under the names that `transformers` gives them, less the prefixes `model.` and
+/// `language_model.`.
 #[derive(Default)]
 pub struct SafetensorsModel {
     pub tensors: BTreeMap<String, Tensor>,

@@ -136,17 +136,25 @@ fn broken_folders_are_refused() {
         ("num_hidden_layers", 1.into(), "checkpoint", "has no place in the model"),
         ("num_attention_heads", 8.into(), "checkpoint", "128 rows, but config.json calls for 256"),
     ] {
-        let mut checkpoint = TinyFolder::of("llama");
-        checkpoint.config[key] = value;
-        assert_refused(open(&checkpoint.save(scratch.path())), file, cause);
+        let mut tiny = TinyFolder::of("llama");
+        tiny.config[key] = value;
+        assert_refused(open(&tiny.save(scratch.path())), file, cause);
     }
-    let checkpoint = TinyFolder::of("llama");
-    let folder = checkpoint.save(scratch.path());
-    fs::write(folder.join("model.safetensors"), &checkpoint.safetensors()[..50_000]).unwrap();
+    let tiny = TinyFolder::of("llama");
+    let folder = tiny.save(scratch.path());
+    fs::write(folder.join("model.safetensors"), &tiny.safetensors()[..50_000]).unwrap();
     assert_refused(open(&folder), "model.safetensors", "cut off");
     fs::write(folder.join("model.safetensors.index.json"), r#"{"weight_map": {"norm": "part-2.safetensors"}}"#)
         .unwrap();
     assert_refused(open(&folder), "part-2.safetensors", "missing");
+}
+
+#[test]
+fn a_folder_with_another_architectures_tensors_is_refused() {
+    let scratch = tempfile::tempdir().unwrap();
+    let mut qwen3 = TinyFolder::of("qwen3");
+    qwen3.config["model_type"] = "llama".into();
+    assert_refused(open(&qwen3.save(scratch.path())), "checkpoint", "self_attn.k_norm.weight\" has no place");
 }
 
 /// A limit on the size of files stands in for a full disk.

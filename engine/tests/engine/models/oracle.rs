@@ -11,9 +11,9 @@ use strata_kernels::backend::{Chunk, Row, Sampling};
 use super::{TinyFolder, distance_from, fixture, load, logits, open};
 
 fn distance(architecture: &str, backend: &str, chunks: &[usize]) -> Distance {
-    let (checkpoint, scratch) = (TinyFolder::of(architecture), tempfile::tempdir().unwrap());
-    let mut model = load(&open(&checkpoint.save(scratch.path())).unwrap(), backend).unwrap();
-    distance_from(architecture, 0, &logits(&mut model, &checkpoint.tokens, chunks))
+    let (tiny, scratch) = (TinyFolder::of(architecture), tempfile::tempdir().unwrap());
+    let mut model = load(&open(&tiny.save(scratch.path())).unwrap(), backend).unwrap();
+    distance_from(architecture, 0, &logits(&mut model, &tiny.tokens, chunks))
 }
 
 #[test]
