@@ -3,6 +3,7 @@
 mod offload;
 mod profile;
 mod sampling;
+mod stopwatch;
 mod validator;
 mod work;
 
@@ -12,6 +13,7 @@ pub use offload::{CacheFootprint, Offload, RUN_AHEAD_TIMEOUT, STREAMING_TOKENS, 
 pub use profile::{Span, Stage};
 pub(crate) use sampling::all_finite;
 pub use sampling::{Adjustment, Picked, Sampling};
+pub(crate) use stopwatch::Stopwatch;
 pub use validator::CallValidator;
 pub use work::Work;
 

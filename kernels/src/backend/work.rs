@@ -3,8 +3,8 @@
 use std::iter::Sum;
 use std::ops::{Add, Mul};
 
-use super::KvType;
-use crate::network::{Attention, DeltaNet, Indexer};
+use super::{KvType, Row, runs};
+use crate::network::{Attention, DeltaNet, Experts, Gated, Indexer, Matrix, Op};
 use crate::quant::Format;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -34,6 +34,44 @@ impl Work {
             bytes: self.bytes * experts as f64 * (1.0 - unused),
             operations: self.operations * (tokens * chosen) as f64,
         }
+    }
+
+    /// The weights, state and arithmetic of a whole operation on `tokens` rows, without its buffers. `rows` may be empty
+    /// if the operation has no state.
+    pub fn of(op: &Op, tokens: usize, rows: &[Row], kv: KvType) -> Work {
+        let matmul = |matrix: &Matrix| Work::matmul(matrix.format, matrix.rows, matrix.columns, tokens);
+        let gated = |Gated { gate, up, down }: &Gated<Matrix>| matmul(gate) + matmul(up) + matmul(down);
+        match op {
+            Op::Embed(op) => Work::moving(tokens * op.table.row_bytes()),
+            Op::Unpack(_) | Op::Ngram(_) => Work::default(),
+            Op::Project(op) => op.matmuls.iter().map(|(matrix, _)| matmul(matrix)).sum(),
+            Op::Attention(op) => runs(rows).map(|run| Work::attention(op, kv, run)).sum(),
+            Op::FeedForward(op) => gated(&op.weights),
+            Op::Experts(Experts { router, chosen, routed: Gated { gate, up, down }, shared, .. }) => {
+                let expert = [gate, up, down].map(|stack| Work::matmul(stack.format, stack.rows, stack.columns, 1));
+                let routed = expert.into_iter().sum::<Work>().routed(tokens, *chosen, gate.count);
+                matmul(router) + routed + shared.iter().map(|shared| gated(&shared.weights)).sum()
+            }
+            Op::HyperConnection(op) => {
+                matmul(&op.down) + matmul(&op.up) + op.inject.iter().map(|(matrix, _)| matmul(matrix)).sum()
+            }
+            Op::DeltaNet(op) => runs(rows).map(|run| Work::delta_net(op, run.len())).sum(),
+            Op::Join(op) => Work::matmul(op.matrix.format, op.matrix.rows, op.matrix.columns, tokens * op.count),
+        }
+    }
+
+    /// Attention and its indexer, over consecutive rows of one sequence.
+    fn attention(op: &Attention, kv: KvType, run: &[Row]) -> Work {
+        // Each key is read once, and meets each row that sees it.
+        let over_keys = |per_key: Work, most_keys: usize| {
+            let pairs: usize = run.iter().map(|row| most_keys.min(row.position + 1)).sum();
+            let keys = pairs.min(run[run.len() - 1].position + 1);
+            Work { bytes: per_key.bytes * keys as f64, operations: per_key.operations * pairs as f64 }
+        };
+        let per_key = Work::attention_per_key(op, kv, 1);
+        let Some(indexer) = &op.indexer else { return over_keys(per_key, usize::MAX) };
+        over_keys(per_key, indexer.budget_blocks * indexer.block_tokens)
+            + over_keys(Work::indexer_per_key(indexer, 1), usize::MAX)
     }
 
     /// For each key that `tokens` of one sequence see.

@@ -14,6 +14,7 @@ use super::routing::Routing;
 use super::simd::{Floats, Simd, dispatch};
 use super::step::Step;
 use super::{Isa, Scratch};
+use crate::backend::{Stage, Work};
 use crate::network::{Experts, FeedForward, Gated, Matrix, Output, Stack};
 use crate::quant::Format;
 
@@ -81,6 +82,9 @@ pub(super) fn experts(op: &Experts, step: &mut Step, Workspace { routing, shares
     }
     step.read_input(&op.input, &formats);
     routing.route(step.pool, step.input, &op.router, op.chosen);
+    let (router, rows) = (&op.router, step.buffers.rows());
+    step.stopwatch
+        .end_part(Some(Stage::Router), "route", || Work::matmul(router.format, router.rows, router.columns, rows));
     let expert = |(expert, slots)| Expert::routed(&op.routed, expert, slots, &routing.tokens, &routing.shares);
     let tokens = step.input.every_row().to_vec();
     let mut experts: Vec<_> = routing.busy_experts().map(expert).collect();
@@ -113,6 +117,7 @@ pub(super) fn widen_router(router: &mut Matrix) {
 fn run(step: &mut Step, experts: &[Expert], fused: bool, output: &Output, hidden: &mut Hidden) {
     let (isa, f16_products, tokens) = (step.pool.isa, step.prefill_path.f16_products, step.input.every_row().len());
     make_hidden(step, experts, fused, hidden);
+    step.stopwatch.end_part(None, "gate_up", || work(experts, |all| &all.gate) + work(experts, |all| &all.up));
     let (together, outputs) = (tiles_together(step.input), experts[0].weights.down.rows);
     let target = &Target::of_outputs(step.buffers, &[*output])[0];
     step.pool.run(outputs.div_ceil(TILE_ROWS), |tile, Scratch { multiplier, tiles: [sums, results, _], .. }| {
@@ -133,6 +138,17 @@ fn run(step: &mut Step, experts: &[Expert], fused: bool, output: &Output, hidden
         // SAFETY: no other task has these outputs.
         unsafe { target.put(isa, 0, first, TILE_ROWS.min(outputs - first), sums) };
     });
+    step.stopwatch.end_part(None, "down", || work(experts, |all| &all.down));
+}
+
+/// What one of the three matmuls takes in all these experts. A shared expert shares its jobs with the routed ones, so a
+/// profile cannot tell them apart.
+fn work<'a>(experts: &[Expert<'a>], matrix: impl for<'b> Fn(&'b Gated<Weights<'a>>) -> &'b Weights<'a>) -> Work {
+    let matmul = |expert: &Expert<'a>| {
+        let weights = matrix(&expert.weights);
+        Work::matmul(weights.format, weights.rows, weights.columns(), expert.tokens.len())
+    };
+    experts.iter().map(matmul).sum()
 }
 
 /// 32 hidden values of one expert.

@@ -11,7 +11,9 @@ use super::step::{Buffers, Step};
 use super::trail::Trail;
 use super::{attention, delta_net, dense, experts, hyper_connection, indexer, join, ngram};
 use crate::Result;
-use crate::backend::{Backend, CallValidator, Chunk, Fill, Limits, Picked, PrefillPath, Row, Sampling, runs};
+use crate::backend::{
+    Backend, CallValidator, Chunk, Fill, Limits, Picked, PrefillPath, Row, Sampling, Span, Stopwatch, runs,
+};
 use crate::network::{Buffer, Network, Op};
 
 /// The prefill path of decode steps and of the head.
@@ -39,6 +41,7 @@ pub(super) struct Loaded {
     input: Activations,
     workspace: Workspace,
     sampler: Aligned<f32>,
+    stopwatch: Stopwatch,
 }
 
 impl Loaded {
@@ -59,24 +62,22 @@ impl Loaded {
             input: Activations::default(),
             workspace: Workspace::default(),
             sampler: Aligned::default(),
+            stopwatch: Stopwatch::new(&network, limits.kv),
             network,
         })
     }
 
     /// An operation with state stops at the checkpoint, and then takes the tail. The others take all rows at once.
     fn run_chunk(&mut self, chunk: &Chunk) {
-        let Loaded { pool, buffers, validator, input, workspace, .. } = self;
+        let Loaded { pool, buffers, validator, input, workspace, stopwatch, .. } = self;
+        stopwatch.begin_pass();
         let (rows, prefill_path) = (chunk.rows(), chunk.prefill_path);
         let (end, split) = (rows.len(), rows.len() - chunk.tail());
-        for (op, state) in self.network.body.iter().zip(&mut self.states) {
+        for (place, (op, state)) in self.network.body.iter().zip(&mut self.states).enumerate() {
             let mut run_rows = |range: Range<usize>, state: &mut State| {
                 buffers.select_rows(range.clone());
-                run(
-                    op,
-                    state,
-                    &mut Step { pool, rows: &rows[range], prefill_path, buffers, validator, input },
-                    workspace,
-                );
+                let mut step = Step { pool, rows: &rows[range], prefill_path, buffers, validator, input, stopwatch };
+                run(place, op, state, &mut step, workspace);
             };
             let stop = if state.slots().is_some() { split } else { end };
             run_rows(0..stop, state);
@@ -91,9 +92,10 @@ impl Loaded {
 
     /// The sequences in `trailed` may take rows back afterwards.
     fn run_decode(&mut self, rows: &[Row], trailed: &[usize]) {
-        let Loaded { pool, buffers, validator, input, .. } = self;
+        let Loaded { pool, buffers, validator, input, stopwatch, .. } = self;
+        stopwatch.begin_pass();
         buffers.select_rows(0..rows.len());
-        let mut step = Step { pool, rows, prefill_path: DECODE, buffers, validator, input };
+        let mut step = Step { pool, rows, prefill_path: DECODE, buffers, validator, input, stopwatch };
         for (place, (op, state)) in self.network.body.iter().zip(&mut self.states).enumerate() {
             if let Some(slots) = state.slots() {
                 for &sequence in trailed {
@@ -101,24 +103,27 @@ impl Loaded {
                     self.trails[sequence].keep_inputs(place, op, step.buffers);
                 }
             }
-            run(op, state, &mut step, &mut self.workspace);
+            run(place, op, state, &mut step, &mut self.workspace);
         }
     }
 
     fn run_head(&mut self, first_row: usize, samplings: &[Sampling]) -> Vec<Picked> {
-        let Loaded { pool, buffers, validator, input, network, .. } = self;
+        let Loaded { pool, buffers, validator, input, network, stopwatch, .. } = self;
+        stopwatch.begin_pass();
         buffers.select_for_head(first_row..first_row + samplings.len());
-        let mut step = Step { pool, rows: &[], prefill_path: DECODE, buffers, validator, input };
-        for op in &network.head {
-            run(op, &mut State::None, &mut step, &mut self.workspace);
+        let mut step = Step { pool, rows: &[], prefill_path: DECODE, buffers, validator, input, stopwatch };
+        for (op, place) in network.head.iter().zip(network.body.len()..) {
+            run(place, op, &mut State::None, &mut step, &mut self.workspace);
         }
         self.pick(samplings)
     }
 
     fn pick(&mut self, samplings: &[Sampling]) -> Vec<Picked> {
-        let (isa, logits) = (self.pool.isa, self.network.logits);
-        let logits = self.buffers.get(logits).chunks_exact(self.network.width(logits));
-        logits.zip(samplings).map(|(logits, sampling)| sample(isa, logits, sampling, &mut self.sampler)).collect()
+        let (isa, logits) = (self.pool.isa, self.buffers.get(self.network.logits));
+        let rows = logits.chunks_exact(self.network.width(self.network.logits)).zip(samplings);
+        let picks = rows.map(|(logits, sampling)| sample(isa, logits, sampling, &mut self.sampler)).collect();
+        self.stopwatch.end_sampling(logits.len());
+        picks
     }
 
     /// Draft steps work on a copy of the block's state, which waits in the spare slots between them.
@@ -129,14 +134,15 @@ impl Loaded {
     }
 
     fn run_draft(&mut self, rows: &[Row]) {
-        let Loaded { pool, buffers, validator, input, network, states, .. } = self;
+        let Loaded { pool, buffers, validator, input, network, states, stopwatch, .. } = self;
+        stopwatch.begin_pass();
         buffers.select_rows(0..rows.len());
-        let mut step = Step { pool, rows, prefill_path: DECODE, buffers, validator, input };
+        let mut step = Step { pool, rows, prefill_path: DECODE, buffers, validator, input, stopwatch };
         for place in network.draft_part() {
-            run(&network.body[place], &mut states[place], &mut step, &mut self.workspace);
+            run(place, &network.body[place], &mut states[place], &mut step, &mut self.workspace);
         }
-        for op in network.draft_tail() {
-            run(op, &mut State::None, &mut step, &mut self.workspace);
+        for (op, place) in network.draft_tail().iter().zip(network.body.len() + network.head.len()..) {
+            run(place, op, &mut State::None, &mut step, &mut self.workspace);
         }
         let (place, join) = network.join().expect("the call validator has checked for a draft block");
         let slots = states[place].slots().expect("a join has state");
@@ -146,13 +152,16 @@ impl Loaded {
     }
 }
 
-fn run(op: &Op, state: &mut State, step: &mut Step, workspace: &mut Workspace) {
+/// `place` is the operation's among [`Network::ops`].
+fn run(place: usize, op: &Op, state: &mut State, step: &mut Step, workspace: &mut Workspace) {
+    step.stopwatch.begin_op(place, op);
     match (op, state) {
         (Op::Embed(op), _) => dense::embed(op, step),
         (Op::Unpack(op), _) => dense::unpack(op, step),
         (Op::Project(op), _) => dense::project(op, step),
-        (Op::FeedForward(op), _) => experts::feed_forward(op, step, &mut workspace.experts),
-        (Op::Experts(op), _) => experts::experts(op, step, &mut workspace.experts),
+        // These two end their own spans, one for each job.
+        (Op::FeedForward(op), _) => return experts::feed_forward(op, step, &mut workspace.experts),
+        (Op::Experts(op), _) => return experts::experts(op, step, &mut workspace.experts),
         (Op::HyperConnection(op), _) => hyper_connection::hyper_connection(op, step, &mut workspace.hyper_connection),
         (Op::Attention(op), State::Attention(cache, keys)) => {
             let Workspace { attention, indexer: memory, .. } = workspace;
@@ -167,6 +176,7 @@ fn run(op: &Op, state: &mut State, step: &mut Step, workspace: &mut Workspace) {
         (Op::Join(op), State::Join(slots)) => join::join(op, step, slots, &mut workspace.join),
         _ => unreachable!("an operation has its own kind of state"),
     }
+    step.stopwatch.end_op(op, step.buffers.rows(), step.rows);
 }
 
 impl Backend for Loaded {
@@ -212,16 +222,17 @@ impl Backend for Loaded {
 
     fn rewind(&mut self, sequence: usize, count: usize) -> Result<()> {
         self.validator.rewind(sequence, count)?;
-        let Loaded { pool, buffers, validator, input, .. } = self;
+        let Loaded { pool, buffers, validator, input, stopwatch, .. } = self;
+        stopwatch.begin_pass();
         let trail = &mut self.trails[sequence];
         trail.rows.truncate(trail.rows.len() - count);
         buffers.select_rows(0..trail.rows.len());
-        let mut step = Step { pool, rows: &trail.rows, prefill_path: DECODE, buffers, validator, input };
+        let mut step = Step { pool, rows: &trail.rows, prefill_path: DECODE, buffers, validator, input, stopwatch };
         for (place, (op, state)) in self.network.body.iter().zip(&mut self.states).enumerate() {
             let Some(slots) = state.slots() else { continue };
             slots.restore(sequence);
             trail.restore_inputs(place, step.buffers);
-            run(op, state, &mut step, &mut self.workspace);
+            run(place, op, state, &mut step, &mut self.workspace);
         }
         Ok(())
     }
@@ -250,5 +261,14 @@ impl Backend for Loaded {
         self.validator.copy_state(from, to)?;
         self.states.iter_mut().filter_map(State::slots).for_each(|slots| slots.copy(from, to));
         Ok(())
+    }
+
+    fn set_profiling(&mut self, on: bool) -> Result<()> {
+        self.stopwatch.on = on;
+        Ok(())
+    }
+
+    fn take_spans(&mut self) -> Vec<Span> {
+        std::mem::take(&mut self.stopwatch.spans)
     }
 }

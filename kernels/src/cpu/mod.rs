@@ -1,6 +1,7 @@
 //! The CPU back end: int8 vector code, chosen at run time, on a pool of threads. docs/cpu.md explains it.
 
 mod attention;
+mod bandwidth;
 mod chunk_workers;
 mod delta_net;
 mod dense;
@@ -72,6 +73,11 @@ impl Cpu {
             architecture: None,
         };
         Cpu { isa, threads, description }
+    }
+
+    /// How many bytes of RAM its threads read in a second, measured now.
+    pub fn ram_bandwidth(&self) -> Result<f64> {
+        bandwidth::measure(&mut Pool::new(self.isa, self.threads)?)
     }
 
     /// The bytes that an operation needs for each token of a chunk, beside the buffers.

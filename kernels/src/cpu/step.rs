@@ -8,7 +8,7 @@ use super::memory::Aligned;
 use super::pool::Pool;
 use super::workers::OwnInput;
 use crate::Result;
-use crate::backend::{CallValidator, Limits, MAX_DECODE_ROWS, PrefillPath, Row};
+use crate::backend::{CallValidator, Limits, MAX_DECODE_ROWS, PrefillPath, Row, Stopwatch};
 use crate::network::{Buffer, Input, Network};
 use crate::quant::Format;
 
@@ -22,6 +22,7 @@ pub(super) struct Step<'a> {
     pub validator: &'a CallValidator,
     /// The input of the present operation's matmuls.
     pub input: &'a mut Activations,
+    pub stopwatch: &'a mut Stopwatch,
 }
 
 impl Step<'_> {

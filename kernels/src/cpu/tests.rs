@@ -13,8 +13,8 @@ use super::memory::Aligned;
 use super::pool::Pool;
 use super::simd::{Floats, Simd, dispatch};
 use super::{Assignment, Cpu, ExpertLayer, ExpertWorkers, Isa, sample};
-use crate::backend::{Adjustment, Sampling};
-use crate::conformance::{assert_conforms, assert_damage_is_noticed};
+use crate::backend::{Adjustment, Chunk, Device, Row, Sampling, Span, Stage};
+use crate::conformance::{assert_conforms, assert_damage_is_noticed, example};
 use crate::network::{Gated, Matrix, Stack};
 use crate::quant::Format;
 use crate::reference;
@@ -38,7 +38,7 @@ conforms! {
     attention_conforms: "attention/",
     experts_conform: "experts/",
     sampling_conforms: "sampling/",
-    mixers_conform: "mix/",
+    hyper_connections_conform: "mix/",
     delta_nets_conform: "delta_net/",
     ngram_embeddings_conform: "ngram/",
     joins_conform: "join/",
@@ -57,6 +57,33 @@ fn real_sizes_conform() {
     assert_conforms(&Cpu::new(Some(3)), "large/");
 }
 
+#[test]
+fn a_profile_counts_the_references_operations_in_spans_that_never_overlap() {
+    let (network, limits) = example("model/granite/Q8_0/turn");
+    let spans = |device: &dyn Device| {
+        let mut backend = device.load(network.clone(), limits).unwrap();
+        backend.map_pages(0, &[0]).unwrap();
+        let mut run = |profiling| {
+            backend.set_profiling(profiling).unwrap();
+            backend.prompt(&Chunk::new(0, &[1, 2, 3])).unwrap();
+            backend.decode(&[Row { sequence: 0, position: 3, token: 4 }], &[Sampling::GREEDY]).unwrap();
+            (backend.take_spans(), backend.read(network.logits, 0..1).unwrap())
+        };
+        let [(spans, profiled_logits), (no_spans, logits)] = [true, false].map(&mut run);
+        assert!(no_spans.is_empty() && logits == profiled_logits);
+        assert!(spans.windows(2).all(|pair| pair[0].start + pair[0].time <= pair[1].start));
+        assert!(spans.iter().all(|span| !span.kernel.is_empty() && span.work.bytes > 0.0));
+        spans
+    };
+    let (ours, theirs) = (spans(&Cpu::new(Some(2))), spans(&reference::Reference));
+    let operations = |spans: &[Span]| spans.iter().map(|span| span.work.operations).sum::<f64>();
+    assert_eq!(operations(&ours), operations(&theirs));
+    let stages = Vec::from_iter(ours.iter().map(|span| span.stage));
+    use Stage::{Attention, Embedding, Head, Projections, RoutedExperts, Router};
+    assert!(stages.starts_with(&[Embedding, Projections, Attention, Projections, Router]), "{stages:?}");
+    assert!(stages.ends_with(&[RoutedExperts, Head, Stage::Sampling]), "{stages:?}");
+}
+
 fn random_matrix(format: Format, rows: usize, columns: usize) -> Matrix {
     let mut bytes = vec![0; rows * format.row_bytes(columns)];
     format.fill_random(&mut bytes, 0.05, 7);
@@ -71,7 +98,7 @@ fn matmul(pool: &mut Pool, matrix: &Matrix, values: &[f32]) -> Vec<f32> {
 }
 
 #[test]
-fn a_tokens_product_depends_on_neither_threads_nor_other_tokens() {
+fn a_tokens_matmul_depends_on_neither_threads_nor_other_tokens() {
     let mut rng = Rng::with_seed(1);
     for isa in Isa::available() {
         let (mut alone, mut five) = (Pool::new(isa, 1).unwrap(), Pool::new(isa, 5).unwrap());
@@ -88,7 +115,7 @@ fn a_tokens_product_depends_on_neither_threads_nor_other_tokens() {
 }
 
 #[test]
-fn a_cards_helpers_give_the_bits_of_three_products_however_they_share_them_out() {
+fn a_cards_helpers_give_the_bits_of_three_matmuls_however_they_share_them_out() {
     let (mut rng, isa, width, hidden) = (Rng::with_seed(2), Cpu::new(None).isa, 256, 320);
     for format in [Format::Q2_0, Format::Q8_0, Format::Q4_0, Format::F16] {
         let stack = |rows: usize, columns: usize, seed: u64| {

@@ -23,7 +23,7 @@ pub use sample::sample;
 use crate::Result;
 use crate::backend::{
     Backend, CallValidator, Chunk, Description, Device, Fill, Footprint, Limits, PAGE_TOKENS, Picked, PrefillPath, Row,
-    Sampling, all_finite,
+    Sampling, Span, Stopwatch, all_finite,
 };
 use crate::network::{Buffer, Network, Op};
 use attention::Cache;
@@ -76,6 +76,7 @@ impl Device for Reference {
             states: vec![States::new(); limits.state_slots()],
             trails: vec![Vec::new(); limits.sequences],
             draft_states: vec![States::new(); limits.sequences],
+            stopwatch: Stopwatch::new(&network, limits.kv),
             network,
         }))
     }
@@ -92,6 +93,7 @@ struct Loaded {
     /// For each sequence: its states after each row of its latest decode step, and the copy that its drafts work on.
     trails: Vec<Vec<States>>,
     draft_states: Vec<States>,
+    stopwatch: Stopwatch,
 }
 
 /// By the operation's index in the body.
@@ -115,7 +117,9 @@ impl Loaded {
         if start == 0 {
             self.states[sequence].clear();
         }
+        self.stopwatch.begin_pass();
         for (index, op) in part.clone().zip(&self.network.body[part]) {
+            self.stopwatch.begin_op(index, op);
             let (rows, state) = (first_row..first_row + tokens.len(), self.states[sequence].entry(index).or_default());
             let run = Run { rows, start, pages: self.validator.pages(sequence), state };
             match op {
@@ -126,6 +130,7 @@ impl Loaded {
                 Op::Join(op) => recurrent::join(op, &mut self.buffers, run, math),
                 _ => blocks::run(op, &mut self.buffers, run.rows, math),
             }
+            self.stopwatch.end_op(op, tokens.len(), tokens);
         }
     }
 
@@ -136,9 +141,8 @@ impl Loaded {
         std::mem::swap(&mut self.states[row.sequence], &mut self.draft_states[row.sequence]);
         self.run_body(self.network.draft_part(), &[row], index, PrefillPath::default());
         std::mem::swap(&mut self.states[row.sequence], &mut self.draft_states[row.sequence]);
-        for op in self.network.draft_tail() {
-            blocks::run(op, &mut self.buffers, index..index + 1, Math { threads: *THREADS, f16_products: false });
-        }
+        let (tail, first_place) = (self.network.draft_tail(), self.network.body.len() + self.network.head.len());
+        run_stateless(tail, first_place, &mut self.buffers, index..index + 1, &mut self.stopwatch);
         let (place, join) = self.network.join().expect("the call validator has checked for a draft block");
         let result = self.buffers.get(join.streams, index..index + 1).values;
         self.draft_states[row.sequence].entry(place).or_default().history = result;
@@ -146,11 +150,10 @@ impl Loaded {
 
     fn pick(&mut self, samplings: &[Sampling]) -> Vec<Picked> {
         let logits = self.buffers.get(self.network.logits, 0..samplings.len());
-        logits
-            .iter()
-            .zip(samplings)
-            .map(|(logits, sampling)| all_finite(logits).then(|| sample(logits, sampling)))
-            .collect()
+        let pick = |(logits, sampling)| all_finite(logits).then(|| sample(logits, sampling));
+        let picks = logits.iter().zip(samplings).map(pick).collect();
+        self.stopwatch.end_sampling(logits.values.len());
+        picks
     }
 
     /// Works in buffers of its own, since it moves its rows to the top.
@@ -158,13 +161,21 @@ impl Loaded {
         let (Network { residual, .. }, rows) = (&self.network, 0..samplings.len());
         let mut buffers = Buffers::new(&self.network.widths);
         buffers.set(*residual, 0, &self.buffers.get(*residual, first_row..first_row + rows.len()));
-        for op in &self.network.head {
-            blocks::run(op, &mut buffers, rows.clone(), Math { threads: *THREADS, f16_products: false });
-        }
+        run_stateless(&self.network.head, self.network.body.len(), &mut buffers, rows.clone(), &mut self.stopwatch);
         for buffer in self.network.head.iter().flat_map(Op::writes) {
             self.buffers.set(buffer, 0, &buffers.get(buffer, rows.clone()));
         }
         self.pick(samplings)
+    }
+}
+
+/// Runs the head or a draft block's tail. `first_place` is that of its first operation among [`Network::ops`].
+fn run_stateless(ops: &[Op], first_place: usize, buffers: &mut Buffers, rows: Range<usize>, stopwatch: &mut Stopwatch) {
+    stopwatch.begin_pass();
+    for (op, place) in ops.iter().zip(first_place..) {
+        stopwatch.begin_op(place, op);
+        blocks::run(op, buffers, rows.clone(), Math { threads: *THREADS, f16_products: false });
+        stopwatch.end_op(op, rows.len(), &[]);
     }
 }
 
@@ -241,5 +252,14 @@ impl Backend for Loaded {
         self.validator.copy_state(from, to)?;
         self.states[to] = self.states[from].clone();
         Ok(())
+    }
+
+    fn set_profiling(&mut self, on: bool) -> Result<()> {
+        self.stopwatch.on = on;
+        Ok(())
+    }
+
+    fn take_spans(&mut self) -> Vec<Span> {
+        std::mem::take(&mut self.stopwatch.spans)
     }
 }

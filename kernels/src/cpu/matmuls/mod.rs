@@ -55,6 +55,11 @@ pub(super) struct Weights<'a> {
 }
 
 impl<'a> Weights<'a> {
+    pub fn columns(&self) -> usize {
+        let block_values = self.format.block_values();
+        self.row_bytes / self.format.row_bytes(block_values) * block_values
+    }
+
     pub fn of(matrix: &'a Matrix) -> Self {
         Weights { bytes: &matrix.bytes, format: matrix.format, rows: matrix.rows, row_bytes: matrix.row_bytes() }
     }
