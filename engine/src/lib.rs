@@ -11,6 +11,8 @@ pub mod load;
 mod log;
 #[doc(hidden)]
 pub mod models;
+#[doc(hidden)]
+pub mod profile;
 mod progress;
 #[doc(hidden)]
 pub mod session;

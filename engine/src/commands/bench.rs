@@ -1,41 +1,18 @@
-//! `strata bench`: raw speed, without a server or a tokenizer.
-//!
-//! Prompts are random tokens, and decode is fed random tokens too, so that no model can loop on a few experts. Each
-//! decode step waits for its token. One run warms up, and the median of the others counts.
+//! `strata bench`: raw speed on a [`Workload`]. One run warms up, and the median of the others counts.
 
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::Result;
 use serde::Serialize;
-use strata_kernels::backend::{Chunk, MAX_DECODE_ROWS, Row, Sampling};
 
-use crate::load::Model;
-use crate::session::Planner;
-use crate::settings::{MAX_CONTEXT, Settings};
-use crate::{load, models};
+use super::workload::{Case, Heading, Run, Workload, load_model};
+use crate::load::{self, Model};
+use crate::settings::Settings;
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// Prompt lengths in tokens; K is 1,024
-    #[arg(long, value_name = "LIST", value_delimiter = ',', default_value = "1K", value_parser = token_count)]
-    prompts: Vec<usize>,
-
-    /// Tokens to decode after each prompt
-    #[arg(long, value_name = "N", default_value_t = 128, value_parser = clap::value_parser!(u16))]
-    decode: u16,
-
-    /// Tokens in each decode pass, as when drafts are verified and all of them stand
-    #[arg(long, value_name = "LIST", value_delimiter = ',', default_value = "1")]
-    #[arg(value_parser = clap::value_parser!(u8).range(1..=MAX_DECODE_ROWS as i64))]
-    rows: Vec<u8>,
-
-    /// Timed runs of each length, after one that warms up
-    #[arg(long, value_name = "N", default_value_t = 3, value_parser = clap::value_parser!(u16).range(1..))]
-    runs: u16,
-
-    /// Drop the n-gram table from RAM before every run
-    #[arg(long)]
-    cold_table: bool,
+    #[command(flatten)]
+    workload: Workload,
 
     /// Print one JSON object instead of a table
     #[arg(long)]
@@ -48,12 +25,18 @@ pub struct Arguments {
     settings: Settings,
 }
 
-pub(super) fn token_count(text: &str) -> Result<usize, String> {
-    let (digits, unit) = text.trim().strip_suffix(['K', 'k']).map_or((text.trim(), 1), |digits| (digits, 1024));
-    let count = digits.parse::<usize>().ok().and_then(|count| count.checked_mul(unit));
-    count
-        .filter(|count| (1..=MAX_CONTEXT).contains(count))
-        .ok_or_else(|| format!("expected 1 to {MAX_CONTEXT} tokens, such as 500 or 4K"))
+#[derive(Serialize)]
+struct Report {
+    #[serde(flatten)]
+    heading: Heading,
+    kernels: String,
+    load_s: f64,
+    file_bytes: u64,
+    kv_bytes: usize,
+    vram_bytes: Option<usize>,
+    peak_ram_bytes: Option<u64>,
+    bytes_per_token: u64,
+    rows: Vec<Measurement>,
 }
 
 #[derive(Serialize)]
@@ -66,7 +49,7 @@ struct Measurement {
     fused_experts: bool,
     prompt_tps: Option<f64>,
     decode_tps: Option<f64>,
-    /// Of weights alone, and only for passes of one row.
+    /// The rate at which weights are read. It is given only for passes of one row.
     decode_gb_per_s: Option<f64>,
     warm_up: Rates,
     runs: Vec<Rates>,
@@ -86,31 +69,22 @@ struct Rates {
 }
 
 pub fn run(arguments: Arguments) -> Result<()> {
-    let Arguments { prompts, decode, rows: pass_rows, runs, cold_table, json, kernel, settings } = arguments;
+    let Arguments { workload, json, kernel, settings } = arguments;
     if kernel.kernel {
         return super::kernel::run(&kernel, json, &settings);
     }
-    let needed = prompts.iter().max().unwrap_or(&0) + usize::from(decode);
-    let settings =
-        Settings { max_context: settings.max_context.or(Some(needed.min(MAX_CONTEXT))), cache_mib: 0, ..settings };
-    let weights = load::open_weights(&settings.model)?;
-    let context = models::config_of(&weights)?.trained_context.min(settings.max_context.unwrap_or(needed));
-    ensure!(needed <= context, "the longest prompt and its decode take {needed} tokens, but the context is {context}");
-
+    let (weights, settings) = workload.open(settings)?;
     let start = Instant::now();
-    let mut model = Model::load(&weights, &*load::open_device(&settings)?, &settings, 0)?;
+    let mut model = load_model(&weights, &*load::open_device(&settings)?, &settings)?;
     let load_seconds = start.elapsed().as_secs_f64();
-    model.map_all_pages()?;
-    let (device, synthetic) = (model.device().clone(), if weights.is_synthetic() { ", random weights" } else { "" });
-    tracing::info!("model: {} ({}, {}{synthetic})", weights.name(), weights.architecture(), weights.quantization());
-    tracing::info!("device: {} ({}, {})", device.name, device.backend, device.kernels);
 
     if !json {
         println!("  prompt   prompt tok/s   decode rows   decode tok/s   weight GB/s");
     }
     let mut rows = Vec::new();
-    for (prompt, pass) in prompts.iter().flat_map(|&prompt| pass_rows.iter().map(move |&pass| (prompt, pass))) {
-        let row = measure(&mut model, &settings, prompt, (decode.into(), pass.into()), runs, cold_table)?;
+    for case in workload.cases(&model, &settings) {
+        let (prompt, decode, pass) = (case.prompt_tokens, case.decode_tokens, case.decode_rows);
+        let row = measure(&mut model, case, workload.runs)?;
         if !json {
             let [prompt_tps, decode_tps, bandwidth] = [row.prompt_tps, row.decode_tps, row.decode_gb_per_s]
                 .map(|rate| rate.map_or("-".into(), |rate| format!("{rate:.1}")));
@@ -129,69 +103,31 @@ pub fn run(arguments: Arguments) -> Result<()> {
         );
         return Ok(());
     }
-    let report = serde_json::json!({
-        "schema": 1,
-        "model": weights.name(),
-        "architecture": weights.architecture(),
-        "quantization": weights.quantization(),
-        "synthetic": weights.is_synthetic(),
-        "backend": device.backend,
-        "device": device.name,
-        "kernels": device.kernels,
-        "cold_table": cold_table,
-        "load_s": load_seconds,
-        "file_bytes": weights.file_bytes(),
-        "kv_bytes": footprint.kv,
-        "vram_bytes": device.free_vram.map(|_| footprint.total()),
-        "peak_ram_bytes": peak,
-        "bytes_per_token": model.facts().bytes_per_token,
-        "rows": rows,
-    });
-    println!("{report}");
+    let report = Report {
+        heading: workload.heading(&weights, &model),
+        kernels: model.device().kernels.clone(),
+        load_s: load_seconds,
+        file_bytes: weights.file_bytes() as u64,
+        kv_bytes: footprint.kv,
+        vram_bytes: model.device().free_vram.map(|_| footprint.total()),
+        peak_ram_bytes: peak,
+        bytes_per_token: model.facts().bytes_per_token,
+        rows,
+    };
+    println!("{}", serde_json::to_string(&report)?);
     Ok(())
 }
 
-fn measure(
-    model: &mut Model,
-    settings: &Settings,
-    prompt: usize,
-    (decode, pass_rows): (usize, usize),
-    runs: u16,
-    cold_table: bool,
-) -> Result<Measurement> {
-    let (chunks, prefill_path) =
-        (Planner::new(settings, model.limits().chunk).chunks(prompt), settings.prefill_path(prompt));
-    let (vocabulary, greedy) = (model.facts().vocabulary as u32, vec![Sampling::GREEDY; pass_rows]);
-    let mut rng = fastrand::Rng::with_seed(prompt as u64);
-    let mut run = || {
-        let tokens: Vec<u32> = (0..prompt + decode).map(|_| rng.u32(..vocabulary)).collect();
-        if cold_table {
-            model.evict_ngram_table().context("--cold-table")?;
-        }
-        let traffic_before = model.traffic();
-        let (begun, table_begun) = (Instant::now(), model.ngram_time());
-        let mut start = 0;
-        for (index, length) in chunks.iter().enumerate() {
-            let (own, later) = tokens[start..].split_at(*length);
-            let next = &later[..chunks.get(index + 1).copied().unwrap_or(0)];
-            model.prompt_before(&Chunk { prefill_path, ..Chunk::new(start, own) }, next)?;
-            start += length;
-        }
-        model.head(chunks[chunks.len() - 1] - 1, &greedy[..1])?;
-        let (read, table_read) = (Instant::now(), model.ngram_time());
-        let row = |position| Row { sequence: 0, position, token: tokens[position] };
-        for pass in (prompt..tokens.len()).map(row).collect::<Vec<_>>().chunks(pass_rows) {
-            model.decode(pass, &greedy[..pass.len()])?;
-        }
-        let decode_tps = (decode > 0).then(|| decode as f64 / read.elapsed().as_secs_f64());
-        ensure!(model.logits(0..1)?.iter().all(|logit| logit.is_finite()), "the logits are not finite");
-        let milliseconds = |from: Option<Duration>, to: Option<Duration>| Some((to? - from?).as_secs_f64() * 1e3);
-        let traffic = model.traffic().zip(traffic_before).map(|(after, before)| after - before);
+fn measure(model: &mut Model, mut case: Case, runs: u16) -> Result<Measurement> {
+    let Case { prompt_tokens, decode_tokens, decode_rows, prefill_path, .. } = case;
+    let mut run = || -> Result<Rates> {
+        let Run { prompt, decode, traffic } = case.run(model, None)?;
+        let milliseconds = |time: Duration| time.as_secs_f64() * 1e3;
         Ok(Rates {
-            prompt_tps: prompt as f64 / (read - begun).as_secs_f64(),
-            decode_tps,
-            prompt_table_ms: milliseconds(table_begun, table_read),
-            decode_table_ms: milliseconds(table_read, model.ngram_time()),
+            prompt_tps: prompt_tokens as f64 / prompt.wall.as_secs_f64(),
+            decode_tps: (decode_tokens > 0).then(|| decode_tokens as f64 / decode.wall.as_secs_f64()),
+            prompt_table_ms: prompt.ngram_table.map(milliseconds),
+            decode_table_ms: decode.ngram_table.map(milliseconds),
             expert_hit_rate: traffic.and_then(|traffic| traffic.hit_rate()),
             expert_cpu_share: traffic.and_then(|traffic| traffic.cpu_share()),
             expert_bytes_moved: traffic.map(|traffic| traffic.prompt_bytes + traffic.decode_bytes),
@@ -201,16 +137,16 @@ fn measure(
     let runs = (0..runs).map(|_| run()).collect::<Result<Vec<_>>>()?;
     let decode_tps = median(runs.iter().filter_map(|run| run.decode_tps).collect());
     Ok(Measurement {
-        prompt_tokens: prompt,
-        decode_tokens: decode,
-        decode_rows: pass_rows,
-        chunks,
+        prompt_tokens,
+        decode_tokens,
+        decode_rows,
+        chunks: case.chunks,
         f16_products: prefill_path.f16_products,
         fused_experts: prefill_path.fused_experts && model.facts().has_experts,
         prompt_tps: median(runs.iter().map(|run| run.prompt_tps).collect()),
         decode_tps,
         decode_gb_per_s: decode_tps
-            .filter(|_| pass_rows == 1)
+            .filter(|_| decode_rows == 1)
             .map(|rate| rate * model.facts().bytes_per_token as f64 / 1e9),
         warm_up,
         runs,

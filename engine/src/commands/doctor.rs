@@ -1,4 +1,4 @@
-//! `strata doctor`: the machine's cards, the chosen device's kernels against the reference, and the speed of its raw products.
+//! `strata doctor`: the machine's cards, the chosen device's kernels against the reference, and the speed of its raw matmuls.
 
 use std::io::Write;
 
@@ -9,7 +9,7 @@ use strata_kernels::quant::Format;
 use strata_kernels::{conformance, gpu};
 
 use crate::settings::{DEFAULT_MODEL, Settings};
-use crate::timing::{self, ProductTiming};
+use crate::timing::{self, MatmulTiming};
 use crate::{load, models};
 
 #[derive(clap::Args)]
@@ -56,10 +56,10 @@ pub fn run(arguments: Arguments) -> Result<()> {
     let failures: Vec<&String> = checks.iter().flatten().collect();
 
     let tokens = if about.free_vram.is_some() { 4096 } else { 128 };
-    let mut products = Vec::new();
+    let mut matmuls = Vec::new();
     for shape in timing::prompt_shapes(config.as_ref()) {
         for format in [Format::F16, Format::BF16, Format::Q8_0] {
-            products.extend(timing::time_product(&*device, shape, format, tokens));
+            matmuls.extend(timing::time_matmul(&*device, shape, format, tokens));
         }
     }
 
@@ -76,7 +76,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
             "unusable_cards": unusable,
             "checks": checks.len(),
             "failures": failures,
-            "products": products,
+            "products": matmuls,
         });
         return Ok(writeln!(out, "{report}")?);
     }
@@ -93,8 +93,8 @@ pub fn run(arguments: Arguments) -> Result<()> {
     }
     let title = format!("product of {tokens} tokens");
     writeln!(out, "\n{title:<36} {:>7} {:>6} {:>9} {:>8} {:>8}", "weights", "output", "ms", "TFLOP/s", "error")?;
-    products.iter().try_for_each(|product| writeln!(out, "{}", row(product)))?;
-    let wrong = failures.len() + products.iter().filter(|product| product.error.is_some()).count();
+    matmuls.iter().try_for_each(|matmul| writeln!(out, "{}", row(matmul)))?;
+    let wrong = failures.len() + matmuls.iter().filter(|matmul| matmul.error.is_some()).count();
     let has_fallback = about.free_vram.is_some() && about.kernels != gpu::Tier::Portable.name();
     let remedy = if has_fallback { ", and try --kernels portable" } else { "" };
     ensure!(wrong == 0, "{wrong} checks failed: report them with the text above{remedy}");
@@ -128,10 +128,10 @@ fn list_kernels(architecture: &str, cases: &[String], settings: &Settings) -> Re
     Ok(())
 }
 
-fn row(product: &ProductTiming) -> String {
-    let ProductTiming { shape, tokens, input_type, output_type, .. } = product;
+fn row(matmul: &MatmulTiming) -> String {
+    let MatmulTiming { shape, tokens, input_type, output_type, .. } = matmul;
     let name = format!("{} {} x {}", shape.name, shape.inputs, shape.outputs);
-    let figures = match (&product.error, product.ms, product.relative_error) {
+    let figures = match (&matmul.error, matmul.ms, matmul.relative_error) {
         (None, Some(ms), Some(error)) => {
             let teraflops = 2.0 * (tokens * shape.inputs * shape.outputs) as f64 / ms / 1e9;
             format!("{ms:>9.3} {teraflops:>8.2} {error:>8.1e}")

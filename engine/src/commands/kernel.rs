@@ -5,7 +5,7 @@ use std::io::Write;
 use anyhow::Result;
 use serde_json::json;
 
-use super::bench::token_count;
+use super::workload::token_count;
 use crate::load;
 use crate::settings::Settings;
 use crate::timing::{ExpertLayer, FormatPair, LayerShape, LayerTiming};

@@ -5,10 +5,12 @@ mod convert;
 mod doctor;
 mod fetch;
 mod kernel;
+mod profile;
 mod run;
 mod score;
 mod serve;
 mod synth;
+mod workload;
 
 use std::ffi::OsString;
 use std::process::ExitCode;
@@ -31,6 +33,8 @@ enum Command {
     Serve(serve::Arguments),
     /// Measure raw prompt and decode speed on random tokens
     Bench(bench::Arguments),
+    /// Show where the time of a prompt and of decode goes, by stage and by kernel
+    Profile(profile::Arguments),
     /// Download and convert a model ahead of its first use, and print where it lies
     Fetch(fetch::Arguments),
     /// Write a model as one GGUF file, in another type or with fewer layers
@@ -62,6 +66,7 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
     let outcome = match cli.command {
         Command::Serve(arguments) => serve::run(arguments),
         Command::Bench(arguments) => bench::run(arguments),
+        Command::Profile(arguments) => profile::run(arguments),
         Command::Fetch(arguments) => fetch::run(arguments),
         Command::Convert(arguments) => convert::run(arguments),
         Command::Synth(arguments) => synth::run(arguments),

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
-use super::bench::token_count;
+use super::workload::token_count;
 use crate::load::Model;
 use crate::load::forced::{Forcing, Scores, Tally};
 use crate::session::Planner;

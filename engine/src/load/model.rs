@@ -1,7 +1,7 @@
 //! A network that is loaded on a device, with what stays on the host.
 
 use std::ops::Range;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use strata_kernels::backend::{
@@ -14,6 +14,7 @@ use super::plan::{Plan, plan};
 use super::quirks::capped_prefill;
 use super::ram::check_copies_fit;
 use crate::models::{Blueprint, DraftWeights, Facts, History, NgramTable};
+use crate::profile::Recording;
 use crate::settings::Settings;
 use crate::weights::{Watch, Weights};
 
@@ -39,6 +40,8 @@ pub struct Model {
     plan: Plan,
     /// Asked after each step, so that no result comes from a file that has changed.
     watch: Watch,
+    /// While a profile is being taken, what it has so far.
+    recording: Option<Recording>,
 }
 
 impl Model {
@@ -84,6 +87,7 @@ impl Model {
             device: device.description().clone(),
             plan,
             watch,
+            recording: None,
         })
     }
 
@@ -187,6 +191,22 @@ impl Model {
         self.backend.traffic()
     }
 
+    /// Records where the time of the steps that follow goes, until [`Model::stop_recording`]. A recording grows with
+    /// each step, so it should cover few. On a card, the first call compiles the timed kernels.
+    pub fn start_recording(&mut self) -> Result<()> {
+        self.backend.set_profiling(true)?;
+        self.recording = Some(Recording::start(self.traffic()));
+        Ok(())
+    }
+
+    /// `None` if nothing was being recorded.
+    pub fn stop_recording(&mut self) -> Result<Option<Recording>> {
+        let Some(recording) = self.recording.take() else { return Ok(None) };
+        let end = Instant::now();
+        self.backend.set_profiling(false)?;
+        Ok(Some(recording.finish(end, self.backend.take_spans(), self.traffic())))
+    }
+
     /// What all lookups in the n-gram table have taken so far, if the model has one.
     pub fn ngram_time(&self) -> Option<Duration> {
         self.ngram_table.as_ref().map(|table| table.time)
@@ -216,7 +236,8 @@ impl Model {
                 histories[row.sequence].push(row.position, row.token);
                 windows.push(histories[row.sequence]);
             }
-            table.look_up(&windows, packed);
+            let lookup = table.look_up(&windows, packed);
+            self.recording.iter_mut().for_each(|recording| recording.note_lookup(lookup.clone()));
             if end == rows.len() && !next.is_empty() {
                 table.read_ahead(histories[rows[end - 1].sequence], next);
             }

@@ -1,5 +1,6 @@
 //! The n-gram table. It stays in its file, and each token reads a few scattered rows of it.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -69,7 +70,7 @@ impl History {
 pub struct NgramTable {
     /// Where the network expects a step's rows, as the file has them.
     pub buffer: Buffer,
-    /// Spent in all lookups so far.
+    /// The time spent in all lookups so far.
     pub time: Duration,
     reader: Arc<Reader>,
     /// The last lookup waited for the disk.
@@ -98,13 +99,13 @@ impl NgramTable {
         self.reader.table.pieces().try_for_each(|piece| evict(piece))
     }
 
-    /// Of [`NgramTable::buffer`].
+    /// The values in a row of [`NgramTable::buffer`].
     pub fn width(&self) -> usize {
         self.reader.packed_width()
     }
 
-    /// Writes the rows of the newest token of each history.
-    pub fn look_up(&mut self, histories: &[History], packed: &mut [f32]) {
+    /// Writes the rows of the newest token of each history. Returns when it began and ended.
+    pub fn look_up(&mut self, histories: &[History], packed: &mut [f32]) -> Range<Instant> {
         let start = Instant::now();
         let (reader, width) = (&self.reader, self.width());
         self.cold = if histories.len() <= TOKENS_IN_FLIGHT {
@@ -113,7 +114,9 @@ impl NgramTable {
             let batches = histories.par_chunks(TOKENS_IN_FLIGHT).zip(packed.par_chunks_mut(TOKENS_IN_FLIGHT * width));
             batches.map(|(histories, packed)| reader.read(histories, packed, false)).reduce(|| false, |a, b| a || b)
         };
-        self.time += start.elapsed();
+        let end = Instant::now();
+        self.time += end - start;
+        start..end
     }
 
     /// Starts to bring the rows of the tokens after `history` into RAM. One thread is enough to keep a disk busy.

@@ -34,7 +34,7 @@ pub struct FormatPair {
 }
 
 impl FormatPair {
-    /// Those of Flash-Next's published files.
+    /// The pairs in Flash-Next's published files.
     pub const PUBLISHED: &str = "IQ2_XXS/Q2_0,IQ3_XXS/IQ4_NL,IQ3_S/IQ4_NL,IQ4_XS/Q2_0,IQ2_S/Q2_0,IQ2_XS/IQ4_NL";
 }
 

@@ -1,14 +1,13 @@
-//! The plain matrix products of a prompt.
+//! The plain matmuls of a prompt.
 
 use std::time::Duration;
 
 use serde::Serialize;
 use strata_kernels::backend::{Device, PrefillPath};
 use strata_kernels::conformance::tolerance;
-use strata_kernels::network::{Op, Project};
 use strata_kernels::quant::Format;
 
-use super::operation::{INPUT, OUTPUT, Operation, random_matrix};
+use super::operation::{Operation, random_matrix};
 use crate::models::Config;
 
 #[derive(Clone, Copy, Debug, Serialize)]
@@ -19,19 +18,19 @@ pub struct Shape {
 }
 
 #[derive(Debug, Serialize)]
-pub struct ProductTiming {
+pub struct MatmulTiming {
     #[serde(flatten)]
     pub shape: Shape,
     pub tokens: usize,
     pub input_type: &'static str,
     pub output_type: &'static str,
-    /// The median.
+    /// The median time of a run.
     pub ms: Option<f64>,
     pub relative_error: Option<f64>,
     pub error: Option<String>,
 }
 
-/// A model's, or the default model's.
+/// The shapes of a layer's matmuls in a model, or else in the default model.
 pub fn prompt_shapes(config: Option<&Config>) -> [Shape; 3] {
     let (width, attention, hidden) = config.map_or((1024, 2048, 512), |config| {
         let heads = config.attention.heads + 2 * config.attention.kv_heads;
@@ -44,11 +43,9 @@ pub fn prompt_shapes(config: Option<&Config>) -> [Shape; 3] {
     ]
 }
 
-/// With f32 outputs, and then with f16 ones.
-pub fn time_product(device: &dyn Device, shape: Shape, format: Format, tokens: usize) -> [ProductTiming; 2] {
-    let products = vec![(random_matrix(format, shape.outputs, shape.inputs, 2), OUTPUT)];
-    let operation =
-        Operation::new(Op::Project(Project { input: INPUT, matmuls: products }), shape.inputs, shape.outputs);
+/// Times a matmul with f32 outputs, and then with f16 ones.
+pub fn time_matmul(device: &dyn Device, shape: Shape, format: Format, tokens: usize) -> [MatmulTiming; 2] {
+    let operation = Operation::matmul(random_matrix(format, shape.outputs, shape.inputs, 2));
     let mut backend = operation.load(device, tokens).map_err(|error| format!("{error:#}"));
     [("f32", false), ("f16", true)].map(|(output_type, f16_products)| {
         let prefill_path = PrefillPath { f16_products, ..PrefillPath::default() };
@@ -57,7 +54,7 @@ pub fn time_product(device: &dyn Device, shape: Shape, format: Format, tokens: u
                 .time(&mut **backend, tokens, prefill_path, Duration::from_millis(100))
                 .map_err(|error| format!("{error:#}"))
         });
-        ProductTiming {
+        MatmulTiming {
             shape,
             tokens,
             input_type: format.name(),

@@ -1,8 +1,10 @@
 //! Times single operations on random weights, and checks their results against the reference. Internal.
 
 mod experts;
+mod matmuls;
 mod operation;
-mod products;
+mod peaks;
 
 pub use experts::{ExpertLayer, FormatPair, LayerShape, LayerTiming};
-pub use products::{ProductTiming, prompt_shapes, time_product};
+pub use matmuls::{MatmulTiming, prompt_shapes, time_matmul};
+pub use peaks::measure_peaks;

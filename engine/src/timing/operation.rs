@@ -28,14 +28,14 @@ pub struct Operation {
 }
 
 pub struct Timed {
-    /// Each run after the first, in order.
+    /// The time of each run after the first, in order.
     pub ms: Vec<f64>,
-    /// The first timed run's, followed by that of the first run to differ from it. So runs that disagree never have
+    /// The first timed run's output, followed by that of the first run to differ from it. So runs that disagree never have
     /// the hash of ones that agree.
     pub output: Vec<f32>,
     /// The root mean square of the difference from the reference, over that of the reference.
     pub relative_error: f64,
-    /// The same between two runs, in the row where it is largest.
+    /// The relative error between two runs, in the row where it is largest.
     disagreement: f64,
 }
 
@@ -61,7 +61,7 @@ impl Outputs {
         }
     }
 
-    /// `error` is the first output's.
+    /// `error` is the first output's relative error.
     fn timed(self, ms: Vec<f64>, error: f64) -> Timed {
         let Self { first: mut output, first_to_differ, disagreement, not_finite } = self;
         output.extend(first_to_differ);
@@ -81,8 +81,8 @@ impl Operation {
     pub fn new(op: Op, inputs: usize, outputs: usize) -> Self {
         // A network must have a head, though this one never runs.
         let logits = Buffer(2);
-        let product = (random_matrix(Format::F32, 32, inputs, 0), Output::Store { buffer: logits, scale: 1.0 });
-        let head = vec![Op::Project(Project { input: INPUT, matmuls: vec![product] })];
+        let matmul = (random_matrix(Format::F32, 32, inputs, 0), Output::Store { buffer: logits, scale: 1.0 });
+        let head = vec![Op::Project(Project { input: INPUT, matmuls: vec![matmul] })];
         Self {
             network: Network {
                 widths: vec![inputs, outputs, 32],
@@ -93,6 +93,11 @@ impl Operation {
                 draft: None,
             },
         }
+    }
+
+    pub fn matmul(matrix: Matrix) -> Self {
+        let (inputs, outputs) = (matrix.columns, matrix.rows);
+        Self::new(Op::Project(Project { input: INPUT, matmuls: vec![(matrix, OUTPUT)] }), inputs, outputs)
     }
 
     pub fn load(&self, device: &dyn Device, most_tokens: usize) -> Result<Box<dyn Backend>> {
@@ -113,7 +118,17 @@ impl Operation {
         Ok(backend)
     }
 
-    /// Runs a chunk once to warm up, then 3 to 25 times, stopping early once those have taken `budget`.
+    /// Gives the back end random inputs, which it returns as `[tokens, inputs]`.
+    pub fn write_inputs(&self, backend: &mut dyn Backend, tokens: usize) -> Result<Vec<f32>> {
+        let inputs = self.network.width(SOURCE);
+        let mut source = vec![0.0; tokens * inputs];
+        Format::F32.decode(&random_matrix(Format::F32, tokens, inputs, 1).bytes, &mut source);
+        source.iter_mut().for_each(|value| *value *= (inputs as f32).sqrt());
+        backend.write(SOURCE, &source)?;
+        Ok(source)
+    }
+
+    /// Times a chunk as [`repeat`] does, and checks its outputs.
     pub fn time(
         &self,
         backend: &mut dyn Backend,
@@ -122,21 +137,11 @@ impl Operation {
         budget: Duration,
     ) -> Result<Timed> {
         let (inputs, outputs) = (self.network.width(SOURCE), self.network.width(RESULT));
-        let mut source = vec![0.0; tokens * inputs];
-        Format::F32.decode(&random_matrix(Format::F32, tokens, inputs, 1).bytes, &mut source);
-        source.iter_mut().for_each(|value| *value *= (inputs as f32).sqrt());
-
-        backend.write(SOURCE, &source)?;
-        let zeros = vec![0; tokens];
-        let chunk = Chunk { prefill_path, ..Chunk::new(0, &zeros) };
-        backend.prompt(&chunk)?;
-        let (mut ms, mut results) = (Vec::new(), Outputs::default());
-        while ms.len() < 3 || (ms.len() < 25 && ms.iter().sum::<f64>() < budget.as_secs_f64() * 1e3) {
-            let start = Instant::now();
-            backend.prompt(&chunk)?;
-            ms.push(start.elapsed().as_nanos() as f64 / 1e6);
+        let (source, mut results) = (self.write_inputs(backend, tokens)?, Outputs::default());
+        let ms = repeat(backend, tokens, prefill_path, budget, |backend| {
             results.add(backend.read(RESULT, 0..tokens)?, outputs);
-        }
+            Ok(())
+        })?;
 
         let rows = CHECKED_ROWS.min(tokens);
         let checked = |values: &[f32], width: usize| -> Vec<f32> {
@@ -145,10 +150,31 @@ impl Operation {
         };
         let mut reference = self.load(&Reference, rows)?;
         reference.write(SOURCE, &checked(&source, inputs))?;
-        reference.prompt(&Chunk { tokens: &vec![0; rows], prefill_path: PrefillPath::default(), ..chunk })?;
+        reference.prompt(&Chunk::new(0, &vec![0; rows]))?;
         let error = relative_error(&reference.read(RESULT, 0..rows)?, &checked(&results.first, outputs));
         Ok(results.timed(ms, error))
     }
+}
+
+/// Runs a chunk once to warm up, then 3 to 25 times, stopping early once those have taken `budget`. Returns the
+/// milliseconds of each timed run, which `after_run` follows.
+pub fn repeat(
+    backend: &mut dyn Backend,
+    tokens: usize,
+    prefill_path: PrefillPath,
+    budget: Duration,
+    mut after_run: impl FnMut(&mut dyn Backend) -> Result<()>,
+) -> Result<Vec<f64>> {
+    let (zeros, mut ms) = (vec![0; tokens], Vec::new());
+    let chunk = Chunk { prefill_path, ..Chunk::new(0, &zeros) };
+    backend.prompt(&chunk)?;
+    while ms.len() < 3 || (ms.len() < 25 && ms.iter().sum::<f64>() < budget.as_secs_f64() * 1e3) {
+        let start = Instant::now();
+        backend.prompt(&chunk)?;
+        ms.push(start.elapsed().as_nanos() as f64 / 1e6);
+        after_run(backend)?;
+    }
+    Ok(ms)
 }
 
 impl Timed {
@@ -178,13 +204,10 @@ mod tests {
 
     #[test]
     fn a_back_end_that_computes_something_else_is_caught() {
-        let product = |seed| {
-            let matmuls = vec![(random_matrix(Format::Q8_0, 40, 64, seed), OUTPUT)];
-            Operation::new(Op::Project(Project { input: INPUT, matmuls }), 64, 40)
-        };
+        let matmul = |seed| Operation::matmul(random_matrix(Format::Q8_0, 40, 64, seed));
         let fault = |loaded: u64| {
-            let mut backend = product(loaded).load(&Reference, 33).unwrap();
-            product(7).time(&mut *backend, 33, PrefillPath::default(), Duration::ZERO).unwrap().fault(1e-6)
+            let mut backend = matmul(loaded).load(&Reference, 33).unwrap();
+            matmul(7).time(&mut *backend, 33, PrefillPath::default(), Duration::ZERO).unwrap().fault(1e-6)
         };
         assert_eq!(fault(7), None);
         assert!(fault(8).unwrap().starts_with("the error is 1."));

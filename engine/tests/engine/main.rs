@@ -4,4 +4,5 @@ mod chat;
 #[cfg(target_os = "linux")]
 mod doctor;
 mod models;
+mod profile;
 mod serving;

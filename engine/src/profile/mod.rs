@@ -1,0 +1,11 @@
+//! Where a model's time goes: recordings of single steps, their totals by stage and kernel, and a timeline. Internal.
+//!
+//! It knows nothing of models or requests, so that both `load` and `session` can use it.
+
+mod recording;
+mod totals;
+mod trace;
+
+pub use recording::{Phase, Recording};
+pub use totals::{Entry, Peaks, Profile, Totals};
+pub use trace::Trace;
