@@ -21,6 +21,8 @@ from tree_sitter import Language, Node, Parser
 ORDERS = {
     "kernels::gpu": ["run", "offload", "plan", "ops", "jit", "driver"],
     "engine": ["api", "session", "load", "models", "weights"],
+    # No stage of a run imports a later one. `record` holds the types that all of them share.
+    "harness": ["cli", "run", "report", "analyse", "drive", "launch", "plan", "record"],
 }
 
 PARSER = Parser(Language(tree_sitter_rust.language()))

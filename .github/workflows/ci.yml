@@ -1,0 +1,44 @@
+name: CI
+
+on:
+  push:
+  pull_request:
+
+permissions:
+  contents: read
+
+concurrency:
+  group: ${{ github.workflow }}-${{ github.ref }}
+  cancel-in-progress: ${{ github.event_name == 'pull_request' }}
+
+jobs:
+  ci:
+    runs-on: ubuntu-24.04
+    # With empty caches, every kernel is compiled for every architecture of both vendors.
+    timeout-minutes: 180
+    env:
+      CARGO_INCREMENTAL: "0"
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          persist-credentials: false
+      - name: Install Rust
+        run: |
+          rustup toolchain install 1.95.0 --profile minimal --component clippy,rustfmt
+          rustup default 1.95.0
+      - name: Install a C++ compiler
+        run: sudo apt-get update && sudo apt-get install --yes g++
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - uses: mamba-org/setup-micromamba@v2
+        with:
+          init-shell: none
+      - name: Cache compiled kernels and models
+        uses: actions/cache@v4
+        with:
+          path: ~/.cache/strata
+          # A kernel is stored under a hash of its source, so an older cache is never wrong, only incomplete.
+          key: strata-${{ hashFiles('kernels/**', '.ci/run') }}
+          restore-keys: strata-
+      - run: .ci/run
