@@ -5,7 +5,7 @@ use serde::Serialize;
 use super::run::Run;
 use crate::record::Cell;
 
-/// Of the tokens written. Shares that are closer than this differ by a few words of the text.
+/// Drafts as a share of the tokens written. Two shares that are closer than this differ by a few words of the text.
 const LEAST_DIFFERENCE: f64 = 0.02;
 
 /// Counts of tokens over the requests that are in the speeds.

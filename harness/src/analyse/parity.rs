@@ -63,7 +63,7 @@ pub struct ParityRow {
     /// Over the prompts that the arm reads by another route or in other chunks, if there are any; else over all.
     #[serde(flatten)]
     pub divergence: Divergence,
-    /// The remaining prompts, which would dilute those.
+    /// The prompts that both arms read alike, kept apart since they would dilute the others.
     pub same_path: Option<Divergence>,
     /// Set where a server gives only its top tokens, which makes each KL a lower bound.
     pub mass_covered: Option<f64>,

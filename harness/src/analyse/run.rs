@@ -18,7 +18,7 @@ pub struct Run<'a> {
     pub boots: Vec<Boot<'a>>,
     /// Attempts without an end. They are shown apart, and enter no median and no comparison.
     pub interrupted: Vec<Boot<'a>>,
-    /// Those that were not skipped.
+    /// The cells that were not skipped.
     pub cells: Vec<&'a Cell>,
     pub control: Option<&'a str>,
     pub clock: Clock,
@@ -134,7 +134,7 @@ impl<'a> Run<'a> {
         })
     }
 
-    /// The same, or in a probe on which the baseline's odds are finite.
+    /// Whether the arm [gives NaN](Self::gives_nan), also counting probes on which the baseline's odds are finite.
     fn gives_nan_anywhere(&self, arm: usize) -> bool {
         let mut events = self.boots_of(arm).flat_map(Boot::events);
         self.gives_nan(arm) || events.any(|event| matches!(event, Event::Probe(probe) if probe.not_finite))
@@ -191,6 +191,12 @@ impl<'a> Run<'a> {
             Event::Looked { boots, decided: true } => Some(*boots),
             _ => None,
         })
+    }
+
+    /// Whether a boot has a request or a kernel timing that gives a speed.
+    pub fn has_speed(&self, boot: &Boot<'a>) -> bool {
+        self.cells.iter().any(|cell| counted(boot, cell).next().is_some())
+            || boot.events().any(|event| matches!(event, Event::Kernel(timing) if timing.error.is_none()))
     }
 
     /// Numbers of the planned boots that have no end in the records, and no reason not to.

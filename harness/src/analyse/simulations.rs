@@ -42,7 +42,7 @@ fn world(boots: usize, ratio: f64) -> World {
 struct Rates {
     /// Experiments in which any row is called faster or slower.
     alarms: f64,
-    /// Of the first row.
+    /// How often the first row's interval holds the true ratio.
     coverage: f64,
     half_width: f64,
     boots: f64,

@@ -7,9 +7,10 @@ use futures_util::future::join_all;
 use serde_json::{Value, json};
 use strata_suites::script;
 
-use super::prompts::{self, Gauge, Key};
+use super::prompts::Gauge;
 use super::stream::Reply;
-use super::{Fault, Session};
+use super::texts::{self, AGENT_OPENING_TOKENS, Key};
+use super::{Fault, Session, Work};
 use crate::plan::{agent_turn_tokens, prompt_cell};
 use crate::record::{Cell, CellKind, Event, Exclusion, Phase, Request, short_hash};
 
@@ -21,22 +22,8 @@ const USUAL_CHUNK_TOKENS: u32 = 8192;
 
 const WARM_UP_REPLY_TOKENS: u32 = 8;
 
-/// Rough lengths, for deadlines and the time left.
+/// About the length of a chat question, for deadlines and the time left.
 const QUESTION_TOKENS: u32 = 100;
-pub const AGENT_OPENING_TOKENS: u32 = 600;
-
-/// Tokens to read and to write.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Work {
-    pub read: u64,
-    pub written: u64,
-}
-
-impl Work {
-    pub fn new(read: u32, written: u32) -> Self {
-        Self { read: read.into(), written: written.into() }
-    }
-}
 
 /// The steps of one run of a cell.
 pub fn work_of(cell: &Cell) -> Vec<Work> {
@@ -87,7 +74,7 @@ impl<'a> Session<'a> {
                 for item in 0..questions {
                     self.observer.step(&label, work[0]);
                     let request = Request { item, ..blank.clone() };
-                    let question = prompts::question(self.key(&request), item);
+                    let question = texts::question(self.key(&request), item);
                     self.report(self.timed(request, Ok(question), work[0], self.cold_allowance()).await)?;
                 }
             }
@@ -97,9 +84,9 @@ impl<'a> Session<'a> {
                 let key = self.key(&request);
                 let message = match phase {
                     Phase::Measured => self.prompts.exact(self.gauge(), key, tokens).await,
-                    Phase::WarmUp => self.gauge().message(key.0, tokens, |text| prompts::long_prompt(key, text)).await,
+                    Phase::WarmUp => self.gauge().message(key.0, tokens, |text| texts::long_prompt(key, text)).await,
                 };
-                let conversation = message.map(|message| prompts::from_user(&message));
+                let conversation = message.map(|message| texts::from_user(&message));
                 self.report(self.timed(request, conversation, work[0], self.cold_allowance()).await)?;
             }
             CellKind::Agent { words, tools, .. } => self.agent(blank, words, tools, &work).await?,
@@ -113,7 +100,7 @@ impl<'a> Session<'a> {
 
     /// A turn that fails ends the session, since the next would not be the same conversation.
     async fn agent(&mut self, blank: Request, words: u32, tools: u32, work: &[Work]) -> Result<()> {
-        let mut conversation = Ok(prompts::agent_opening(self.key(&blank), tools));
+        let mut conversation = Ok(texts::agent_opening(self.key(&blank), tools));
         let mut so_far = Work::default();
         for (turn, &step) in (0..).zip(work) {
             self.observer.step(&format!("agent turn {turn}"), step);
@@ -144,7 +131,7 @@ impl<'a> Session<'a> {
         let began = Instant::now();
         let replies = join_all((0..clients).map(|item| {
             let request = Request { item, ..blank.clone() };
-            let question = prompts::question(self.key(&request), item);
+            let question = texts::question(self.key(&request), item);
             self.timed(request, Ok(question), work, self.cold_allowance())
         }));
         let replies = replies.await;

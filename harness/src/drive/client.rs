@@ -8,50 +8,12 @@ use reqwest::header::CONTENT_TYPE;
 use reqwest::{RequestBuilder, Response, StatusCode};
 use serde_json::Value;
 
-use super::Work;
+use super::lenient::{error_in, one_line};
 use super::stream::{self, Reply};
-use crate::record::says_not_finite;
+use super::{Fault, FaultKind, Work};
 
 /// Far more than the longest reply with its logprobs, or the ids of the longest prompt.
 const MAX_REPLY_BYTES: usize = 64 << 20;
-
-#[derive(Clone, Debug, thiserror::Error)]
-#[error("{message}")]
-pub struct Fault {
-    pub kind: FaultKind,
-    pub message: String,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum FaultKind {
-    Key,
-    /// The server has no such route.
-    NoRoute,
-    /// It does not accept the request's body.
-    Rejected,
-    /// Nothing listens.
-    Unreachable,
-    Deadline,
-    Other,
-}
-
-impl Fault {
-    pub fn other(message: impl Into<String>) -> Self {
-        Self { kind: FaultKind::Other, message: message.into() }
-    }
-
-    pub fn is_not_finite(&self) -> bool {
-        says_not_finite(&self.message)
-    }
-}
-
-impl From<reqwest::Error> for Fault {
-    fn from(error: reqwest::Error) -> Self {
-        let kind = if error.is_connect() { FaultKind::Unreachable } else { FaultKind::Other };
-        let what = if error.is_connect() { "cannot connect" } else { "the connection broke" };
-        Self { kind, message: format!("{what}: {}", anyhow::Error::from(error).root_cause()) }
-    }
-}
 
 pub enum Readiness {
     Ready,
@@ -103,7 +65,7 @@ impl Client {
         let cause = || if body.windows(3).any(|word| word == b"NaN") { ", in a reply with a NaN" } else { "" };
         let reply: Value =
             serde_json::from_slice(&body).map_err(|error| Fault::other(format!("{path}: {error}{}", cause())))?;
-        stream::error_in(&reply).map_or(Ok(reply), Err)
+        error_in(&reply).map_or(Ok(reply), Err)
     }
 
     pub async fn post_for_bytes(&self, path: &str, body: &Value, work: Work, limit: usize) -> Result<Vec<u8>, Fault> {
@@ -152,8 +114,8 @@ impl Client {
             _ => FaultKind::Other,
         };
         let body = collect(response, 1 << 20).await.unwrap_or_default();
-        let said = serde_json::from_slice(&body).ok().and_then(|body| stream::error_in(&body));
-        let said = said.map_or_else(|| stream::one_line(&String::from_utf8_lossy(&body)), |fault| fault.message);
+        let said = serde_json::from_slice(&body).ok().and_then(|body| error_in(&body));
+        let said = said.map_or_else(|| one_line(&String::from_utf8_lossy(&body)), |fault| fault.message);
         Err(Fault { kind, message: format!("HTTP {}: {said}", status.as_u16()) })
     }
 

@@ -4,9 +4,10 @@ use std::collections::BTreeMap;
 
 use serde_json::{Value, json};
 
+use super::lenient::count;
 use super::ruler::Ruler;
-use super::stream::{Reply, count};
-use super::{Client, Fault, FaultKind, Work, prompts, served_model};
+use super::stream::Reply;
+use super::{Client, Fault, FaultKind, Work, served_model, texts};
 use crate::plan::WantedModel;
 use crate::record::{Model, Request, Server};
 
@@ -96,20 +97,21 @@ impl Profile {
 
     /// Sends two small requests to learn the template and the tokenizer. Returns the second, which shows the pace.
     pub async fn learn(&mut self, client: &Client, seed: u64, sample_tokens: u32) -> Result<Request, Fault> {
-        let smallest = match self.send(client, prompts::SMALLEST, 1).await {
+        let smallest = match self.send(client, texts::SMALLEST, 1).await {
             Err(fault) if fault.kind == FaultKind::Rejected => {
                 self.strict = true;
-                self.send(client, prompts::SMALLEST, 1).await.inspect_err(|_| self.strict = false)
+                self.send(client, texts::SMALLEST, 1).await.inspect_err(|_| self.strict = false)
             }
             answer => answer,
         };
         self.template_tokens = smallest.as_ref().ok().and_then(|request| request.prompt_tokens);
-        self.ruler = Ruler::find(client, self).await;
+        let inputs = self.template_inputs(texts::from_user(texts::SMALLEST), false);
+        self.ruler = Ruler::find(client, &inputs, self.template_tokens).await;
         smallest?;
 
         // No token is shorter than a byte, so this fits.
         let bytes = (sample_tokens * 4).min(self.server.context.map_or(u32::MAX, |context| context / 2));
-        let sample = prompts::sample(seed, bytes as usize);
+        let sample = texts::sample(seed, bytes as usize);
         let request = self.send(client, &sample, 8).await?;
         self.sample_tokens = request.prompt_tokens;
         let added = request.prompt_tokens.zip(self.template_tokens).map(|(all, template)| all.saturating_sub(template));
@@ -119,7 +121,7 @@ impl Profile {
 
     /// One untimed user message.
     pub async fn send(&self, client: &Client, content: &str, max_tokens: u32) -> Result<Request, Fault> {
-        let body = self.body(prompts::from_user(content), max_tokens, false);
+        let body = self.body(texts::from_user(content), max_tokens, false);
         let mut reply = Reply::new(Request { max_tokens, ..Request::default() }, self.native);
         client.chat(&body, Work::new(content.len() as u32, max_tokens), &mut reply).await?;
         Ok(reply.request)

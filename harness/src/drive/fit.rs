@@ -7,7 +7,7 @@ pub const MAX_BYTES_PER_TOKEN: usize = 12;
 
 /// A search ends as soon as it is exact, so these bound only the rare slow one, and one whose length cannot be reached.
 pub const FREE_TRIES: usize = 64;
-/// Where each count runs the prompt.
+/// The most tries of a search in which each count runs the prompt.
 pub const COSTLY_TRIES: usize = 24;
 
 /// Each is one more token in most vocabularies, for when one more character gives two.

@@ -1,35 +1,13 @@
-//! How an engine would read a prompt, and the search for a length that all arms read alike.
+//! Asks an engine how it would read prompts, and searches for a length that all arms read alike.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
-use serde_json::{Value, json};
+use serde_json::json;
 
-use super::stream::count;
-use super::{Client, Work};
-
-/// A prompt's chunks and routes.
-#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
-pub struct Path {
-    pub chunks: Vec<u32>,
-    pub routes: Vec<String>,
-}
+use super::{Client, Path, Work};
 
 /// One arm's chunks, by the prompt's length.
 pub type Layouts = BTreeMap<u32, Vec<u32>>;
-
-impl Path {
-    /// Reads the answer of `/plan`, or a reply's `strata` object. Each word or switch beside the chunks is a route.
-    pub fn from_json(value: &Value) -> Option<Self> {
-        let chunks = value["chunks"].as_array()?.iter().map(count).collect::<Option<_>>()?;
-        let route = |(name, value): (&String, &Value)| match value {
-            Value::String(word) => Some(format!("{name}={word}")),
-            Value::Bool(on) => Some(format!("{name}={}", if *on { "on" } else { "off" })),
-            _ => None,
-        };
-        let routes: BTreeSet<String> = value.as_object()?.iter().filter_map(route).collect();
-        Some(Self { chunks, routes: routes.into_iter().collect() })
-    }
-}
 
 pub async fn ask_path(client: &Client, tokens: u32) -> Option<Path> {
     Path::from_json(&client.post("/plan", &json!({"tokens": tokens}), Work::default()).await.ok()?)

@@ -3,8 +3,10 @@
 use anyhow::Result;
 use strata_suites::{Length, script};
 
-use super::prompts::{Gauge, Key, from_user};
-use super::stream::{Reply, one_line};
+use super::lenient::one_line;
+use super::prompts::Gauge;
+use super::stream::Reply;
+use super::texts::{Key, from_user};
 use super::{Session, Work};
 use crate::plan::PROBE_REPLY_TOKENS;
 use crate::record::{Event, Needle, Request};

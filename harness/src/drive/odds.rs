@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::{Fault, FaultKind, Session, Work, prompts};
+use super::{Fault, FaultKind, Session, Work, texts};
 use crate::record::Event;
 
 pub const NOT_FINITE: &str = "the odds are not finite";
@@ -31,7 +31,7 @@ impl Session<'_> {
     /// Asks for a few tokens with their odds, and records a failure if those are not finite: such a model can write
     /// nonsense at full speed. A server that gives no odds passes, and any other fault is left to the cells to find.
     pub async fn gives_finite_odds(&mut self, all_on_card: bool) -> anyhow::Result<bool> {
-        let error = match self.continuation(&prompts::SMALLEST.into(), Work::new(1, 4), all_on_card).await {
+        let error = match self.continuation(&texts::SMALLEST.into(), Work::new(1, 4), all_on_card).await {
             Ok(reply) if reply.not_finite => NOT_FINITE.into(),
             Err(fault) if fault.is_not_finite() => fault.message,
             _ => return Ok(true),
@@ -76,7 +76,7 @@ impl Session<'_> {
         finish(&mut body);
         let reply = match (self.client.post("/v1/completions", &body, work).await, prompt.as_str()) {
             (Err(fault), Some(text)) if fault.kind == FaultKind::NoRoute => {
-                body = self.profile.template_inputs(prompts::from_user(text), false);
+                body = self.profile.template_inputs(texts::from_user(text), false);
                 (body["logprobs"], body["top_logprobs"]) = (true.into(), TOP_TOKENS.into());
                 finish(&mut body);
                 self.client.post("/v1/chat/completions", &body, work).await?
@@ -113,7 +113,7 @@ impl Continuation {
             listed.into_iter().filter_map(|(token, log)| Some((token.into(), log.as_f64()?))).collect();
         top.sort_by(|a, b| b.1.total_cmp(&a.1));
         let text = choice["text"].as_str().or(choice["message"]["content"].as_str()).unwrap_or_default().into();
-        Self { text, tokens, prompt_tokens: super::stream::count(&reply["usage"]["prompt_tokens"]), top, not_finite }
+        Self { text, tokens, prompt_tokens: super::lenient::count(&reply["usage"]["prompt_tokens"]), top, not_finite }
     }
 
     /// Why the odds cannot be compared.

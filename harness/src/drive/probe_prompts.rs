@@ -4,8 +4,8 @@ use serde_json::{Value, json};
 use strata_suites::{rest_of_running_text, running_text};
 
 use super::fit::{Cut, FREE_TRIES, MAX_BYTES_PER_TOKEN, fit};
-use super::prompts::Key;
 use super::ruler::{ids_of, tokenize};
+use super::texts::Key;
 use super::{Client, Fault, Profile, Work};
 use crate::plan::PROBE_REPLY_TOKENS;
 use crate::record::Parity;

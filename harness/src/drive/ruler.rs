@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::{Client, Fault, Profile, Work, prompts};
+use super::{Client, Fault, Work, texts};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Ruler {
@@ -14,22 +14,21 @@ pub enum Ruler {
     Text { template: u32 },
     /// Only a real request tells, by its usage.
     Usage,
-    /// Nothing tells.
+    /// The server never says how long a prompt is.
     #[default]
     Unknown,
 }
 
 impl Ruler {
-    /// The first way that agrees with what the server reported for the smallest prompt.
-    pub async fn find(client: &Client, profile: &Profile) -> Self {
-        let smallest = profile.template_inputs(prompts::from_user(prompts::SMALLEST), false);
+    /// The first way that agrees with the length that the server `reported` for the `smallest` prompt.
+    pub async fn find(client: &Client, smallest: &Value, reported: Option<u32>) -> Self {
         for ruler in [Ruler::Messages, Ruler::Template] {
-            let counted = ruler.count(client, &smallest).await.ok().filter(|&tokens| tokens > 0);
-            if counted.is_some() && profile.template_tokens.is_none_or(|reported| counted == Some(reported)) {
+            let counted = ruler.count(client, smallest).await.ok().filter(|&tokens| tokens > 0);
+            if counted.is_some() && reported.is_none_or(|reported| counted == Some(reported)) {
                 return ruler;
             }
         }
-        match (profile.template_tokens, tokenize(client, prompts::SMALLEST).await) {
+        match (reported, tokenize(client, texts::SMALLEST).await) {
             (Some(all), Ok(ids)) if !ids.is_empty() => Ruler::Text { template: all.saturating_sub(ids.len() as u32) },
             (Some(_), _) => Ruler::Usage,
             (None, _) => Ruler::Unknown,
@@ -41,7 +40,7 @@ impl Ruler {
         !matches!(self, Ruler::Usage | Ruler::Unknown)
     }
 
-    /// The length of the prompt that [`Profile::template_inputs`] would give.
+    /// The length of the prompt that the server's template makes of `inputs`.
     pub async fn count(self, client: &Client, inputs: &Value) -> Result<u32, Fault> {
         let (ids, template) = match self {
             Ruler::Messages => (ids_of(client, inputs).await?, 0),

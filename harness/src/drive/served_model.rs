@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use super::Fault;
-use super::stream::one_line;
+use super::lenient::one_line;
 use crate::plan::WantedModel;
 
 /// Its entry in the answer of `/v1/models`, or null if nothing is listed. Never a guess among several.

@@ -16,7 +16,7 @@ use crate::plan::{Kind, Launcher};
 /// The rest of a longer line is dropped.
 const MAX_LINE_BYTES: u64 = 16 << 10;
 
-/// Of more output than this from one start, only the tail is kept.
+/// If one start prints more than this, only the tail is kept.
 const MAX_OUTPUT_BYTES: usize = 2 << 20;
 
 const TAIL_LINES: usize = 20;
@@ -68,7 +68,7 @@ impl Process {
         }
     }
 
-    /// Ends it, and returns its last lines.
+    /// Ends the process, and returns its last lines.
     pub fn stop(self) -> String {
         let Self { group, output } = self;
         drop(group);

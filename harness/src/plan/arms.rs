@@ -26,7 +26,7 @@ impl Variant {
     }
 }
 
-/// Those of `--arms`, then those of `--arm`.
+/// The arms of `--arms`, then those of `--arm`.
 pub fn named(options: &Options) -> Result<Vec<Variant>> {
     let known = strata_suites::named_arms();
     let mut variants = Vec::new();

@@ -6,7 +6,7 @@ use strata_suites::{Length, Suite};
 use super::{Options, Usage, read_users_file, refuse};
 use crate::record::{Cell, CellKind, Control, Job};
 
-/// A chat question in any template.
+/// An upper bound for the length of a chat question in any template.
 const QUESTION_TOKENS: u32 = 256;
 
 /// What a template puts around a reply.

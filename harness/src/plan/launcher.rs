@@ -41,7 +41,7 @@ pub struct Launcher {
     pub env: BTreeMap<String, String>,
     /// The working directory.
     pub folder: PathBuf,
-    /// Of the model file that it is given.
+    /// The fingerprint of the model file that the server is given.
     pub fingerprint: Option<String>,
     /// The file that the fingerprint is of.
     #[serde(default)]
@@ -97,7 +97,7 @@ impl Launcher {
         paths.filter(|path| path.ends_with(std::env::consts::DLL_SUFFIX))
     }
 
-    /// The same engine with another subcommand in place of `serve` and its port.
+    /// This launcher with another subcommand in place of `serve` and its port.
     pub fn with_subcommand(&self, subcommand: &[&str]) -> Self {
         let flags = self.words.iter().skip(SERVE.len()).cloned();
         Self { words: subcommand.iter().map(|word| word.to_string()).chain(flags).collect(), ..self.clone() }

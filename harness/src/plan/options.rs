@@ -135,7 +135,7 @@ pub struct Options {
 }
 
 impl Options {
-    /// That of `--model`, or else of `STRATA_MODEL`.
+    /// The value of `--model`, or else of `STRATA_MODEL`.
     pub fn named_model(&self) -> Option<String> {
         self.model.clone().or_else(|| std::env::var(MODEL_VARIABLE).ok()).filter(|model| !model.is_empty())
     }

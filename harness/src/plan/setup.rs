@@ -27,7 +27,7 @@ pub struct Setup {
     pub parity_text: Option<String>,
     /// The user named no model.
     pub default_model: bool,
-    /// That of `--model` or `STRATA_MODEL`.
+    /// The value of `--model` or `STRATA_MODEL`.
     #[serde(default)]
     pub named_model: Option<String>,
     /// It came from `--model`. The variable is only a default, which may be meant for other servers.

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::{Cell, KernelTiming, Link, Needle, Probe, Product, Request};
+use super::{Cell, KernelTiming, Link, MatmulTiming, Needle, Probe, Request};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Entry {
@@ -50,10 +50,11 @@ pub enum Event {
         cell: Cell,
         chunks: Vec<u32>,
     },
-    /// The raw matrix products that `strata doctor` timed.
-    Products {
+    /// The raw matmuls that `strata doctor` timed.
+    #[serde(rename = "products")]
+    Matmuls {
         device: String,
-        rows: Vec<Product>,
+        rows: Vec<MatmulTiming>,
     },
     /// Opens a boot. A second one for the same boot voids the first attempt, which was interrupted.
     BootStarted,
@@ -171,13 +172,13 @@ pub struct Model {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Sample {
-    /// Resident in the server and its children.
+    /// Memory resident in the server and its children.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub ram_mib: Option<u64>,
-    /// Promised to all processes by the system.
+    /// Memory promised to all processes by the system.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub commit_mib: Option<u64>,
-    /// In use on the whole card.
+    /// Memory in use on the whole card.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub vram_mib: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]

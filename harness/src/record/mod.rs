@@ -17,7 +17,7 @@ pub use experiment::{
     Arm, Build, Cell, CellKind, Control, Experiment, Finding, Job, Metric, Needles, Order, Parity, Plan, Slot, Tool,
 };
 pub use machine::{Disk, Gpu, Link, Machine};
-pub use probe::{Coverage, Forced, Greedy, KernelTiming, Needle, Probe, Product};
+pub use probe::{Coverage, Forced, Greedy, KernelTiming, MatmulTiming, Needle, Probe};
 pub use read::{Boot, MAX_EXPERIMENT_BYTES, MAX_REQUESTS_BYTES, Records};
 pub use request::{Clock, Exclusion, Phase, Request, Timings, says_not_finite};
 pub use write::Recorder;

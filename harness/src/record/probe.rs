@@ -1,4 +1,4 @@
-//! Measurements other than requests: parity probes, needles, kernels and raw products.
+//! Measurements other than requests: parity probes, needles, kernels and raw matmuls.
 
 use serde::{Deserialize, Serialize};
 
@@ -26,7 +26,7 @@ pub struct Probe {
     pub coverage: Option<Coverage>,
     pub first_token_kl: Option<f64>,
     pub same_first_token: Option<bool>,
-    /// At the end of the prompt.
+    /// Teacher-forced positions at the end of the prompt.
     pub forced: Option<Forced>,
     /// The tokens that follow the prompt, each in a decode step.
     pub decoded: Option<Forced>,
@@ -54,7 +54,7 @@ pub enum Coverage {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Forced {
-    /// One for each position.
+    /// The KL at each position.
     pub kl: Vec<f64>,
     /// Positions with the same most likely token.
     pub same_top: u32,
@@ -99,10 +99,10 @@ pub struct KernelTiming {
     pub error: Option<String>,
 }
 
-/// A matrix product of `tokens` x `inputs` by `inputs` x `outputs`.
+/// A matmul of `tokens` x `inputs` by `inputs` x `outputs`.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Product {
+pub struct MatmulTiming {
     pub name: String,
     pub tokens: u32,
     pub inputs: u32,
@@ -111,7 +111,7 @@ pub struct Product {
     pub input_type: String,
     /// `f32` or `f16`.
     pub output_type: String,
-    /// The median.
+    /// The median time.
     pub ms: Option<f64>,
     /// As in [`KernelTiming`], against the CPU.
     pub relative_error: Option<f64>,

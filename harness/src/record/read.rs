@@ -143,7 +143,7 @@ impl<'a> Boot<'a> {
         self.entries.iter().map(|entry| &entry.event)
     }
 
-    /// Warm-ups and failures included.
+    /// The boot's requests, warm-ups and failures included.
     pub fn requests(&self) -> impl Iterator<Item = &'a Request> {
         self.events().filter_map(|event| if let Event::Request(request) = event { Some(&**request) } else { None })
     }

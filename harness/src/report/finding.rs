@@ -1,6 +1,5 @@
 //! The one sentence that opens a report. It is made of verdicts, and gives a figure only to a decided change.
 
-use super::readme::interrupted;
 use super::text::{self, count, list};
 use crate::analyse::kernel::KernelRow;
 use crate::analyse::parity::Likeness;
@@ -157,7 +156,9 @@ fn alone(analysis: &Analysis) -> String {
     match claims.into_iter().flatten().collect::<Vec<_>>().join(", and the ") {
         claims if !claims.is_empty() => format!("over {}, the {claims}", count(run.loaded_count(0), "boot")),
         _ if analysis.kernel.iter().any(|row| row.ms.is_some()) => "no time counts".into(),
-        _ if !interrupted::table(run).is_empty() => "the only speeds are those of an interrupted boot".into(),
+        _ if run.interrupted.iter().any(|boot| run.has_speed(boot)) => {
+            "the only speeds are those of an interrupted boot".into()
+        }
         _ => "no speed was measured".into(),
     }
 }

@@ -17,14 +17,14 @@ pub const RELEASE: &str = env!("CARGO_PKG_VERSION");
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Manifest {
     pub format: u32,
-    /// Of the `strata-bench` that wrote the derived files.
+    /// The release of `strata-bench` that wrote the derived files.
     pub release: String,
     /// The records and the logs.
     pub raw: BTreeMap<String, String>,
     pub derived: BTreeMap<String, String>,
 }
 
-/// Of what a file says, not of how it was saved: JSON counts by its values, and the README without its notes.
+/// A digest of what a file says, not of how it was saved: JSON counts by its values, and the README without its notes.
 pub fn digest(name: &str, text: &str) -> String {
     let mut hash = Sha256::new();
     if name == REQUESTS_FILE {

@@ -42,9 +42,9 @@ const README_FILE: &str = "README.md";
 /// What the end of a run needs to know.
 pub struct Outcome {
     pub closing_table: String,
-    /// For `--fail-on slower`.
+    /// Some row is slower than the baseline, which `--fail-on slower` asks about.
     pub slower: bool,
-    /// For `--fail-on parity`.
+    /// Some arm's answers differ from the baseline's, which `--fail-on parity` asks about.
     pub parity_differs: bool,
     /// Something failed, or a cell has no request that counts.
     pub failed: bool,
@@ -123,7 +123,7 @@ fn json_text(value: Value) -> String {
     format!("{:#}\n", rounded(value))
 }
 
-/// With the digits that the files have.
+/// Rounds every float to the digits that the files have.
 fn rounded(mut value: Value) -> Value {
     fn round(value: &mut Value) {
         match value {

@@ -51,7 +51,7 @@ pub struct Section {
     #[serde(alias = "last_turn_prompt_tokens")]
     pub prompt_tokens: Option<Summary>,
     total_tps: Option<Summary>,
-    /// Of the clients' first tokens, a file has only quantiles.
+    /// A file has only quantiles of the time to the clients' first tokens.
     ttft_p50_s: Option<f64>,
     /// The rows of a cell's requests: in a list, or for an agent in a list for each session.
     #[serde(default, alias = "sessions")]

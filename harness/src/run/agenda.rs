@@ -6,6 +6,7 @@ use anyhow::Result;
 use strata_suites::Length;
 
 use super::Run;
+use super::pending::Pending;
 use super::prime::{Primed, Survey};
 use super::private::Private;
 use crate::analyse;
@@ -25,20 +26,6 @@ pub struct Agenda {
     pub needles: Vec<(u32, u32)>,
 }
 
-/// A boot that has yet to run.
-pub struct Pending {
-    pub number: usize,
-    pub arm: usize,
-    /// Keys the prompts.
-    pub round: u32,
-    pub warm_ups: Vec<Cell>,
-    /// The probes run once for each.
-    pub answers: Vec<Answers>,
-    pub needles: bool,
-    /// A guess; `None` where nothing shows the pace.
-    pub seconds: Option<f64>,
-}
-
 pub fn dropped_arms(records: &Records) -> Vec<usize> {
     records
         .events()
@@ -47,7 +34,7 @@ pub fn dropped_arms(records: &Records) -> Vec<usize> {
 }
 
 impl Agenda {
-    /// Also returns the decisions, for the records. Refuses what the user named and cannot run.
+    /// Returns the agenda and its decisions, for the records. Refuses what the user named and cannot run.
     pub fn decide(run: &Run, survey: &Survey) -> Result<(Self, Vec<Event>)> {
         let (plan, arms) = (&run.setup.plan, survey.loaded());
         let context = context_of(survey);

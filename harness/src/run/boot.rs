@@ -5,17 +5,19 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 
-use super::agenda::{Agenda, Pending};
+use super::agenda::Agenda;
+use super::pending::Pending;
 use super::progress::Pace;
-use super::server::{Down, Running, with_tail, wrong_key};
-use super::{Run, identity};
+use super::server::{Down, Running, wrong_key};
+use super::{Run, boot_records};
 use crate::drive::{self, Client, Fault, FaultKind, Observer, Profile, Session, Work};
-use crate::launch::{Lines, Members, Sampler};
+use crate::launch::Sampler;
 use crate::record::{CellKind, Control, Event, Outcome, Phase, Recorder};
 
 pub async fn run(run: &Run, recorder: &Arc<Recorder>, agenda: &Agenda, boot: &Pending) -> Result<()> {
-    let mut running = Running::start(run, boot.arm, open(run, recorder, boot)?)?;
-    let sampler = sampler(run, recorder, boot, running.process.as_ref().map(|process| process.members().clone()));
+    let mut running = Running::start(run, boot.arm, boot_records::open(run, recorder, boot)?)?;
+    let sampler =
+        boot_records::sampler(run, recorder, boot, running.process.as_ref().map(|process| process.members().clone()));
     let down = |error: anyhow::Error| error.downcast::<Down>().map(|Down(reason)| Some(reason));
     let (outcome, error) = match running.ready(run.setup.ready_timeout_s).await {
         Err(error) => (Outcome::FailedToLoad, down(error)?),
@@ -30,40 +32,7 @@ pub async fn run(run: &Run, recorder: &Arc<Recorder>, agenda: &Agenda, boot: &Pe
         }
     };
     drop(sampler);
-    close(run, recorder, boot, outcome, error, running.stop())
-}
-
-/// Records the start of a boot, and returns what takes its log.
-pub fn open(run: &Run, recorder: &Arc<Recorder>, boot: &Pending) -> Result<Lines> {
-    let (recorder, arm) = (Arc::clone(recorder), boot.arm);
-    recorder.record(Some(boot.number), Event::BootStarted)?;
-    recorder.log(arm, &format!("=== boot {} of {} ===", boot.number + 1, run.setup.plan.schedule.len()))?;
-    // A full disk stops the run at its next record.
-    Ok(Box::new(move |line| _ = recorder.log(arm, line)))
-}
-
-pub fn sampler(run: &Run, recorder: &Arc<Recorder>, boot: &Pending, members: Option<Members>) -> Sampler {
-    let (recorder, number) = (Arc::clone(recorder), boot.number);
-    Sampler::start(Arc::clone(&run.cards), members, move |sample| {
-        _ = recorder.record(Some(number), Event::Sample(sample))
-    })
-}
-
-pub fn close(
-    run: &Run,
-    recorder: &Recorder,
-    boot: &Pending,
-    outcome: Outcome,
-    error: Option<String>,
-    tail: Option<String>,
-) -> Result<()> {
-    // A boot without an end is in no comparison, and `resume` does it again.
-    identity::verify_model(run, boot.arm)?;
-    if let Some(reason) = &error {
-        let reason = with_tail(reason, tail.as_deref());
-        run.progress.warn(&format!("warning: boot {} of arm {}: {reason}", boot.number + 1, run.arm_name(boot.arm)));
-    }
-    recorder.record(Some(boot.number), Event::BootEnded { outcome, log_tail: tail.filter(|_| error.is_some()), error })
+    boot_records::close(run, recorder, boot, outcome, error, running.stop())
 }
 
 async fn measure(

@@ -8,9 +8,9 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, bail};
 use serde_json::{Value, from_value};
 
-use super::agenda::Pending;
+use super::pending::Pending;
 use super::server::with_tail;
-use super::{Run, boot};
+use super::{Run, boot_records};
 use crate::launch::{Lines, Process};
 use crate::plan::refuse;
 use crate::record::{Event, KernelTiming, Outcome, Recorder};
@@ -45,8 +45,8 @@ pub async fn try_out(run: &Run, arm: usize) -> Result<()> {
 }
 
 pub async fn run(run: &Run, recorder: &Arc<Recorder>, pending: &Pending) -> Result<()> {
-    let (mut process, events) = start(run, pending.arm, boot::open(run, recorder, pending)?)?;
-    let sampler = boot::sampler(run, recorder, pending, Some(process.members().clone()));
+    let (mut process, events) = start(run, pending.arm, boot_records::open(run, recorder, pending)?)?;
+    let sampler = boot_records::sampler(run, recorder, pending, Some(process.members().clone()));
 
     let (mut ready, mut timed) = (false, false);
     let mut record = |event: Event| {
@@ -75,7 +75,7 @@ pub async fn run(run: &Run, recorder: &Arc<Recorder>, pending: &Pending) -> Resu
         _ => Outcome::FailedToLoad,
     };
     let error = (outcome != Outcome::Completed).then(|| why_no_timing(run, status));
-    boot::close(run, recorder, pending, outcome, error, tail)
+    boot_records::close(run, recorder, pending, outcome, error, tail)
 }
 
 /// `status` is `None` for an engine that still ran.

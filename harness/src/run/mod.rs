@@ -2,10 +2,12 @@
 
 mod agenda;
 mod boot;
+mod boot_records;
 mod folder;
 mod identity;
 mod kernel;
 mod model;
+mod pending;
 mod prime;
 mod private;
 mod progress;

@@ -14,7 +14,7 @@ use super::{Run, kernel};
 use crate::drive::{self, Client, FaultKind, Gauge, Layouts, Path, ProbePrompt, Profile, Prompts};
 use crate::launch;
 use crate::plan::{beyond, context_needed, prompt_cell, refuse};
-use crate::record::{CellKind, Control, Event, Job, Product, Recorder, Server};
+use crate::record::{CellKind, Control, Event, Job, MatmulTiming, Recorder, Server};
 
 /// What one arm showed.
 #[derive(Clone, Default)]
@@ -78,7 +78,7 @@ pub async fn survey(run: &Run, dropped: &[usize]) -> Result<Survey> {
     if let (Some((_, launcher)), false) = (engine, plan.job == Job::Parity || run.resumed) {
         run.progress.status("timing the raw products");
         let doctor = launcher.with_subcommand(&["doctor", "--json", "--products-only"]);
-        survey.events.push(products(launch::output(&doctor, &run.mark, Duration::from_secs(120)).await));
+        survey.events.push(matmuls(launch::output(&doctor, &run.mark, Duration::from_secs(120)).await));
     }
     Ok(survey)
 }
@@ -188,15 +188,15 @@ async fn examine(run: &Run, arm: usize, client: &Client, load_s: Option<f64>, su
     Ok(Primed { profile, ..primed })
 }
 
-fn products(answer: Result<Vec<String>>) -> Event {
+fn matmuls(answer: Result<Vec<String>>) -> Event {
     #[derive(Deserialize)]
     struct Report {
         device: String,
-        products: Vec<Product>,
+        products: Vec<MatmulTiming>,
     }
     let report = answer.map(|lines| lines.iter().find_map(|line| serde_json::from_str::<Report>(line).ok()));
     let reason = match report {
-        Ok(Some(Report { device, products })) => return Event::Products { device, rows: products },
+        Ok(Some(Report { device, products })) => return Event::Matmuls { device, rows: products },
         Ok(None) => "`strata doctor` gave no table".into(),
         Err(error) => format!("`strata doctor` failed: {error:#}"),
     };

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
 
-use super::agenda::Pending;
+use super::pending::Pending;
 use crate::drive::Work;
 use crate::record::{Clock, Event, Exclusion, Metric, Phase, Plan, Request};
 

@@ -50,12 +50,12 @@ impl Scrubber {
         users.chain(home_name).fold(scrubber, |scrubber, user| scrubber.with_name(&user, "<user>"))
     }
 
-    /// Also removes the secrets and the folders that were collected.
+    /// Makes the scrubber remove the secrets and the folders that were collected.
     pub fn with_values(self, collected: Collector) -> Result<Self> {
         Ok(Self { values: Some(collected.finish()?), ..self })
     }
 
-    /// Also removes this host name, with and without its domain.
+    /// Makes the scrubber remove this host name, with and without its domain.
     pub fn with_host(self, host: &str) -> Self {
         if host.parse::<std::net::IpAddr>().is_ok() {
             return self;

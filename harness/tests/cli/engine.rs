@@ -1,7 +1,7 @@
 //! The main jobs on our own engine, with a tiny random model.
 
 use serde_json::json;
-use strata_bench::record::{Event, Product, Records};
+use strata_bench::record::{Event, MatmulTiming, Records};
 
 use crate::bench::{Bench, SEED};
 
@@ -29,9 +29,9 @@ fn the_quick_suite_compares_two_arms_on_prompts_of_exact_lengths() {
             assert!(request.cell != "agent" || request.item == 0 || request.reused_tokens > Some(100), "{request:?}");
         }
     }
-    let is_sound = |row: &Product| row.error.is_none() && row.ms.is_some() && row.relative_error.is_some();
+    let is_sound = |row: &MatmulTiming| row.error.is_none() && row.ms.is_some() && row.relative_error.is_some();
     let checked =
-        |event: &Event| matches!(event, Event::Products { rows, .. } if !rows.is_empty() && rows.iter().all(is_sound));
+        |event: &Event| matches!(event, Event::Matmuls { rows, .. } if !rows.is_empty() && rows.iter().all(is_sound));
     assert!(records.events().any(checked));
     assert!(ended.text("engine-log-f16.txt").contains("f16"));
 }
@@ -65,7 +65,7 @@ fn cold_prompts_are_read_whole_and_a_layout_control_is_refused_where_equal_chunk
     run("--control layout").exits(2).says("cannot act");
 }
 
-/// Also has `damaged.gguf`, whose last tensors, which are the layers', hold only this byte.
+/// A bench that also has `damaged.gguf`, whose last tensors, which are the layers', hold only this byte.
 fn with_damaged_model(byte: u8) -> Bench {
     let bench = with_model();
     let mut model = std::fs::read(bench.path("model.gguf")).unwrap();

@@ -25,7 +25,7 @@ pub struct Script {
     journal: PathBuf,
     /// Percent over 1,000 tokens a second read and 50 written.
     gain_pct: f64,
-    /// The same, for prompts whose chunks differ from the plain planner's.
+    /// A further gain in prompt speed, in percent, for prompts whose chunks differ from the plain planner's.
     layout_gain_pct: f64,
     /// Each start is this much slower than the one before, of any arm.
     drift_pct: f64,

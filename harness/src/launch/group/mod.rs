@@ -31,7 +31,7 @@ pub struct Members {
 }
 
 impl Members {
-    /// Those whose mark begins with this.
+    /// The processes whose mark begins with `mark`.
     pub fn marked(mark: &str) -> Self {
         Self { mark: format!("{MARK}={mark}"), leader: None }
     }
@@ -78,7 +78,7 @@ impl Members {
         }
     }
 
-    /// Returns when they are gone.
+    /// Ends every member, and returns when all are gone.
     pub fn kill(&self) {
         self.end(Duration::ZERO);
     }

@@ -68,7 +68,7 @@ impl Findings {
 /// A folder's files by their paths inside it, as text without a byte-order mark or CRLF.
 type Texts = BTreeMap<String, String>;
 
-/// Faults first.
+/// All findings about a folder, the faults first.
 pub fn check(folder: &Path) -> Vec<Finding> {
     let mut findings = Findings::default();
     match walk::read(folder, &mut findings) {

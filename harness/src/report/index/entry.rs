@@ -26,7 +26,7 @@ pub struct Entry {
     pub device: String,
     pub model: String,
     pub synthetic: bool,
-    /// The original script's folders have none.
+    /// The report's opening sentence. The original script's folders have none.
     pub finding: Option<String>,
     pub pull_request: Option<String>,
     /// The first line of the contributor's notes.

@@ -41,7 +41,7 @@ fn root_of(results: &Path) -> Option<PathBuf> {
     path.ends_with("bench/results").then(|| path.ancestors().nth(2).map(Path::to_owned)).flatten()
 }
 
-/// After a run. Does nothing unless `results` is the `bench/results` of a checkout of Strata, so that a run never
+/// Rebuilds the indexes after a run. Does nothing unless `results` is the `bench/results` of a checkout of Strata, so that a run never
 /// writes into another project's docs.
 pub fn rebuild_indexes(results: &Path) -> Result<()> {
     let is_checkout = |root: PathBuf| root.join("harness/Cargo.toml").is_file() || results.join(LIST_FILE).is_file();

@@ -1,4 +1,4 @@
-//! The expert-layer microbenchmark, and the raw matrix products.
+//! The expert-layer microbenchmark, and the raw matmuls.
 
 use super::speed::{TO_SETTLE, interval_heading, judged, needs_explaining, to_settle};
 use crate::analyse::Analysis;
@@ -46,7 +46,7 @@ pub fn sections(page: &mut Page, analysis: &Analysis) {
         }));
     }
     for event in analysis.run.records.events() {
-        let Event::Products { device, rows } = event else { continue };
+        let Event::Matmuls { device, rows } = event else { continue };
         let mut table = Table::new([
             "Product",
             "Tokens × inputs × outputs",

@@ -81,22 +81,15 @@ pub fn corrected(row: &Row) -> String {
     })
 }
 
+fn comparison_headings(run: &Run) -> [String; 8] {
+    ["Arm", "Cell", &run.label(0), &arm_heading(run), "Ratio", &interval_heading(run), "Verdict", "Corrected"]
+        .map(String::from)
+}
+
 fn detailed(analysis: &Analysis, metric: Metric) -> Table {
     let run = &analysis.run;
     let rounds = if metric == Metric::TtftS { "Change per round" } else { "Gain per round" };
-    let interval = interval_heading(run);
-    let mut table = Table::new([
-        "Arm",
-        "Cell",
-        &run.label(0),
-        &arm_heading(run),
-        "Ratio",
-        &interval,
-        "Verdict",
-        "Corrected",
-        rounds,
-        TO_SETTLE,
-    ]);
+    let mut table = Table::new(comparison_headings(run).into_iter().chain([rounds, TO_SETTLE].map(String::from)));
     for row in analysis.rows_of(metric) {
         let spread = |arm| maybe(Summary::of(run.values(arm, row.cell, metric)), text::spread);
         let rounds = row.rounds.iter().map(|&ratio| text::change(ratio)).collect::<Vec<_>>().join(", ");
@@ -112,19 +105,7 @@ pub fn overview(analysis: &Analysis, every_metric: bool) -> Table {
     if run.plan.arms.len() == 1 {
         return lone(run);
     }
-    let interval = interval_heading(run);
-    let mut table = Table::new([
-        "Metric",
-        "Arm",
-        "Cell",
-        &run.label(0),
-        &arm_heading(run),
-        "Ratio",
-        &interval,
-        "Verdict",
-        "Corrected",
-        TO_SETTLE,
-    ]);
+    let mut table = Table::new(["Metric".into()].into_iter().chain(comparison_headings(run)).chain([TO_SETTLE.into()]));
     let rows: Vec<_> = if every_metric { analysis.rows.iter().collect() } else { analysis.main_rows().collect() };
     for row in rows {
         let median = |arm| maybe(median(run.values(arm, row.cell, row.metric)), text::figure);
