@@ -44,6 +44,9 @@ fn every_command_opens_a_folder_in_format_1() {
         .says("95% interval");
     bench.run(&format!("report {folder}")).exits(0);
     bench.run(&format!("check {folder}")).exits(0);
+    // Its cells ended before each boot's second sample.
+    let plot = fs::read_to_string(bench.path(folder).join("memory.svg")).unwrap();
+    assert!(plot.contains("its parity probes included"));
 }
 
 #[test]

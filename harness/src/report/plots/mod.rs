@@ -9,12 +9,12 @@ use plotters::style::{Color, RGBColor};
 use super::about::swept_cell;
 use super::text;
 use crate::analyse::Analysis;
-use crate::analyse::health::{MEMORIES, samples_before_probes};
+use crate::analyse::health::{MEMORIES, samples, samples_before_probes};
 use crate::analyse::run::Run;
 use crate::analyse::speed::{Row, observations};
 use crate::analyse::summary::{Summary, distinct, mean};
 use crate::analyse::verdict::Verdict;
-use crate::record::{CellKind, Metric};
+use crate::record::{Boot, CellKind, Metric, Sample};
 use canvas::{Across, INK, colour};
 
 pub const RATIOS: &str = "ratios.svg";
@@ -185,13 +185,19 @@ fn sweep(analysis: &Analysis) -> Result<Option<Plot>> {
     Ok(Some(Plot { file: SWEEP, title, svg }))
 }
 
-/// One panel for each kind of memory, with one line per boot.
-fn memory(run: &Run) -> Result<Option<Plot>> {
+/// A kind of memory, and for each boot its arm and its line of minutes and GiB.
+type Panel = (&'static str, Vec<(usize, Vec<(f64, f64)>)>);
+
+/// The kinds of memory for which some boot has samples enough for a line.
+fn memory_panels<'a, S>(run: &'a Run<'a>, samples: impl Fn(&'a Boot<'a>) -> S) -> Vec<Panel>
+where
+    S: Iterator<Item = (f64, &'a Sample)>,
+{
     let mut panels = Vec::new();
     for (name, gauge) in MEMORIES {
         let mut lines = Vec::new();
         for boot in &run.boots {
-            let points: Vec<_> = samples_before_probes(run, boot)
+            let points: Vec<_> = samples(boot)
                 .filter_map(|(at_s, sample)| Some((at_s / 60.0, gauge(sample)? as f64 / 1024.0)))
                 .collect();
             let peak = |points: &[(f64, f64)]| points.iter().copied().max_by(|a, b| a.1.total_cmp(&b.1));
@@ -202,10 +208,20 @@ fn memory(run: &Run) -> Result<Option<Plot>> {
             panels.push((name, lines));
         }
     }
+    panels
+}
+
+/// One panel for each kind of memory, with one line per boot. Probes take memory of their own, so they are drawn only
+/// where the cells ended too soon to have a line, as they can in folders of older releases.
+fn memory(run: &Run) -> Result<Option<Plot>> {
+    let (panels, span) = match memory_panels(run, |boot| samples_before_probes(run, boot)) {
+        panels if panels.is_empty() => (memory_panels(run, samples), "its parity probes included"),
+        panels => (panels, "up to the end of its cells"),
+    };
     if panels.is_empty() {
         return Ok(None);
     }
-    let title = "Memory of each boot, up to the end of its cells".to_owned();
+    let title = format!("Memory of each boot, {span}");
     let svg = canvas::draw(&title, &arm_legend(run), 170 * panels.len() as u32, |area| {
         for (index, (area, (name, lines))) in area.split_evenly((panels.len(), 1)).iter().zip(&panels).enumerate() {
             let across = (
