@@ -48,7 +48,12 @@ fn a_timing_that_is_missing_or_cannot_be_read_fails_the_run() {
     ] {
         let bench = Bench::new();
         build(&bench, "odd", &format!(r#"echo '{{"device":{{}}}}'; {lines}"#));
-        bench.run("kernel --binary-a ./odd").exits(1).says(cause).passes_check();
+        let ended = bench.run("kernel --binary-a ./odd").exits(1).says(cause);
+        if lines.contains(&sound) {
+            ended.passes_check();
+        } else {
+            bench.run(&format!("check '{}'", ended.folder().display())).exits(1).says("nothing was measured");
+        }
     }
 }
 

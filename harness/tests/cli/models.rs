@@ -59,6 +59,7 @@ fn null_logprobs_and_empty_answers_are_failures_and_give_no_speed() {
     {
         let ended = Bench::new().lone(script.clone(), "--quick").exits(1).says(cause);
         assert!(ended.text("README.md").contains("No speed was measured"));
+        Bench::new().run(&format!("check '{}'", ended.folder().display())).exits(1).says("nothing was measured");
 
         let mut fast = script;
         fast["gain_pct"] = 50.into();

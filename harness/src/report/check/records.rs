@@ -22,6 +22,9 @@ pub fn check(analysis: &Analysis, can_resume: bool, findings: &mut Findings) {
     for arm in run.arms().filter(|&arm| run.gives_nan(arm)) {
         findings.fault(format!("{REQUESTS_FILE}: the model of arm {} gave odds that are not finite", run.name(arm)));
     }
+    if missing.is_empty() && !measured_anything(analysis) {
+        findings.fault(format!("{REQUESTS_FILE}: nothing was measured; the README lists what failed or was left out"));
+    }
     if run.records.cut_off {
         findings.warn(format!("{REQUESTS_FILE}: its last line is cut off, and is left out"));
     }
@@ -41,6 +44,18 @@ pub fn check(analysis: &Analysis, can_resume: bool, findings: &mut Findings) {
     {
         findings.warn(format!("Parity of {} ({}): {}.", row.arm, row.verdict.name(), row.reason));
     }
+}
+
+/// Whether the run has a figure of the kind that it was made for. A kernel's wrong output is such a result too.
+fn measured_anything(analysis: &Analysis) -> bool {
+    let run = &analysis.run;
+    let is_result = |event: &Event| match event {
+        Event::Probe(probe) => probe.left_out.is_none() || probe.greedy.is_some() || probe.not_finite,
+        Event::Needle(needle) => needle.found.is_some(),
+        _ => false,
+    };
+    run.boots.iter().any(|boot| run.has_speed(boot) || (run.cells.is_empty() && boot.events().any(is_result)))
+        || analysis.kernel.iter().any(|row| row.ms.is_some())
 }
 
 /// A completed boot has each planned request exactly once, unless a failure explains why not.
