@@ -18,8 +18,12 @@ use super::values::{Labelled, Values};
 const MOST_DEPTH: usize = 12;
 /// A larger file is no configuration.
 const MOST_FILE_BYTES: u64 = 1 << 20;
-const CONFIG_ENDINGS: [&str; 12] =
-    [".json", ".toml", ".yaml", ".yml", ".env", ".ini", ".conf", ".cfg", ".sh", ".bat", ".cmd", ".ps1"];
+const CONFIG_ENDINGS: &str =
+    ".json .jsonc .json5 .toml .yaml .yml .env .ini .conf .cfg .properties .xml .sh .bat .cmd .ps1";
+/// Words of a label that names a configuration, whatever the file's ending.
+const CONFIG_WORDS: [&str; 9] = ["config", "conf", "cfg", "settings", "options", "args", "flags", "env", "preset"];
+/// Flags that take `user:password`.
+const LOGIN_FLAGS: [&str; 4] = ["-u", "--user", "--proxy-user", "--login"];
 
 #[derive(Default)]
 pub struct Collector {
@@ -135,10 +139,25 @@ impl Collector {
         }
         self.depth += 1;
         self.paths.note(label, value);
-        let file = self.paths.resolved(value).filter(|file| file.is_file());
+        // Many programs read further arguments from `@file`.
+        let arguments = value.strip_prefix('@');
+        let file = [value]
+            .into_iter()
+            .chain(arguments)
+            .find_map(|name| self.paths.resolved(name).filter(|file| file.is_file()));
         let is_key_file = secrecy(label).is_some() && file.is_some();
         if let Some(file) = file {
-            self.file(&file, if is_key_file { label } else { "" });
+            self.paths.note("", &file.to_string_lossy());
+            let is_config =
+                arguments.is_some() || labels::words(label).split(' ').any(|word| CONFIG_WORDS.contains(&word));
+            self.file(&file, if is_key_file { label } else { "" }, is_config);
+        }
+        // Docker's `-u 1000:1000` names a user and a group.
+        let login = value
+            .split_once(':')
+            .filter(|(user, _)| LOGIN_FLAGS.contains(&label) && user.starts_with(char::is_alphabetic));
+        if let Some((user, password)) = login.filter(|(user, rest)| user != rest && !rest.starts_with("//")) {
+            self.secret(user, password);
         }
         // A key in base64 may begin with a slash.
         let is_place = || {
@@ -162,7 +181,7 @@ impl Collector {
         static SUBSTITUTED_FILE: LazyLock<Regex> = LazyLock::new(|| compile(r"^(?:\$\(|`) *(?:cat +|< *)(.+?) *[)`]$"));
         self.keys.labels.insert(label.into());
         if let Some(file) = SUBSTITUTED_FILE.captures(value).and_then(|found| self.paths.resolved(&found[1])) {
-            return self.file(&file, label);
+            return self.file(&file, label, false);
         }
         let variables = VARIABLE.captures_iter(value).map(|found| (found[1].to_owned(), found[0].to_owned()));
         self.references.extend(variables);
@@ -220,8 +239,9 @@ impl Collector {
         }
     }
 
-    /// Reads a configuration or a shell script, or a file of keys if `key_label` is not empty.
-    fn file(&mut self, path: &Path, key_label: &str) {
+    /// Reads a configuration or a shell script, or a file of keys if `key_label` is not empty. Without `is_config`, a
+    /// file that is neither JSON nor TOML must show by its name that it is one.
+    fn file(&mut self, path: &Path, key_label: &str, is_config: bool) {
         let is_small = path.metadata().is_ok_and(|metadata| metadata.is_file() && metadata.len() <= MOST_FILE_BYTES);
         if self.paths.base.is_none() || !is_small || (!self.read.insert(path.into()) && key_label.is_empty()) {
             return;
@@ -230,31 +250,61 @@ impl Collector {
         let text = text.trim_start_matches('\u{feff}');
         let name = path.to_string_lossy().to_ascii_lowercase();
         let is_script = text.starts_with("#!") && text.lines().next().is_some_and(|line| line.contains("sh"));
+        let has_config_name = name.contains(".env") || CONFIG_ENDINGS.split(' ').any(|ending| name.ends_with(ending));
         // One key alone can pass for TOML, as a comment or as an assignment.
         let is_key_list = !key_label.is_empty() && !name.ends_with(".toml");
         let parsed = serde_json::from_str(text).ok().or_else(|| toml::from_str(text).ok().filter(|_| !is_key_list));
         match parsed {
             Some(config @ (Value::Object(_) | Value::Array(_))) => self.config(key_label, &config),
             _ if is_key_list => text.lines().filter(|line| !line.starts_with("# ")).for_each(|line| self.key(line)),
-            _ if is_script || name.contains(".env") || CONFIG_ENDINGS.iter().any(|ending| name.ends_with(ending)) => {
-                self.lines(text);
-            }
+            _ if is_config || is_script || has_config_name => self.lines(text),
             _ => {}
         }
     }
 
-    /// YAML, INI, a file of variables or a shell script: all have a name and its value on one line, or a list below it.
+    /// Reads a configuration in any syntax that puts a value after its name, or indents it below: YAML, INI, XML, JSON
+    /// with comments, a file of variables or arguments, a shell script.
     fn lines(&mut self, text: &str) {
-        let mut heading = "";
-        let text = text.replace("\\\n", " ");
-        for line in text.lines().map(str::trim).filter(|line| !line.is_empty() && !line.starts_with('#')) {
-            match line.strip_prefix("- ") {
-                Some(item) => self.labelled(heading, item),
-                None => {
-                    heading = line.strip_suffix(':').unwrap_or_default();
-                    self.labelled("", line.split(" #").next().unwrap_or(line));
-                }
+        static PAIR: LazyLock<Regex> = LazyLock::new(|| {
+            let value = r#""(?:[^"\\]|\\.)*"|'[^']*'|\[[^\[\]{}]*\]|[^\s,;<>{}\[\]]+"#;
+            compile(&format!(r#"([A-Za-z_][A-Za-z0-9_.-]*)["']?\s*[:=>]\s*({value})"#))
+        });
+        static HEADING: LazyLock<Regex> =
+            LazyLock::new(|| compile(r#"^["']?([^\s"']+)["']?\s*[:=]\s*(?:[|>][+-]?|[\[{])?$"#));
+        // The headings that the line stands below, each with its indentation.
+        let mut headings: Vec<(usize, &str)> = Vec::new();
+        let (text, mut flag) = (text.replace("\\\n", " "), "");
+        for whole in text.lines().filter(|line| !line.trim().is_empty() && !line.trim().starts_with('#')) {
+            let (line, indent) = (whole.trim(), whole.len() - whole.trim_start().len());
+            let item = line.strip_prefix("- ");
+            // YAML lets a list stand at its heading's own indentation.
+            headings.retain(|&(at, _)| at < indent || (at == indent && item.is_some()));
+            let names = || headings.iter().rev().map(|&(_, name)| name);
+            let is_of_secrets = |name: &&str| secrecy(name).is_some_and(|secrecy| secrecy != Secrecy::Possible);
+            let heading = names().find(is_of_secrets).or(names().next()).unwrap_or_default();
+            let code = item.unwrap_or(line);
+            let code = code.split(" #").next().unwrap_or(code).trim_end();
+            if let Some(name) = HEADING.captures(code).and_then(|found| found.get(1)) {
+                headings.push((indent, name.as_str()));
+                continue;
             }
+            let pairs: Vec<_> = PAIR.captures_iter(code).map(|found| found.extract().1).collect();
+            for &[name, value] in &pairs {
+                let is_entry =
+                    is_of_secrets(&heading) && secrecy(name).is_none() && value.split([',', ' ']).any(is_distinctive);
+                self.labelled(if is_entry { heading } else { name }, value);
+            }
+            // A file of arguments may have a flag on one line and its value on the next.
+            let is_value = item.is_some() || pairs.is_empty();
+            let label = if !flag.is_empty() && !is_flag(code) {
+                flag
+            } else if is_value {
+                heading
+            } else {
+                ""
+            };
+            self.labelled(label, item.unwrap_or(code));
+            flag = if is_flag(code) && !code.contains([' ', '=']) { code } else { "" };
         }
     }
 

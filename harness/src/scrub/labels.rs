@@ -8,11 +8,10 @@ use regex::Regex;
 const CERTAIN: &str = "(?:(?:api|access|private|secret) ?keys?|secrets?|passwords?|passwd|passphrase|credentials?\
     |authorization|cookies?|(?:^| )(?:hf|hub|auth|access|api|github|gh|bearer|refresh|session) ?token|^token|^key|^hft)$";
 /// Last words that name settings too, as in `STRATA_AUTH=1`.
-const LIKELY: &str =
-    "(?:^| )(?:keys?|token|(?:hf|auth|access|api|bearer) tokens|auth|pass|pat|jwt|bearer|sig|signature)$";
+const LIKELY: &str = "(?:^| )(?:keys?|token|(?:hf|auth|access|api|bearer) tokens|auth|pass|pat|jwt|bearer|sig|signature|webhook(?: url)?)$";
 /// Words anywhere in a name, as in `API_KEY_2` or `--auth-header`.
 const POSSIBLE: &str =
-    "(?:^| )(?:keys?|apikey|token|auth|pass|pw|secrets?|password|credentials?|creds|licen[cs]e)(?: |$)";
+    "(?:^| )(?:keys?|apikey|[a-z]*token|auth|(?:ssh)?pass|pwd?|secrets?|password|credentials?|creds|licen[cs]e)(?: |$)";
 /// In a model server, a token is more often a piece of text, and a key half of the KV cache.
 const OF_THE_MODEL: &str = "(?:^| )(?:bos|eos|eot|eog|pad|unk|sep|cls|mask|first|last|next|max|min|per|stop|start|end|role\
     |think|image|special) token(?: |$)|(?:^| )(?:kv|type) key(?: |$)";

@@ -7,7 +7,7 @@ use super::rules::is_system_path;
 use super::values::Labelled;
 
 /// Last words of labels whose value is a folder, even if it is not there yet.
-const FOLDER_WORDS: [&str; 3] = ["dir", "directory", "folder"];
+const FOLDER_WORDS: [&str; 4] = ["dir", "directory", "folder", "home"];
 /// Last words of labels whose value is a path if it has a slash. Without one it may be a setting: `--log info`.
 const PATH_WORDS: [&str; 5] = ["out", "output", "path", "file", "log"];
 

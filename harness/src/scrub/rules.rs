@@ -52,7 +52,7 @@ impl Private {
 const KEY_LABEL: &str = "(?i:[a-z0-9_-]*(?:api[ _-]?keys?|access[_-]?key|private[_-]?key|secret(?:[_-]key)?|password|passwd\
     |passphrase|(?:hf|hub|auth|access|api|github|gh|bearer|refresh)[_-]?tokens?))|[A-Z0-9_]+_(?:TOKEN|KEY|AUTH)|TOKEN|--token|--key|-hft";
 const USER_LABEL: &str = "(?i:user[_-]?name|logname)|USER|SUDO_USER";
-const HOST_LABEL: &str = "(?i:host[_-]?name|computer[_-]?name|node[_-]?name)|USERDOMAIN|--host";
+const HOST_LABEL: &str = "(?i:host[_-]?name|computer[_-]?name|node[_-]?name)|USERDOMAIN|--host|--rpc";
 const SERIAL_LABEL: &str = "(?i:(?:gpu[ _-])?(?:serial(?:[ _-]?(?:number|no))?|uuid|unique[ _-]id))";
 
 /// Characters of one component of a path, and what separates two.
@@ -116,6 +116,7 @@ static RULES: LazyLock<Vec<Rule>> = LazyLock::new(|| {
         rule(User, r"(?<x>[A-Za-z0-9._-]+)@(?:[0-9]{1,3}\.){3}[0-9]", None),
         rule(User, &assigned(USER_LABEL), Some(labelled_value)),
         rule(Host, r"--host[ =](?<x>[A-Za-z][A-Za-z0-9.-]*)", Some(labelled_host)),
+        rule(Host, r"--rpc[ =](?<x>[A-Za-z][A-Za-z0-9.,:-]*)", Some(labelled_host)),
         rule(Host, &assigned(HOST_LABEL), Some(labelled_host)),
         rule(
             Host,

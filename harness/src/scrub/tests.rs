@@ -157,6 +157,14 @@ fn a_secret_is_found_however_it_was_given() {
         ("a.ini", "[server]\npassword = t0p-secret-value\n"),
         (".env", "export MY_PASS='t0p-secret-value'\n"),
         ("start", "#!/bin/sh\nexec server --port $1 \\\n  --api-key t0p-secret-value\n"),
+        ("a.jsonc", "// ours\n{\"port\": 1, \"apiKey\": \"t0p-secret-value\",}\n"),
+        ("block.yaml", "api_key: |\n  t0p-secret-value\n"),
+        ("flow.yaml", "server: {port: 1, token: t0p-secret-value}\n"),
+        ("nested.yaml", "auth:\n  tokens: [first, t0p-secret-value]\n"),
+        ("owners.yaml", "api_keys:\n  ann: t0p-secret-value\n"),
+        ("a.xml", "<server><apiKey>t0p-secret-value</apiKey></server>"),
+        ("no-ending", "api_key = t0p-secret-value\n"),
+        ("arguments", "--port\n1\n--api-key\nt0p-secret-value\n"),
         ("keys.txt", "first\nt0p-secret-value\n"),
     ];
     files.iter().for_each(|(name, text)| std::fs::write(folder.path().join(name), text).unwrap());
@@ -177,8 +185,16 @@ fn a_secret_is_found_however_it_was_given() {
         "--url 'http://host/v1?a=1&code=t0p-secret-value'",
         r#"--extra '{"accessToken": "t0p-secret-value"}'"#,
         "--api-key-file keys.txt",
+        "@arguments",
+        "--webhook https://hooks.example/t0p-secret-value",
+        "--env-file no-ending",
+        "-u ann:t0p-secret-value",
+        "--user=ann:t0p-secret-value",
+        "MYSQL_PWD=t0p-secret-value serve",
+        "SSHPASS=t0p-secret-value serve",
+        "GITLABTOKEN=t0p-secret-value serve",
     ];
-    let configs = files[..7].iter().map(|(name, _)| format!("--config ./{name}"));
+    let configs = files[..files.len() - 1].iter().map(|(name, _)| format!("--config ./{name}"));
     for line in lines.map(String::from).into_iter().chain(configs) {
         assert_eq!(scrubber_of(&line, folder.path()).text("saw t0p-secret-value."), "saw <key>.", "{line}");
     }
@@ -234,6 +250,16 @@ fn a_table_of_keys_goes_whole_and_counts_of_tokens_stay() {
     let expected =
         json!({"api_keys": {"ann": "<key>"}, "auth": {"tokens": ["<key>"], "tries": 3}, "high_tokens": "4096"});
     assert_eq!((config, scrubber.text("1024,2048")), (expected, "1024,2048".into()));
+}
+
+#[test]
+fn the_settings_beside_a_key_in_a_file_stay() {
+    let folder = tempfile::tempdir().unwrap();
+    let yaml = "auth:\n  mode: strict\n  key: t0p-secret-value\nmodel: granite-3.1-1b\nquants:\n- IQ2_XXS-v2\n";
+    std::fs::write(folder.path().join("a.yaml"), yaml).unwrap();
+    let scrubber = scrubber_of("--config a.yaml -u 1000:1000 --rpc box.example:50052", folder.path());
+    assert_eq!(scrubber.text(yaml), yaml.replace("t0p-secret-value", "<key>"));
+    assert_eq!(scrubber.text("-u 1000:1000 --rpc box.example:50052 -t 2"), "-u 1000:1000 --rpc <host> -t 2");
 }
 
 #[test]
