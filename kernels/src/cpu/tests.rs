@@ -79,9 +79,10 @@ fn a_profile_counts_the_references_operations_in_spans_that_never_overlap() {
     let operations = |spans: &[Span]| spans.iter().map(|span| span.work.operations).sum::<f64>();
     assert_eq!(operations(&ours), operations(&theirs));
     let stages = Vec::from_iter(ours.iter().map(|span| span.stage));
-    use Stage::{Attention, Embedding, Head, Projections, RoutedExperts, Router};
-    assert!(stages.starts_with(&[Embedding, Projections, Attention, Projections, Router]), "{stages:?}");
-    assert!(stages.ends_with(&[RoutedExperts, Head, Stage::Sampling]), "{stages:?}");
+    use Stage::{Attention, Embedding, FeedForward, Head, Projections, RoutedExperts, Router};
+    let attention = [Projections, Attention, Projections];
+    let body = [&[Embedding][..], &attention, &[FeedForward; 2], &attention, &[Router], &[RoutedExperts; 2]].concat();
+    assert_eq!(stages, [&body[..], &body, &[Head, Stage::Sampling]].concat());
 }
 
 fn random_matrix(format: Format, rows: usize, columns: usize) -> Matrix {
