@@ -107,7 +107,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
         heading: workload.heading(&weights, &model),
         kernels: model.device().kernels.clone(),
         load_s: load_seconds,
-        file_bytes: weights.file_bytes() as u64,
+        file_bytes: weights.file_bytes(),
         kv_bytes: footprint.kv,
         vram_bytes: model.device().free_vram.map(|_| footprint.total()),
         peak_ram_bytes: peak,
