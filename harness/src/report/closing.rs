@@ -8,8 +8,10 @@ use crate::analyse::summary::distinct;
 
 pub const PULL_REQUEST_FILE: &str = "pull-request.txt";
 
-/// Failures beyond these are only in the README.
+/// Different failures beyond these are only in the README.
 const MOST_FAILURES: usize = 5;
+/// How many failures are searched for different ones.
+const MOST_SEARCHED: usize = 1000;
 
 pub fn table(analysis: &Analysis) -> String {
     let run = &analysis.run;
@@ -21,10 +23,11 @@ pub fn table(analysis: &Analysis) -> String {
     page.table(&kernel::table(analysis));
     page.table(&parity::table(analysis));
     page.table(&interrupted::table(run));
-    let failures = analysis.failures.iter().take(MOST_FAILURES).map(|failure| {
+    let failures = analysis.failures.iter().take(MOST_SEARCHED).map(|failure| {
         let arm = text::maybe(failure.arm, |arm| format!("{}, ", run.name(arm)));
         format!("Failed: {arm}{}: {}", failure.place, text::shortened(failure.error, 300))
     });
+    let failures = distinct(failures).into_iter().take(MOST_FAILURES);
     let skipped = run.skipped().into_iter().map(|(cell, reason)| format!("Skipped {cell}: {reason}"));
     let warnings = analysis.cautions.iter().map(|caution| format!("Warning: {caution}"));
     let leads = distinct(analysis.lead_rows().map(|row| row.metric));

@@ -116,7 +116,7 @@ static RULES: LazyLock<Vec<Rule>> = LazyLock::new(|| {
         rule(User, r"(?<x>[A-Za-z0-9._-]+)@(?:[0-9]{1,3}\.){3}[0-9]", None),
         rule(User, &assigned(USER_LABEL), Some(labelled_value)),
         rule(Host, r"--host[ =](?<x>[A-Za-z][A-Za-z0-9.-]*)", Some(labelled_host)),
-        rule(Host, r"--rpc[ =](?<x>[A-Za-z][A-Za-z0-9.,:-]*)", Some(labelled_host)),
+        rule(Host, r#"--rpc(?:[ =]|["'], *["'])(?<x>[A-Za-z][A-Za-z0-9.,:-]*)"#, Some(labelled_host)),
         rule(Host, &assigned(HOST_LABEL), Some(labelled_host)),
         rule(
             Host,
