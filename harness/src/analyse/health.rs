@@ -47,6 +47,15 @@ fn before_probes<'b, 'a>(run: &Run, boot: &'b Boot<'a>) -> &'b [&'a Entry] {
     &boot.entries[..end.unwrap_or(boot.entries.len())]
 }
 
+/// Whether a completed boot that does not mark the end of its cells, as older releases did not, ran nothing after
+/// them. Its last sample is then of the cells too. The baseline's first boot probes without recording it.
+fn has_only_cells(run: &Run, boot: &Boot) -> bool {
+    let is_completed = |boot: &&Boot| boot.outcome() == Some(Outcome::Completed);
+    let stores_answers = run.boots_of(0).find(is_completed).is_some_and(|first| first.number == boot.number);
+    let goes_on = boot.events().any(|event| matches!(event, Event::CellsEnded | Event::Probe(_) | Event::Needle(_)));
+    is_completed(&boot) && !stores_answers && !goes_on
+}
+
 /// From the boot's start to the end of its cells.
 pub fn samples_before_probes<'a>(run: &Run, boot: &Boot<'a>) -> impl Iterator<Item = (f64, &'a Sample)> {
     samples_in(before_probes(run, boot))
@@ -58,7 +67,7 @@ impl Health {
             Event::Request(request) => request.phase == Phase::WarmUp,
             other => matches!(other, Event::Ready { .. }),
         };
-        let entries = before_probes(run, boot);
+        let entries = if has_only_cells(run, boot) { &boot.entries } else { before_probes(run, boot) };
         let start = entries.iter().rposition(|entry| is_preparation(&entry.event)).unwrap_or(0);
         let warm = || samples_in(&entries[start..]);
         let usage = |(_, gauge): (&str, Gauge)| {

@@ -163,6 +163,21 @@ fn memory_is_that_of_the_measured_cells() {
 }
 
 #[test]
+fn a_brief_boot_without_probes_keeps_its_last_sample() {
+    let mut made = MadeUp::new("AA", &["4K"]);
+    made.plan().parity = Some(Parity::default());
+    for boot in 0..2 {
+        let sample = Event::Sample(Sample { ram_mib: Some(1000), ..Sample::default() });
+        let end = Event::BootEnded { outcome: Outcome::Completed, error: None, log_tail: None };
+        let events = [Event::BootStarted, Event::Request(Box::default()), sample, end];
+        events.into_iter().for_each(|event| made.push(Some(boot), event));
+    }
+    let run = Run::new(&made.records);
+    let peaks: Vec<_> = run.boots.iter().map(|boot| Health::of(&run, boot).memory[0].map(|ram| ram.peak)).collect();
+    assert_eq!(peaks, [None, Some(1000.0)]);
+}
+
+#[test]
 fn a_server_on_another_machine_is_not_given_this_ones_card() {
     let mut made = full_run();
     for (url, device) in [("http://127.0.0.1:8080", "Example GPU"), ("http://<address>:8080", "a remote server")] {
