@@ -1,4 +1,4 @@
-//! Errors in OpenAI's form.
+//! An error that answers a request. Unless a protocol renders it in a form of its own, it is sent in OpenAI's.
 
 use axum::Json;
 use axum::http::{HeaderValue, StatusCode, header};
@@ -12,8 +12,8 @@ const LONGEST_MESSAGE_BYTES: usize = 600;
 
 #[derive(Debug)]
 pub struct ApiError {
-    status: StatusCode,
-    message: String,
+    pub status: StatusCode,
+    pub message: String,
     field: Option<String>,
     code: Option<&'static str>,
 }

@@ -1,4 +1,6 @@
 //! The routes by which a benchmark looks inside: `/tokenize`, `/plan` and `/logprobs`.
+//!
+//! They take prompts and chats in OpenAI's form.
 
 use std::time::Instant;
 
@@ -7,14 +9,13 @@ use axum::response::{IntoResponse, Response};
 use serde::Serialize;
 use serde_json::Value;
 
-use super::budget::PIECE_BYTES;
 use super::error::ApiError;
 use super::fields::{Fields, Result};
-use super::intake::{Parsed, Upload};
-use super::parameters::{self, asks_for_nothing};
-use super::request::{Request, read_chat};
-use super::running::{Running, respond};
-use super::{aside, replies};
+use super::http::{PIECE_BYTES, Parsed, Running, Upload, aside, respond};
+use super::openai::parameters::{self, asks_for_nothing};
+use super::openai::{self, SHAPE, refusal};
+use super::request::{self, Prepared, Rejection};
+use super::{reply, report};
 use crate::session::{Engine, Event, Job, Scoring, Task, log_softmax};
 use crate::settings::PromptGemm;
 
@@ -36,14 +37,15 @@ pub async fn tokenize(upload: Upload) -> Result<Response> {
         let reply = reply.map_err(|error| ApiError::failed(error.to_string()))?;
         Ok(respond(&share.lease, "application/json", vec![reply]))
     };
-    upload.prepare(answer).await
+    upload.prepare(&SHAPE, answer).await
 }
 
 /// The tokens of a text, or those of a chat and its rendered prompt.
 fn read_text(mut fields: Fields, engine: &Engine) -> Result<(Vec<u32>, Option<String>)> {
     if fields.has("messages") {
-        let (Request { prompt, .. }, text) = read_chat(fields, engine)?;
-        return Ok((prompt, Some(text)));
+        let prepared = openai::chat::parse(fields, engine)?.0.prepare_unchecked(engine);
+        let Prepared { job, rendered, .. } = prepared.map_err(|rejection| refusal(rejection, "messages", engine))?;
+        return Ok((job.prompt, rendered));
     }
     let (content, add_special) = (fields.require::<String>("content")?, fields.take("add_special")?);
     fields.finish(|name, value| match name {
@@ -51,7 +53,8 @@ fn read_text(mut fields: Fields, engine: &Engine) -> Result<(Vec<u32>, Option<St
         "with_pieces" => *value == false,
         _ => asks_for_nothing(name, value),
     })?;
-    Ok((parameters::encode("content", &content, add_special.unwrap_or(false), engine)?, None))
+    let tokens = request::encode(&content, add_special.unwrap_or(false), engine);
+    Ok((tokens.map_err(|rejection| refusal(rejection, "content", engine))?, None))
 }
 
 pub async fn plan(upload: Upload) -> Result<Json<Value>> {
@@ -60,16 +63,16 @@ pub async fn plan(upload: Upload) -> Result<Json<Value>> {
             fields.whole("tokens", 1..=i64::MAX)?.ok_or_else(|| fields.invalid("tokens", "is missing"))? as usize;
         fields.finish(asks_for_nothing)?;
         if tokens > engine.limits.context {
-            return Err(parameters::too_long("tokens", tokens, &engine));
+            return Err(refusal(Rejection::TooLong(Some(tokens)), "tokens", &engine));
         }
-        Ok(Json(replies::layout(&engine.planner.chunks(tokens), engine.prefill_path(tokens))))
+        Ok(Json(report::layout(&engine.planner.chunks(tokens), engine.prefill_path(tokens))))
     };
-    upload.prepare(answer).await
+    upload.prepare(&SHAPE, answer).await
 }
 
 pub async fn logprobs(upload: Upload) -> Result<Response> {
     let read = |Parsed { fields, engine, share }| Ok((read_scoring(fields, &engine)?, engine, share));
-    let ((prompt, scoring), engine, share) = upload.prepare(read).await?;
+    let ((prompt, scoring), engine, share) = upload.prepare(&SHAPE, read).await?;
     let vocabulary = engine.facts.vocabulary;
     // Each position may come in a piece of its own.
     let reply_bytes = scoring.positions.len() * (vocabulary * size_of::<f32>() + PIECE_BYTES);
@@ -78,10 +81,10 @@ pub async fn logprobs(upload: Upload) -> Result<Response> {
     share.lease.admit(reply_bytes, Instant::now()).await?;
     let (mut running, mut pieces) = (Running::start(&engine, job, share)?, Vec::new());
     let summary = loop {
-        match running.next().await? {
-            Event::Logits(rows) => pieces.push(aside(move || Ok(normalized(rows, vocabulary))).await?),
-            Event::Done(summary) => break summary,
-            Event::Token(_) | Event::Failed(_) => {}
+        match running.next().await {
+            Some(Event::Logits(rows)) => pieces.push(aside(move || Ok(normalized(rows, vocabulary))).await?),
+            Some(Event::Done(summary)) => break summary,
+            other => return Err(ApiError::failed(reply::failure(other))),
         }
     };
     let headers = [
@@ -104,7 +107,7 @@ fn normalized(mut rows: Vec<f32>, vocabulary: usize) -> Vec<f32> {
 
 fn read_scoring(mut fields: Fields, engine: &Engine) -> Result<(Vec<u32>, Scoring)> {
     let prompt = parameters::prompt(&mut fields, engine)?;
-    parameters::check_prompt("prompt", &prompt, 0, engine)?;
+    request::check_prompt(&prompt, 0, engine).map_err(|rejection| refusal(rejection, "prompt", engine))?;
     let last = prompt.len() - 1;
     let positions: Vec<usize> = fields.take("positions")?.unwrap_or(vec![last]);
     if !positions.is_sorted_by(|a, b| a < b) || positions.last().is_none_or(|&position| position > last) {

@@ -1,50 +1,107 @@
-//! Turns the body of a chat or text completion into a prompt and what to do with it.
+//! What a client asks for, in no protocol's words, and the job that comes of it.
 
-use strata_kernels::backend::MAX_DECODE_ROWS;
+use super::reply::ReplyReader;
+use crate::chat::{Conversation, Prompt, ReplyParser, Unenforceable, UnmatchedResult};
+use crate::session::{Engine, Generation, Job, SamplingOptions, Task};
+use crate::settings::MAX_CONTEXT;
 
-use super::fields::{Fields, Result};
-use super::messages;
-use super::parameters::{self, Delivery, MOST_ALTERNATIVES};
-use crate::chat::{Prompt, ReplyParser};
-use crate::session::{Engine, Generation};
+/// Tokenizing gives up beyond this, so that a huge text is refused quickly.
+pub const MOST_TOKENS: usize = 4 * MAX_CONTEXT;
 
-/// A checked request.
+pub enum Input {
+    Chat(Conversation),
+    /// Continued as it is, without the chat template.
+    Text(String),
+    Tokens(Vec<u32>),
+}
+
 pub struct Request {
-    pub prompt: Vec<u32>,
+    pub input: Input,
+    /// The reply's content ends before the first of these.
+    pub stops: Vec<String>,
+    /// Preparing the request fills in what follows from `input` and `stops`, such as the grammar.
     pub generation: Generation,
-    pub delivery: Delivery,
-    pub parser: ReplyParser,
+}
+
+pub struct Prepared {
+    pub job: Job,
+    /// Turns the job's events into the reply's.
+    pub reader: ReplyReader,
+    /// What the template made of a chat.
+    pub rendered: Option<String>,
+}
+
+/// Why a request cannot be answered. Each protocol says it in the names of its own fields.
+#[derive(Debug)]
+pub enum Rejection {
+    UnmatchedResult(UnmatchedResult),
+    Unenforceable(Unenforceable),
+    /// The model has no template, or its template refused the conversation.
+    Unrenderable(anyhow::Error),
+    Empty,
+    /// The prompt has this many tokens, or more than [`MOST_TOKENS`] and was not counted to its end.
+    TooLong(Option<usize>),
+    UnknownToken(u32),
 }
 
 impl Request {
-    fn new(prompt: Vec<u32>, generation: Generation, delivery: Delivery, parser: ReplyParser) -> Self {
-        // The scheduler's thread parses a reply only if that can end it.
-        let until = parser.can_end_reply().then(|| parser.clone());
-        Self { prompt, generation: Generation { until, ..generation }, delivery, parser }
+    /// Draws with `seed` in place of the one in `sampling`, or without one at random.
+    pub fn new(input: Input, sampling: SamplingOptions, seed: Option<u64>) -> Self {
+        let repeats = seed.is_some() || sampling.temperature == 0.0;
+        let sampling = SamplingOptions { seed: seed.unwrap_or_else(|| fastrand::u64(..)), ..sampling };
+        Self { input, stops: Vec::new(), generation: Generation { repeats, ..Generation::new(sampling) } }
+    }
+
+    /// Renders and tokenizes the prompt, compiles any grammar, and checks that the model has room for a reply.
+    pub fn prepare(self, engine: &Engine) -> Result<Prepared, Rejection> {
+        let prepared = self.prepare_unchecked(engine)?;
+        check_prompt(&prepared.job.prompt, 1, engine)?;
+        Ok(prepared)
+    }
+
+    /// As [`Self::prepare`], but the job is only to be looked at: its prompt may not fit the model.
+    pub fn prepare_unchecked(self, engine: &Engine) -> Result<Prepared, Rejection> {
+        let Self { input, stops, mut generation } = self;
+        let (prompt, parser, rendered) = match input {
+            Input::Chat(conversation) => {
+                let Prompt { rendered, rewritten_tail, answers_user, parser, guide } = render(conversation, engine)?;
+                generation = Generation { guide, rewritten_tail, answers_user, ..generation };
+                (bounded(rendered.tokens(MOST_TOKENS))?, Some(parser), Some(rendered.text))
+            }
+            Input::Text(text) => (encode(&text, true, engine)?, None, None),
+            Input::Tokens(tokens) => (tokens, None, None),
+        };
+        let parser = parser.unwrap_or_else(|| ReplyParser::plain(engine.chat.tokenizer().clone())).stopping_at(stops);
+        // The worker's thread parses a reply only if that can end it.
+        generation.until = parser.can_end_reply().then(|| parser.clone());
+        let job = Job { prompt, task: Task::Generate(generation.into()) };
+        Ok(Prepared { job, reader: ReplyReader::new(parser), rendered })
     }
 }
 
-/// The request, and its rendered prompt.
-pub fn read_chat(mut fields: Fields, engine: &Engine) -> Result<(Request, String)> {
-    let Prompt { rendered, rewritten_tail, answers_user, parser, guide } = messages::prompt(&mut fields, &engine.chat)?;
-    let logprobs = match (fields.take("logprobs")?, fields.whole("top_logprobs", 0..=MOST_ALTERNATIVES)?) {
-        (Some(true), count) => Some(count.unwrap_or(0) as usize),
-        (_, None | Some(0)) => None,
-        (_, Some(_)) => return Err(fields.invalid("top_logprobs", "needs `logprobs` to be true")),
-    };
-    let parser = parser.stopping_at(parameters::stops(&mut fields)?);
-    let (generation, delivery) = parameters::read(fields, true, engine)?;
-    let generation = Generation { logprobs, guide, rewritten_tail, answers_user, ..generation };
-    let prompt = parameters::bounded_tokens("messages", |most| rendered.tokens(most), engine)?;
-    Ok((Request::new(prompt, generation, delivery, parser), rendered.text))
+fn render(mut conversation: Conversation, engine: &Engine) -> Result<Prompt, Rejection> {
+    conversation.pair_results().map_err(Rejection::UnmatchedResult)?;
+    conversation.merge_system_messages(engine.chat.writes_system_names());
+    let prompt = engine.chat.prompt(&conversation, &jiff::ZonedDateTime::now());
+    prompt.map_err(|error| error.downcast().map_or_else(Rejection::Unrenderable, Rejection::Unenforceable))
 }
 
-pub fn read_completion(mut fields: Fields, engine: &Engine) -> Result<Request> {
-    let prompt = parameters::prompt(&mut fields, engine)?;
-    let logprobs = fields.whole("logprobs", 0..=MOST_ALTERNATIVES)?.map(|count| count as usize);
-    let parser = ReplyParser::plain(engine.chat.tokenizer().clone()).stopping_at(parameters::stops(&mut fields)?);
-    let (generation, delivery) = parameters::read(fields, false, engine)?;
-    // No template tells how much of a text prompt its client will rewrite.
-    let rewritten_tail = if engine.facts.recurrent && generation.reuse_cache { MAX_DECODE_ROWS } else { 0 };
-    Ok(Request::new(prompt, Generation { logprobs, rewritten_tail, ..generation }, delivery, parser))
+pub fn encode(text: &str, add_special: bool, engine: &Engine) -> Result<Vec<u32>, Rejection> {
+    bounded(engine.chat.tokenizer().encode_until(text, add_special, MOST_TOKENS))
+}
+
+fn bounded(tokens: Vec<u32>) -> Result<Vec<u32>, Rejection> {
+    if tokens.len() > MOST_TOKENS { Err(Rejection::TooLong(None)) } else { Ok(tokens) }
+}
+
+/// Checks that the model can read `tokens`, and have `room` positions left.
+pub fn check_prompt(tokens: &[u32], room: usize, engine: &Engine) -> Result<(), Rejection> {
+    if tokens.is_empty() {
+        return Err(Rejection::Empty);
+    }
+    if tokens.len() + room > engine.limits.context {
+        return Err(Rejection::TooLong(Some(tokens.len())));
+    }
+    let unknown = tokens.iter().find(|&&token| token as usize >= engine.facts.vocabulary);
+    unknown.map_or(Ok(()), |&token| Err(Rejection::UnknownToken(token)))
 }

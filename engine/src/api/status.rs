@@ -8,8 +8,7 @@ use axum::response::IntoResponse;
 use axum::{Extension, Json};
 use serde_json::{Value, json};
 
-use super::intake::Intake;
-use super::{EngineCell, Loaded};
+use super::http::{EngineCell, Intake, Loaded};
 use crate::session::Engine;
 
 pub async fn health(State(cell): State<EngineCell>) -> (StatusCode, Json<Value>) {

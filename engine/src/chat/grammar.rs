@@ -15,10 +15,10 @@ use super::schema::{CostCheck, names_keys, normalised};
 
 const MOST_GRAMMAR_BYTES: usize = 2 << 20;
 
-/// Bounded, or a model that may not write what it wants could write white space for ever.
+/// White space is bounded, or a model that may not write what it wants could write white space for ever.
 const SPACE: &str = r"[ \t\r\n]{1,64}";
 
-/// Calls as JSON, but for `named`. llguidance's own JSON lacks the escape `\/`.
+/// The rules of calls as JSON, all but the rule `named`. llguidance's own JSON lacks the escape `\/`.
 const JSON_CALLS: &str = r#"
 calls: call | SPACE? "[" call ("," call)* SPACE? "]"
 call: SPACE? "{" SPACE? "\"name\":" SPACE? "\"" named SPACE? "}"
@@ -35,24 +35,31 @@ STRING: "\"" (/[^"\\\x00-\x1F]|\\["\\\/bfnrt]/ | "\\u" CODE_POINT)* "\""
 #[derive(Debug, thiserror::Error)]
 #[error("cannot be enforced: {cause}")]
 pub struct Unenforceable {
-    /// The request's field.
-    pub field: String,
+    pub schema: SchemaSource,
     cause: String,
+}
+
+/// Which of a conversation's schemas is meant.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum SchemaSource {
+    Format,
+    /// The parameters of the tool with this index.
+    Tool(usize),
+    AllTools,
 }
 
 impl Unenforceable {
     pub fn in_format(error: &anyhow::Error) -> Self {
-        Self { field: "response_format".into(), cause: cause(error) }
+        Self { schema: SchemaSource::Format, cause: cause(error) }
     }
 
     /// Without an index, the tools fail only together.
     pub fn in_tool(index: Option<usize>, error: &anyhow::Error) -> Self {
-        let field = index.map_or("tools".into(), |index| format!("tools[{index}].function.parameters"));
-        Self { field, cause: cause(error) }
+        Self { schema: index.map_or(SchemaSource::AllTools, SchemaSource::Tool), cause: cause(error) }
     }
 }
 
-/// Without the place in our grammar and the excerpt of it, which mean nothing to the client.
+/// The text of llguidance's error, without the place in our grammar and the excerpt of it, which mean nothing to the client.
 pub fn cause(error: &anyhow::Error) -> String {
     let text = error.to_string();
     let line = text.lines().next().unwrap_or_default();

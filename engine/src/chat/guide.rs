@@ -1,14 +1,17 @@
 //! Follows a reply through its grammar, and says which tokens may come next.
 
+mod matcher;
+
 use std::sync::Arc;
 
-use anyhow::{Result, anyhow, bail};
+use anyhow::{Result, anyhow};
+use llguidance::ParserFactory;
 use llguidance::api::TopLevelGrammar;
 use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
-use llguidance::{Matcher, ParserFactory};
 
 use super::Tokenizer;
 use super::grammar::{Grammar, Unenforceable, cause};
+use matcher::Matcher;
 
 /// Compiling recurses along a schema's references and properties.
 const COMPILER_STACK_BYTES: usize = 256 << 20;
@@ -21,6 +24,7 @@ pub struct Guides {
     tokenizer: Arc<Tokenizer>,
 }
 
+/// One reply's place in its grammar. It must not be used again after an error.
 #[derive(Clone)]
 pub struct Guide {
     matcher: Matcher,
@@ -47,9 +51,10 @@ impl Guides {
         let trie = TokTrie::from(&TokRxInfo::new(spellings.len() as u32, count), &spellings);
         let mut factory = ParserFactory::new_simple(&(Arc::new(ApproximateTokEnv::new(trie)) as TokEnv))?;
         // A schema's cost is checked before the reply, which must not fail later. So these limits are far beyond what
-        // that check admits, and only end a reply that would otherwise hold up the scheduler for good.
+        // that check admits, and only end a reply that would otherwise hold up the worker for good. The states
+        // are those that `Matcher` lets a lexer keep, and as many as one mask over a large vocabulary can add.
         let limits = factory.quiet().limits_mut();
-        (limits.step_lexer_fuel, limits.max_lexer_states) = (200_000_000, 4_000_000);
+        (limits.step_lexer_fuel, limits.max_lexer_states) = (200_000_000, 1_000_000);
         (limits.max_items_in_row, limits.step_max_items) = (100_000, 50_000_000);
         limits.verbose_errors = false;
         let may_escape = |bytes: &[u8]| bytes.starts_with(b"u") || bytes.windows(2).any(|pair| pair == br"\u");
@@ -65,7 +70,7 @@ impl Guides {
             Some((token, rest)) => [vec![token], guide.vocabulary.tokenize(rest)].concat(),
             None => guide.vocabulary.tokenize(opening),
         };
-        guide.matcher.consume_tokens(&tokens).map_err(|error| self.blame(grammar, error))?;
+        guide.matcher.consume_opening(&tokens).map_err(|error| self.blame(grammar, error))?;
         Ok(guide)
     }
 
@@ -73,7 +78,7 @@ impl Guides {
         let compile = || {
             let rules = grammar.rules(self.tokenizer.markers())?;
             Ok(Guide {
-                matcher: Matcher::new(Ok(self.factory.create_parser(TopLevelGrammar::from_lark(rules.lark))?)),
+                matcher: Matcher::new(self.factory.create_parser(TopLevelGrammar::from_lark(rules.lark))?),
                 vocabulary: self.factory.tok_env().clone(),
                 tokenizer: self.tokenizer.clone(),
                 escaping: if rules.names_keys { self.escaping.clone() } else { Arc::default() },
@@ -116,7 +121,7 @@ impl Guide {
         if !self.is_spelled(token) || self.escaping.binary_search(&token).is_ok() && self.escapes_in_key(token)? {
             return Ok(false);
         }
-        let is_accepted = self.matcher.try_consume_tokens(&[token])? == 1;
+        let is_accepted = self.matcher.try_consume(token)?;
         if is_accepted {
             self.after_backslash = self.tokenizer.reply_bytes(token).ends_with(b"\\");
         }
@@ -130,7 +135,7 @@ impl Guide {
         for (index, _) in bytes.iter().enumerate().filter(|&(_, &byte)| byte == b'u') {
             let mut admits = |ending: &[u8]| {
                 let tokens = self.vocabulary.tokenize_bytes(&[&bytes[..index], ending].concat());
-                self.matcher.validate_tokens(&tokens).map(|count| count == tokens.len())
+                self.matcher.admits(&tokens)
             };
             let follows_backslash = if index == 0 { self.after_backslash } else { bytes[index - 1] == b'\\' };
             // No escape goes on with `x`, and of JSON's strings only a key can have a colon after it.
@@ -148,10 +153,8 @@ impl Guide {
 
     /// Bans every token that may not come next.
     pub fn mask(&mut self, logits: &mut [f32]) -> Result<()> {
-        let (allowed, may_end) = match (self.matcher.compute_mask_or_eos(), self.matcher.is_accepting()) {
-            (Ok(allowed), Ok(may_end)) => (allowed, may_end),
-            (Err(error), _) | (_, Err(error)) => bail!(cause(&error)),
-        };
+        let state = self.matcher.mask().and_then(|allowed| Ok((allowed, self.matcher.is_accepting()?)));
+        let (allowed, may_end) = state.map_err(|error| anyhow!(cause(&error)))?;
         for (token, logit) in (0..).zip(&mut *logits) {
             let ends = may_end && self.tokenizer.end_tokens().contains(&token);
             if !(ends || self.is_spelled(token) && allowed.is_allowed(token)) {
@@ -168,3 +171,6 @@ impl Guide {
         Ok(())
     }
 }
+
+#[cfg(test)]
+mod tests;

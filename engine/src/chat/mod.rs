@@ -24,8 +24,8 @@ use serde_json::{Map, Value};
 use strata_kernels::backend::MAX_DECODE_ROWS;
 
 pub use calls::ParsedCall;
-pub use conversation::{Call, Conversation, Message, Role, Tool, ToolChoice};
-pub use grammar::Unenforceable;
+pub use conversation::{Call, Conversation, Message, Role, Tool, ToolChoice, UnmatchedResult};
+pub use grammar::{SchemaSource, Unenforceable};
 pub use guide::Guide;
 pub use provenance::PromptText;
 pub use reply::{Parts, ReplyParser};
@@ -44,7 +44,7 @@ pub struct Chat {
     tokenizer: Arc<Tokenizer>,
     renderer: Renderer,
     reasons: bool,
-    /// Made for the first reply that needs one.
+    /// Built when the first reply needs a grammar.
     guides: OnceLock<Result<Guides>>,
 }
 
@@ -56,7 +56,7 @@ pub struct Prompt {
     /// The last message is a user's. At the next such message, Qwen's templates drop the reasoning of every reply since.
     pub answers_user: bool,
     pub parser: ReplyParser,
-    /// There if a call is forced, a tool is strict or the content has a format.
+    /// The reply's grammar, if a call is forced, a tool is strict or the content has a format.
     pub guide: Option<Guide>,
 }
 
@@ -119,7 +119,7 @@ impl Chat {
         let rewritten = self.rewritten_tail(&variables, now).unwrap_or(0) + self.tokenizer.encode(&added, false).len();
         let answers_user = conversation.messages.last().is_some_and(|message| message.role == Role::User);
         let format = conversation.format.as_ref();
-        // Or a model that is refused its prose would flee into reasoning.
+        // With thinking off the grammar allows none, or a model that is refused its prose would flee into reasoning.
         let may_think = variables.get("enable_thinking") != Some(&Value::Bool(false));
         let grammar = Grammar { place: if may_think { place } else { Place::Content }, form, tools, format };
         let is_guided = !opening.is_empty() || format.is_some() || tools.iter().any(Tool::is_strict);

@@ -53,7 +53,7 @@ pub struct ReplyParser {
     stops: StopFilter,
     tools: Arc<[Tool]>,
     single_call: bool,
-    /// Then a marker inside the content is part of a string.
+    /// Whether the content is JSON, in which a marker is part of a string.
     pub(super) content_is_json: bool,
 }
 

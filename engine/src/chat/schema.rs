@@ -5,6 +5,7 @@ mod cost;
 mod normal;
 mod numbers;
 mod one_of;
+mod recursion;
 
 use std::collections::HashMap;
 

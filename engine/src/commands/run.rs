@@ -1,25 +1,22 @@
 //! `strata run`: one prompt, or a chat, in the terminal. Replies go to standard output, and all else to standard error.
 
-mod input;
+mod pipe;
 
 use std::io::{self, IsTerminal, Write};
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Result, anyhow, ensure};
 
-use crate::chat::{Conversation, Message, Parts, ReplyParser, Role};
+use crate::api::{Input, Prepared, Rejection, ReplyEvent, Request};
+use crate::chat::{Conversation, Message, Parts, Role};
 use crate::log;
-use crate::session::{Engine, Event, Generation, Job, SamplingOptions, Task};
+use crate::session::{Engine, SamplingOptions};
 use crate::settings::Settings;
-use input::{FIRST_BYTE_WAIT, Input};
+use pipe::Pipe;
 
 #[derive(clap::Args)]
 pub struct Arguments {
     /// Answer this and exit. Text that is piped in goes before it. With neither: chat
     prompt: Option<String>,
-
-    /// Wait for standard input however long it stays silent [default: beside a prompt, 10 seconds]
-    #[arg(long)]
-    stdin: bool,
 
     /// The system message
     #[arg(long, value_name = "TEXT")]
@@ -54,23 +51,24 @@ fn temperature(text: &str) -> Result<f32, &'static str> {
 }
 
 pub fn run(mut arguments: Arguments) -> Result<()> {
-    let mut input = (arguments.stdin || !io::stdin().is_terminal()).then(Input::open);
-    if let Some(input) = input.take_if(|_| arguments.stdin || arguments.prompt.as_ref().is_none_or(String::is_empty)) {
-        prepend(input.text()?, &mut arguments);
+    let mut pipe = (!io::stdin().is_terminal()).then(Pipe::open);
+    if let Some(pipe) = pipe.take_if(|_| arguments.prompt.as_ref().is_none_or(String::is_empty)) {
+        prepend(pipe.text()?, &mut arguments);
     }
     ensure!(arguments.prompt.as_ref().is_none_or(|prompt| !prompt.is_empty()), "the prompt is empty");
-    let (engine, mut scheduler) = Engine::load(arguments.settings.clone(), 0)?;
-    match input {
-        Some(input) if input.stays_silent() => tracing::warn!(
-            "standard input has been silent for {FIRST_BYTE_WAIT:?}, so the prompt is answered alone; --stdin waits for it"
-        ),
-        Some(input) => prepend(input.text()?, &mut arguments),
-        None => {}
+    let (engine, mut worker) = Engine::load(arguments.settings.clone(), 0)?;
+    if let Some(pipe) = pipe {
+        if pipe.stays_open() {
+            tracing::info!(
+                "waiting for the end of standard input, whose text goes before the prompt; </dev/null avoids this"
+            );
+        }
+        prepend(pipe.text()?, &mut arguments);
     }
     log::flush();
-    scheduler.logs_summaries = false;
+    worker.logs_summaries = false;
     let terminal = std::thread::spawn(move || converse(&engine, &arguments));
-    scheduler.run()?;
+    worker.run()?;
     match terminal.join().map_err(|_| anyhow!("the terminal's thread crashed"))? {
         // The reader, such as `head`, has all that it wants.
         Err(error) if error.downcast_ref::<io::Error>().is_some_and(|e| e.kind() == io::ErrorKind::BrokenPipe) => {
@@ -115,34 +113,19 @@ fn converse(engine: &Engine, arguments: &Arguments) -> Result<()> {
 
 /// Prints the reply to `text`, and adds both to the conversation.
 fn answer(engine: &Engine, arguments: &Arguments, conversation: &mut Conversation, text: &str) -> Result<()> {
-    let mut generation = Generation::new(SamplingOptions {
-        temperature: arguments.temperature.unwrap_or(engine.sampling.temperature),
-        seed: arguments.seed.unwrap_or_else(|| fastrand::u64(..)),
-        ..engine.sampling.clone()
-    });
-    generation.repeats = arguments.seed.is_some() || generation.sampling.temperature == 0.0;
-    generation.max_tokens = arguments.max_tokens.map_or(usize::MAX, |count| count as usize);
     conversation.messages.push(Message::new(Role::User, text));
-    let (tokenizer, context) = (engine.chat.tokenizer(), engine.limits.context);
-    let (prompt, mut parser) = if arguments.raw {
-        (tokenizer.encode_until(text, true, context), ReplyParser::plain(tokenizer.clone()))
-    } else {
-        let prompt = engine.chat.prompt(conversation, &jiff::ZonedDateTime::now())?;
-        (generation.rewritten_tail, generation.answers_user) = (prompt.rewritten_tail, prompt.answers_user);
-        (prompt.rendered.tokens(context), prompt.parser)
-    };
-    ensure!(!prompt.is_empty(), "the prompt has no tokens");
-    ensure!(prompt.len() < context, "the prompt leaves no room for a reply in {context} tokens: see --max-context");
+    let input = if arguments.raw { Input::Text(text.into()) } else { Input::Chat(conversation.clone()) };
+    let temperature = arguments.temperature.unwrap_or(engine.sampling.temperature);
+    let mut request = Request::new(input, SamplingOptions { temperature, ..engine.sampling.clone() }, arguments.seed);
+    request.generation.max_tokens = arguments.max_tokens.map_or(usize::MAX, |count| count as usize);
+    let Prepared { job, mut reader, .. } = request.prepare(engine).map_err(|rejection| refusal(rejection, engine))?;
 
-    let job = Job { prompt, task: Task::Generate(generation.into()) };
     let mut events = engine.submit(job).map_err(|_| anyhow!("the engine has stopped"))?;
     let mut reply = Parts::default();
     let summary = loop {
-        match events.blocking_recv().context("the engine has stopped")? {
-            Event::Token(token) => print(token.parts(&mut parser), &mut reply)?,
-            Event::Done(summary) => break summary,
-            Event::Failed(cause) => bail!(cause),
-            Event::Logits(_) => {}
+        match reader.read(events.blocking_recv()).map_err(anyhow::Error::msg)? {
+            ReplyEvent::Delta(delta) => print(delta.parts, &mut reply)?,
+            ReplyEvent::End(ending) => break ending.summary,
         }
     };
     log::flush();
@@ -150,6 +133,21 @@ fn answer(engine: &Engine, arguments: &Arguments, conversation: &mut Conversatio
     log::print(format_args!("[{summary}]\n"));
     conversation.messages.push(Message::new(Role::Assistant, reply.content));
     Ok(())
+}
+
+fn refusal(rejection: Rejection, engine: &Engine) -> anyhow::Error {
+    match rejection {
+        Rejection::Unrenderable(error) => error,
+        Rejection::Unenforceable(error) => error.into(),
+        Rejection::UnmatchedResult(_) => anyhow!("a tool's result matches no call"),
+        Rejection::Empty => anyhow!("the prompt has no tokens"),
+        Rejection::TooLong(_) => {
+            anyhow!("the prompt leaves no room for a reply in {} tokens: see --max-context", engine.limits.context)
+        }
+        Rejection::UnknownToken(token) => {
+            anyhow!("the prompt has token {token}, which is beyond the model's vocabulary")
+        }
+    }
 }
 
 fn print(parts: Parts, reply: &mut Parts) -> io::Result<()> {

@@ -66,13 +66,13 @@ async fn serve(
     let load_and_run = {
         let cell = cell.clone();
         move || {
-            let (engine, scheduler) = Engine::load(settings, queue.into())?;
+            let (engine, worker) = Engine::load(settings, queue.into())?;
             cell.get_or_init(|| Arc::new(engine));
             if open_to_all {
                 tracing::warn!("anyone who can reach {address} can use this server: set --api-key");
             }
             tracing::info!("listening on http://{address}");
-            scheduler.run()
+            worker.run()
         }
     };
     std::thread::Builder::new().name("engine".into()).spawn(move || report_end.send(load_and_run()))?;

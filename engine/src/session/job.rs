@@ -8,12 +8,12 @@ use tokio::sync::OwnedSemaphorePermit;
 use tokio::sync::mpsc::UnboundedSender;
 
 use super::SamplingOptions;
-use crate::chat::{Guide, Parts, ReplyParser};
+use crate::chat::{Guide, ReplyParser};
 use crate::models::Facts;
 use crate::settings::{PromptGemm, Settings};
 
 pub struct Job {
-    /// Not empty.
+    /// At least one token.
     pub prompt: Vec<u32>,
     pub task: Task,
 }
@@ -26,7 +26,7 @@ pub enum Task {
 
 /// Logits of a prompt that is read from a cold cache.
 pub struct Scoring {
-    /// Ascending.
+    /// The positions whose logits are wanted, ascending.
     pub positions: Vec<usize>,
     /// How many of the prompt's last tokens take a decode step each. At least one token comes before them.
     pub decoded: usize,
@@ -36,7 +36,7 @@ pub struct Scoring {
 
 #[derive(Clone)]
 pub struct Generation {
-    /// At least 1. The context may end the reply sooner.
+    /// The most tokens in the reply, at least 1. The context may end the reply sooner.
     pub max_tokens: usize,
     pub sampling: SamplingOptions,
     /// The reply ends where this parser does: at a stop string, or at the only call that is allowed.
@@ -75,14 +75,14 @@ impl Generation {
 pub(super) struct Ticket {
     pub job: Job,
     pub events: UnboundedSender<Event>,
-    /// Held while the job waits or runs.
-    pub place: OwnedSemaphorePermit,
+    /// The job's place in the batch or the queue, held while it waits or runs.
+    pub permit: OwnedSemaphorePermit,
 }
 
 #[derive(Debug)]
 pub enum Event {
     Token(Token),
-    /// Whole rows, in the order of their positions.
+    /// Whole rows of logits, in the order of their positions.
     Logits(Vec<f32>),
     Done(Summary),
     Failed(String),
@@ -96,21 +96,10 @@ pub struct Token {
     pub logprobs: Option<Logprobs>,
 }
 
-impl Token {
-    /// What this token adds to the reply that `parser` has followed so far.
-    pub fn parts(&self, parser: &mut ReplyParser) -> Parts {
-        let mut parts = parser.push(self.id);
-        if self.is_last {
-            parts.append(parser.finish());
-        }
-        parts
-    }
-}
-
 #[derive(Debug)]
 pub struct Logprobs {
     pub chosen: f32,
-    /// The likeliest first.
+    /// The likeliest tokens and their log-probabilities, the likeliest first.
     pub top: Vec<(u32, f32)>,
 }
 
@@ -160,14 +149,14 @@ pub struct Summary {
     pub prefill_path: PrefillPath,
     /// Tokens of the prompt that follow its checkpoint.
     pub checkpoint_tail: usize,
-    /// From leaving the queue to the first token.
+    /// The time from leaving the queue to the first token.
     pub prompt_time: Duration,
     pub generated: usize,
-    /// From the first token to the last.
+    /// The time from the first token to the last.
     pub decode_time: Duration,
     pub drafted: usize,
     pub drafts_accepted: usize,
-    /// Of the expert cache, if there is one, in every pass that this job had a part in.
+    /// The traffic of the expert cache, if there is one, in every pass that this job had a part in.
     pub experts: Option<Traffic>,
 }
 
@@ -184,7 +173,7 @@ impl Summary {
         rate(self.read_tokens(), self.prompt_time)
     }
 
-    /// The first token is the prompt's work, so it is left out.
+    /// Tokens a second. The reply's first token is the prompt's work, so it is left out.
     pub fn decode_rate(&self) -> Option<f64> {
         rate(self.generated.saturating_sub(1), self.decode_time)
     }
@@ -244,7 +233,7 @@ pub struct Totals {
     pub decode_time: Duration,
     pub drafted: usize,
     pub drafts_accepted: usize,
-    /// As of the last job's end. A pass that jobs shared counts once.
+    /// The expert cache's traffic as of the last job's end. A pass that jobs shared counts once.
     pub experts: Traffic,
 }
 

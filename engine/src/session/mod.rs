@@ -1,14 +1,20 @@
 //! Runs requests on a model: one thread owns it, and takes jobs from a queue. Internal.
+//!
+//! On that thread `worker` loops: `scheduler` decides the work and knows no device, and `runner` runs it on the model.
 
-mod cache;
+mod block_manager;
+mod conversation_cache;
 mod drafts;
+mod heuristics;
 mod job;
 mod lookup;
-mod places;
+mod page_table;
 mod planner;
+mod runner;
 mod sampler;
 mod scheduler;
 mod sequence;
+mod worker;
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, mpsc};
@@ -21,7 +27,7 @@ use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 pub use job::{Event, Finish, Generation, Job, Logprobs, Scoring, Summary, Task, Token, Totals, log_softmax};
 pub use planner::Planner;
 pub use sampler::SamplingOptions;
-pub use scheduler::Scheduler;
+pub use worker::Worker;
 
 use crate::chat::Chat;
 use crate::load;
@@ -31,7 +37,7 @@ use crate::settings::Settings;
 use crate::weights::Weights;
 use job::Ticket;
 
-/// The handle by which other threads use a loaded model. When it is dropped, the scheduler ends.
+/// The handle by which other threads use a loaded model. When it is dropped, the worker ends.
 pub struct Engine {
     pub settings: Settings,
     pub chat: Chat,
@@ -44,9 +50,9 @@ pub struct Engine {
     pub limits: Limits,
     pub footprint: Footprint,
     queue: mpsc::Sender<Ticket>,
-    /// One for each job that may run or wait.
-    places: Arc<Semaphore>,
-    place_count: usize,
+    /// One permit for each job that may run or wait.
+    permits: Arc<Semaphore>,
+    permit_count: usize,
     activity: Arc<Activity>,
 }
 
@@ -57,7 +63,7 @@ pub struct ModelFile {
     pub bytes: u64,
 }
 
-/// What the scheduler is doing and has done.
+/// What the worker is doing and has done.
 #[derive(Default)]
 struct Activity {
     running: AtomicUsize,
@@ -71,14 +77,14 @@ pub enum Refusal {
 }
 
 impl Engine {
-    /// Loads the model of `settings`. The caller's thread should go on to [`Scheduler::run`].
+    /// Loads the model of `settings`. The caller's thread should go on to [`Worker::run`].
     /// At most `queue` jobs wait while the batch is full.
-    pub fn load(settings: Settings, queue: usize) -> Result<(Engine, Scheduler)> {
+    pub fn load(settings: Settings, queue: usize) -> Result<(Engine, Worker)> {
         let weights = load::open_weights(&settings.model)?;
         Self::with_weights(&weights, settings, queue)
     }
 
-    pub fn with_weights(weights: &Weights, settings: Settings, queue: usize) -> Result<(Engine, Scheduler)> {
+    pub fn with_weights(weights: &Weights, settings: Settings, queue: usize) -> Result<(Engine, Worker)> {
         // A file that cannot chat is refused before anything large is allocated.
         let chat = Chat::new(weights)?;
         let sampling =
@@ -103,14 +109,14 @@ impl Engine {
             limits: *model.limits(),
             footprint: model.footprint(),
             queue: sender,
-            places: Arc::new(Semaphore::new(settings.batch + queue)),
-            place_count: settings.batch + queue,
+            permits: Arc::new(Semaphore::new(settings.batch + queue)),
+            permit_count: settings.batch + queue,
             activity: Arc::default(),
             settings,
         };
         engine.log();
-        let scheduler = Scheduler::new(model, receiver, &engine);
-        Ok((engine, scheduler))
+        let worker = Worker::new(model, receiver, &engine);
+        Ok((engine, worker))
     }
 
     fn log(&self) {
@@ -141,7 +147,7 @@ impl Engine {
     /// How many jobs run, and how many wait.
     pub fn occupancy(&self) -> (usize, usize) {
         let running = self.activity.running.load(Ordering::Relaxed);
-        (running, (self.place_count - self.places.available_permits()).saturating_sub(running))
+        (running, (self.permit_count - self.permits.available_permits()).saturating_sub(running))
     }
 
     pub fn totals(&self) -> Totals {
@@ -151,9 +157,9 @@ impl Engine {
     /// Queues a job, whose prompt must be within the context and the vocabulary. Dropping the receiver cancels it.
     /// Its events are never waited for, so a slow reader holds up nobody.
     pub fn submit(&self, job: Job) -> Result<UnboundedReceiver<Event>, Refusal> {
-        let place = self.places.clone().try_acquire_owned().map_err(|_| Refusal::QueueFull)?;
+        let permit = self.permits.clone().try_acquire_owned().map_err(|_| Refusal::QueueFull)?;
         let (events, receiver) = unbounded_channel();
-        self.queue.send(Ticket { job, events, place }).map_err(|_| Refusal::Stopped)?;
+        self.queue.send(Ticket { job, events, permit }).map_err(|_| Refusal::Stopped)?;
         Ok(receiver)
     }
 }

@@ -8,31 +8,33 @@ use strata_kernels::backend::{Row, Sampling};
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::sync::mpsc::UnboundedSender;
 
-use super::cache::Holding;
+use super::conversation_cache::BlockList;
 use super::drafts::Drafter;
 use super::sampler::{self, Sampler};
 use super::{Event, Finish, Generation, Logprobs, Scoring, Summary, Token};
 use crate::chat::{Guide, ReplyParser, Tokenizer};
+use crate::load::NotFinite;
 
 pub(super) struct Sequence {
     /// The back end's sequence.
     pub slot: usize,
     /// The prompt, then the reply.
     pub tokens: Vec<u32>,
-    /// How many of them the model has read.
+    /// How many of `tokens` the model has read.
     pub read: usize,
     /// The sizes of the prompt's unread chunks.
     pub chunks: VecDeque<usize>,
     /// The prompt's length, less what the next turn will rewrite.
     pub stable: usize,
-    pub holding: Holding,
+    pub blocks: BlockList,
     pub output: Output,
     pub summary: Summary,
     pub started: Instant,
     pub events: UnboundedSender<Event>,
     /// Waking the client takes long enough to slow a fast card, so these wait until its next step has started.
     pub unsent: Vec<Token>,
-    pub place: OwnedSemaphorePermit,
+    /// See [`super::job::Ticket::permit`].
+    pub permit: OwnedSemaphorePermit,
 }
 
 pub(super) enum Output {
@@ -110,7 +112,7 @@ impl Sequence {
         let _ = self.events.send(event);
     }
 
-    /// Must come before any other work that takes time, and before any other event.
+    /// Sends the tokens that wait. It must come before any other work that takes time, and before any other event.
     pub fn send_tokens(&mut self) {
         std::mem::take(&mut self.unsent).into_iter().for_each(|token| self.send(Event::Token(token)));
     }
@@ -120,6 +122,13 @@ impl Sequence {
         self.send_tokens();
         self.send(Event::Failed(cause));
         self.summary.finish = Finish::Length;
+    }
+
+    /// Fails a job whose logits are not finite. Its pages and state hold NaNs too, so the cache gets none of them.
+    pub fn spoil(&mut self) {
+        tracing::error!("{NotFinite}");
+        self.fail(NotFinite.to_string());
+        self.read = 0;
     }
 
     /// Appends the looked-up drafts that should pay, up to `most`, or returns how many the draft block should make.

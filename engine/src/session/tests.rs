@@ -9,7 +9,7 @@ use crate::synth;
 
 struct Rig {
     engine: Engine,
-    scheduler: Scheduler,
+    worker: Worker,
 }
 
 #[derive(Debug, Default)]
@@ -48,8 +48,8 @@ impl Rig {
     fn new(architecture: &str, flags: &[&str]) -> Self {
         let usual = ["--backend=reference", "--max-context=1024", "--prefill=128", "--cache-mib=0", "--spec=1"];
         let settings = Settings::parse(&[&usual, flags].concat()).unwrap();
-        let (engine, scheduler) = Engine::with_weights(&synth::tiny(architecture).unwrap(), settings, 2).unwrap();
-        Self { engine, scheduler }
+        let (engine, worker) = Engine::with_weights(&synth::tiny(architecture).unwrap(), settings, 2).unwrap();
+        Self { engine, worker }
     }
 
     fn submit(&self, prompt: &[u32], generation: Generation) -> UnboundedReceiver<Event> {
@@ -60,7 +60,7 @@ impl Rig {
         let mut reply = Reply::default();
         reply.collect(&mut events);
         while reply.summary.is_none() {
-            self.scheduler.turn().unwrap();
+            self.worker.turn().unwrap();
             reply.collect(&mut events);
         }
         reply
@@ -175,7 +175,7 @@ fn replies_are_the_same_while_pages_change_places() {
     for (architecture, flag) in [("granitemoe", "--spec=8"), ("qwen4exp", &mtp)] {
         let rig = || Rig::new(architecture, &["--batch=2", "--spec=8", "--cache-mib=64", flag]);
         let (mut plain, mut spilling) = (rig(), rig());
-        spilling.scheduler.spill_beyond(2);
+        spilling.worker.spill_beyond(2);
         // The second starts in RAM, and moves while it replies, since the third needs fewer pages than the first.
         let mut chats = [prompt(1, 300), prompt(2, 320), prompt(3, 20), prompt(1, 270)];
         for turn in 0..2 {
@@ -197,14 +197,14 @@ fn replies_are_the_same_while_pages_change_places() {
 fn a_long_prompt_stalls_a_reply_for_one_chunk_and_a_hang_up_ends_it() {
     let mut rig = Rig::new("llama", &["--batch=2", "--prefill=16"]);
     let (mut short, mut reply) = (rig.submit(&prompt(1, 5), generation(100)), Reply::default());
-    rig.scheduler.turn().unwrap();
+    rig.worker.turn().unwrap();
     let long = rig.submit(&prompt(2, 900), generation(1));
-    (0..5).for_each(|_| rig.scheduler.turn().unwrap());
+    (0..5).for_each(|_| rig.worker.turn().unwrap());
     reply.collect(&mut short);
     // The seventh token goes out as the next turn begins.
     assert_eq!((reply.tokens.len(), rig.engine.occupancy()), (6, (2, 0)));
     drop(long);
-    rig.scheduler.turn().unwrap();
+    rig.worker.turn().unwrap();
     assert_eq!((rig.engine.occupancy(), rig.engine.totals().cancelled), ((1, 0), 1));
     // What it had read serves its retry.
     assert_eq!(rig.ask(&prompt(2, 100), generation(1)).summary().cached_tokens, 80);
@@ -370,7 +370,7 @@ fn a_request_goes_on_from_a_conversation_that_is_still_running() {
     for (architecture, flag) in [("granitemoe", "--spec=8"), ("qwen4exp", &mtp)] {
         let mut rig = Rig::new(architecture, &["--batch=2", "--spec=8", flag]);
         let first = rig.submit(&prompt(1, 300), generation(40));
-        (0..4).for_each(|_| rig.scheduler.turn().unwrap());
+        (0..4).for_each(|_| rig.worker.turn().unwrap());
         let next = [prompt(1, 300), vec![256; 20]].concat();
         let rewritten = if architecture == "qwen4exp" { 1 } else { 0 };
         let second = rig.ask(&next, generation(4));
@@ -384,11 +384,11 @@ fn a_request_goes_on_from_a_conversation_that_is_still_running() {
 fn a_failed_pass_ends_every_job_and_the_scheduler() {
     let mut rig = Rig::new("llama", &["--batch=2"]);
     let mut decoding = rig.submit(&prompt(1, 5), generation(100));
-    rig.scheduler.turn().unwrap();
+    rig.worker.turn().unwrap();
     Reply::default().collect(&mut decoding);
     // The back end refuses a token beyond the vocabulary.
     let [reading, mut waiting] = [u32::MAX, 1].map(|token| rig.submit(&[token], generation(1)));
-    assert!(rig.scheduler.run().is_err());
+    assert!(rig.worker.run().is_err());
     assert!(matches!(decoding.blocking_recv(), Some(Event::Token(_))), "its last token comes before the failure");
     for mut running in [decoding, reading] {
         assert!(matches!([running.blocking_recv(), running.blocking_recv()], [Some(Event::Failed(_)), None]));

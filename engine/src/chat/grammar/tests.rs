@@ -206,7 +206,7 @@ fn a_schema_that_cannot_be_enforced_is_named_with_its_cause() {
         let tools = [tool("fine", true, trip_schema()), tool("hard", true, parameters)];
         let error =
             bench.guides.start(Grammar { place: Place::Content, form, tools: &tools, format: None }, "").err()?;
-        assert_eq!(error.downcast_ref::<Unenforceable>().unwrap().field, "tools[1].function.parameters");
+        assert_eq!(error.downcast_ref::<Unenforceable>().unwrap().schema, SchemaSource::Tool(1));
         Some(error.to_string())
     };
     let with = |schema: Value| json!({"properties": {"a": schema}, "required": ["a"]});

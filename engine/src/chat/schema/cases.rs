@@ -19,7 +19,7 @@ const COMPILE_STEPS: usize = 512;
 const TYPES: [&str; 7] = ["null", "boolean", "integer", "number", "string", "array", "object"];
 const COMBINERS: [&str; 5] = ["$ref", "$defs", "allOf", "anyOf", "oneOf"];
 pub const NUMBER_LIMITS: [&str; 5] = ["minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"];
-const STRING_LIMITS: [&str; 4] = ["minLength", "maxLength", "pattern", "format"];
+pub const STRING_LIMITS: [&str; 4] = ["minLength", "maxLength", "pattern", "format"];
 
 /// Schemas that a value must all fit. What they refer to or choose among is already here, so only their other keywords count.
 #[derive(Clone, Default)]

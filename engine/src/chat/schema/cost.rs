@@ -8,10 +8,11 @@ use serde_json::{Map, Value};
 
 use super::cases::{Analysis, Case};
 use super::numbers::check_divisors;
+use super::recursion::check_recursion;
 
 /// The parser weighs every property that may come next, at a cost that grows with their square.
 const MOST_OPTIONAL_PROPERTIES: usize = 256;
-/// The same, over all alternatives at one place in a value.
+/// The most properties that may come next, over all alternatives at one place in a value.
 const MOST_CHOICES: usize = 1024;
 
 /// In llguidance's units of fuel, of about 100 ns: what building the automata of all a request's patterns may take.
@@ -87,7 +88,7 @@ impl CostCheck {
             );
             places.extend(by_key.into_values().chain([unnamed]));
         }
-        Ok(())
+        check_recursion(schema)
     }
 
     fn check_string(&mut self, patterns: &[&str], (least, most): (u64, Option<u64>)) -> Result<()> {

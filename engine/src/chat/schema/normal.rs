@@ -71,7 +71,7 @@ fn respell(keywords: &mut Map<String, Value>) -> Result<()> {
     if let Some(Value::Array(branches)) = keywords.get_mut("anyOf") {
         branches.retain(|branch| *branch != json!({"not": {}}));
     }
-    // OpenAPI's.
+    // OpenAPI's way to allow null.
     if keywords.get("nullable") == Some(&Value::Bool(true))
         && let Some(kind) = keywords.get_mut("type").filter(|kind| kind.is_string())
     {
@@ -102,7 +102,7 @@ fn respell(keywords: &mut Map<String, Value>) -> Result<()> {
     Ok(())
 }
 
-/// Those that JSON Schema defines. Any other, such as `int32` or `path`, is a remark.
+/// The formats that JSON Schema defines. Any other, such as `int32` or `path`, is a remark.
 #[rustfmt::skip]
 const FORMATS: [&str; 19] = [
     "date-time", "time", "date", "duration", "email", "idn-email", "hostname", "idn-hostname", "ipv4", "ipv6", "uuid",

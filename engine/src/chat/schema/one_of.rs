@@ -14,7 +14,8 @@ pub fn rewrite(keywords: &mut Map<String, Value>, analysis: &Analysis) -> Result
     let discriminator = keywords.shift_remove("discriminator");
     let Some(branches) = keywords.shift_remove("oneOf") else { return Ok(()) };
     let mut overlapping = overlap(keywords, listed(&branches), analysis)?;
-    // OpenAPI's. Pydantic does not list it as required where it has a default.
+    // OpenAPI's discriminator names the key that tells branches apart. Pydantic does not list that key as
+    // required where it has a default.
     if let Some(key) = overlapping.and(discriminator.as_ref()).and_then(|named| named["propertyName"].as_str()) {
         add_condition(keywords, json!({"required": [key]}));
         overlapping = overlap(keywords, listed(&branches), analysis)?;

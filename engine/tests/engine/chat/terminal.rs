@@ -1,6 +1,6 @@
 //! `strata run`, on a model whose template refuses every conversation by quoting it.
 
-use std::io::Write;
+use std::io::{BufRead, BufReader, Read, Write};
 use std::process::{Child, Output, Stdio};
 
 use super::scripted::Scripted;
@@ -30,7 +30,7 @@ fn assert_logs(output: &Output, text: &str) {
 fn piped_text_and_the_question_both_reach_the_model() {
     let model = Scripted::with_template(&[], QUOTING);
     assert_logs(&run(&model, &["Why?"], b"one\ntwo\n"), r#"refused: "one\ntwo\n\nWhy?""#);
-    assert_logs(&run(&model, &["Why?", "--stdin"], b"one"), r#"refused: "one\n\nWhy?""#);
+    assert_logs(&run(&model, &["Why?"], b"one"), r#"refused: "one\n\nWhy?""#);
     assert_logs(&run(&model, &["Why?"], b"\n"), r#"refused: "Why?""#);
     assert_logs(&run(&model, &[], b"one\n"), r#"refused: "one\n""#);
     assert_logs(&run(&model, &["Why?"], b"\xFF"), "cannot read standard input");
@@ -38,13 +38,24 @@ fn piped_text_and_the_question_both_reach_the_model() {
 }
 
 #[test]
-fn an_input_that_stays_open_and_silent_does_not_hold_up_a_question() {
-    let model = Scripted::new(&["Hm.", "</think>", "Yes."]);
+fn a_silent_pipe_is_waited_for_and_the_wait_is_told_once() {
+    let model = Scripted::with_template(&[], QUOTING);
     let mut child = start(&model, &["Why?"]);
-    let _open = child.stdin.take();
-    let output = child.wait_with_output().unwrap();
+    let (mut stderr, mut log) = (BufReader::new(child.stderr.take().unwrap()), String::new());
+    while !log.contains("</dev/null") {
+        assert!(stderr.read_line(&mut log).unwrap() > 0, "it did not wait:\n{log}");
+    }
+    child.stdin.take().unwrap().write_all(b"late").unwrap();
+    stderr.read_to_string(&mut log).unwrap();
+    child.wait().unwrap();
+    assert!(log.contains(r#"refused: "late\n\nWhy?""#) && log.matches("waiting").count() == 1, "{log}");
+}
+
+#[test]
+fn a_question_with_no_input_is_answered_without_a_wait() {
+    let model = Scripted::new(&["Hm.", "</think>", "Yes."]);
+    let output = strata("run").arg(model.flag()).arg("Why?").output().unwrap();
     assert_eq!(output.stdout, b"Yes.\n");
-    assert_logs(&output, "standard input has been silent");
 }
 
 #[test]

@@ -68,7 +68,8 @@ fn a_schema_is_enforced_or_refused_before_the_first_token() {
     assert!(range.contains(&content.trim().parse().unwrap()), "{content}");
 
     let overlapping = json!({"oneOf": [{"type": "integer"}, {"type": "number"}]});
-    for schema in [overlapping, json!({"type": "string", "pattern": r"^(\w+\s?){1,500}$", "minLength": 50})] {
+    let endless = json!({"type": "object", "properties": {"next": {"$ref": "#"}}, "required": ["next"]});
+    for schema in [overlapping, endless, json!({"type": "string", "pattern": r"^(\w+\s?){1,500}$", "minLength": 50})] {
         let refused = server.post(CHAT, &with(&request(schema), json!({"stream": true})));
         assert_eq!(refused.status(), 400);
         assert_eq!(refused.json::<Value>().unwrap()["error"]["param"], "response_format");

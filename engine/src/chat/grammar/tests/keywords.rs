@@ -134,6 +134,41 @@ fn what_a_grammar_would_weaken_or_give_up_on_is_refused() {
 }
 
 #[test]
+fn recursion_is_refused_only_where_it_cannot_end() {
+    let (bench, itself) = (Bench::new(), json!({"$ref": "#"}));
+    let object = |next: Value| json!({"type": "object", "properties": {"next": next}, "required": ["next"]});
+    let list = |least: u32| json!({"type": "array", "items": itself, "minItems": least});
+    let defined =
+        |schema: Value| json!({"allOf": [schema], "$defs": {"loop": object(json!({"$ref": "#/$defs/loop"}))}});
+    let or_itself = |other: Value| object(json!({"anyOf": [other, itself]}));
+    for schema in [
+        object(itself.clone()),
+        object(object(list(2))),
+        list(1),
+        json!({"type": "array", "prefixItems": [{}, itself], "minItems": 2}),
+        json!({"anyOf": [list(1), object(itself.clone())]}),
+        json!({"type": "object", "additionalProperties": itself, "minProperties": 1}),
+        json!({"type": "object", "patternProperties": {"^a$": itself}, "required": ["a"]}),
+        or_itself(json!({"type": "integer", "minimum": 2, "maximum": 1})),
+        or_itself(object(json!(false))),
+        // The whole could end, but not a reply that has entered the part.
+        defined(json!({"properties": {"optional": {"$ref": "#/$defs/loop"}}})),
+        defined(json!({"anyOf": [{"type": "null"}, {"$ref": "#/$defs/loop"}]})),
+    ] {
+        let message = bench.guides.start(content(&schema), "").err().map(|error| error.to_string());
+        assert!(message.as_ref().is_some_and(|text| text.contains("endless recursion")), "{message:?} for {schema}");
+    }
+    assert_enforced(&[
+        (or_itself(json!({"type": "null"})), &[r#"{"next": {"next": null}}"#], &["{}"]),
+        (or_itself(json!({"type": "integer", "minimum": 2})), &[r#"{"next": {"next": 2}}"#], &[r#"{"next": 1}"#]),
+        (object(list(0)), &[r#"{"next": [{"next": []}]}"#], &["{}"]),
+        (json!({"type": "object", "properties": {"a": itself, "b": false}}), &[r#"{"a": {}}"#], &[r#"{"a": 1}"#]),
+        (json!({"properties": {"a": itself}, "required": ["a"]}), &[r#"{"a": 1}"#], &["{}"]),
+        (defined(json!({"type": "null"})), &["null"], &["{}"]),
+    ]);
+}
+
+#[test]
 fn what_is_not_refused_can_be_followed_to_its_end() {
     let branch =
         |branch| json!({"properties": Map::from_iter((0..100).map(|key| (format!("{branch}.{key}"), json!({}))))});

@@ -5,16 +5,17 @@
 use std::fmt;
 
 use serde::de::{DeserializeSeed, Deserializer, Error, MapAccess, SeqAccess, Visitor};
+use serde_json::Value;
 
-use super::grammar_size::GrammarSize;
+use super::grammar_size::{GrammarSize, Schemas};
 
 /// What a `serde_json::Value` takes in a list that has just doubled.
 const VALUE_BYTES: usize = 160;
-/// More for a key: its text's allocation, its hash and its index.
+/// What a key takes beside its value: its text's allocation, its hash and its index.
 const KEY_BYTES: usize = 130;
-/// More for a list or an object: its first allocation.
+/// What the first allocation of a list or an object takes.
 const CONTAINER_BYTES: usize = 300;
-/// More for each level of nesting, by which a template may indent a value.
+/// The bytes by which a template may indent a value, for each level of nesting.
 const INDENT_BYTES: usize = 8;
 /// The most copies of a value at once. Token ids and positions have only one.
 const VALUE_COPIES: usize = 6;
@@ -25,31 +26,43 @@ const TEXT_COPIES: usize = 12;
 /// The tokenizer's tables for each byte of a run with no word break, and the longest such run.
 const MERGE_BYTES: usize = 96;
 const LONGEST_RUN_BYTES: usize = 256 << 10;
-/// Stop strings, biases and the job itself.
+/// What stop strings, biases and the job itself take.
 const JOB_BYTES: usize = 64 << 10;
+
+/// Where a protocol's bodies hold the parts that take the most memory. The names are those of top-level fields.
+pub struct BodyShape {
+    /// Lists of token ids or positions.
+    pub numbers: &'static [&'static str],
+    pub messages: &'static str,
+    pub tools: &'static str,
+    /// The format of the reply.
+    pub format: &'static str,
+    /// The schemas in a body that has not been checked, or `None` if it needs no grammar.
+    pub schemas: fn(&Value) -> Option<Schemas<'_>>,
+}
 
 #[derive(Clone, Copy, Debug)]
 pub struct Estimate {
     /// The most bytes in use while the request is prepared.
     pub peak: usize,
-    /// What stays of them until its job has ended, but for the prompt's tokens.
+    /// What stays of `peak` until its job has ended, but for the prompt's tokens.
     pub kept: usize,
-    /// Whether it has tools or a format for the reply, and so may need a grammar, which is not counted at first.
+    /// Whether the request has tools or a format for the reply, and so may need a grammar, which is not counted at first.
     pub has_schemas: bool,
-    /// Whether it does need one.
+    /// Whether the request does need a grammar.
     pub guided: bool,
 }
 
 impl Estimate {
-    /// Of making the estimate: the body in one piece, and the parser's copies of a string and of a string within it.
+    /// What it takes to make an estimate: the body in one piece, and the parser's copies of a string and of a string within it.
     pub fn of_estimating(body_bytes: usize) -> Self {
         Self { peak: 5 * body_bytes, kept: 0, has_schemas: false, guided: false }
     }
 
     /// Broken JSON counts as far as the parser will get, which then reports it.
-    pub fn of(json: &[u8]) -> Self {
+    pub fn of(json: &[u8], shape: &BodyShape) -> Self {
         let mut tally = Tally::default();
-        Walk { tally: &mut tally, part: Part::Top, depth: 0 }.over(json);
+        Walk { tally: &mut tally, shape, part: Part::Top, depth: 0 }.over(json);
         let Tally { values, schemas } = tally;
         let text = TEXT_COPIES * json.len() + MERGE_BYTES * json.len().min(LONGEST_RUN_BYTES);
         let (peak, kept) = (JOB_BYTES + values + text, JOB_BYTES + KEPT_TOOL_COPIES * schemas);
@@ -85,6 +98,7 @@ enum Part {
 
 struct Walk<'a> {
     tally: &'a mut Tally,
+    shape: &'a BodyShape,
     part: Part,
     depth: usize,
 }
@@ -102,7 +116,7 @@ impl Walk<'_> {
     }
 
     fn child(&mut self, part: Part) -> Walk<'_> {
-        Walk { tally: self.tally, part, depth: self.depth + 1 }
+        Walk { tally: self.tally, shape: self.shape, part, depth: self.depth + 1 }
     }
 }
 
@@ -161,9 +175,9 @@ impl<'de> Visitor<'de> for Walk<'_> {
         while let Some(name) = entries.next_key::<String>()? {
             self.add(KEY_BYTES, name.len());
             let part = match (self.part, name.as_str()) {
-                (Part::Top, "prompt" | "positions") => Part::Numbers,
-                (Part::Top, "tools" | "response_format") => Part::Schemas,
-                (Part::Top, "messages") => Part::Messages,
+                (Part::Top, name) if self.shape.numbers.contains(&name) => Part::Numbers,
+                (Part::Top, name) if name == self.shape.tools || name == self.shape.format => Part::Schemas,
+                (Part::Top, name) if name == self.shape.messages => Part::Messages,
                 (Part::Messages, "arguments") => Part::Arguments,
                 (Part::Top | Part::Arguments, _) => Part::Other,
                 (part, _) => part,

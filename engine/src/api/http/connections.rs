@@ -24,7 +24,7 @@ use tokio::time::{MissedTickBehavior, interval, sleep};
 
 use super::client::{Client, Phase, Socket};
 
-/// Each takes up to 64 KiB of buffers.
+/// Each connection takes up to 64 KiB of buffers.
 const MOST_CONNECTIONS: usize = 1024;
 /// The size of a connection's buffers, and so the limit of a request's line and headers.
 const BUFFER_BYTES: usize = 16 << 10;

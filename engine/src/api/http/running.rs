@@ -10,14 +10,13 @@ use futures_util::stream;
 use tokio::sync::mpsc::UnboundedReceiver;
 
 use super::budget::{Lease, piece_bytes};
-use super::error::ApiError;
-use super::fields::Result;
 use super::intake::Share;
+use crate::api::fields::Result;
 use crate::session::{Engine, Event, Job};
 
-/// Dropping it cancels the job.
+/// A job that has been submitted. Dropping it cancels the job.
 pub struct Running {
-    /// There until this is dropped.
+    /// `None` only while this is being dropped.
     events: Option<UnboundedReceiver<Event>>,
     share: Share,
 }
@@ -38,18 +37,14 @@ impl Running {
         &self.share.lease
     }
 
-    /// The next event that is not a failure.
-    pub async fn next(&mut self) -> Result<Event> {
-        match self.events.as_mut().expect("it is not dropped").recv().await {
-            Some(Event::Failed(cause)) => Err(ApiError::failed(cause)),
-            Some(event) => Ok(event),
-            None => Err(ApiError::failed("the engine has stopped")),
-        }
+    /// The job's next event, or `None` once the engine has stopped.
+    pub async fn next(&mut self) -> Option<Event> {
+        self.events.as_mut().expect("it is not dropped").recv().await
     }
 }
 
 impl Drop for Running {
-    /// The scheduler lets go of a cancelled job only after its present pass, and until then the job's memory is in use.
+    /// The worker lets go of a cancelled job only after its present pass, and until then the job's memory is in use.
     fn drop(&mut self) {
         let Some(mut events) = self.events.take().filter(|events| events.sender_strong_count() > 0) else { return };
         events.close();

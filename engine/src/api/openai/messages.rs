@@ -1,16 +1,14 @@
-//! The parameters of a chat: messages, tools, reasoning and the reply's format.
-
-use std::collections::HashMap;
+//! Parses the fields of a chat into a conversation: messages, tools, reasoning and the reply's format.
 
 use serde_json::{Map, Value, json};
 
-use super::error::ApiError;
-use super::fields::{Fields, Result};
-use crate::chat::{Call, Chat, Conversation, Message, Prompt, Role, Tool, ToolChoice, Unenforceable};
+use crate::api::error::ApiError;
+use crate::api::fields::{Fields, Result};
+use crate::api::tools;
+use crate::chat::{Call, Chat, Conversation, Message, Role, Tool, ToolChoice};
 
-/// Some templates take time that grows with the square of the count.
+/// Some templates take time that grows with the square of the count of messages.
 const MOST_MESSAGES: usize = 16_384;
-const MOST_TOOLS: usize = 512;
 const EFFORTS: [&str; 7] = ["none", "minimal", "low", "medium", "high", "xhigh", "max"];
 /// The fields of a message that the server reads. The template gets the others as they are.
 const MESSAGE_FIELDS: [&str; 10] = [
@@ -25,22 +23,16 @@ const MESSAGE_FIELDS: [&str; 10] = [
     "audio",
     "images",
 ];
-const SCHEMA_TYPES: [&str; 7] = ["object", "array", "string", "number", "integer", "boolean", "null"];
 
-pub fn prompt(fields: &mut Fields, chat: &Chat) -> Result<Prompt> {
+pub fn conversation(fields: &mut Fields, chat: &Chat) -> Result<Conversation> {
     let tools = tools(fields)?;
-    let conversation = Conversation {
-        messages: messages(fields, chat)?,
+    Ok(Conversation {
+        messages: messages(fields)?,
         tool_choice: tool_choice(fields, &tools)?,
         tools,
         single_call: fields.take("parallel_tool_calls")? == Some(false),
         format: format(fields)?,
         variables: variables(fields, chat)?,
-    };
-    let prompt = chat.prompt(&conversation, &jiff::ZonedDateTime::now());
-    prompt.map_err(|error| match error.downcast_ref::<Unenforceable>() {
-        Some(schema) => ApiError::invalid(&schema.field, schema),
-        None => fields.invalid("messages", format_args!("cannot be rendered: {error:#}")),
     })
 }
 
@@ -66,39 +58,12 @@ fn format(fields: &mut Fields) -> Result<Option<Value>> {
     Ok(schema)
 }
 
-fn messages(fields: &mut Fields, chat: &Chat) -> Result<Vec<Message>> {
+fn messages(fields: &mut Fields) -> Result<Vec<Message>> {
     let entries = fields.list("messages")?;
     if !(1..=MOST_MESSAGES).contains(&entries.len()) {
         return Err(fields.invalid("messages", format_args!("must be a list of 1 to {MOST_MESSAGES} messages")));
     }
-    // Each tool result goes with the place of its call in that call's message.
-    let (mut messages, mut call_places) = (Vec::new(), HashMap::new());
-    for (index, entry) in entries.into_iter().enumerate() {
-        let path = format!("messages[{index}]");
-        let (message, mut place) = (message(entry, &path)?, 0);
-        call_places.extend(message.calls.iter().map(|call| call.id.clone()).zip(0..));
-        if message.role == Role::Tool {
-            let id = message.details.get("tool_call_id").and_then(Value::as_str).map(String::from);
-            let unmatched = || ApiError::invalid(&format!("{path}.tool_call_id"), "matches no earlier tool call");
-            place = *call_places.get(&id).ok_or_else(unmatched)?;
-        }
-        match messages.as_mut_slice() {
-            // A system message and a developer message open many requests, and templates take only one.
-            [(first @ Message { role: Role::System, .. }, _)]
-                if message.role == Role::System
-                    && (!chat.writes_system_names() || first.details.get("name") == message.details.get("name")) =>
-            {
-                first.content.extend(["\n\n", &message.content]);
-                first.details.extend(message.details);
-            }
-            _ => messages.push((message, place)),
-        }
-    }
-    // Most templates drop the ids, so only their order pairs results with calls.
-    for results in messages.chunk_by_mut(|(one, _), (next, _)| one.role == Role::Tool && next.role == Role::Tool) {
-        results.sort_by_key(|&(_, place)| place);
-    }
-    Ok(messages.into_iter().map(|(message, _)| message).collect())
+    entries.into_iter().enumerate().map(|(index, entry)| message(entry, &format!("messages[{index}]"))).collect()
 }
 
 fn message(mut entry: Value, path: &str) -> Result<Message> {
@@ -166,66 +131,16 @@ fn earlier_call(mut call: Fields) -> Result<Call> {
 }
 
 fn tools(fields: &mut Fields) -> Result<Vec<Tool>> {
-    let definitions = fields.list("tools")?;
-    if definitions.len() > MOST_TOOLS {
-        return Err(fields.invalid("tools", format_args!("may have at most {MOST_TOOLS} tools")));
-    }
     let mut tools: Vec<Tool> = Vec::new();
-    for (index, definition) in definitions.into_iter().enumerate() {
+    for (index, definition) in tools::take_list(fields)?.into_iter().enumerate() {
         let mut tool = Fields::of(definition.clone(), &format!("tools[{index}]"))?;
         if tool.require::<String>("type")? != "function" {
             return Err(tool.invalid("type", "must be `function`"));
         }
-        let mut function = tool.object("function")?;
-        let name: String = function.require("name")?;
-        if name.is_empty() || !name.chars().all(|letter| letter.is_alphanumeric() || "_-.:/".contains(letter)) {
-            return Err(function.invalid("name", "must be made of letters, digits and _-.:/"));
-        }
-        if tools.iter().any(|tool| tool.name == name) {
-            return Err(function.invalid("name", format_args!("repeats `{name}`")));
-        }
-        function.take::<String>("description")?;
-        function.take::<bool>("strict")?;
-        if let Some(schema) = function.value("parameters") {
-            if !schema.is_object() || schema.get("type").is_some_and(|kind| kind != "object") {
-                return Err(function.invalid("parameters", "must be the JSON Schema of an object"));
-            }
-            check_schema(schema.clone(), &function.path("parameters"), &schema)?;
-        }
+        let name = tools::check(tool.object("function")?, "parameters", &tools)?;
         tools.push(Tool { name, definition });
     }
     Ok(tools)
-}
-
-/// Checks the keywords by which arguments are typed.
-fn check_schema(schema: Value, path: &str, root: &Value) -> Result<()> {
-    if schema.is_boolean() {
-        return Ok(());
-    }
-    let mut schema = Fields::of(schema, path)?;
-    let known = |kind: &Value| kind.as_str().is_some_and(|kind| SCHEMA_TYPES.contains(&kind));
-    if schema.value("type").is_some_and(|kind| !kind.as_array().map_or(known(&kind), |kinds| kinds.iter().all(known))) {
-        return Err(schema.invalid("type", format_args!("must be among {}", SCHEMA_TYPES.join(", "))));
-    }
-    schema.take::<Vec<String>>("required")?;
-    schema.list("enum")?;
-    // An escaped pointer or a reference to another document is not followed, and leaves its argument untyped.
-    let reference = schema.take::<String>("$ref")?.unwrap_or_default();
-    if reference.starts_with("#/") && !reference.contains('%') && root.pointer(&reference[1..]).is_none() {
-        return Err(schema.invalid("$ref", "points to nothing in the schema"));
-    }
-    for keyword in ["properties", "$defs", "definitions"] {
-        for (name, entry) in schema.entries(keyword)? {
-            check_schema(entry, &format!("{path}.{keyword}.{}", &name[..name.floor_char_boundary(64)]), root)?;
-        }
-    }
-    for keyword in ["anyOf", "oneOf", "allOf"] {
-        for (index, branch) in schema.list(keyword)?.into_iter().enumerate() {
-            check_schema(branch, &format!("{path}.{keyword}[{index}]"), root)?;
-        }
-    }
-    let items = schema.value("items").filter(|items| !items.is_array());
-    items.map_or(Ok(()), |items| check_schema(items, &schema.path("items"), root))
 }
 
 fn tool_choice(fields: &mut Fields, tools: &[Tool]) -> Result<ToolChoice> {

@@ -22,7 +22,7 @@ pub enum Phase {
     Body,
     /// The server is making a reply, which may take any time.
     Reply,
-    /// Between requests.
+    /// The connection is between requests.
     Idle,
 }
 
@@ -42,16 +42,16 @@ struct State {
     last_read: Instant,
     /// Since when the socket takes no more of a reply.
     blocked: Option<Instant>,
-    /// When that first happened to this reply.
+    /// When the socket first took no more of this reply.
     first_blocked: Option<Instant>,
 }
 
 /// How long the server has been waiting for a client.
 #[derive(Clone, Copy)]
 pub struct Wait {
-    /// Since its last byte moved.
+    /// The time since the client's last byte moved.
     pub quiet: Duration,
-    /// Since it began to send or to take what it now does.
+    /// The time since the client began to send or to take what it now does.
     pub total: Duration,
 }
 

@@ -10,7 +10,7 @@ use axum::http::StatusCode;
 use tokio::sync::Notify;
 
 use super::client::{Client, Phase, Wait};
-use super::error::ApiError;
+use crate::api::error::ApiError;
 
 /// A client may hold memory that others need while it is quiet for this long. An eighth of the whole time of its transfer
 /// counts as quiet, so that one that trickles cannot hold it for ever.
@@ -39,7 +39,7 @@ struct Accounts {
 struct Holder {
     bytes: usize,
     client: Arc<Client>,
-    /// Given back since the last trim.
+    /// The bytes that it has given back since the last trim.
     freed: usize,
     /// Since when it waits for more, and for how many bytes.
     wants: Option<(Instant, usize)>,

@@ -4,32 +4,21 @@ use std::collections::BTreeMap;
 
 use serde_json::{Value, json};
 
-use super::error::ApiError;
-use super::fields::{Fields, Result};
-use crate::session::{Engine, Generation, SamplingOptions};
-use crate::settings::MAX_CONTEXT;
+use super::completion::Delivery;
+use super::refusal;
+use crate::api::fields::{Fields, Result};
+use crate::api::request::{Input, Request, encode};
+use crate::session::{Engine, SamplingOptions};
 
 const MOST_STOPS: usize = 32;
 const LONGEST_STOP_BYTES: usize = 1024;
 pub const MOST_ALTERNATIVES: i64 = 20;
 
-/// Tokenizing gives up beyond this, so that a huge text is refused quickly.
-const MOST_TOKENS: usize = 4 * MAX_CONTEXT;
-
-/// How a reply is delivered.
-#[derive(Clone, Copy, Debug)]
-pub struct Delivery {
-    pub is_chat: bool,
-    pub stream: bool,
-    pub usage_chunk: bool,
-    pub token_ids: bool,
-}
-
 /// Reads all the fields that are left, and refuses those that cannot be honoured.
-pub fn read(mut fields: Fields, is_chat: bool, engine: &Engine) -> Result<(Generation, Delivery)> {
-    let seed = seed(&mut fields)?;
-    let mut generation = Generation::new(sampling(&mut fields, seed.unwrap_or_else(|| fastrand::u64(..)), engine)?);
-    generation.repeats = seed.is_some() || generation.sampling.temperature == 0.0;
+pub(super) fn read(mut fields: Fields, input: Input, engine: &Engine) -> Result<(Request, Delivery)> {
+    let (stops, seed) = (stops(&mut fields)?, seed(&mut fields)?);
+    let mut request = Request { stops, ..Request::new(input, sampling(&mut fields, engine)?, seed) };
+    let generation = &mut request.generation;
     for name in ["n_predict", "max_tokens", "max_completion_tokens"] {
         match fields.whole(name, -1..=i64::MAX)? {
             Some(0) => return Err(fields.invalid(name, "must be at least 1")),
@@ -43,13 +32,12 @@ pub fn read(mut fields: Fields, is_chat: bool, engine: &Engine) -> Result<(Gener
     let usage_chunk = options.take("include_usage")? == Some(true);
     options.finish(|_, value| *value == false)?;
     let stream = fields.take("stream")?.unwrap_or(false);
-    let delivery =
-        Delivery { is_chat, stream, usage_chunk, token_ids: fields.take("return_token_ids")?.unwrap_or(false) };
+    let delivery = Delivery { stream, usage_chunk, token_ids: fields.take("return_token_ids")?.unwrap_or(false) };
     fields.finish(asks_for_nothing)?;
-    Ok((generation, delivery))
+    Ok((request, delivery))
 }
 
-/// Labels and hints, and features that we lack at the value that turns them off.
+/// Whether a field is a label, a hint, or a feature that we lack at the value that turns them off.
 pub fn asks_for_nothing(name: &str, value: &Value) -> bool {
     match name {
         "model" | "user" | "metadata" | "service_tier" | "safety_identifier" | "prompt_cache_key" => true,
@@ -71,7 +59,7 @@ fn seed(fields: &mut Fields) -> Result<Option<u64>> {
     seed.map(Some).ok_or_else(|| fields.invalid("seed", "must be a whole number of 64 bits"))
 }
 
-fn sampling(fields: &mut Fields, seed: u64, engine: &Engine) -> Result<SamplingOptions> {
+fn sampling(fields: &mut Fields, engine: &Engine) -> Result<SamplingOptions> {
     let usual = &engine.sampling;
     let repeat_penalty = fields.number("repeat_penalty", 0.01..=100.0)?;
     let repeat_penalty = fields.number("repetition_penalty", 0.01..=100.0)?.or(repeat_penalty);
@@ -88,7 +76,7 @@ fn sampling(fields: &mut Fields, seed: u64, engine: &Engine) -> Result<SamplingO
         frequency_penalty: fields.number("frequency_penalty", -2.0..=2.0)?.unwrap_or(0.0),
         logit_bias: logit_bias(fields, engine.facts.vocabulary)?,
         min_tokens: if fields.take("ignore_eos")? == Some(true) { usize::MAX } else { min_tokens },
-        seed,
+        seed: usual.seed,
     })
 }
 
@@ -110,7 +98,7 @@ fn logit_bias(fields: &mut Fields, vocabulary: usize) -> Result<Vec<(u32, f32)>>
     biases.iter().map(entry).collect::<Option<_>>().ok_or_else(|| fields.invalid("logit_bias", complaint))
 }
 
-pub fn stops(fields: &mut Fields) -> Result<Vec<String>> {
+fn stops(fields: &mut Fields) -> Result<Vec<String>> {
     let stops = match fields.value("stop") {
         None => Some(Vec::new()),
         Some(Value::String(stop)) => Some(vec![stop]),
@@ -129,46 +117,8 @@ pub fn prompt(fields: &mut Fields, engine: &Engine) -> Result<Vec<u32>> {
         prompt => prompt,
     };
     match prompt {
-        Value::String(text) => encode("prompt", &text, true, engine),
+        Value::String(text) => encode(&text, true, engine).map_err(|rejection| refusal(rejection, "prompt", engine)),
         ids => serde_json::from_value(ids)
             .map_err(|_| fields.invalid("prompt", "must be one text or one list of token ids")),
     }
-}
-
-pub fn encode(field: &str, text: &str, add_special: bool, engine: &Engine) -> Result<Vec<u32>> {
-    bounded_tokens(field, |most| engine.chat.tokenizer().encode_until(text, add_special, most), engine)
-}
-
-/// `encode` gets the count of tokens beyond which it may give up.
-pub fn bounded_tokens(field: &str, encode: impl FnOnce(usize) -> Vec<u32>, engine: &Engine) -> Result<Vec<u32>> {
-    let tokens = encode(MOST_TOKENS);
-    if tokens.len() > MOST_TOKENS {
-        return Err(too_long(field, format_args!("over {MOST_TOKENS}"), engine));
-    }
-    Ok(tokens)
-}
-
-/// Checks that the model can read `tokens` and have `room` left.
-pub fn check_prompt(field: &str, tokens: &[u32], room: usize, engine: &Engine) -> Result<()> {
-    let vocabulary = engine.facts.vocabulary;
-    if tokens.is_empty() {
-        return Err(ApiError::invalid(field, "is empty"));
-    }
-    if tokens.len() + room > engine.limits.context {
-        return Err(too_long(field, tokens.len(), engine));
-    }
-    match tokens.iter().find(|&&token| token as usize >= vocabulary) {
-        Some(token) => {
-            Err(ApiError::invalid(field, format_args!("has token {token}, but the vocabulary has {vocabulary}")))
-        }
-        None => Ok(()),
-    }
-}
-
-pub fn too_long(field: &str, tokens: impl std::fmt::Display, engine: &Engine) -> ApiError {
-    let context = engine.limits.context;
-    let complaint = format_args!(
-        "is too long: {tokens} tokens, where the maximum context length is {context} with the reply (--max-context)"
-    );
-    ApiError::invalid(field, complaint).with_code("context_length_exceeded")
 }

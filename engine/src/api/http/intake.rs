@@ -13,16 +13,16 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use super::blocks::Blocks;
 use super::budget::{Budget, Lease, busy};
 use super::client::{Client, Phase};
-use super::error::ApiError;
-use super::estimate::Estimate;
-use super::fields::{Fields, Result, without_mark};
+use super::estimate::{BodyShape, Estimate};
 use super::{EngineCell, Loaded, aside, grammar_size};
+use crate::api::error::ApiError;
+use crate::api::fields::{Fields, Result, without_mark};
 use crate::session::Engine;
 
 // The bound on all requests is 512 MiB: these two budgets, 64 MiB for connections, and 32 MiB for the allocator's slack.
-/// For bodies, from their first byte until they are prepared.
+/// The budget for bodies, from their first byte until they are prepared.
 const BODIES_BYTES: usize = 96 << 20;
-/// For preparation, jobs and replies. It is apart, so that bodies cannot fill the room that they need to move on.
+/// The budget for preparation, jobs and replies. It is apart, so that bodies cannot fill the room that they need to move on.
 const WORK_BYTES: usize = 320 << 20;
 
 const LARGEST_BODY_BYTES: usize = 16 << 20;
@@ -36,7 +36,7 @@ const LANES: [(usize, usize); 3] = [(8 << 20, 2), (64 << 20, 1), (usize::MAX, 1)
 
 pub struct Intake {
     timeout: Duration,
-    /// One for each open request that has a body.
+    /// One permit for each open request that has a body.
     places: Arc<Semaphore>,
     bodies: Arc<Budget>,
     work: Arc<Budget>,
@@ -106,7 +106,7 @@ pub struct Parsed {
 
 /// What an open request holds of the server.
 pub struct Share {
-    /// At first it covers the preparation.
+    /// The request's memory, which at first covers its preparation.
     pub lease: Arc<Lease>,
     /// See [`Estimate::kept`].
     pub kept: usize,
@@ -146,22 +146,27 @@ impl Upload {
     /// Parses the body and runs `work` on it, away from the thread that streams tokens.
     pub async fn prepare<T: Send + 'static>(
         self,
+        shape: &'static BodyShape,
         work: impl FnOnce(Parsed) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let mut estimate = self.inspect(Estimate::of_estimating(self.body.0.len()), Estimate::of).await?;
+        let mut estimate =
+            self.inspect(Estimate::of_estimating(self.body.0.len()), |json| Estimate::of(json, shape)).await?;
         if estimate.peak > HEAVIEST_BYTES {
             let (needed, limit) = (estimate.peak >> 20, HEAVIEST_BYTES >> 20);
             let message = format!("the body has too many values: they may take {needed} MiB, and the limit is {limit}");
             return Err(ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, message));
         }
-        let grammar = |json: &[u8]| grammar_size::of(&serde_json::from_slice(json).ok()?);
+        let grammar = |json: &[u8]| (shape.schemas)(&serde_json::from_slice(json).ok()?).map(grammar_size::of);
         if estimate.has_schemas
             && let Some(size) = self.inspect(estimate, grammar).await?
         {
             estimate = estimate.with_grammar(&size);
             if estimate.peak > HEAVIEST_BYTES {
                 let complaint = format!("cannot be enforced: its grammar may take over {} MiB", HEAVIEST_BYTES >> 20);
-                return Err(ApiError::invalid(size.field, complaint));
+                return Err(ApiError::invalid(
+                    if size.is_mostly_tools { shape.tools } else { shape.format },
+                    complaint,
+                ));
             }
         }
         let (lane, lease) = self.turn(estimate).await?;
@@ -175,7 +180,11 @@ impl Upload {
     }
 
     /// Runs `look`, which takes what `estimate` says, on the body's JSON.
-    async fn inspect<T: Send + 'static>(&self, estimate: Estimate, look: fn(&[u8]) -> T) -> Result<T> {
+    async fn inspect<T: Send + 'static>(
+        &self,
+        estimate: Estimate,
+        look: impl FnOnce(&[u8]) -> T + Send + 'static,
+    ) -> Result<T> {
         let (turn, body) = (self.turn(estimate).await?, self.body.clone());
         aside(move || {
             let _turn = turn;

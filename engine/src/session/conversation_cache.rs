@@ -4,29 +4,30 @@
 
 use strata_kernels::backend::{Limits, PAGE_TOKENS};
 
-/// Bounds the time of a search.
+/// The most idle conversations that are kept, which bounds the time of a search among them.
 const MOST_IDLE: usize = 32;
 
 /// A checkpoint that a conversation has left behind serves only a branch, so what it saves is divided by this.
 const BRANCH_DISCOUNT: usize = 4;
 
-/// What a conversation has on the device.
+/// What a conversation has on the device: its KV pages in order, and its checkpoints of recurrent state.
 #[derive(Debug, Default)]
-pub(super) struct Holding {
+pub(super) struct BlockList {
     pub pages: Vec<u32>,
     /// By ascending position.
-    checkpoints: Vec<Checkpoint>,
+    checkpoints: Vec<StateCheckpoint>,
 }
 
+/// A copy of the recurrent state after `position` tokens, in one of the device's state slots.
 #[derive(Clone, Copy, Debug)]
-struct Checkpoint {
+struct StateCheckpoint {
     position: usize,
     slot: usize,
-    /// It follows a user's message. The next one may make the template rewrite all that came in between.
+    /// Whether it follows a user's message. The user's next message may make the template rewrite all that came in between.
     anchors: bool,
 }
 
-impl Holding {
+impl BlockList {
     fn anchor(&self) -> Option<usize> {
         self.checkpoints.iter().rfind(|checkpoint| checkpoint.anchors).map(|checkpoint| checkpoint.position)
     }
@@ -44,26 +45,27 @@ impl Holding {
 #[derive(Debug, Default)]
 pub(super) struct Resume {
     pub position: usize,
-    pub holding: Holding,
-    /// From and to.
+    pub blocks: BlockList,
+    /// A shared page, and the sequence's own page that must become its copy.
     pub copy_page: Option<(u32, u32)>,
     /// The slot that has the recurrent state of `position`.
     pub state_slot: Option<usize>,
 }
 
+/// A conversation whose job has ended.
 struct Idle {
     tokens: Vec<u32>,
     /// A prompt that shares this many tokens is the conversation's next turn, and replaces it.
     stable: usize,
-    holding: Holding,
+    blocks: BlockList,
     /// The worth of the last thing evicted before it came. A thing's worth is this plus the tokens that it saves, and
     /// the least goes first (GreedyDual). So a long conversation outlives many short ones, but not for ever.
     floor: usize,
-    /// Of its pages.
+    /// The worth of its pages: `floor` plus its tokens.
     worth: usize,
 }
 
-pub(super) struct Cache {
+pub(super) struct ConversationCache {
     recurrent: bool,
     idle: Vec<Idle>,
     /// How many conversations hold each page.
@@ -76,7 +78,7 @@ pub(super) struct Cache {
     evicted_worth: usize,
 }
 
-impl Cache {
+impl ConversationCache {
     /// There must be `pages` enough for every sequence to fill the context.
     pub fn new(limits: &Limits, pages: usize, recurrent: bool) -> Self {
         Self {
@@ -95,41 +97,41 @@ impl Cache {
     }
 
     /// Finds the longest start of `prompt` that need not be read. Its last token always is, for the logits.
-    /// `running` are the tokens that the running conversations have read, and their holdings.
-    pub fn resume(&mut self, prompt: &[u32], running: &[(&[u32], &Holding)]) -> Resume {
-        let idle = self.idle.iter().map(|idle| (&idle.tokens[..], &idle.holding, idle.stable));
-        let sources = idle.chain(running.iter().map(|&(tokens, holding)| (tokens, holding, usize::MAX)));
-        let offers = sources.enumerate().map(|(index, (tokens, holding, stable))| {
+    /// `running` are the tokens that the running conversations have read, and their block lists.
+    pub fn resume(&mut self, prompt: &[u32], running: &[(&[u32], &BlockList)]) -> Resume {
+        let idle = self.idle.iter().map(|idle| (&idle.tokens[..], &idle.blocks, idle.stable));
+        let sources = idle.chain(running.iter().map(|&(tokens, blocks)| (tokens, blocks, usize::MAX)));
+        let offers = sources.enumerate().map(|(index, (tokens, blocks, stable))| {
             let common = tokens.iter().zip(prompt).take_while(|(a, b)| a == b).count();
-            (self.last_restart(holding, common.min(prompt.len() - 1)), common >= stable, index)
+            (self.last_restart(blocks, common.min(prompt.len() - 1)), common >= stable, index)
         });
         let Some((position @ 1.., continues, index)) = offers.max() else { return Resume::default() };
 
-        let source = self.idle.get(index).map_or_else(|| running[index - self.idle.len()].1, |idle| &idle.holding);
+        let source = self.idle.get(index).map_or_else(|| running[index - self.idle.len()].1, |idle| &idle.blocks);
         let checkpoint = source.checkpoints.iter().find(|checkpoint| checkpoint.position == position);
         let state_slot = checkpoint.map(|checkpoint| checkpoint.slot);
-        let mut holding = if continues {
-            let mut holding = self.idle.remove(index).holding;
-            self.truncate(&mut holding, position);
-            let kept = [Some(position), holding.anchor()];
-            let passed = |checkpoint: &mut Checkpoint| !kept.contains(&Some(checkpoint.position));
-            self.free_slots.extend(holding.checkpoints.extract_if(.., passed).map(|checkpoint| checkpoint.slot));
-            holding
+        let mut blocks = if continues {
+            let mut blocks = self.idle.remove(index).blocks;
+            self.truncate(&mut blocks, position);
+            let kept = [Some(position), blocks.anchor()];
+            let passed = |checkpoint: &mut StateCheckpoint| !kept.contains(&Some(checkpoint.position));
+            self.free_slots.extend(blocks.checkpoints.extract_if(.., passed).map(|checkpoint| checkpoint.slot));
+            blocks
         } else {
             let pages = source.pages[..position.div_ceil(PAGE_TOKENS)].to_vec();
             pages.iter().for_each(|&page| self.holders[page as usize] += 1);
-            Holding { pages, checkpoints: Vec::new() }
+            BlockList { pages, checkpoints: Vec::new() }
         };
-        let copy_page = holding.pages.get_mut(position / PAGE_TOKENS).and_then(|open| self.make_sole(open));
-        Resume { position, holding, copy_page, state_slot }
+        let copy_page = blocks.pages.get_mut(position / PAGE_TOKENS).and_then(|open| self.make_sole(open));
+        Resume { position, blocks, copy_page, state_slot }
     }
 
     /// The last position up to `limit` from which a sequence can go on.
-    fn last_restart(&self, holding: &Holding, limit: usize) -> usize {
+    fn last_restart(&self, blocks: &BlockList, limit: usize) -> usize {
         if !self.recurrent {
             return limit;
         }
-        holding.checkpoints.iter().map(|checkpoint| checkpoint.position).rfind(|&at| at <= limit).unwrap_or(0)
+        blocks.checkpoints.iter().map(|checkpoint| checkpoint.position).rfind(|&at| at <= limit).unwrap_or(0)
     }
 
     /// Swaps a shared page for a new one, which must become its copy.
@@ -160,32 +162,32 @@ impl Cache {
     }
 
     /// Makes room for `tokens`.
-    pub fn grow(&mut self, holding: &mut Holding, tokens: usize) {
-        while holding.pages.len() * PAGE_TOKENS < tokens {
+    pub fn grow(&mut self, blocks: &mut BlockList, tokens: usize) {
+        while blocks.pages.len() * PAGE_TOKENS < tokens {
             match self.take_page() {
-                Some(page) => holding.pages.push(page),
+                Some(page) => blocks.pages.push(page),
                 None => self.evict_page(),
             }
         }
     }
 
     /// The slot to which the state of `position` should be copied, if one is needed and can be had.
-    pub fn checkpoint(&mut self, holding: &mut Holding, position: usize, anchors: bool) -> Option<usize> {
-        if !self.recurrent || position <= holding.checkpoints.last().map_or(0, |last| last.position) {
+    pub fn checkpoint(&mut self, blocks: &mut BlockList, position: usize, anchors: bool) -> Option<usize> {
+        if !self.recurrent || position <= blocks.checkpoints.last().map_or(0, |last| last.position) {
             return None;
         }
         // It joins before it has a slot, since it changes what the earlier ones are worth.
-        holding.checkpoints.push(Checkpoint { position, slot: 0, anchors });
-        let slot = self.free_slots.pop().or_else(|| self.evict_checkpoint(holding));
-        holding.checkpoints.pop();
-        holding.checkpoints.push(Checkpoint { position, slot: slot?, anchors });
+        blocks.checkpoints.push(StateCheckpoint { position, slot: 0, anchors });
+        let slot = self.free_slots.pop().or_else(|| self.evict_checkpoint(blocks));
+        blocks.checkpoints.pop();
+        blocks.checkpoints.push(StateCheckpoint { position, slot: slot?, anchors });
         slot
     }
 
     /// Keeps a finished conversation, of which `tokens` have been read. See [`Idle::stable`].
-    pub fn store(&mut self, mut tokens: Vec<u32>, stable: usize, mut holding: Holding) {
-        tokens.truncate(self.last_restart(&holding, tokens.len()));
-        self.truncate(&mut holding, tokens.len());
+    pub fn store(&mut self, mut tokens: Vec<u32>, stable: usize, mut blocks: BlockList) {
+        tokens.truncate(self.last_restart(&blocks, tokens.len()));
+        self.truncate(&mut blocks, tokens.len());
         if tokens.is_empty() {
             return;
         }
@@ -196,7 +198,7 @@ impl Cache {
         }
         tokens.shrink_to_fit();
         let (floor, worth) = (self.evicted_worth, self.evicted_worth + tokens.len());
-        self.idle.push(Idle { stable: stable.min(tokens.len()), tokens, holding, floor, worth });
+        self.idle.push(Idle { stable: stable.min(tokens.len()), tokens, blocks, floor, worth });
     }
 
     fn least_worth(&self) -> Option<usize> {
@@ -211,14 +213,14 @@ impl Cache {
     }
 
     /// Takes the slot of least worth, among the idle conversations' and all but the last two of `own`.
-    fn evict_checkpoint(&mut self, own: &mut Holding) -> Option<usize> {
-        let idle = self.idle.iter().enumerate().flat_map(|(index, Idle { holding, floor, .. })| {
-            (0..holding.checkpoints.len()).map(move |place| (floor + holding.saving(place), Some(index), place))
+    fn evict_checkpoint(&mut self, own: &mut BlockList) -> Option<usize> {
+        let idle = self.idle.iter().enumerate().flat_map(|(index, Idle { blocks, floor, .. })| {
+            (0..blocks.checkpoints.len()).map(move |place| (floor + blocks.saving(place), Some(index), place))
         });
         let earlier = 0..own.checkpoints.len().saturating_sub(2);
         let earlier = earlier.map(|place| (self.evicted_worth + own.saving(place), None, place));
         let (worth, index, place) = idle.chain(earlier).min_by_key(|&(worth, ..)| worth)?;
-        let slot = index.map_or(own, |index| &mut self.idle[index].holding).checkpoints.remove(place).slot;
+        let slot = index.map_or(own, |index| &mut self.idle[index].blocks).checkpoints.remove(place).slot;
         match index {
             Some(index) => self.evict(index, worth, usize::MAX),
             None => self.evicted_worth = worth,
@@ -230,22 +232,22 @@ impl Cache {
     fn evict(&mut self, index: usize, worth: usize, limit: usize) {
         let mut idle = self.idle.remove(index);
         self.evicted_worth = self.evicted_worth.max(worth);
-        let length = self.last_restart(&idle.holding, limit);
-        self.truncate(&mut idle.holding, length);
+        let length = self.last_restart(&idle.blocks, limit);
+        self.truncate(&mut idle.blocks, length);
         if length > 0 {
             idle.tokens.truncate(length);
             self.idle.insert(index, Idle { stable: idle.stable.min(length), ..idle });
         }
     }
 
-    fn truncate(&mut self, holding: &mut Holding, tokens: usize) {
-        for page in holding.pages.drain(tokens.div_ceil(PAGE_TOKENS)..).rev() {
+    fn truncate(&mut self, blocks: &mut BlockList, tokens: usize) {
+        for page in blocks.pages.drain(tokens.div_ceil(PAGE_TOKENS)..).rev() {
             self.holders[page as usize] -= 1;
             if self.holders[page as usize] == 0 {
                 self.free_pages.push(page);
             }
         }
-        let beyond = holding.checkpoints.extract_if(.., |checkpoint| checkpoint.position > tokens);
+        let beyond = blocks.checkpoints.extract_if(.., |checkpoint| checkpoint.position > tokens);
         self.free_slots.extend(beyond.map(|checkpoint| checkpoint.slot));
     }
 }

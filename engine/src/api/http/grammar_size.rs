@@ -7,17 +7,17 @@ use std::collections::{HashMap, HashSet};
 use serde_json::Value;
 
 // Peaks of llguidance's compiler, as measured, with a third to spare.
-/// For any grammar.
+/// What any grammar takes.
 const BASE_BYTES: f64 = 2e6;
-/// For each schema within a schema.
+/// What each schema within a schema takes.
 const NODE_BYTES: f64 = 6e3;
-/// More for a property that may be left out, a pattern, a bound on a number, or each bit of a bound on a list's length.
+/// What is added by a property that may be left out, a pattern, a bound on a number, or a bit of a list's length bound.
 const CHOICE_BYTES: f64 = 14e3;
-/// For each value of an `enum`.
+/// What each value of an `enum` takes.
 const ENTRY_BYTES: f64 = 1e3;
-/// For each byte of a name or a value that the grammar spells.
+/// What it takes to spell each byte of a name or a value.
 const LETTER_BYTES: f64 = 32.0;
-/// For the trial of a pattern's automaton, which is built and dropped for one pattern at a time.
+/// What the trial of a pattern's automaton takes. It is built and dropped for one pattern at a time.
 const TRIAL_BYTES: usize = 20 << 20;
 
 /// References are followed no deeper, so that a long chain of them cannot overflow the stack.
@@ -26,21 +26,23 @@ const MOST_DEPTH: usize = 128;
 pub struct GrammarSize {
     /// The most bytes in use while it is compiled.
     pub peak: usize,
-    /// What stays of them with the job.
+    /// What stays of `peak` with the job.
     pub kept: usize,
-    /// The request's field with the largest part in them.
-    pub field: &'static str,
+    /// Whether the tools have a larger part in it than the reply's format.
+    pub is_mostly_tools: bool,
 }
 
-/// `None` if the request needs no grammar.
-pub fn of(request: &Value) -> Option<GrammarSize> {
-    let (format, choice) = (&request["response_format"], &request["tool_choice"]);
-    let tools = request["tools"].as_array().map_or(&[][..], Vec::as_slice);
-    let is_strict = |tool: &&Value| tool["function"]["strict"] == true && choice != "none";
-    let has_format = !format.is_null() && format["type"] != "text";
-    if !(has_format || choice.is_object() || choice == "required" || tools.iter().any(|tool| is_strict(&tool))) {
-        return None;
-    }
+/// What a request's grammar is made from.
+pub struct Schemas<'a> {
+    /// Each place where the schema of the reply's content may stand.
+    pub formats: Vec<&'a Value>,
+    /// The parameters of each strict tool.
+    pub strict_parameters: Vec<&'a Value>,
+    /// How many tools there are, strict or not.
+    pub tools: usize,
+}
+
+pub fn of(Schemas { formats, strict_parameters, tools }: Schemas) -> GrammarSize {
     let mut has_pattern = false;
     let mut bytes = |root| {
         let mut sizer = Sizer { root, referred: HashMap::new(), has_pattern: false };
@@ -48,18 +50,17 @@ pub fn of(request: &Value) -> Option<GrammarSize> {
         has_pattern |= sizer.has_pattern;
         size.bytes
     };
-    let in_format = bytes(&format["schema"]) + bytes(&format["json_schema"]["schema"]);
-    let in_strict: f64 = tools.iter().filter(is_strict).map(|tool| bytes(&tool["function"]["parameters"])).sum();
-    let in_tools = in_strict + NODE_BYTES * tools.len() as f64;
+    let in_format: f64 = formats.into_iter().map(&mut bytes).sum();
+    let in_tools = strict_parameters.into_iter().map(bytes).sum::<f64>() + NODE_BYTES * tools as f64;
     let bytes = (BASE_BYTES + in_format + in_tools) as usize;
-    Some(GrammarSize {
+    GrammarSize {
         peak: bytes.saturating_add(if has_pattern { TRIAL_BYTES } else { 0 }),
         kept: bytes / 2,
-        field: if in_tools > in_format { "tools" } else { "response_format" },
-    })
+        is_mostly_tools: in_tools > in_format,
+    }
 }
 
-/// In floats, since products of choices outgrow any integer.
+/// The size of a schema's grammar. It is in floats, since products of choices outgrow any integer.
 #[derive(Clone, Copy)]
 struct Size {
     bytes: f64,

@@ -4,7 +4,7 @@ use super::*;
 
 /// A cache with a stand-in device, whose pages hold tokens and whose states hold whole histories.
 struct Rig {
-    cache: Cache,
+    cache: ConversationCache,
     pages: Vec<[u32; PAGE_TOKENS]>,
     states: Vec<Vec<u32>>,
 }
@@ -13,7 +13,7 @@ struct Running {
     tokens: Vec<u32>,
     prompt: usize,
     reused: usize,
-    holding: Holding,
+    blocks: BlockList,
 }
 
 impl Rig {
@@ -31,41 +31,40 @@ impl Rig {
             offload: None,
         };
         let states = vec![Vec::new(); sequences + checkpoints];
-        Self { cache: Cache::new(&limits, pages, recurrent), pages: vec![[0; PAGE_TOKENS]; pages], states }
+        Self { cache: ConversationCache::new(&limits, pages, recurrent), pages: vec![[0; PAGE_TOKENS]; pages], states }
     }
 
     fn start(&mut self, prompt: &[u32], others: &[Running], anchors: bool) -> Running {
-        let others: Vec<_> = others.iter().map(|other| (&other.tokens[..], &other.holding)).collect();
-        let Resume { position, holding, copy_page, state_slot } = self.cache.resume(prompt, &others);
+        let others: Vec<_> = others.iter().map(|other| (&other.tokens[..], &other.blocks)).collect();
+        let Resume { position, blocks, copy_page, state_slot } = self.cache.resume(prompt, &others);
         if let Some((from, to)) = copy_page {
             self.pages[to as usize] = self.pages[from as usize];
         }
         if self.cache.recurrent {
             assert_eq!(state_slot.map_or(&[][..], |slot| &self.states[slot]), &prompt[..position]);
         }
-        let mut running =
-            Running { tokens: prompt[..position].into(), prompt: prompt.len(), reused: position, holding };
+        let mut running = Running { tokens: prompt[..position].into(), prompt: prompt.len(), reused: position, blocks };
         self.read(&mut running, &prompt[position..], anchors);
         running
     }
 
     fn read(&mut self, running: &mut Running, tokens: &[u32], anchors: bool) {
-        self.cache.grow(&mut running.holding, running.tokens.len() + tokens.len());
-        let page = |position: usize| running.holding.pages[position / PAGE_TOKENS] as usize;
+        self.cache.grow(&mut running.blocks, running.tokens.len() + tokens.len());
+        let page = |position: usize| running.blocks.pages[position / PAGE_TOKENS] as usize;
         for (position, &token) in (running.tokens.len()..).zip(tokens) {
             assert_eq!(self.cache.holders[page(position)], 1, "a shared page is written");
             self.pages[page(position)][position % PAGE_TOKENS] = token;
         }
         running.tokens.extend(tokens);
         assert!((0..).zip(&running.tokens).all(|(at, &token)| self.pages[page(at)][at % PAGE_TOKENS] == token));
-        if let Some(slot) = self.cache.checkpoint(&mut running.holding, running.tokens.len(), anchors) {
+        if let Some(slot) = self.cache.checkpoint(&mut running.blocks, running.tokens.len(), anchors) {
             self.states[slot] = running.tokens.clone();
         }
     }
 
     fn end(&mut self, mut running: Running, reply: &[u32]) {
         self.read(&mut running, reply, false);
-        self.cache.store(running.tokens, running.prompt, running.holding);
+        self.cache.store(running.tokens, running.prompt, running.blocks);
     }
 
     /// Runs a request with a reply of ten 9s, and returns the tokens reused.
@@ -196,10 +195,11 @@ fn no_conversation_ever_sees_another_and_nothing_leaks() {
 #[test]
 fn each_page_that_would_be_taken_next_is_offered_once_unless_it_was_written() {
     let Rig { mut cache, .. } = Rig::new(8 * PAGE_TOKENS, 1, false);
-    let offered = |cache: &mut Cache, tokens| Vec::from_iter(std::iter::from_fn(|| cache.unwritten_page(tokens)));
-    let mut holding = Holding::default();
-    cache.grow(&mut holding, 3 * PAGE_TOKENS);
-    cache.store(vec![0; 2 * PAGE_TOKENS], 0, holding);
+    let offered =
+        |cache: &mut ConversationCache, tokens| Vec::from_iter(std::iter::from_fn(|| cache.unwritten_page(tokens)));
+    let mut blocks = BlockList::default();
+    cache.grow(&mut blocks, 3 * PAGE_TOKENS);
+    cache.store(vec![0; 2 * PAGE_TOKENS], 0, blocks);
     assert_eq!(offered(&mut cache, 2 * PAGE_TOKENS + 1), [3, 4]);
     assert_eq!(offered(&mut cache, 2 * PAGE_TOKENS + 1), [0; 0]);
     assert_eq!(offered(&mut cache, 100 * PAGE_TOKENS), [5, 6, 7]);

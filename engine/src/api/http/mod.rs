@@ -1,0 +1,76 @@
+//! What every route needs of HTTP: connections, access, and the memory that bodies and replies may take.
+
+mod access;
+mod blocks;
+mod budget;
+mod client;
+mod connections;
+mod estimate;
+mod grammar_size;
+mod hosts;
+mod intake;
+mod running;
+
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use axum::extract::FromRequestParts;
+use axum::http::request::Parts;
+use axum::http::{Method, StatusCode, Uri};
+use axum::{Extension, Router, middleware};
+use tokio::net::TcpListener;
+
+pub use access::Access;
+pub use blocks::Blocks;
+pub use budget::{PIECE_BYTES, piece_bytes};
+pub use estimate::BodyShape;
+pub use grammar_size::Schemas;
+pub use intake::{Intake, Parsed, Upload};
+pub use running::{Running, respond};
+
+use super::error::ApiError;
+use crate::session::Engine;
+
+/// Holds the engine, and is empty while the model loads.
+pub type EngineCell = Arc<OnceLock<Arc<Engine>>>;
+
+/// Answers with `routes` until `shutdown`, then until the open requests have ended.
+pub async fn serve(
+    listener: TcpListener,
+    routes: Router<EngineCell>,
+    engine: EngineCell,
+    access: Access,
+    client_timeout: Duration,
+    shutdown: impl Future<Output = ()>,
+) {
+    let router = routes
+        .fallback(async |uri: Uri| ApiError::new(StatusCode::NOT_FOUND, format!("there is no route {}", uri.path())))
+        .method_not_allowed_fallback(async |method: Method, uri: Uri| {
+            ApiError::new(StatusCode::METHOD_NOT_ALLOWED, format!("{} does not take {method}", uri.path()))
+        })
+        .layer(Extension(Arc::new(Intake::new(client_timeout, connections::limit()))))
+        .layer(middleware::from_fn_with_state(Arc::new(access), access::guard))
+        .with_state(engine);
+    connections::serve(listener, router, client_timeout, shutdown).await;
+}
+
+/// The engine, for a route that answers 503 without one.
+pub struct Loaded(pub Arc<Engine>);
+
+impl FromRequestParts<EngineCell> for Loaded {
+    type Rejection = ApiError;
+
+    async fn from_request_parts(_: &mut Parts, cell: &EngineCell) -> Result<Self, ApiError> {
+        cell.get()
+            .cloned()
+            .map(Self)
+            .ok_or_else(|| ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "the model is loading"))
+    }
+}
+
+/// Runs work that grows with a request's size away from the thread that streams tokens.
+pub async fn aside<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T, ApiError> + Send + 'static,
+) -> Result<T, ApiError> {
+    tokio::task::spawn_blocking(work).await.map_err(|error| ApiError::failed(error.to_string()))?
+}

@@ -1,0 +1,105 @@
+//! Gives sequences their KV pages and state slots, and lists what the device must copy for that. It touches no device.
+
+use strata_kernels::backend::Limits;
+
+use super::conversation_cache::{BlockList, ConversationCache, Resume};
+use super::page_table::PageTable;
+use super::sequence::{Output, Sequence};
+
+/// A change to the device's memory. Pages are the device's own here.
+pub(super) enum Transfer {
+    /// Each pair is a source and its target.
+    CopyPages(Vec<(u32, u32)>),
+    CopyState {
+        from: usize,
+        to: usize,
+    },
+    MapPages {
+        slot: usize,
+        pages: Vec<u32>,
+    },
+}
+
+pub(super) struct BlockManager {
+    cache: ConversationCache,
+    page_table: PageTable,
+    slots: usize,
+    /// What the device has yet to do, in order.
+    transfers: Vec<Transfer>,
+}
+
+impl BlockManager {
+    pub fn new(limits: &Limits, recurrent: bool) -> Self {
+        let page_table = PageTable::new(limits);
+        let cache = ConversationCache::new(limits, page_table.pages(), recurrent);
+        Self { cache, page_table, slots: limits.sequences, transfers: Vec::new() }
+    }
+
+    /// The transfers that must be made before the next pass.
+    pub fn take_transfers(&mut self) -> Vec<Transfer> {
+        std::mem::take(&mut self.transfers)
+    }
+
+    /// Starts a sequence in `slot`, with the longest start of `reusable` that is cached or that a running sequence has
+    /// read. Returns that start's length, and its blocks.
+    pub fn start(&mut self, slot: usize, reusable: Option<&[u32]>, running: &[Sequence]) -> (usize, BlockList) {
+        let running: Vec<_> = running.iter().map(|other| (other.reusable(), &other.blocks)).collect();
+        let Resume { position, blocks, copy_page, state_slot } =
+            reusable.map(|prompt| self.cache.resume(prompt, &running)).unwrap_or_default();
+        if let Some((from, to)) = copy_page {
+            self.copy_page(from, to);
+        }
+        self.transfers.extend(state_slot.map(|from| Transfer::CopyState { from, to: slot }));
+        self.map_pages(slot, &blocks.pages, blocks.pages.len());
+        (position, blocks)
+    }
+
+    /// Gives a sequence pages for `tokens` tokens in all.
+    pub fn grow(&mut self, sequence: &mut Sequence, tokens: usize) {
+        let filled = sequence.blocks.pages.len();
+        self.cache.grow(&mut sequence.blocks, tokens);
+        if sequence.blocks.pages.len() > filled {
+            self.map_pages(sequence.slot, &sequence.blocks.pages, filled);
+        }
+    }
+
+    /// The slot for the sequence's state at `position`, if that should be kept. The caller has the state copied there.
+    pub fn checkpoint_slot(&mut self, sequence: &mut Sequence, position: usize) -> Option<usize> {
+        let Output::Reply(reply) = &sequence.output else { return None };
+        let anchors = reply.answers_user && position <= sequence.stable;
+        self.cache.checkpoint(&mut sequence.blocks, position, anchors)
+    }
+
+    /// Keeps the sequence's present state, if it should be kept.
+    pub fn checkpoint(&mut self, sequence: &mut Sequence) {
+        let slot = self.checkpoint_slot(sequence, sequence.read);
+        self.transfers.extend(slot.map(|to| Transfer::CopyState { from: sequence.slot, to }));
+    }
+
+    /// Hands the tokens and blocks of a sequence that has ended to the conversation cache.
+    pub fn release(&mut self, sequence: &mut Sequence) {
+        sequence.tokens.truncate(sequence.reusable().len());
+        self.cache.store(std::mem::take(&mut sequence.tokens), sequence.stable, std::mem::take(&mut sequence.blocks));
+        self.page_table.release(sequence.slot);
+    }
+
+    /// Has one more of the pages that the next `tokens` would take written for the first time, if any is left.
+    pub fn prefault_page(&mut self, tokens: usize) {
+        if let Some(page) = self.cache.unwritten_page(tokens) {
+            self.copy_page(0, page);
+        }
+    }
+
+    fn copy_page(&mut self, from: u32, to: u32) {
+        self.transfers.push(Transfer::CopyPages(vec![(self.page_table.of(from), self.page_table.of(to))]));
+    }
+
+    /// See [`PageTable::assign`].
+    fn map_pages(&mut self, slot: usize, pages: &[u32], filled: usize) {
+        let copies = self.page_table.assign(slot, pages, filled, |page| self.cache.is_held(page));
+        let changed = if copies.is_empty() { slot..slot + 1 } else { 0..self.slots };
+        self.transfers.push(Transfer::CopyPages(copies));
+        let mapping = |slot| Transfer::MapPages { slot, pages: self.page_table.of_sequence(slot) };
+        self.transfers.extend(changed.map(mapping));
+    }
+}
