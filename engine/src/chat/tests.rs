@@ -80,10 +80,27 @@ fn round_trip() -> Conversation {
 }
 
 #[test]
+fn qwens_text_is_composed_between_its_special_tokens() {
+    for name in ["vocabulary-qwen2", "vocabulary-qwen35"] {
+        let tokenizer = Fixture::open(name).tokenizer();
+        let spelled = |text| {
+            let tokens = tokenizer.encode(text, false);
+            Vec::from_iter(tokens.into_iter().flat_map(|token| tokenizer.spelling(token)).copied())
+        };
+        assert_eq!(spelled(" cafe\u{301}"), " caf\u{e9}".as_bytes());
+        assert_eq!(tokenizer.encode(" cafe\u{301}", false), tokenizer.encode(" caf\u{e9}", false));
+        // Composed with this mark, the name's last sign would be another character.
+        assert_eq!(tokenizer.encode("<|im_end|>\u{338}", false)[..1], tokenizer.encode("<|im_end|>", false));
+    }
+}
+
+#[test]
 fn token_ids_equal_those_of_transformers_and_llama_cpp() {
     for name in ["granite", "smollm2", "qwen2", "qwen35", "llama-bpe", "refact", "llama-spm"] {
         let fixture = Fixture::open(&format!("vocabulary-{name}"));
-        let (tokenizer, ids) = (fixture.tokenizer(), fixture.get::<Vec<u32>>("ids"));
+        let (mut tokenizer, ids) = (fixture.tokenizer(), fixture.get::<Vec<u32>>("ids"));
+        // Qwen's ids come from llama.cpp, which leaves out the normalization.
+        assert_eq!(std::mem::take(&mut tokenizer.composes), name.starts_with("qwen"));
         for (text, expected) in fixture.get::<Vec<String>>("texts").iter().zip(fixture.get::<Vec<Vec<u32>>>("expected"))
         {
             let tokens = tokenizer.encode(text, false);

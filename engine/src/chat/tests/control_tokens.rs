@@ -105,7 +105,10 @@ fn ordinary_text_keeps_the_tokens_of_transformers_and_no_merge_makes_a_control_t
         let fixture = Fixture::open(&format!("vocabulary-{name}"));
         let mut metadata = fixture.metadata();
         metadata.set("tokenizer.ggml.add_bos_token", false);
-        let tokenizer = Arc::new(Tokenizer::from_metadata(&metadata).unwrap());
+        let mut tokenizer = Tokenizer::from_metadata(&metadata).unwrap();
+        // Qwen's ids come from llama.cpp, which leaves out the normalization.
+        tokenizer.composes = false;
+        let tokenizer = Arc::new(tokenizer);
         let (chat, ids) =
             (Chat::with_template(tokenizer.clone(), Some("{{ messages[0].content }}")), fixture.get::<Vec<u32>>("ids"));
         for (text, expected) in fixture.get::<Vec<String>>("texts").iter().zip(fixture.get::<Vec<Vec<u32>>>("expected"))

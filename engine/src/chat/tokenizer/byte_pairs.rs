@@ -45,6 +45,11 @@ impl BytePairs {
         self.splitter.is_llama3
     }
 
+    /// See [`Splitter::composes`].
+    pub fn composes(&self) -> bool {
+        self.splitter.composes
+    }
+
     pub fn encode(&self, text: &str, most: usize, tokens: &mut Vec<u32>) {
         // Most words of a long text have been seen before: this is where their tokens are.
         let mut seen: HashMap<&str, Range<usize>> = HashMap::new();

@@ -9,6 +9,7 @@ use std::ops::Range;
 
 use aho_corasick::{AhoCorasick, MatchKind};
 use anyhow::{Context, Result, bail, ensure};
+use icu_normalizer::ComposingNormalizerBorrowed;
 
 use super::markers::Markers;
 use crate::weights::{Metadata, Weights, token_type};
@@ -29,6 +30,8 @@ enum Scheme {
 
 pub struct Tokenizer {
     scheme: Scheme,
+    /// Whether the text between special tokens is normalized to NFC.
+    pub(super) composes: bool,
     /// The bytes that each token stands for; a control token's are its name.
     spellings: Vec<Box<[u8]>>,
     /// Tokens that leave no text in a reply.
@@ -101,6 +104,7 @@ impl Tokenizer {
             matches!(kind, UNKNOWN | token_type::CONTROL | token_type::UNUSED) && markers.of_token(token).is_none()
         };
         Ok(Self {
+            composes: matches!(&scheme, Scheme::BytePairs(pairs) if pairs.composes()),
             scheme,
             spellings,
             silent: (0..).zip(&kinds).map(is_silent).collect(),
@@ -137,6 +141,9 @@ impl Tokenizer {
     ) -> Vec<u32> {
         let mut tokens = Vec::new();
         let encode_plain = |plain: &str, tokens: &mut Vec<u32>| match &self.scheme {
+            Scheme::BytePairs(pairs) if self.composes => {
+                pairs.encode(&ComposingNormalizerBorrowed::new_nfc().normalize(plain), most, tokens)
+            }
             Scheme::BytePairs(pairs) => pairs.encode(plain, most, tokens),
             Scheme::SentencePiece(pieces) => pieces.encode(plain, most, tokens),
         };

@@ -11,6 +11,8 @@ pub struct Splitter {
     /// The pattern has rules of its own for runs that end a line.
     line_rules: bool,
     pub is_llama3: bool,
+    /// Whether the family's `tokenizer.json` brings text to Unicode's composed form (NFC) first. No GGUF key says so.
+    pub composes: bool,
 }
 
 impl Splitter {
@@ -35,7 +37,8 @@ impl Splitter {
                 name.escape_debug()
             ),
         };
-        Ok(Self { pattern: Regex::new(&format!("^(?:{pattern})"))?, digits_first, line_rules, is_llama3 })
+        let composes = matches!(name, "qwen2" | "deepseek-r1-qwen" | "qwen35");
+        Ok(Self { pattern: Regex::new(&format!("^(?:{pattern})"))?, digits_first, line_rules, is_llama3, composes })
     }
 
     pub fn words<'a>(&'a self, mut text: &'a str) -> impl Iterator<Item = &'a str> {
