@@ -14,6 +14,9 @@ pub fn add_to(reply: &mut Value, summary: &Summary) {
     if let Some(experts) = &summary.experts {
         reply["strata"]["expert_cache"] = expert_cache(experts);
     }
+    if let Some(profile) = &summary.profile {
+        reply["strata"]["stages"] = json!(profile.stages());
+    }
 }
 
 pub fn layout(chunks: &[usize], prefill_path: PrefillPath) -> Value {

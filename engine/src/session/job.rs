@@ -10,6 +10,7 @@ use tokio::sync::mpsc::UnboundedSender;
 use super::SamplingOptions;
 use crate::chat::{Guide, ReplyParser};
 use crate::models::Facts;
+use crate::profile::Profile;
 use crate::settings::{PromptGemm, Settings};
 
 pub struct Job {
@@ -49,6 +50,8 @@ pub struct Generation {
     pub repeats: bool,
     /// Behind an expert cache, the CPU takes no share of this job's experts, so timing cannot change its rounding.
     pub all_on_card: bool,
+    /// Whether to record where the job's time goes, in [`Summary::profile`].
+    pub profile: bool,
     /// See [`crate::chat::Prompt::rewritten_tail`].
     pub rewritten_tail: usize,
     /// See [`crate::chat::Prompt::answers_user`].
@@ -66,6 +69,7 @@ impl Generation {
             reuse_cache: true,
             repeats: true,
             all_on_card: false,
+            profile: false,
             rewritten_tail: 0,
             answers_user: false,
         }
@@ -158,6 +162,8 @@ pub struct Summary {
     pub drafts_accepted: usize,
     /// The traffic of the expert cache, if there is one, in every pass that this job had a part in.
     pub experts: Option<Traffic>,
+    /// The time by stage of every pass that this job had a part in, if it asked for that.
+    pub profile: Option<Box<Profile>>,
 }
 
 impl Summary {

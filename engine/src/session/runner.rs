@@ -12,6 +12,7 @@ use super::scheduler::{Decode, FirstToken, PlannedChunk, Prefill};
 use super::sequence::{Output, Sequence};
 use crate::chat::Tokenizer;
 use crate::load::{Model, NotFinite, tokens_of};
+use crate::profile::Phase;
 
 pub(super) struct Runner {
     pub model: Model,
@@ -31,6 +32,12 @@ impl Runner {
         let before = self.model.traffic();
         self.model.keep_all_on_card(sequence.all_on_card());
         self.transfer(transfers)?;
+        self.start_recording([&mut *sequence]);
+        if sequence.is_answered() {
+            // The chunk is not read, so the checkpoints that were planned for it must not be kept.
+            sequence.read = 0;
+            return Ok(());
+        }
         let outcome = match chunk {
             Some(chunk) => self.read_chunk(sequence, chunk),
             None => self.score_step(sequence),
@@ -40,6 +47,28 @@ impl Runner {
             outcome => outcome?,
         }
         sequence.summary.count_experts(self.traffic_since(before));
+        self.stop_recording(Phase::Prompt, [sequence])
+    }
+
+    /// Records the passes that follow, if any of `sequences` asked for that. If that cannot be done, only they fail.
+    fn start_recording<'a>(&mut self, sequences: impl IntoIterator<Item = &'a mut Sequence>) {
+        let mut asking = sequences.into_iter().filter(|sequence| sequence.summary.profile.is_some()).peekable();
+        if asking.peek().is_some()
+            && let Err(error) = self.model.start_recording()
+        {
+            asking.for_each(|sequence| sequence.fail(format!("the request cannot be profiled: {error:#}")));
+        }
+    }
+
+    fn stop_recording<'a>(
+        &mut self,
+        phase: Phase,
+        sequences: impl IntoIterator<Item = &'a mut Sequence>,
+    ) -> Result<()> {
+        if let Some(recording) = self.model.stop_recording()? {
+            let profiles = sequences.into_iter().filter_map(|sequence| sequence.summary.profile.as_mut());
+            profiles.for_each(|profile| profile.add(phase, &recording));
+        }
         Ok(())
     }
 
@@ -128,8 +157,14 @@ impl Runner {
     pub fn decode(&mut self, Decode { transfers, mut sequences }: Decode) -> Result<()> {
         self.model.keep_all_on_card(sequences.iter().any(|(sequence, _)| sequence.all_on_card()));
         self.transfer(transfers)?;
+        self.start_recording(sequences.iter_mut().map(|(sequence, _)| &mut **sequence));
         self.draft(&mut sequences)?;
-        let mut decoding: Vec<&mut Sequence> = sequences.into_iter().map(|(sequence, _)| sequence).collect();
+        self.decode_pass(sequences.iter_mut().map(|(sequence, _)| &mut **sequence).collect())?;
+        self.stop_recording(Phase::Decode, sequences.into_iter().map(|(sequence, _)| sequence))
+    }
+
+    /// Runs each sequence's last token and its drafts, and keeps the drafts that were right.
+    fn decode_pass(&mut self, mut decoding: Vec<&mut Sequence>) -> Result<()> {
         decoding.retain(|sequence| !sequence.is_answered());
         if decoding.is_empty() {
             return Ok(());

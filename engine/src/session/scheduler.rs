@@ -96,6 +96,7 @@ impl Scheduler {
         let started = Instant::now();
         let Ticket { job: Job { prompt: mut tokens, task }, events, permit } = ticket;
         let prompt_tokens = tokens.len();
+        let profile = matches!(&task, Task::Generate(generation) if generation.profile).then(Box::default);
         let (reuses_cache, rewritten_tail, output) = match task {
             Task::Logits(scoring) => (false, 0, Output::Logits(scoring)),
             Task::Generate(generation) => {
@@ -122,7 +123,14 @@ impl Scheduler {
             stable: prompt_tokens.saturating_sub(rewritten_tail),
             blocks,
             output,
-            summary: Summary { prompt_tokens, cached_tokens, prefill_path, checkpoint_tail, ..Summary::default() },
+            summary: Summary {
+                prompt_tokens,
+                cached_tokens,
+                prefill_path,
+                checkpoint_tail,
+                profile,
+                ..Summary::default()
+            },
             started,
             events,
             unsent: Vec::new(),

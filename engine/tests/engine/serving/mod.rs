@@ -6,6 +6,7 @@ mod deadlines;
 mod expert_cache;
 mod lifecycle;
 mod not_finite;
+mod profile;
 mod real_model;
 mod reasoning;
 pub mod rig;
