@@ -68,9 +68,9 @@ pub fn is_distinctive(value: &str) -> bool {
     let only = |is_allowed: fn(char) -> bool| value.chars().all(is_allowed);
     match value.chars().count() {
         ..8 => false,
-        ..13 if only(|c| c.is_ascii_alphabetic() || c == '-') => false,
-        ..20 if only(|c| c.is_ascii_digit() || ".-,:".contains(c)) => false,
-        ..24 => !(value.contains('_') && only(|c| c.is_ascii_alphabetic() || c == '_')),
+        8..13 if only(|c| c.is_ascii_alphabetic() || c == '-') => false,
+        8..20 if only(|c| c.is_ascii_digit() || ".-,:".contains(c)) => false,
+        8..24 => !(value.contains('_') && only(|c| c.is_ascii_alphabetic() || c == '_')),
         _ => true,
     }
 }
