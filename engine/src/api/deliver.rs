@@ -1,7 +1,6 @@
 //! Runs a request's job, and sends what a protocol renders of its events, streamed or whole, within the server's memory.
 
 use std::convert::Infallible;
-use std::sync::Arc;
 use std::time::Duration;
 
 use axum::body::{Body, Bytes};
@@ -49,7 +48,7 @@ pub enum Renderer {
 pub async fn answer(
     upload: Upload,
     shape: &'static BodyShape,
-    parse: fn(Fields, &Arc<Engine>) -> Result<(Prepared, Renderer)>,
+    parse: impl FnOnce(Fields, &Engine) -> Result<(Prepared, Renderer)> + Send + 'static,
 ) -> Result<Response> {
     let start = move |Parsed { fields, engine, share }| {
         let (Prepared { job, reader, rendered }, renderer) = parse(fields, &engine)?;
