@@ -1,6 +1,8 @@
 // A prompt's attention where each token has a list of blocks. Reading the keys takes longer than multiplying them, so
 // consecutive tokens read the union of their blocks once: some warps copy it through a ring, and the others each
 // multiply the blocks of one token.
+//
+// A token's blocks come in an order that depends on its neighbours', so its rounding depends on where a chunk is cut.
 
 #pragma once
 

@@ -4,6 +4,8 @@
 // multiply 64 tokens each. Of the third, two warps copy tokens, one weights, and one hands what has landed to the
 // matrix units. A narrow tile's step lasts only as long as about a hundred of one warp's instructions, so their loops
 // are kept short.
+//
+// The L2 cache does not bound this kernel, so sharing the weights' copies between two blocks gains nothing.
 
 #include "attention/kv_cache.cuh"
 #include "attention/pages.cuh"

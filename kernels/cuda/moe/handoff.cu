@@ -1,5 +1,7 @@
 // What passes between the card and the host in a decode step whose experts are cached. The host's side is pinned
 // memory.
+//
+// Misses are copied to VRAM first, since kernels that read them from pinned RAM make a step 5% slower.
 
 #include "common/common.cuh"
 #include "common/deliver.cuh"

@@ -18,13 +18,11 @@ pub use validator::CallValidator;
 pub use work::Work;
 
 use crate::Result;
+pub use crate::network::PAGE_TOKENS;
 use crate::network::{Buffer, Network};
 
 /// The most rows in a decode step or in one pass of the head.
 pub const MAX_DECODE_ROWS: usize = 8;
-
-/// Tokens in a page of the KV cache.
-pub const PAGE_TOKENS: usize = 256;
 
 /// How keys and values are stored. The reference keeps f32 whatever this says.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -158,6 +156,24 @@ pub fn runs(rows: &[Row]) -> impl Iterator<Item = &[Row]> {
     rows.chunk_by(|row, next| row.sequence == next.sequence)
 }
 
+/// What a back end keeps of a sequence, in the units that can leave it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Part {
+    /// A KV page of every layer, with the indexer's keys.
+    Page(u32),
+    /// A state slot.
+    State(usize),
+}
+
+/// A [`Part`] in host memory.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Saved {
+    /// In the back end's own layout: they fit only the same kind of device, network and [`KvType`].
+    pub bytes: Vec<u8>,
+    /// The tokens that a state has read. 0 for a page.
+    pub position: usize,
+}
+
 /// Hardware that can load a network.
 pub trait Device: Send {
     fn description(&self) -> &Description;
@@ -189,6 +205,9 @@ pub type Fill<'a> = &'a mut dyn FnMut(usize, &mut [f32]);
 ///
 /// A sequence continues at its next position, or starts over at 0. It may also continue from an earlier position if the
 /// network has no recurrent state, or after [`Backend::copy_state`] or [`Backend::rewind`] has brought back that state.
+///
+/// Calls return when their work is done, because behind an expert cache the host serves the card all through a step. Back
+/// ends that are to work at the same time each need a thread.
 pub trait Backend: Send {
     /// Position `p` of `sequence` now lives in KV page `pages[p / PAGE_TOKENS]`.
     fn map_pages(&mut self, sequence: usize, pages: &[u32]) -> Result<()>;
@@ -221,7 +240,8 @@ pub trait Backend: Send {
     /// Their logits are then the first rows of the logits buffer, without the samplings' adjustments.
     fn head(&mut self, first_row: usize, samplings: &[Sampling]) -> Result<Vec<Picked>>;
 
-    /// Runs the body and the head on up to [`MAX_DECODE_ROWS`] rows, and picks a token for each.
+    /// Runs the body and the head on up to [`MAX_DECODE_ROWS`] rows, and picks a token for each. A slice without a head
+    /// takes no samplings.
     fn decode(&mut self, rows: &[Row], samplings: &[Sampling]) -> Result<Vec<Picked>>;
 
     /// [`Backend::decode`], with a short task for the host. It runs while a card does the step, or else before it.
@@ -244,6 +264,11 @@ pub trait Backend: Send {
 
     /// Copies all that is not in KV pages (delta nets, convolutions, the indexer's open block) between state slots.
     fn copy_state(&mut self, from: usize, to: usize) -> Result<()>;
+
+    fn export(&mut self, part: Part) -> Result<Saved>;
+
+    /// Brings back what [`Backend::export`] gave, as this or any other page or slot.
+    fn import(&mut self, part: Part, saved: &Saved) -> Result<()>;
 
     /// Behind an expert cache, whether the steps that follow leave the CPU no share of the experts. Their bits are then
     /// those of a resident model, whatever the timing.

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::{Adjustment, Checkpoint, Chunk, Limits, MAX_DECODE_ROWS, PAGE_TOKENS, Row, Sampling, runs};
+use super::{Adjustment, Checkpoint, Chunk, Limits, MAX_DECODE_ROWS, PAGE_TOKENS, Part, Row, Sampling, Saved, runs};
 use crate::network::{Buffer, Network, Op};
 use crate::{Error, Result};
 
@@ -29,13 +29,14 @@ impl Limits {
         self.sequences + self.checkpoints
     }
 
-    pub(crate) fn validate(&self) -> Result<()> {
+    /// Validates the network too.
+    pub(crate) fn validate(&self, network: &Network) -> Result<()> {
         for (name, limit) in [("context", self.context), ("chunk", self.chunk), ("count of sequences", self.sequences)]
         {
             require!(limit > 0, "the {name} is 0, where it must be at least 1");
         }
         require!(self.spilled_checkpoints <= self.checkpoints, "more checkpoints are spilled than there are");
-        Ok(())
+        network.validate()
     }
 }
 
@@ -54,6 +55,7 @@ pub struct CallValidator {
     pages: Vec<Vec<u32>>,
     /// The position that each state slot has reached.
     reached: Vec<usize>,
+    has_head: bool,
     has_draft_block: bool,
     leeways: Vec<Leeway>,
     /// Tokens of the last step if it was a chunk, or else 0.
@@ -70,7 +72,7 @@ struct Leeway {
 impl CallValidator {
     /// Validates the network too.
     pub fn new(network: &Network, limits: Limits) -> Result<CallValidator> {
-        network.validate(&limits)?;
+        limits.validate(network)?;
         let tables =
             network.ops().filter_map(|op| if let Op::Embed(embed) = op { Some(embed.table.rows) } else { None });
         Ok(CallValidator {
@@ -82,6 +84,7 @@ impl CallValidator {
             recurrent: network.has_recurrent_state(),
             pages: vec![Vec::new(); limits.sequences],
             reached: vec![0; limits.state_slots()],
+            has_head: network.has_head(),
             has_draft_block: network.draft.is_some(),
             leeways: vec![Leeway::default(); limits.state_slots()],
             last_chunk: 0,
@@ -203,9 +206,33 @@ impl CallValidator {
     }
 
     pub fn copy_state(&mut self, from: usize, to: usize) -> Result<()> {
-        let (slot, count) = (from.max(to), self.reached.len());
-        require!(slot < count, "there is no state slot {slot} among {count}");
+        self.check_slot(from.max(to))?;
         self.move_to(to, self.reached[from], 0);
+        Ok(())
+    }
+
+    /// The position that a slot has reached, or 0 for a page.
+    pub fn export(&self, part: Part) -> Result<usize> {
+        match part {
+            Part::Page(page) => self.check_page(page).map(|()| 0),
+            Part::State(slot) => self.check_slot(slot).map(|()| self.reached[slot]),
+        }
+    }
+
+    /// The back end holds `bytes` for such a part.
+    pub fn import(&mut self, part: Part, saved: &Saved, bytes: usize) -> Result<()> {
+        self.export(part)?;
+        let (given, position, context) = (saved.bytes.len(), saved.position, self.limits.context);
+        require!(given == bytes, "{given} bytes were saved, where {part:?} has {bytes}");
+        require!(position <= context, "the saved position {position} is beyond the context of {context}");
+        if let Part::State(slot) = part {
+            self.move_to(slot, position, 0);
+        }
+        Ok(())
+    }
+
+    fn check_slot(&self, slot: usize) -> Result<()> {
+        require!(slot < self.reached.len(), "there is no state slot {slot} among {}", self.reached.len());
         Ok(())
     }
 
@@ -214,8 +241,12 @@ impl CallValidator {
     }
 
     fn check_step(&self, rows: &[Row], samplings: &[Sampling]) -> Result<()> {
-        require!(rows.len() == samplings.len(), "{} rows come with {} samplings", rows.len(), samplings.len());
-        self.check_samplings(samplings)?;
+        let (count, sampled) = (rows.len(), samplings.len());
+        if self.has_head || sampled > 0 {
+            require!(count == sampled, "{count} rows come with {sampled} samplings");
+            self.check_samplings(samplings)?;
+        }
+        require!((1..=MAX_DECODE_ROWS).contains(&count), "a step has {count} rows, not 1 to {MAX_DECODE_ROWS}");
         rows.iter().try_for_each(|row| self.check_token(row.token))
     }
 
@@ -250,6 +281,7 @@ impl CallValidator {
     }
 
     fn check_samplings(&self, samplings: &[Sampling]) -> Result<()> {
+        require!(self.has_head, "this slice has no head, so it picks no token");
         let (count, logits) = (samplings.len(), self.widths[self.logits.0]);
         require!((1..=MAX_DECODE_ROWS).contains(&count), "{count} rows are sampled, not 1 to {MAX_DECODE_ROWS}");
         for &Sampling { ref adjustments, temperature, top_p, min_p, .. } in samplings {

@@ -8,6 +8,8 @@ mod cases;
 mod compare;
 #[cfg(test)]
 mod damage;
+#[cfg(test)]
+pub(crate) mod handover;
 mod script;
 #[cfg(test)]
 mod tests;

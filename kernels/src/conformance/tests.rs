@@ -91,3 +91,12 @@ fn small_faults_are_noticed() {
         assert!(matches!(outcome, Err(Error::Mismatch(_))), "{name}: {outcome:?}");
     }
 }
+
+#[test]
+fn slices_saved_sequences_and_profiles_change_no_bit_on_the_cpu_or_the_reference() {
+    for device in [&Reference as &dyn Device, &crate::cpu::Cpu::new(Some(2))] {
+        handover::assert_slices_give_the_same_bits(device);
+        handover::assert_a_saved_sequence_goes_on(device);
+        handover::assert_a_profile_changes_no_bit(device);
+    }
+}

@@ -26,7 +26,7 @@ pub fn matmul(format: Format) -> f32 {
     if format.is_quantized() { 0.011 } else { 0.003 }
 }
 
-/// The errors of gate and up, and that of their matmul, whose long tails double its int8 steps.
+/// The errors of gate and up, and that of their product, whose long tails double its int8 steps.
 pub fn gated(format: Format) -> f32 {
     2.5 * matmul(format)
 }

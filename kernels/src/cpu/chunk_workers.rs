@@ -45,14 +45,14 @@ impl ChunkWorkers {
             let &(Load { expert, rows }, first) = dealt[task];
             // SAFETY: no other load has these rows.
             let results = unsafe { results.part(first * outputs, rows * outputs) };
-            let alone = scratch.alone.get_or_insert_with(|| Box::new(Alone::new(isa)));
+            let alone = scratch.kept.get_or_make(|| Alone::new(isa));
             alone.run(layer, expert, &inputs[first * columns..][..rows * columns], results);
         });
     }
 }
 
 /// What one thread needs for a whole expert.
-pub(super) struct Alone {
+struct Alone {
     pool: Pool,
     input: Activations,
     /// The gate's matmuls, then the up matrix's.

@@ -7,7 +7,8 @@ use std::ops::Range;
 
 use super::math::add_scaled;
 use super::matmuls::{
-    Activations, TILE_ROWS, Target, Tile, TileRow, Weights, Writer, multiply, round_results, tiles_together,
+    Activations, TILE_ROWS, Target, Tile, TileRow, Weights, Writer, multiply, multiply_tiles, round_results,
+    tiles_together,
 };
 use super::memory::{Aligned, Disjoint};
 use super::routing::Routing;
@@ -120,7 +121,7 @@ fn run(step: &mut Step, experts: &[Expert], fused: bool, output: &Output, hidden
     step.stopwatch.end_part(None, "gate_up", || work(experts, |all| &all.gate) + work(experts, |all| &all.up));
     let (together, outputs) = (tiles_together(step.input), experts[0].weights.down.rows);
     let target = &Target::of_outputs(step.buffers, &[*output])[0];
-    step.pool.run(outputs.div_ceil(TILE_ROWS), |tile, Scratch { multiplier, tiles: [sums, results, _], .. }| {
+    step.pool.run(outputs.div_ceil(TILE_ROWS), |tile, Scratch { panel, tiles: [sums, results, _], .. }| {
         let (first, sums) = (tile * TILE_ROWS, sums.reuse(tokens));
         sums.fill([0.0; TILE_ROWS]);
         for experts in experts.chunks(together) {
@@ -129,7 +130,7 @@ fn run(step: &mut Step, experts: &[Expert], fused: bool, output: &Output, hidden
                 Tile { weights, input, tokens: &input.every_row()[slots.clone()] }
             });
             let results = results.reuse(experts.iter().map(|expert| expert.tokens.len()).sum());
-            multiplier.tiles(isa, tiles, results);
+            multiply_tiles(isa, tiles, results, panel);
             if f16_products {
                 round_results(isa, results);
             }
@@ -188,7 +189,7 @@ fn make_hidden(step: &mut Step, experts: &[Expert], fused: bool, Hidden { values
             [weights.gate, weights.up].map(|weights| Tile { weights: weights.slice(first, TILE_ROWS), input, tokens })
         });
         let mut results = scratch.tiles[0].reuse(own.clone().map(|piece| piece.matmuls.len()).sum());
-        scratch.multiplier.tiles(isa, tiles, results);
+        multiply_tiles(isa, tiles, results, &mut scratch.panel);
         if f16_products {
             round_results(isa, results);
         }

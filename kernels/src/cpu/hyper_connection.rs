@@ -2,10 +2,11 @@
 
 use super::Isa;
 use super::math::dot;
-use super::matmuls::{Activations, TILE_ROWS, Target, Tile, TileRow, Weights, multiply, round_results};
+use super::matmuls::{Activations, TILE_ROWS, Target, Tile, TileRow, Weights, multiply, multiply_tiles, round_results};
 use super::memory::Aligned;
+use super::scratch::Scratch;
 use super::simd::{Floats, Simd, dispatch};
-use super::step::{Scratch, Step};
+use super::step::Step;
 use crate::network::HyperConnection;
 
 /// The most tokens in a task of the up matmul.
@@ -37,14 +38,14 @@ pub(super) fn hyper_connection(op: &HyperConnection, step: &mut Step, workspace:
     let (normed, output) = (Normed { op, streams, scales: &workspace.scales }, Target::store(output, width));
     let (tiles, parts) = (width / TILE_ROWS, tokens.len().div_ceil(TASK_TOKENS));
     let task_tokens = tokens.len().div_ceil(parts);
-    step.pool.run(tiles * parts, |task, Scratch { multiplier, tiles: [sums, results, _], .. }| {
+    step.pool.run(tiles * parts, |task, Scratch { panel, tiles: [sums, results, _], .. }| {
         let (first, first_token) = (task % tiles * TILE_ROWS, task / tiles * task_tokens);
         let tokens = &tokens[first_token..tokens.len().min(first_token + task_tokens)];
         let (sums, results) = (sums.reuse(tokens.len()), results.reuse(op.count * tokens.len()));
         sums.fill([0.0; TILE_ROWS]);
         let up = |stream: usize| Weights::of(&op.up).slice(stream * width + first, TILE_ROWS);
         let input = &workspace.activated;
-        multiplier.tiles(isa, (0..op.count).map(|stream| Tile { weights: up(stream), input, tokens }), results);
+        multiply_tiles(isa, (0..op.count).map(|stream| Tile { weights: up(stream), input, tokens }), results, panel);
         if f16_products {
             round_results(isa, results);
         }

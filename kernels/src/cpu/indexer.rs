@@ -42,6 +42,10 @@ impl Keys {
         Ok(Keys { pooled, page_values, open: Slots::new(op.width, limits)? })
     }
 
+    pub fn page(&mut self, page: usize) -> &mut [u8] {
+        bytemuck::cast_slice_mut(&mut self.pooled[page * self.page_values..][..self.page_values])
+    }
+
     pub fn copy_page(&mut self, from: usize, to: usize) {
         self.pooled.copy_within(from * self.page_values..(from + 1) * self.page_values, to * self.page_values);
     }

@@ -2,17 +2,18 @@
 
 use std::ops::Range;
 
+use super::buffers::Buffers;
 use super::matmuls::Activations;
 use super::memory::Aligned;
 use super::pool::Pool;
 use super::sample::sample;
 use super::state::State;
-use super::step::{Buffers, Step};
+use super::step::Step;
 use super::trail::Trail;
 use super::{attention, delta_net, dense, experts, hyper_connection, indexer, join, ngram};
 use crate::Result;
 use crate::backend::{
-    Backend, CallValidator, Chunk, Fill, Limits, Picked, PrefillPath, Row, Sampling, Span, Stopwatch, runs,
+    Backend, CallValidator, Chunk, Fill, Limits, Part, Picked, PrefillPath, Row, Sampling, Saved, Span, Stopwatch, runs,
 };
 use crate::network::{Buffer, Network, Op};
 
@@ -260,6 +261,23 @@ impl Backend for Loaded {
     fn copy_state(&mut self, from: usize, to: usize) -> Result<()> {
         self.validator.copy_state(from, to)?;
         self.states.iter_mut().filter_map(State::slots).for_each(|slots| slots.copy(from, to));
+        Ok(())
+    }
+
+    fn export(&mut self, part: Part) -> Result<Saved> {
+        let position = self.validator.export(part)?;
+        let pieces: Vec<_> = self.states.iter_mut().flat_map(|state| state.pieces(part)).collect();
+        Ok(Saved { bytes: pieces.concat(), position })
+    }
+
+    fn import(&mut self, part: Part, saved: &Saved) -> Result<()> {
+        self.validator.export(part)?;
+        let (pieces, mut rest): (Vec<_>, _) =
+            (self.states.iter_mut().flat_map(|state| state.pieces(part)).collect(), &saved.bytes[..]);
+        self.validator.import(part, saved, pieces.iter().map(|piece| piece.len()).sum())?;
+        for piece in pieces {
+            piece.copy_from_slice(rest.split_off(..piece.len()).expect("the lengths add up"));
+        }
         Ok(())
     }
 

@@ -1,7 +1,8 @@
-//! The CPU back end: int8 vector code, chosen at run time, on a pool of threads. docs/cpu.md explains it.
+//! The CPU back end: int8 vector code, chosen at run time, on a pool of threads.
 
 mod attention;
 mod bandwidth;
+mod buffers;
 mod chunk_workers;
 mod delta_net;
 mod dense;
@@ -20,6 +21,7 @@ mod read_ahead;
 mod recurrent;
 mod routing;
 mod sample;
+mod scratch;
 mod simd;
 mod state;
 mod step;
@@ -39,11 +41,12 @@ pub(crate) use workers::{Assignment, ExpertLayer, ExpertWorkers};
 use crate::Result;
 use crate::backend::{Backend, Description, Device, Footprint, Limits};
 use crate::network::{Attention, Network, Op};
+use buffers::Buffers;
 use loaded::Loaded;
 use matmuls::Activations;
 use pool::Pool;
+use scratch::Scratch;
 use state::State;
-use step::{Buffers, Scratch};
 
 /// The processor as a device. Its threads start when a network is loaded.
 #[derive(Clone, Debug)]
@@ -111,7 +114,7 @@ impl Device for Cpu {
     }
 
     fn footprint(&self, network: &Network, limits: &Limits) -> Result<Footprint> {
-        network.validate(limits)?;
+        limits.validate(network)?;
         // Operations of one kind share a workspace.
         let mut workspaces = HashMap::new();
         for op in &network.body {

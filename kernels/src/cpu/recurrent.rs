@@ -41,6 +41,10 @@ impl Slots {
         own[part.clone()].swap_with_slice(&mut spares[part]);
     }
 
+    pub fn bytes(&mut self, slot: usize) -> &mut [u8] {
+        bytemuck::cast_slice_mut(&mut self.values[slot * self.length..][..self.length])
+    }
+
     pub fn copy(&mut self, from: usize, to: usize) {
         self.values.copy_within(from * self.length..(from + 1) * self.length, to * self.length);
     }

@@ -1,16 +1,16 @@
 //! What each operation keeps from step to step.
 
-use super::attention::Cache;
+use super::attention::KvCache;
 use super::indexer::Keys;
 use super::recurrent::{Slots, Taps};
 use super::{delta_net, ngram};
 use crate::Result;
-use crate::backend::Limits;
+use crate::backend::{Limits, Part};
 use crate::network::{Attention, DeltaNet, Ngram, Op};
 
 pub(super) enum State {
     None,
-    Attention(Cache, Option<Keys>),
+    Attention(KvCache, Option<Keys>),
     /// Of a delta net or an n-gram embedding.
     Recurrent(Taps, Slots),
     Join(Slots),
@@ -21,7 +21,7 @@ impl State {
         Ok(match op {
             Op::Attention(op) => {
                 let keys = op.indexer.as_ref().map(|indexer| Keys::new(indexer, limits));
-                State::Attention(Cache::new(op, limits)?, keys.transpose()?)
+                State::Attention(KvCache::new(op, limits)?, keys.transpose()?)
             }
             Op::DeltaNet(DeltaNet { convolution, .. }) | Op::Ngram(Ngram { convolution, .. }) => {
                 State::Recurrent(Taps::new(convolution), Slots::new(slot_values(op), limits)?)
@@ -33,7 +33,7 @@ impl State {
 
     pub fn kv_bytes(op: &Op, limits: &Limits) -> usize {
         let Op::Attention(op) = op else { return 0 };
-        Cache::bytes(op, limits) + op.indexer.as_ref().map_or(0, Keys::page_bytes) * limits.pages
+        KvCache::bytes(op, limits) + op.indexer.as_ref().map_or(0, Keys::page_bytes) * limits.pages
     }
 
     pub fn slot_bytes(op: &Op, limits: &Limits) -> usize {
@@ -44,6 +44,18 @@ impl State {
         if let State::Attention(cache, keys) = self {
             cache.copy_page(from, to);
             keys.iter_mut().for_each(|keys| keys.copy_page(from, to));
+        }
+    }
+
+    /// What this operation holds of a part.
+    pub fn pieces(&mut self, part: Part) -> Vec<&mut [u8]> {
+        match (part, self) {
+            (Part::Page(page), State::Attention(cache, keys)) => [cache.page(page as usize)]
+                .into_iter()
+                .chain(keys.as_mut().map(|keys| keys.page(page as usize)))
+                .collect(),
+            (Part::Page(_), _) => Vec::new(),
+            (Part::State(slot), state) => state.slots().map(|slots| slots.bytes(slot)).into_iter().collect(),
         }
     }
 

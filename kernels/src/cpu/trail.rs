@@ -2,7 +2,7 @@
 //! slot and keeps the operation's inputs. To rewind is to restore the state and run the rows that stay once more, which
 //! reads no matrix but the join's.
 
-use super::step::Buffers;
+use super::buffers::Buffers;
 use crate::backend::Row;
 use crate::network::{Buffer, Op};
 

@@ -2,12 +2,14 @@
 //!
 //! A job is over in microseconds, and each cache line that passes between cores takes a tenth of one. So a thread has the
 //! same rows of every expert, which it can read ahead into its own cache, and quantizes the inputs for itself.
+//!
+//! The work is bound by RAM: joining the two phases into one job gains under 1%.
 
 use std::ops::Range;
 
 use super::experts::activate;
 use super::math::add_scaled;
-use super::matmuls::{Activations, BAND_ROWS, TILE_ROWS, Target, Tile, TileRow, Weights};
+use super::matmuls::{Activations, BAND_ROWS, TILE_ROWS, Target, Tile, TileRow, Weights, multiply_tiles};
 use super::memory::{Aligned, Disjoint};
 use super::pool::Pool;
 use super::simd::{Simd, dispatch};
@@ -43,7 +45,7 @@ impl ExpertLayer {
 
 /// A thread's copy of a job's input.
 #[derive(Default)]
-pub(super) struct OwnInput {
+struct OwnInput {
     job: u64,
     values: Activations,
 }
@@ -119,8 +121,8 @@ impl ExpertWorkers {
         let (isa, job, tasks, Gated { gate, up, .. }) = (self.pool.isa, self.jobs, self.tasks, &layer.stacks);
         let (width, columns, formats, norm) = (gate.rows, gate.columns, [gate.format, up.format], layer.norm.as_ref());
         let (hidden, rows) = (Disjoint::new(self.hidden.reuse(work.len() * width)), inputs.len() / columns);
-        let task = move |task: usize, Scratch { multiplier, tiles: [matmuls, ..], floats, input, .. }: &mut Scratch| {
-            let input = input.of_job(job, |input| {
+        let task = move |task: usize, Scratch { panel, tiles: [matmuls, ..], floats, kept, .. }: &mut Scratch| {
+            let input = kept.get_or_make(OwnInput::default).of_job(job, |input| {
                 let writer = input.reshape(isa, rows, columns, rows, &formats);
                 for row in (0..rows).filter(|&row| work.iter().any(|work| work.token as usize == row)) {
                     // SAFETY: no other thread has this input.
@@ -134,7 +136,7 @@ impl ExpertWorkers {
                     tokens.iter_mut().zip(&work[slots.clone()]).for_each(|(token, work)| *token = work.token);
                     let tiles = [gate, up].map(|weights| Tile { weights: weights.slice(first, count), input, tokens });
                     let matmuls = matmuls.reuse(2 * slots.len());
-                    multiplier.tiles(isa, tiles, matmuls);
+                    multiply_tiles(isa, tiles, matmuls, panel);
                     let (gates, ups) = matmuls.split_at_mut(slots.len());
                     dispatch!(isa, activate(gates.as_flattened_mut(), ups.as_flattened()));
                     for (slot, values) in slots.clone().zip(gates) {
@@ -152,9 +154,10 @@ impl ExpertWorkers {
         let (isa, job, tasks, hidden) = (self.pool.isa, self.jobs, self.tasks, &*self.hidden);
         let (Weights { format, rows: outputs, .. }, width) = (experts[0].0[2], hidden.len() / work.len());
         let (rows, target) = (results.len() / outputs, Target::store(results, outputs));
-        let task = move |task: usize, Scratch { multiplier, tiles: [sums, matmuls, _], input, .. }: &mut Scratch| {
+        let task = move |task: usize, Scratch { panel, tiles: [sums, matmuls, _], kept, .. }: &mut Scratch| {
+            let own = kept.get_or_make(OwnInput::default);
             // SAFETY: no other thread has this input.
-            let input = input.of_job(job, |input| unsafe {
+            let input = own.of_job(job, |input| unsafe {
                 input.reshape(isa, work.len(), width, rows, &[format]).put(0, 0, hidden, width);
             });
             for (first, count) in tiles_of(outputs, task, tasks) {
@@ -164,7 +167,7 @@ impl ExpertWorkers {
                     tokens: &input.every_row()[slots.clone()],
                 });
                 let (matmuls, sums) = (matmuls.reuse(work.len()), sums.reuse(rows));
-                multiplier.tiles(isa, tiles, matmuls);
+                multiply_tiles(isa, tiles, matmuls, panel);
                 dispatch!(isa, add_up(sums, work, matmuls));
                 // SAFETY: no other task has these outputs.
                 unsafe { target.put(isa, 0, first, count, sums) };

@@ -12,7 +12,7 @@ use super::plan::Program;
 use crate::backend::{Limits, Offload};
 use crate::{Result, conformance};
 
-/// The conformance cases whose kernels are every family, every format in the products, and real heads' widths.
+/// The conformance cases whose kernels are every family, every format in the matmuls, and real heads' widths.
 const EVERY_KERNEL: [&str; 6] = [
     "model/",
     "large/",

@@ -5,12 +5,10 @@
 
 use std::collections::HashMap;
 
-use super::driver::{Address, Driver};
+use super::driver::{ALIGNMENT, Address, Driver};
 use super::upload::{self, Contents};
-use crate::backend::Footprint;
+use crate::backend::{Footprint, Part};
 use crate::{Error, Result};
-
-pub const ALIGNMENT: usize = 256;
 
 /// Kernels fetch weights in whole steps of 128 values, so they may read this much beyond the last row.
 const SLACK: usize = 512;
@@ -37,6 +35,16 @@ pub enum Kind {
     Scratch,
     /// The expert cache's.
     Pool,
+}
+
+impl Kind {
+    pub fn page_bytes(self) -> Option<usize> {
+        if let Kind::Kv(bytes) = self { Some(bytes) } else { None }
+    }
+
+    pub fn slot_bytes(self) -> Option<usize> {
+        if let Kind::State(bytes) = self { Some(bytes) } else { None }
+    }
 }
 
 struct Region {
@@ -153,6 +161,15 @@ impl Memory {
             next += region.padded() as Address;
         }
         self.allocated = true;
+    }
+
+    /// The address and the bytes that a part has in each region.
+    pub fn pieces(&self, part: Part) -> Vec<(Address, usize)> {
+        let (units, index) = match part {
+            Part::Page(page) => (self.units(Kind::page_bytes), page as usize),
+            Part::State(slot) => (self.units(Kind::slot_bytes), slot),
+        };
+        units.map(|units| (units.address(index), units.bytes)).collect()
     }
 
     /// The regions for which `unit` gives the size of a page or slot.

@@ -125,7 +125,7 @@ impl Device for Gpu {
     }
 
     fn footprint(&self, network: &Network, limits: &Limits) -> Result<Footprint> {
-        network.validate(limits)?;
+        limits.validate(network)?;
         Ok(run::footprint(&mut self.program(network.clone(), *limits))?.0)
     }
 

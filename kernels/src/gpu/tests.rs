@@ -12,7 +12,7 @@ use super::jit::{Compiler, Source, Variant};
 use super::offload::tests::*;
 use super::*;
 use crate::Error;
-use crate::conformance::{assert_conforms, assert_damage_is_noticed, assert_same_bits, cases, cases_under};
+use crate::conformance::{assert_conforms, assert_damage_is_noticed, assert_same_bits, cases, cases_under, handover};
 use crate::quant::Format;
 
 /// So that the cases' tiny networks take several transfers of each kind.
@@ -184,6 +184,26 @@ macro_rules! on_card {
 
             #[test]
             #[ignore = "needs a card"]
+            fn slices_change_no_bit() {
+                super::handover::assert_slices_give_the_same_bits(&super::open(super::Tiers::All));
+            }
+
+            #[test]
+            #[ignore = "needs a card"]
+            fn a_saved_sequence_goes_on() {
+                let card = super::card(super::Tiers::All);
+                super::handover::assert_a_saved_sequence_goes_on(&card);
+                super::handover::assert_a_saved_sequence_goes_on(&super::Spilling(&card, 0.5));
+            }
+
+            #[test]
+            #[ignore = "needs a card"]
+            fn a_profile_changes_no_bit() {
+                super::handover::assert_a_profile_changes_no_bit(&super::open(super::Tiers::All));
+            }
+
+            #[test]
+            #[ignore = "needs a card"]
             fn a_miscompiled_cap_is_not_used() {
                 super::a_miscompiled_cap_is_not_used();
             }
@@ -240,6 +260,14 @@ fn emulated_matrix_tier_runs_whole_models() {
         Tier::Matrix,
         "model/,experts/after_projection/,attention/coarse_scores,project/huge_weights/IQ3_S,project/huge_weights/IQ2_S",
     );
+}
+
+#[test]
+#[ignore = "needs a C++ compiler and some minutes"]
+fn emulated_slices_and_saved_sequences_change_no_bit() {
+    let (_alone, gpu) = (ONE_EMULATION.lock(), emulator(Tier::Matrix));
+    handover::assert_slices_give_the_same_bits(&gpu);
+    handover::assert_a_saved_sequence_goes_on(&gpu);
 }
 
 #[test]

@@ -7,13 +7,13 @@ use crate::{Error, Result};
 pub enum Tier {
     /// Packed dot products, on every card.
     Portable,
-    /// The portable tier, with a prompt's products and attention on the matrix units that RTX 20 has.
+    /// The portable tier, with a prompt's matmuls and attention on the matrix units that RTX 20 has.
     Turing,
     /// NVIDIA's matrix units and asynchronous copies.
     Matrix,
-    /// The matrix tier, with a prompt's products on Hopper's `wgmma`.
+    /// The matrix tier, with a prompt's matmuls on Hopper's `wgmma`.
     Warpgroup,
-    /// The portable tier, with a prompt's products on AMD's matrix units.
+    /// The portable tier, with a prompt's matmuls on AMD's matrix units.
     Wmma11,
     /// The same with gfx12's fragments.
     Wmma12,

@@ -4,7 +4,7 @@ use std::num::NonZero;
 use std::sync::Mutex;
 use std::{ptr, thread};
 
-use super::driver::{Address, Driver};
+use super::driver::{ALIGNMENT, Address, Driver};
 use crate::Result;
 use crate::network::{Bytes, Matrix, Stack, Vector};
 
@@ -24,7 +24,7 @@ pub enum Contents {
 }
 
 pub fn stack_table_bytes(stack: &Stack) -> usize {
-    (stack.count * size_of::<Address>()).next_multiple_of(super::memory::ALIGNMENT)
+    (stack.count * size_of::<Address>()).next_multiple_of(ALIGNMENT)
 }
 
 impl Contents {

@@ -4,6 +4,7 @@
 //! are used, and fuse inside and between operations.
 
 mod ops;
+mod slice;
 mod uses;
 mod validate;
 mod weights;
@@ -12,6 +13,9 @@ use std::ops::Range;
 
 pub use ops::*;
 pub use weights::{Bytes, Matrix, Stack, Storage, Vector};
+
+/// Tokens in a page of the KV cache.
+pub const PAGE_TOKENS: usize = 256;
 
 /// Activations: one row of f32 values for each token of a step. The index is into [`Network::widths`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -24,7 +28,7 @@ pub struct Network {
     /// Runs on every token.
     pub body: Vec<Op>,
     /// Runs on the tokens whose logits are wanted. Of what the body wrote it reads only `residual`, which it leaves
-    /// unchanged, and it holds no operation with state.
+    /// unchanged, and it holds no operation with state. Empty in a slice that another follows.
     pub head: Vec<Op>,
     pub residual: Buffer,
     /// The body does not write it, so it has only [`crate::backend::MAX_DECODE_ROWS`] rows.
@@ -45,6 +49,10 @@ pub struct DraftBlock {
 impl Network {
     pub fn width(&self, buffer: Buffer) -> usize {
         self.widths[buffer.0]
+    }
+
+    pub fn has_head(&self) -> bool {
+        !self.head.is_empty()
     }
 
     /// The body, the head, and the draft block's tail.

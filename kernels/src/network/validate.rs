@@ -1,7 +1,6 @@
 //! Checks every relation that the operations' docs state, so that back ends can index without checking again.
 
 use super::*;
-use crate::backend::{Limits, PAGE_TOKENS};
 use crate::quant::Format;
 use crate::{Error, Result};
 
@@ -19,8 +18,7 @@ macro_rules! require {
 
 impl Network {
     /// Reads no matrix.
-    pub fn validate(&self, limits: &Limits) -> Result<()> {
-        limits.validate()?;
+    pub fn validate(&self) -> Result<()> {
         self.check_buffers().map_err(Error::Shape)?;
         for (part, ops) in [("body", &self.body[..]), ("head", &self.head), ("draft block", self.draft_tail())] {
             for (index, op) in ops.iter().enumerate() {
@@ -53,7 +51,8 @@ impl Network {
             written.extend(op.writes());
         }
         require!(!written.contains(&self.residual), "the head changes the residual");
-        require!(written.contains(&self.logits), "the head does not write the logits");
+        let ends_well = written.contains(&self.logits) || (!self.has_head() && self.draft.is_none());
+        require!(ends_well, "the head does not write the logits");
         Ok(())
     }
 
@@ -87,7 +86,7 @@ impl Network {
                 distinct(&[packed, output])
             }
             Op::Project(Project { input, matmuls }) => {
-                require!(!matmuls.is_empty(), "it has no product");
+                require!(!matmuls.is_empty(), "it has no matmul");
                 let width = self.input(input)?;
                 for (index, (weights, output)) in matmuls.iter().enumerate() {
                     matrix(&format!("matrix {index}"), weights, weights.rows, width)?;
@@ -107,8 +106,8 @@ impl Network {
                 self.attention(attention)?;
                 distinct(&[op.reads(), op.writes()].concat())
             }
-            Op::HyperConnection(mix) => {
-                self.mix(mix)?;
+            Op::HyperConnection(connection) => {
+                self.hyper_connection(connection)?;
                 distinct(&[op.reads(), op.writes()].concat())
             }
             Op::DeltaNet(net) => {
@@ -196,7 +195,7 @@ impl Network {
         norm("the indexer's key norm", &indexer.key_norm, width)
     }
 
-    fn mix(&self, op: &HyperConnection) -> Check {
+    fn hyper_connection(&self, op: &HyperConnection) -> Check {
         let (wide, rank) = (self.width(op.streams), op.down.rows);
         self.buffer("the streams", op.streams, &[op.count, self.width(op.output)])?;
         stream_width(self.width(op.output))?;
@@ -249,7 +248,7 @@ impl Network {
 }
 
 fn length(name: &str, length: usize, shape: &[usize]) -> Check {
-    let wanted = shape.iter().try_fold(1_usize, |matmul, &size| matmul.checked_mul(size));
+    let wanted = shape.iter().try_fold(1_usize, |product, &size| product.checked_mul(size));
     require!(wanted == Some(length), "{length} values in {name} are not {shape:?}");
     Ok(())
 }

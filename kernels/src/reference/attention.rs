@@ -1,26 +1,34 @@
 //! Causal attention over KV pages, and the indexer that makes it sparse.
 
 use super::Run;
-use super::math::{Math, add_scaled, best, dot, multiply, normalise, sigmoid, softmax};
+use super::math::{add_scaled, best, dot, multiply, normalise, sigmoid, softmax};
+use super::matmul::Math;
 use super::rows::{Buffers, Rows};
 use crate::backend::PAGE_TOKENS;
 use crate::network::{Attention, Indexer, Norm, Op, Pairing, Rope};
 
 /// What one attention keeps in the KV pages.
 #[derive(Clone, Default)]
-pub struct Cache {
+pub struct KvCache {
     keys: Paged,
     values: Paged,
     /// The indexer's, each at the position of its block's first token.
     block_keys: Paged,
 }
 
-impl Cache {
+impl KvCache {
     pub fn copy_page(&mut self, from: usize, to: usize) {
         for Paged(rows) in [&mut self.keys, &mut self.values, &mut self.block_keys] {
             rows.resize(rows.len().max((from.max(to) + 1) * PAGE_TOKENS), Vec::new());
             (0..PAGE_TOKENS).for_each(|row| rows[to * PAGE_TOKENS + row] = rows[from * PAGE_TOKENS + row].clone());
         }
+    }
+
+    pub fn page(&mut self, page: usize) -> impl Iterator<Item = &mut Vec<f32>> {
+        [&mut self.keys, &mut self.values, &mut self.block_keys].into_iter().flat_map(move |Paged(rows)| {
+            rows.resize(rows.len().max((page + 1) * PAGE_TOKENS), Vec::new());
+            &mut rows[page * PAGE_TOKENS..][..PAGE_TOKENS]
+        })
     }
 
     pub fn values_per_token(op: &Op) -> usize {
@@ -51,7 +59,7 @@ impl Paged {
     }
 }
 
-pub fn attend(op: &Attention, buffers: &mut Buffers, mut run: Run, cache: &mut Cache, math: Math) {
+pub fn attend(op: &Attention, buffers: &mut Buffers, mut run: Run, cache: &mut KvCache, math: Math) {
     let (width, group) = (op.head_width, op.heads / op.kv_heads);
     let [queries, mut keys, values] = [op.query, op.key, op.value].map(|buffer| buffers.get(buffer, run.rows.clone()));
     for (position, (key, value)) in (run.start..).zip(keys.iter_mut().zip(values.iter())) {
@@ -104,7 +112,7 @@ pub fn norm_and_turn(head: &mut [f32], norm: Option<&Norm>, rope: &Rope, positio
 }
 
 /// Stores the key of each block that these tokens complete. The state sums the raw keys of the open block.
-fn pool_keys(indexer: &Indexer, rope: &Rope, raw_keys: &Rows, run: &mut Run, cache: &mut Cache) {
+fn pool_keys(indexer: &Indexer, rope: &Rope, raw_keys: &Rows, run: &mut Run, cache: &mut KvCache) {
     let sum = &mut run.state.sums;
     for (position, raw_key) in (run.start..).zip(raw_keys.iter()) {
         sum.resize(indexer.width, 0.0);
@@ -119,7 +127,14 @@ fn pool_keys(indexer: &Indexer, rope: &Rope, raw_keys: &Rows, run: &mut Run, cac
 }
 
 /// The positions that a token sees.
-fn select(indexer: &Indexer, rope: &Rope, query: &[f32], position: usize, pages: &[u32], cache: &Cache) -> Vec<usize> {
+fn select(
+    indexer: &Indexer,
+    rope: &Rope,
+    query: &[f32],
+    position: usize,
+    pages: &[u32],
+    cache: &KvCache,
+) -> Vec<usize> {
     let &Indexer { width, block_tokens, budget_blocks, .. } = indexer;
     let mut heads = Rows { width, values: query.to_vec() };
     heads.iter_mut().for_each(|head| norm_and_turn(head, Some(&indexer.query_norm), rope, position));

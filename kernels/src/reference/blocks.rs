@@ -2,7 +2,8 @@
 
 use std::ops::Range;
 
-use super::math::{Math, add_scaled, best, multiply, sigmoid, silu, softmax};
+use super::math::{add_scaled, best, multiply, sigmoid, silu, softmax};
+use super::matmul::Math;
 use super::rows::{Buffers, Rows};
 use crate::backend::Row;
 use crate::network::{Embed, Experts, Gated, HyperConnection, Matrix, Op, SharedExpert};

@@ -6,13 +6,13 @@
 mod attention;
 mod blocks;
 mod math;
+mod matmul;
 mod recurrent;
 mod rows;
 mod sample;
 #[cfg(test)]
 mod tests;
 
-use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::LazyLock;
 
@@ -22,12 +22,12 @@ pub use sample::sample;
 
 use crate::Result;
 use crate::backend::{
-    Backend, CallValidator, Chunk, Description, Device, Fill, Footprint, Limits, PAGE_TOKENS, Picked, PrefillPath, Row,
-    Sampling, Span, Stopwatch, all_finite,
+    Backend, CallValidator, Chunk, Description, Device, Fill, Footprint, Limits, PAGE_TOKENS, Part, Picked,
+    PrefillPath, Row, Sampling, Saved, Span, Stopwatch, all_finite,
 };
 use crate::network::{Buffer, Network, Op};
-use attention::Cache;
-use math::Math;
+use attention::KvCache;
+use matmul::Math;
 use recurrent::State;
 use rows::{Buffers, Rows};
 
@@ -53,12 +53,12 @@ impl Device for Reference {
     }
 
     fn footprint(&self, network: &Network, limits: &Limits) -> Result<Footprint> {
-        network.validate(limits)?;
+        limits.validate(network)?;
         let bytes = |values: usize| values * size_of::<f32>();
         let body_width = network.widths.iter().sum::<usize>() - network.width(network.logits);
         Ok(Footprint {
             weights: network.matrix_bytes(),
-            kv: bytes(network.ops().map(Cache::values_per_token).sum()) * limits.pages * PAGE_TOKENS,
+            kv: bytes(network.ops().map(KvCache::values_per_token).sum()) * limits.pages * PAGE_TOKENS,
             state: bytes(network.ops().map(|op| State::values(op, network)).sum()) * limits.state_slots(),
             // The buffers, and about three times as much for an operation's copies and results.
             scratch: 4 * bytes(body_width) * limits.buffer_rows(),
@@ -69,13 +69,14 @@ impl Device for Reference {
     }
 
     fn load(&self, network: Network, limits: Limits) -> Result<Box<dyn Backend>> {
+        let empty = vec![State::default(); network.body.len()];
         Ok(Box::new(Loaded {
             validator: CallValidator::new(&network, limits)?,
             buffers: Buffers::new(&network.widths),
-            caches: vec![Cache::default(); network.body.len()],
-            states: vec![States::new(); limits.state_slots()],
+            caches: vec![KvCache::default(); network.body.len()],
+            states: vec![empty.clone(); limits.state_slots()],
             trails: vec![Vec::new(); limits.sequences],
-            draft_states: vec![States::new(); limits.sequences],
+            draft_states: vec![empty; limits.sequences],
             stopwatch: Stopwatch::new(&network, limits.kv),
             network,
         }))
@@ -87,7 +88,7 @@ struct Loaded {
     validator: CallValidator,
     buffers: Buffers,
     /// One for each operation of the body; only attention's hold anything.
-    caches: Vec<Cache>,
+    caches: Vec<KvCache>,
     /// For each state slot.
     states: Vec<States>,
     /// For each sequence: its states after each row of its latest decode step, and the copy that its drafts work on.
@@ -97,7 +98,7 @@ struct Loaded {
 }
 
 /// By the operation's index in the body.
-type States = HashMap<usize, State>;
+type States = Vec<State>;
 
 /// The consecutive tokens that one sequence has in a step.
 struct Run<'a> {
@@ -115,12 +116,12 @@ impl Loaded {
         let math = Math { threads: *THREADS, f16_products: prefill_path.f16_products };
         let Row { sequence, position: start, .. } = tokens[0];
         if start == 0 {
-            self.states[sequence].clear();
+            self.states[sequence].fill(State::default());
         }
         self.stopwatch.begin_pass();
         for (index, op) in part.clone().zip(&self.network.body[part]) {
             self.stopwatch.begin_op(index, op);
-            let (rows, state) = (first_row..first_row + tokens.len(), self.states[sequence].entry(index).or_default());
+            let (rows, state) = (first_row..first_row + tokens.len(), &mut self.states[sequence][index]);
             let run = Run { rows, start, pages: self.validator.pages(sequence), state };
             match op {
                 Op::Embed(op) => blocks::embed(op, &mut self.buffers, run.rows, tokens),
@@ -145,7 +146,17 @@ impl Loaded {
         run_stateless(tail, first_place, &mut self.buffers, index..index + 1, &mut self.stopwatch);
         let (place, join) = self.network.join().expect("the call validator has checked for a draft block");
         let result = self.buffers.get(join.streams, index..index + 1).values;
-        self.draft_states[row.sequence].entry(place).or_default().history = result;
+        self.draft_states[row.sequence][place].history = result;
+    }
+
+    /// A part's rows of values. Those that were never written are empty.
+    fn rows_of(&mut self, part: Part) -> Vec<&mut Vec<f32>> {
+        match part {
+            Part::Page(page) => self.caches.iter_mut().flat_map(|cache| cache.page(page as usize)).collect(),
+            Part::State(slot) => {
+                self.states[slot].iter_mut().flat_map(|state| [&mut state.history, &mut state.sums]).collect()
+            }
+        }
     }
 
     fn pick(&mut self, samplings: &[Sampling]) -> Vec<Picked> {
@@ -251,6 +262,30 @@ impl Backend for Loaded {
     fn copy_state(&mut self, from: usize, to: usize) -> Result<()> {
         self.validator.copy_state(from, to)?;
         self.states[to] = self.states[from].clone();
+        Ok(())
+    }
+
+    /// Each row is its length as a u32, and then its values.
+    fn export(&mut self, part: Part) -> Result<Saved> {
+        let mut saved = Saved { position: self.validator.export(part)?, bytes: Vec::new() };
+        for row in self.rows_of(part) {
+            saved.bytes.extend((row.len() as u32).to_le_bytes());
+            saved.bytes.extend(row.iter().flat_map(|value| value.to_le_bytes()));
+        }
+        Ok(saved)
+    }
+
+    fn import(&mut self, part: Part, saved: &Saved) -> Result<()> {
+        self.validator.export(part)?;
+        let (mut words, mut rows) = (saved.bytes.as_chunks().0.iter().copied(), Vec::<Vec<f32>>::new());
+        let mut wanted_words = 0;
+        for _ in self.rows_of(part) {
+            let length = words.next().map_or(0, u32::from_le_bytes) as usize;
+            rows.push(words.by_ref().take(length).map(f32::from_le_bytes).collect());
+            wanted_words += 1 + length;
+        }
+        self.validator.import(part, saved, wanted_words * size_of::<f32>())?;
+        self.rows_of(part).into_iter().zip(rows).for_each(|(row, values)| *row = values);
         Ok(())
     }
 

@@ -1,7 +1,8 @@
 //! The delta net, the n-gram embedding and the join, a token at a time.
 
 use super::Run;
-use super::math::{Math, add_scaled, dot, multiply, normalise, sigmoid, silu, softplus};
+use super::math::{add_scaled, dot, multiply, normalise, sigmoid, silu, softplus};
+use super::matmul::Math;
 use super::rows::{Buffers, Rows};
 use crate::network::{Activation, Convolution, DeltaNet, Join, Network, Ngram, Op};
 

@@ -30,6 +30,10 @@ impl Shape {
         Shape { int8, head_width, row_bytes: head_width / GROUP * group_bytes(int8), kv_heads }
     }
 
+    fn page_bytes(&self) -> usize {
+        2 * self.kv_heads * PAGE_TOKENS * self.row_bytes
+    }
+
     /// Where a position's key starts.
     #[inline(always)]
     pub fn key_offset(&self, pages: &[u32], head: usize, position: usize) -> usize {
@@ -44,23 +48,28 @@ impl Shape {
     }
 }
 
-pub(in crate::cpu) struct Cache {
+pub(in crate::cpu) struct KvCache {
     pub(super) shape: Shape,
     pub(super) bytes: Aligned<u8>,
 }
 
-impl Cache {
+impl KvCache {
     pub fn bytes(op: &Attention, limits: &Limits) -> usize {
-        (2 * op.kv_heads * PAGE_TOKENS * Shape::of(op, limits).row_bytes).saturating_mul(limits.pages)
+        Shape::of(op, limits).page_bytes().saturating_mul(limits.pages)
     }
 
-    pub fn new(op: &Attention, limits: &Limits) -> Result<Cache> {
-        let bytes = Aligned::try_zeroed(Cache::bytes(op, limits), "one layer's KV cache")?;
-        Ok(Cache { shape: Shape::of(op, limits), bytes })
+    pub fn new(op: &Attention, limits: &Limits) -> Result<KvCache> {
+        let bytes = Aligned::try_zeroed(KvCache::bytes(op, limits), "one layer's KV cache")?;
+        Ok(KvCache { shape: Shape::of(op, limits), bytes })
+    }
+
+    pub fn page(&mut self, page: usize) -> &mut [u8] {
+        let page_bytes = self.shape.page_bytes();
+        &mut self.bytes[page * page_bytes..][..page_bytes]
     }
 
     pub fn copy_page(&mut self, from: usize, to: usize) {
-        let page_bytes = 2 * self.shape.kv_heads * PAGE_TOKENS * self.shape.row_bytes;
+        let page_bytes = self.shape.page_bytes();
         self.bytes.copy_within(from * page_bytes..(from + 1) * page_bytes, to * page_bytes);
     }
 

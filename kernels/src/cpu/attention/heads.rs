@@ -2,7 +2,7 @@
 
 use std::array::from_fn;
 
-use super::Cache;
+use super::KvCache;
 use super::cache::{group_bytes, read};
 use crate::cpu::Isa;
 use crate::cpu::layouts::GROUP;
@@ -19,7 +19,7 @@ const READ_AHEAD: usize = 8192;
 pub(super) const SHARE_EXTRA: usize = 16;
 
 pub(super) struct Heads<'a> {
-    pub cache: &'a Cache,
+    pub cache: &'a KvCache,
     pub queries: &'a [&'a [f32]],
     /// Those of `count` keys in the cache, then of any others up to a whole batch.
     pub offsets: &'a [usize],
@@ -28,7 +28,7 @@ pub(super) struct Heads<'a> {
 
 /// Fills a share for each head. `scores` is room for `[heads, offsets]`.
 pub(super) fn attend_offsets(isa: Isa, heads: &Heads, scores: &mut [f32], shares: &mut [f32]) {
-    let Cache { shape, bytes } = heads.cache;
+    let KvCache { shape, bytes } = heads.cache;
     // The kernels rely on these for every key, value and query that they read.
     assert!(heads.offsets.iter().all(|offset| offset + shape.value_distance() + shape.row_bytes <= bytes.len()));
     assert!(heads.queries.iter().all(|query| query.len() == shape.head_width));
@@ -59,7 +59,7 @@ macro_rules! in_head_tiles {
 
 #[inline(always)]
 fn attend<S: Simd, const INT8: bool>(_: S, heads: &Heads, scores: &mut [f32], shares: &mut [f32]) {
-    let &Heads { cache: &Cache { shape, ref bytes }, queries, offsets, count } = heads;
+    let &Heads { cache: &KvCache { shape, ref bytes }, queries, offsets, count } = heads;
     let (keys, values, padded) = (&**bytes, &bytes[shape.value_distance()..], offsets.len());
     let share_length = shape.head_width + SHARE_EXTRA;
     let ahead = (READ_AHEAD / shape.row_bytes).next_multiple_of(BATCH).min(padded);

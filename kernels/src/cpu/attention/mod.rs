@@ -7,7 +7,7 @@ mod rope;
 mod rows;
 mod tiled;
 
-pub(super) use cache::Cache;
+pub(super) use cache::KvCache;
 pub(super) use rope::Turns;
 
 use super::math::normalise;
@@ -35,7 +35,7 @@ pub(super) struct Workspace {
 /// One layer's attention, once its keys and values are in the cache.
 struct Layer<'a> {
     op: &'a Attention,
-    cache: &'a Cache,
+    cache: &'a KvCache,
     validator: &'a CallValidator,
     rows: &'a [Row],
     /// Normed, turned and scaled.
@@ -76,7 +76,7 @@ impl Layer<'_> {
 pub(super) fn attend(
     op: &Attention,
     step: &mut Step,
-    cache: &mut Cache,
+    cache: &mut KvCache,
     selection: Option<&Selection>,
     workspace: &mut Workspace,
 ) {

@@ -1,9 +1,9 @@
-//! Products of quantized weights for a few tokens: each span is read once and unpacked in registers.
+//! Matmuls of quantized weights for a few tokens: each span is read once and unpacked in registers.
 
 use std::ptr::null;
 use std::slice::from_raw_parts;
 
-use super::activations::{ByteSpan, Form, WordSpan};
+use super::forms::{ByteSpan, Form, WordSpan};
 use super::{STREAMS, Tile, TileRow};
 use crate::backend::MAX_DECODE_ROWS;
 use crate::cpu::Isa;
@@ -162,9 +162,9 @@ fn fits_i16(matmuls: usize, largest_code: usize) -> bool {
     matmuls * largest_code * 127 <= i16::MAX as usize
 }
 
-/// The sum of each side of four vectors, whose lanes hold `matmuls` matmuls each.
+/// The sum of each side of four vectors, whose lanes hold `products` products each.
 #[inline(always)]
-fn totals<C: Codes>([a, b, c, d]: [C; 4], matmuls: usize, largest_code: usize) -> C::Floats {
-    let (narrow, still_narrow) = (fits_i16(matmuls, largest_code), fits_i16(2 * matmuls, largest_code));
+fn totals<C: Codes>([a, b, c, d]: [C; 4], products: usize, largest_code: usize) -> C::Floats {
+    let (narrow, still_narrow) = (fits_i16(products, largest_code), fits_i16(2 * products, largest_code));
     a.add_neighbours(b, narrow).add_neighbours(c.add_neighbours(d, narrow), still_narrow).to_floats()
 }

@@ -1,7 +1,7 @@
-//! Products of unquantized weights for a few tokens.
+//! Matmuls of unquantized weights for a few tokens.
 
-use super::activations::Form;
 use super::dots::READ_AHEAD;
+use super::forms::Form;
 use super::{STREAMS, Tile, TileRow};
 use crate::backend::MAX_DECODE_ROWS;
 use crate::cpu::Isa;

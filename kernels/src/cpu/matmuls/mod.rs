@@ -1,4 +1,4 @@
-//! Matrix matmuls. Weights are read where the file has them; nothing is repacked at load.
+//! Matmuls. Weights are read where the file has them; nothing is repacked at load.
 //!
 //! Up to [`MAX_DECODE_ROWS`] tokens meet a row of weights at a time ([`dots`]), which is bound by memory. More tokens
 //! meet a small transposed [`panel`] of 32 rows, in register [`tiles`]. No sum depends on how work is shared out.
@@ -8,12 +8,14 @@
 mod activations;
 mod dots;
 mod float_dots;
+mod forms;
 mod panel;
 #[cfg(target_arch = "x86_64")]
 mod planes;
 mod target;
 mod tiles;
 
+pub(super) use super::scratch::{TILE_ROWS, TileRow};
 pub(super) use activations::{Activations, Writer};
 pub(super) use target::Target;
 pub(super) use tiles::{FloatRows, multiply_floats};
@@ -26,16 +28,10 @@ use super::simd::{Simd, dispatch};
 use crate::network::{Matrix, Stack};
 use crate::quant::Format;
 #[cfg(target_arch = "x86_64")]
-use activations::Form;
-
-/// The rows of weights in one task. It is a group of the next matmul's input.
-pub(super) const TILE_ROWS: usize = 32;
+use forms::Form;
 
 /// The kernels for a few tokens may multiply up to a multiple of this many rows.
 pub(super) const BAND_ROWS: usize = 4;
-
-/// One token's results for a tile's rows.
-pub(super) type TileRow = [f32; TILE_ROWS];
 
 /// The most tokens in one task. Packing a panel costs as much as about five tokens.
 const TASK_TOKENS: usize = 512;
@@ -109,54 +105,52 @@ pub(super) fn tiles_together(input: &Activations) -> usize {
     if input.is_tiled() { 1 } else { STREAMS }
 }
 
-/// One thread's memory for matmuls.
-#[derive(Default)]
-pub(super) struct Multiplier {
-    panel: Aligned<panel::Panel>,
+/// `results[t][r] = weights[r] . input[tokens[t]]`, tile after tile, on this thread alone.
+pub(super) fn multiply_tiles<'a>(
+    isa: Isa,
+    tiles: impl IntoIterator<Item = Tile<'a>>,
+    mut results: &mut [TileRow],
+    panel: &mut Aligned<TileRow>,
+) {
+    let mut tiles = tiles.into_iter().peekable();
+    while let Some(first) = tiles.next() {
+        let shape = |tile: &Tile| (tile.weights.format, tile.weights.rows, tile.input.columns());
+        let (mut alike, mut count) = ([first; STREAMS], 1);
+        while count < tiles_together(first.input)
+            && let Some(next) = tiles.next_if(|next| shape(next) == shape(&first))
+        {
+            (alike[count], count) = (next, count + 1);
+        }
+        let tokens = alike[..count].iter().map(|tile| tile.tokens.len()).sum();
+        let results = results.split_off_mut(..tokens).expect("every token has a result");
+        if count < STREAMS {
+            multiply_alike(isa, &alike[..count], results, panel);
+            continue;
+        }
+        // Tiles are often equally far apart. Read in order, they get a third less bandwidth on a Zen 5, probably
+        // because it prefetches where a fifth would be. So the last two change places.
+        let [.., third, fourth] = alike.map(|tile| tile.tokens.len());
+        alike.swap(2, 3);
+        multiply_alike(isa, &alike, results, panel);
+        results[tokens - third - fourth..].rotate_left(fourth);
+    }
 }
 
-impl Multiplier {
-    /// `results[t][r] = weights[r] . input[tokens[t]]`, tile after tile, on this thread alone.
-    pub fn tiles<'a>(&mut self, isa: Isa, tiles: impl IntoIterator<Item = Tile<'a>>, mut results: &mut [TileRow]) {
-        let mut tiles = tiles.into_iter().peekable();
-        while let Some(first) = tiles.next() {
-            let shape = |tile: &Tile| (tile.weights.format, tile.weights.rows, tile.input.columns());
-            let (mut alike, mut count) = ([first; STREAMS], 1);
-            while count < tiles_together(first.input)
-                && let Some(next) = tiles.next_if(|next| shape(next) == shape(&first))
-            {
-                (alike[count], count) = (next, count + 1);
-            }
-            let tokens = alike[..count].iter().map(|tile| tile.tokens.len()).sum();
-            let results = results.split_off_mut(..tokens).expect("every token has a result");
-            if count < STREAMS {
-                self.multiply(isa, &alike[..count], results);
-                continue;
-            }
-            // Tiles are often equally far apart. Read in order, they get a third less bandwidth on a Zen 5, probably
-            // because it prefetches where a fifth would be. So the last two change places.
-            let [.., third, fourth] = alike.map(|tile| tile.tokens.len());
-            alike.swap(2, 3);
-            self.multiply(isa, &alike, results);
-            results[tokens - third - fourth..].rotate_left(fourth);
-        }
+fn multiply_alike(isa: Isa, tiles: &[Tile], results: &mut [TileRow], panel: &mut Aligned<TileRow>) {
+    for Tile { weights, input, .. } in tiles {
+        assert!(weights.rows <= TILE_ROWS && weights.row_bytes == weights.format.row_bytes(input.columns()));
     }
-
-    fn multiply(&mut self, isa: Isa, tiles: &[Tile], results: &mut [TileRow]) {
-        for Tile { weights, input, .. } in tiles {
-            assert!(weights.rows <= TILE_ROWS && weights.row_bytes == weights.format.row_bytes(input.columns()));
-        }
-        #[cfg(target_arch = "x86_64")]
-        if Form::of(isa, tiles[0].weights.format, tiles[0].input.is_tiled()) == Form::Planes {
-            return planes::multiply(isa, tiles, results);
-        }
-        if tiles[0].input.is_tiled() {
-            panel::multiply(isa, &tiles[0], results, &mut self.panel.reuse(1)[0]);
-        } else if tiles[0].weights.format.is_quantized() {
-            dots::multiply(isa, tiles, results);
-        } else {
-            float_dots::multiply(isa, tiles, results);
-        }
+    #[cfg(target_arch = "x86_64")]
+    if Form::of(isa, tiles[0].weights.format, tiles[0].input.is_tiled()) == Form::Planes {
+        return planes::multiply(isa, tiles, results);
+    }
+    if tiles[0].input.is_tiled() {
+        let rows = panel.reuse(size_of::<tiles::Panel>() / size_of::<TileRow>());
+        panel::multiply(isa, &tiles[0], results, &mut bytemuck::cast_slice_mut(rows)[0]);
+    } else if tiles[0].weights.format.is_quantized() {
+        dots::multiply(isa, tiles, results);
+    } else {
+        float_dots::multiply(isa, tiles, results);
     }
 }
 
@@ -185,7 +179,7 @@ pub(super) fn multiply(pool: &mut Pool, input: &Activations, matmuls: &[(Weights
             let firsts = (index * tile_rows..weights.rows).step_by(tasks * tile_rows);
             let tiles = firsts.clone().map(|first| Tile { weights: weights.slice(first, tile_rows), input, tokens });
             let results = scratch.tiles[0].reuse(firsts.len() * tokens.len());
-            scratch.multiplier.tiles(isa, tiles, results);
+            multiply_tiles(isa, tiles, results, &mut scratch.panel);
             if f16_products {
                 round_results(isa, results);
             }

@@ -1,30 +1,14 @@
-//! Products for many tokens: 32 rows of weights are unpacked, a span at a time, into a panel that stays in the first
+//! Matmuls for many tokens: 32 rows of weights are unpacked, a span at a time, into a panel that stays in the first
 //! cache while every token passes by. In a panel a lane is a row, so that no sum runs across a vector.
 
-use bytemuck::{Pod, Zeroable};
-
-use super::activations::Form;
 use super::float_dots::load_weights;
-use super::tiles::{FloatRows, multiply_codes, multiply_floats};
+use super::forms::Form;
+use super::tiles::{FloatRows, PANEL_STEPS, Panel, multiply_codes, multiply_floats};
 use super::{TILE_ROWS, Tile, TileRow, Weights};
 use crate::cpu::Isa;
-use crate::cpu::layouts::{Coding, Layout, SPAN, SPAN_GROUPS, Scales, with_layout};
+use crate::cpu::layouts::{Coding, Layout, SPAN, Scales, with_layout};
 use crate::cpu::simd::{Codes, Floats, Ints, Simd, dispatch, prefetch};
 use crate::quant::Format;
-
-const STEPS: usize = 128;
-
-/// A *step* holds 32 bits of each row: four byte codes, two word codes, or one f32. A *unit* is the codes that share a
-/// scale: a group or half of one.
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-pub(super) struct Panel {
-    pub steps: [TileRow; STEPS],
-    /// By unit.
-    pub scales: [TileRow; 2 * SPAN_GROUPS],
-    /// By unit, for codes without a [`Coding::zero`].
-    pub offsets: [TileRow; 2 * SPAN_GROUPS],
-}
 
 /// A span of eight rows: `[vector, row]`. The span's codes are followed by its [`Scales`].
 #[derive(Clone, Copy)]
@@ -112,8 +96,8 @@ fn pack_codes<S: Simd>(_: S, Unpacked(vectors): &Unpacked, coding: Coding, first
 
 fn multiply_unquantized(isa: Isa, &Tile { weights, input, tokens }: &Tile, results: &mut [TileRow], panel: &mut Panel) {
     let (columns, values) = (input.columns(), input.in_form::<f32>(Form::Floats));
-    for first in (0..columns).step_by(STEPS) {
-        let steps = &mut panel.steps[..STEPS.min(columns - first)];
+    for first in (0..columns).step_by(PANEL_STEPS) {
+        let steps = &mut panel.steps[..PANEL_STEPS.min(columns - first)];
         match weights.format {
             Format::F16 => dispatch!(isa, pack_floats::<{ Format::F16 as u8 }>(weights, first, steps)),
             Format::BF16 => dispatch!(isa, pack_floats::<{ Format::BF16 as u8 }>(weights, first, steps)),

@@ -2,10 +2,10 @@
 
 use super::TileRow;
 use crate::cpu::Isa;
+use crate::cpu::buffers::Buffers;
 use crate::cpu::math::add_scaled;
 use crate::cpu::memory::Disjoint;
 use crate::cpu::simd::{Simd, dispatch};
-use crate::cpu::step::Buffers;
 use crate::network::Output;
 
 /// Rows of `width` values, one for each token, which tasks fill piece by piece.

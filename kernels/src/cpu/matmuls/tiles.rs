@@ -1,11 +1,12 @@
 //! The innermost loops of prompts: two vectors of a panel's rows times a few tokens, summed in registers.
+//!
+//! Tiles of six tokens are no faster than four, and spreading a tile's prefetches over its loop gains nothing.
 
 use std::array::from_fn;
 
-use bytemuck::{Pod, cast_slice};
+use bytemuck::{Pod, Zeroable, cast_slice};
 
-use super::activations::{ByteSpan, Form, WordSpan};
-use super::panel::Panel;
+use super::forms::{ByteSpan, Form, WordSpan};
 use super::{TILE_ROWS, Tile, TileRow};
 use crate::cpu::Isa;
 use crate::cpu::layouts::{Coding, GROUP, SPAN, SPAN_GROUPS, side_of};
@@ -21,6 +22,20 @@ macro_rules! in_tiles {
             $first += $sizes;
         })*
     };
+}
+
+pub(super) const PANEL_STEPS: usize = 128;
+
+/// A *step* holds 32 bits of each row: four byte codes, two word codes, or one f32. A *unit* is the codes that share a
+/// scale: a group or half of one.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct Panel {
+    pub steps: [TileRow; PANEL_STEPS],
+    /// By unit.
+    pub scales: [TileRow; 2 * SPAN_GROUPS],
+    /// By unit, for codes without a [`Coding::zero`].
+    pub offsets: [TileRow; 2 * SPAN_GROUPS],
 }
 
 /// A span of activations, as a tile reads it. Its codes come first, in the order of the panel's steps.
@@ -60,7 +75,7 @@ impl Span for WordSpan {
     }
 }
 
-/// Adds the matmuls of a panel, which holds one span of the tile's weights, to the results.
+/// Adds the products of a panel, which holds one span of the tile's weights, to the results.
 pub(super) fn multiply_codes(isa: Isa, panel: &Panel, tile: &Tile, span: usize, results: &mut [TileRow]) {
     let (coding, form) = (Coding::of(tile.weights.format), Form::of(isa, tile.weights.format, true));
     macro_rules! with {

@@ -108,7 +108,7 @@ pub(crate) trait Floats:
 /// Lanes of 32 bits, as many as its floats have.
 pub(crate) trait Ints: Copy {
     type Floats: Floats;
-    /// Whether [`Ints::dot_bytes`] sums in 32 bits. If not, each half of a lane sums two matmuls a call in 16 bits,
+    /// Whether [`Ints::dot_bytes`] sums in 32 bits. If not, each half of a lane sums two products a call in 16 bits,
     /// which the caller must keep from overflowing.
     const WIDE_SUMS: bool;
     /// Whether code for special cases is worth its time to compile.
@@ -119,11 +119,11 @@ pub(crate) trait Ints: Copy {
     /// A whole vector must be readable at `from`, in any alignment.
     unsafe fn read(from: *const u8) -> Self;
     fn add(self, other: Self) -> Self;
-    /// Adds to each lane the four matmuls of its unsigned and its signed bytes.
+    /// Adds to each lane the four products of its unsigned and its signed bytes.
     fn dot_bytes(self, unsigned: Self, signed: Self) -> Self;
     /// Makes what [`Ints::dot_bytes`] has summed an i32.
     fn finish_dot(self) -> Self;
-    /// Adds to each i32 the two matmuls of its lanes' i16s.
+    /// Adds to each i32 the two products of its lanes' i16s.
     fn dot_words(self, left: Self, right: Self) -> Self;
     fn to_floats(self) -> Self::Floats;
 

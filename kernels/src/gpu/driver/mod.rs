@@ -14,6 +14,9 @@ use crate::Result;
 /// A place in device memory. 0 is null.
 pub type Address = u64;
 
+/// Of every allocation, and of every region within one.
+pub const ALIGNMENT: usize = 256;
+
 /// Handles that live as long as their driver.
 #[derive(Clone, Copy, Debug)]
 pub struct Module(pub usize);

@@ -17,6 +17,7 @@ use std::thread;
 pub use formats::has_table;
 use rtc::Rtc;
 use source::Target;
+pub(super) use source::family;
 pub use source::{Entry, Family, Source, Variant};
 pub use usage::Usage;
 

@@ -23,6 +23,23 @@ pub struct Family {
     pub entries: &'static [Entry],
 }
 
+/// Declares a [`Family`]: its file in `cuda/`, and its kernels with the structs that they take.
+macro_rules! family {
+    ($family:ident = $path:literal, { $($entry:ident($arguments:ident)),* $(,)? }) => {
+        pub static $family: $crate::gpu::jit::Family = $crate::gpu::jit::Family {
+            name: $path.split_at($path.len() - ".cu".len()).0,
+            text: include_str!(concat!(env!("CARGO_MANIFEST_DIR"), "/cuda/", $path)),
+            entries: &[$($crate::gpu::jit::Entry {
+                name: stringify!($entry),
+                arguments: stringify!($arguments),
+                define: <$arguments as $crate::gpu::abi::DeviceType>::define,
+            }),*],
+        };
+    };
+}
+
+pub(in crate::gpu) use family;
+
 /// A kernel and the struct that it takes.
 pub struct Entry {
     pub name: &'static str,

@@ -85,7 +85,7 @@ impl ExpertCache {
         Ok(())
     }
 
-    /// Once a layer's products are queued: keeps the hottest of the experts that passed, has the CPU multiply its own,
+    /// Once a layer's matmuls are queued: keeps the hottest of the experts that passed, has the CPU multiply its own,
     /// and starts to stream the next layer.
     pub fn leave_layer(&mut self, index: usize, tokens: usize) -> Result<()> {
         self.keep_hottest(index)?;
@@ -100,7 +100,7 @@ impl ExpertCache {
         }
         if streams {
             self.stream_while_busy(next)?;
-            // Either the products have ended, or nothing is left to send before they have.
+            // Either the matmuls have ended, or nothing is left to send before they have.
             self.ring.release();
             self.send_behind(next)?;
         }
@@ -113,7 +113,7 @@ impl ExpertCache {
         let addresses: HashMap<_, _> = landed.iter().copied().collect();
         for expert in layer.residents.hottest_first(landed.iter().map(|&(expert, _)| expert)) {
             let Some(slot) = layer.residents.admit(expert) else { break };
-            // SAFETY: from the landing zone to a slot, behind the products that read either.
+            // SAFETY: from the landing zone to a slot, behind the matmuls that read either.
             unsafe { self.driver.copy(layer.slot_address(slot), addresses[&expert], layer.host.shape.bytes)? };
         }
         Ok(())

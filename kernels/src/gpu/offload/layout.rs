@@ -6,7 +6,7 @@
 use std::ops::Range;
 
 use crate::backend::{CacheFootprint, MAX_DECODE_ROWS, Offload};
-use crate::gpu::memory::ALIGNMENT;
+use crate::gpu::driver::ALIGNMENT;
 use crate::gpu::ops::moe::LayerShape;
 use crate::gpu::plan::cached_ops;
 use crate::network::Network;

@@ -171,7 +171,8 @@ impl ExpertCache {
         Ok(cache)
     }
 
-    /// Lends or takes back slots, for steps of `tokens`. Gives the address of their scratch.
+    /// Lends or takes back slots, for steps of `tokens`. Gives the address of their scratch. Slots come back empty:
+    /// refilling them at once after a long prompt raises the hits, but makes the next tokens slower.
     pub fn make_room(&mut self, tokens: usize, scratch_bytes: usize) -> Result<Address> {
         let Some(slots) = self.layout.slots(tokens, scratch_bytes) else {
             let (what, needed) =

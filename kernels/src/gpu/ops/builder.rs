@@ -7,7 +7,8 @@ use super::step::{Constants, Grid, Kernel, Label, Launch, Step};
 use super::target::{Target, WHOLE_SM_BYTES};
 use crate::backend::{PrefillPath, Stage, Work};
 use crate::gpu::abi::{DeviceType, Epilogue, Ptr, Rows, Scaling, StepRow};
-use crate::gpu::memory::{ALIGNMENT, Key, Kind};
+use crate::gpu::driver::ALIGNMENT;
+use crate::gpu::memory::{Key, Kind};
 use crate::network::{Buffer, Norm, Output};
 use crate::{Error, Result};
 

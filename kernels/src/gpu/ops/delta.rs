@@ -6,7 +6,8 @@ use super::step::Grid;
 use super::target::{OPERAND_ALIGNMENT, require};
 use crate::Result;
 use crate::backend::{MAX_DECODE_ROWS, Work};
-use crate::gpu::abi::{Ptr, Rows, Scaling, StepRow, device_structs, family};
+use crate::gpu::abi::{Ptr, Rows, Scaling, StepRow, device_structs};
+use crate::gpu::jit::family;
 use crate::gpu::tier::Tier;
 use crate::network::{Activation, DeltaNet};
 

@@ -3,7 +3,8 @@
 use super::builder::{Builder, moving};
 use super::step::Grid;
 use crate::Result;
-use crate::gpu::abi::{Ptr, Rows, StepRow, device_structs, family};
+use crate::gpu::abi::{Ptr, Rows, StepRow, device_structs};
+use crate::gpu::jit::family;
 use crate::network::{Embed, Unpack};
 use crate::quant::Format;
 

@@ -4,7 +4,8 @@ use super::builder::{Builder, moving};
 use super::step::Grid;
 use crate::Result;
 use crate::backend::MAX_DECODE_ROWS;
-use crate::gpu::abi::{Ptr, Rows, StepRow, device_structs, family};
+use crate::gpu::abi::{Ptr, Rows, StepRow, device_structs};
+use crate::gpu::jit::family;
 use crate::network::Convolution;
 
 family!(FAMILY = "common/remember.cu", { remember(RememberArgs) });

@@ -8,7 +8,8 @@ use super::rows::{self, MixActivateArgs, MixStreamsArgs, ROWS};
 use super::step::Grid;
 use super::target::{format_bits, require};
 use crate::Result;
-use crate::gpu::abi::{Epilogue, Ptr, Rows, device_structs, family};
+use crate::gpu::abi::{Epilogue, Ptr, Rows, device_structs};
+use crate::gpu::jit::family;
 use crate::network::{HyperConnection, Matrix};
 
 family!(GEMV = "gemv/hyper_connection.cu", { mix_up(MixUpArgs) });

@@ -6,7 +6,8 @@ use super::gemv::{Gemv, Source};
 use super::history::{self, History};
 use super::step::Grid;
 use crate::Result;
-use crate::gpu::abi::{Epilogue, Ptr, Rows, Scaling, StepRow, device_structs, family};
+use crate::gpu::abi::{Epilogue, Ptr, Rows, Scaling, StepRow, device_structs};
+use crate::gpu::jit::family;
 use crate::network::Join;
 
 family!(JOIN = "common/join.cu", { join(JoinArgs) });

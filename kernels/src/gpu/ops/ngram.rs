@@ -5,7 +5,8 @@ use super::history::{self, Filter, History, reach};
 use super::step::Grid;
 use super::target::require;
 use crate::Result;
-use crate::gpu::abi::{Ptr, Rows, Scaling, StepRow, device_structs, family};
+use crate::gpu::abi::{Ptr, Rows, Scaling, StepRow, device_structs};
+use crate::gpu::jit::family;
 use crate::network::Ngram;
 
 family!(NGRAM = "common/ngram.cu", { ngram_gate(NgramArgs), ngram_add(NgramArgs) });

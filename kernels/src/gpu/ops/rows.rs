@@ -5,7 +5,8 @@ use super::gemm::{GemmInput, Layout};
 use super::row_args::{Combine, Prologue};
 use super::step::{Grid, Label, Launch};
 use crate::backend::Stage;
-use crate::gpu::abi::{Ptr, Rows, device_structs, family};
+use crate::gpu::abi::{Ptr, Rows, device_structs};
+use crate::gpu::jit::family;
 use crate::network::{Buffer, Input, Norm, Output};
 
 family!(ADD_AND_NORM = "common/add_and_norm.cu", { add_and_norm(RowEpilogueArgs) });

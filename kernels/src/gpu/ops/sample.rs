@@ -5,7 +5,8 @@ use super::inputs::{self, Pick, TokenAdjustment};
 use super::step::Grid;
 use crate::Result;
 use crate::backend::Work;
-use crate::gpu::abi::{Ptr, device_structs, family};
+use crate::gpu::abi::{Ptr, device_structs};
+use crate::gpu::jit::family;
 
 family!(SAMPLE = "common/sample.cu", { summarise_logits(SampleArgs), pick_token(SampleArgs) });
 

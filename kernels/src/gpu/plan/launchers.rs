@@ -70,7 +70,7 @@ impl<'a> Launchers<'a> {
 
     /// What follows a pass's last operation.
     pub fn ending(&self, builder: &mut Builder, picked: FromCard<u32>) -> Result<()> {
-        if builder.is_prompt() {
+        if builder.is_prompt() || !self.network.has_head() {
             return Ok(());
         }
         if let Some((place, op)) = self.network.join().filter(|_| builder.pass == Pass::Draft) {

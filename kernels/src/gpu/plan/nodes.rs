@@ -16,7 +16,8 @@ pub enum Node<'a> {
     /// In a prompt, only a hyper-connection reads the streams before experts add to them. So the results of the matmul
     /// at this index are added twice, in registers, which moves fewer bytes than storing all the streams twice.
     DeferredProjection(&'a Project, usize),
-    /// In a prompt, only the next projection reads the output, and would round it to f16 as it is.
+    /// In a prompt, only the next projection reads the output, and would round it to f16 as it is. A router's input is
+    /// left to the row pass, which makes it in less time than writing it here would take.
     HalfHyperConnection(&'a HyperConnection),
 }
 

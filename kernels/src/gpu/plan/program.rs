@@ -111,6 +111,7 @@ impl Program {
         }
         // The host writes these even if no kernel reads them.
         let _ = (inputs::step_rows(&mut self.resources), inputs::page_tables(&mut self.resources));
+        let _ = inputs::adjustments(&mut self.resources);
         Ok(variants)
     }
 

@@ -1,5 +1,7 @@
 //! Decode and draft steps as captured graphs. Their launches hold no token or position, so one serves every step of its
 //! row count.
+//!
+//! A step stays many launches: on an H100 a barrier across the card takes 1.3 µs, and a nearly empty launch 0.8.
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;

@@ -13,7 +13,8 @@ use super::graph::Graphs;
 use super::launcher::Launcher;
 use super::sizing::footprint;
 use crate::backend::{
-    Adjustment, Backend, CallValidator, Chunk, Fill, MAX_DECODE_ROWS, Picked, Row, Sampling, Span, Stage, Traffic, runs,
+    Adjustment, Backend, CallValidator, Chunk, Fill, MAX_DECODE_ROWS, Part, Picked, Row, Sampling, Saved, Span, Stage,
+    Traffic, runs,
 };
 use crate::gpu::abi::{Ptr, Rows, StepRow};
 use crate::gpu::driver::{Driver, Stream};
@@ -168,7 +169,7 @@ impl Runner {
                 _ => Stage::Idle,
             })?;
         }
-        Ok(self.picked(rows.len()))
+        Ok(self.picked(samplings.len()))
     }
 
     fn run_eagerly(&mut self, request: Request, send_rows: &mut dyn FnMut() -> Result<()>) -> Result<()> {
@@ -219,8 +220,7 @@ impl Runner {
     }
 
     fn copy_slot(&self, from: usize, to: usize) -> Result<()> {
-        let slot = |kind| if let Kind::State(bytes) = kind { Some(bytes) } else { None };
-        let mut states = self.program.resources.memory.units(slot).filter(|_| from != to);
+        let mut states = self.program.resources.memory.units(Kind::slot_bytes).filter(|_| from != to);
         // SAFETY: these are two slots of one region.
         states.try_for_each(|slots| unsafe { self.driver.copy(slots.address(to), slots.address(from), slots.bytes) })
     }
@@ -341,6 +341,26 @@ impl Backend for Runner {
     fn copy_state(&mut self, from: usize, to: usize) -> Result<()> {
         self.validator.copy_state(from, to)?;
         self.copy_slot(from, to)
+    }
+
+    fn export(&mut self, part: Part) -> Result<Saved> {
+        let mut saved = Saved { position: self.validator.export(part)?, bytes: Vec::new() };
+        for (address, length) in self.program.resources.memory.pieces(part) {
+            let start = saved.bytes.len();
+            saved.bytes.resize(start + length, 0);
+            // SAFETY: the piece lies in a region.
+            unsafe { self.driver.copy_out(&mut saved.bytes[start..], address)? };
+        }
+        Ok(saved)
+    }
+
+    fn import(&mut self, part: Part, saved: &Saved) -> Result<()> {
+        self.validator.export(part)?;
+        let (pieces, mut rest) = (self.program.resources.memory.pieces(part), &saved.bytes[..]);
+        self.validator.import(part, saved, pieces.iter().map(|(_, length)| length).sum())?;
+        pieces.into_iter().try_for_each(|(address, length)| {
+            self.send(Ptr::<u8>::new(address), rest.split_off(..length).expect("the lengths add up"))
+        })
     }
 
     fn keep_all_on_card(&mut self, all_on_card: bool) {

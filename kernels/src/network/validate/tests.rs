@@ -5,9 +5,9 @@ use crate::quant::Format;
 
 fn complaint(name: &str, spoil: impl FnOnce(&mut Network)) -> String {
     let (mut network, limits) = example(name);
-    network.validate(&limits).unwrap();
+    limits.validate(&network).unwrap();
     spoil(&mut network);
-    network.validate(&limits).unwrap_err().to_string()
+    limits.validate(&network).unwrap_err().to_string()
 }
 
 /// Spoils the first operation of a case's network, and expects these words.
@@ -53,7 +53,7 @@ fn complaints_name_the_operation_and_the_shapes() {
 #[test]
 fn the_head_keeps_to_its_rules() {
     let spoilt = |spoil: fn(&mut Network)| complaint("model/granite/F16/turn", spoil);
-    assert!(spoilt(|network| network.head.clear()).contains("does not write the logits"));
+    assert!(spoilt(|network| network.head = vec![network.body[1].clone()]).contains("does not write the logits"));
     assert!(spoilt(|network| network.head.push(network.body[2].clone())).contains("holds attention"));
     assert!(spoilt(|network| network.head.push(network.body[3].clone())).contains("which it has not written"));
     assert!(spoilt(|network| network.head.push(network.body[4].clone())).contains("changes the residual"));
@@ -63,5 +63,5 @@ fn the_head_keeps_to_its_rules() {
 #[test]
 fn limits_of_zero_are_refused() {
     let (network, limits) = example("embed/F32");
-    assert!(network.validate(&Limits { chunk: 0, ..limits }).unwrap_err().to_string().contains("the chunk is 0"));
+    assert!(Limits { chunk: 0, ..limits }.validate(&network).unwrap_err().to_string().contains("the chunk is 0"));
 }

@@ -7,7 +7,7 @@ use bytemuck::{cast, cast_ref};
 use super::tables::bytes;
 use crate::cpu::Isa;
 use crate::cpu::layouts::{SPAN, SPAN_GROUPS};
-use crate::cpu::matmuls::activations::{LEAST_BOUND, PlaneSpan};
+use crate::cpu::matmuls::forms::{LEAST_BOUND, PlaneSpan};
 
 pub(in crate::cpu::matmuls) fn quantize_row(isa: Isa, values: &[f32], spans: &mut [PlaneSpan]) {
     assert!(isa.has_byte_permutes());

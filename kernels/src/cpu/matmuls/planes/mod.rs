@@ -1,8 +1,10 @@
-//! Products of the smallest formats for a few tokens, with AVX-512's byte permutes.
+//! Matmuls of the smallest formats for a few tokens, with AVX-512's byte permutes.
 //!
 //! Without those, these formats take far longer to unpack than to fetch. Here a span is four *planes* of 64 bytes: byte
 //! `i` of plane `p` is 128 plus the span's weight `4 * i + p`, in units of its scale. So each lane of 32 bits sums one
 //! half of a group.
+//!
+//! IQ1's grid is too large to hold in vectors, so it takes the general code.
 
 /// Compiles functions with the instructions that [`Isa::has_byte_permutes`] vouches for.
 macro_rules! with_byte_permutes {
@@ -22,8 +24,8 @@ use std::array::from_fn;
 
 use bytemuck::cast;
 
-use super::activations::{Form, PlaneSpan};
 use super::dots::READ_AHEAD;
+use super::forms::{Form, PlaneSpan};
 use super::{BAND_ROWS, STREAMS, Tile, TileRow, Weights};
 use crate::backend::MAX_DECODE_ROWS;
 use crate::cpu::Isa;

@@ -5,7 +5,7 @@ use super::kv_cache;
 use super::tuning::Tuning;
 use crate::Result;
 use crate::backend::Work;
-use crate::gpu::abi::family;
+use crate::gpu::jit::family;
 use crate::gpu::ops::builder::Builder;
 use crate::gpu::ops::step::{Grid, Label};
 use crate::gpu::ops::target::OPERAND_ALIGNMENT;

@@ -4,9 +4,10 @@
 use super::args::KvCache;
 use crate::Result;
 use crate::backend::{KvType, MAX_DECODE_ROWS, PAGE_TOKENS, Stage, Work};
-use crate::gpu::abi::{Ptr, StepRow, device_structs, family};
+use crate::gpu::abi::{Ptr, StepRow, device_structs};
 use crate::gpu::driver::Address;
 use crate::gpu::jit::Variant;
+use crate::gpu::jit::family;
 use crate::gpu::memory::{Key, Kind, Memory};
 use crate::gpu::ops::builder::{Builder, Pass};
 use crate::gpu::ops::inputs::{self, Pages};
@@ -58,7 +59,7 @@ pub fn page_copier() -> Variant {
 /// times slower.
 pub fn page_copies(memory: &Memory, copies: &[(u32, u32)]) -> Vec<Launch> {
     let mut launches = Vec::new();
-    for pages in memory.units(|kind| if let Kind::Kv(bytes) = kind { Some(bytes) } else { None }) {
+    for pages in memory.units(Kind::page_bytes) {
         assert!(pages.bytes.is_multiple_of(16));
         let pieces = pages.bytes / 16;
         for copies in copies.chunks(COPIES_IN_A_LAUNCH) {

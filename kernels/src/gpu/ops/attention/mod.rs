@@ -18,7 +18,8 @@ use super::builder::{Builder, Lifetime, Pass, moving};
 use super::step::Grid;
 use crate::Result;
 use crate::backend::{KvType, Work};
-use crate::gpu::abi::{Ptr, Rows, family};
+use crate::gpu::abi::{Ptr, Rows};
+use crate::gpu::jit::family;
 use crate::network::{Attention, Pairing};
 
 family!(APPEND = "attention/append.cu", { append(AppendArgs) });

@@ -4,7 +4,7 @@ use super::GemmKernel;
 use super::problem::{Gemm, Layout};
 use super::tiled::{self, GemmArgs, NARROW_TILE, QUADS, Tiled};
 use crate::Result;
-use crate::gpu::abi::family;
+use crate::gpu::jit::family;
 use crate::gpu::ops::builder::Builder;
 use crate::gpu::ops::step::Grid;
 use crate::gpu::ops::target::Target;

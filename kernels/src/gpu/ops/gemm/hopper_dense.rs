@@ -1,12 +1,15 @@
 //! Dense matmuls on Hopper's `wgmma`. Their weights are first unpacked to f16 in scratch, in bands of 16 rows, so
 //! matmuls of any formats share a launch.
+//!
+//! Unpacking once for a chunk pays even for 32 tokens. Doing it beside the delta net's scan would slow the scan by nearly
+//! as much as it saves.
 
 use super::problem::{Gemm, Heads, Layout, Matmul};
 use super::{Extras, GemmKernel};
 use crate::Result;
 use crate::backend::Work;
-use crate::gpu::abi::family;
 use crate::gpu::abi::{Ptr, Rows, device_structs};
+use crate::gpu::jit::family;
 use crate::gpu::memory::{Key, Kind};
 use crate::gpu::ops::attention::AppendArgs;
 use crate::gpu::ops::builder::Builder;

@@ -6,7 +6,7 @@ use super::GemmKernel;
 use super::problem::{ExpertTiling, Gemm, Layout};
 use super::tiled::{self, GemmArgs, STEP, Tiled, WIDE_TILE};
 use crate::Result;
-use crate::gpu::abi::family;
+use crate::gpu::jit::family;
 use crate::gpu::jit::{grids, has_table};
 use crate::gpu::ops::builder::Builder;
 use crate::gpu::ops::resources::Weights;

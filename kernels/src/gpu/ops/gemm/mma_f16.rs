@@ -4,7 +4,7 @@ use super::problem::{ExpertTiling, Gemm, Layout};
 use super::tiled::{self, GemmArgs, NARROW_TILE, QUADS, STEP, Tiled, WIDE_TILE};
 use super::{Extras, GemmKernel};
 use crate::Result;
-use crate::gpu::abi::family;
+use crate::gpu::jit::family;
 use crate::gpu::ops::builder::Builder;
 use crate::gpu::ops::resources::Weights;
 use crate::gpu::ops::step::Grid;

@@ -1,4 +1,4 @@
-//! What the kernels over `gemm/gemm.cuh` share: each block or draw takes a tile of weight rows by a tile of tokens.
+//! What the kernels over `gemm/tiling.cuh` share: each block or draw takes a tile of weight rows by a tile of tokens.
 
 use super::problem::{ExpertTile, Gemm, Matmul};
 use crate::gpu::abi::{Ptr, Rows, device_structs};

@@ -3,7 +3,8 @@
 use super::router_parts::RouterParts;
 use super::shape::{FEW_PLAIN_ROWS, Lanes, RowShape, THREADS, input_bytes, tokens_in_a_block};
 use crate::Result;
-use crate::gpu::abi::{Epilogue, Ptr, Rows, Scaling, device_structs, family};
+use crate::gpu::abi::{Epilogue, Ptr, Rows, Scaling, device_structs};
+use crate::gpu::jit::family;
 use crate::gpu::ops::builder::Builder;
 use crate::gpu::ops::resources::Weights;
 use crate::gpu::ops::step::Grid;

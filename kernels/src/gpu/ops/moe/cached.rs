@@ -3,8 +3,9 @@
 use super::mailbox::Mailbox;
 use crate::backend::Offload;
 use crate::gpu::abi::Ptr;
+use crate::gpu::driver::ALIGNMENT;
 use crate::gpu::driver::Address;
-use crate::gpu::memory::{ALIGNMENT, Key, Kind};
+use crate::gpu::memory::{Key, Kind};
 use crate::gpu::ops::builder::Builder;
 use crate::gpu::ops::resources::{Resources, Weights};
 use crate::network::{Experts, Gated, Matrix};

@@ -3,7 +3,8 @@
 use super::cached::CachedLayer;
 use crate::Result;
 use crate::backend::{Stage, Work};
-use crate::gpu::abi::{Ptr, Rows, device_structs, family};
+use crate::gpu::abi::{Ptr, Rows, device_structs};
+use crate::gpu::jit::family;
 use crate::gpu::ops::builder::Builder;
 use crate::gpu::ops::gemm::Groups;
 use crate::gpu::ops::step::{Grid, Label, Launch, Step, Wait};

@@ -1,11 +1,14 @@
 //! A decode step's experts. Both of their kernels rank the router's logits for themselves, so the second can fetch its
 //! weights while the first runs.
+//!
+//! Resident experts are not fetched before the router ends: even perfect guesses would gain under 3%.
 
 use super::cached::{CachedLayer, routed_weights};
 use super::{handoff, routing};
 use crate::Result;
 use crate::backend::Stage;
-use crate::gpu::abi::{Epilogue, Ptr, Rows, device_structs, family};
+use crate::gpu::abi::{Epilogue, Ptr, Rows, device_structs};
+use crate::gpu::jit::family;
 use crate::gpu::ops::builder::{Builder, Lifetime};
 use crate::gpu::ops::dense;
 use crate::gpu::ops::gemv::router_parts::RouterParts;
