@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Result, anyhow, bail, ensure};
 use strata_kernels::network::{Buffer, Matrix, Norm, Op, Stack, Vector};
 
 use super::config::Config;
@@ -99,6 +99,18 @@ impl<'a> Builder<'a> {
         );
         self.used.insert(name);
         Ok(tensor)
+    }
+
+    /// Reads all of a tensor.
+    pub fn ensure_finite(&self, stem: &str) -> Result<()> {
+        let name = self.full_name(stem);
+        let damaged =
+            self.weights.tensor(&name).filter(|tensor| !tensor.values().iter().all(|value| value.is_finite()));
+        let Some(tensor) = damaged else { return Ok(()) };
+        bail!(
+            "{}: tensor {name} has a value that is not finite; the file is damaged",
+            self.weights.origin(tensor).display()
+        )
     }
 
     pub fn vector(&mut self, stem: &str, dims: &[usize]) -> Result<Vector> {

@@ -49,6 +49,10 @@ impl Builder<'_> {
         let IndexerConfig { heads, width, block_tokens, budget_tokens } = config;
         let query = self.matrix("indexer.q_proj", heads * width, self.config.width)?;
         let key = self.matrix("indexer.k_proj", width, self.config.width)?;
+        // These only choose blocks of keys, so a NaN in them would give a wrong answer and never reach the logits.
+        for stem in ["indexer.q_proj", "indexer.k_proj", "indexer.q_norm", "indexer.k_norm"] {
+            self.ensure_finite(stem)?;
+        }
         Ok(Indexer {
             query: self.matmul("indexer query", query, matmuls),
             key: self.matmul("indexer key", key, matmuls),

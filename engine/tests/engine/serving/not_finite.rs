@@ -50,6 +50,20 @@ fn two_damaged_bytes_fail_every_route_and_command() {
 }
 
 #[test]
+fn a_nan_in_an_indexer_is_refused_at_load() {
+    for tensor in ["blk.3.indexer.q_proj.weight", "blk.3.indexer.k_proj.weight"] {
+        let folder = tempfile::tempdir().unwrap();
+        let model = damaged(folder.path(), "qwen4exp", tensor, 5);
+        let output = strata("run").args(["Hi", "--backend=cpu", "--model", model.to_str().unwrap()]).output().unwrap();
+        let log = String::from_utf8(output.stderr).unwrap();
+        assert!(
+            output.status.code() == Some(1) && log.contains(&format!("{tensor} has a value that is not finite")),
+            "{log}"
+        );
+    }
+}
+
+#[test]
 fn a_request_that_meets_a_nan_fails_alone_and_leaves_none_in_the_cache() {
     const DAMAGED: u32 = 77;
     let folder = tempfile::tempdir().unwrap();
