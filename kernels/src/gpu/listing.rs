@@ -45,7 +45,10 @@ impl CompiledKernel {
 
 /// The kernels of the conformance cases with these prefixes, or of all families if there are none.
 pub fn compile_for(architecture: &str, allowed: Tiers, prefixes: &[&str]) -> Result<Listing> {
-    let toolchain = Toolchain::new(architecture, allowed)?;
+    compile_with(&Toolchain::new(architecture, allowed)?, prefixes)
+}
+
+pub(super) fn compile_with(toolchain: &Toolchain, prefixes: &[&str]) -> Result<Listing> {
     let prefixes = if prefixes.is_empty() { &EVERY_KERNEL } else { prefixes };
     let target = Target { tier: toolchain.tier, sm_count: 32 };
     let mut variants = HashSet::<Variant>::new();

@@ -1,0 +1,133 @@
+//! Every kernel through both vendors' compilers, and what its machine code must hold. These need no card.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use super::*;
+use crate::gpu::listing::compile_with;
+use crate::quant::Format;
+
+/// The name of every `.cu` file.
+fn families() -> Vec<String> {
+    let list = |folder: PathBuf| std::fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path());
+    let name = |path: &Path| path.file_stem().unwrap().to_string_lossy().into_owned();
+    let files = list(concat!(env!("CARGO_MANIFEST_DIR"), "/cuda").into()).filter(|path| path.is_dir()).flat_map(list);
+    let files = files.filter(|path| path.extension().is_some_and(|extension| extension == "cu"));
+    files.map(|path| format!("{}/{}", name(path.parent().unwrap()), name(&path))).collect()
+}
+
+fn family_of(kernel: &str) -> &str {
+    kernel.split_once(' ').map_or(kernel, |(family, _)| family)
+}
+
+fn is_always_used(family: &str, tier: Tier) -> bool {
+    match family {
+        "gemm/dot" => tier == Tier::Portable,
+        "gemm/mma_f16" => tier.has_mma(),
+        "gemm/wmma" => tier.wmma() != 0,
+        "attention/sparse" => tier == Tier::Matrix,
+        _ => tier == Tier::Warpgroup || !family.contains("/hopper_"),
+    }
+}
+
+/// `STRATA_ARCHITECTURES` replaces the list, and `STRATA_CASES` narrows the kernels.
+fn listings(architectures: &str) -> impl Iterator<Item = (String, Listing)> {
+    let architectures = std::env::var("STRATA_ARCHITECTURES").unwrap_or(architectures.into());
+    let cases = std::env::var("STRATA_CASES").unwrap_or_default();
+    architectures.split(',').map(String::from).collect::<Vec<_>>().into_iter().map(move |architecture| {
+        let listing = compile_for(&architecture, Tiers::All, &cases.split_terminator(',').collect::<Vec<_>>()).unwrap();
+        println!("{architecture}: {} variants", listing.kernels.len());
+        let tier = Tier::of(&architecture).unwrap().1;
+        for name in families().iter().filter(|name| cases.is_empty() && is_always_used(name, tier)) {
+            assert!(listing.kernels.iter().any(|kernel| family_of(&kernel.name) == name), "{name} was left out");
+        }
+        (architecture, listing)
+    })
+}
+
+#[test]
+#[ignore = "needs NVRTC and nvdisasm"]
+fn every_kernel_compiles_for_nvidia() {
+    for (architecture, listing) in listings("sm_75,sm_86,sm_89,sm_90,sm_120") {
+        assert!(listing.kernels.iter().all(|kernel| kernel.code.starts_with(b"\x7fELF")), "{architecture}");
+        if architecture == "sm_90" {
+            assert_copies_are_legal(&listing);
+        }
+        // Where ptxas cannot overlap matmuls it awaits each one, and only says so in its log.
+        for kernel in listing.kernels.iter().filter(|kernel| kernel.name.starts_with("gemm/hopper_experts")) {
+            let code = disassemble(&["nvdisasm", "-c"], kernel);
+            let [waits, matmuls] = ["WARPGROUP.DEPBAR", "HGMMA"].map(|name| code.matches(name).count());
+            assert!(4 * waits <= matmuls, "{} awaits {waits} of its {matmuls} matmuls", kernel.name);
+        }
+    }
+}
+
+/// Hopper's best tier leaves long rows to the copy engine.
+#[test]
+#[ignore = "needs NVRTC and nvdisasm"]
+fn every_kernel_compiles_its_copies_of_long_rows() {
+    let cases = ["project/F32/decode", "project/F16/decode", "project/Q8_0/decode", "project/Q6_K/decode"];
+    for architecture in ["sm_90", "sm_120"] {
+        assert_copies_are_legal(&compile_for(architecture, Tiers::UpToMatrix, &cases).unwrap());
+    }
+}
+
+/// A descriptor takes an even pair of registers: see `stream16`.
+fn assert_copies_are_legal(listing: &Listing) {
+    for kernel in listing.kernels.iter().filter(|kernel| kernel.name.starts_with("gemv")) {
+        assert!(!disassemble(&["nvdisasm", "-c"], kernel).contains("desc[UR1]"), "{} is miscompiled", kernel.name);
+    }
+}
+
+fn disassemble(command: &[&str], kernel: &CompiledKernel) -> String {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, &kernel.code).unwrap();
+    let output = Command::new(command[0]).args(&command[1..]).arg(file.path()).output().expect(command[0]);
+    assert!(output.status.success(), "{} cannot read {}", command[0], kernel.name);
+    String::from_utf8(output.stdout).unwrap()
+}
+
+/// What a kernel's multiplications must have become. `None` for the kernels that multiply no weights and no keys.
+fn multiplier(kernel: &str) -> Option<&'static str> {
+    let mut words = kernel.split(' ');
+    match words.next()? {
+        "gemm/wmma" => Some("v_wmma_f32_16x16x16_f16"),
+        "gemm/dot" if kernel.contains("EXACT=0") => Some("_dot2"),
+        "attention/flash" => Some("_dot2"),
+        _ => {
+            let bits: usize = words.find_map(|word| word.strip_prefix("FORMATS="))?.parse().unwrap();
+            Format::ALL
+                .iter()
+                .any(|&format| format.is_quantized() && bits >> format as usize & 1 == 1)
+                .then_some("_dot4")
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs hiprtc and llvm-objdump"]
+fn every_kernel_compiles_for_amd() {
+    for (architecture, listing) in listings("gfx1012,gfx1030,gfx1031,gfx1100,gfx1150,gfx1151,gfx1200,gfx1201") {
+        for kernel in &listing.kernels {
+            let name = format!("{} on {architecture}", kernel.name);
+            assert!(
+                !kernel.usage.is_empty() && kernel.usage.iter().all(|usage| usage.spilled_bytes == 0),
+                "{name} spills"
+            );
+            let Some(instruction) = multiplier(&kernel.name) else { continue };
+            assert!(disassemble(&["llvm-objdump", "-d"], kernel).contains(instruction), "{name} has no {instruction}");
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs NVRTC and hiprtc"]
+fn every_kernel_compiles_with_timing() {
+    for architecture in ["sm_86", "gfx1030"] {
+        let plain = Toolchain { cache: None, ..Toolchain::new(architecture, Tiers::All).unwrap() };
+        let timed = Toolchain { timed: true, ..plain.clone() };
+        assert_ne!(timed.build(&counter()).unwrap().code, plain.build(&counter()).unwrap().code);
+        let listing = compile_with(&timed, &["model/flash_next/Q8_0/turn"]).unwrap();
+        assert!(listing.kernels.iter().all(|kernel| kernel.code.starts_with(b"\x7fELF")), "{architecture}");
+    }
+}
