@@ -156,8 +156,8 @@ impl Operation {
     }
 }
 
-/// Runs a chunk once to warm up, then 3 to 25 times, stopping early once those have taken `budget`. Returns the
-/// milliseconds of each timed run, which `after_run` follows.
+/// Runs a chunk once to warm up, then 3 to 25 times, stopping early once `budget` has passed. Returns the
+/// milliseconds of each timed run. `after_run` follows each, and may take far longer than a card does.
 pub fn repeat(
     backend: &mut dyn Backend,
     tokens: usize,
@@ -168,7 +168,8 @@ pub fn repeat(
     let (zeros, mut ms) = (vec![0; tokens], Vec::new());
     let chunk = Chunk { prefill_path, ..Chunk::new(0, &zeros) };
     backend.prompt(&chunk)?;
-    while ms.len() < 3 || (ms.len() < 25 && ms.iter().sum::<f64>() < budget.as_secs_f64() * 1e3) {
+    let began = Instant::now();
+    while ms.len() < 3 || (ms.len() < 25 && began.elapsed() < budget) {
         let start = Instant::now();
         backend.prompt(&chunk)?;
         ms.push(start.elapsed().as_nanos() as f64 / 1e6);
@@ -211,6 +212,17 @@ mod tests {
         };
         assert_eq!(fault(7), None);
         assert!(fault(8).unwrap().starts_with("the error is 1."));
+    }
+
+    #[test]
+    fn the_checks_between_runs_count_towards_the_budget() {
+        let mut backend = Operation::matmul(random_matrix(Format::Q8_0, 4, 32, 0)).load(&Reference, 1).unwrap();
+        let budget = Duration::from_millis(20);
+        let ms = repeat(&mut *backend, 1, PrefillPath::default(), budget, |_| {
+            std::thread::sleep(budget);
+            Ok(())
+        });
+        assert_eq!(ms.unwrap().len(), 3);
     }
 
     #[test]
