@@ -48,13 +48,13 @@ template <int FORMATS, int LANES, int PLAIN_LANES, bool PAIRED> struct GemvRows 
     template <int FORMAT, int COUNT>
     DEVICE static void multiply_quantized_row(float (&sums)[COUNT], const u8* row, int groups,
                                               const Activations& first) {
-        // A launch runs its code so few times that fetching an unrolled loop costs more than it saves.
-        for_each_run<LANES, 1>(groups, [&](int run) {
-            int lane = row_lane() % LANES, index = run + lane;
+        // `own` counts from `run`, a multiple of LANES.
+        auto add = [&](int run, u32 own) INLINED {
+            int index = run + own;
             // Where the lanes span whole blocks, a lane's group has the same place in each of its blocks.
             constexpr bool WHOLE_BLOCKS = 32 * LANES % block_values(FORMAT) == 0;
             Group group = unpack_for_inputs<FORMAT>(
-                row + WHOLE_BLOCKS * (u32)run / LANES * bytes_of(FORMAT, 32 * LANES), WHOLE_BLOCKS ? lane : index);
+                row + WHOLE_BLOCKS * (u32)run / LANES * bytes_of(FORMAT, 32 * LANES), WHOLE_BLOCKS ? own : index);
             UNROLL for (int token = 0; token < COUNT; token++) {
                 Activations input = first.moved(token * Activations::size(groups, false));
                 int dots[2];
@@ -71,7 +71,22 @@ template <int FORMATS, int LANES, int PLAIN_LANES, bool PAIRED> struct GemvRows 
                     sums[token] = fmaf(-group.minimum[1], x.y, fmaf(-group.minimum[0], x.x, sums[token]));
                 }
             }
-        });
+        };
+        u32 lane = row_lane() % LANES;
+        // In these formats two groups lie in some of the same bytes, so a lane takes such a pair and reads those once.
+        // Neighbouring fours of lanes take theirs in opposite orders, which spreads the inputs over the banks.
+        constexpr bool SHARES = FORMAT == Q2_0 || FORMAT == Q3_K || FORMAT == Q4_K || FORMAT == Q5_K || FORMAT == Q6_K;
+        int run = 0;
+        NO_UNROLL for (; SHARES && run + 2 * LANES <= groups; run += 2 * LANES) {
+            UNROLL for (u32 turn = 0; turn < 2; turn++) {
+                u32 second = turn ^ lane / 4 % 2;
+                add(run, FORMAT == Q6_K ? lane / 2 * 4 | second * 2 | lane % 2 : 2 * lane | second);
+            }
+        }
+        // A launch runs its code so few times that fetching an unrolled loop costs more than it saves.
+        NO_UNROLL for (; run < groups; run += LANES) {
+            if (groups % LANES == 0 || run + lane < groups) add(run, lane);
+        }
     }
 
     // Adds up each of the sums over runs of `SHARERS` lanes, and gives lane l the total of sum l % COUNT.
