@@ -41,6 +41,29 @@ struct Kernels {
         }
     }
 
+    // A thread's part of the next step, which waits in registers: pieces of tokens, and any unquantized group.
+    struct Fetched {
+        static constexpr bool HAS_GROUP = is_plain(FORMAT) && FORMAT == SECOND_FORMAT;
+        static constexpr int PIECES = TOKENS * WORDS / 4 / THREADS;
+        u32 group[HAS_GROUP ? bytes_of(FORMAT, 32) / 4 : 4];
+        uint4 pieces[PIECES];
+
+        DEVICE static int token(int index) { return (thread_id() + index * THREADS) / (WORDS / 4); }
+        DEVICE static int piece() { return thread_id() % (WORDS / 4); }
+
+        // `row` is null for a thread without a group, and `part` is which of the step's it has.
+        DEVICE void fetch(const GemmArgs& args, const TileTokens& list, const u8* row, int part, int column) {
+            if (HAS_GROUP && row && column + 32 * part < args.columns) {
+                load_words<16>(group, row + bytes_of(FORMAT, column + 32 * part));
+            }
+            int at = column + piece() * STEP / (WORDS / 4);
+            UNROLL for (int i = 0; i < PIECES; i++) {
+                const u8* from = args.input.data + 16ull * list.inputs()[token(i)] + at * (EXACT ? 4 : 2);
+                pieces[i] = at < args.columns ? *(const uint4*)from : make_uint4(0, 0, 0, 0);
+            }
+        }
+    };
+
     static constexpr LaunchBounds gemm_portable_bounds = {THREADS, 2};
 
     DEVICE static void gemm_portable(const GemmArgs& args) {
@@ -52,22 +75,23 @@ struct Kernels {
         if (tile.tokens <= 0) return;
 
         int columns = args.columns, slot = thread_id() % (4 * QUADS), part = thread_id() / (4 * QUADS);
-        const u8* row = tile.row(args, slot / 4, slot % 4);
+        const u8* row = 32 * part < STEP ? tile.row(args, slot / 4, slot % 4) : nullptr;
         float sums[MINE][4] = {};
+        Fetched next = {};
+        next.fetch(args, list, row, part, 0);
         for (int column = 0; column < columns; column += STEP) {
             __syncthreads();
-            if (row && 32 * part < STEP) {
+            if (row) {
                 u32* to = (u32*)weights[16 * part] + slot;
                 int group = column / 32 + part;
-                if (FORMAT == SECOND_FORMAT || slot % 4 < 2) stage_group<FORMAT>(to, row, group, 32 * group < columns);
-                else stage_group<SECOND_FORMAT>(to, row, group, 32 * group < columns);
+                bool inside = 32 * group < columns;
+                if constexpr (Fetched::HAS_GROUP) stage_group<FORMAT>(to, (const u8*)next.group, 0, inside);
+                else if (FORMAT == SECOND_FORMAT || slot % 4 < 2) stage_group<FORMAT>(to, row, group, inside);
+                else stage_group<SECOND_FORMAT>(to, row, group, inside);
             }
-            for (int item = thread_id(); item < tile.tokens * WORDS / 4; item += THREADS) {
-                int token = item / (WORDS / 4), piece = item % (WORDS / 4), at = column + piece * STEP / (WORDS / 4);
-                const u8* from = args.input.data + 16ull * list.inputs()[token] + at * (EXACT ? 4 : 2);
-                inputs[token][piece] = at < columns ? *(const uint4*)from : make_uint4(0, 0, 0, 0);
-            }
+            UNROLL for (int i = 0; i < Fetched::PIECES; i++) inputs[next.token(i)][next.piece()] = next.pieces[i];
             __syncthreads();
+            next.fetch(args, list, row, part, column + STEP);
             if (warp_id() * MINE >= tile.tokens) continue;
             UNROLL_BY(2) for (int piece = 0; piece < WORDS / 4; piece++) {
                 uint4 w[4];
