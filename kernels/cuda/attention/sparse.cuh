@@ -102,7 +102,7 @@ struct SparseAttention {
             u32 stage = index % STAGES, lane = threadIdx.x % 32;
             int blocks = min(STAGE_BLOCKS, count - (int)index * STAGE_BLOCKS),
                 own_keys = keys_up_to(own.users, last_position);
-            if (index >= STAGES) ring.released[stage].await(index / STAGES - 1);
+            if (index >= STAGES) ring.released[stage].await_asleep(index / STAGES - 1);
             if (copier == 0) ring.users[stage][lane] = own.users, ring.landed[stage].arrive_as_warp();
             NO_UNROLL for (int block = copier; block < blocks; block += COPIERS) {
                 u32 slot = shuffle(own.slot, block) + kv_head * PAGE_TOKENS;

@@ -22,6 +22,27 @@ template <int LANES> struct Quantizer {
         inverse = largest > 1e-30f ? 127.0f * fast_inverse(largest) : 0.0f;
     }
 
+    // Takes the best of eight scales that are 1/256 apart, which leaves a tenth less squared error. In units of 1/256,
+    // a value's rounding error is its low byte, and each next scale takes its high byte off that.
+    template <int FOURS> DEVICE void refine(const float4 (&x)[FOURS]) {
+        constexpr float WIDEST = 127.49f / 127;
+        u32 errors[FOURS], steps[FOURS], best = ~0u;
+        UNROLL for (int i = 0; i < FOURS; i++) {
+            auto fixed = [&](float value) { return __float_as_uint(fmaf(value, 256 * WIDEST * inverse, BIAS)); };
+            u32 first = pick_bytes(fixed(x[i].x), fixed(x[i].y), 0x5140);
+            u32 second = pick_bytes(fixed(x[i].z), fixed(x[i].w), 0x5140);
+            errors[i] = pick_bytes(first, second, 0x5410), steps[i] = pick_bytes(first, second, 0x7632);
+        }
+        UNROLL for (u32 choice = 0; choice < 8; choice++) {
+            int squares = 0;
+            // A borrow from the next byte is too small to matter.
+            UNROLL for (int i = 0; i < FOURS; i++) squares = dot4(errors[i], errors[i], squares), errors[i] -= steps[i];
+            best = min(best, warp_sum(squares, LANES) * (128 + choice) * 8 + choice);
+        }
+        float factor = WIDEST - WIDEST / 256 * (best % 8);
+        inverse *= factor, scale *= fast_inverse(factor);
+    }
+
     // Of 22 bits, so that its product with BIAS is exact.
     DEVICE float short_scale() const { return __uint_as_float(__float_as_uint(scale) & ~3u); }
 
@@ -39,9 +60,13 @@ struct alignas(16) Record {
 };
 
 // For a whole warp, whose lanes hold adjacent runs of `4 * FOURS` values. This lane's begins at `column` of the
-// record's row.
-template <int FOURS> DEVICE void store_codes(Record& record, u32 column, bool wanted, const float4 (&x)[FOURS]) {
-    Quantizer<8 / FOURS> quantizer(x);
+// record's row. With WHOLE, both groups have one scale, and `scales[1]` is it times -BIAS. `shuffled` is the order in
+// which `shuffled_q2_0` gives weights, and needs runs of sixteen.
+template <int FOURS, bool WHOLE = false>
+DEVICE void store_codes(Record& record, u32 column, bool wanted, const float4 (&x)[FOURS], bool shuffled = false) {
+    Quantizer<(WHOLE ? 16 : 8) / FOURS> quantizer(x);
+    // With fewer values in a lane, its shuffles would cost more than the rest of the pass.
+    if (FOURS == 4) quantizer.refine(x);
     struct alignas(4 * FOURS) Codes {
         u32 words[FOURS];
     } codes;
@@ -50,21 +75,13 @@ template <int FOURS> DEVICE void store_codes(Record& record, u32 column, bool wa
     sum = warp_sum(sum, 8 / FOURS);
     if (!wanted) return;
     column %= 64;
-    *(Codes*)((u8*)record.codes + column) = codes;
+    if (shuffled) {
+        UNROLL for (int i = 0; i < FOURS; i++) {
+            u32 word = pick_bytes(codes.words[i / 2 * 2], codes.words[i | (FOURS > 1)], i % 2 ? 0x4062 : 0x5173);
+            record.codes[column / 32][i % 2 * 4 + column % 32 / 8 + i / 2] = word;
+        }
+    } else *(Codes*)((u8*)record.codes + column) = codes;
+    if (column % 32) return;
     float scale = quantizer.short_scale();
-    if (column % 32 == 0) record.scales[column / 32] = scale, record.sums[column / 32] = scale * sum;
-}
-
-// The same for Q2_0 on NVIDIA's matrix units. As in that format, 64 values have one scale; `scales[1]` is it times
-// -BIAS. The codes are in the order in which `unpack_quarters` gives the weights.
-DEVICE void store_whole_record(Record& record, bool wanted, const float4 (&x)[4]) {
-    Quantizer<4> quantizer(x);
-    if (!wanted) return;
-    UNROLL for (int i = 0; i < 4; i++) {
-        auto of = [&](float4 four) { return i == 0 ? four.x : i == 1 ? four.y : i == 2 ? four.z : four.w; };
-        float4 every_fourth = make_float4(of(x[0]), of(x[1]), of(x[2]), of(x[3]));
-        record.codes[i / 2][i % 2 * 4 + lane_id() % 4] = quantizer.codes(every_fourth);
-    }
-    float scale = quantizer.short_scale();
-    if (lane_id() % 4 == 0) *(float4*)record.scales = make_float4(scale, -BIAS * scale, 0.0f, 0.0f);
+    record.scales[column / 32] = WHOLE && column ? -BIAS * scale : scale, record.sums[column / 32] = scale * sum;
 }

@@ -100,8 +100,8 @@ struct Kernels {
         }
         u32 row = sixteen / in_a_row, column = 16 * (sixteen - row * in_a_row);
         Record& record = record_of(args.records, row, column);
-        if (args.whole_records) store_whole_record(record, own == sixteen, x);
-        else store_codes(record, column, own == sixteen, x);
+        if (args.whole) store_codes<4, true>(record, column, own == sixteen, x, true);
+        else store_codes(record, column, own == sixteen, x, args.shuffled);
     }
 
     static constexpr LaunchBounds activate_bounds = {THREADS, 4};

@@ -1,4 +1,4 @@
-// A GEMM of f16 inputs and up to four unquantized rows, such as a hyper-connection's inject matrix. Reading the inputs
+// A GEMM of up to four unquantized rows, such as a hyper-connection's inject matrix. Reading the inputs
 // bounds it. A warp has a few tokens, and its lanes share the columns.
 
 #include "common/common.cuh"
@@ -7,7 +7,8 @@
 #include "generated/arguments.cuh"
 
 // FORMAT, TOKENS: as gemm/tiling.cuh describes them.
-template <int FORMAT, int TOKENS> struct Kernels {
+// INPUT_FORMAT: F16 or F32.
+template <int FORMAT, int TOKENS, int INPUT_FORMAT> struct Kernels {
     using Tiling = GemmTiling<FORMAT, FORMAT, TOKENS, 1, false, false, false>;
 
     static constexpr int THREADS = 256, MINE = TOKENS / (THREADS / 32);
@@ -24,7 +25,7 @@ template <int FORMAT, int TOKENS> struct Kernels {
         float sums[MINE][4] = {};
         UNROLL_BY(2) for (int eight = lane_id(); eight < args.columns / 8; eight += 32) {
             float4 x[MINE][2], weights[2];
-            UNROLL for (int i = 0; i < MINE; i++) load_eight<F16>(x[i], inputs[i], eight);
+            UNROLL for (int i = 0; i < MINE; i++) load_eight<INPUT_FORMAT>(x[i], inputs[i], eight);
             UNROLL for (int row = 0; row < 4; row++) {
                 load_eight<FORMAT>(weights, rows[row], eight);
                 UNROLL for (int i = 0; i < MINE; i++) {

@@ -13,6 +13,7 @@
 #include "gemm/half_groups.cuh"
 #include "gemm/hopper_table_groups.cuh"
 #include "gemm/mma_epilogue.cuh"
+#include "gemm/tile_queue.cuh"
 #include "gemm/tiling.cuh"
 #include "generated/arguments.cuh"
 #include "platform/hopper.cuh"
@@ -30,7 +31,6 @@ template <int FORMAT, int SECOND_FORMAT, int TOKENS, int QUADS, bool GATED, bool
 struct Kernels {
     using Tiling = GemmTiling<FORMAT, SECOND_FORMAT, TOKENS, QUADS, GATED, MIXED, GROUPED>;
     using Tile = typename Tiling::Tile;
-    using TileTokens = typename Tiling::TileTokens;
     using Output = MmaEpilogue<Tiling, TOKENS, MIXED>;
     using Sums = typename Output::Sums;
 
@@ -82,55 +82,24 @@ struct Kernels {
         }
     };
 
-    struct Work {
-        TileTokens list;
-        Tile tile;
-    };
-
-    // Tiles that a block holds. More would leave some blocks with work when others have none, but the down matmul's are
-    // short.
-    static constexpr int WORKS = GATED ? 2 : 3;
+    // The down matmul's tiles are short, so a block holds more.
+    using Queue = TileQueue<Tiling, TOKENS, GATED ? 2 : 3>;
+    using Work = typename Queue::Work;
 
     struct Pipeline {
         u8 tokens[STAGES][2 * HALF_BYTES];
         PairRing<FORMAT> first;
         PairRing<SECOND_FORMAT> second;
-        Work works[WORKS];
-        Barrier landed[STAGES], ready[STAGES], released[STAGES], listed[WORKS], finished[WORKS];
+        Queue queue;
+        Barrier landed[STAGES], ready[STAGES], released[STAGES];
 
         // Calls `visit(work, first step)` for each of the block's tiles.
         template <class Visit> DEVICE void for_each_work(const GemmArgs& args, Visit visit) {
-            NO_UNROLL for (u32 count = 0;; count++) {
-                listed[count % WORKS].await(count / WORKS);
-                if (shuffle(works[count % WORKS].tile.tokens, 0) <= 0) return;
-                visit(works[count % WORKS], count * (args.columns / STEP));
-                finished[count % WORKS].arrive_as_warp();
-            }
+            queue.for_each([&](const Work& work, u32 before) INLINED { visit(work, before * (args.columns / STEP)); });
         }
     };
 
     DEVICE static int team_thread() { return thread_id() % TEAM; }
-
-    // A tile with no tokens tells the others to end.
-    DEVICE static void list_tiles(Pipeline& pipeline, const GemmArgs& args) {
-        NO_UNROLL for (u32 count = 0;; count++) {
-            Work& work = pipeline.works[count % WORKS];
-            if (count >= WORKS) pipeline.finished[count % WORKS].await(count / WORKS - 1);
-            int index = shuffle(count && lane_id() == 0 ? gridDim.x + atomicAdd(args.counters, 1) : blockIdx.x, 0);
-            Tile tile = {};
-            if (index < args.row_tiles * args.token_tiles) {
-                tile = Tiling::describe_tile(args, index % args.row_tiles, index / args.row_tiles, 0);
-            }
-            if (tile.tokens > 0) Tiling::template list_tokens<TOKENS / 32>(args, tile, work.list, lane_id());
-            if (lane_id() == 0) work.tile = tile;
-            pipeline.listed[count % WORKS].arrive_as_warp();
-            if (tile.tokens <= 0) break;
-        }
-        // The last block to end leaves the counters at 0 for the next launch.
-        if (lane_id() == 0 && atomicAdd(args.counters + 1, 1) == (int)gridDim.x - 1) {
-            args.counters[0] = args.counters[1] = 0;
-        }
-    }
 
     // A thread's share of copying two rows of each quad: one piece of every `TEAM / LANES`-th quad.
     template <int KIND> struct PairCopier {
@@ -276,9 +245,7 @@ struct Kernels {
             pipeline.ready[thread_id()].expect(1);
             pipeline.released[thread_id()].expect(2 * TEAM / 32);
         }
-        if (thread_id() < WORKS) {
-            pipeline.listed[thread_id()].expect(1), pipeline.finished[thread_id()].expect(3 * TEAM / 32 + 1);
-        }
+        pipeline.queue.open(3 * TEAM / 32 + 1);
         stage_table<FORMAT, TABLE_BYTES>();
         if (SECOND_FORMAT != FORMAT) stage_table<SECOND_FORMAT, TABLE_BYTES>();
         __syncthreads();
@@ -293,7 +260,7 @@ struct Kernels {
             pipeline.for_each_work(args, [&](const Work& work, u32 step) { copy_work(pipeline, args, work, step); });
         } else {
             lower_registers<32>();
-            if (warp == 12) list_tiles(pipeline, args);
+            if (warp == 12) pipeline.queue.fill(args);
             else if (warp == 13) {
                 pipeline.for_each_work(args, [&](const Work&, u32 step) { publish_work(pipeline, args, step); });
             }

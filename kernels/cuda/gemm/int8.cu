@@ -14,14 +14,15 @@
 constexpr int STEP = 128;  // columns
 
 // FORMAT, TOKENS, QUADS, GATED, MIXED, GROUPED: as gemm/tiling.cuh describes them.
-// WHOLE_RECORDS: the format is Q2_0, and the input is as `store_whole_record` leaves it.
+// SHUFFLED: the format is Q2_0, and the input's codes are in the order of `shuffled_q2_0`.
+// WHOLE: besides, each of its records has one scale.
 // SLAB_COLUMNS, SLAB_PIECES: the columns of a row that are staged at once, and the pieces of 16 bytes that hold them.
 // SHARED_BYTES: the dynamic shared memory that the launcher asks for.
-template <int FORMAT, int TOKENS, int QUADS, bool GATED, bool MIXED, bool GROUPED, bool WHOLE_RECORDS, int SLAB_COLUMNS,
-          int SLAB_PIECES, int SHARED_BYTES>
+template <int FORMAT, int TOKENS, int QUADS, bool GATED, bool MIXED, bool GROUPED, bool SHUFFLED, bool WHOLE,
+          int SLAB_COLUMNS, int SLAB_PIECES, int SHARED_BYTES>
 struct Kernels {
     using Block = Int8Tile<FORMAT, TOKENS, QUADS, GATED, MIXED, GROUPED>;
-    using Products = Core<WHOLE_RECORDS ? FOR_A_RECORD : scales_of(FORMAT), TOKENS>;
+    using Products = Core<WHOLE ? FOR_A_RECORD : scales_of(FORMAT), TOKENS>;
 
     static constexpr int SLAB_BYTES = bytes_of(FORMAT, SLAB_COLUMNS);
 
@@ -99,23 +100,28 @@ struct Kernels {
             UNROLL for (int round = 0; round < 4; round++) {
                 const u8* slab = (const u8*)memory.slabs[round][lane_id() / 4] + skew(round);
                 if (block_values(FORMAT) < STEP) slab += step * bytes_of(FORMAT, STEP);
-                if constexpr (WHOLE_RECORDS) scales[round] = unpack_quarters(codes[round], slab);
-                else
+                if constexpr (SHUFFLED) {
+                    UNROLL for (int half = 0; half < 2; half++) {
+                        shuffled_q2_0(products.weights[half][round], slab + half * block_bytes(Q2_0));
+                    }
+                    scales[round].first = load_half(slab + t / 2 * block_bytes(Q2_0)) * EVERY_FOURTH_UNIT;
+                } else {
                     scales[round] =
                         unpack_signed<FORMAT>(codes[round], slab, block_values(FORMAT) < STEP ? t : 4 * step + t);
+                }
             }
             UNROLL for (int round = 0; round < 4; round++) {
                 int slot = slot_of(round, lane_id() / 4);
                 memory.unpacked.scales[0][t][slot] = scales[round].first;
                 if (scales_of(FORMAT) >= WITH_MINIMUM) memory.unpacked.scales[1][t][slot] = scales[round].second;
-                products.take(memory.unpacked, round, codes[round]);
+                if (!SHUFFLED) products.take(memory.unpacked, round, codes[round]);
             }
             sync_warp();
         }
     };
 
     static constexpr LaunchBounds gemm_int8_bounds = {Block::THREADS,
-                                                      (TOKENS == 64 && WHOLE_RECORDS ? 384 : 256) / Block::THREADS};
+                                                      (TOKENS == 64 && WHOLE ? 384 : 256) / Block::THREADS};
 
     DEVICE static void gemm_int8(const GemmArgs& args) {
         __shared__ typename Block::TileTokens list;

@@ -60,12 +60,8 @@ template <Scales SCALES, int TOKENS> struct Core {
     DEVICE static int octet(int) { return lane_id() % 4; }
     DEVICE static int token(int index) { return 8 * index + lane_id() / 4; }
 
-    // The matrix units want a quarter of each group from a lane. Only `unpack_quarters` gives that.
+    // The matrix units want a quarter of each group from a lane.
     DEVICE void take(UnpackedRows<CODE_ROUNDS>& unpacked, int round, const u32 (&codes)[8]) {
-        if constexpr (SCALES == FOR_A_RECORD) {
-            UNROLL for (int i = 0; i < 8; i++) weights[i / 4][round][i % 4] = codes[i];
-            return;
-        }
         unpacked.put_codes(0, codes);
         sync_warp();
         UNROLL for (int half = 0; half < 2; half++) {

@@ -49,14 +49,13 @@ template <int FORMAT> DEVICE RowScales unpack_signed(u32 (&codes)[8], const u8* 
     return {group.scale[0], scales_of(FORMAT) == WITH_MINIMUM ? group.minimum[0] : group.scale[1]};
 }
 
-// Lane t of each four takes word t of two blocks of Q2_0, which is a quarter of each. It gets the scale of block t / 2.
-DEVICE RowScales unpack_quarters(u32 (&codes)[8], const u8* blocks) {
-    UNROLL for (int block = 0; block < 2; block++) {
-        const u8* own = blocks + block * block_bytes(Q2_0) + 2 + lane_id() % 4 * 4;
-        u32 word = load_u16(own) + (load_u16(own + 2) << 16);
-        UNROLL for (int i = 0; i < 4; i++) codes[4 * block + i] = every_fourth_q2_0(word, i);
+// What lane t of each four gives the matrix units of a block of Q2_0: of each group, values 8t + (3, 7, 1, 5) and
+// 8t + (2, 6, 0, 4). One multiplication brings four of them to the top bits of the bytes, as in `every_fourth_q2_0`.
+DEVICE void shuffled_q2_0(u32 (&codes)[4], const u8* block) {
+    UNROLL for (int group = 0; group < 2; group++) {
+        u32 eight = load_u16(block + 2 + 8 * group + lane_id() % 4 * 2);
+        UNROLL for (int i = 0; i < 2; i++) codes[2 * group + i] = every_fourth_q2_0(eight * (0x100001 << 2 * i), 3);
     }
-    return {load_half(blocks + lane_id() / 2 % 2 * block_bytes(Q2_0)) * EVERY_FOURTH_UNIT, 0.0f};
 }
 
 // A token's part of a `Record`, after its codes.

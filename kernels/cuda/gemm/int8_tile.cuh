@@ -32,15 +32,20 @@ template <int FORMAT, int TOKENS, int QUADS, bool GATED, bool MIXED, bool GROUPE
 
     // Which of the block's quads half of an octet is. Neighbouring lanes store neighbouring quads, but with MIXED a
     // quad is the four streams of one column, and a lane's two columns are adjacent.
-    DEVICE static int quad_of(int octet, int half) {
-        return 8 * warp_id() + (MIXED ? 2 * octet + half : octet + 4 * half);
+    DEVICE static int quad_of(int octet, int half, int warp = warp_id()) {
+        return 8 * warp + (MIXED ? 2 * octet + half : octet + 4 * half);
     }
 
-    // This lane's row in a round of unpacking. One beyond the last is the first again, and its results are dropped.
-    DEVICE static const u8* row_of(const GemmArgs& args, const Tile& tile, int round) {
-        int quad = quad_of(lane_id() / 8, round / 2), member = round % 2 * 2 + lane_id() / 4 % 2;
+    // Row g of a warp's round of unpacking. One beyond the last is the first again, and its results are dropped.
+    DEVICE static const u8* row_at(const GemmArgs& args, const Tile& tile, int warp, int round, int g) {
+        int quad = quad_of(g / 2, round / 2, warp), member = round % 2 * 2 + g % 2;
         const u8* row = MIXED ? tile.row(args, quad / 4 * 4 + member, quad % 4) : tile.row(args, quad, member);
         return row ? row : tile.matrices[0];
+    }
+
+    // This lane's.
+    DEVICE static const u8* row_of(const GemmArgs& args, const Tile& tile, int round) {
+        return row_at(args, tile, warp_id(), round, lane_id() / 4);
     }
 
     // Ends a hyper-connection: weighs the four streams of two columns, and adds them up.

@@ -75,7 +75,7 @@ struct GemmTiling {
         return tile;
     }
 
-    // Fills the list, with TOKENS / EACH threads. Their loads are in flight together.
+    // Fills the list, with a thread for every EACH tokens. Their loads are in flight together.
     template <int EACH>
     DEVICE static void list_tokens(const GemmArgs& args, const Tile& tile, TileTokens& list, int thread) {
         int outputs[EACH];
@@ -88,6 +88,7 @@ struct GemmTiling {
         UNROLL for (int i = 0; i < EACH; i++) scales[i] = args.row_scales ? args.row_scales[input_of(i)] : 1.0f;
         UNROLL for (int i = 0; i < EACH; i++) {
             int token = EACH * thread + i, row = input_of(i);
+            if (TOKENS % EACH && token >= TOKENS) break;
             UNROLL for (int sector = 0; sector < MIXED * QUADS / 4; sector++) {
                 prefetch(args.streams + (4ull * row + sector % 4) * tile.width + tile.first_quad + sector / 4 * 16);
             }
@@ -119,7 +120,7 @@ struct GemmTiling {
         auto store_with = [&](auto put) {
             UNROLL for (int i = 0; i < COUNT; i++) {
                 int token = token_of(i);
-                if (GROUPED && i % 8 == 0 && token >= tile.tokens) break;
+                if (GROUPED && i % 4 == 0 && token >= tile.tokens) break;
                 int row = GROUPED ? list.output_row(token) : (tile.first_token + token) * args.splits + tile.split;
                 put(token < tile.tokens, row, times(sums_of(i), list.scales[token]));
             }

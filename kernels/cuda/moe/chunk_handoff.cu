@@ -59,7 +59,7 @@ struct Kernels {
     DEVICE static void take_results(const ChunkRowsArgs& args) {
         int assignment = assignment_of_block(args);
         for (int column = 4 * thread_id(); column < args.on_card.width; column += 4 * 256) {
-            store4(args.on_card, assignment, column, load4(args.on_host, blockIdx.x, column));
+            store4(args.on_card, assignment, column, times(load4(args.on_host, blockIdx.x, column), args.scale));
         }
     }
 };

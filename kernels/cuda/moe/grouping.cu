@@ -37,7 +37,7 @@ template <int CHOSEN, int ROUTER_WARPS, int COUNTS_APART, int SPLITS> struct Ker
         __syncthreads();
         if (!assigns) return;
         int assignment = token * CHOSEN + lane_id();
-        args.weights[assignment] = weight;
+        args.weights[assignment] = weight * args.scale;
         args.assignments[assigned * args.tokens + places[assigned] + place] = assignment;
     }
 

@@ -315,6 +315,15 @@ struct Barrier {
                      "r"(phase % 2)
                      : "memory");
     }
+
+    // The same for a warp that mostly waits. It sleeps between looks, which would take turns from those that work.
+    DEVICE void await_asleep(u32 phase) {
+        asm volatile("{ .reg .pred ended; AGAIN: mbarrier." LOOK
+                     ".parity.shared.b64 ended, [%0], %1; @!ended nanosleep.u32 128; @!ended bra AGAIN; }" ::"r"(
+                         shared_address(this)),
+                     "r"(phase % 2)
+                     : "memory");
+    }
 };
 #endif
 

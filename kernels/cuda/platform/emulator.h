@@ -398,6 +398,7 @@ struct Barrier {
         }
         if (ended > phase + 1) emulator::fail("a barrier has gone on beyond the awaited phase");
     }
+    void await_asleep(u32 phase) { await(phase); }
 };
 
 #if BULK_COPIES

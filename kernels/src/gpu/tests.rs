@@ -328,6 +328,12 @@ fn emulated_tiles_and_long_chunks_give_the_references_products() {
 
 #[test]
 #[ignore = "needs a C++ compiler and some minutes"]
+fn emulated_resident_blocks_give_the_references_q2_0_experts() {
+    emulate(Tier::Matrix, "experts/whole_steps/long_spans/fused,experts/whole_steps/short_spans/plain");
+}
+
+#[test]
+#[ignore = "needs a C++ compiler and some minutes"]
 fn emulated_f16_products_of_quantized_weights_are_the_references() {
     let in_f16 = |tier| emulator(tier).with_activations(Activations::F16);
     emulate_on(&in_f16(Tier::Matrix), "project/huge_weights/IQ3_S,project/huge_weights/IQ2_S,experts/Q6_K/fused");
@@ -399,7 +405,7 @@ fn emulated_warpgroups_attend_and_scan() {
 #[test]
 #[ignore = "needs a C++ compiler and some minutes"]
 fn emulated_turing_tier_gives_the_references_products() {
-    emulate(Tier::Turing, "mix/BF16,experts/Q6_K/fused,experts/F16/fused");
+    emulate(Tier::Turing, "mix/BF16,experts/Q6_K/fused,experts/F16/fused,experts/whole_steps/no_norm/fused");
 }
 
 #[test]

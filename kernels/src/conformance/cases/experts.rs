@@ -86,6 +86,11 @@ pub fn add(cases: &mut Cases) {
         "experts/whole_steps/no_norm".into(),
         Layer { shape, shared, normed: false, chunks: &[3, 140], ..Layer::of(Format::Q2_0) },
     );
+    // Q2_0's own kernel copies one or two steps of a row at once, and its blocks take tile after tile.
+    let unnormed = |shape, chosen, chunks| Layer { shape, chosen, chunks, normed: false, ..Layer::of(Format::Q2_0) };
+    add("experts/whole_steps/long_spans".into(), unnormed([3, 512, 384], 2, &[3, 140]));
+    add("experts/whole_steps/short_spans".into(), unnormed([3, 384, 256], 2, &[3, 140]));
+    add("large/experts_in_many_tiles".into(), unnormed([48, 512, 384], 4, &[1100]));
     let formats = [Format::IQ2_S, Format::IQ3_XXS, Format::IQ4_NL];
     add("experts/whole_steps/two_tables".into(), Layer { formats, shape: [3, 512, 384], ..Layer::of(Format::IQ2_S) });
     for format in KINDS {

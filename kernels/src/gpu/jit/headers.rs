@@ -36,6 +36,7 @@ static HEADERS: &[(&str, &str)] = embed![
     "gemm/int8_groups.cuh",
     "gemm/int8_tile.cuh",
     "gemm/mma_epilogue.cuh",
+    "gemm/tile_queue.cuh",
     "gemm/tiling.cuh",
     "gemv/destination.cuh",
     "gemv/inputs.cuh",

@@ -2,7 +2,7 @@
 
 use super::attention::{self, AppendArgs};
 use super::builder::{Builder, Lifetime, moving};
-use super::gemm::{self, Gemm, GemmInput, Groups, Heads, Layout, Matmul};
+use super::gemm::{self, ExpertTiling, Gemm, GemmInput, Groups, Heads, Layout, Matmul};
 use super::gemv::router_parts::RouterParts;
 use super::gemv::{Gemv, Source};
 use super::resources::Weights;
@@ -92,6 +92,12 @@ pub fn gated_weights(builder: &mut Builder, weights: &Gated<Matrix>) -> [Weights
     [&weights.gate, &weights.up, &weights.down].map(|matrix| builder.resources.matrix(matrix))
 }
 
+/// What the results of experts are stored times. Writing and reading them is a third of a layer's bytes, so after int8
+/// products, which round far more, they are f16 at the hidden values' scale.
+pub fn scale_of_parts(builder: &Builder, tiling: ExpertTiling) -> f32 {
+    if tiling.layout == Layout::Int8 && !builder.prefill_path().f16_products { HIDDEN_SCALE } else { 1.0 }
+}
+
 /// `down . (silu(gate . x) * (up . x))` for each token of a prompt, or for each of its assignments to an expert. If
 /// `fused`, one kernel does gate, up and activation, where one can.
 pub fn gated(
@@ -119,14 +125,16 @@ pub fn gated(
         let (grid, work) = (Grid::new([count], rows::THREADS), moving(count, &[gated, gated, hidden]));
         builder.launch((&ROWS, "activate"), &[], grid, &arguments, work)?;
     }
-    let output = Rows { width: down.rows as i32, ..results };
+    let scale = groups.map_or(1.0, |groups| scale_of_parts(builder, groups.tiling));
+    let output = Rows { width: down.rows as i32, half: results.half || scale != 1.0, ..results };
     let records = if groups.is_some() {
-        gemm::experts_records(builder.target, &[down])
+        // Hidden values have long tails: one scale for 64 of them would add a sixth to a model's squared error.
+        gemm::experts_records(builder.target, &[down], Layout::Int8Shuffled)
     } else {
         gemm::dense_records(builder.target, count)
     };
     let input = rows::with_records(builder, hidden, count, down_is_int8.then_some(records))?;
-    let input = GemmInput { layout, scale: 1.0 / HIDDEN_SCALE, ..input };
+    let input = GemmInput { layout, scale: scale / HIDDEN_SCALE, ..input };
     let groups = groups.map(|groups| Groups { outputs_per_input: 1, ..groups });
     gemm::launch(builder, &Gemm { groups, ..Gemm::new(tokens, input, &[Matmul::new(down, output)]) })?;
     Ok(output)

@@ -32,8 +32,9 @@ device_structs! {
         records: Records,
         /// Runs of 16 values, in all rows.
         sixteens: u32,
+        shuffled: bool,
         /// For `Layout::Int8Whole`.
-        whole_records: bool,
+        whole: bool,
     }
 
     struct ActivateArgs {
@@ -152,9 +153,9 @@ pub fn with_records(builder: &mut Builder, source: Rows, count: usize, layout: O
     let Some(records_layout) = layout else { return Ok(GemmInput::new(source)) };
     let values = count * source.width as usize;
     let bytes = Layout::Int8.row_bytes(values);
-    let whole_records = records_layout == Layout::Int8Whole;
+    let (shuffled, whole) = (records_layout.is_shuffled(), records_layout == Layout::Int8Whole);
     let records = scratch_records(builder, count, source.width as usize, records_layout);
-    let arguments = QuantizeArgs { source, records, sixteens: (values / 16) as u32, whole_records };
+    let arguments = QuantizeArgs { source, records, sixteens: (values / 16) as u32, shuffled, whole };
     let (grid, work) = (Grid::new([(values / 16).div_ceil(THREADS)], THREADS), moving(count, &[source]));
     builder.launch((&ROWS, "quantize"), &[], grid, &arguments, work + Work::moving(bytes))?;
     Ok(GemmInput { records: records.data, records_layout, ..GemmInput::new(source) })

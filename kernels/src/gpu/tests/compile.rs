@@ -26,7 +26,7 @@ fn is_always_used(family: &str, tier: Tier) -> bool {
         "gemm/mma_f16" | "gemm/int8_long" | "delta/solve" | "delta/scan" => tier.has_mma(),
         "delta/tokens" => !tier.has_mma(),
         "gemm/wmma" => tier.wmma() != 0,
-        "gemv/dense_tiles" | "gemv/expert_tiles" | "moe/jobs" => tier.includes_matrix(),
+        "gemm/int8_experts" | "gemv/dense_tiles" | "gemv/expert_tiles" | "moe/jobs" => tier.includes_matrix(),
         "attention/sparse" => tier == Tier::Matrix,
         _ => tier == Tier::Warpgroup || !family.contains("/hopper_"),
     }

@@ -1,4 +1,4 @@
-//! Packed dot products, which every card has. The one kernel that takes f32 inputs.
+//! Packed dot products, which every card has. It takes f32 inputs too.
 
 use super::GemmKernel;
 use super::problem::{Gemm, Layout};

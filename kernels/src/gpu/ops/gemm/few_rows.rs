@@ -10,6 +10,7 @@ use crate::gpu::ops::builder::Builder;
 use crate::gpu::ops::step::Grid;
 use crate::gpu::ops::target::Target;
 use crate::gpu::tier::Tier;
+use crate::quant::Format;
 
 family!(FAMILY = "gemm/few_rows.cu", { gemm_few_rows(GemmArgs) });
 
@@ -24,7 +25,7 @@ impl GemmKernel for FewRows {
     }
 
     fn layouts(&self) -> &'static [Layout] {
-        &[Layout::F16]
+        &[Layout::F16, Layout::F32]
     }
 
     fn takes(&self, _: Target, gemm: &Gemm) -> bool {
@@ -34,7 +35,9 @@ impl GemmKernel for FewRows {
     }
 
     fn launch(&self, builder: &mut Builder, gemm: &Gemm) -> Result<()> {
-        let Tiled { arguments, constants, tiles } = Tiled::new(builder, gemm, 1, TILE_TOKENS);
+        let Tiled { arguments, mut constants, tiles } = Tiled::new(builder, gemm, 1, TILE_TOKENS);
+        let input = if gemm.input.layout == Layout::F32 { Format::F32 } else { Format::F16 };
+        constants.push(("INPUT_FORMAT", input as usize));
         let work = gemm.work().on(Arithmetic::Float);
         builder.launch((&FAMILY, "gemm_few_rows"), &constants, Grid::new(tiles, 256), &arguments, work)
     }

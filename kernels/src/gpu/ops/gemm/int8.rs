@@ -31,10 +31,10 @@ pub fn meets_int8(target: Target, weights: &Weights, splits: usize) -> bool {
     target.activations == Activations::Int8 && is_taken && (weights.columns / splits).is_multiple_of(RECORD_VALUES)
 }
 
-/// The layout of records in which these matrices of experts are quickest to multiply.
-pub fn experts_records(target: Target, matrices: &[Weights]) -> Layout {
+/// The layout of records for these matrices of experts: `for_q2_0` where that can be read.
+pub fn experts_records(target: Target, matrices: &[Weights], for_q2_0: Layout) -> Layout {
     let is_q2_0 = matrices.iter().all(|weights| weights.format == Format::Q2_0);
-    if is_q2_0 && target.tier.has_mma() { Layout::Int8Whole } else { Layout::Int8 }
+    if is_q2_0 && target.tier.has_mma() { for_q2_0 } else { Layout::Int8 }
 }
 
 impl GemmKernel for Int8 {
@@ -43,7 +43,7 @@ impl GemmKernel for Int8 {
     }
 
     fn layouts(&self) -> &'static [Layout] {
-        &[Layout::Int8, Layout::Int8Whole]
+        &[Layout::Int8, Layout::Int8Shuffled, Layout::Int8Whole]
     }
 
     fn takes(&self, _: Target, gemm: &Gemm) -> bool {
@@ -55,7 +55,8 @@ impl GemmKernel for Int8 {
         let Tiled { arguments, mut constants, tiles } = Tiled::new(builder, gemm, block.quads, block.tokens);
         let grid = Grid::new(tiles, 4 * block.quads).shared(block.shared_bytes());
         let (columns, pieces) = slab(block.format);
-        constants.push(("WHOLE_RECORDS", (gemm.input.layout == Layout::Int8Whole).into()));
+        let layout = gemm.input.layout;
+        constants.extend([("SHUFFLED", layout.is_shuffled().into()), ("WHOLE", (layout == Layout::Int8Whole).into())]);
         constants.extend([("SLAB_COLUMNS", columns), ("SLAB_PIECES", pieces), ("SHARED_BYTES", grid.shared)]);
         let has_units = block.tier.has_mma() || block.tier == Tier::Wmma12;
         let arithmetic = if has_units { Arithmetic::Int8Matrix } else { Arithmetic::Int8Dot };

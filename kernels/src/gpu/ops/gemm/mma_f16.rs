@@ -48,8 +48,9 @@ impl GemmKernel for MmaF16 {
         (tokens_each >= NARROW_TILE * 3 / 4 && fits).then_some(wide)
     }
 
-    fn extras(&self, _: Tier) -> Option<Extras> {
-        Some(Extras { two_terms: true, widest_stream_rank: usize::MAX, ..Extras::default() })
+    fn extras(&self, tier: Tier) -> Option<Extras> {
+        // In Turing's 64 KiB, unquantized weights get such narrow tiles that one pass in f32 is faster than two in f16.
+        Some(Extras { two_terms: tier.includes_matrix(), widest_stream_rank: usize::MAX, ..Extras::default() })
     }
 }
 

@@ -27,6 +27,7 @@ macro_rules! kernels {
 // The first that takes a GEMM runs it, so the fastest come first.
 kernels! {
     int8_long,
+    int8_experts,
     int8,
     few_rows,
     hopper_dense,

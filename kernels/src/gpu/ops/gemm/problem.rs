@@ -28,7 +28,9 @@ pub enum Layout {
     Int8,
     /// The same, but `[records in a row, rows]`.
     Int8ByColumn,
-    /// Those that its `store_whole_record` makes, for Q2_0.
+    /// As `Int8`, with each group's codes in the order in which Q2_0 unpacks for the matrix units.
+    Int8Shuffled,
+    /// The same with one scale for both groups of a record, which saves a third of the work after the matrix units.
     Int8Whole,
 }
 
@@ -36,11 +38,17 @@ pub const RECORD_VALUES: usize = 64;
 pub const RECORD_BYTES: usize = 80;
 
 impl Layout {
+    pub fn is_shuffled(self) -> bool {
+        matches!(self, Layout::Int8Shuffled | Layout::Int8Whole)
+    }
+
     pub fn row_bytes(self, values: usize) -> usize {
         match self {
             Layout::F32 => 4 * values,
             Layout::F16 | Layout::F16Interleaved => 2 * values,
-            Layout::Int8 | Layout::Int8ByColumn | Layout::Int8Whole => values / RECORD_VALUES * RECORD_BYTES,
+            Layout::Int8 | Layout::Int8ByColumn | Layout::Int8Shuffled | Layout::Int8Whole => {
+                values / RECORD_VALUES * RECORD_BYTES
+            }
         }
     }
 }

@@ -37,6 +37,8 @@ device_structs! {
         on_card: Rows,
         on_host: Rows,
         chosen: i32,
+        /// Of the results on the card.
+        scale: f32,
     }
 }
 
@@ -44,16 +46,22 @@ device_structs! {
 pub fn give_inputs(builder: &mut Builder, layer: CachedLayer, groups: Groups, inputs: Rows) -> Result<()> {
     builder.push(Step::Wait(Wait::Routed(layer.index)));
     place(builder, "take_places", layer, Grid::new([1], 256))?;
-    pass_rows(builder, "give_inputs", layer, groups, inputs, layer.mailbox.chunk.inputs.on_card())?;
+    pass_rows(builder, "give_inputs", layer, groups, inputs, layer.mailbox.chunk.inputs.on_card(), 1.0)?;
     builder.push(Step::Wait(Wait::Given(layer.index)));
     Ok(())
 }
 
-/// Comes after the card's experts. `results` has a row for each assignment.
-pub fn take_results(builder: &mut Builder, layer: CachedLayer, groups: Groups, results: Rows) -> Result<()> {
+/// Comes after the card's experts. `results` has a row for each assignment, times `scale`.
+pub fn take_results(
+    builder: &mut Builder,
+    layer: CachedLayer,
+    groups: Groups,
+    results: Rows,
+    scale: f32,
+) -> Result<()> {
     place(builder, "keep_experts", layer, Grid::new([groups.experts, KEEP_BLOCKS], 256))?;
     builder.push(Step::Wait(Wait::Multiplied(layer.index)));
-    pass_rows(builder, "take_results", layer, groups, results, layer.mailbox.chunk.results.on_card())
+    pass_rows(builder, "take_results", layer, groups, results, layer.mailbox.chunk.results.on_card(), scale)
 }
 
 fn place(builder: &mut Builder, kernel: &'static str, layer: CachedLayer, grid: Grid) -> Result<()> {
@@ -79,6 +87,7 @@ fn pass_rows(
     groups: Groups,
     on_card: Rows,
     on_host: Ptr<f32>,
+    scale: f32,
 ) -> Result<()> {
     if !layer.offload.shares_prompts() {
         return Ok(());
@@ -90,6 +99,7 @@ fn pass_rows(
         on_card,
         on_host: Rows { data: on_host.cast(), width: on_card.width, half: false },
         chosen: groups.chosen as i32,
+        scale,
     };
     let label = Label::new(Stage::CpuExperts, builder.op, Work::default());
     builder.push(Step::LaunchForCpuRows(Launch::new(

@@ -32,6 +32,8 @@ device_structs! {
         counts: Ptr<i32>,
         experts: i32,
         tokens: i32,
+        /// The weights are stored times this.
+        scale: f32,
     }
 
     struct CutTilesArgs {
@@ -69,7 +71,7 @@ pub fn prompt(builder: &mut Builder, op: &Experts, cached: Option<CachedLayer>) 
     let shared = op.shared.as_ref().map(|shared| dense::gated_weights(builder, &shared.weights));
     let dense_forms = shared.map(|weights| Forms::of(builder, &weights[..2], 1)).unwrap_or_default();
     // Only a pass of its own makes whole records, and it cannot norm.
-    let records = gemm::experts_records(builder.target, &weights[..2]);
+    let records = gemm::experts_records(builder.target, &weights[..2], Layout::Int8Whole);
     let layout = if tiling.layout == Layout::Int8 && op.input.norm.is_none() { records } else { tiling.layout };
     let routed = router_logits(builder, op, layout, dense_forms)?;
     let report = cached.map(|layer| layer.mailbox.counts.on_card()).unwrap_or_default();
@@ -87,7 +89,7 @@ pub fn prompt(builder: &mut Builder, op: &Experts, cached: Option<CachedLayer>) 
     let shared = shared.map(|weights| dense::gated(builder, routed.dense_input, weights, None, true));
     let shared = shared.transpose()?.unwrap_or_default();
     if let Some(layer) = cached {
-        chunk_handoff::take_results(builder, layer, groups, parts)?;
+        chunk_handoff::take_results(builder, layer, groups, parts, dense::scale_of_parts(builder, tiling))?;
     }
     let (epilogue, shared_gate) = (builder.epilogue(&op.output, op.routed.down.rows), routed.shared_gate);
     let combine = Combine {
@@ -124,7 +126,9 @@ fn router_logits(builder: &mut Builder, op: &Experts, layout: Layout, dense_form
     let input = rows::prepare_streams(builder, op.input.buffer, op.input.norm.as_ref(), 1, forms)?;
     let first_term = GemmInput { rows: exact, layout: Layout::F16, ..input };
     let exact = if extras.two_terms { GemmInput { terms: 2, splits, ..first_term } } else { GemmInput::new(exact) };
-    gemm::dense(builder, exact, &matmuls)?;
+    // In f32, the gate's one row would cost as much as a whole tile of the router's.
+    let together = if extras.two_terms { matmuls.len() } else { 1 };
+    matmuls.chunks(together).try_for_each(|matmuls| gemm::dense(builder, exact, matmuls))?;
     let dense_input = if layout == Layout::F16Interleaved { first_term } else { input };
     let input = match layout {
         Layout::Int8 => input,
@@ -177,6 +181,7 @@ fn group(
         counts: builder.resources.counters("expert counts", experts * COUNTS_APART),
         experts: experts as i32,
         tokens: tokens as i32,
+        scale: 1.0 / dense::scale_of_parts(builder, tiling),
     };
     let work = Work::moving((tokens * routed.splits * experts + 2 * assigned) * size_of::<f32>());
     builder.launch((&GROUPING, "route"), &constants, Grid::new([tokens.div_ceil(16)], 512), &route, work)?;
