@@ -17,7 +17,7 @@ import numpy as np
 import numpy.typing as npt
 from serving import post, server
 
-SEQUENCES, BATCH = 2, 512
+BATCH = 512
 ROUTES = {
     "default": "",
     "int8": "--prompt-activations int8",
@@ -75,25 +75,29 @@ def main() -> None:
     parser.add_argument("--backend", default="cpu")
     parser.add_argument("--vocabulary", type=int, default=1024, help="tokens are drawn from the first N")
     parser.add_argument("--positions", type=int, default=4096, help=f"of each sequence, a multiple of {BATCH}")
+    parser.add_argument("--sequences", type=int, default=2)
     parser.add_argument("--text", type=Path, help="a text in place of random tokens, for a real model")
     parser.add_argument("--oracle", type=Path, help="the reference's logits, computed if the file does not exist")
+    parser.add_argument("--oracle-flags", default="--backend reference", help="what computes them")
     parser.add_argument("--routes", nargs="*", choices=ROUTES, default=list(ROUTES))
     parser.add_argument("--flags", default="", help="for Strata on every route, as in --flags='--threads 4'")
     parser.add_argument("--no-peer", action="store_true")
     args = parser.parse_args()
     if args.positions < 1 or args.positions % BATCH:
         parser.error(f"--positions must be a multiple of {BATCH}")
+    if args.sequences < 1:
+        parser.error("--sequences must be at least 1")
 
     length = args.positions + 1
     if args.text:
         with server(args.strata, [f"--model={args.model}", "--backend=cpu"]) as url:
             tokens = post(f"{url}/tokenize", {"content": args.text.read_text(encoding="utf-8-sig")})["tokens"]
-        if len(tokens) < SEQUENCES * length:
-            parser.error(f"{args.text} has {len(tokens)} tokens, and {SEQUENCES * length} are needed")
-        sequences = [tokens[index * length : (index + 1) * length] for index in range(SEQUENCES)]
+        if len(tokens) < args.sequences * length:
+            parser.error(f"{args.text} has {len(tokens)} tokens, and {args.sequences * length} are needed")
+        sequences = [tokens[index * length : (index + 1) * length] for index in range(args.sequences)]
     else:
         # The legacy generator's stream is frozen, so an oracle file stays valid on any numpy.
-        sequences = np.random.RandomState(1).randint(args.vocabulary, size=(SEQUENCES, length)).tolist()
+        sequences = np.random.RandomState(1).randint(args.vocabulary, size=(args.sequences, length)).tolist()
     with tempfile.TemporaryDirectory() as scratch:
         ids, oracle = Path(scratch, "tokens.json"), args.oracle or Path(scratch, "oracle.f32")
         ids.write_text(json.dumps(sequences))
@@ -103,12 +107,12 @@ def main() -> None:
             return dict(json.loads(subprocess.check_output(command)))
 
         if not oracle.exists():
-            score("--backend", "reference", "--prefill", str(args.positions), "--save", oracle)
+            score(*args.oracle_flags.split(), "--prefill", str(args.positions), "--save", oracle)
         for route in args.routes:
             scores = score("--backend", args.backend, "--oracle", oracle, *ROUTES[route].split(), *args.flags.split())
             print(f"Strata, {route}: mean KL {scores['mean_kl']:.3g}", flush=True)
         if not args.no_peer:
-            logits = np.memmap(oracle, "<f4", "r").reshape(SEQUENCES, args.positions, -1)
+            logits = np.memmap(oracle, "<f4", "r").reshape(args.sequences, args.positions, -1)
             print(f"llama.cpp: mean KL {peer_kl(args.model, sequences, logits, args.backend != 'cpu'):.3g}")
 
 
