@@ -76,8 +76,10 @@ template <int FORMATS, int LANES, int PLAIN_LANES, bool PAIRED> struct GemvRows 
         // In these formats two groups lie in some of the same bytes, so a lane takes such a pair and reads those once.
         // Neighbouring fours of lanes take theirs in opposite orders, which spreads the inputs over the banks.
         constexpr bool SHARES = FORMAT == Q2_0 || FORMAT == Q3_K || FORMAT == Q4_K || FORMAT == Q5_K || FORMAT == Q6_K;
+        // hiprtc would load all of a pair at once, in more registers than two blocks can have.
+        constexpr bool IN_PAIRS = SHARES && MATRIX_UNITS;
         int run = 0;
-        NO_UNROLL for (; SHARES && run + 2 * LANES <= groups; run += 2 * LANES) {
+        NO_UNROLL for (; IN_PAIRS && run + 2 * LANES <= groups; run += 2 * LANES) {
             UNROLL for (u32 turn = 0; turn < 2; turn++) {
                 u32 second = turn ^ lane / 4 % 2;
                 add(run, FORMAT == Q6_K ? lane / 2 * 4 | second * 2 | lane % 2 : 2 * lane | second);
