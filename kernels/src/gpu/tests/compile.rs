@@ -1,5 +1,7 @@
 //! Every kernel through both vendors' compilers, and what its machine code must hold. These need no card.
 
+use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -127,10 +129,36 @@ fn multiplier(kernel: &str, architecture: &str) -> Option<&'static str> {
     }
 }
 
+/// The instructions of the innermost loop that has the most of `instruction`, in a listing by `llvm-objdump`.
+fn hot_loop<'a>(listing: &'a str, instruction: &str) -> Option<Vec<&'a str>> {
+    let parse = |line: &'a str| {
+        let (text, comment) = line.split_once("// ")?;
+        Some((i64::from_str_radix(comment.split_once(':')?.0, 16).ok()?, text.trim()))
+    };
+    let code: Vec<_> = listing.lines().filter_map(parse).collect();
+    // A branch counts words from the next instruction, in 16 bits with a sign.
+    let span_of = |&(address, text): &(i64, &str)| {
+        let (name, words) = text.split_once(' ')?;
+        let words = words.parse::<u16>().ok().filter(|_| name.contains("branch"))?.cast_signed();
+        Some(address + 4 + 4 * i64::from(words)..=address)
+    };
+    let body = |span: &RangeInclusive<i64>| -> Vec<&'a str> {
+        code.iter().filter(|(address, _)| span.contains(address)).map(|&(_, text)| text).collect()
+    };
+    let count = |span: &RangeInclusive<i64>| body(span).iter().filter(|text| text.contains(instruction)).count();
+    let loops: Vec<_> = code.iter().filter_map(span_of).filter(|span| count(span) > 0).collect();
+    let is_innermost = |outer: &&RangeInclusive<i64>| {
+        !loops.iter().any(|inner| inner != *outer && outer.contains(inner.start()) && outer.contains(inner.end()))
+    };
+    loops.iter().filter(is_innermost).max_by_key(|span| count(span)).map(body)
+}
+
+/// Prints how much of each family's hot loops is products, or the multiply-adds that scale them.
 #[test]
 #[ignore = "needs hiprtc and llvm-objdump"]
 fn every_kernel_compiles_for_amd() {
     for (architecture, listing) in listings("gfx1012,gfx1030,gfx1031,gfx1100,gfx1150,gfx1151,gfx1200,gfx1201") {
+        let mut shares = BTreeMap::<_, Vec<usize>>::new();
         for kernel in &listing.kernels {
             let name = format!("{} on {architecture}", kernel.name);
             assert!(
@@ -138,7 +166,16 @@ fn every_kernel_compiles_for_amd() {
                 "{name} spills"
             );
             let Some(instruction) = multiplier(&kernel.name, &architecture) else { continue };
-            assert!(disassemble(&["llvm-objdump", "-d"], kernel).contains(instruction), "{name} has no {instruction}");
+            let code = disassemble(&["llvm-objdump", "-d"], kernel);
+            let hot = hot_loop(&code, instruction).unwrap_or_else(|| panic!("no loop of {name} has {instruction}"));
+            let is_arithmetic = |text: &&&str| [instruction, "_fma", "_mul_f32"].iter().any(|part| text.contains(part));
+            let share = 100 * hot.iter().filter(is_arithmetic).count() / hot.len();
+            shares.entry((family_of(&kernel.name), instruction)).or_default().push(share);
+        }
+        for ((family, instruction), mut shares) in shares {
+            shares.sort_unstable();
+            let [least, median, most] = [0, shares.len() / 2, shares.len() - 1].map(|index| shares[index]);
+            println!("{architecture}: {family} with {instruction}: {median}% arithmetic ({least} to {most})");
         }
     }
 }
