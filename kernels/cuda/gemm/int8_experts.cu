@@ -116,8 +116,8 @@ template <int TOKENS, bool GATED, bool WHOLE, int SPAN, int STAGES, int SHARED_B
                     shuffled_q2_0(products.weights[0][round], blocks + half * block_bytes(Q2_0));
                 }
                 if (!half) {
-                    UNROLL for (int i = 0; i < 2; i++)((float*)pipeline.scales)[slot + 32 * i] =
-                        scales[i] * EVERY_FOURTH_UNIT;
+                    float* to = (float*)pipeline.scales + slot;
+                    UNROLL for (int i = 0; i < 2; i++) to[32 * i] = scales[i] * EVERY_FOURTH_UNIT;
                     sync_warp();
                 }
                 products.template multiply<0>(pipeline.scales[warp][half], pipeline.tokens[at.stage][half], count,
@@ -148,6 +148,7 @@ template <int TOKENS, bool GATED, bool WHOLE, int SPAN, int STAGES, int SHARED_B
             pipeline.queue.for_each([&](const Work& work, u32) INLINED { multiply_tile(pipeline, args, work, at); });
         } else if (warp < MULTIPLYING_WARPS + COPYING_THREADS / 32) {
             pipeline.queue.for_each([&](const Work& work, u32) INLINED { copy_tile(pipeline, args, work, at); });
+            commit_copies(), await_copies<0>();
         } else pipeline.queue.fill(args);
     }
 };

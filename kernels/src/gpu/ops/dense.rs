@@ -92,7 +92,7 @@ pub fn gated_weights(builder: &mut Builder, weights: &Gated<Matrix>) -> [Weights
     [&weights.gate, &weights.up, &weights.down].map(|matrix| builder.resources.matrix(matrix))
 }
 
-/// What the results of experts are stored times. Writing and reading them is a third of a layer's bytes, so after int8
+/// What the results of experts are stored times. In f32 they are a sixth of a layer's traffic, so after int8
 /// products, which round far more, they are f16 at the hidden values' scale.
 pub fn scale_of_parts(builder: &Builder, tiling: ExpertTiling) -> f32 {
     if tiling.layout == Layout::Int8 && !builder.prefill_path().f16_products { HIDDEN_SCALE } else { 1.0 }
@@ -128,7 +128,7 @@ pub fn gated(
     let scale = groups.map_or(1.0, |groups| scale_of_parts(builder, groups.tiling));
     let output = Rows { width: down.rows as i32, half: results.half || scale != 1.0, ..results };
     let records = if groups.is_some() {
-        // Hidden values have long tails: one scale for 64 of them would add a sixth to a model's squared error.
+        // Hidden values have long tails: one scale for 64 of them would add half to their squared error.
         gemm::experts_records(builder.target, &[down], Layout::Int8Shuffled)
     } else {
         gemm::dense_records(builder.target, count)
