@@ -121,12 +121,7 @@ struct FlashAttention {
         DEVICE u16* place(u16* tile) const { return tile + place_of<KEYS>(key, column); }
 
         DEVICE void store(u16* tile, uint4 loaded) const {
-            u32 pairs[4] = {loaded.x, loaded.y, loaded.z, loaded.w};
-            UNROLL for (int i = 0; i < (KV_INT8 ? 4 : 0); i++) {
-                u32 biased = pick_bytes((i < 2 ? loaded.x : loaded.y) ^ 0x80808080u, 0x64, i % 2 ? 0x4342 : 0x4140);
-                pairs[i] = halves_fma(halves_subtract(biased, 0x64806480u), loaded.z * 0x10001u, 0);
-            }
-            *(uint4*)place(tile) = make_uint4(pairs[0], pairs[1], pairs[2], pairs[3]);
+            *(uint4*)place(tile) = KV_INT8 ? widened(make_uint2(loaded.x, loaded.y), loaded.z) : loaded;
         }
     };
 

@@ -24,3 +24,13 @@ template <bool SPILLS> DEVICE u8* data_of(const KvCache& cache, int side, u32 sl
 template <bool SPILLS> DEVICE u16* scales_of(const KvCache& cache, int side, u32 slot) {
     return SPILLS && slot >= cache.resident_slots ? cache.spilled_scales[side] : cache.scales[side];
 }
+
+// Eight int8 values times their f16 scale, as f16.
+DEVICE uint4 widened(uint2 codes, u32 scale) {
+    u32 pairs[4];
+    UNROLL for (int i = 0; i < 4; i++) {
+        u32 biased = pick_bytes((i < 2 ? codes.x : codes.y) ^ 0x80808080u, 0x64, i % 2 ? 0x4342 : 0x4140);
+        pairs[i] = halves_fma(halves_subtract(biased, 0x64806480u), scale * 0x10001u, 0);
+    }
+    return make_uint4(pairs[0], pairs[1], pairs[2], pairs[3]);
+}

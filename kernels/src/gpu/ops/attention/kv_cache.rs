@@ -15,6 +15,7 @@ use crate::gpu::ops::step::{Grid, Label, Launch};
 use crate::network::Attention;
 
 family!(SPILL = "attention/spill.cu", { gather_spilled(GatherSpilledArgs), copy_pages(CopyPagesArgs) });
+family!(WIDEN = "attention/widen.cu", { widen_pages(WidenArgs) });
 
 const COPIES_IN_A_LAUNCH: usize = 32;
 
@@ -31,6 +32,12 @@ device_structs! {
         pages: Pages,
         steps: Ptr<StepRow>,
         resident_pages: i32,
+    }
+
+    struct WidenArgs {
+        from: KvCache,
+        to: KvCache,
+        steps: Ptr<StepRow>,
     }
 
     struct CopyPagesArgs {
@@ -136,6 +143,23 @@ pub fn readable(builder: &mut Builder, op: &Attention, cache: KvCache) -> Result
         Label::new(Stage::Link, builder.op, Work::default()),
     )?;
     Ok(with_spilled(builder, cache, &parts, |part| part.to))
+}
+
+/// An int8 cache's first `tokens` of the chunk's sequence, as an f16 cache in scratch.
+pub fn widened(builder: &mut Builder, op: &Attention, from: KvCache, tokens: usize) -> Result<KvCache> {
+    let (page_bytes, most_pages) =
+        (page_bytes(op, KvType::F16)[0], builder.resources.limits.context.div_ceil(PAGE_TOKENS));
+    let to = KvCache {
+        data: [(); 2].map(|()| builder.scratch(most_pages * page_bytes)),
+        resident_slots: u32::MAX,
+        pages: Pages { table: builder.scratch(most_pages), per_sequence: 0 },
+        kv_heads: from.kv_heads,
+        ..KvCache::default()
+    };
+    let (pages, arguments) = (tokens.div_ceil(PAGE_TOKENS), WidenArgs { from, to, steps: builder.step_rows() });
+    let constants = [("WIDTH", op.head_width), ("SPILLS", spills(builder).into())];
+    let (grid, work) = (Grid::new([pages, op.kv_heads, 2], 256), Work::moving(3 * pages * page_bytes));
+    builder.launch((&WIDEN, "widen_pages"), &constants, grid, &arguments, work).map(|()| to)
 }
 
 /// The parts of an operation's cache, with their places in RAM.

@@ -51,7 +51,7 @@ pub fn attention(builder: &mut Builder, op: &Attention, appended: Option<AppendA
     };
 
     let tuning = Tuning::of(builder.target.tier);
-    let unions = UnionTiling::new(op, tuning, kv);
+    let unions = UnionTiling::new(op, tuning, kv, builder.rows);
     let runs = match &op.indexer {
         None => vec![(0..builder.rows, Selection::default())],
         Some(indexer) => {
@@ -59,6 +59,7 @@ pub fn attention(builder: &mut Builder, op: &Attention, appended: Option<AppendA
             indexer::select(builder, indexer, append.rope, masked_budgets)?
         }
     };
+    let mut halves = (kv == KvType::F16).then_some(arguments.cache);
     for (rows, selection) in runs {
         let arguments =
             AttentionArgs { selection, first_row: rows.start as i32, end_row: rows.end as i32, ..arguments };
@@ -71,7 +72,12 @@ pub fn attention(builder: &mut Builder, op: &Attention, appended: Option<AppendA
         let read = Work::attention_per_key(op, kv, 0) * (start + rows.end - seen) as f64;
         let work = per_key * seen as f64 + read + moving(2 * rows.len(), &[arguments.output]);
         match unions.as_ref().filter(|_| selection.blocks.0 != 0) {
-            Some(tiling) => tiling.launch(builder, op, arguments, work)?,
+            Some(tiling) => {
+                let cache =
+                    halves.map_or_else(|| kv_cache::widened(builder, op, arguments.cache, start + builder.rows), Ok)?;
+                halves = Some(cache);
+                tiling.launch(builder, op, AttentionArgs { cache, ..arguments }, work)?;
+            }
             None => flash::prompt(builder, op, arguments, tuning, work)?,
         }
     }

@@ -17,6 +17,9 @@ family!(HOPPER_SPARSE = "attention/hopper_sparse.cu", { unite_lists(SparseArgs),
 
 const STAGES: usize = 2;
 
+/// The kernels read only f16. With fewer tokens, widening an int8 cache for them can take longer than they save.
+const FEWEST_WIDENING_TOKENS: usize = 128;
+
 /// Of the kernel's `Ring`, beside its rows.
 const BOOKKEEPING_BYTES: usize = 2048;
 
@@ -47,8 +50,8 @@ pub struct UnionTiling {
 
 impl UnionTiling {
     /// `None` without asynchronous copies of keys, or if a stage would hold under a block for each token.
-    pub fn new(op: &Attention, tuning: Tuning, kv: KvType) -> Option<UnionTiling> {
-        let union = tuning.union.filter(|_| kv == KvType::F16)?;
+    pub fn new(op: &Attention, tuning: Tuning, kv: KvType, tokens: usize) -> Option<UnionTiling> {
+        let union = tuning.union.filter(|_| kv == KvType::F16 || tokens >= FEWEST_WIDENING_TOKENS)?;
         let block_bytes = STAGES * 2 * op.indexer.as_ref()?.block_tokens * (op.head_width + 8) * size_of::<u16>();
         let stage_blocks = ((union.shared_bytes - BOOKKEEPING_BYTES) / block_bytes).min(32);
         let union = Union { shared_bytes: stage_blocks * block_bytes + BOOKKEEPING_BYTES, ..union };
