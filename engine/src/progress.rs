@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use indicatif::{DecimalBytes, ProgressBar, ProgressFinish, ProgressStyle};
+use indicatif::{DecimalBytes, HumanDuration, ProgressBar, ProgressFinish, ProgressStyle};
 
 /// Smaller files are done before anyone could read about them.
 const QUIET_BYTES: u64 = 32 << 20;
@@ -35,7 +35,9 @@ impl Progress {
         if self.bar.is_hidden() && self.total >= QUIET_BYTES {
             let tenths = self.bar.position() * 10 / self.total;
             if self.logged_tenths.fetch_max(tenths, Ordering::Relaxed) < tenths {
-                tracing::info!("{}: {}% of {}", self.bar.message(), tenths * 10, DecimalBytes(self.total));
+                let (rate, left) = (DecimalBytes(self.bar.per_sec() as u64), HumanDuration(self.bar.eta()));
+                let (action, total) = (self.bar.message(), DecimalBytes(self.total));
+                tracing::info!("{action}: {}% of {total}, {rate}/s, {left} left", tenths * 10);
             }
         }
     }

@@ -17,9 +17,15 @@ pub enum Error {
     /// A card is there but cannot be used; the text says what to install.
     #[error("{0}")]
     MissingLibrary(String),
+    /// The machine has no NVRTC that suits the card and its driver. One of this major version would.
+    #[error("{why}")]
+    NoNvrtc { major: i32, why: String },
     /// The driver or the kernel compiler failed.
     #[error("{0}")]
     Device(String),
+    /// Weights could not be read from their file.
+    #[error("{0}")]
+    Unreadable(String),
     /// A back end's result is not the reference's.
     #[error("{0}")]
     Mismatch(String),

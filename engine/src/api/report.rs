@@ -69,6 +69,7 @@ fn expert_cache(traffic: &Traffic) -> Value {
         "prompt_cpu_experts": traffic.prompt_cpu_experts,
         "prompt_bytes_moved": traffic.prompt_bytes,
         "decode_bytes_moved": traffic.decode_bytes,
+        "disk_bytes_read": traffic.disk_bytes,
     })
 }
 

@@ -73,12 +73,14 @@ pub async fn props(Loaded(engine): Loaded) -> Json<Value> {
             "state_bytes": footprint.state,
             "state_host_bytes": footprint.spilled_state,
             "scratch_bytes": footprint.scratch,
-            "expert_cache": footprint.cache.zip(engine.limits.offload).map(|(cache, offload)| json!({
+            "expert_cache": footprint.cache.map(|cache| json!({
                 "vram_bytes": cache.pool_bytes,
                 "host_bytes": cache.host_bytes,
-                "pinned": offload.pins,
+                "pinned": cache.homes > 0,
                 "experts_per_layer": cache.experts,
                 "slots_per_layer": cache.slots,
+                "in_ram_per_layer": cache.homes,
+                "on_disk_per_layer": cache.on_disk(),
             })),
         },
     }))
@@ -106,6 +108,7 @@ pub async fn metrics(Loaded(engine): Loaded, Extension(intake): Extension<Arc<In
         ("expert_prompt_cpu_total", "Experts that the CPU multiplied for prompts.", experts.prompt_cpu_experts as f64),
         ("expert_prompt_bytes_total", "Bytes of experts moved to the card for prompts.", experts.prompt_bytes as f64),
         ("expert_decode_bytes_total", "Bytes of experts moved to the card in decode.", experts.decode_bytes as f64),
+        ("expert_disk_bytes_total", "Bytes of experts read from the model's file.", experts.disk_bytes as f64),
     ];
     let lines = metrics.map(|(name, help, value)| {
         let kind = if name.ends_with("_total") { "counter" } else { "gauge" };

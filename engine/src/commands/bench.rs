@@ -88,6 +88,8 @@ struct Rates {
     expert_hit_rate: Option<f64>,
     expert_cpu_share: Option<f64>,
     expert_bytes_moved: Option<u64>,
+    /// From the model's file.
+    expert_bytes_read: Option<u64>,
 }
 
 pub fn run(arguments: Arguments) -> Result<()> {
@@ -175,6 +177,7 @@ fn measure(model: &mut Model, mut case: Case, runs: u16) -> Result<Measurement> 
             expert_hit_rate: traffic.and_then(|traffic| traffic.hit_rate()),
             expert_cpu_share: traffic.and_then(|traffic| traffic.cpu_share()),
             expert_bytes_moved: traffic.map(|traffic| traffic.prompt_bytes + traffic.decode_bytes),
+            expert_bytes_read: traffic.map(|traffic| traffic.disk_bytes),
         })
     };
     let warm_up = run()?;

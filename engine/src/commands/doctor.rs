@@ -57,6 +57,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
         cases.map(|case| case.check(&*device).err().map(|error| format!("{}: {error}", case.name))).collect();
     let failures: Vec<&String> = checks.iter().flatten().collect();
 
+    let mixes = load::mixes_on(about, &settings)?;
     let tokens = if about.free_vram.is_some() { 4096 } else { 128 };
     let mut matmuls = Vec::new();
     for shape in timing::prompt_shapes(config.as_ref()) {
@@ -77,6 +78,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
             "free_vram_bytes": about.free_vram,
             "cards": cards,
             "unusable_cards": unusable,
+            "mixes": mixes,
             "checks": checks.len(),
             "failures": failures,
             "products": matmuls,
@@ -94,6 +96,8 @@ pub fn run(arguments: Arguments) -> Result<()> {
     if !products_only {
         writeln!(out, "kernels: {} of {} cases agree with the reference", checks.len() - failures.len(), checks.len())?;
         failures.iter().try_for_each(|failure| writeln!(out, "  {failure}"))?;
+        writeln!(out, "\nFlash-Next's published mixes on this device, estimated from their sizes:")?;
+        mixes.iter().try_for_each(|mix| writeln!(out, "  {:<52} {}", mix.model, fit_text(mix)))?;
     }
     let title = format!("product of {tokens} tokens");
     writeln!(out, "\n{title:<36} {:>7} {:>6} {:>9} {:>8} {:>8}", "weights", "output", "ms", "TFLOP/s", "error")?;
@@ -106,9 +110,18 @@ pub fn run(arguments: Arguments) -> Result<()> {
     Ok(())
 }
 
+fn fit_text(mix: &load::MixFit) -> String {
+    match (mix.runs, mix.on_disk_gb) {
+        (false, _) => "needs more VRAM".into(),
+        (true, 0) => "fits".into(),
+        (true, gigabytes) => format!("runs slowly, with {gigabytes} GB read from disk as needed"),
+    }
+}
+
 fn card_line(card: &gpu::FoundCard) -> String {
     let about = card.about.as_ref().map(|about| format!("{about}; ")).unwrap_or_default();
-    let state = card.tier.as_ref().map_or_else(|why| format!("unusable: {why}"), |tier| format!("{tier} tier"));
+    let state =
+        card.tier.as_ref().map_or_else(|why| format!("unusable: {why}"), |tier| format!("{} tier", tier.name()));
     format!("--backend {} --gpu {}: {about}{state}", card.vendor.backend(), card.index)
 }
 

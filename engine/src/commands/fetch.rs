@@ -11,7 +11,7 @@ pub struct Arguments {
     #[arg(long, short, env = "STRATA_MODEL", default_value = DEFAULT_MODEL)]
     model: String,
 
-    /// Print the path and the trained context as JSON
+    /// Print the path, the trained context and any draft block as JSON
     #[arg(long)]
     json: bool,
 }
@@ -20,6 +20,7 @@ pub fn run(arguments: Arguments) -> anyhow::Result<()> {
     let weights = load::open_weights(&arguments.model)?;
     let path = std::path::absolute(weights.path())?.display().to_string();
     let trained_context = models::config_of(&weights)?.trained_context;
-    let facts = serde_json::json!({"path": path, "trained_context": trained_context});
+    let mtp = load::own_draft(&weights).map(std::path::absolute).transpose()?;
+    let facts = serde_json::json!({"path": path, "trained_context": trained_context, "mtp": mtp});
     Ok(writeln!(std::io::stdout(), "{}", if arguments.json { facts.to_string() } else { path })?)
 }

@@ -6,6 +6,7 @@ mod doctor;
 mod fetch;
 mod kernel;
 mod line;
+mod models;
 mod profile;
 mod run;
 mod score;
@@ -21,7 +22,7 @@ use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use crate::log;
 
-/// Runs mixture-of-experts language models on one GPU or on the CPU.
+/// Runs mixture-of-experts language models on GPUs or on the CPU.
 #[derive(Parser)]
 #[command(name = "strata", bin_name = "strata", version = crate::VERSION, args_override_self = true)]
 struct Cli {
@@ -39,6 +40,10 @@ enum Command {
     Profile(profile::Arguments),
     /// Download and convert a model ahead of its first use, and print where it lies
     Fetch(fetch::Arguments),
+    /// List the models in the cache
+    Models(models::ListArguments),
+    /// Delete a model from the cache
+    Remove(models::RemoveArguments),
     /// Write a model as one GGUF file, in another type or with fewer layers
     Convert(convert::Arguments),
     /// Write a GGUF file with random weights in a real model's shape
@@ -66,6 +71,8 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
         Command::Bench(arguments) => bench::run(arguments),
         Command::Profile(arguments) => profile::run(arguments),
         Command::Fetch(arguments) => fetch::run(arguments),
+        Command::Models(arguments) => models::list(arguments),
+        Command::Remove(arguments) => models::remove(arguments),
         Command::Convert(arguments) => convert::run(arguments),
         Command::Synth(arguments) => synth::run(arguments),
         Command::Doctor(arguments) => doctor::run(arguments),

@@ -102,7 +102,7 @@ fn projection(
     let (link, ram) = (peaks.link_bytes_per_s.unwrap_or(card.link()), Cpu::new(settings.threads).ram_bandwidth()?);
     let layers = model.facts().layers;
     let expert_bytes =
-        model.footprint().cache.map_or(0.0, |cache| cache.host_bytes as f64 / (cache.experts * layers) as f64);
+        model.footprint().cache.map_or(0.0, |cache| cache.expert_bytes as f64 / (cache.experts * layers) as f64);
     Ok(Projection { card, measured: Measured { sm_count, ghz, link, ram }, expert_bytes, layers })
 }
 

@@ -85,7 +85,13 @@ impl Workload {
             needed <= context,
             "the longest prompt and its decode take {needed} tokens, but the context is {context}"
         );
-        Ok((weights, Settings { max_context: Some(max_context), cache_mib: Some(0), ..settings }))
+        // Plain decode is measured without a draft block, unless a flag names one.
+        let is_wanted = settings.mtp.is_some() || self.draft_acceptance.is_some();
+        let settings = if is_wanted { load::with_draft_found(&weights, settings)? } else { settings };
+        Ok((
+            weights,
+            Settings { mtp_is_optional: false, max_context: Some(max_context), cache_mib: Some(0), ..settings },
+        ))
     }
 
     /// For each prompt length and each count of rows: that count, and the documents. No two cases share a document.

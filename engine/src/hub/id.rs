@@ -1,12 +1,12 @@
-//! The names of models on the hub: `org/repo` and `org/repo:QUANT`.
+//! The names of models on the hub: `org/repo`, and `org/repo:END`, with a quantization or any other end of a file's name.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 
-use crate::weights::gguf::is_model_file;
 use crate::weights::gguf::shards::ShardName;
+use crate::weights::gguf::{is_draft_file, is_model_file};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct HubId {
@@ -22,6 +22,7 @@ impl HubId {
             ["https://huggingface.co/", "hf.co/"].iter().find_map(|host| text.strip_prefix(host)).unwrap_or(text);
         let (name, quantization) = text.split_once(':').map_or((text, None), |(name, rest)| (name, Some(rest)));
         let (owner, repository) = name.split_once('/')?;
+        let quantization = quantization.map(|file| ShardName::parse(base_name(file)).stem);
         let is_name = |part: &str| {
             part.starts_with(|first: char| first.is_ascii_alphanumeric())
                 && part.len() <= 96
@@ -45,10 +46,8 @@ impl HubId {
         if let Some(wanted) = self.quantization.as_ref().map(|wanted| wanted.to_ascii_uppercase()) {
             // `Q4_K_XL` also finds `UD-Q4_K_XL`, unless there is a file of exactly that name.
             let exact = offered.contains(&wanted);
-            let ends_so = |stem: &str| {
-                stem.strip_suffix(&wanted).is_some_and(|rest| rest.is_empty() || rest.ends_with(['-', '.', '_', '/']))
-            };
-            models.retain(|stem, _| if exact { quantization_of(stem) == wanted } else { ends_so(stem) });
+            models
+                .retain(|stem, _| if exact { quantization_of(stem) == wanted } else { ends_with_words(stem, &wanted) });
         }
         let list = |names: Vec<&str>| names.join(", ");
         match (models.len(), &self.quantization) {
@@ -69,6 +68,29 @@ impl HubId {
             ),
         }
     }
+
+    /// The smallest draft block among `files` whose name ends as this id says.
+    pub(super) fn choose_draft<'a, T>(
+        &self,
+        files: &'a [T],
+        size_and_path: impl Fn(&T) -> (u64, &str),
+    ) -> Result<&'a T> {
+        let name = |file: &'a T| base_name(size_and_path(file).1);
+        let drafts: Vec<_> = files.iter().filter(|file| is_draft_file(name(file))).collect();
+        ensure!(!drafts.is_empty(), "the repository has no draft block, which would be a file mtp-*.gguf");
+        let is_named = |file: &&'a T| {
+            self.quantization.as_ref().is_none_or(|end| ends_with_words(ShardName::parse(name(file)).stem, end))
+        };
+        let names = || Vec::from_iter(drafts.iter().map(|file| name(file))).join(", ");
+        let chosen = drafts.iter().copied().filter(is_named).min_by_key(|file| size_and_path(file).0);
+        chosen.with_context(|| format!("name one of the repository's draft blocks after a colon: {}", names()))
+    }
+}
+
+/// In upper or lower case, and from the start of a word.
+pub(super) fn ends_with_words(name: &str, end: &str) -> bool {
+    let (name, end) = (name.to_ascii_uppercase(), end.to_ascii_uppercase());
+    name.strip_suffix(&end).is_some_and(|rest| rest.is_empty() || rest.ends_with(['-', '.', '_', '/', ':']))
 }
 
 pub(super) fn base_name(path: &str) -> &str {
@@ -120,7 +142,9 @@ mod tests {
         assert_eq!(choose("o/r:f16").unwrap(), [&files[2]]);
         assert_eq!(choose("o/r:Q8_0").unwrap(), [&files[5]]);
         assert_eq!(choose("o/r:Q2_K").unwrap(), [&files[6]]);
-        assert_eq!(choose("o/r:Q4_K_XL").unwrap(), [&files[8], &files[9]]);
+        for end in ["Q4_K_XL", "M-UD-Q4_K_XL.gguf", files[9]] {
+            assert_eq!(choose(&format!("o/r:{end}")).unwrap(), [&files[8], &files[9]]);
+        }
         for id in ["o/r", "o/r:Q5_K"] {
             assert!(choose(id).unwrap_err().to_string().ends_with("BF16, F16, Q2_K, Q8_0, UD-Q2_K, UD-Q4_K_XL"));
         }

@@ -5,20 +5,28 @@
 
 mod checksum;
 mod client;
+mod copies;
+mod entries;
 mod id;
+pub mod nvrtc;
+mod transfer;
 
 use std::env;
 use std::fs::{self, File, TryLockError};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use strata_kernels::gpu;
 use strata_kernels::quant::Format;
 
 use crate::models::convert::Conversion;
 use crate::models::{check_config_json, open_path};
+use crate::weights::gguf::shards;
 use crate::weights::{Weights, safetensors};
 use checksum::Checksum;
 use client::{Client, RemoteFile};
+pub use entries::Entry;
+use entries::entry_name;
 pub use id::HubId;
 use id::base_name;
 
@@ -27,15 +35,19 @@ pub struct Hub {
     pub endpoint: String,
     pub token: Option<String>,
     pub cache: PathBuf,
+    /// That of Hugging Face's own libraries, which is only read.
+    pub shared_cache: Option<PathBuf>,
     /// Seconds without a byte, after which a request has failed.
     pub timeout: u64,
 }
 
-/// What becomes of a repository of safetensors.
+/// What an entry keeps of its repository.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Keep {
+    /// The model, and if that is in safetensors, only its conversion.
     Converted,
     Original,
+    DraftBlock,
 }
 
 /// An environment variable that is set and not blank.
@@ -45,16 +57,26 @@ fn variable(name: &str) -> Option<String> {
 
 /// The folder for all that Strata caches.
 pub fn cache_folder() -> Result<PathBuf> {
-    let folder = variable("STRATA_CACHE").map(PathBuf::from).or_else(|| Some(dirs::cache_dir()?.join("strata")));
-    folder.ok_or_else(|| anyhow!("this user has no cache folder; set STRATA_CACHE"))
+    gpu::cache_folder().ok_or_else(|| anyhow!("this user has no cache folder; set STRATA_CACHE"))
 }
 
 impl Hub {
     pub fn from_environment() -> Result<Hub> {
+        // Hugging Face's libraries have these defaults on every system.
+        let path = |name: &str| variable(name).map(PathBuf::from);
+        let caches = || path("XDG_CACHE_HOME").or_else(|| Some(dirs::home_dir()?.join(".cache")));
+        let home = path("HF_HOME").or_else(|| Some(caches()?.join("huggingface")));
+        let saved_token = || {
+            let file = path("HF_TOKEN_PATH").or_else(|| Some(home.as_ref()?.join("token")))?;
+            let is_allowed = variable("HF_HUB_DISABLE_IMPLICIT_TOKEN").is_none_or(|value| value == "0");
+            let token = fs::read_to_string(file).ok()?.trim_start_matches('\u{FEFF}').trim().to_owned();
+            (is_allowed && !token.is_empty()).then_some(token)
+        };
         Ok(Hub {
             endpoint: variable("HF_ENDPOINT").unwrap_or("https://huggingface.co".into()).trim_end_matches('/').into(),
-            token: variable("HF_TOKEN"),
+            token: variable("HF_TOKEN").or_else(saved_token),
             cache: cache_folder()?,
+            shared_cache: path("HF_HUB_CACHE").or_else(|| Some(home.as_ref()?.join("hub"))),
             timeout: variable("HF_HUB_DOWNLOAD_TIMEOUT").and_then(|seconds| seconds.parse().ok()).unwrap_or(60),
         })
     }
@@ -68,13 +90,24 @@ impl Hub {
         self.open_entry(id, Keep::Original)
     }
 
+    /// The draft block whose name ends as `id` says, or else the repository's smallest.
+    pub fn draft_file(&self, id: &HubId) -> Result<PathBuf> {
+        let entry = self.entry(id, Keep::DraftBlock)?;
+        copies::children(&entry).min().with_context(|| format!("{} is empty; delete it", entry.display()))
+    }
+
     fn open_entry(&self, id: &HubId, keep: Keep) -> Result<Weights> {
+        let entry = self.entry(id, keep)?;
+        let damaged = |error| anyhow!("{error:#}; delete {} to fetch the model again", entry.display());
+        Ok(open_path(&entry).map_err(damaged)?.named(id.to_string()))
+    }
+
+    fn entry(&self, id: &HubId, keep: Keep) -> Result<PathBuf> {
         let entry = self.cache.join("models").join(entry_name(id, keep));
         if !entry.exists() {
             self.make_entry(id, keep, &entry).with_context(|| id.to_string())?;
         }
-        let damaged = |error| anyhow!("{error:#}; delete {} to fetch the model again", entry.display());
-        Ok(open_path(&entry).map_err(damaged)?.named(id.to_string()))
+        Ok(entry)
     }
 
     fn make_entry(&self, id: &HubId, keep: Keep, entry: &Path) -> Result<()> {
@@ -85,8 +118,8 @@ impl Hub {
         }
         let stage = self.cache.join("downloads").join(name);
         let mut finished = stage.join("files");
-        let unchecked = self.fetch(id, &stage, &finished)?;
-        let mut weights = open_download(&finished, &unchecked)?;
+        let unchecked = self.fetch(id, keep, &stage, &finished)?;
+        let mut weights = open_download(&finished, keep, &unchecked)?;
         if weights.path().is_dir() && keep == Keep::Converted {
             finished = create_folder(stage.join("converted"))?;
             weights.metadata_mut().set("general.name", id.repository.as_str());
@@ -101,13 +134,15 @@ impl Hub {
     }
 
     /// Puts the model's files in `folder`. Returns the names of those that no checksum vouches for.
-    fn fetch(&self, id: &HubId, stage: &Path, folder: &Path) -> Result<Vec<String>> {
+    fn fetch(&self, id: &HubId, keep: Keep, stage: &Path, folder: &Path) -> Result<Vec<String>> {
         let client = Client::new(self, id)?;
         let listed = client.list()?;
         let download = |file: &&RemoteFile| client.download(file, stage, folder);
         let named = |name: &str| listed.iter().find(|file| file.path == name);
         let (mut unchecked, weight_files);
-        if id.quantization.is_some() || !listed.iter().any(|file| file.path.ends_with(".safetensors")) {
+        if keep == Keep::DraftBlock {
+            (unchecked, weight_files) = (Vec::new(), vec![id.choose_draft(&listed, |file| (file.size, &file.path))?]);
+        } else if id.quantization.is_some() || !listed.iter().any(|file| file.path.ends_with(".safetensors")) {
             (unchecked, weight_files) = (Vec::new(), id.choose_ggufs(&listed, |file| &file.path)?);
         } else {
             ensure!(named("config.json").is_some(), "the repository has no config.json, so it is no language model");
@@ -148,8 +183,9 @@ fn check_git_ids<'a>(files: &[&'a RemoteFile], folder: &Path) -> Result<Vec<&'a 
 }
 
 /// Only what opens enters the cache. If it does not, the `unchecked` files may be damaged, and must be fetched again.
-fn open_download(folder: &Path, unchecked: &[String]) -> Result<Weights> {
-    let (opened, names) = (open_path(folder), unchecked.join(", "));
+fn open_download(folder: &Path, keep: Keep, unchecked: &[String]) -> Result<Weights> {
+    let draft = copies::children(folder).min().filter(|_| keep == Keep::DraftBlock);
+    let (opened, names) = (draft.map_or_else(|| open_path(folder), |file| shards::open(&file)), unchecked.join(", "));
     match &opened {
         _ if unchecked.is_empty() => {}
         Ok(_) => tracing::warn!(
@@ -163,15 +199,6 @@ fn open_download(folder: &Path, unchecked: &[String]) -> Result<Weights> {
     opened
 }
 
-fn entry_name(id: &HubId, keep: Keep) -> String {
-    let variant = match (&id.quantization, keep) {
-        (Some(quantization), _) => format!("@{}", quantization.to_ascii_uppercase()),
-        (None, Keep::Converted) => String::new(),
-        (None, Keep::Original) => "@original".into(),
-    };
-    format!("{}--{}{variant}", id.owner, id.repository)
-}
-
 fn create_folder(path: PathBuf) -> Result<PathBuf> {
     fs::create_dir_all(&path).with_context(|| format!("cannot create {}", path.display()))?;
     Ok(path)
@@ -183,7 +210,7 @@ fn lock(folder: &Path, name: &str) -> Result<File> {
     let take = || {
         let file = File::options().create(true).append(true).read(true).open(&path)?;
         if let Err(TryLockError::WouldBlock) = file.try_lock() {
-            tracing::info!("waiting for another process that is fetching the same model");
+            tracing::info!("waiting for another process that is fetching the same files");
             file.lock()?;
         }
         std::io::Result::Ok(file)

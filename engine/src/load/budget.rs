@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 use strata_kernels::backend::{Description, Footprint, KvType, Limits};
+use strata_kernels::gpu;
 
 use super::ram::{Ram, UNPINNED_RAM, ram};
 use super::sizes::{mib, parts};
@@ -19,27 +20,41 @@ pub enum MemoryBudget {
         cap: Option<usize>,
         /// The VRAM that the driver takes, which counts against `cap`.
         driver: usize,
-        /// The host's RAM that is available for experts.
+        /// The host's RAM that this card's part of the model may use, and how much of that it may pin.
         ram: usize,
-        /// The card's memory is the host's RAM, so pinned experts would be held twice.
-        unified: bool,
+        pinnable: usize,
     },
 }
 
 impl MemoryBudget {
     pub fn of(device: &Description, settings: &Settings) -> Result<MemoryBudget> {
-        let ram = ram()?;
-        Ok(match device.free_vram {
-            Some(free) => MemoryBudget::Vram {
-                free: if device.unified_memory { free_when_unified(free, ram) } else { free },
-                reserve: settings.vram_reserve_mib << 20,
-                cap: settings.vram_budget_mib.map(|mib| mib << 20),
-                driver: device.driver_vram,
-                ram: ram.available,
-                unified: device.unified_memory,
-            },
-            None => MemoryBudget::Ram(ram.available),
+        let (ram, ram_budget) = (ram()?, settings.ram_budget_mib.map(|mib| mib << 20));
+        let Some(reported) = device.free_vram else { return Ok(MemoryBudget::Ram(ram.usable(ram_budget))) };
+        let pinnable = ram.pinnable(ram_budget, gpu::has_windows_driver());
+        let free = if device.unified_memory { free_when_unified(reported, ram) } else { reported };
+        let cap = settings.vram_budget_mib.map(|mib| mib << 20);
+        let takes_ram = device.unified_memory && reported <= ram.total;
+        Ok(MemoryBudget::Vram {
+            free,
+            reserve: settings.vram_reserve_mib(device) << 20,
+            cap,
+            driver: device.driver_vram,
+            ram: ram.usable(ram_budget),
+            pinnable: pinnable.saturating_sub(if takes_ram { free.min(cap.unwrap_or(free)) } else { 0 }),
         })
+    }
+
+    /// For one of the `parts` that share a card, with this fraction of the host's RAM.
+    pub(super) fn shared(mut self, parts: usize, ram_share: f64) -> MemoryBudget {
+        if let MemoryBudget::Vram { free, ram, pinnable, .. } = &mut self {
+            *free /= parts;
+            [*ram, *pinnable] = [*ram, *pinnable].map(|bytes| (bytes as f64 * ram_share) as usize);
+        }
+        self
+    }
+
+    pub(super) fn pinnable(self) -> usize {
+        if let MemoryBudget::Vram { pinnable, .. } = self { pinnable } else { 0 }
     }
 
     pub fn bytes(self) -> usize {
@@ -70,7 +85,10 @@ impl MemoryBudget {
         suggest(matches!(settings.prefill, Prefill::Pinned(_)) && scratch > gap, "a smaller --prefill");
         suggest(limits.sequences > 1 && footprint.kv + footprint.state > gap, "a smaller --batch");
         let memory = match self {
-            MemoryBudget::Ram(_) => "RAM beside its weights",
+            MemoryBudget::Ram(_) => {
+                suggest(settings.ram_budget_mib.is_some_and(|mib| mib << 20 < needed), "a larger --ram-budget-mib");
+                "RAM beside its weights"
+            }
             MemoryBudget::Vram { free, reserve, cap, driver, .. } => {
                 suggest(footprint.kv * 3 / 4 > gap, "a smaller --kv-resident");
                 let within_budget = cap.is_none_or(|cap| needed + driver <= cap);

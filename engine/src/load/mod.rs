@@ -2,8 +2,10 @@
 
 mod budget;
 mod device;
+mod drafting;
 pub mod forced;
 mod intervals;
+mod mixes;
 mod model;
 mod plan;
 mod quirks;
@@ -11,10 +13,14 @@ mod ram;
 mod report;
 mod sizes;
 mod source;
+mod split;
 
 pub use device::{open_device, open_device_noting};
+pub use drafting::{own_draft, with_draft_found};
 pub use intervals::{LEAST_INTERVAL, interval_after, interval_count, interval_slack};
+pub use mixes::{MixFit, mixes_on};
 pub use model::{Model, NotFinite, tokens_of};
 pub use plan::GRAIN_TOKENS;
 pub use ram::check_copies_fit;
 pub use source::{open_original_weights, open_weights};
+pub use strata_kernels::gpu::cuda_bus_address;

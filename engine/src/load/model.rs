@@ -5,16 +5,20 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use strata_kernels::backend::{
-    Backend, Checkpoint, Chunk, Description, Device, Fill, Footprint, Limits, Part, Picked, Row, Sampling, Saved,
-    Traffic,
+    Backend, Checkpoint, Chunk, Description, Device, Fill, Footprint, Limits, Part, Picked, Pipeline, Row, Sampling,
+    Saved, Traffic,
 };
+use strata_kernels::cpu;
 use strata_kernels::network::Buffer;
 
 use super::budget::MemoryBudget;
-use super::plan::{Plan, plan};
+use super::device::open_further;
+use super::plan::Plan;
 use super::quirks::capped_prefill;
 use super::ram::check_copies_fit;
-use crate::models::{Blueprint, DraftWeights, Facts, History, NgramTable};
+use super::split::{self, Slice, WORKING_VRAM, plan_slices};
+use super::{drafting, report};
+use crate::models::{Blueprint, Facts, History, NgramTable};
 use crate::profile::Recording;
 use crate::settings::Settings;
 use crate::weights::{Watch, Weights};
@@ -37,7 +41,10 @@ pub struct Model {
     /// The last tokens of each state slot, which the n-gram table needs.
     histories: Vec<History>,
     facts: Facts,
+    /// Of several cards, this has all the names and numbers, and otherwise the first.
     device: Description,
+    /// Each device, with the count of the operations that it runs.
+    cards: Vec<(Description, usize)>,
     plan: Plan,
     /// Asked after each step, so that no result comes from a file that has changed.
     watch: Watch,
@@ -46,14 +53,10 @@ pub struct Model {
 }
 
 impl Model {
-    /// Loads with the largest limits that `settings` ask for and that fit. `checkpoints` is a wish.
+    /// Loads with the largest limits that `settings` ask for and that fit. `checkpoints` is a wish. Further cards are
+    /// opened beside `device` as `settings` say.
     pub fn load(weights: &Weights, device: &dyn Device, settings: &Settings, checkpoints: usize) -> Result<Model> {
         check_copies_fit(weights)?;
-        let draft = settings.mtp.as_ref().map(|path| DraftWeights::open(weights, path)).transpose()?;
-        let draft = draft.as_ref().filter(|_| settings.spec > 1);
-        let watch = weights.watch().and(draft.map(|draft| draft.weights.watch()).unwrap_or_default());
-        let blueprint = watch.vouch_for(Blueprint::with_draft(weights, draft))?;
-        let budget = MemoryBudget::of(device.description(), settings)?;
         let mut settings = Settings { run_ahead: Some(settings.runs_ahead(device.description())), ..settings.clone() };
         if let Description { architecture: Some(architecture), compiler: Some(compiler), .. } = device.description()
             && let Some((prefill, warning)) =
@@ -62,12 +65,27 @@ impl Model {
             tracing::warn!("{warning}");
             settings.prefill = prefill;
         }
-        let footprint = |limits: &Limits| Ok(device.footprint(&blueprint.network, limits)?);
-        let plan = plan(&settings, checkpoints, &blueprint.facts, budget, footprint);
-        // Before the load, which may take minutes or fail.
-        plan.iter().flat_map(|plan| plan.lines(&blueprint.facts)).for_each(|line| tracing::info!("{line}"));
-        let loaded = plan.and_then(|plan| Model::place(blueprint, device, plan, watch.clone()));
+        let budget = MemoryBudget::of(device.description(), &settings)?;
+        let (blueprint, watch) = drafting::blueprint(weights, &settings, budget.bytes())?;
+        let lacking_bytes = (blueprint.network.matrix_bytes() + WORKING_VRAM).saturating_sub(budget.bytes());
+        let further = open_further(device.description(), lacking_bytes, &settings)?;
+        let devices: Vec<&dyn Device> = [device].into_iter().chain(further.iter().map(|device| &**device)).collect();
+        let loaded = Model::on_devices(blueprint, &devices, &settings, checkpoints, watch.clone());
         watch.vouch_for(loaded.with_context(|| weights.path().display().to_string()))
+    }
+
+    /// [`Model::load`], with the layers split over exactly these devices.
+    pub fn on_devices(
+        blueprint: Blueprint,
+        devices: &[&dyn Device],
+        settings: &Settings,
+        checkpoints: usize,
+        watch: Watch,
+    ) -> Result<Model> {
+        let slices = plan_slices(&blueprint, devices, settings, checkpoints)?;
+        // Before the load, which may take minutes or fail.
+        report::lines(&slices, &blueprint.facts).iter().for_each(|line| tracing::info!("{line}"));
+        Model::place(blueprint, slices, watch)
     }
 
     /// Loads with exactly these limits.
@@ -78,23 +96,37 @@ impl Model {
     /// [`Model::with_limits`], for a caller that has changed the network.
     pub fn of_blueprint(blueprint: Blueprint, weights: &Weights, device: &dyn Device, limits: Limits) -> Result<Model> {
         let footprint = device.footprint(&blueprint.network, &limits)?;
-        Model::place(
-            blueprint,
-            device,
-            Plan { limits, footprint, cache_mib: 0, budget: None, notes: Vec::new() },
-            weights.watch(),
-        )
+        let plan = Plan { limits, footprint, cache_mib: 0, budget: None, notes: Vec::new() };
+        let slice = Slice { device, network: blueprint.network.clone(), plan };
+        Model::place(blueprint, vec![slice], weights.watch())
     }
 
-    fn place(blueprint: Blueprint, device: &dyn Device, plan: Plan, watch: Watch) -> Result<Model> {
-        let Blueprint { network, ngram_table, facts } = blueprint;
+    fn place(blueprint: Blueprint, slices: Vec<Slice>, watch: Watch) -> Result<Model> {
+        let (Blueprint { network, ngram_table, facts }, plan) = (blueprint, split::joined(&slices));
+        let cards: Vec<_> =
+            slices.iter().map(|slice| (slice.device.description().clone(), slice.network.body.len())).collect();
+        let load = |Slice { device, network, plan }| Ok((network.clone(), device.load(network, plan.limits)?));
+        let mut loaded = slices.into_iter().map(load).collect::<Result<Vec<_>>>()?;
+        let backend = if loaded.len() == 1 {
+            loaded.remove(0).1
+        } else {
+            Box::new(Pipeline::new(&network, loaded, &plan.limits)?)
+        };
+        let device = Description {
+            name: Vec::from_iter(cards.iter().map(|(card, _)| &*card.name)).join(" + "),
+            cards: cards.iter().flat_map(|(card, _)| card.cards.clone()).collect(),
+            ..cards[0].0.clone()
+        };
+        // This thread goes on to serve the card and the CPU's workers.
+        cpu::prefer_fast_cores(1);
         Ok(Model {
             logits: network.logits,
-            backend: device.load(network, plan.limits)?,
+            backend,
             ngram_table,
             histories: vec![History::default(); plan.limits.sequences + plan.limits.checkpoints],
             facts,
-            device: device.description().clone(),
+            device,
+            cards,
             plan,
             watch,
             recording: None,
@@ -111,6 +143,11 @@ impl Model {
 
     pub fn device(&self) -> &Description {
         &self.device
+    }
+
+    /// Each device, with the count of the operations that it runs.
+    pub fn slices(&self) -> &[(Description, usize)] {
+        &self.cards
     }
 
     pub fn footprint(&self) -> Footprint {

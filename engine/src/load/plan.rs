@@ -7,7 +7,6 @@ use strata_kernels::backend::{
 
 use super::budget::MemoryBudget;
 use super::intervals::interval_count;
-use super::ram::UNPINNED_RAM;
 use super::sizes::mib;
 use crate::models::Facts;
 use crate::settings::{Prefill, Settings};
@@ -26,6 +25,8 @@ const TOKENS_FOR_AN_EXPERT: usize = 256;
 /// Every chunk pays for the absent experts' transfer, so there should be few.
 const STREAMED_CHUNK: usize = 32_768;
 const LEAST_CHUNK: usize = 512;
+/// A chunk is cut so that it displaces no expert that RAM lacks, unless it would be shorter than this.
+const LEAST_SPARING_CHUNK: usize = 4096;
 const LEAST_CHECKPOINTS: usize = 2;
 /// Tiny models have tiny states, of which this many are plenty.
 const MOST_IDLE_CHECKPOINTS: usize = 64;
@@ -66,11 +67,11 @@ pub fn plan(
     let wanted = wanted_limits(settings, checkpoints, facts, budget);
     let mut tried = wanted;
     let (mut limits, mut footprint) = loop {
-        let mut best = planning.largest_chunk(tried, Planning::resident)?;
+        let mut best = planning.largest_chunk(tried, Planning::resident, |_| true)?;
         if !budget.holds(&best.1) && facts.has_experts && matches!(budget, MemoryBudget::Vram { .. }) {
             let chunk = wanted_chunk(settings, STREAMED_CHUNK).min(tried.context);
             let spilling = planning.with_spilled_checkpoints(Limits { chunk, ..tried })?;
-            let cached = planning.largest_chunk(spilling, Planning::cached)?;
+            let cached = planning.cached_sparing_anchors(spilling)?;
             best = if cached.1.total() < best.1.total() { cached } else { best };
         }
         if budget.holds(&best.1) {
@@ -96,24 +97,15 @@ pub fn plan(
             notes.push(format!("{what} is cut from {from} to {to} to fit in memory"));
         }
     }
-    match (budget, limits.offload.zip(footprint.cache)) {
-        (MemoryBudget::Ram(available), _) if footprint.total() > available => {
-            notes.push(
-                "the weights do not fit in RAM, so they are read from disk again and again, which is slow".into(),
-            );
-        }
-        (MemoryBudget::Vram { unified: true, .. }, Some(_)) => {
-            notes.push("the card shares the RAM, so experts beyond its cache are read from the mapped file".into());
-        }
-        (MemoryBudget::Vram { ram, .. }, Some((offload, cache))) if !offload.pins => {
-            let available = mib(ram);
-            notes.push(format!(
-                "pinning the experts needs {} of RAM, but only {available} is available, so they are read from the \
-                 mapped file: transfers are slower and overlap less, and what RAM cannot keep comes from disk each time",
-                mib(cache.host_bytes + footprint.spilled_kv + UNPINNED_RAM)
-            ));
-        }
-        _ => {}
+    if matches!(budget, MemoryBudget::Ram(available) if footprint.total() > available) {
+        notes.push("the weights do not fit in RAM, so they are read from disk again and again, which is slow".into());
+    }
+    if let Some(cache) = footprint.cache.filter(|cache| cache.on_disk() > 0) {
+        notes.push(format!(
+            "{} of experts fit in neither VRAM nor the RAM that can be pinned, so the coldest are read from the file as \
+             they are needed; keep it on an SSD",
+            mib(cache.expert_bytes / cache.experts * cache.on_disk())
+        ));
     }
     if limits.offload.is_none() {
         (limits, footprint) = planning.with_idle_cache((limits, footprint))?;
@@ -131,21 +123,27 @@ pub fn plan(
         ));
     }
     if let MemoryBudget::Vram { ram, .. } = budget {
-        check_pinned_fits(footprint.spilled_kv, ram)?;
+        check_pinned_fits(&footprint, ram, settings)?;
     }
     Ok(Plan { limits, footprint, cache_mib, budget: Some(budget), notes })
 }
 
-fn check_pinned_fits(spilled_kv: usize, ram: usize) -> Result<()> {
-    let (what, remedy) = match spilled_kv {
-        0 => ("staging the weights", "free some"),
-        _ => (
-            "staging, with the KV cache beyond --kv-resident,",
-            "try a smaller --max-context or a larger --kv-resident",
-        ),
+fn check_pinned_fits(footprint: &Footprint, ram: usize, settings: &Settings) -> Result<()> {
+    let needed = STAGING_RAM + footprint.spilled_kv + footprint.cache.map_or(0, |cache| cache.least_host_bytes);
+    let is_budget = settings.ram_budget_mib.is_some_and(|mib| mib << 20 < needed);
+    let more = if is_budget { "a larger --ram-budget-mib" } else { "freeing some" };
+    let (what, others) = match footprint.spilled_kv {
+        0 => ("staging the weights", ""),
+        _ => {
+            ("staging, with the KV cache beyond --kv-resident,", ", a smaller --max-context or a larger --kv-resident")
+        }
     };
-    let needed = STAGING_RAM + spilled_kv;
-    ensure!(needed <= ram, "{what} needs {} of RAM, but only {} is available; {remedy}", mib(needed), mib(ram));
+    ensure!(
+        needed <= ram,
+        "{what} needs {} of RAM, but only {} is available; try {more}{others}",
+        mib(needed),
+        mib(ram)
+    );
     Ok(())
 }
 
@@ -169,7 +167,7 @@ impl Planning<'_> {
         let run_ahead = (run_ahead == Some(true)).then_some(RUN_AHEAD_TIMEOUT);
         let offload = Offload {
             pool_bytes: 0,
-            pins: true,
+            host_bytes: self.budget.pinnable(),
             streaming_tokens,
             cpu_share,
             prompt_cpu_share: self.settings.prompt_cpu_share().fixed(),
@@ -181,27 +179,47 @@ impl Planning<'_> {
         let fixed = (self.footprint_of)(&Limits { offload: Some(offload), ..limits })?;
         let cache = fixed.cache.unwrap_or_default();
         let pool_bytes = self.budget.bytes().saturating_sub(fixed.total()).max(cache.least_pool_bytes);
-        let needed_ram = cache.host_bytes + fixed.spilled_kv + UNPINNED_RAM;
-        let pins = matches!(self.budget, MemoryBudget::Vram { ram, unified: false, .. } if needed_ram <= ram);
-        self.resident(Limits { offload: Some(Offload { pool_bytes, pins, ..offload }), ..limits })
+        let host_bytes = offload.host_bytes.saturating_sub(fixed.spilled_kv + fixed.spilled_state);
+        self.resident(Limits { offload: Some(Offload { pool_bytes, host_bytes, ..offload }), ..limits })
     }
 
-    /// `limits` if they fit or the chunk is pinned. Otherwise the largest chunk of whole grains that fits, or the
+    /// [`Planning::cached`], with the largest chunk after which no expert has to be read again.
+    fn cached_sparing_anchors(&self, limits: Limits) -> Result<Candidate> {
+        let spares = |footprint: &Footprint| footprint.cache.is_none_or(|cache| cache.anchors <= cache.prompt_slots);
+        let largest = self.largest_chunk(limits, Planning::cached, |_| true)?;
+        // Where experts are read in any case, each chunk reads them, so the fewest chunks are best.
+        if spares(&largest.1) || largest.1.cache.is_some_and(|cache| cache.on_disk() > 0) {
+            return Ok(largest);
+        }
+        let sparing = self.largest_chunk(largest.0, Planning::cached, spares)?;
+        Ok(if sparing.0.chunk >= LEAST_SPARING_CHUNK { sparing } else { largest })
+    }
+
+    /// The pinned RAM that is left beside all experts and the KV cache.
+    fn spare_ram(&self, footprint: &Footprint) -> usize {
+        let experts = footprint.cache.map_or(0, |cache| cache.expert_bytes + cache.least_host_bytes);
+        self.budget.pinnable().saturating_sub(experts + footprint.spilled_kv + footprint.spilled_state)
+    }
+
+    /// `limits` if they fit and suit, or the chunk is pinned. Otherwise the largest such chunk of whole grains, or the
     /// least.
-    fn largest_chunk(&self, limits: Limits, place: fn(&Self, Limits) -> Result<Candidate>) -> Result<Candidate> {
-        let whole = place(self, limits)?;
-        if self.budget.holds(&whole.1)
-            || matches!(self.settings.prefill, Prefill::Pinned(_))
-            || limits.chunk <= LEAST_CHUNK
-        {
+    fn largest_chunk(
+        &self,
+        limits: Limits,
+        place: fn(&Self, Limits) -> Result<Candidate>,
+        suits: fn(&Footprint) -> bool,
+    ) -> Result<Candidate> {
+        let (whole, fits) =
+            (place(self, limits)?, |footprint: &Footprint| self.budget.holds(footprint) && suits(footprint));
+        if fits(&whole.1) || matches!(self.settings.prefill, Prefill::Pinned(_)) || limits.chunk <= LEAST_CHUNK {
             return Ok(whole);
         }
         let with_grains = |grains: usize| place(self, Limits { chunk: grains * GRAIN_TOKENS, ..limits });
         let (mut best, mut too_many) = (with_grains(LEAST_CHUNK / GRAIN_TOKENS)?, limits.chunk.div_ceil(GRAIN_TOKENS));
-        while self.budget.holds(&best.1) && best.0.chunk / GRAIN_TOKENS + 1 < too_many {
+        while fits(&best.1) && best.0.chunk / GRAIN_TOKENS + 1 < too_many {
             let grains = (best.0.chunk / GRAIN_TOKENS).midpoint(too_many);
             match with_grains(grains)? {
-                candidate if self.budget.holds(&candidate.1) => best = candidate,
+                candidate if fits(&candidate.1) => best = candidate,
                 _ => too_many = grains,
             }
         }
@@ -226,10 +244,7 @@ impl Planning<'_> {
     /// `--cache-mib`, then the others.
     fn with_spilled_checkpoints(&self, limits: Limits) -> Result<Limits> {
         let (limits, footprint) = self.cached(limits)?;
-        let (MemoryBudget::Vram { ram, unified: false, .. }, Some(cache)) = (self.budget, footprint.cache) else {
-            return Ok(limits);
-        };
-        let spare = ram.saturating_sub(cache.host_bytes + footprint.spilled_kv + UNPINNED_RAM);
+        let spare = self.spare_ram(&footprint);
         let count = self.checkpoints_in(spare.min(self.cache_bytes), (limits, footprint))?;
         let checkpoints = limits.checkpoints + count;
         let pinned = spare.min(self.cache_bytes + MOVED_CHECKPOINT_RAM);
@@ -241,16 +256,9 @@ impl Planning<'_> {
     /// then of the RAM beside a card.
     fn with_intervals(&self, candidate @ (limits, footprint): Candidate) -> Result<Candidate> {
         let spare = if limits.offload.is_some() { 0 } else { self.budget.bytes().saturating_sub(footprint.total()) };
-        let spare_ram = match self.budget {
-            MemoryBudget::Vram { ram, unified: false, .. } => {
-                let experts = footprint.cache.map_or(0, |cache| cache.host_bytes);
-                ram.saturating_sub(experts + footprint.spilled_kv + footprint.spilled_state + UNPINNED_RAM)
-            }
-            _ => 0,
-        };
         let wanted = interval_count(limits.context);
         let on_device = self.checkpoints_in(spare / 2, candidate)?.min(wanted);
-        let in_ram = self.checkpoints_in(spare_ram / 2, candidate)?.min(wanted - on_device);
+        let in_ram = self.checkpoints_in(self.spare_ram(&footprint) / 2, candidate)?.min(wanted - on_device);
         self.resident(Limits {
             checkpoints: limits.checkpoints + on_device + in_ram,
             spilled_checkpoints: limits.spilled_checkpoints + in_ram,

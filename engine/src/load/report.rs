@@ -1,14 +1,34 @@
 //! The lines that say where the memory went.
 
-use strata_kernels::backend::{KvType, PAGE_TOKENS};
+use strata_kernels::backend::{CacheFootprint, KvType, PAGE_TOKENS};
 
 use super::budget::MemoryBudget;
 use super::plan::Plan;
 use super::sizes::{mib, parts};
+use super::split::Slice;
 use crate::models::Facts;
 
+/// With several cards, each line names its own.
+pub fn lines(slices: &[Slice], facts: &Facts) -> Vec<String> {
+    let (mut lines, mut layer) = (Vec::new(), 0);
+    for Slice { device, network, plan } in slices {
+        let mut own = plan.lines(facts);
+        if let ([index], 2..) = (&device.description().cards[..], slices.len()) {
+            let first = layer;
+            layer += network.cuts_between_layers().len() + 1;
+            own.insert(0, format!("{} has layers {first} to {}", device.description().name, layer - 1));
+            own.iter_mut().for_each(|line| *line = format!("card {index}: {line}"));
+        }
+        lines.extend(own);
+    }
+    if facts.ngram_table_bytes > 0 {
+        lines.push(format!("memory: the n-gram table of {} stays in its file", mib(facts.ngram_table_bytes as usize)));
+    }
+    lines
+}
+
 impl Plan {
-    pub fn lines(&self, facts: &Facts) -> Vec<String> {
+    fn lines(&self, facts: &Facts) -> Vec<String> {
         let Plan { limits, footprint, .. } = self;
         let of = match self.budget {
             Some(MemoryBudget::Ram(available)) => format!(" of RAM, with {} available", mib(available)),
@@ -42,21 +62,19 @@ impl Plan {
             let (count, bytes) = (limits.spilled_checkpoints, mib(footprint.spilled_state));
             lines.push(format!("memory: {count} of the checkpoints take {bytes} of pinned RAM"));
         }
-        if let Some((offload, cache)) = limits.offload.zip(footprint.cache) {
+        if let Some(cache) = footprint.cache {
+            let CacheFootprint { experts, slots, prompt_slots, homes, anchors, .. } = cache;
             lines.push(format!(
-                "experts: {} in {}; VRAM holds {} of each layer's {}, and {} during the largest chunk",
+                "experts: {} in pinned RAM; VRAM holds {slots} of each layer's {experts}, and {prompt_slots} during the \
+                 largest chunk",
                 mib(cache.host_bytes),
-                if offload.pins { "pinned RAM" } else { "the mapped file" },
-                cache.slots,
-                cache.experts,
-                cache.prompt_slots
             ));
-        }
-        if facts.ngram_table_bytes > 0 {
-            lines.push(format!(
-                "memory: the n-gram table of {} stays in its file",
-                mib(facts.ngram_table_bytes as usize)
-            ));
+            if homes < experts {
+                let on_disk = cache.on_disk();
+                lines.push(format!(
+                    "experts: of each layer's, RAM holds {homes}, only VRAM {anchors}, and only the file {on_disk}"
+                ));
+            }
         }
         lines.extend(self.notes.iter().map(|note| format!("note: {note}")));
         lines

@@ -89,7 +89,7 @@ impl Engine {
     /// At most `queue` jobs wait while the batch is full.
     pub fn load(settings: Settings, queue: usize) -> Result<(Engine, Worker)> {
         let weights = load::open_weights(&settings.model)?;
-        Self::with_weights(&weights, settings, queue)
+        Self::with_weights(&weights, load::with_draft_found(&weights, settings)?, queue)
     }
 
     pub fn with_weights(weights: &Weights, mut settings: Settings, queue: usize) -> Result<(Engine, Worker)> {
@@ -101,6 +101,8 @@ impl Engine {
         let model = load_model(weights, &settings)?;
         let disk =
             folder.map(|folder| DiskCache::new(folder, weights, &model, &settings, status.clone())).transpose()?;
+        // A later load must not decide otherwise, since the scheduler has been told of the draft block.
+        (settings.mtp, settings.mtp_is_optional) = (settings.mtp.filter(|_| model.facts().has_draft_block), false);
         let reloader = Reloader::new(weights, &model, &settings);
         settings.cache_mib = Some(model.cache_mib());
 

@@ -6,7 +6,7 @@ use anyhow::Result;
 use strata_kernels::network::Storage;
 
 use crate::load::Model;
-use crate::settings::{BackendChoice, Settings};
+use crate::settings::{BackendChoice, Gpus, Settings};
 use crate::weights::Weights;
 
 pub(super) struct Reloader {
@@ -27,10 +27,11 @@ impl Reloader {
             "cpu" => BackendChoice::Cpu,
             _ => settings.backend,
         };
+        let gpu = Gpus(model.device().cards.clone());
         (settings.idle_unload_seconds > 0).then(|| Self {
             patience: Duration::from_secs(settings.idle_unload_seconds.into()),
             weights: weights.clone(),
-            settings: Settings { backend, max_context: Some(model.limits().context), ..settings.clone() },
+            settings: Settings { backend, gpu, max_context: Some(model.limits().context), ..settings.clone() },
         })
     }
 

@@ -4,6 +4,7 @@ mod defaults;
 pub mod file;
 mod values;
 
+use std::env;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
@@ -13,7 +14,7 @@ use strata_kernels::backend::{Description, KvType, Limits, MAX_DECODE_ROWS, Pref
 use strata_kernels::gpu;
 
 pub use defaults::Defaults;
-pub use values::{BackendChoice, CpuShare, HyperConnections, Kernels, Prefill, PromptActivations, PromptGemm};
+pub use values::{BackendChoice, CpuShare, Gpus, HyperConnections, Kernels, Prefill, PromptActivations, PromptGemm};
 
 pub const DEFAULT_MODEL: &str = "ibm-granite/granite-3.1-1b-a400m-instruct";
 
@@ -36,9 +37,9 @@ pub struct Settings {
     #[arg(long, value_enum, default_value_t)]
     pub backend: BackendChoice,
 
-    /// Which card, counted from 0
-    #[arg(long, value_name = "N", default_value_t = 0)]
-    pub gpu: usize,
+    /// Which card, counted from 0, or several to split the layers over; auto takes the best, and more if that is faster
+    #[arg(long, value_name = "auto|N|N,N", default_value = "auto")]
+    pub gpu: Gpus,
 
     /// The GPU's kernels; matrix leaves out what only Hopper has, turing what RTX 20 lacks, and portable all matrix units
     #[arg(long, value_enum, default_value_t)]
@@ -48,7 +49,7 @@ pub struct Settings {
     #[arg(long, value_name = "N", value_parser = within(1, 65_536))]
     pub sm_budget: Option<usize>,
 
-    /// CPU threads [default: one for each core]
+    /// CPU threads [default: one for each core, but for efficiency cores]
     #[arg(long, value_name = "N", value_parser = within(1, 1024))]
     pub threads: Option<usize>,
 
@@ -93,13 +94,17 @@ pub struct Settings {
     #[arg(long, value_name = "N")]
     pub kv_resident: Option<usize>,
 
-    /// VRAM to leave free
-    #[arg(long, value_name = "N", default_value_t = 512, value_parser = within(0, MAX_MIB))]
-    pub vram_reserve_mib: usize,
+    /// VRAM to leave free [default: 512, or 3072 on an AMD card in a desktop session]
+    #[arg(long, value_name = "N", value_parser = within(0, MAX_MIB))]
+    pub vram_reserve_mib: Option<usize>,
 
     /// The most VRAM to use, the driver's part included [default: all that is free]
     #[arg(long, value_name = "N", value_parser = within(1, MAX_MIB))]
     pub vram_budget_mib: Option<usize>,
+
+    /// The most RAM to use [default: all that is available, within any container's limit]
+    #[arg(long, value_name = "N", value_parser = within(1, MAX_MIB))]
+    pub ram_budget_mib: Option<usize>,
 
     /// The share of the experts missing from VRAM that the CPU takes in decode; with 0, runs repeat bit for bit
     #[arg(long, value_name = "auto|F", default_value = "auto")]
@@ -113,7 +118,7 @@ pub struct Settings {
     #[arg(long, value_name = "N", value_parser = within(1, 65_536))]
     pub pool_tasks: Option<usize>,
 
-    /// With an expert cache, queue each decode step whole [default: on with CUDA on Linux]
+    /// With an expert cache, queue each decode step whole [default: on with CUDA on Linux, but not in WSL]
     #[arg(long, value_name = "on|off", value_parser = values::switch)]
     pub run_ahead: Option<bool>,
 
@@ -130,9 +135,13 @@ pub struct Settings {
     #[arg(long, value_name = "N", default_value_t = MAX_DECODE_ROWS, value_parser = within(1, MAX_DECODE_ROWS))]
     pub spec: usize,
 
-    /// A GGUF file with Flash-Next's draft block
-    #[arg(long, value_name = "FILE")]
+    /// A GGUF file or hub id with Flash-Next's draft block [default: the model's own, if it is found and fits]
+    #[arg(long, value_name = "FILE|ID|none")]
     pub mtp: Option<PathBuf>,
+
+    /// No flag named `mtp`, so the model runs without it if it is large for the device.
+    #[arg(skip)]
+    pub mtp_is_optional: bool,
 
     /// Memory for idle conversations, beyond what the running ones need [default: 1024, plus a context's checkpoints]
     #[arg(long, value_name = "N", value_parser = within(0, MAX_MIB))]
@@ -174,10 +183,11 @@ impl Settings {
         clap::FromArgMatches::from_arg_matches(&command.args_override_self(true).try_get_matches_from(flags)?)
     }
 
-    pub fn gpu_options(&self) -> gpu::Options {
+    /// For a card that has come so many times before in `--gpu`.
+    pub fn gpu_options(&self, part: usize) -> gpu::Options {
         gpu::Options {
             tiers: self.kernels.tiers(),
-            sm_budget: self.sm_budget,
+            sm_budget: self.sm_budget.map(|sms| gpu::SmBudget { sms, part }),
             activations: self.prompt_activations.chosen(),
             quantizes_hyper_connections: self.hyper_connections == HyperConnections::Int8,
         }
@@ -192,9 +202,17 @@ impl Settings {
     }
 
     /// Whether each decode step is queued whole. A driver that holds work back, or waits for a kernel, would stall
-    /// such a step; CUDA on Linux does neither.
+    /// such a step; CUDA on Linux does neither, unless that Linux is WSL.
     pub fn runs_ahead(&self, device: &Description) -> bool {
-        self.run_ahead.unwrap_or(device.backend == "cuda" && cfg!(target_os = "linux"))
+        self.run_ahead.unwrap_or(device.backend == "cuda" && !gpu::has_windows_driver())
+    }
+
+    /// HIP's count of free memory may leave out what a desktop takes.
+    pub fn vram_reserve_mib(&self, device: &Description) -> usize {
+        let has_desktop =
+            cfg!(windows) || ["DISPLAY", "WAYLAND_DISPLAY"].iter().any(|name| env::var_os(name).is_some());
+        let shows_desktop = device.backend == "hip" && !device.unified_memory && has_desktop;
+        self.vram_reserve_mib.unwrap_or(if shows_desktop { 3072 } else { 512 })
     }
 
     /// The prefill path of every chunk of a prompt. The whole prompt's length decides, never a chunk's or what a cache left.
@@ -210,7 +228,8 @@ impl Settings {
     pub fn resolved(&self, device: &Description, limits: &Limits) -> serde_json::Value {
         serde_json::json!({
             "backend": device.backend,
-            "gpu": self.gpu,
+            "gpu": device.cards.first().unwrap_or(&0),
+            "gpus": device.cards,
             "kernels": device.kernels,
             "sm_budget": self.sm_budget.and(device.sm_count),
             "threads": self.threads,
@@ -220,18 +239,19 @@ impl Settings {
             "prefill_equal": self.equal_chunks(),
             "prompt_gemm": self.prompt_gemm.name(),
             "prompt_activations": device.prompt_activations,
-            "hyper_connections": if device.sm_count.is_some() && self.gpu_options().quantizes_hyper_connections { "int8" } else { "file" },
+            "hyper_connections": if device.sm_count.is_some() && self.hyper_connections == HyperConnections::Int8 { "int8" } else { "file" },
             "fused_experts": self.fused_experts,
             "switch_min_tokens": self.switch_min_tokens,
             "kv": if limits.kv == KvType::Int8 { "int8" } else { "f16" },
             "kv_resident": self.kv_resident.filter(|_| limits.resident_pages.is_some()),
-            "vram_reserve_mib": self.vram_reserve_mib,
+            "vram_reserve_mib": self.vram_reserve_mib(device),
             "vram_budget_mib": self.vram_budget_mib,
+            "ram_budget_mib": self.ram_budget_mib,
             "cpu_share": self.cpu_share.to_string(),
             "prompt_cpu_share": self.prompt_cpu_share().to_string(),
             "pool_tasks": self.pool_tasks,
-            "run_ahead": limits.offload.is_some_and(|offload| offload.pins && offload.run_ahead.is_some()),
-            "guess_experts": limits.offload.is_some_and(|offload| offload.pins && offload.guesses),
+            "run_ahead": limits.offload.is_some_and(|offload| offload.run_ahead.is_some()),
+            "guess_experts": limits.offload.is_some_and(|offload| offload.guesses),
             "batch": limits.sequences,
             "spec": self.spec,
             "mtp": self.mtp.as_ref().filter(|_| self.spec > 1).and_then(|path| path.file_name()).map(|name| name.to_string_lossy()),
@@ -276,9 +296,14 @@ mod tests {
     #[test]
     fn impossible_values_are_refused() {
         let flags = ["--prefill=0", "--prefill=auto:", "--max-context=262145", "--batch=9", "--kv=q4", "--threads=0"];
-        for flag in
-            flags.into_iter().chain(["--cpu-share=1.5", "--cpu-share=nan", "--prompt-cpu-share=-1", "--pool-tasks=0"])
-        {
+        for flag in flags.into_iter().chain([
+            "--cpu-share=1.5",
+            "--cpu-share=nan",
+            "--prompt-cpu-share=-1",
+            "--pool-tasks=0",
+            "--gpu=0,",
+            "--gpu=-1",
+        ]) {
             assert!(Settings::parse(&[flag]).is_err(), "{flag}");
         }
     }

@@ -124,6 +124,20 @@ impl fmt::Display for Prefill {
     }
 }
 
+/// The cards that `--gpu` names, in the order of their layers. Empty for `auto`.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Gpus(pub Vec<usize>);
+
+impl FromStr for Gpus {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let indices = text.split(',').filter(|_| text != "auto").map(|index| index.trim().parse().ok());
+        let indices = indices.collect::<Option<Vec<usize>>>().filter(|indices| indices.len() <= 16);
+        indices.map(Gpus).ok_or("expected auto, or up to 16 cards counted from 0, such as 0,1")
+    }
+}
+
 /// The share of a step's missing experts that the CPU takes.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum CpuShare {

@@ -67,7 +67,7 @@ impl Stamp {
 }
 
 pub(super) struct WatchedFile {
-    path: PathBuf,
+    pub path: PathBuf,
     pub file: File,
     pub region: &'static Region,
     stamp: Stamp,

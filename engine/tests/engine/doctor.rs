@@ -20,9 +20,10 @@ fn every_card_is_listed_with_what_keeps_it_from_use() {
     else {
         panic!("{stdout}{stderr}")
     };
-    // What follows depends on whether this machine has NVRTC.
+    // What follows depends on whether this machine has NVRTC 12. No other will do for this driver.
+    assert!(new.ends_with("; matrix tier") || new.contains("install NVRTC 12.9"), "{new}");
     assert!(new.starts_with("--backend cuda --gpu 0: Card 0 (sm_89), 11000 of 12288 MiB free, CUDA 12.8; "), "{new}");
-    assert!(old.contains("--gpu 1: Card 1 (sm_61)") && old.contains("; unusable: "), "{old}");
+    assert!(old.contains("--gpu 1: Card 1 (sm_52)") && old.contains("; unusable: sm_52 is too old"), "{old}");
     assert!(busy.contains("--gpu 2: unusable: ") && busy.contains("CUDA_ERROR_DEVICE_UNAVAILABLE"), "{busy}");
     assert!(!output.status.success() && stderr.contains("there is no CUDA card 3"), "{stderr}");
 }

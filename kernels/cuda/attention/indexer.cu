@@ -13,13 +13,13 @@
 // WIDTH: the values in one of the indexer's heads.
 // TILES: the indexer's heads, each of which is a tile of queries.
 // KEYS: the keys that a warp scores at a time: 32.
+// SCORE_WARPS: the warps in a block of `index_score`.
 // SHARED_BYTES: the dynamic shared memory that the launcher asks for, for `index_score`.
-template <int WIDTH, int TILES, int KEYS, int SHARED_BYTES> struct Kernels {
+template <int WIDTH, int TILES, int KEYS, int SCORE_WARPS, int SHARED_BYTES> struct Kernels {
     using Matmuls = WarpMatmuls<WIDTH, TILES, KEYS>;
     using Scores = Fragments<TILES, KEYS>;
     static constexpr int PITCH = pitch_of(WIDTH);
 
-    static constexpr int SCORE_WARPS = 4;
     static_assert(2 * (16 * TILES + SCORE_WARPS * KEYS) * PITCH == SHARED_BYTES, "the launcher adds up the same parts");
 
     DEVICE static u16* pooled_key(const IndexerArgs& args, int sequence, int block) {

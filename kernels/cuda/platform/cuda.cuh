@@ -12,10 +12,16 @@
 #define DEVICE __device__ __forceinline__
 #define OUT_OF_LINE __device__ __noinline__
 
+#if __CUDA_ARCH__ >= 700
+#define IN_PLACE __grid_constant__
+#else
+#define IN_PLACE
+#endif
+
 // Begins an entry point, whose parameter is `args`. `bounds` is a `LaunchBounds`.
 #define ENTRY(name, Type, bounds)                                                            \
     extern "C" __global__ void __launch_bounds__(bounds.threads, CAPPED ? bounds.blocks : 1) \
-        name(const __grid_constant__ Type args)
+        name(const IN_PLACE Type args)
 
 typedef unsigned char u8;
 typedef signed char i8;
@@ -111,11 +117,17 @@ DEVICE u32 halves_fma(u32 a, u32 b, u32 c) {
 
 // ---- Packed dot products and bytes.
 
-DEVICE int dot4(u32 a, u32 b, int sum) { return __dp4a((int)a, (int)b, sum); }
+// NVRTC has intrinsics for these only from 12.3 on.
+DEVICE int dot4(u32 a, u32 b, int sum) {
+    asm("dp4a.s32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(a), "r"(b));
+    return sum;
+}
 
 // The two u16 of `factors` times the two low or high bytes of `bytes`, all unsigned.
 DEVICE u32 dot_bytes(u32 factors, u32 bytes, bool high, u32 sum) {
-    return high ? __dp2a_hi(factors, bytes, sum) : __dp2a_lo(factors, bytes, sum);
+    if (high) asm("dp2a.hi.u32.u32 %0, %1, %2, %0;" : "+r"(sum) : "r"(factors), "r"(bytes));
+    else asm("dp2a.lo.u32.u32 %0, %1, %2, %0;" : "+r"(sum) : "r"(factors), "r"(bytes));
+    return sum;
 }
 
 DEVICE float dot2(u32 a, u32 b, float sum) {

@@ -1,15 +1,17 @@
 //! The seam between the engine and whatever runs a network.
 
 mod offload;
+mod pipeline;
 mod profile;
 mod sampling;
 mod stopwatch;
 mod validator;
 mod work;
 
-use std::ops::Range;
+use std::ops::{DerefMut, Range};
 
 pub use offload::{CacheFootprint, Offload, RUN_AHEAD_TIMEOUT, STREAMING_TOKENS, Traffic};
+pub use pipeline::Pipeline;
 pub use profile::{Span, Stage};
 pub(crate) use sampling::all_finite;
 pub use sampling::{Adjustment, Picked, Sampling};
@@ -82,6 +84,8 @@ impl Footprint {
 pub struct Description {
     /// `reference`, `cpu`, `cuda` or `hip`.
     pub backend: &'static str,
+    /// As `--gpu` counts them; none on a CPU.
+    pub cards: Vec<usize>,
     /// The card or processor, with its architecture or thread count.
     pub name: String,
     /// The instruction set or the GPU tier, such as `avx2` or `matrix`.
@@ -191,6 +195,11 @@ pub trait Device: Send {
     fn bandwidths(&self) -> Result<Option<Bandwidths>> {
         Ok(None)
     }
+
+    /// A card's rate from pinned RAM, in bytes a second, as it was at its first use here. So plans that rest on it repeat.
+    fn usual_link_rate(&self) -> Result<Option<f64>> {
+        Ok(None)
+    }
 }
 
 /// In bytes a second.
@@ -205,13 +214,16 @@ pub struct Bandwidths {
 /// See [`Backend::fill`].
 pub type Fill<'a> = &'a mut dyn FnMut(usize, &mut [f32]);
 
+/// Host memory for rows: see [`Backend::allocate_rows`].
+pub type HostRows = Box<dyn DerefMut<Target = [f32]> + Send>;
+
 /// A loaded network with its caches.
 ///
 /// A sequence continues at its next position, or starts over at 0. It may also continue from an earlier position if the
 /// network has no recurrent state, or after [`Backend::copy_state`] or [`Backend::rewind`] has brought back that state.
 ///
 /// Calls return when their work is done, because behind an expert cache the host serves the card all through a step. Back
-/// ends that are to work at the same time each need a thread.
+/// ends that are to work at the same time each need a thread, which a [`Pipeline`] gives them.
 pub trait Backend: Send {
     /// Position `p` of `sequence` now lives in KV page `pages[p / PAGE_TOKENS]`.
     fn map_pages(&mut self, sequence: usize, pages: &[u32]) -> Result<()>;
@@ -231,7 +243,19 @@ pub trait Backend: Send {
     /// Rows of the logits, or of a buffer that the last operation to touch it wrote.
     fn read(&mut self, buffer: Buffer, rows: Range<usize>) -> Result<Vec<f32>>;
 
-    /// Runs the body on a chunk, and returns when it is done.
+    /// [`Backend::read`] of the first `rows`, which fill `values`.
+    fn read_into(&mut self, buffer: Buffer, rows: usize, values: &mut [f32]) -> Result<()> {
+        values.copy_from_slice(&self.read(buffer, 0..rows)?);
+        Ok(())
+    }
+
+    /// Memory for `length` values, with which [`Backend::write`] and [`Backend::read_into`] are fastest on any of the
+    /// vendor's cards.
+    fn allocate_rows(&self, length: usize) -> Result<HostRows> {
+        Ok(Box::new(vec![0.0; length]))
+    }
+
+    /// Runs the body on a chunk.
     fn prompt(&mut self, chunk: &Chunk) -> Result<()>;
 
     /// [`Backend::fill`], then [`Backend::prompt`]. What comes before the buffer's first use may run during the fill.

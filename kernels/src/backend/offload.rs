@@ -9,13 +9,13 @@ pub const STREAMING_TOKENS: usize = 1024;
 /// How long a card that runs ahead waits for a host that has stalled.
 pub const RUN_AHEAD_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// Keeps the routed experts in RAM, with a cache of them in VRAM.
+/// Keeps the hottest routed experts in VRAM, and the others in RAM as far as they fit there.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Offload {
     /// VRAM for the cache's slots, from which a prompt chunk borrows its scratch.
     pub pool_bytes: usize,
-    /// Copies the experts to pinned RAM. Otherwise they are read where the network has them.
-    pub pins: bool,
+    /// The most RAM to pin for experts. At least [`CacheFootprint::least_host_bytes`] are pinned all the same.
+    pub host_bytes: usize,
     /// A chunk of this many tokens or more streams: see [`STREAMING_TOKENS`].
     pub streaming_tokens: usize,
     /// The share of a decode step's misses that the CPU takes; by measured rates if `None`.
@@ -27,7 +27,7 @@ pub struct Offload {
     pub pool_tasks: Option<usize>,
     /// In decode, fetches the experts that the next layer is likely to choose.
     pub guesses: bool,
-    /// Queues a decode step whole, if all experts are pinned. Its kernels wait this long for each answer of the host.
+    /// Queues a decode step whole. Its kernels wait this long for each answer of the host.
     pub run_ahead: Option<Duration>,
 }
 
@@ -50,12 +50,41 @@ pub struct CacheFootprint {
     /// The smallest pool with which the largest chunk can run.
     pub least_pool_bytes: usize,
     /// Of all routed experts.
+    pub expert_bytes: usize,
+    /// Of pinned RAM, and the least with which a step can run.
     pub host_bytes: usize,
+    pub least_host_bytes: usize,
     /// Experts in a layer.
     pub experts: usize,
     /// How many of them the pool holds while decoding, and during the largest chunk.
     pub slots: usize,
     pub prompt_slots: usize,
+    /// How many of them RAM holds, and how many of the others stay in slots.
+    pub homes: usize,
+    pub anchors: usize,
+}
+
+impl CacheFootprint {
+    /// The caches of two cards as one: their bytes together, and the counts of the layers that have the fewest.
+    pub fn and(self, other: CacheFootprint) -> CacheFootprint {
+        CacheFootprint {
+            pool_bytes: self.pool_bytes + other.pool_bytes,
+            least_pool_bytes: self.least_pool_bytes + other.least_pool_bytes,
+            expert_bytes: self.expert_bytes + other.expert_bytes,
+            host_bytes: self.host_bytes + other.host_bytes,
+            least_host_bytes: self.least_host_bytes + other.least_host_bytes,
+            ..if (self.homes + self.anchors, self.slots) <= (other.homes + other.anchors, other.slots) {
+                self
+            } else {
+                other
+            }
+        }
+    }
+
+    /// A layer's experts that are only in their file, while decoding.
+    pub fn on_disk(&self) -> usize {
+        self.experts - self.homes - self.anchors
+    }
 }
 
 /// What an expert cache has done. An expert that several rows of a decode step choose is one use.
@@ -70,6 +99,8 @@ pub struct Traffic {
     /// Experts' bytes that went over the link.
     pub prompt_bytes: u64,
     pub decode_bytes: u64,
+    /// Experts' bytes that were asked of their file.
+    pub disk_bytes: u64,
 }
 
 impl Traffic {
@@ -94,6 +125,7 @@ impl Traffic {
             prompt_cpu_experts: combine(self.prompt_cpu_experts, other.prompt_cpu_experts),
             prompt_bytes: combine(self.prompt_bytes, other.prompt_bytes),
             decode_bytes: combine(self.decode_bytes, other.decode_bytes),
+            disk_bytes: combine(self.disk_bytes, other.disk_bytes),
         }
     }
 }

@@ -100,3 +100,9 @@ fn slices_saved_sequences_and_profiles_change_no_bit_on_the_cpu_or_the_reference
         handover::assert_a_profile_changes_no_bit(device);
     }
 }
+
+#[test]
+fn a_pipeline_of_three_changes_no_bit() {
+    let cpu = crate::cpu::Cpu::new(Some(1));
+    handover::assert_a_pipeline_gives_the_same_bits(&cpu, [&cpu, &cpu, &cpu]);
+}

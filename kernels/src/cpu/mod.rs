@@ -4,6 +4,7 @@ mod attention;
 mod bandwidth;
 mod buffers;
 mod chunk_workers;
+mod cores;
 mod delta_net;
 mod dense;
 mod experts;
@@ -34,6 +35,7 @@ use std::collections::HashMap;
 use std::mem::discriminant;
 
 pub(crate) use chunk_workers::{ChunkWorkers, Load};
+pub use cores::prefer_fast_cores;
 pub use simd::Isa;
 pub use simd::prefetch;
 pub(crate) use workers::{Assignment, ExpertLayer, ExpertWorkers};
@@ -57,16 +59,17 @@ pub struct Cpu {
 }
 
 impl Cpu {
-    /// With the fastest instruction set. The default is a thread for each physical core that the process may use.
+    /// With the fastest instruction set. The default is a thread for each fast core that the process may use.
     pub fn new(threads: Option<usize>) -> Cpu {
         Cpu::with_isa(Isa::available()[0], threads)
     }
 
     pub fn with_isa(isa: Isa, threads: Option<usize>) -> Cpu {
-        let threads = threads.unwrap_or_else(|| num_cpus::get_physical().min(num_cpus::get())).max(1);
+        let threads = threads.unwrap_or_else(cores::usual_threads).max(1);
         let name = format!("{}, {threads} thread{}", processor_name(), if threads == 1 { "" } else { "s" });
         let description = Description {
             backend: "cpu",
+            cards: Vec::new(),
             name,
             kernels: isa.to_string(),
             compiler: None,

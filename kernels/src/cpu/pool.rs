@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 
 use super::memory::Disjoint;
 use super::read_ahead::ReadAhead;
-use super::{Isa, Scratch};
+use super::{Isa, Scratch, prefer_fast_cores};
 use crate::{Error, Result};
 
 /// A waiting thread keeps its core this long, which covers the gaps inside a step.
@@ -138,7 +138,10 @@ impl Pool {
         let mut pool = Pool { isa, board, workers: Vec::new(), scratch: Scratch::default() };
         for thread in 1..threads {
             let board = pool.board.clone();
-            let worker = thread::Builder::new().name(format!("strata-cpu-{thread}")).spawn(move || board.serve(thread));
+            let worker = thread::Builder::new().name(format!("strata-cpu-{thread}")).spawn(move || {
+                prefer_fast_cores(threads);
+                board.serve(thread);
+            });
             let failed = |error| Error::Device(format!("cannot start {threads} threads: {error}"));
             pool.workers.push(worker.map_err(failed)?);
         }

@@ -73,7 +73,7 @@ pub(super) fn compile_with(
     for case in conformance::cases().iter().filter(|case| prefixes.iter().any(|prefix| case.name.starts_with(prefix))) {
         let (network, limits) = conformance::example(&case.name);
         // Large enough for the wide tiles, and with the expert cache's kernels.
-        let offload = Offload { pins: true, guesses: true, ..Offload::default() };
+        let offload = Offload { guesses: true, ..Offload::default() };
         let limits = Limits { chunk: 8192, context: 32768, offload: Some(offload), ..limits };
         let spilling = case.name.contains("attention/sparse").then_some(Limits { resident_pages: Some(1), ..limits });
         for limits in spilling.into_iter().chain([limits]) {

@@ -24,15 +24,17 @@ mod upload;
 
 use std::sync::Arc;
 
-pub use inventory::{FoundCard, inventory};
+pub use driver::SmBudget;
+pub use inventory::{FoundCard, cards_of, cuda_bus_address, inventory};
 pub use jit::Usage;
 pub use listing::{CompiledKernel, Listing, compile_for};
 pub use offload::{Balance, PrefetchBudget, Residents};
 pub use ops::Activations;
+pub use system::{cache_folder, has_windows_driver, nvrtc_folder};
 pub use tier::{Tier, Tiers};
 
-use driver::Driver;
 use driver::deadline::{PATIENCE, WithDeadlines, exit_process};
+use driver::{Card, Driver};
 use jit::Toolchain;
 use memory::Memory;
 use ops::Target;
@@ -60,11 +62,11 @@ impl Vendor {
         if self == Vendor::Cuda { "cuda" } else { "hip" }
     }
 
-    fn count(self) -> Result<usize> {
+    pub fn count(self) -> Result<usize> {
         if self == Vendor::Cuda { driver::cuda::Cuda::count() } else { amd::count() }
     }
 
-    fn connect(self, index: usize, sm_budget: Option<usize>) -> Result<Arc<dyn Driver>> {
+    fn connect(self, index: usize, sm_budget: Option<SmBudget>) -> Result<Arc<dyn Driver>> {
         match (self, sm_budget) {
             (Vendor::Cuda, _) => Ok(Arc::new(driver::cuda::Cuda::open(index, sm_budget)?)),
             (Vendor::Hip, None) => amd::connect(index),
@@ -80,8 +82,7 @@ impl Vendor {
 pub struct Options {
     /// The card gets its best tier among these.
     pub tiers: Tiers,
-    /// The most SMs to use.
-    pub sm_budget: Option<usize>,
+    pub sm_budget: Option<SmBudget>,
     /// `None` takes what is faster on this card.
     pub activations: Option<Activations>,
     /// Unquantized hyper-connections are held as Q8_0.
@@ -115,7 +116,8 @@ pub struct Gpu {
 impl Gpu {
     pub fn open(vendor: Vendor, index: usize, options: Options) -> Result<Gpu> {
         let connect = Arc::new(move || vendor.connect(index, options.sm_budget));
-        let mut gpu = Gpu::new(vendor.backend(), connect, |architecture| Toolchain::new(architecture, options.tiers))?;
+        let mut gpu = Gpu::new(vendor.backend(), connect, |card| Toolchain::for_card(card, options.tiers))?;
+        gpu.description.cards = vec![index];
         gpu.target.quantizes_hyper_connections = options.quantizes_hyper_connections;
         let activations = options.activations.map_or_else(|| activations::fastest(&gpu), Ok)?;
         Ok(gpu.with_activations(activations))
@@ -126,16 +128,17 @@ impl Gpu {
         self
     }
 
-    fn new(backend: &'static str, connect: Connect, toolchain: impl FnOnce(&str) -> Result<Toolchain>) -> Result<Gpu> {
+    fn new(backend: &'static str, connect: Connect, toolchain: impl FnOnce(&Card) -> Result<Toolchain>) -> Result<Gpu> {
         let connect: Connect = Arc::new(move || Ok(Arc::new(WithDeadlines::new(connect()?, PATIENCE, exit_process)?)));
         let driver = connect()?;
         let card = driver.card();
-        let toolchain = toolchain(&card.architecture)?;
+        let toolchain = toolchain(card)?;
         let (free, target) = (driver.free_bytes()?, Target::new(toolchain.tier, card.sm_count));
         // What is not free bounds the context, whose size grows with the threads that the card can hold.
         let context = (driver.total_bytes()? - free).min(CONTEXT_BYTES + card.whole_sm_count * CONTEXT_BYTES_PER_SM);
         let description = Description {
             backend,
+            cards: vec![0],
             name: format!("{} ({})", card.name, card.architecture),
             kernels: toolchain.tier.name().into(),
             compiler: Some(toolchain.compiler.name()),
@@ -174,6 +177,12 @@ impl Device for Gpu {
 
     fn bandwidths(&self) -> Result<Option<Bandwidths>> {
         bandwidth::measure(&*(self.connect)()?).map(Some)
+    }
+
+    fn usual_link_rate(&self) -> Result<Option<f64>> {
+        let measure = || Ok(bandwidth::measure(&*(self.connect)()?)?.link.to_le_bytes().to_vec());
+        let card = format!("{} {:?}", self.description.name, self.description.cards);
+        Ok(self.toolchain.remembered("link", &card, measure)?.try_into().ok().map(f64::from_le_bytes))
     }
 
     fn load(&self, network: Network, limits: Limits) -> Result<Box<dyn Backend>> {

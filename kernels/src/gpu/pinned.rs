@@ -2,6 +2,8 @@
 //!
 //! A driver frees these when it is dropped, so whoever uses one keeps its driver.
 
+use std::ops::{Deref, DerefMut};
+use std::sync::Arc;
 use std::sync::atomic::{Ordering, fence};
 
 use super::abi::Ptr;
@@ -101,5 +103,33 @@ impl ToCard<f32> {
     pub unsafe fn fill<'a>(self, count: usize) -> &'a mut [f32] {
         // SAFETY: the values are inside the buffer, the card never writes them, and the caller has them alone.
         unsafe { std::slice::from_raw_parts_mut(self.0.first(count), count) }
+    }
+}
+
+/// What only the host and copies that it waits for touch. It keeps its own driver.
+pub struct PinnedValues {
+    region: Region<f32>,
+    _owner: Arc<dyn Driver>,
+}
+
+impl PinnedValues {
+    pub fn allocate(owner: Arc<dyn Driver>, length: usize) -> Result<Self> {
+        Ok(PinnedValues { region: Region::allocate(&*owner, length)?, _owner: owner })
+    }
+}
+
+impl Deref for PinnedValues {
+    type Target = [f32];
+
+    fn deref(&self) -> &[f32] {
+        // SAFETY: the region is this value's alone, its owner is alive, and any bits are a value.
+        unsafe { std::slice::from_raw_parts(self.region.first(0), self.region.capacity) }
+    }
+}
+
+impl DerefMut for PinnedValues {
+    fn deref_mut(&mut self) -> &mut [f32] {
+        // SAFETY: as above.
+        unsafe { std::slice::from_raw_parts_mut(self.region.first(0), self.region.capacity) }
     }
 }

@@ -77,7 +77,10 @@ fn a_miscompiled_cap_is_not_used() {
 }
 
 fn assert_a_budget_of_sms_is_kept_or_refused() {
-    let within = |budget| Options { sm_budget: Some(budget), ..Options::new(Tiers::UpToMatrix, Activations::Int8) };
+    let within = |budget| Options {
+        sm_budget: Some(SmBudget { sms: budget, part: 0 }),
+        ..Options::new(Tiers::UpToMatrix, Activations::Int8)
+    };
     let (whole, part) = (open_with(within(65_536)), open_with(within(19)));
     assert!((8..=19).contains(&part.target.sm_count) && whole.target.sm_count == open(Tiers::All).target.sm_count);
     assert_conforms(&part, "model/flash_next/Q8_0/turn");
@@ -149,6 +152,8 @@ fn assert_the_cache_works(run_ahead: Option<Duration>) {
     );
     assert_a_chunk_moves_only_what_the_card_multiplies(&card);
     assert_misses_are_counted_and_become_hits(&card, run_ahead);
+    assert_little_ram_reads_only_what_has_no_place(&card, run_ahead);
+    assert_a_failed_read_is_an_error(&card, run_ahead);
 }
 
 macro_rules! on_card {
@@ -219,6 +224,21 @@ macro_rules! on_card {
             #[ignore = "needs a card"]
             fn slices_change_no_bit() {
                 super::handover::assert_slices_give_the_same_bits(&super::open(super::Tiers::All));
+            }
+
+            #[test]
+            #[ignore = "needs a card"]
+            fn a_pipeline_changes_no_bit() {
+                let card = super::open(super::Tiers::UpToMatrix);
+                super::handover::assert_a_pipeline_gives_the_same_bits(&card, [&card, &card]);
+            }
+
+            #[test]
+            #[ignore = "needs a card"]
+            fn pascals_tiles_conform() {
+                let mut card = super::card(super::Tiers::Portable);
+                (card.toolchain.tier, card.target.tier) = (super::Tier::Pascal, super::Tier::Pascal);
+                super::assert_conforms_on_every_core(&card, "large/");
             }
 
             #[test]

@@ -7,6 +7,8 @@ use crate::{Error, Result};
 pub enum Tier {
     /// Packed dot products, on every card.
     Portable,
+    /// The portable tier in 48 KiB of shared memory.
+    Pascal,
     /// The portable tier, with a prompt's matmuls and attention on the matrix units that RTX 20 has.
     Turing,
     /// NVIDIA's matrix units and asynchronous copies.
@@ -35,7 +37,9 @@ impl Tier {
         let refuse = |why: &str| Err(Error::Unsupported(format!("{architecture} {why}")));
         if let Some(Ok(capability)) = architecture.strip_prefix("sm_").map(str::parse::<u32>) {
             return match capability {
-                ..75 => refuse("is too old: the kernels need sm_75 (RTX 20) or later; use --backend cpu"),
+                ..61 => refuse("is too old: the kernels need sm_61 (GTX 10) or later; use --backend cpu"),
+                61..70 => Ok((Vendor::Cuda, Tier::Pascal)),
+                70..75 => Ok((Vendor::Cuda, Tier::Portable)),
                 75..80 => Ok((Vendor::Cuda, Tier::Turing)),
                 90 => Ok((Vendor::Cuda, Tier::Warpgroup)),
                 80.. => Ok((Vendor::Cuda, Tier::Matrix)),
@@ -54,6 +58,7 @@ impl Tier {
 
     pub(super) fn within(self, allowed: Tiers) -> Tier {
         match (self, allowed) {
+            (Tier::Pascal, _) => Tier::Pascal,
             (_, Tiers::Portable) => Tier::Portable,
             (Tier::Warpgroup, Tiers::UpToMatrix) => Tier::Matrix,
             (Tier::Matrix | Tier::Warpgroup, Tiers::UpToTuring) => Tier::Turing,
@@ -71,7 +76,7 @@ impl Tier {
 
     pub fn name(self) -> &'static str {
         match self {
-            Tier::Portable => "portable",
+            Tier::Portable | Tier::Pascal => "portable",
             Tier::Turing => "turing",
             Tier::Matrix => "matrix",
             Tier::Warpgroup => "warpgroup",
@@ -82,7 +87,7 @@ impl Tier {
     /// The kernels' constant `WMMA`.
     pub(super) fn wmma(self) -> u8 {
         match self {
-            Tier::Portable | Tier::Turing | Tier::Matrix | Tier::Warpgroup => 0,
+            Tier::Portable | Tier::Pascal | Tier::Turing | Tier::Matrix | Tier::Warpgroup => 0,
             Tier::Wmma11 => 11,
             Tier::Wmma12 => 12,
         }
@@ -90,7 +95,11 @@ impl Tier {
 
     /// The shared memory that a block can have on every card of the tier.
     pub(super) fn shared_bytes(self) -> usize {
-        if self.includes_matrix() { 99 << 10 } else { 64 << 10 }
+        match self {
+            Tier::Pascal => 48 << 10,
+            Tier::Matrix | Tier::Warpgroup => 99 << 10,
+            _ => 64 << 10,
+        }
     }
 }
 
@@ -108,8 +117,12 @@ mod tests {
         assert_eq!(gaming, [Turing, Matrix, Matrix, Portable, Portable, Wmma11, Wmma12]);
         let oldest = tiers.map(|tier| tier.within(Tiers::UpToTuring));
         assert_eq!(oldest, [Turing, Turing, Turing, Portable, Portable, Wmma11, Wmma12]);
+        assert_eq!(
+            ["sm_61", "sm_70"].map(|name| Tier::of(name).unwrap().1.within(Tiers::Portable)),
+            [Pascal, Portable]
+        );
         let refused =
-            [("sm_61", "too old"), ("gfx90a", "64 lanes"), ("gfx1010", "dot products"), ("gfx1300", "no architecture")];
+            [("sm_60", "too old"), ("gfx90a", "64 lanes"), ("gfx1010", "dot products"), ("gfx1300", "no architecture")];
         for (name, reason) in refused {
             assert!(Tier::of(name).unwrap_err().to_string().contains(reason), "{name}");
         }

@@ -26,6 +26,15 @@ impl Network {
         cuts
     }
 
+    /// The cuts that end a layer, but for the last layer's.
+    pub fn cuts_between_layers(&self) -> Vec<usize> {
+        let ends_layer = |op: &Op| matches!(op, Op::Experts(_) | Op::FeedForward(_));
+        let is_between = |&cut: &usize| {
+            ends_layer(&self.body[cut - 1]) && self.body[cut..self.draft_part().start].iter().any(ends_layer)
+        };
+        self.cuts().into_iter().filter(is_between).collect()
+    }
+
     /// The operations of the body between two [`Network::cuts`], or its ends, with the same buffers. Only the last slice
     /// has the head and the draft block. Before a step, the host fills a later slice's residual with the rows that it read
     /// from the slice before.

@@ -1,8 +1,8 @@
 //! Weights as views of the bytes that a file holds.
 
-use std::fmt;
 use std::ops::{Deref, Range};
 use std::sync::Arc;
+use std::{fmt, io};
 
 use crate::quant::Format;
 
@@ -12,6 +12,12 @@ pub trait Storage: Send + Sync {
 
     /// A hint that `range` has been copied elsewhere, so its pages may leave RAM. It stays readable.
     fn release(&self, _range: Range<usize>) {}
+
+    /// Fills `to` with the bytes from `start` on. A file is read by one request, whose failure names it.
+    fn read(&self, start: usize, to: &mut [u8]) -> io::Result<()> {
+        to.copy_from_slice(&self.bytes()[start..][..to.len()]);
+        Ok(())
+    }
 }
 
 impl Storage for Vec<u8> {
@@ -46,6 +52,11 @@ impl Bytes {
     /// See [`Storage::release`].
     pub fn release(&self) {
         self.storage.release(self.range.clone());
+    }
+
+    /// Copies them to the start of `to`: see [`Storage::read`].
+    pub fn read(&self, to: &mut [u8]) -> io::Result<()> {
+        self.storage.read(self.range.start, &mut to[..self.range.len()])
     }
 }
 

@@ -41,6 +41,7 @@ impl Device for Reference {
     fn description(&self) -> &Description {
         static DESCRIPTION: LazyLock<Description> = LazyLock::new(|| Description {
             backend: "reference",
+            cards: Vec::new(),
             name: format!("{} threads", *THREADS),
             kernels: "f32".into(),
             compiler: None,

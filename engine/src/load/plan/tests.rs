@@ -1,12 +1,13 @@
 use strata_kernels::backend::CacheFootprint;
 
 use super::*;
+use crate::load::ram::UNPINNED_RAM;
 
 const MIB: usize = 1 << 20;
 const EXPERT_MIB: usize = 30_000;
 
 /// 1,000 MiB of dense weights, 8 MiB a page, 100 MiB a state slot, and 1 MiB for 8 tokens of a chunk.
-/// With a cache, the landing zone takes 600 MiB.
+/// With a cache, the landing zone takes 600 MiB, and a slot or a home in each layer 60 MiB.
 fn planned_for(sparsity: usize, flags: &[&str], budget: MemoryBudget) -> Result<Plan> {
     let has_experts = sparsity > 0;
     let facts = Facts { trained_context: 65_536, recurrent: true, has_experts, sparsity, ..Facts::default() };
@@ -14,11 +15,11 @@ fn planned_for(sparsity: usize, flags: &[&str], budget: MemoryBudget) -> Result<
         let spilled_kv = limits.spilled_pages() * 8 * MIB;
         let spilled_state = limits.spilled_checkpoints * 100 * MIB;
         let (kv, state) = (limits.pages * 8 * MIB - spilled_kv, limits.state_slots() * 100 * MIB - spilled_state);
-        let (weights, scratch, host_bytes) =
+        let (weights, scratch, expert_bytes) =
             (1000 * MIB, limits.chunk * MIB / 8, usize::from(has_experts) * EXPERT_MIB * MIB);
-        let Some(Offload { pool_bytes, .. }) = limits.offload else {
+        let Some(Offload { pool_bytes, host_bytes, .. }) = limits.offload else {
             return Ok(Footprint {
-                weights: weights + host_bytes,
+                weights: weights + expert_bytes,
                 kv,
                 state,
                 scratch,
@@ -27,8 +28,20 @@ fn planned_for(sparsity: usize, flags: &[&str], budget: MemoryBudget) -> Result<
                 cache: None,
             });
         };
-        let cache =
-            CacheFootprint { pool_bytes, least_pool_bytes: scratch + 600 * MIB, host_bytes, ..Default::default() };
+        let (least_pool_bytes, rows) = (scratch + 600 * MIB, |bytes: usize| (bytes / (60 * MIB)).min(500));
+        let (slots, homes) = (rows(pool_bytes), rows(host_bytes));
+        let cache = CacheFootprint {
+            pool_bytes,
+            least_pool_bytes,
+            expert_bytes,
+            host_bytes: homes * 60 * MIB,
+            least_host_bytes: 0,
+            experts: 500,
+            slots,
+            prompt_slots: rows(pool_bytes.saturating_sub(least_pool_bytes)),
+            homes,
+            anchors: (slots * 7 / 8).min(500 - homes),
+        };
         Ok(Footprint { weights, kv, state, scratch: 0, spilled_kv, spilled_state, cache: Some(cache) })
     })
 }
@@ -43,7 +56,8 @@ fn planned(flags: &[&str], budget: MemoryBudget) -> Result<Plan> {
 
 fn card(free: usize, cap: Option<usize>, ram: usize) -> MemoryBudget {
     let cap = cap.map(|mib| mib * MIB);
-    MemoryBudget::Vram { free: free * MIB, reserve: 512 * MIB, cap, driver: 400 * MIB, ram: ram * MIB, unified: false }
+    let (ram, pinnable) = (ram * MIB, (ram * MIB).saturating_sub(UNPINNED_RAM));
+    MemoryBudget::Vram { free: free * MIB, reserve: 512 * MIB, cap, driver: 400 * MIB, ram, pinnable }
 }
 
 fn vram(mib: usize) -> MemoryBudget {
@@ -87,7 +101,7 @@ fn experts_that_fit_are_resident_and_others_get_all_that_is_left_as_a_cache() {
     assert!(planned_with(true, &[], vram(33_000)).unwrap().limits.offload.is_none());
     let Plan { limits, .. } = planned_with(true, &[], card(80_000, Some(6000), 64_000)).unwrap();
     let offload = limits.offload.unwrap();
-    assert_eq!((offload.pool_bytes, offload.pins), ((6000 - 400 - 2124) * MIB, true));
+    assert_eq!(offload.pool_bytes, (6000 - 400 - 2124) * MIB);
     assert_eq!((limits.context, limits.chunk), (32_768, (6000 - 400 - 2124 - 600) * 8 / GRAIN_TOKENS * GRAIN_TOKENS));
     let chunk = |prefill| planned_with(true, &["--prefill", prefill], vram(5600)).map(|plan| plan.limits.chunk);
     assert_eq!((chunk("auto:3000").unwrap(), chunk("777").unwrap()), (3000, 777));
@@ -118,7 +132,8 @@ fn kv_beyond_the_resident_tokens_counts_against_ram() {
     let flags = ["--max-context=65536", "--kv-resident=8000"];
     let Plan { footprint, .. } = planned_with(true, &flags, vram(5000)).unwrap();
     assert_eq!((footprint.kv, footprint.spilled_kv), (32 * 8 * MIB, (224 + 1) * 8 * MIB));
-    assert!(!planned_with(true, &flags, card(6000, None, EXPERT_MIB + 4000)).unwrap().limits.offload.unwrap().pins);
+    let offload = planned_with(true, &flags, card(6000, None, EXPERT_MIB)).unwrap().limits.offload.unwrap();
+    assert_eq!(offload.host_bytes, (EXPERT_MIB - 225 * 8) * MIB - UNPINNED_RAM);
     let error = planned_with(true, &flags, card(6000, None, 2000)).unwrap_err().to_string();
     assert!(error.contains("needs 2056 MiB of RAM") && error.contains("a larger --kv-resident"), "{error}");
 }
@@ -127,7 +142,7 @@ fn kv_beyond_the_resident_tokens_counts_against_ram() {
 fn beside_an_expert_cache_checkpoints_move_to_spare_ram() {
     let sizes = |flags, ram| {
         let Plan { limits, footprint, .. } = planned_with(true, flags, card(6000, None, ram)).unwrap();
-        assert!(limits.offload.unwrap().pins);
+        assert_eq!(footprint.cache.unwrap().homes, 500);
         (limits.checkpoints, footprint.state / MIB, footprint.spilled_state / MIB)
     };
     assert_eq!([sizes(&[], 64_000), sizes(&["--cache-mib=0"], 64_000)], [(8 + 10 + 9, 100, 2700), (8, 100, 800)]);
@@ -158,19 +173,23 @@ fn checkpoints_in_ram_cost_neither_chunk_nor_context() {
 }
 
 #[test]
-fn a_card_that_shares_the_ram_pins_no_second_copy() {
-    let budget =
-        MemoryBudget::Vram { free: 12_000 * MIB, reserve: 0, cap: None, driver: 0, ram: 1 << 40, unified: true };
-    assert!(!planned_with(true, &[], budget).unwrap().limits.offload.unwrap().pins);
+fn with_little_ram_a_chunk_spares_the_experts_that_only_vram_holds() {
+    let sizes = |ram| {
+        let Plan { limits, footprint, notes, .. } = planned_with(true, &[], card(14_000, None, ram)).unwrap();
+        let cache = footprint.cache.unwrap();
+        assert_eq!(notes.concat().contains("keep it on an SSD"), cache.on_disk() > 0);
+        (limits.chunk, cache.anchors, cache.on_disk())
+    };
+    // The pool has 10,564 MiB, of which 125 anchors and the landing zone leave 2,464.
+    assert_eq!(sizes(22_500 + UNPINNED_RAM / MIB), (2464 * 8 / GRAIN_TOKENS * GRAIN_TOKENS, 125, 0));
+    assert_eq!([sizes(64_000), sizes(12_000 + UNPINNED_RAM / MIB)], [(32_768, 0, 0), (32_768, 154, 146)]);
 }
 
 #[test]
-fn experts_stay_in_the_file_where_ram_is_short() {
-    let plan = planned_with(true, &[], card(12_000, None, EXPERT_MIB)).unwrap();
-    assert!(!plan.limits.offload.unwrap().pins);
-    assert!(plan.notes.iter().any(|note| note.contains("mapped file")), "{:?}", plan.notes);
-    let error = planned_with(true, &[], card(12_000, None, 100)).unwrap_err().to_string();
-    assert!(error.contains("of RAM, but only 100 MiB"), "{error}");
+fn too_little_ram_is_refused_with_the_amounts_and_the_remedy() {
+    let refusal = |flags| planned_with(true, flags, card(12_000, None, 100)).unwrap_err().to_string();
+    assert!(refusal(&[]).ends_with("needs 256 MiB of RAM, but only 100 MiB is available; try freeing some"));
+    assert!(refusal(&["--ram-budget-mib=100"]).ends_with("try a larger --ram-budget-mib"));
 }
 
 #[test]

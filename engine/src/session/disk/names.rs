@@ -3,7 +3,7 @@
 use std::fmt;
 
 use sha2::{Digest, Sha256};
-use strata_kernels::backend::{Limits, PAGE_TOKENS};
+use strata_kernels::backend::{Description, Limits, PAGE_TOKENS};
 
 use super::file::FORMAT;
 use crate::load::Model;
@@ -107,9 +107,12 @@ pub(super) fn root_key(weights: &Weights, model: &Model, settings: &Settings) ->
     let build = (FORMAT, crate::VERSION, program.as_ref().map(Stamp::of));
     // A folder of safetensors has its configuration outside the files of its weights.
     let configuration = Vec::from_iter(weights.metadata().iter().filter(|(key, _)| !key.starts_with("tokenizer.")));
-    let (device, Limits { kv, offload, .. }) = (model.device(), model.limits());
-    let layout = (device.backend, &device.kernels, &device.architecture, kv, offload.is_some());
-    let rounding = (weights.quantization(), device.prompt_activations, settings.hyper_connections);
+    let Limits { kv, offload, .. } = model.limits();
+    let of_slice = |(device, operations): &(Description, usize)| {
+        format!("{:?}", (device.backend, &device.kernels, &device.architecture, device.prompt_activations, operations))
+    };
+    let layout = (Vec::from_iter(model.slices().iter().map(of_slice)), kv, offload.is_some());
+    let rounding = (weights.quantization(), settings.hyper_connections);
     let files = model.watch().stamps();
     Sha256::digest(format!("{build:?} {files:?} {configuration:?} {layout:?} {rounding:?}")).into()
 }

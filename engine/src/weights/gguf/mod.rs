@@ -28,5 +28,10 @@ pub fn file_type(format: Format) -> u32 {
 /// a model.
 pub fn is_model_file(file_name: &str) -> bool {
     let name = file_name.to_ascii_lowercase();
-    name.ends_with(".gguf") && !name.contains("mmproj") && !name.starts_with("mtp-") && !name.starts_with("imatrix")
+    name.ends_with(".gguf") && !name.contains("mmproj") && !is_draft_file(&name) && !name.starts_with("imatrix")
+}
+
+pub fn is_draft_file(file_name: &str) -> bool {
+    let name = file_name.to_ascii_lowercase();
+    name.ends_with(".gguf") && name.starts_with("mtp-")
 }

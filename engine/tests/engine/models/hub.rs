@@ -4,12 +4,13 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::io::{BufRead, BufReader, Write};
 use std::net::{TcpListener, TcpStream};
+use std::process::Output;
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use ring::digest::{SHA1_FOR_LEGACY_USE_ONLY, SHA256, digest};
 use serde_json::json;
 use strata_engine::hub::{Hub, HubId};
-use strata_engine::synth;
+use strata_engine::synth::{self, Synthesis};
 use strata_engine::weights::Weights;
 
 use super::convert::write_shards;
@@ -37,6 +38,8 @@ struct Repository {
     corrupts: Option<(&'static str, usize)>,
     sums: Sums,
     offline: bool,
+    /// So many requests are told to come back in a second.
+    busy_for: usize,
     /// A login portal answers for the weights.
     intercepted: bool,
     /// Each request's file, first byte and authorization.
@@ -55,6 +58,11 @@ impl Repository {
         self.requests.push((name.into(), start, header("authorization: ").unwrap_or_default().into()));
         let (status, body, sent) = match self.files.get(name) {
             _ if self.offline => return,
+            _ if self.busy_for > 0 => {
+                self.busy_for -= 1;
+                let head = "HTTP/1.1 429 -\r\nretry-after: 1\r\ncontent-length: 0\r\nconnection: close\r\n\r\n";
+                return stream.write_all(head.as_bytes()).unwrap();
+            }
             _ if self.intercepted && name.ends_with(".safetensors") => {
                 let page = "HTTP/1.1 200 -\r\ncontent-type: text/html\r\nconnection: close\r\n\r\n<html>Log in</html>";
                 return stream.write_all(page.as_bytes()).unwrap();
@@ -115,7 +123,13 @@ impl Mock {
             listener.incoming().for_each(|stream| served.lock().unwrap().answer(stream.unwrap()))
         });
         Mock {
-            hub: Hub { endpoint, token: Some("secret".into()), cache: cache.path().into(), timeout: 60 },
+            hub: Hub {
+                endpoint,
+                token: Some("secret".into()),
+                cache: cache.path().into(),
+                shared_cache: Some(cache.path().join("home/hub")),
+                timeout: 60,
+            },
             repository,
             cache,
         }
@@ -129,14 +143,40 @@ impl Mock {
         self.hub.open(&HubId::parse(id).unwrap())
     }
 
-    /// The log of a `strata fetch` that succeeds.
+    /// With Hugging Face's own folder beside the cache's others.
+    fn command(&self, arguments: &[&str]) -> Output {
+        let (mut command, cache) = (strata(arguments), self.cache.path());
+        command.env("HF_ENDPOINT", &self.hub.endpoint).env("STRATA_CACHE", cache).env("HF_HOME", cache.join("home"));
+        for name in ["HF_TOKEN", "HF_TOKEN_PATH", "HF_HUB_CACHE", "HF_HUB_DISABLE_IMPLICIT_TOKEN"] {
+            command.env_remove(name);
+        }
+        command.env("NO_PROXY", "*").output().unwrap()
+    }
+
+    /// The output and the log of a command that succeeds.
+    fn run(&self, arguments: &[&str]) -> [String; 2] {
+        let Output { status, stdout, stderr } = self.command(arguments);
+        let texts = [stdout, stderr].map(|bytes| String::from_utf8(bytes).unwrap());
+        assert!(status.success(), "{}", texts[1]);
+        texts
+    }
+
     fn fetch(&self) -> String {
-        let mut command = strata(&["fetch", "--model=org/model"]);
-        command.env("HF_ENDPOINT", &self.hub.endpoint).env("STRATA_CACHE", self.cache.path()).env_remove("HF_TOKEN");
-        let output = command.env("NO_PROXY", "*").output().unwrap();
-        let log = String::from_utf8(output.stderr).unwrap();
-        assert!(output.status.success(), "{log}");
-        log
+        self.run(&["fetch", "--model=org/model"])[1].clone()
+    }
+
+    /// The files that were asked for since the last call.
+    fn downloads(&self) -> Vec<String> {
+        let requests = std::mem::take(&mut self.repository().requests).into_iter();
+        requests.map(|request| request.0).filter(|name| !name.starts_with("/api")).collect()
+    }
+
+    fn publish(&self, name: &str, synthesis: Synthesis) -> Vec<u8> {
+        let scratch = tempfile::tempdir().unwrap();
+        synthesis.write(&scratch.path().join("file.gguf")).unwrap();
+        let bytes = fs::read(scratch.path().join("file.gguf")).unwrap();
+        self.repository().files.insert(name.into(), bytes.clone());
+        bytes
     }
 
     fn entries(&self, folder: &str) -> usize {
@@ -268,4 +308,81 @@ fn a_quantization_fetches_its_shards_and_nothing_else() {
     assert_eq!(mock.repository().requests.len(), 1 + 3);
     assert_refused(mock.open("org/model:Q8_0"), "Model-Q8_0.gguf", "web page");
     assert_eq!(mock.entries("models"), 1);
+}
+
+#[test]
+fn a_busy_hub_is_waited_for() {
+    let mock = Mock::start();
+    mock.repository().busy_for = 2;
+    assert_eq!(mock.fetch().matches("the next request follows in 1 s").count(), 2);
+}
+
+#[test]
+fn hugging_faces_token_is_sent_and_its_sound_files_are_used_even_offline() {
+    for (is_sound, is_offline) in [(true, false), (false, false), (true, true)] {
+        let mock = Mock::start();
+        let mut bytes = mock.publish("Q8_0/M-Q8_0.gguf", Synthesis::new("tiny-llama"));
+        bytes[100_000] ^= u8::from(!is_sound);
+        let repository = mock.cache.path().join("home/hub/models--org--model");
+        for (path, contents) in
+            [("refs/main", &b"abc"[..]), ("snapshots/abc/Q8_0/M-Q8_0.gguf", &bytes), ("../../token", b"saved\r\n")]
+        {
+            fs::create_dir_all(repository.join(path).parent().unwrap()).unwrap();
+            fs::write(repository.join(path), contents).unwrap();
+        }
+        mock.repository().offline = is_offline;
+        mock.run(&["fetch", "org/model:Q8_0"]);
+        assert_eq!(mock.repository().requests[0].2, "Bearer saved");
+        assert_eq!(mock.downloads().len(), usize::from(!is_sound));
+        mock.run(&["remove", "Q8_0"]);
+        assert_eq!(fs::read(repository.join("snapshots/abc/Q8_0/M-Q8_0.gguf")).unwrap(), bytes);
+    }
+}
+
+#[test]
+fn equal_files_are_stored_once_and_models_are_listed_named_and_removed_by_their_ends() {
+    let mock = Mock::start();
+    let bytes = ["A-Q8_0.gguf", "B-Q8_0.gguf"].map(|name| mock.publish(name, Synthesis::new("tiny-llama")).len())[0];
+    let paths = ["org/model:A-Q8_0.gguf", "org/model:b-q8_0"].map(|id| mock.run(&["fetch", id])[0].trim().to_owned());
+    assert_eq!(mock.downloads(), ["A-Q8_0.gguf"]);
+    #[cfg(unix)]
+    assert_eq!(std::os::unix::fs::MetadataExt::nlink(&fs::metadata(&paths[1]).unwrap()), 2);
+    let listed = || {
+        let entries: Vec<serde_json::Value> = serde_json::from_str(&mock.run(&["models", "--json"])[0]).unwrap();
+        assert!(entries.iter().all(|entry| entry["bytes"] == bytes && entry["kind"] == "model"));
+        Vec::from_iter(entries.iter().map(|entry| entry["id"].as_str().unwrap().to_owned()))
+    };
+    assert_eq!(listed(), ["org/model:A-Q8_0", "org/model:B-Q8_0"]);
+    for (name, cause) in
+        [("Q8_0", "several models"), ("Q4_0", "holds no model"), ("", "holds no model"), ("..", "holds no model")]
+    {
+        let refusal = mock.command(&["remove", name]);
+        assert!(!refusal.status.success() && String::from_utf8(refusal.stderr).unwrap().contains(cause), "{name}");
+    }
+    mock.run(&["remove", "a-q8_0"]);
+    assert_eq!(listed(), ["org/model:B-Q8_0"]);
+    assert_eq!(mock.run(&["fetch", "Q8_0"])[0].trim(), paths[1]);
+}
+
+#[test]
+fn a_draft_block_is_fetched_by_its_id_or_found_beside_the_model() {
+    let mock = Mock::start();
+    mock.publish("M-Q8_0.gguf", Synthesis::new("tiny-qwen4exp"));
+    let block = mock.publish("MTP/mtp-M-Q8_0.gguf", Synthesis { mtp: true, ..Synthesis::new("tiny-qwen4exp") });
+    let draft_of = |model: &str, flags: &[&str]| {
+        let [_, log] = mock.run(&[&["run", "--backend=cpu", "--max-tokens=4", "--model", model, "Hi"], flags].concat());
+        log.contains(r#""mtp":"mtp-M-Q8_0.gguf""#)
+    };
+    assert!(!draft_of("org/model:Q8_0", &[]) && draft_of("org/model:Q8_0", &["--mtp=org/model"]));
+    assert!(mock.run(&["models"])[0].lines().any(|line| line.starts_with("org/model ") && line.ends_with(" mtp")));
+
+    let (folder, model) = (tempfile::tempdir().unwrap(), mock.repository().files["M-Q8_0.gguf"].clone());
+    let [path, beside] = ["Q8_0/M-Q8_0.gguf", "MTP/mtp-M-Q8_0.gguf"].map(|name| folder.path().join(name));
+    for (path, bytes) in [(&path, model), (&beside, block)] {
+        fs::create_dir(path.parent().unwrap()).and_then(|()| fs::write(path, bytes)).unwrap();
+    }
+    let path = path.to_str().unwrap();
+    assert!(draft_of(path, &[]) && !draft_of(path, &["--mtp=none"]));
+    fs::write(beside, "damaged").unwrap();
+    assert!(!draft_of(path, &[]));
 }

@@ -71,3 +71,28 @@ fn on_a_card_too_small_for_the_model_replies_and_metrics_report_the_cache() {
         assert_eq!(server.metric("expert_cpu_misses_total"), on_cpu);
     }
 }
+
+#[test]
+#[ignore = "needs an NVIDIA card to itself"]
+fn on_a_card_little_ram_and_a_split_give_the_resident_models_replies() {
+    let folder = tempfile::tempdir().unwrap();
+    let model = folder.path().join("granite.gguf");
+    Synthesis::new("granite").write(&model).unwrap();
+    let common = ["--backend=cuda", "--model", model.to_str().unwrap(), "--spec=1", "--cpu-share=0", "--prefill=256"];
+    let serve = |flags: &[&str]| Server::start(&[&common, &["--max-context=2048"][..], flags].concat());
+    let request =
+        json!({"prompt": Vec::from_iter(1000..2000), "max_tokens": 32, "seed": 1, "ignore_eos": true, "logprobs": 1});
+    let expected = serve(&[]).ask(TEXT, &request)["choices"].clone();
+    let little_ram = ["--vram-budget-mib=1300", "--ram-budget-mib=1400"];
+    for (flags, cards) in [
+        (&little_ram[..], json!([0])),
+        (&["--gpu=0,0,0"], json!([0, 0, 0])),
+        (&["--gpu=0,0", "--vram-budget-mib=1100"], json!([0, 0])),
+    ] {
+        let server = serve(flags);
+        let reply = server.ask(TEXT, &request);
+        assert_eq!(reply["choices"], expected, "{flags:?}");
+        assert_eq!(reply["strata"]["expert_cache"]["disk_bytes_read"].as_u64() > Some(0), flags == little_ram);
+        assert_eq!(server.get("/props").json::<Value>().unwrap()["settings"]["gpus"], cards);
+    }
+}

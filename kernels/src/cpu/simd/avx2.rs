@@ -1,4 +1,4 @@
-//! AVX2 with FMA and F16C. AVX-512 uses its 32-byte codes too, with VNNI's dot product.
+//! AVX2 with FMA and F16C, and with or without AVX-VNNI. AVX-512 uses its 32-byte codes too, with VNNI's dot product.
 
 use std::arch::x86_64::*;
 
@@ -6,24 +6,31 @@ use bytemuck::cast;
 
 use super::{Codes, Floats, Ints, Simd, intrinsics, operators};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Avx2(());
+/// How bytes are multiplied: in pairs, or by VNNI in the encoding of AVX or of AVX-512.
+pub(crate) const PAIRS: u8 = 0;
+pub(crate) const AVX_VNNI: u8 = 1;
+pub(crate) const AVX512_VNNI: u8 = 2;
 
-impl Avx2 {
-    pub fn detect() -> Option<Avx2> {
+/// `DOT` is [`PAIRS`] or [`AVX_VNNI`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Avx2<const DOT: u8>(());
+
+impl<const DOT: u8> Avx2<DOT> {
+    pub fn detect() -> Option<Self> {
         let present = is_x86_feature_detected!("avx2")
             && is_x86_feature_detected!("fma")
             && is_x86_feature_detected!("f16c")
             && is_x86_feature_detected!("bmi1")
-            && is_x86_feature_detected!("bmi2");
+            && is_x86_feature_detected!("bmi2")
+            && (DOT == PAIRS || is_x86_feature_detected!("avxvnni"));
         present.then_some(Avx2(()))
     }
 }
 
-impl Simd for Avx2 {
+impl<const DOT: u8> Simd for Avx2<DOT> {
     type Floats = F32x8;
-    type Ints = I32x8<false>;
-    type Codes = I32x8<false>;
+    type Ints = I32x8<DOT>;
+    type Codes = I32x8<DOT>;
 
     #[inline(always)]
     fn enter<Result>(self, kernel: impl FnOnce() -> Result) -> Result {
@@ -31,8 +38,12 @@ impl Simd for Avx2 {
         fn with_avx2<Result>(kernel: impl FnOnce() -> Result) -> Result {
             kernel()
         }
+        #[target_feature(enable = "avx2,fma,f16c,bmi1,bmi2,avxvnni")]
+        fn with_vnni<Result>(kernel: impl FnOnce() -> Result) -> Result {
+            kernel()
+        }
         // SAFETY: `detect` found these features.
-        unsafe { with_avx2(kernel) }
+        unsafe { if const { DOT == PAIRS } { with_avx2(kernel) } else { with_vnni(kernel) } }
     }
 }
 
@@ -89,14 +100,14 @@ impl Floats for F32x8 {
 }
 
 #[derive(Clone, Copy)]
-pub(crate) struct I32x8<const VNNI: bool>(__m256i);
+pub(crate) struct I32x8<const DOT: u8>(__m256i);
 
-operators!([const VNNI: bool] I32x8<VNNI>:
+operators!([const DOT: u8] I32x8<DOT>:
     BitAnd bitand _mm256_and_si256, BitOr bitor _mm256_or_si256, BitXor bitxor _mm256_xor_si256);
 
-impl<const VNNI: bool> Ints for I32x8<VNNI> {
+impl<const DOT: u8> Ints for I32x8<DOT> {
     type Floats = F32x8;
-    const WIDE_SUMS: bool = VNNI;
+    const WIDE_SUMS: bool = DOT != PAIRS;
 
     intrinsics! {
         unsafe fn read(from: *const u8) -> Self { Self(_mm256_loadu_si256(from.cast())) }
@@ -106,13 +117,15 @@ impl<const VNNI: bool> Ints for I32x8<VNNI> {
         fn splat(lane: u32) -> Self { Self(_mm256_set1_epi32(lane as i32)) }
         fn add(self, other: Self) -> Self { Self(_mm256_add_epi32(self.0, other.0)) }
         fn dot_bytes(self, unsigned: Self, signed: Self) -> Self {
-            if VNNI {
-                Self(_mm256_dpbusd_epi32(self.0, unsigned.0, signed.0))
-            } else {
-                Self(_mm256_add_epi16(self.0, _mm256_maddubs_epi16(unsigned.0, signed.0)))
-            }
+            Self(match DOT {
+                PAIRS => _mm256_add_epi16(self.0, _mm256_maddubs_epi16(unsigned.0, signed.0)),
+                AVX_VNNI => _mm256_dpbusd_avx_epi32(self.0, unsigned.0, signed.0),
+                _ => _mm256_dpbusd_epi32(self.0, unsigned.0, signed.0),
+            })
         }
-        fn finish_dot(self) -> Self { if VNNI { self } else { Self(_mm256_madd_epi16(self.0, _mm256_set1_epi16(1))) } }
+        fn finish_dot(self) -> Self {
+            if DOT == PAIRS { Self(_mm256_madd_epi16(self.0, _mm256_set1_epi16(1))) } else { self }
+        }
         fn dot_words(self, left: Self, right: Self) -> Self {
             Self(_mm256_add_epi32(self.0, _mm256_madd_epi16(left.0, right.0)))
         }
@@ -129,7 +142,7 @@ fn opaque(mut vector: __m256i) -> __m256i {
     vector
 }
 
-impl<const VNNI: bool> Codes for I32x8<VNNI> {
+impl<const DOT: u8> Codes for I32x8<DOT> {
     intrinsics! {
         fn from_lanes(lanes: [u32; 8]) -> Self {
             let [a, b, c, d, e, f, g, h] = cast::<_, [i32; 8]>(lanes);

@@ -12,7 +12,7 @@ pub(crate) struct Avx512 {
 
 impl Avx512 {
     pub fn detect() -> Option<Avx512> {
-        let present = Avx2::detect().is_some()
+        let present = Avx2::<{ super::avx2::PAIRS }>::detect().is_some()
             && is_x86_feature_detected!("avx512f")
             && is_x86_feature_detected!("avx512bw")
             && is_x86_feature_detected!("avx512dq")
@@ -33,7 +33,7 @@ impl Avx512 {
 impl Simd for Avx512 {
     type Floats = F32x16;
     type Ints = I32x16;
-    type Codes = I32x8<true>;
+    type Codes = I32x8<{ super::avx2::AVX512_VNNI }>;
 
     #[inline(always)]
     fn enter<Result>(self, kernel: impl FnOnce() -> Result) -> Result {

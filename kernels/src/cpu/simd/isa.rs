@@ -5,7 +5,10 @@ use std::fmt;
 use super::portable::Portable;
 use super::{Ints, Simd};
 #[cfg(target_arch = "x86_64")]
-use super::{avx2::Avx2, avx512::Avx512};
+use super::{
+    avx2::{AVX_VNNI, Avx2, PAIRS},
+    avx512::Avx512,
+};
 
 /// An instruction set that this processor has.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -15,7 +18,9 @@ pub struct Isa(pub(crate) Kind);
 pub(crate) enum Kind {
     Portable(Portable),
     #[cfg(target_arch = "x86_64")]
-    Avx2(Avx2),
+    Avx2(Avx2<PAIRS>),
+    #[cfg(target_arch = "x86_64")]
+    AvxVnni(Avx2<AVX_VNNI>),
     #[cfg(target_arch = "x86_64")]
     Avx512(Avx512),
 }
@@ -28,6 +33,8 @@ impl Isa {
             Avx512::detect().and_then(Avx512::with_byte_permutes).map(Kind::Avx512),
             #[cfg(target_arch = "x86_64")]
             Avx512::detect().map(Kind::Avx512),
+            #[cfg(target_arch = "x86_64")]
+            Avx2::detect().map(Kind::AvxVnni),
             #[cfg(target_arch = "x86_64")]
             Avx2::detect().map(Kind::Avx2),
             Some(Kind::Portable(Portable)),
@@ -58,6 +65,8 @@ impl Isa {
             #[cfg(target_arch = "x86_64")]
             Kind::Avx2(_) => "avx2",
             #[cfg(target_arch = "x86_64")]
+            Kind::AvxVnni(_) => "avx-vnni",
+            #[cfg(target_arch = "x86_64")]
             Kind::Avx512(simd) if simd.has_byte_permutes() => "avx512-vbmi",
             #[cfg(target_arch = "x86_64")]
             Kind::Avx512(_) => "avx512-vnni",
@@ -81,6 +90,10 @@ macro_rules! dispatch {
             }
             #[cfg(target_arch = "x86_64")]
             Kind::Avx2(simd) => {
+                Simd::enter(simd, #[inline(always)] || $kernel::<_, $($($generic),*)?>(simd, $($argument),*))
+            }
+            #[cfg(target_arch = "x86_64")]
+            Kind::AvxVnni(simd) => {
                 Simd::enter(simd, #[inline(always)] || $kernel::<_, $($($generic),*)?>(simd, $($argument),*))
             }
             #[cfg(target_arch = "x86_64")]

@@ -7,7 +7,7 @@ use std::sync::Mutex;
 use cudarc::driver::result::{self, DriverError};
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUfunction_attribute, CUresult};
 
-use super::{Address, Card, Driver, Function, Graph, Module, Shape, Stream};
+use super::{Address, Card, Driver, Function, Graph, Module, Shape, SmBudget, Stream};
 use crate::{Error, Result};
 
 fn describe(call: &str, DriverError(code): DriverError) -> Error {
@@ -24,6 +24,10 @@ macro_rules! call {
 #[cfg(target_os = "linux")]
 const HUGE_PAGE: usize = 2 << 20;
 
+/// So many may see the same free pages at once.
+#[cfg(target_os = "linux")]
+const THREADS_THAT_PIN: usize = 12;
+
 /// As `cuDriverGetVersion` counts.
 const GREEN_CONTEXTS_SINCE: i32 = 12_040;
 
@@ -31,20 +35,30 @@ const GREEN_CONTEXTS_SINCE: i32 = 12_040;
 ///
 /// # Safety
 /// The driver is initialised, and has green contexts.
-unsafe fn hold_sms(device: sys::CUdevice, budget: usize) -> Result<(sys::CUgreenCtx, usize)> {
+unsafe fn hold_sms(
+    device: sys::CUdevice,
+    SmBudget { sms: budget, part: index }: SmBudget,
+) -> Result<(sys::CUgreenCtx, usize)> {
     // SAFETY: a resource is plain data, whose union holds SMs since those are asked for. Each out-pointer is to a local.
     unsafe {
-        let [mut all, mut part]: [sys::CUdevResource; 2] = std::mem::zeroed();
+        let mut all: sys::CUdevResource = std::mem::zeroed();
+        let mut parts = vec![all; index + 1];
         call!(cuDeviceGetDevResource(device, &mut all, sys::CUdevResourceType::CU_DEV_RESOURCE_TYPE_SM))?;
         let mut count = 0;
         for least in (1..=budget as u32).rev() {
             // More than the largest part that the card can be cut into is an error, or no part at all.
-            let mut parts = 1;
-            let status = sys::cuDevSmResourceSplitByCount(&mut part, &mut parts, &all, null_mut(), 0, least);
-            if status.result().is_err() || parts == 0 {
+            let mut made = parts.len() as u32;
+            let status = sys::cuDevSmResourceSplitByCount(parts.as_mut_ptr(), &mut made, &all, null_mut(), 0, least);
+            if status.result().is_err() || made == 0 {
                 continue;
             }
+            let mut part = parts[index.min(made as usize - 1)];
             count = part.__bindgen_anon_1.sm.smCount as usize;
+            if count <= budget && made as usize <= index {
+                return Err(Error::Device(format!(
+                    "the card has SMs for only {made} parts of {count}; try a smaller --sm-budget"
+                )));
+            }
             if count <= budget {
                 let (mut description, mut context) = (null_mut(), null_mut());
                 call!(cuDevResourceGenerateDesc(&mut description, &mut part, 1))?;
@@ -58,6 +72,18 @@ unsafe fn hold_sms(device: sys::CUdevice, budget: usize) -> Result<(sys::CUgreen
             _ => format!("--sm-budget {budget} is too small: this card's smallest part has {count} SMs"),
         }))
     }
+}
+
+#[cfg(target_os = "linux")]
+fn free_huge_page_bytes() -> usize {
+    huge_page_bytes_in(&std::fs::read_to_string("/proc/buddyinfo").unwrap_or_default())
+}
+
+/// After four words that name a zone, a line counts its free blocks of 4 KiB, of 8 KiB, and so on.
+#[cfg(target_os = "linux")]
+fn huge_page_bytes_in(buddyinfo: &str) -> usize {
+    let blocks = buddyinfo.lines().flat_map(|zone| zone.split_whitespace().skip(4).zip((12..).map(|bits| 1 << bits)));
+    blocks.filter(|&(_, bytes)| bytes >= HUGE_PAGE).map(|(count, bytes)| count.parse().unwrap_or(0) * bytes).sum()
 }
 
 enum Owned {
@@ -75,8 +101,8 @@ pub struct Cuda {
     context: sys::CUcontext,
     /// With a budget of SMs, what `context` stands for. Else null.
     green_context: sys::CUgreenCtx,
-    stream: sys::CUstream,
-    copy_stream: sys::CUstream,
+    /// By [`Stream`].
+    streams: [sys::CUstream; 3],
     /// A wait is for the record before it, so one event serves every wait.
     event: sys::CUevent,
     overlaps_launches: bool,
@@ -107,12 +133,23 @@ impl Cuda {
         result::device::get_count().map(|count| count as usize).map_err(|error| describe("cuDeviceGetCount", error))
     }
 
-    pub fn open(index: usize, sm_budget: Option<usize>) -> Result<Cuda> {
+    /// A card's PCI domain, bus and device. This takes none of its memory.
+    pub fn bus_address(index: usize) -> Option<[u32; 3]> {
+        use Attribute::*;
+        let device = Cuda::count().ok().and_then(|_| result::device::get(index as i32).ok())?;
+        let parts =
+            [CU_DEVICE_ATTRIBUTE_PCI_DOMAIN_ID, CU_DEVICE_ATTRIBUTE_PCI_BUS_ID, CU_DEVICE_ATTRIBUTE_PCI_DEVICE_ID];
+        // SAFETY: the driver has just named the device.
+        let [domain, bus, slot] = parts.map(|part| unsafe { result::device::get_attribute(device, part) }.ok());
+        Some([domain?, bus?, slot?].map(|number| number as u32))
+    }
+
+    pub fn open(index: usize, sm_budget: Option<SmBudget>) -> Result<Cuda> {
         let count = Cuda::count()?;
         if index >= count {
             return Err(Error::Device(format!("there is no CUDA card {index}: the driver counts {count}, from 0")));
         }
-        let (mut version, mut device, mut context, mut stream) = (0, 0, null_mut(), null_mut());
+        let (mut version, mut device, mut context) = (0, 0, null_mut());
         // SAFETY: the driver is initialised, and each out-pointer is to a local of the right type.
         unsafe {
             call!(cuDriverGetVersion(&mut version))?;
@@ -128,15 +165,18 @@ impl Cuda {
                 name: result::device::get_name(device).map_err(|error| describe("cuDeviceGetName", error))?,
                 architecture: format!("sm_{capability}"),
                 runtime: format!("CUDA {}.{}", version / 1000, version % 1000 / 10),
+                cuda_major: Some(version / 1000),
                 sm_count,
                 whole_sm_count: sm_count,
                 unified_memory: attribute(Attribute::CU_DEVICE_ATTRIBUTE_INTEGRATED)? != 0,
             };
-            let shared_limit = attribute(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?;
+            // Pascal has nothing to opt in to.
+            let shared_limit = attribute(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?
+                .max(attribute(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK)?);
             call!(cuDevicePrimaryCtxRetain(&mut context, device))?;
             call!(cuCtxSetCurrent(context))?;
             let mut green_context = null_mut();
-            if let Some(budget) = sm_budget.filter(|&budget| budget < sm_count) {
+            if let Some(budget) = sm_budget.filter(|budget| budget.sms < sm_count) {
                 if version < GREEN_CONTEXTS_SINCE {
                     let has = &card.runtime;
                     return Err(Error::Device(format!(
@@ -147,17 +187,17 @@ impl Cuda {
                 call!(cuCtxFromGreenCtx(&mut context, green_context))?;
                 call!(cuCtxSetCurrent(context))?;
             }
-            call!(cuStreamCreate(&mut stream, sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32))?;
-            let (mut copy_stream, mut event) = (null_mut(), null_mut());
-            call!(cuStreamCreate(&mut copy_stream, sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32))?;
+            let (mut streams, mut event) = ([null_mut(); 3], null_mut());
+            for stream in &mut streams {
+                call!(cuStreamCreate(stream, sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32))?;
+            }
             call!(cuEventCreate(&mut event, sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32))?;
             Ok(Cuda {
                 card,
                 device,
                 context,
                 green_context,
-                stream,
-                copy_stream,
+                streams,
                 event,
                 overlaps_launches: capability >= 90,
                 shared_limit,
@@ -172,20 +212,32 @@ impl Cuda {
     }
 
     fn stream_of(&self, stream: Stream) -> sys::CUstream {
-        if stream == Stream::Copy { self.copy_stream } else { self.stream }
+        self.streams[stream as usize]
+    }
+
+    fn compute(&self) -> sys::CUstream {
+        self.stream_of(Stream::Compute)
     }
 
     /// The driver's own allocations have small pages, which take twice as long to pin.
     #[cfg(target_os = "linux")]
     fn pin_huge_pages(&self, bytes: usize) -> Option<Address> {
         let (mut map, mut address) = (memmap2::MmapMut::map_anon(bytes.next_multiple_of(HUGE_PAGE)).ok()?, 0);
-        map.advise(memmap2::Advice::HugePage).ok()?;
+        // Asking for huge pages that are not free makes the system compact its RAM, which can take minutes.
+        if free_huge_page_bytes() >= THREADS_THAT_PIN * bytes {
+            map.advise(memmap2::Advice::HugePage).ok()?;
+        }
         // Here threads fault pages in side by side; in the driver they would take turns.
         map.advise(memmap2::Advice::PopulateWrite).ok()?;
         let pointer = map.as_mut_ptr().cast();
         // SAFETY: the context is current, and the mapping is kept until it has been unregistered.
         unsafe {
-            call!(cuMemHostRegister_v2(pointer, map.len(), sys::CU_MEMHOSTREGISTER_DEVICEMAP)).ok()?;
+            call!(cuMemHostRegister_v2(
+                pointer,
+                map.len(),
+                sys::CU_MEMHOSTREGISTER_DEVICEMAP | sys::CU_MEMHOSTREGISTER_PORTABLE
+            ))
+            .ok()?;
             if call!(cuMemHostGetDevicePointer_v2(&mut address, pointer, 0)).is_err() || address != pointer as Address {
                 let _ = sys::cuMemHostUnregister(pointer);
                 return None;
@@ -238,7 +290,9 @@ impl Driver for Cuda {
         }
         let mut pointer = null_mut();
         // SAFETY: the context is current, and the out-pointer is to a local.
-        unsafe { call!(cuMemHostAlloc(&mut pointer, bytes, sys::CU_MEMHOSTALLOC_DEVICEMAP))? };
+        unsafe {
+            call!(cuMemHostAlloc(&mut pointer, bytes, sys::CU_MEMHOSTALLOC_DEVICEMAP | sys::CU_MEMHOSTALLOC_PORTABLE))?
+        };
         self.own(Owned::Pinned(pointer as usize));
         Ok(pointer as Address)
     }
@@ -272,13 +326,19 @@ impl Driver for Cuda {
     unsafe fn copy_in(&self, to: Address, from: &[u8]) -> Result<()> {
         self.bind()?;
         // SAFETY: the caller vouches for `to`; the driver has read pageable memory by the time it returns.
-        unsafe { call!(cuMemcpyHtoDAsync_v2(to, from.as_ptr().cast(), from.len(), self.stream)) }
+        unsafe { call!(cuMemcpyHtoDAsync_v2(to, from.as_ptr().cast(), from.len(), self.compute())) }
     }
 
     unsafe fn send(&self, stream: Stream, to: Address, from: &[u8]) -> Result<()> {
         self.bind()?;
-        // SAFETY: the caller vouches for `to`, and for pinned memory, which is freed only when both streams are idle.
+        // SAFETY: the caller vouches for `to`, and for pinned memory, which is freed only when the streams are idle.
         unsafe { call!(cuMemcpyHtoDAsync_v2(to, from.as_ptr().cast(), from.len(), self.stream_of(stream))) }
+    }
+
+    unsafe fn write_back(&self, to: Address, from: Address, bytes: usize) -> Result<()> {
+        self.bind()?;
+        // SAFETY: the caller vouches for both ranges.
+        unsafe { call!(cuMemcpyDtoHAsync_v2(to as *mut c_void, from, bytes, self.stream_of(Stream::Back))) }
     }
 
     fn order(&self, earlier: Stream, later: Stream) -> Result<()> {
@@ -299,14 +359,14 @@ impl Driver for Cuda {
     unsafe fn copy_out(&self, to: &mut [u8], from: Address) -> Result<()> {
         self.bind()?;
         // SAFETY: the caller vouches for `from`, and `to` outlives the wait.
-        unsafe { call!(cuMemcpyDtoHAsync_v2(to.as_mut_ptr().cast(), from, to.len(), self.stream))? };
+        unsafe { call!(cuMemcpyDtoHAsync_v2(to.as_mut_ptr().cast(), from, to.len(), self.compute()))? };
         self.synchronize()
     }
 
     unsafe fn copy(&self, to: Address, from: Address, bytes: usize) -> Result<()> {
         self.bind()?;
         // SAFETY: the caller vouches for both ranges.
-        unsafe { call!(cuMemcpyAsync(to, from, bytes, self.stream)) }
+        unsafe { call!(cuMemcpyAsync(to, from, bytes, self.compute())) }
     }
 
     unsafe fn launch(&self, function: Function, shape: Shape, arguments: *const c_void) -> Result<()> {
@@ -326,7 +386,7 @@ impl Driver for Cuda {
             blockDimY: 1,
             blockDimZ: 1,
             sharedMemBytes: shape.shared.max(least_shared),
-            hStream: self.stream,
+            hStream: self.compute(),
             attrs: &mut overlap,
             numAttrs: self.overlaps_launches.into(),
         };
@@ -340,9 +400,9 @@ impl Driver for Cuda {
         let (mut graph, mut executable) = (null_mut(), null_mut());
         // SAFETY: the stream is ours, the capture is ended on every path, and the out-pointers are to locals.
         unsafe {
-            call!(cuStreamBeginCapture_v2(self.stream, sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED))?;
+            call!(cuStreamBeginCapture_v2(self.compute(), sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED))?;
             let recorded = record();
-            let ended = call!(cuStreamEndCapture(self.stream, &mut graph));
+            let ended = call!(cuStreamEndCapture(self.compute(), &mut graph));
             let built =
                 recorded.and(ended).and_then(|()| call!(cuGraphInstantiateWithFlags(&mut executable, graph, 0)));
             if !graph.is_null() {
@@ -357,13 +417,13 @@ impl Driver for Cuda {
     fn replay(&self, graph: Graph) -> Result<()> {
         self.bind()?;
         // SAFETY: the graph, and all that its launches touch, live until `self` is dropped.
-        unsafe { call!(cuGraphLaunch(graph.0 as sys::CUgraphExec, self.stream)) }
+        unsafe { call!(cuGraphLaunch(graph.0 as sys::CUgraphExec, self.compute())) }
     }
 
     fn synchronize(&self) -> Result<()> {
         self.bind()?;
         // SAFETY: the stream is ours.
-        unsafe { call!(cuStreamSynchronize(self.stream)) }
+        unsafe { call!(cuStreamSynchronize(self.compute())) }
     }
 
     fn is_idle(&self, stream: Stream) -> Result<bool> {
@@ -379,10 +439,10 @@ impl Driver for Cuda {
 impl Drop for Cuda {
     /// Errors are ignored: after a fault every call fails, and the context takes the rest with it.
     fn drop(&mut self) {
-        let _ = self.synchronize();
-        // SAFETY: both streams are idle before anything is freed, and each resource is freed once.
+        let _ = self.bind();
+        // SAFETY: the streams are idle before anything is freed, and each resource is freed once.
         unsafe {
-            let _ = sys::cuStreamSynchronize(self.copy_stream);
+            let _ = self.streams.map(|stream| sys::cuStreamSynchronize(stream));
             for resource in self.owned.get_mut().expect("no holder of this lock panics").drain(..) {
                 let _ = match resource {
                     Owned::Memory(address) => sys::cuMemFree_v2(address),
@@ -394,12 +454,20 @@ impl Drop for Cuda {
                 };
             }
             let _ = sys::cuEventDestroy_v2(self.event);
-            let _ = sys::cuStreamDestroy_v2(self.copy_stream);
-            let _ = sys::cuStreamDestroy_v2(self.stream);
+            let _ = self.streams.map(|stream| sys::cuStreamDestroy_v2(stream));
             if !self.green_context.is_null() {
                 let _ = sys::cuGreenCtxDestroy(self.green_context);
             }
             let _ = sys::cuDevicePrimaryCtxRelease_v2(self.device);
         }
+    }
+}
+
+#[cfg(all(test, target_os = "linux"))]
+mod tests {
+    #[test]
+    fn only_free_blocks_of_a_huge_page_or_more_count() {
+        let zones = "Node 0, zone    DMA32   9  9  9  9  9  9  9  9  9  1  2\nNode 0, zone   Normal 900 90  9  9  9  9  9  9  9  3  0\n";
+        assert_eq!(super::huge_page_bytes_in(zones), (2 + 8 + 6) << 20);
     }
 }

@@ -50,7 +50,7 @@ pub struct WithDeadlines {
     driver: ManuallyDrop<Arc<dyn Driver>>,
     progress: Arc<Progress>,
     /// By stream: the first look that found it busy, since work was last queued.
-    busy_since: Mutex<[Option<Instant>; 2]>,
+    busy_since: Mutex<[Option<Instant>; 3]>,
     lost: AtomicBool,
 }
 
@@ -77,7 +77,7 @@ impl WithDeadlines {
 
     /// A call that gives a stream more work, whose time counts anew.
     fn queue<T>(&self, call: impl FnOnce(&dyn Driver) -> Result<T>) -> Result<T> {
-        *self.busy_since.lock().expect("no holder of this lock panics") = [None; 2];
+        *self.busy_since.lock().expect("no holder of this lock panics") = [None; 3];
         self.call(call)
     }
 
@@ -151,6 +151,7 @@ impl Driver for WithDeadlines {
         call: unsafe fn upload(to: Address, from: Address, bytes: usize);
         queue: unsafe fn copy_in(to: Address, from: &[u8]);
         queue: unsafe fn send(stream: Stream, to: Address, from: &[u8]);
+        queue: unsafe fn write_back(to: Address, from: Address, bytes: usize);
         queue: unsafe fn copy(to: Address, from: Address, bytes: usize);
     }
 
@@ -191,7 +192,7 @@ impl Driver for WithDeadlines {
 impl Drop for WithDeadlines {
     fn drop(&mut self) {
         // After a fault every call fails at once, and the driver can be dropped all the same.
-        let _ = [Stream::Compute, Stream::Copy].map(|stream| self.await_idle(stream));
+        let _ = Stream::ALL.map(|stream| self.await_idle(stream));
         if !*self.lost.get_mut() {
             // SAFETY: it is not used again.
             unsafe { ManuallyDrop::drop(&mut self.driver) };

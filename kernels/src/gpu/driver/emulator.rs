@@ -84,13 +84,17 @@ impl Launch {
     }
 }
 
+/// To, from, and bytes.
+type Transfer = (Address, Address, usize);
+
 pub struct Emulator {
     card: Card,
     allocations: Mutex<Vec<(Address, Layout)>>,
     /// The files stay, or the loader could take a new one for an old one.
     libraries: Mutex<Vec<(Library, tempfile::TempPath)>>,
-    /// The copy stream's bytes, which arrive only when they are waited for.
-    in_flight: Mutex<Vec<(Address, Vec<u8>)>>,
+    /// The copy stream's copies and the write-backs, which read and write only when they are waited for.
+    in_flight: Mutex<Vec<Transfer>>,
+    written_back: Mutex<Vec<Transfer>>,
     /// Each kernel, with the bytes of its arguments.
     functions: Mutex<Vec<(Entry, usize)>>,
     recording: Mutex<Option<Vec<Launch>>>,
@@ -103,9 +107,29 @@ pub struct Emulator {
 impl Emulator {
     pub fn new(faults: Arc<Faults>) -> Emulator {
         let [name, architecture, runtime] = ["emulator", "host", "none"].map(String::from);
-        let card = Card { name, architecture, runtime, sm_count: 4, whole_sm_count: 4, unified_memory: false };
-        let (allocations, libraries, in_flight, functions, recording, graphs, running) = Default::default();
-        Emulator { card, allocations, libraries, in_flight, functions, recording, graphs, running, faults }
+        let card = Card {
+            name,
+            architecture,
+            runtime,
+            cuda_major: None,
+            sm_count: 4,
+            whole_sm_count: 4,
+            unified_memory: false,
+        };
+        let (allocations, libraries, in_flight, written_back, functions, recording, graphs, running) =
+            Default::default();
+        Emulator {
+            card,
+            allocations,
+            libraries,
+            in_flight,
+            written_back,
+            functions,
+            recording,
+            graphs,
+            running,
+            faults,
+        }
     }
 }
 
@@ -176,9 +200,16 @@ impl Driver for Emulator {
         if self.faults.copy_stream_fails.load(Ordering::Relaxed) {
             return Err(Error::Device("the transfer failed".into()));
         }
-        self.in_flight.lock().unwrap().push((to, from.to_vec()));
+        self.in_flight.lock().unwrap().push((to, from.as_ptr() as Address, from.len()));
         // SAFETY: as above.
         unsafe { (to as *mut u8).write_bytes(0xFF, from.len()) };
+        Ok(())
+    }
+
+    unsafe fn write_back(&self, to: Address, from: Address, bytes: usize) -> Result<()> {
+        self.written_back.lock().unwrap().push((to, from, bytes));
+        // SAFETY: the caller vouches for `to`.
+        unsafe { (to as *mut u8).write_bytes(0xFF, bytes) };
         Ok(())
     }
 
@@ -187,7 +218,7 @@ impl Driver for Emulator {
             return self.synchronize();
         }
         // SAFETY: the callers of `send` vouched for these addresses.
-        self.in_flight.lock().unwrap().drain(..).try_for_each(|(to, bytes)| unsafe { self.copy_in(to, &bytes) })
+        self.in_flight.lock().unwrap().drain(..).try_for_each(|(to, from, bytes)| unsafe { self.copy(to, from, bytes) })
     }
 
     unsafe fn upload(&self, to: Address, from: Address, bytes: usize) -> Result<()> {
@@ -242,7 +273,7 @@ impl Driver for Emulator {
         Ok(())
     }
 
-    /// One of the copy stream's copies arrives with each look.
+    /// One of a stream's copies arrives with each look.
     fn is_idle(&self, stream: Stream) -> Result<bool> {
         if self.faults.hangs.load(Ordering::Relaxed) {
             return Ok(false);
@@ -255,9 +286,10 @@ impl Driver for Emulator {
             }
             return if is_running() { Ok(false) } else { self.synchronize().map(|()| true) };
         }
-        let Some((to, bytes)) = self.in_flight.lock().unwrap().extract_if(.., |_| true).next() else { return Ok(true) };
-        // SAFETY: the caller of `send` vouched for the address.
-        unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), to as *mut u8, bytes.len()) };
+        let copies = if stream == Stream::Back { &self.written_back } else { &self.in_flight };
+        let Some((to, from, bytes)) = copies.lock().unwrap().extract_if(.., |_| true).next() else { return Ok(true) };
+        // SAFETY: the caller of `send` or `write_back` vouched for the addresses.
+        unsafe { ptr::copy_nonoverlapping(from as *const u8, to as *mut u8, bytes) };
         Ok(false)
     }
 }

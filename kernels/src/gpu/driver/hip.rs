@@ -2,8 +2,7 @@
 
 use std::ffi::{CStr, CString, c_char, c_void};
 use std::mem::{transmute, zeroed};
-use std::ops::Range;
-use std::ptr::{copy_nonoverlapping, null_mut};
+use std::ptr::null_mut;
 use std::sync::Mutex;
 
 use hip_sys::hiprt::{self as sys, hipDeviceAttribute_t as Attribute, hipError_t, hipMemcpyKind as Direction};
@@ -16,9 +15,6 @@ const OLDEST_RUNTIME: i32 = 60_000_000;
 
 /// Processors' own graphics. Early releases of ROCm 6 call no card integrated.
 const INTEGRATED: [&str; 8] = ["gfx1033", "gfx1035", "gfx1036", "gfx1103", "gfx1150", "gfx1151", "gfx1152", "gfx1153"];
-
-/// Of each stream that sends pageable memory.
-const STAGING_BYTES: usize = 16 << 20;
 
 /// A function of the runtime, whose status can be had as a number. The bindings' enum lacks the codes of later
 /// releases, and a Rust enum may hold no other value.
@@ -74,27 +70,18 @@ fn text(field: &[c_char]) -> String {
 
 enum Owned {
     Memory(usize),
-    Pinned(Range<usize>),
+    Pinned(usize),
     Module(usize),
     Graph(usize),
-}
-
-/// Pinned memory on a stream's way to the card. Queued copies may still read the `used` bytes.
-#[derive(Default)]
-struct Staging {
-    address: Address,
-    used: usize,
 }
 
 pub struct Hip {
     card: Card,
     device: i32,
     /// By [`Stream`].
-    streams: [sys::hipStream_t; 2],
+    streams: [sys::hipStream_t; 3],
     /// A wait is for the record before it, so one event serves every wait.
     event: sys::hipEvent_t,
-    /// By [`Stream`].
-    staging: [Mutex<Staging>; 2],
     owned: Mutex<Vec<Owned>>,
     /// The runtime reads a module's image when a kernel is first used.
     images: Mutex<Vec<Vec<u8>>>,
@@ -120,7 +107,7 @@ impl Hip {
 
     pub fn open(index: usize) -> Result<Hip> {
         let (mut version, count, device) = (0, Hip::count()?, index as i32);
-        let (mut streams, mut event) = ([null_mut(); 2], null_mut());
+        let (mut streams, mut event) = ([null_mut(); 3], null_mut());
         // SAFETY: each out-pointer is to a local of the right type. Every release exports `hipGetDeviceProperties`
         // with the layout of ROCm 5, which the bindings have, and all of whose fields may be zero.
         unsafe {
@@ -147,19 +134,15 @@ impl Hip {
                 unified_memory: integrated != 0 || INTEGRATED.contains(&&*architecture),
                 architecture,
                 runtime,
+                cuda_major: None,
             };
             call!(hipSetDevice(device))?;
             for stream in &mut streams {
                 call!(hipStreamCreateWithFlags(stream, sys::hipStreamNonBlocking))?;
             }
             call!(hipEventCreateWithFlags(&mut event, sys::hipEventDisableTiming))?;
-            let (staging, owned, images) = Default::default();
-            let hip = Hip { card, device, streams, event, staging, owned, images };
-            // Now, since it is needed most when the experts have taken all that the system will pin.
-            for staging in &hip.staging {
-                staging.lock().expect("no holder of this lock panics").address = hip.allocate_pinned(STAGING_BYTES)?;
-            }
-            Ok(hip)
+            let (owned, images) = Default::default();
+            Ok(Hip { card, device, streams, event, owned, images })
         }
     }
 
@@ -172,34 +155,6 @@ impl Hip {
 
     fn own(&self, resource: Owned) {
         self.owned.lock().expect("no holder of this lock panics").push(resource);
-    }
-
-    fn is_pinned(&self, bytes: &[u8]) -> bool {
-        let holds =
-            |resource: &Owned| matches!(resource, Owned::Pinned(range) if range.contains(&bytes.as_ptr().addr()));
-        self.owned.lock().expect("no holder of this lock panics").iter().any(holds)
-    }
-
-    /// Copies to the stream's staging memory, and queues the rest of the way.
-    ///
-    /// # Safety
-    /// `to` has room for `from`, which has at most [`STAGING_BYTES`].
-    unsafe fn stage(&self, stream: Stream, to: Address, from: &[u8]) -> Result<()> {
-        let mut staging = self.staging[stream as usize].lock().expect("no holder of this lock panics");
-        if staging.used + from.len() > STAGING_BYTES {
-            let stream = self.bind(stream)?;
-            // SAFETY: the stream is ours.
-            unsafe { call!(hipStreamSynchronize(stream))? };
-            staging.used = 0;
-        }
-        let place = staging.address + staging.used as Address;
-        // The copy engines are slower from unaligned addresses.
-        staging.used = (staging.used + from.len()).next_multiple_of(256);
-        // SAFETY: the place is inside the staging memory, no queued copy reads it, and the caller vouches for `to`.
-        unsafe {
-            copy_nonoverlapping(from.as_ptr(), place as *mut u8, from.len());
-            self.queue_copy(stream, to, place, from.len(), Direction::hipMemcpyHostToDevice)
-        }
     }
 
     /// Free and total bytes.
@@ -260,8 +215,12 @@ impl Driver for Hip {
         // SAFETY: the out-pointers are to locals. Coherent memory is not cached by the card, so each side sees what the
         // other wrote.
         unsafe {
-            call!(hipHostMalloc(&mut pointer, bytes, sys::hipHostMallocMapped | sys::hipHostMallocCoherent))?;
-            self.own(Owned::Pinned(pointer as usize..pointer as usize + bytes));
+            call!(hipHostMalloc(
+                &mut pointer,
+                bytes,
+                sys::hipHostMallocMapped | sys::hipHostMallocCoherent | sys::hipHostMallocPortable
+            ))?;
+            self.own(Owned::Pinned(pointer as usize));
             call!(hipHostGetDevicePointer(&mut on_card, pointer, 0))?;
         }
         if on_card != pointer {
@@ -289,21 +248,20 @@ impl Driver for Hip {
     }
 
     unsafe fn copy_in(&self, to: Address, from: &[u8]) -> Result<()> {
-        // SAFETY: the caller vouches for `to`, and `from` is pageable.
+        // SAFETY: the caller vouches for `to`; the runtime has read pageable memory by the time it returns.
         unsafe {
             self.queue_copy(Stream::Compute, to, from.as_ptr() as Address, from.len(), Direction::hipMemcpyHostToDevice)
         }
     }
 
     unsafe fn send(&self, stream: Stream, to: Address, from: &[u8]) -> Result<()> {
-        // The runtime would pin a mapped file's pages for each copy, which is slow and can hang once RAM is short.
-        if !self.is_pinned(from) {
-            let mut pieces = from.chunks(STAGING_BYTES).zip((to..).step_by(STAGING_BYTES));
-            // SAFETY: the caller vouches for `to`, and each piece goes to its own part of that.
-            return pieces.try_for_each(|(piece, to)| unsafe { self.stage(stream, to, piece) });
-        }
-        // SAFETY: the caller vouches for `to`, and for pinned memory, which is freed only when both streams are idle.
+        // SAFETY: the caller vouches for `to`, and for pinned memory, which is freed only when the streams are idle.
         unsafe { self.queue_copy(stream, to, from.as_ptr() as Address, from.len(), Direction::hipMemcpyHostToDevice) }
+    }
+
+    unsafe fn write_back(&self, to: Address, from: Address, bytes: usize) -> Result<()> {
+        // SAFETY: the caller vouches for both ranges.
+        unsafe { self.queue_copy(Stream::Back, to, from, bytes, Direction::hipMemcpyDeviceToHost) }
     }
 
     fn order(&self, earlier: Stream, later: Stream) -> Result<()> {
@@ -401,13 +359,13 @@ impl Drop for Hip {
     /// Errors are ignored: after a fault every call fails.
     fn drop(&mut self) {
         let _ = self.synchronize();
-        // SAFETY: both streams are idle before anything is freed, and each resource is freed once, the newest first.
+        // SAFETY: the streams are idle before anything is freed, and each resource is freed once, the newest first.
         unsafe {
-            status!(hipStreamSynchronize(self.streams[Stream::Copy as usize]));
+            let _ = self.streams.map(|stream| status!(hipStreamSynchronize(stream)));
             for resource in self.owned.get_mut().expect("no holder of this lock panics").drain(..).rev() {
                 match resource {
                     Owned::Memory(pointer) => status!(hipFree(pointer as *mut c_void)),
-                    Owned::Pinned(range) => status!(hipHostFree(range.start as *mut c_void)),
+                    Owned::Pinned(pointer) => status!(hipHostFree(pointer as *mut c_void)),
                     Owned::Module(module) => status!(hipModuleUnload(module as sys::hipModule_t)),
                     Owned::Graph(graph) => status!(hipGraphExecDestroy(graph as sys::hipGraphExec_t)),
                 };

@@ -1,4 +1,4 @@
-//! The seam to a vendor's driver: memory, two streams, modules and graphs of one card.
+//! The seam to a vendor's driver: memory, streams, modules and graphs of one card.
 
 pub mod cuda;
 pub mod deadline;
@@ -33,10 +33,20 @@ pub struct Card {
     pub architecture: String,
     /// The vendor's library with its version, such as `CUDA 13.0`.
     pub runtime: String,
+    /// Of an NVIDIA driver: the newest CUDA whose machine code it loads.
+    pub cuda_major: Option<i32>,
     /// That launches may use, and that the card has.
     pub sm_count: usize,
     pub whole_sm_count: usize,
     pub unified_memory: bool,
+}
+
+/// One of several equal parts of a card's SMs, none of which overlap.
+#[derive(Clone, Copy, Debug)]
+pub struct SmBudget {
+    /// The most in a part.
+    pub sms: usize,
+    pub part: usize,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -49,11 +59,17 @@ pub struct Shape {
     pub spread: bool,
 }
 
-/// A stream: its work runs in order. All but [`Driver::send`] queue theirs on `Compute`.
+/// A stream: its work runs in order. All but [`Driver::send`] and [`Driver::write_back`] queue theirs on `Compute`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Stream {
     Compute,
     Copy,
+    /// From the card to RAM, which the link can do at the same time.
+    Back,
+}
+
+impl Stream {
+    pub const ALL: [Stream; 3] = [Stream::Compute, Stream::Copy, Stream::Back];
 }
 
 /// Dropping a driver frees all that it handed out.
@@ -68,24 +84,30 @@ pub trait Driver: Send + Sync {
     /// Aligned to 256 bytes.
     fn allocate(&self, bytes: usize) -> Result<Address>;
 
-    /// Host memory that kernels can reach at the same address.
+    /// Host memory that kernels can reach at the same address. The vendor's other cards copy it as pinned too.
     fn allocate_pinned(&self, bytes: usize) -> Result<Address>;
 
     fn load_module(&self, code: &[u8]) -> Result<Module>;
 
     fn function(&self, module: Module, entry: &str) -> Result<Function>;
 
-    /// Queues a copy; `from` may be reused at once.
+    /// Queues a copy. Unless `from` is pinned, it may be reused at once.
     ///
     /// # Safety
     /// `to` has room for `from`.
     unsafe fn copy_in(&self, to: Address, from: &[u8]) -> Result<()>;
 
-    /// Queues a copy. Unless `from` is pinned, it has been read when this returns, which may take as long as the copy.
+    /// Queues a copy.
     ///
     /// # Safety
-    /// `to` has room for `from`. If that is pinned, it does not change until the copy has run.
+    /// `to` has room for `from`, which is pinned and does not change until the copy has run.
     unsafe fn send(&self, stream: Stream, to: Address, from: &[u8]) -> Result<()>;
+
+    /// Queues a copy on [`Stream::Back`].
+    ///
+    /// # Safety
+    /// `to` is pinned. Until the copy has run, nothing uses it, and nothing writes `from`.
+    unsafe fn write_back(&self, to: Address, from: Address, bytes: usize) -> Result<()>;
 
     /// What `later` is given from now on waits for all that `earlier` has been given so far. The host does not wait.
     fn order(&self, earlier: Stream, later: Stream) -> Result<()>;

@@ -21,7 +21,8 @@ pub(super) use source::family;
 pub use source::{Entry, Family, Source, Variant};
 pub use usage::Usage;
 
-use super::{Tier, Tiers, Vendor};
+use super::driver::Card;
+use super::{Tier, Tiers, Vendor, system};
 use crate::Result;
 use crate::quant::Format;
 
@@ -75,16 +76,23 @@ pub struct Toolchain {
 impl Toolchain {
     /// The vendor's compiler, with the architecture's best tier among those allowed.
     pub fn new(architecture: &str, allowed: Tiers) -> Result<Toolchain> {
+        Toolchain::for_driver(architecture, None, allowed)
+    }
+
+    /// The same with a compiler whose code the card's driver loads.
+    pub fn for_card(card: &Card, allowed: Tiers) -> Result<Toolchain> {
+        Toolchain::for_driver(&card.architecture, card.cuda_major, allowed)
+    }
+
+    fn for_driver(architecture: &str, cuda_major: Option<i32>, allowed: Tiers) -> Result<Toolchain> {
         let (vendor, best) = Tier::of(architecture)?;
-        let toolchain = Toolchain::with(Arc::new(Rtc::load(vendor)?), architecture, best.within(allowed));
+        let compiler = if vendor == Vendor::Cuda { Rtc::nvrtc(architecture, cuda_major) } else { Rtc::hiprtc() };
+        let toolchain = Toolchain::with(Arc::new(compiler?), architecture, best.within(allowed));
         Ok(Toolchain { doubts_caps: vendor == Vendor::Hip, ..toolchain })
     }
 
     pub fn with(compiler: Arc<dyn Compiler>, architecture: &str, tier: Tier) -> Toolchain {
-        // `STRATA_CACHE` replaces the system's folder for caches, as it does for models.
-        let root =
-            std::env::var_os("STRATA_CACHE").map(PathBuf::from).or_else(|| Some(dirs::cache_dir()?.join("strata")));
-        let (architecture, cache) = (architecture.into(), root.map(|root| root.join("kernels")));
+        let (architecture, cache) = (architecture.into(), system::cache_folder().map(|root| root.join("kernels")));
         Toolchain { compiler, architecture, tier, cache, doubts_caps: false, chosen_caps: HashMap::new(), timed: false }
     }
 

@@ -1,7 +1,7 @@
 //! The vendors' run-time compilers, NVRTC and hiprtc, which have the same calls. Neither comes with a gaming driver.
 
 use std::ffi::{CString, c_char, c_int, c_void};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::ptr::null_mut;
 
 use libloading::Library;
@@ -29,8 +29,8 @@ const NVRTC: Dialect = Dialect {
     prefix: "nvrtc",
     code: "CUBIN",
     oldest: (12, 1),
-    remedy: "install version 12.1 or later (the CUDA toolkit, or conda-forge's cuda-nvrtc), and set CUDA_PATH to its \
-             prefix unless it is on the library path",
+    remedy: "(the CUDA toolkit, or conda-forge's cuda-nvrtc), and set CUDA_PATH to its prefix unless it is on the \
+             library path",
     platform: "platform/cuda.cuh",
     architecture_option: "--gpu-architecture",
     options: &["--std=c++17", "--device-as-default-execution-space", "--ptxas-options=-v"],
@@ -63,6 +63,12 @@ type Size = unsafe extern "C" fn(Program, *mut usize) -> c_int;
 type Fetch = unsafe extern "C" fn(Program, *mut u8) -> c_int;
 type Destroy = unsafe extern "C" fn(*mut Program) -> c_int;
 type Version = unsafe extern "C" fn(*mut c_int, *mut c_int) -> c_int;
+type Integers = unsafe extern "C" fn(*mut c_int) -> c_int;
+
+fn open(path: &Path) -> Option<Library> {
+    // SAFETY: loading the vendor's library runs its initialisers, as linking to it would.
+    unsafe { Library::new(path.as_os_str()) }.ok()
+}
 
 pub struct Rtc {
     dialect: &'static Dialect,
@@ -73,28 +79,69 @@ pub struct Rtc {
 }
 
 impl Rtc {
-    pub fn load(vendor: Vendor) -> Result<Rtc> {
-        let dialect = if vendor == Vendor::Cuda { &NVRTC } else { &HIPRTC };
-        let Dialect { name, remedy, .. } = dialect;
-        // SAFETY: loading the vendor's library runs its initialisers, as linking to it would.
-        let open = |path: &Path| unsafe { Library::new(path.as_os_str()) }.ok();
-        let found = system::compiler_paths(vendor).into_iter().find_map(|path| Some((open(&path)?, path)));
-        let (library, path) = found.ok_or_else(|| {
-            Error::MissingLibrary(format!("{name}, the compiler of the GPU's kernels, was not found: {remedy}"))
-        })?;
-        let mut rtc = Rtc { dialect, library, builtins: None, version: String::new() };
-        let mut version = (0, 0);
-        // SAFETY: this is the function's type, and the out-pointers are to integers.
-        unsafe { rtc.symbol::<Version>("Version")?(&mut version.0, &mut version.1) };
-        rtc.version = format!("{}.{}", version.0, version.1);
-        if version < dialect.oldest {
+    /// The first that is installed, knows the architecture, and writes code that a driver for `cuda_major` loads.
+    pub fn nvrtc(architecture: &str, cuda_major: Option<i32>) -> Result<Rtc> {
+        let capability = architecture.trim_start_matches("sm_").parse().unwrap_or(0);
+        let mut passed_over = Vec::new();
+        for (mut rtc, version, path) in Rtc::installed(Vendor::Cuda, &NVRTC) {
+            let flaw = match cuda_major {
+                _ if version < NVRTC.oldest => "is too old".into(),
+                Some(major) if version.0 > major => format!("needs a newer driver than this one for CUDA {major}"),
+                _ if !rtc.capabilities()?.contains(&capability) => format!("does not know {architecture}"),
+                _ => {
+                    rtc.builtins = open(&path.with_file_name(system::nvrtc_builtins_name(version)));
+                    return Ok(rtc);
+                }
+            };
+            passed_over.push(format!("{} {flaw}", rtc.name()));
+        }
+        if let Some(major) = cuda_major.filter(|&major| major < NVRTC.oldest.0) {
+            return Err(Error::MissingLibrary(format!("the driver is for CUDA {major}: install release 525 or later")));
+        }
+        // NVRTC 13 has dropped Pascal and Volta.
+        let major = if capability < 75 { 12 } else { cuda_major.unwrap_or(13).min(13) };
+        passed_over.dedup();
+        let cause = match passed_over.is_empty() {
+            true => "NVRTC, the compiler of the GPU's kernels, was not found".into(),
+            false => passed_over.join(", and "),
+        };
+        let wanted = if major == 12 { "12.9" } else { "13" };
+        Err(Error::NoNvrtc { major, why: format!("{cause}: install NVRTC {wanted} {}", NVRTC.remedy) })
+    }
+
+    pub fn hiprtc() -> Result<Rtc> {
+        let remedy = HIPRTC.remedy;
+        let Some((rtc, version, _)) = Rtc::installed(Vendor::Hip, &HIPRTC).next() else {
+            let why = format!("hiprtc, the compiler of the GPU's kernels, was not found: {remedy}");
+            return Err(Error::MissingLibrary(why));
+        };
+        if version < HIPRTC.oldest {
             return Err(Error::MissingLibrary(format!("{} is too old: {remedy}", rtc.name())));
         }
-        match vendor {
-            Vendor::Cuda => rtc.builtins = open(&path.with_file_name(system::nvrtc_builtins_name(version))),
-            Vendor::Hip => rtc.version = rtc.ask_release()?,
+        Ok(Rtc { version: rtc.ask_release()?, ..rtc })
+    }
+
+    /// In the order to try, each with its version and its path.
+    fn installed(vendor: Vendor, dialect: &'static Dialect) -> impl Iterator<Item = (Rtc, (c_int, c_int), PathBuf)> {
+        system::compiler_paths(vendor).into_iter().filter_map(move |path| {
+            let (rtc, mut version) =
+                (Rtc { dialect, library: open(&path)?, builtins: None, version: String::new() }, (0, 0));
+            // SAFETY: this is the function's type, and the out-pointers are to integers.
+            unsafe { rtc.symbol::<Version>("Version").ok()?(&mut version.0, &mut version.1) };
+            Some((Rtc { version: format!("{}.{}", version.0, version.1), ..rtc }, version, path))
+        })
+    }
+
+    /// Those that NVRTC compiles for, such as 86.
+    fn capabilities(&self) -> Result<Vec<c_int>> {
+        let mut count = 0;
+        // SAFETY: these are the functions' types, and the second writes as many integers as the first gave.
+        unsafe {
+            self.symbol::<Integers>("GetNumSupportedArchs")?(&mut count);
+            let mut capabilities = vec![0; count as usize];
+            self.symbol::<Integers>("GetSupportedArchs")?(capabilities.as_mut_ptr());
+            Ok(capabilities)
         }
-        Ok(rtc)
     }
 
     /// `hiprtcVersion` gives the interface's version, which is the same in every ROCm. The compiler knows its own.
@@ -112,12 +159,12 @@ impl Rtc {
     /// # Safety
     /// `F` is the function's type.
     unsafe fn symbol<F: Copy>(&self, name: &str) -> Result<F> {
-        let Dialect { name: library, prefix, remedy, .. } = self.dialect;
+        let Dialect { name: library, prefix, .. } = self.dialect;
         // SAFETY: the caller vouches for the type.
         let symbol = unsafe { self.library.get::<F>(format!("{prefix}{name}").as_bytes()) };
         symbol
             .map(|symbol| *symbol)
-            .map_err(|_| Error::MissingLibrary(format!("this {library} has no {prefix}{name}: {remedy}")))
+            .map_err(|_| Error::MissingLibrary(format!("this {library} has no {prefix}{name}: install it again")))
     }
 
     /// # Safety
@@ -174,7 +221,8 @@ impl Compiler for Rtc {
     fn compile(&self, variant: &Variant, source: &Source, architecture: &str) -> Result<(Vec<u8>, String)> {
         let (code, log) = self.run("main.cu", source, architecture)?;
         let code = code.ok_or_else(|| {
-            let errors: Vec<&str> = log.lines().filter(|line| line.contains("error")).take(3).collect();
+            let errors: Vec<&str> =
+                log.lines().filter(|line| line.contains("error") || line.contains("fatal")).take(3).collect();
             Error::Device(format!("{} cannot compile {variant} for {architecture}: {}", self.name(), errors.join("; ")))
         })?;
         Ok((code, log))

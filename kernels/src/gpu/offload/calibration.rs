@@ -1,6 +1,7 @@
 //! Measures at load what an expert costs the link and the CPU. The shares of decode and of prompts both follow from it.
 
 use std::collections::HashMap;
+use std::slice;
 use std::time::Instant;
 
 use super::balance::Balance;
@@ -31,8 +32,6 @@ pub struct Costs {
     /// In a prompt, on one thread while all work: the expert itself, and each of its rows.
     pub cpu_expert: f32,
     pub cpu_row: f32,
-    /// The link and the CPU work at once. If the layer is not pinned, the thread that sends is held up.
-    pub at_once: bool,
 }
 
 pub struct Calibration<'a> {
@@ -59,17 +58,20 @@ impl<'a> Calibration<'a> {
         hosts: &'a [HostExperts],
         layers: &'a [ExpertLayer],
     ) -> Self {
-        let costs = hosts.iter().map(|host| Costs { at_once: host.is_pinned(), ..Costs::default() }).collect();
+        let costs = vec![Costs::default(); hosts.len()];
         Calibration { driver, spare, hosts, layers, costs }
     }
 
-    /// Seconds for each of these experts to cross the link.
-    fn time_link(&self, host: &HostExperts, experts: &[usize]) -> Result<f32> {
-        let (moves, start) = (Vec::from_iter(experts.iter().map(|&expert| (expert, self.spare))), Instant::now());
-        // SAFETY: the caller of `new` vouched for `spare`.
-        unsafe { host.send(self.driver, Stream::Compute, &moves)? };
+    /// Seconds for the expert in each of these homes to cross the link.
+    fn time_link(&self, host: &HostExperts, homes: &[usize]) -> Result<f32> {
+        let start = Instant::now();
+        // SAFETY: a home holds an expert, and the caller of `new` vouched for `spare`.
+        homes.iter().try_for_each(|&home| unsafe {
+            let expert = slice::from_raw_parts(host.home_address(home) as *const u8, host.shape.bytes);
+            self.driver.send(Stream::Compute, self.spare, expert)
+        })?;
         self.driver.synchronize()?;
-        Ok(start.elapsed().as_secs_f32() / experts.len() as f32)
+        Ok(start.elapsed().as_secs_f32() / homes.len() as f32)
     }
 
     /// Each layer's best times. Every round takes other experts, which no cache holds.
@@ -77,8 +79,12 @@ impl<'a> Calibration<'a> {
         let mut best = vec![[f32::MAX; 3]; self.hosts.len()];
         for round in 0..DECODE_ROUNDS {
             for ((host, layer), best) in self.hosts.iter().zip(self.layers).zip(&mut best) {
+                if host.homes == 0 {
+                    *best = [0.0; 3];
+                    continue;
+                }
                 let experts: [usize; DECODE_EXPERTS] =
-                    std::array::from_fn(|index| (round * DECODE_EXPERTS + index) % host.shape.experts);
+                    std::array::from_fn(|index| (round * DECODE_EXPERTS + index) % host.homes);
                 let link = self.time_link(host, &experts)?;
                 let work = experts.map(|expert| Assignment { expert, token: 0, weight: 1.0 });
                 let (input, mut output) = (vec![1.0; host.stacks.gate.columns], vec![0.0; host.stacks.down.rows]);
@@ -97,9 +103,11 @@ impl<'a> Calibration<'a> {
     /// Once for each kind of layer, since this takes far longer.
     pub fn measure_prompts(&mut self, workers: &mut ChunkWorkers) -> Result<()> {
         let mut by_kind = HashMap::new();
-        for (index, (host, layer)) in self.hosts.iter().zip(self.layers).enumerate() {
+        for (index, (host, layer)) in
+            self.hosts.iter().zip(self.layers).enumerate().filter(|(_, (host, _))| host.homes > 0)
+        {
             let formats = [&host.stacks.gate, &host.stacks.up, &host.stacks.down].map(|stack| stack.format);
-            let kind = (formats, host.shape.bytes, host.is_pinned());
+            let kind = (formats, host.shape.bytes);
             let [link, few, many] = match by_kind.get(&kind) {
                 Some(&times) => times,
                 None => self.time_chunk(workers, host, layer)?,
@@ -121,8 +129,8 @@ impl<'a> Calibration<'a> {
 
     /// An expert's best time on the link, and on one thread with each of [`PROMPT_ROWS`].
     fn time_chunk(&self, workers: &mut ChunkWorkers, host: &HostExperts, layer: &ExpertLayer) -> Result<[f32; 3]> {
-        // Two for each thread. Every round takes the same, so that the best is not held up by a disk.
-        let experts: Vec<_> = (0..host.shape.experts).cycle().take(2 * workers.threads()).collect();
+        // Two for each thread.
+        let experts: Vec<_> = (0..host.homes).cycle().take(2 * workers.threads()).collect();
         let rows = experts.len() * PROMPT_ROWS[1];
         let (inputs, mut results) =
             (vec![1.0; rows * layer.stacks.gate.columns], vec![1.0; rows * layer.stacks.down.rows]);
@@ -150,8 +158,8 @@ impl<'a> Calibration<'a> {
 
     /// After [`Calibration::measure_decode`]: the link's rate, and the CPU's from RAM and from its caches, in GB/s.
     pub fn decode_rates(&self) -> [f32; 3] {
-        let bytes = self.hosts.iter().map(|host| host.shape.bytes).sum::<usize>() as f32;
+        let bytes = self.hosts.iter().filter(|host| host.homes > 0).map(|host| host.shape.bytes).sum::<usize>() as f32;
         let times: [fn(&Costs) -> f32; 3] = [|costs| costs.link_alone, |costs| costs.cpu_cold, |costs| costs.cpu_warm];
-        times.map(|time| bytes / 1e9 / self.costs.iter().map(time).sum::<f32>())
+        times.map(|time| bytes / 1e9 / self.costs.iter().map(time).sum::<f32>().max(f32::MIN_POSITIVE))
     }
 }

@@ -2,7 +2,8 @@
 //!
 //! After a layer's router, the CPU takes the absent experts with the fewest tokens, and the others that have any cross the
 //! link. The link is busy before that too, with the experts that the layer's router has guessed from the layer before, those
-//! with the most tokens first. In a long chunk, all others follow.
+//! with the most tokens first. In a long chunk, all others follow. Those that are only in their file are read in the same
+//! order.
 
 use std::cmp::Reverse;
 use std::time::Instant;
@@ -19,9 +20,12 @@ use crate::gpu::ops::moe::Placement;
 pub struct Arrivals {
     /// Not sent yet, while the router is still to run: the likeliest first.
     waiting: Vec<usize>,
-    /// Sent after the router.
+    /// Of a chunk that does not stream: sent once the CPU has its inputs.
     due: Moves,
+    /// By their homes.
     on_cpu: Vec<Load>,
+    /// The same by their numbers.
+    cpu_experts: Vec<usize>,
     /// The tokens that are guessed for each expert of the next layer. Empty without a guess.
     guessed: Vec<u32>,
     /// When the chunk began.
@@ -33,6 +37,7 @@ impl ExpertCache {
         self.handshake.check()?;
         self.arrivals = Arrivals { began: Some(Instant::now()), ..Arrivals::default() };
         self.landed.clear();
+        self.retire(|_| true);
         self.chunk_sharing.iter_mut().for_each(ChunkSharing::begin_chunk);
         if !self.layout.streams(tokens) {
             return Ok(());
@@ -40,7 +45,7 @@ impl ExpertCache {
         self.driver.order(Stream::Compute, Stream::Copy)?;
         self.begin_streaming(0, tokens);
         self.ring.release();
-        self.send_behind(0, 0)
+        self.send_batch(0, 0)
     }
 
     /// Of the layer at hand, from [`ExpertCache::divide_layer`] on.
@@ -53,6 +58,7 @@ impl ExpertCache {
         self.stream_while_busy(index)?;
         self.driver.synchronize()?;
         self.ring.release();
+        self.retire(|passenger| passenger.layer != index);
         let (layer, arrivals) = (&mut self.layers[index], &mut self.arrivals);
         let mut unsent = self.mailbox.counts.read(layer.host.shape.experts);
         arrivals.guessed = self.mailbox.guessed_counts.read(if layer.routers > 1 { unsent.len() } else { 0 });
@@ -62,24 +68,29 @@ impl ExpertCache {
         let mut loads: Vec<_> =
             misses.map(|expert| Load { expert, rows: unsent[expert] as usize }).filter(|load| load.rows > 0).collect();
         loads.sort_by_key(|load| load.rows);
-        // Decode hardly changes the slots of a layer that is not pinned, so the chunk must seed them.
-        let kept = if layer.host.is_pinned() { 0 } else { layer.residents.promotable_misses() };
-        let offered = &loads[..loads.len().saturating_sub(kept)];
+        let housed = |load: &Load| Some(Load { expert: layer.residents.home(load.expert)?, ..*load });
+        let mut offered: Vec<_> = loads.iter().filter_map(housed).collect();
         let sharing = self.chunk_sharing.as_ref().filter(|_| !self.all_on_card);
-        let taken = sharing.map_or(0, |sharing| sharing.count(index, offered));
-        let for_link: Vec<_> = loads.drain(taken..).rev().map(|load| load.expert).collect();
-        (arrivals.on_cpu, arrivals.waiting) = (loads, Vec::new());
+        let taken = sharing.map_or(0, |sharing| sharing.count(index, &offered));
+        offered.truncate(taken);
+        let on_cpu = loads.extract_if(.., |load| housed(load).is_some()).take(taken);
+        (arrivals.cpu_experts, arrivals.on_cpu) = (on_cpu.map(|load| load.expert).collect(), offered);
+        let for_link: Vec<_> = loads.iter().rev().map(|load| load.expert).collect();
+        let never_sent = std::mem::take(&mut arrivals.waiting);
+        self.transit.release(|passenger| never_sent.contains(&passenger.expert) && unsent[passenger.expert] == 0);
         self.traffic.prompt_cpu_experts += taken as u64;
 
         let streams = self.layout.streams(tokens);
-        self.arrivals.due =
-            if streams { self.find_streaming_room(index, &for_link) } else { self.find_room(index, &for_link) };
         if streams {
-            self.traffic.prompt_bytes += self.fetch(index, Stream::Copy, &self.arrivals.due)?;
+            let moves = self.find_streaming_room(index, &for_link);
+            self.traffic.prompt_bytes += self.fetch(index, Stream::Copy, &moves)?;
+        } else {
+            self.arrivals.due = self.find_room(index, &for_link);
         }
         self.place_experts(index);
-        let places = |load: &Load| (load.expert * tokens..).take(load.rows);
-        self.mailbox.chunk.places.write(self.arrivals.on_cpu.iter().flat_map(places).map(|place| place as u32));
+        let places = |(expert, load): (&usize, &Load)| (expert * tokens..).take(load.rows);
+        let on_cpu = self.arrivals.cpu_experts.iter().zip(&self.arrivals.on_cpu);
+        self.mailbox.chunk.places.write(on_cpu.flat_map(places).map(|place| place as u32));
         Ok(())
     }
 
@@ -91,7 +102,8 @@ impl ExpertCache {
         if self.layout.streams(tokens) {
             return self.driver.order(Stream::Copy, Stream::Compute);
         }
-        self.traffic.prompt_bytes += self.fetch(index, Stream::Compute, &self.arrivals.due)?;
+        let due = std::mem::take(&mut self.arrivals.due);
+        self.traffic.prompt_bytes += self.fetch(index, Stream::Compute, &due)?;
         Ok(())
     }
 
@@ -103,7 +115,7 @@ impl ExpertCache {
             self.begin_streaming(next, tokens);
             let is_guessed = has_share && !self.arrivals.guessed.is_empty();
             let sharing = self.chunk_sharing.as_ref().filter(|_| is_guessed);
-            self.send_behind(next, sharing.map_or(0, |sharing| sharing.spare_transfers(next)))?;
+            self.send_batch(next, sharing.map_or(0, |sharing| sharing.spare_transfers(next)))?;
         }
         if let Some(sharing) = self.chunk_sharing.as_mut().filter(|_| !self.all_on_card) {
             // SAFETY: the inputs have arrived, and the kernel that reads the results is not queued yet.
@@ -116,7 +128,7 @@ impl ExpertCache {
             self.stream_while_busy(next)?;
             // Either the matmuls have ended, or nothing is left to send before they have.
             self.ring.release();
-            self.send_behind(next, 0)?;
+            self.send_batch(next, 0)?;
         }
         if next == self.layers.len() {
             self.prompt_time += self.arrivals.began.map(|began| began.elapsed()).unwrap_or_default();
@@ -148,6 +160,7 @@ impl ExpertCache {
         waiting.sort_by_key(|expert| Reverse(tokens_of(expert)));
         // The landing zone of a short chunk has room for so many.
         waiting.truncate(if streams_all { usize::MAX } else { tokens * self.layers[index].host.shape.chosen });
+        self.request(index, &waiting);
         self.arrivals.waiting = waiting;
         self.ring.turn();
     }
@@ -162,17 +175,15 @@ impl ExpertCache {
         Ok(())
     }
 
-    /// Gives the link a batch and `more` experts for the time that the host is busy, unless that would hold the host up.
-    fn send_behind(&mut self, index: usize, more: usize) -> Result<()> {
-        if self.layers[index].host.is_pinned() { self.send_batch(index, more) } else { Ok(()) }
-    }
-
+    /// Gives the link a batch and `more` experts, of those that are in RAM, for the time that the host is busy.
     fn send_batch(&mut self, index: usize, more: usize) -> Result<()> {
-        let (layer, waiting) = (&self.layers[index], &mut self.arrivals.waiting);
+        let (layer, mut waiting) = (&self.layers[index], std::mem::take(&mut self.arrivals.waiting));
         let bytes = layer.host.shape.bytes;
         let room = layer.residents.free_slots().count() + self.ring.room() / bytes;
-        let count = (self.batch_bytes.div_ceil(bytes) + more).min(room).min(waiting.len());
-        let batch: Vec<_> = waiting.drain(..count).collect();
+        let count = (self.batch_bytes.div_ceil(bytes) + more).min(room);
+        let batch: Vec<_> =
+            waiting.extract_if(.., |&mut expert| self.source(index, expert).is_some()).take(count).collect();
+        self.arrivals.waiting = waiting;
         let moves = self.find_streaming_room(index, &batch);
         self.traffic.prompt_bytes += self.fetch(index, Stream::Copy, &moves)?;
         Ok(())

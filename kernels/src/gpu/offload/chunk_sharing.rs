@@ -1,8 +1,10 @@
 //! The CPU's part of a prompt chunk's absent experts.
 
+use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
 use super::calibration::{Calibration, Costs};
+use super::shared_workers::{SharedWorkers, lock};
 use crate::Result;
 use crate::backend::Offload;
 use crate::cpu::{ChunkWorkers, ExpertLayer, Load};
@@ -16,6 +18,8 @@ const PACE_GAIN: f32 = 0.25;
 
 /// What one layer changes [`ChunkSharing::head_start`] by, as a share of the CPU's time in that layer.
 const HEAD_START_STEP: f32 = 0.08;
+
+static WORKERS: SharedWorkers<ChunkWorkers> = SharedWorkers::new();
 
 impl Costs {
     /// What the CPU takes for the first load, for the first two, and so on. Threads end about half a load apart.
@@ -34,8 +38,7 @@ impl Costs {
         for (taken, cpu) in (1..=most).zip(self.cpu_times(loads, threads)) {
             rows += loads[taken - 1].rows;
             let (cpu, link) = (pace * cpu, self.link_streamed * (loads.len() - taken) as f32);
-            let time =
-                self.link_row * rows as f32 + if self.at_once { (cpu - head_start).max(link) } else { cpu + link };
+            let time = self.link_row * rows as f32 + (cpu - head_start).max(link);
             if time < best.1 {
                 best = (taken, time);
             }
@@ -45,7 +48,8 @@ impl Costs {
 }
 
 pub struct ChunkSharing {
-    workers: ChunkWorkers,
+    workers: Arc<Mutex<ChunkWorkers>>,
+    threads: usize,
     layers: Vec<(ExpertLayer, Costs)>,
     rows: ChunkRows,
     /// By the costs if `None`.
@@ -64,12 +68,13 @@ impl ChunkSharing {
         rows: ChunkRows,
         calibration: &mut Calibration,
     ) -> Result<ChunkSharing> {
-        let (mut workers, share) = (ChunkWorkers::new(offload.threads)?, offload.prompt_cpu_share);
+        let workers = WORKERS.get_or_start([offload.threads, None], || ChunkWorkers::new(offload.threads))?;
+        let (threads, share) = (lock(&workers).threads(), offload.prompt_cpu_share);
         if share.is_none() {
-            calibration.measure_prompts(&mut workers)?;
+            calibration.measure_prompts(&mut lock(&workers))?;
         }
         let layers = layers.iter().cloned().zip(calibration.costs.iter().copied()).collect();
-        Ok(ChunkSharing { workers, layers, rows, share, pace: 1.0, head_start: 0.0 })
+        Ok(ChunkSharing { workers, threads, layers, rows, share, pace: 1.0, head_start: 0.0 })
     }
 
     pub fn begin_chunk(&mut self) {
@@ -98,9 +103,7 @@ impl ChunkSharing {
         let most = loads.iter().take_while(fits).count();
         match self.share {
             Some(share) => most.min((share * loads.len() as f32).round() as usize),
-            None => {
-                self.layers[layer].1.quickest_split(loads, most, self.workers.threads(), self.pace, self.head_start)
-            }
+            None => self.layers[layer].1.quickest_split(loads, most, self.threads, self.pace, self.head_start),
         }
     }
 
@@ -117,10 +120,12 @@ impl ChunkSharing {
             let ChunkRows { inputs, results, .. } = self.rows;
             (inputs.view(rows * layer.stacks.gate.columns), results.fill(rows * layer.stacks.down.rows))
         };
-        self.workers.run(layer, loads, inputs, results);
+        if !loads.is_empty() {
+            lock(&self.workers).run(layer, loads, inputs, results);
+        }
         let seconds = start.elapsed().as_secs_f32();
         // A CPU that was too slow to get anything is tried again in time.
-        let expected = costs.cpu_times(loads, self.workers.threads()).last();
+        let expected = costs.cpu_times(loads, self.threads).last();
         let pace = expected.map_or(1.0, |expected| seconds / expected);
         self.pace += PACE_GAIN * (pace - self.pace);
         seconds
@@ -137,7 +142,6 @@ mod tests {
         link_row: 0.0,
         cpu_expert: 5e-4,
         cpu_row: 1e-4,
-        at_once: true,
         link_alone: 0.0,
         cpu_cold: 0.0,
         cpu_warm: 0.0,
@@ -170,11 +174,5 @@ mod tests {
     #[test]
     fn an_expert_stays_if_its_rows_would_take_as_long_to_cross() {
         assert_eq!(split(Costs { link_row: 1e-5, ..COSTS }, [6; 400], 1.0), 0);
-    }
-
-    #[test]
-    fn where_sending_holds_up_the_host_each_expert_goes_to_the_faster_side() {
-        let costs = Costs { link_streamed: 1e-4, at_once: false, ..COSTS };
-        assert_eq!(split(costs, [[2; 100], [9; 100]].concat(), 1.0), 100);
     }
 }

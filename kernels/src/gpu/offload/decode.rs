@@ -7,17 +7,14 @@
 
 use std::time::Duration;
 
-use super::ExpertCache;
 use super::sharing::Sharing;
+use super::{ExpertCache, Residents};
 use crate::Result;
 use crate::backend::Stage;
 use crate::cpu::Assignment;
 use crate::gpu::driver::{Graph, Stream};
 use crate::gpu::ops::moe::{Choice, Placement, Progress};
 use crate::network::Gated;
-
-/// A layer that is not pinned prefetches an expert only once in this many decode steps, since the host waits for it.
-const UNPINNED_PREFETCH_STEPS: usize = 8;
 
 impl ExpertCache {
     /// Whether a decode step is one graph. Otherwise it is cut after each router.
@@ -32,10 +29,10 @@ impl ExpertCache {
 
     /// Runs a step of `rows`, and waits for it.
     pub fn decode(&mut self, segments: &[Graph], rows: usize) -> Result<()> {
-        self.decode_steps += 1;
         self.prompt_time = Duration::ZERO;
         let (mut sharing, shares) = (self.sharing.take(), !self.all_on_card);
         let outcome = self.handshake.pace(|| {
+            self.trade_anchors()?;
             self.driver.replay(segments[0])?;
             for index in 0..self.layers.len() {
                 self.serve_rows(index, rows, sharing.as_mut().filter(|_| shares))?;
@@ -82,7 +79,13 @@ impl ExpertCache {
         let residents = &self.layers[index].residents;
         let mut for_link =
             residents.hottest_first(wanted.iter().copied().filter(|&expert| residents.slot(expert).is_none()));
+        // A wrong guess would keep the disk from a miss, so only the better half of the guesses is read.
+        self.gather(index, &for_link, &by_rank(guesses, rows, shape.chosen / 2))?;
+        let residents = &self.layers[index].residents;
+        let from_file: Vec<_> = for_link.extract_if(.., |&mut expert| residents.home(expert).is_none()).collect();
         let for_cpu = sharing.as_mut().map_or(Vec::new(), |sharing| sharing.take(index, wanted.len(), &mut for_link));
+        let work = assignments(choices, shape.chosen, &for_cpu, residents);
+        for_link.extend(from_file);
 
         self.layers[index].held_up_by = match (for_cpu.len(), for_link.len()) {
             (0, 0) => Stage::ExpertCache,
@@ -121,7 +124,7 @@ impl ExpertCache {
                 let inputs = mailbox.inputs.read(rows * input_width);
                 // SAFETY: the card reads the results only after the signal, or in a step that has failed.
                 let results = unsafe { mailbox.results.fill(rows * result_width) };
-                sharing.multiply(index, &inputs, &assignments(choices, shape.chosen, &for_cpu), results, hand_over)?;
+                sharing.multiply(index, &inputs, &work, results, hand_over)?;
             }
         }
         self.handshake.signal(index, Progress::Multiplied);
@@ -131,7 +134,12 @@ impl ExpertCache {
         if let Some(sharing) = sharing {
             let residents = &self.layers[next].residents;
             let likely = by_rank(guesses, rows, shape.guesses()).into_iter();
-            sharing.expect(next, likely.filter(|&expert| residents.slot(expert).is_none()));
+            sharing.expect(
+                next,
+                likely
+                    .filter(|&expert| residents.slot(expert).is_none())
+                    .filter_map(|expert| Some((expert, residents.home(expert)?))),
+            );
         }
         Ok(())
     }
@@ -159,7 +167,7 @@ impl ExpertCache {
         }
 
         let host = &self.layers[index].host;
-        let source = |expert: usize| host.pinned_address(expert).filter(|_| self.runs_ahead).unwrap_or(0);
+        let source = |expert: usize| self.source(index, expert).filter(|_| self.runs_ahead).unwrap_or(0);
         let at = |expert: usize, to| Placement { to, expert: expert as i32, ..Placement::default() };
         let moved = moves.iter().map(|&(expert, to)| Placement { from: source(expert), ..at(expert, to) });
         let left = for_cpu.iter().map(|&expert| Placement { on_cpu: true, ..at(expert, self.zeros) });
@@ -174,10 +182,7 @@ impl ExpertCache {
     }
 
     fn prefetch(&mut self, index: usize, likely: &[usize]) -> Result<()> {
-        let layer = &self.layers[index];
-        let its_turn = (self.decode_steps + index).is_multiple_of(UNPINNED_PREFETCH_STEPS);
-        let most = if layer.host.is_pinned() { layer.prefetch_budget.experts() } else { its_turn.into() };
-        let count = self.send_likely(index, likely, most)?;
+        let count = self.send_likely(index, likely, self.layers[index].prefetch_budget.experts())?;
         self.layers[index].prefetch_budget.spend(count);
         Ok(())
     }
@@ -199,10 +204,11 @@ impl ExpertCache {
     }
 }
 
-/// Of `[rows, chosen]` choices, those of each of these experts in turn.
-fn assignments(choices: &[Choice], chosen: usize, experts: &[usize]) -> Vec<Assignment> {
+/// Of `[rows, chosen]` choices, those of each of these experts in turn, which are named by their homes.
+fn assignments(choices: &[Choice], chosen: usize, experts: &[usize], residents: &Residents) -> Vec<Assignment> {
     let of_expert = |&expert: &usize| {
         let own = choices.iter().enumerate().filter(move |(_, choice)| choice.expert as usize == expert);
+        let expert = residents.home(expert).expect("the CPU takes only experts with a home");
         own.map(move |(at, choice)| Assignment { expert, token: (at / chosen) as u32, weight: choice.weight })
     };
     experts.iter().flat_map(of_expert).collect()

@@ -54,19 +54,24 @@ impl Handshake {
         Err(Error::Device(message.into()))
     }
 
+    /// For good. The card's kernels stop waiting.
+    pub fn abandon(&self) {
+        self.shared().abandoned.store(1, Release);
+    }
+
     /// Runs a decode step, which ends with the card idle. If it fails or panics, the card's kernels stop waiting.
     pub fn pace(self, step: impl FnOnce() -> Result<()>) -> Result<()> {
-        struct Abandon<'a>(&'a Shared);
-        impl Drop for Abandon<'_> {
+        struct Abandon(Handshake);
+        impl Drop for Abandon {
             fn drop(&mut self) {
-                self.0.abandoned.store(1, Release);
+                self.0.abandon();
             }
         }
         self.check()?;
         let shared = self.shared();
         let announced = self.both().iter().flat_map(|signals| &signals.announced);
         announced.chain([&shared.served]).for_each(|signal| signal.store(0, Release));
-        let unless_finished = Abandon(shared);
+        let unless_finished = Abandon(self);
         step()?;
         std::mem::forget(unless_finished);
         self.check()

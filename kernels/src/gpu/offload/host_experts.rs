@@ -1,11 +1,12 @@
-//! The experts in RAM, and their way to the card.
+//! The experts in RAM.
 
 use std::num::NonZero;
 use std::sync::Arc;
-use std::{ptr, slice, thread};
+use std::{slice, thread};
 
+use super::readers::{Piece, Readers};
 use crate::Result;
-use crate::gpu::driver::{Address, Driver, Stream};
+use crate::gpu::driver::{Address, Driver};
 use crate::gpu::ops::moe::LayerShape;
 use crate::gpu::upload::MOST_THREADS;
 use crate::network::{Bytes, Gated, Stack, Storage};
@@ -18,7 +19,8 @@ struct Pinned {
 
 impl Storage for Pinned {
     fn bytes(&self) -> &[u8] {
-        // SAFETY: all of it was written before this was made, nothing writes it later, and its owner is kept alive.
+        // SAFETY: all of it was written at load, a home is written again only while nothing reads it, and its owner is
+        // kept alive.
         unsafe { slice::from_raw_parts(self.address as *const u8, self.length) }
     }
 }
@@ -26,84 +28,76 @@ impl Storage for Pinned {
 /// One layer's experts.
 pub struct HostExperts {
     pub shape: LayerShape,
+    /// As the network has them.
     pub stacks: Gated<Stack>,
-    /// The same memory as `stacks`, if that is pinned: whole experts, one after another.
-    pinned: Option<Bytes>,
+    /// Of pinned RAM: each holds a whole expert, and they follow each other.
+    pub homes: usize,
+    first_home: Address,
 }
 
 impl HostExperts {
+    /// With no homes yet.
     pub fn new(shape: LayerShape, stacks: &Gated<Stack>) -> HostExperts {
-        HostExperts { shape, stacks: stacks.clone(), pinned: None }
+        HostExperts { shape, stacks: stacks.clone(), homes: 0, first_home: 0 }
     }
 
-    /// If not, sending holds up the host for about as long as the transfer takes.
-    pub fn is_pinned(&self) -> bool {
-        self.pinned.is_some()
+    pub fn home_address(&self, home: usize) -> Address {
+        assert!(home < self.homes, "the layer has {} homes", self.homes);
+        self.first_home + (home * self.shape.bytes) as Address
     }
 
-    /// Where kernels can read the whole expert.
-    pub fn pinned_address(&self, expert: usize) -> Option<Address> {
-        self.pinned.as_ref().map(|pinned| pinned[expert * self.shape.bytes..].as_ptr() as Address)
+    pub fn houses(&self, address: Address) -> bool {
+        (self.first_home..self.first_home + (self.homes * self.shape.bytes) as Address).contains(&address)
     }
 
-    fn pin(&mut self, driver: &Arc<dyn Driver>) -> Result<()> {
-        let LayerShape { experts, offsets, bytes: stride, .. } = self.shape;
-        let (address, length) = (driver.allocate_pinned(experts * stride)?, experts * stride);
-        let Gated { gate, up, down } = &mut self.stacks;
-        let (stacks, ends) = ([gate, up, down], [offsets[1], offsets[2], stride]);
-        for ((stack, start), end) in stacks.iter().zip(offsets).zip(ends) {
-            for expert in 0..experts {
-                let (from, to) = (stack.expert(expert).bytes, (address as usize + expert * stride + start) as *mut u8);
-                // SAFETY: the shape gives this matrix `start..end` of each expert, which is no less than its bytes.
-                unsafe {
-                    ptr::copy_nonoverlapping(from.as_ptr(), to, from.len());
-                    to.add(from.len()).write_bytes(0, end - start - from.len());
-                }
-            }
-            stack.bytes.release();
+    /// The reads that bring a whole expert to `address`.
+    pub fn pieces(&self, expert: usize, address: Address) -> [Piece; 3] {
+        let (LayerShape { offsets, bytes, .. }, Gated { gate, up, down }) = (self.shape, &self.stacks);
+        let ends = [offsets[1], offsets[2], bytes];
+        std::array::from_fn(|part| Piece {
+            from: [gate, up, down][part].expert(expert).bytes,
+            to: address + offsets[part] as Address,
+            room: ends[part] - offsets[part],
+        })
+    }
+
+    /// The stacks in which an expert's number is its home.
+    pub fn housed_stacks(&self, owner: &Arc<dyn Driver>) -> Gated<Stack> {
+        let (LayerShape { offsets, bytes: stride, .. }, Gated { gate, up, down }) = (self.shape, &self.stacks);
+        if self.homes == 0 {
+            return self.stacks.clone();
         }
-        let pinned = Bytes::new(Arc::new(Pinned { address, length, _owner: driver.clone() }));
-        for (stack, start) in stacks.into_iter().zip(offsets) {
-            (stack.bytes, stack.stride) = (pinned.slice(start..length), stride);
-        }
-        self.pinned = Some(pinned);
-        Ok(())
-    }
-
-    /// Queues a copy of each expert to its address; of neighbours on both sides, as one.
-    ///
-    /// # Safety
-    /// Each address has room for an expert, and nothing else uses that until the stream has been waited for.
-    pub unsafe fn send(&self, driver: &dyn Driver, stream: Stream, moves: &[(usize, Address)]) -> Result<()> {
-        let LayerShape { offsets, bytes, .. } = self.shape;
-        // SAFETY: the caller vouches for the addresses, and the experts never change.
-        let send = |to: Address, from: &[u8]| unsafe { driver.send(stream, to, from) };
-        let Some(pinned) = &self.pinned else {
-            let Gated { gate, up, down } = &self.stacks;
-            return moves.iter().try_for_each(|&(expert, to)| {
-                let mut parts = [gate, up, down].into_iter().zip(offsets);
-                parts.try_for_each(|(stack, offset)| send(to + offset as Address, &stack.expert(expert).bytes))
-            });
-        };
-        let mut runs = moves.chunk_by(|&(expert, to), &next| next == (expert + 1, to + bytes as Address));
-        runs.try_for_each(|run| send(run[0].1, &pinned[run[0].0 * bytes..][..run.len() * bytes]))
+        let length = self.homes * stride;
+        let pinned = Bytes::new(Arc::new(Pinned { address: self.first_home, length, _owner: owner.clone() }));
+        let housed =
+            |stack: &Stack, start| Stack { bytes: pinned.slice(start..length), stride, count: self.homes, ..*stack };
+        Gated { gate: housed(gate, offsets[0]), up: housed(up, offsets[1]), down: housed(down, offsets[2]) }
     }
 }
 
-/// Pins as many layers as the system allows. The others stay where they are, which is slower but as right.
-pub fn pin_all(hosts: &mut [HostExperts], driver: &Arc<dyn Driver>) {
+/// Pins `homes` for each layer, and reads its first experts into them. A layer for which the system refuses gets none,
+/// which is slower but as right.
+pub fn house_all(hosts: &mut [HostExperts], homes: usize, driver: &dyn Driver, readers: &Readers) -> Result<()> {
     let threads = thread::available_parallelism().map_or(1, NonZero::get).min(MOST_THREADS);
     let (layers, each) = (hosts.len(), hosts.len().div_ceil(threads).max(1));
-    let refusals: Vec<_> = thread::scope(|scope| {
-        let pin =
-            |hosts: &mut [HostExperts]| hosts.iter_mut().filter_map(|host| host.pin(driver).err()).collect::<Vec<_>>();
-        let workers: Vec<_> = hosts.chunks_mut(each).map(|hosts| scope.spawn(move || pin(hosts))).collect();
+    let house = |host: &mut HostExperts| -> Result<Vec<_>> {
+        let homes = homes.min(host.shape.experts);
+        if homes > 0 {
+            (host.first_home, host.homes) = (driver.allocate_pinned(homes * host.shape.bytes)?, homes);
+        }
+        // SAFETY: the homes are new, and are not used before the readings have been waited for.
+        Ok((0..homes).map(|expert| unsafe { readers.read(host.pieces(expert, host.home_address(expert))) }).collect())
+    };
+    let outcomes: Vec<_> = thread::scope(|scope| {
+        let start = |hosts| scope.spawn(|| <[_]>::iter_mut(hosts).map(&house).collect::<Vec<_>>());
+        let workers: Vec<_> = hosts.chunks_mut(each).map(start).collect();
         workers.into_iter().flat_map(|worker| worker.join().expect("a loading thread panicked")).collect()
     });
+    let refusals: Vec<_> = outcomes.iter().filter_map(|outcome| outcome.as_ref().err()).collect();
     if let Some(cause) = refusals.first() {
         let count = refusals.len();
-        tracing::warn!(
-            "{cause}: the experts of {count} of {layers} layers are not pinned, so they reach the card slowly"
-        );
+        tracing::warn!("{cause}: the experts of {count} of {layers} layers are read from their file, which is slower");
     }
+    let readings = || outcomes.iter().flatten().flatten();
+    readings().try_for_each(|reading| reading.wait()).inspect_err(|_| readings().for_each(|reading| reading.cancel()))
 }

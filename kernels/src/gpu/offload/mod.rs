@@ -1,4 +1,4 @@
-//! The expert cache: all routed experts in RAM, the hottest in slots of VRAM. `docs/memory.md` explains it.
+//! The expert cache: the hottest routed experts in slots of VRAM, the others in RAM or in their file. `docs/memory.md` explains it.
 //!
 //! Kernels find an expert through a table of addresses. A step goes on after each router only once every expert
 //! that was chosen has its address and is on its way there. So no result depends on what the slots hold.
@@ -14,11 +14,15 @@ mod layout;
 mod mailbox;
 mod policy;
 mod prefetch_budget;
+mod readers;
 mod refill;
 mod ring;
+mod shared_workers;
 mod sharing;
+mod supply;
 #[cfg(test)]
 pub mod tests;
+mod transit;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -40,9 +44,11 @@ use chunk::Arrivals;
 use chunk_sharing::ChunkSharing;
 use handshake::Handshake;
 use host_experts::HostExperts;
+use layout::HostLayout;
 pub use prefetch_budget::PrefetchBudget;
 use ring::Ring;
 use sharing::Sharing;
+use transit::Transit;
 
 /// Experts, and where each goes.
 type Moves = Vec<(usize, Address)>;
@@ -79,6 +85,11 @@ pub struct ExpertCache {
     driver: Arc<dyn Driver>,
     layout: Layout,
     layers: Vec<Layer>,
+    /// The most that a layer has.
+    anchors: usize,
+    transit: Transit,
+    /// What the readers had read when loading ended.
+    loaded_bytes: u64,
     pool: Address,
     /// An expert of zeros, which stands in for those that the CPU takes.
     zeros: Address,
@@ -95,12 +106,12 @@ pub struct ExpertCache {
     /// Of experts that a chunk sends before their router has run. The link rests for some microseconds after each such
     /// batch, and the last may hold up experts that are surely needed.
     batch_bytes: usize,
-    decode_steps: usize,
     /// The time of the chunks since the last decode step or refill.
     prompt_time: Duration,
     /// The CPU gets no share of the steps to come.
     pub all_on_card: bool,
-    pub traffic: Traffic,
+    /// Without the disk's part.
+    traffic: Traffic,
 }
 
 impl ExpertCache {
@@ -118,12 +129,13 @@ impl ExpertCache {
         let ops = || cached_ops(network).map(|(_, op)| op);
         let mut hosts: Vec<_> =
             ops().zip(&layout.layers).map(|(op, &shape)| HostExperts::new(shape, &op.routed)).collect();
-        if offload.pins {
-            host_experts::pin_all(&mut hosts, &driver);
-        }
-        let runs_ahead = offload.run_ahead.is_some() && hosts.iter().all(HostExperts::is_pinned);
+        let HostLayout { homes, anchors, transit } = layout.host();
+        // First, since nothing runs without it, and the system may pin no more after the homes.
+        let transit = Transit::new(&driver, transit, layout.most(|layer| layer.bytes))?;
+        host_experts::house_all(&mut hosts, homes, &*driver, &transit.readers)?;
+        let runs_ahead = offload.run_ahead.is_some();
         let for_cpu = |(host, op): (&HostExperts, &Experts)| ExpertLayer {
-            stacks: host.stacks.clone(),
+            stacks: host.housed_stacks(&driver),
             norm: op.input.norm.clone(),
         };
         let for_cpu: Vec<_> = hosts.iter().zip(ops()).map(for_cpu).collect();
@@ -134,7 +146,7 @@ impl ExpertCache {
             offload.shares_prompts().then(|| ChunkSharing::new(offload, &for_cpu, mailbox.chunk, calibration));
         let (sharing, chunk_sharing) = (sharing.transpose()?, chunk_sharing.transpose()?);
         let layer = |(index, host): (usize, HostExperts)| Layer {
-            residents: Residents::new(host.shape.experts),
+            residents: Residents::with_homes(host.shape.experts, host.homes, anchors),
             routers: 1 + usize::from(guessing_router(network, offload, index).is_some()),
             prefetch_budget: PrefetchBudget::default(),
             first_slot: pool + layout.column(index) as Address,
@@ -146,11 +158,14 @@ impl ExpertCache {
         let layers = hosts.into_iter().enumerate().map(layer).collect();
         // SAFETY: the mailbox belongs to the driver, which the cache keeps.
         let handshake = unsafe { Handshake::new(mailbox.signals) };
-        let (ring, landed, arrivals, decode_steps, prompt_time, traffic) = Default::default();
+        let (ring, landed, arrivals, prompt_time, traffic) = Default::default();
         let mut cache = ExpertCache {
             driver,
             layout,
             layers,
+            anchors,
+            transit,
+            loaded_bytes: 0,
             pool,
             zeros,
             mailbox,
@@ -161,7 +176,6 @@ impl ExpertCache {
             ring,
             landed,
             arrivals,
-            decode_steps,
             prompt_time,
             batch_bytes,
             all_on_card: false,
@@ -175,7 +189,13 @@ impl ExpertCache {
             cache.clear_table(index)?;
         }
         cache.driver.synchronize()?;
+        cache.transit.release(|_| true);
+        cache.loaded_bytes = cache.transit.readers.bytes_read();
         Ok(cache)
+    }
+
+    pub fn traffic(&self) -> Traffic {
+        Traffic { disk_bytes: self.transit.readers.bytes_read() - self.loaded_bytes, ..self.traffic }
     }
 
     /// Lends or takes back slots, for steps of `tokens`. Gives the address of their scratch. Slots come back empty.
@@ -185,6 +205,7 @@ impl ExpertCache {
                 (format!("a step of {tokens} tokens"), self.layout.landing(tokens, 0).end + scratch_bytes);
             return Err(Error::OutOfMemory { what, memory: "the expert cache", needed, free: self.layout.pool_bytes });
         };
+        self.end_trades()?;
         let landing = self.layout.landing(tokens, slots);
         self.ring = Ring::new(self.pool + landing.start as Address..self.pool + landing.end as Address);
         for layer in &mut self.layers {
@@ -194,15 +215,6 @@ impl ExpertCache {
             }
         }
         Ok(self.pool + (self.layout.pool_bytes - scratch_bytes) as Address)
-    }
-
-    /// Returns the bytes that it moves.
-    fn fetch(&self, layer: usize, stream: Stream, moves: &[(usize, Address)]) -> Result<u64> {
-        let host = &self.layers[layer].host;
-        // SAFETY: each address is of a slot that the policy has just given to its expert, or inside the landing zone,
-        // which the layout sizes for any step.
-        unsafe { host.send(&*self.driver, stream, moves)? };
-        Ok((moves.len() * host.shape.bytes) as u64)
     }
 
     /// Addresses for a step's misses: slots if they are hot enough, or else the landing zone.

@@ -3,6 +3,8 @@
 //! An expert's heat estimates its uses per token, from two decayed counts: a slow one for the conversation's subject,
 //! and a fast one for the last few tokens. A prompt's routing counts as a reply's does, so it seeds both.
 
+mod homes;
+
 /// In tokens.
 const HALF_LIVES: [f32; 2] = [256.0, 8.0];
 const WEIGHTS: [f32; 2] = [1.0, 0.25];
@@ -20,17 +22,30 @@ pub struct Residents {
     slot_of: Vec<Option<u16>>,
     /// By slot.
     holders: Vec<Option<u16>>,
+    /// By expert: its place in RAM.
+    home_of: Vec<Option<u16>>,
+    most_anchors: usize,
+    /// An anchor that is being copied to RAM, and its home to be.
+    leaving: Option<(usize, usize)>,
 }
 
 impl Residents {
-    /// With no slots.
+    /// With no slots, and all experts in RAM.
     pub fn new(experts: usize) -> Residents {
+        Residents::with_homes(experts, experts, 0)
+    }
+
+    /// The first experts have the homes, in order.
+    pub fn with_homes(experts: usize, homes: usize, most_anchors: usize) -> Residents {
         Residents {
             rates: [(); 2].map(|()| vec![0.0; experts]),
             heat: vec![0.0; experts],
             busy: vec![false; experts],
             slot_of: vec![None; experts],
             holders: Vec::new(),
+            home_of: (0..experts).map(|expert| (expert < homes).then_some(expert as u16)).collect(),
+            most_anchors,
+            leaving: None,
         }
     }
 
@@ -67,6 +82,11 @@ impl Residents {
         (0..self.slot_of.len()).filter(|&expert| self.slot_of[expert].is_none())
     }
 
+    /// The absent experts that RAM has.
+    fn at_hand(&self) -> impl Iterator<Item = usize> + use<'_> {
+        self.absent().filter(|&expert| self.home_of[expert].is_some())
+    }
+
     /// The wanted experts that are absent, hottest first.
     pub fn misses(&self) -> Vec<usize> {
         self.hottest_first(self.wanted().filter(|&expert| self.slot_of[expert].is_none()))
@@ -80,21 +100,21 @@ impl Residents {
 
     /// A slot for an absent expert that crosses the link anyway: a free one, or that of a colder, idle resident.
     pub fn admit(&mut self, expert: usize) -> Option<usize> {
-        self.replace(expert, self.heat[expert])
+        self.replace(expert, (false, self.heat[expert]))
     }
 
-    /// Between steps: up to `most` experts to fetch while the link is idle, with their new slots. Those that the next
+    /// Between steps: up to `most` experts to fetch from RAM while the link is idle, with their new slots. Those that the next
     /// step is `likely` to read come first, in their order, and however cold; then any that are hot enough.
     pub fn prefetch(&mut self, likely: &[usize], most: usize) -> Vec<(usize, usize)> {
         self.release();
         likely.iter().for_each(|&expert| self.busy[expert] = true);
         let mut fetched = Vec::new();
         while fetched.len() < most {
-            let guess = likely.iter().find(|&&expert| self.slot_of[expert].is_none());
+            let guess = likely.iter().find(|&&expert| self.slot_of[expert].is_none() && self.home_of[expert].is_some());
             let Some((expert, heat)) = guess.map(|&expert| (expert, f32::INFINITY)).or_else(|| self.promotion()) else {
                 break;
             };
-            let Some(slot) = self.replace(expert, heat) else { break };
+            let Some(slot) = self.replace(expert, (false, heat)) else { break };
             self.busy[expert] = true;
             fetched.push((expert, slot));
         }
@@ -103,37 +123,25 @@ impl Residents {
 
     /// The hottest absent expert, with the heat below which a resident makes way for it.
     fn promotion(&self) -> Option<(usize, f32)> {
-        let hottest = self.absent().max_by_key(|&expert| self.heat[expert].to_bits())?;
+        let hottest = self.at_hand().max_by_key(|&expert| self.heat[expert].to_bits())?;
         (self.heat[hottest] > 0.0).then(|| (hottest, self.heat[hottest] / PROMOTION_MARGIN))
-    }
-
-    /// How many of the step's misses are worth a transfer for their heat alone: to a free slot, or an idle resident's.
-    pub fn promotable_misses(&self) -> usize {
-        let idle_heat = |holder: &Option<u16>| match holder.map(usize::from) {
-            Some(held) => (!self.busy[held]).then_some(self.heat[held]),
-            None => Some(0.0),
-        };
-        let mut slots: Vec<_> = self.holders.iter().filter_map(idle_heat).collect();
-        slots.sort_by(f32::total_cmp);
-        self.misses()
-            .into_iter()
-            .zip(slots)
-            .take_while(|&(miss, heat)| self.heat[miss] > PROMOTION_MARGIN * heat)
-            .count()
     }
 
     pub fn free_slots(&self) -> impl Iterator<Item = usize> + use<'_> {
         (0..self.holders.len()).filter(|&slot| self.holders[slot].is_none())
     }
 
-    /// Gives the free slots to the hottest absent experts, and lists those with their slots.
+    /// Gives the free slots to as many experts as may be anchors, and then to the hottest in RAM. Lists those with their
+    /// slots.
     pub fn fill(&mut self) -> Vec<(usize, usize)> {
-        self.fill_with(&self.hottest_first(self.absent()))
+        let anchors = self.absent().filter(|&expert| self.home_of[expert].is_none());
+        let anchors = anchors.take(self.most_anchors.saturating_sub(self.anchors().count()));
+        self.fill_with(&Vec::from_iter(anchors.chain(self.hottest_first(self.at_hand()))))
     }
 
-    /// The absent experts that have been used at all, hottest first: as many as there are free slots.
+    /// The absent experts in RAM that have been used at all, hottest first: as many as there are free slots.
     pub fn worth_refilling(&self) -> Vec<usize> {
-        let mut experts = self.hottest_first(self.absent().filter(|&expert| self.heat[expert] > 0.0));
+        let mut experts = self.hottest_first(self.at_hand().filter(|&expert| self.heat[expert] > 0.0));
         experts.truncate(self.free_slots().count());
         experts
     }
@@ -145,27 +153,39 @@ impl Residents {
         filled
     }
 
-    /// New slots are free. Where slots go, the hottest experts stay: this lists their moves, from slot to slot.
+    /// New slots are free. Where slots go, the anchors stay and then the hottest: this lists their moves, from slot to
+    /// slot. No expert may be leaving.
     pub fn resize(&mut self, slots: usize) -> Vec<(usize, usize)> {
+        assert!(self.leaving.is_none(), "a slot that is being read would move");
         self.release();
         let lost = self.holders.iter().skip(slots).flatten().map(|&expert| usize::from(expert));
-        let homeless = self.hottest_first(lost);
+        let mut displaced = self.hottest_first(lost);
+        displaced.sort_by_key(|&expert| self.most_anchors > 0 && self.home_of[expert].is_some());
         self.holders.resize(slots, None);
-        let relocate = |expert: usize| {
-            let from = self.slot_of[expert].take()?;
-            Some((from.into(), self.admit(expert)?))
-        };
-        homeless.into_iter().filter_map(relocate).collect()
+        let mut moves = Vec::<(usize, usize)>::new();
+        for expert in displaced {
+            let from = self.slot_of[expert].take().map(usize::from);
+            let rank = (self.home_of[expert].is_none(), self.heat[expert]);
+            moves.extend(from.zip(self.replace(expert, rank)));
+        }
+        moves
     }
 
-    /// Seats an expert in a free slot, or in that of the coldest idle resident if it has less than `heat`.
-    fn replace(&mut self, expert: usize, heat: f32) -> Option<usize> {
+    fn residents(&self) -> impl Iterator<Item = usize> + use<'_> {
+        self.holders.iter().flatten().map(|&holder| usize::from(holder))
+    }
+
+    /// Seats an expert in a free slot, or in that of the lowest idle resident if that is below `rank`. A rank is whether
+    /// an expert is an anchor, and then its heat. While there are too many anchors, only heat counts.
+    fn replace(&mut self, expert: usize, rank: (bool, f32)) -> Option<usize> {
         let slot = self.holders.iter().position(Option::is_none).or_else(|| {
-            let idle =
-                self.holders.iter().flatten().map(|&holder| usize::from(holder)).filter(|&held| !self.busy[held]);
+            let spares_anchors = self.most_anchors > 0 && self.anchors().count() <= self.most_anchors;
             // Heat is never negative, so its bits have its order.
-            let coldest = idle.min_by_key(|&held| self.heat[held].to_bits())?;
-            (self.heat[coldest] < heat).then(|| self.slot(coldest))?
+            let key = |(is_anchor, heat): (bool, f32)| (spares_anchors && is_anchor, heat.to_bits());
+            let key_of = |held: usize| key((self.home_of[held].is_none(), self.heat[held]));
+            let idle = self.residents().filter(|&held| !self.busy[held] && !self.is_leaving(held));
+            let lowest = idle.min_by_key(|&held| key_of(held))?;
+            (key_of(lowest) < key(rank)).then(|| self.slot(lowest))?
         })?;
         self.seat(expert, slot);
         Some(slot)
@@ -222,18 +242,6 @@ mod tests {
             cache.admit(2).is_some()
         });
         assert!(admitted.is_some_and(|step| step > 0), "{admitted:?}");
-    }
-
-    #[test]
-    fn a_miss_is_worth_moving_for_a_free_slot_or_a_much_colder_idle_resident() {
-        let mut cache = Residents::new(8);
-        cache.resize(3);
-        cache.observe(&[100, 10, 1, 0, 0, 0, 0, 0], 256);
-        cache.fill();
-        cache.resize(4);
-        // The free slot and expert 1 make way. Expert 0 is too hot, and expert 2 is read.
-        cache.observe(&[0, 0, 1, 40, 30, 20, 10, 0], 256);
-        assert_eq!(cache.promotable_misses(), 2);
     }
 
     #[test]

@@ -1,12 +1,16 @@
 //! The CPU's part of a decode step's misses.
 
+use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
 use super::balance::Balance;
-use super::calibration::{Calibration, Costs};
+use super::calibration::Calibration;
+use super::shared_workers::{SharedWorkers, lock};
 use crate::Result;
 use crate::backend::Offload;
 use crate::cpu::{Assignment, ExpertLayer, ExpertWorkers};
+
+static WORKERS: SharedWorkers<ExpertWorkers> = SharedWorkers::new();
 
 /// How a layer's misses are split.
 #[derive(Clone, Copy)]
@@ -17,7 +21,7 @@ enum Split {
 }
 
 pub struct Sharing {
-    workers: ExpertWorkers,
+    workers: Arc<Mutex<ExpertWorkers>>,
     /// Formats differ in what they cost the CPU.
     layers: Vec<(ExpertLayer, Split)>,
     /// The next layer's experts that the CPU reads ahead, in order, and since when.
@@ -33,23 +37,21 @@ impl Sharing {
         layers: &[ExpertLayer],
         calibration: &mut Calibration,
     ) -> Result<Sharing> {
-        let mut workers = ExpertWorkers::new(offload.threads, offload.pool_tasks)?;
+        let Offload { threads, pool_tasks, .. } = *offload;
+        let workers = WORKERS.get_or_start([threads, pool_tasks], || ExpertWorkers::new(threads, pool_tasks))?;
         let splits = match offload.cpu_share {
             Some(share) => vec![Split::Fixed(share); layers.len()],
             None => {
-                calibration.measure_decode(&mut workers)?;
+                calibration.measure_decode(&mut lock(&workers))?;
                 let balances = calibration.balances(runs_ahead);
-                let percent = 100.0 * balances.iter().map(Balance::cpu_share).sum::<f32>() / layers.len() as f32;
+                let shares =
+                    Vec::from_iter(balances.iter().filter(|balance| balance.link > 0.0).map(Balance::cpu_share));
+                let percent = 100.0 * shares.iter().sum::<f32>() / shares.len().max(1) as f32;
                 let [link, cold, warm] = calibration.decode_rates();
                 tracing::info!(
                     "experts: the link moves {link:.1} GB/s, the CPU multiplies {cold:.1} GB/s ({warm:.1} from its caches) and takes about {percent:.0}% of misses"
                 );
-                // Where the two sides cannot work at once, the faster takes all.
-                let split = |(balance, costs): (Balance, &Costs)| match costs.at_once {
-                    true => Split::Quickest(balance),
-                    false => Split::Fixed(balance.cpu_share().round()),
-                };
-                balances.into_iter().zip(&calibration.costs).map(split).collect()
+                balances.into_iter().map(Split::Quickest).collect()
             }
         };
         let layers = layers.iter().cloned().zip(splits).collect();
@@ -82,18 +84,20 @@ impl Sharing {
         results: &mut [f32],
         meanwhile: impl FnOnce() -> T,
     ) -> T {
-        self.workers.run(&self.layers[layer].0, inputs, work, results, meanwhile)
+        lock(&self.workers).run(&self.layers[layer].0, inputs, work, results, meanwhile)
     }
 
-    /// Has the CPU read ahead what the next layer may miss, the likeliest first.
-    pub fn expect(&mut self, layer: usize, absent: impl Iterator<Item = usize>) {
+    /// Has the CPU read ahead what the next layer may miss, the likeliest first. Each expert comes with its home.
+    pub fn expect(&mut self, layer: usize, absent: impl Iterator<Item = (usize, usize)>) {
+        let mut homes = Vec::new();
         self.warm.clear();
-        for expert in absent {
+        for (expert, home) in absent {
             if !self.warm.contains(&expert) {
                 self.warm.push(expert);
+                homes.push(home);
             }
         }
-        let count = self.workers.read_ahead(&self.layers[layer].0, &self.warm);
+        let count = lock(&self.workers).read_ahead(&self.layers[layer].0, &homes);
         self.warm.truncate(count);
         self.reading_since = Instant::now();
     }

@@ -17,5 +17,5 @@ pub fn guessing_router<'a>(network: &'a Network, offload: &Offload, layer: usize
     let mut ops = cached_ops(network).skip(layer).map(|(_, op)| op);
     let (own, next) = (ops.next()?, ops.next()?);
     let shape = |op: &Experts| (op.router.rows, op.router.columns, op.chosen);
-    (offload.guesses && offload.pins && shape(own) == shape(next)).then_some(&next.router)
+    (offload.guesses && shape(own) == shape(next)).then_some(&next.router)
 }

@@ -15,8 +15,8 @@ use super::graph::Graphs;
 use super::launcher::Launcher;
 use super::sizing::footprint;
 use crate::backend::{
-    Adjustment, Backend, CallValidator, Chunk, Fill, MAX_DECODE_ROWS, Part, Picked, Row, Sampling, Saved, Span, Stage,
-    Traffic, Work, runs,
+    Adjustment, Backend, CallValidator, Chunk, Fill, HostRows, MAX_DECODE_ROWS, Part, Picked, Row, Sampling, Saved,
+    Span, Stage, Traffic, Work, runs,
 };
 use crate::gpu::abi::{Ptr, Rows, StepRow};
 use crate::gpu::driver::{Driver, Stream};
@@ -26,7 +26,7 @@ use crate::gpu::offload::{ExpertCache, Regions, allocate_mailbox};
 use crate::gpu::ops::inputs::{self, Pick};
 use crate::gpu::ops::sample::NOT_FINITE;
 use crate::gpu::ops::{Pass, Wait, attention};
-use crate::gpu::pinned::{FromCard, ToCard};
+use crate::gpu::pinned::{FromCard, PinnedValues, ToCard};
 use crate::gpu::plan::{Program, Request, cached_ops};
 use crate::network::{Buffer, Network, Op};
 use crate::{Error, Result};
@@ -247,6 +247,21 @@ impl Runner {
         self.finish_eager()
     }
 
+    /// The call validator has checked the rows, which fill `values`.
+    fn copy_rows(&mut self, buffer: Buffer, range: Range<usize>, values: &mut [f32]) -> Result<()> {
+        self.check_held(range.end)?;
+        let (rows, count) = (self.program.resources.buffer(buffer).skip(range.start), values.len());
+        // SAFETY: the buffer has these rows.
+        unsafe {
+            self.driver.copy_out(&mut bytemuck::cast_slice_mut(values)[..count * rows.value_bytes()], rows.data.0)?
+        };
+        if rows.half {
+            let widened = bytemuck::cast_slice::<f32, f16>(values)[..count].to_f32_vec();
+            values.copy_from_slice(&widened);
+        }
+        Ok(())
+    }
+
     fn copy_slot(&self, from: usize, to: usize) -> Result<()> {
         let mut states = self.program.resources.memory.units(Kind::slot_bytes).filter(|_| from != to);
         // SAFETY: these are two slots of one region.
@@ -311,15 +326,26 @@ impl Backend for Runner {
         send_rows(&*self.driver, Stream::Compute, self.staging, rows, count, fill)
     }
 
+    fn write(&mut self, buffer: Buffer, values: &[f32]) -> Result<()> {
+        let count = self.validator.fill(buffer, values.len())?;
+        self.make_room(count)?;
+        let rows = self.program.resources.written(buffer, false);
+        // Pinned values are read only when the copy runs.
+        self.send(rows.data, values).and_then(|()| self.driver.synchronize())
+    }
+
+    fn allocate_rows(&self, length: usize) -> Result<HostRows> {
+        Ok(Box::new(PinnedValues::allocate(self.driver.clone(), length)?))
+    }
+
     fn read(&mut self, buffer: Buffer, range: Range<usize>) -> Result<Vec<f32>> {
-        let count = self.validator.read(buffer, &range)? * range.len();
-        self.check_held(range.end)?;
-        let rows = self.program.resources.buffer(buffer).skip(range.start);
-        let mut values = vec![0.0_f32; count];
-        let bytes = &mut bytemuck::cast_slice_mut(&mut values)[..count * rows.value_bytes()];
-        // SAFETY: the call validator has checked that the buffer has these rows.
-        unsafe { self.driver.copy_out(bytes, rows.data.0)? };
-        Ok(if rows.half { bytemuck::cast_slice::<f32, f16>(&values)[..count].to_f32_vec() } else { values })
+        let mut values = vec![0.0; self.validator.read(buffer, &range)? * range.len()];
+        self.copy_rows(buffer, range, &mut values).map(|()| values)
+    }
+
+    fn read_into(&mut self, buffer: Buffer, rows: usize, values: &mut [f32]) -> Result<()> {
+        assert_eq!(self.validator.read(buffer, &(0..rows))? * rows, values.len());
+        self.copy_rows(buffer, 0..rows, values)
     }
 
     fn prompt(&mut self, chunk: &Chunk) -> Result<()> {
@@ -444,6 +470,6 @@ impl Backend for Runner {
     }
 
     fn traffic(&self) -> Option<Traffic> {
-        self.cache.as_ref().map(|cache| cache.traffic)
+        self.cache.as_ref().map(ExpertCache::traffic)
     }
 }

@@ -21,7 +21,9 @@ pub fn footprint(program: &mut Program) -> Result<(Footprint, HashSet<Variant>)>
     let mut footprint = program.resources.memory.footprint();
     if let Some(offload) = &limits.offload {
         let cache = Layout::new(&program.network, offload).footprint(limits.chunk, program.most_borrowed_bytes);
-        footprint.scratch += if offload.pins { cache.host_bytes / PINNED_PER_TABLE_BYTE } else { 0 };
+        // A bound that does not depend on the pool, whose size follows from this.
+        let pinned = offload.host_bytes.min(cache.expert_bytes) + cache.least_host_bytes;
+        footprint.scratch += pinned / PINNED_PER_TABLE_BYTE;
         footprint.cache = Some(cache);
     }
     footprint.scratch += (footprint.spilled_kv + footprint.spilled_state) / PINNED_PER_TABLE_BYTE;

@@ -24,11 +24,12 @@ fn family_of(kernel: &str) -> &str {
 
 fn is_always_used(family: &str, tier: Tier) -> bool {
     match family {
-        "gemm/dot" => tier == Tier::Portable,
+        "gemm/dot" => matches!(tier, Tier::Portable | Tier::Pascal),
         "gemm/mma_f16" | "gemm/int8_long" | "delta/solve" | "delta/scan" => tier.has_mma(),
         "delta/tokens" => !tier.has_mma(),
         "gemm/wmma" => tier.wmma() != 0,
         "gemm/int8_experts" | "gemv/dense_tiles" | "gemv/expert_tiles" | "moe/jobs" => tier.includes_matrix(),
+        "attention/widen" => tier.includes_matrix(),
         "attention/sparse" => tier == Tier::Matrix,
         _ => tier == Tier::Warpgroup || !family.contains("/hopper_"),
     }
@@ -37,15 +38,21 @@ fn is_always_used(family: &str, tier: Tier) -> bool {
 /// To save time, an architecture whose compiler and tier another shares gets only the activations that it would choose.
 fn activations_for(architecture: &str) -> Option<Activations> {
     match architecture {
-        "sm_89" | "sm_120" | "gfx1012" | "gfx1031" | "gfx1151" | "gfx1200" => Some(Activations::Int8),
+        "sm_61" | "sm_70" | "sm_80" | "sm_89" | "sm_120" | "gfx1012" | "gfx1031" | "gfx1151" | "gfx1200" => {
+            Some(Activations::Int8)
+        }
         "gfx1150" => Some(Activations::F16),
         _ => None,
     }
 }
 
-/// These have the instructions and registers of sm_86, gfx1030 and gfx1201, so one model's kernels stand for all.
+/// These have the instructions and registers of sm_61, sm_86, gfx1030 and gfx1201, so one model's kernels stand for all.
 fn cases_for(architecture: &str) -> &'static str {
-    if ["sm_89", "gfx1031", "gfx1200"].contains(&architecture) { "model/flash_next/Q8_0/turn" } else { "" }
+    if ["sm_70", "sm_80", "sm_89", "gfx1031", "gfx1200"].contains(&architecture) {
+        "model/flash_next/Q8_0/turn"
+    } else {
+        ""
+    }
 }
 
 /// `STRATA_ARCHITECTURES` replaces the list, and `STRATA_CASES` narrows the kernels.
@@ -82,6 +89,16 @@ fn every_kernel_compiles_for_nvidia() {
             let [waits, matmuls] = ["WARPGROUP.DEPBAR", "HGMMA"].map(|name| code.matches(name).count());
             assert!(4 * waits <= matmuls, "{} awaits {waits} of its {matmuls} matmuls", kernel.name);
         }
+    }
+}
+
+/// `CUDA_PATH` must have an NVRTC 12. The oldest that Strata takes is the hardest test.
+#[test]
+#[ignore = "needs NVRTC 12"]
+fn nvrtc_12_compiles_for_pascal_and_volta() {
+    for (architecture, listing) in listings("sm_61,sm_70,sm_80") {
+        assert!(listing.compiler.starts_with("NVRTC 12."), "{}", listing.compiler);
+        assert!(listing.kernels.iter().all(|kernel| kernel.code.starts_with(b"\x7fELF")), "{architecture}");
     }
 }
 

@@ -11,7 +11,7 @@ fn emulator(tier: Tier) -> Gpu {
 
 fn faulty_emulator(tier: Tier, faults: Arc<Faults>) -> Gpu {
     let connect: Connect = Arc::new(move || Ok(Arc::new(Emulator::new(faults.clone()))));
-    let toolchain = |architecture: &str| Ok(Toolchain::with(Arc::new(HostCompiler), architecture, tier));
+    let toolchain = |card: &Card| Ok(Toolchain::with(Arc::new(HostCompiler), &card.architecture, tier));
     let activations = if tier == Tier::Warpgroup { Activations::F16 } else { Activations::Int8 };
     Gpu { sizes: SMALL, ..Gpu::new("emulator", connect, toolchain).unwrap().with_activations(activations) }
 }
@@ -78,7 +78,10 @@ fn hyper_connections_quantized_at_load_give_the_bits_of_a_quantized_file() {
 #[test]
 #[ignore = "needs a C++ compiler and some minutes"]
 fn matrix_tier_runs_whole_models() {
-    emulate(Tier::Matrix, "model/,experts/after_projection/,attention/coarse_scores");
+    emulate(
+        Tier::Matrix,
+        "model/,experts/after_projection/,attention/coarse_scores,attention/sparse/blocks_of_16/int8",
+    );
 }
 
 #[test]
@@ -142,6 +145,23 @@ fn portable_tier_runs_whole_models() {
 
 #[test]
 #[ignore = "needs a C++ compiler and some minutes"]
+fn smaller_tiles_fit_pascals_shared_memory() {
+    emulate(
+        Tier::Pascal,
+        "project/Q6_K/tiles,experts/Q6_K/fused,mix/int8,attention/width256/f16,attention/sparse/group12/f16",
+    );
+}
+
+#[test]
+#[ignore = "needs a C++ compiler and some minutes"]
+fn cards_in_a_pipeline_give_one_cards_bits_and_may_be_unlike() {
+    let (_alone, gpu) = (ONE_EMULATION.lock(), emulator(Tier::Matrix));
+    handover::assert_a_pipeline_gives_the_same_bits(&gpu, [&gpu, &gpu]);
+    assert_conforms(&handover::Split(vec![&emulator(Tier::Portable), &gpu]), "model/flash_next/Q8_0/drafts");
+}
+
+#[test]
+#[ignore = "needs a C++ compiler and some minutes"]
 fn expert_cache_changes_no_bit_and_shares_misses_with_the_cpu() {
     let _alone = ONE_EMULATION.lock();
     let (gpu, cases) = (emulator(Tier::Matrix), std::env::var("STRATA_CASES").unwrap_or("experts/layers/Q8_0".into()));
@@ -151,6 +171,16 @@ fn expert_cache_changes_no_bit_and_shares_misses_with_the_cpu() {
         assert_misses_are_counted_and_become_hits(&gpu, run_ahead);
     }
     assert_a_chunk_moves_only_what_the_card_multiplies(&gpu);
+}
+
+#[test]
+#[ignore = "needs a C++ compiler and some minutes"]
+fn little_ram_changes_no_bit_and_a_failed_read_is_an_error() {
+    let (_alone, gpu) = (ONE_EMULATION.lock(), emulator(Tier::Matrix));
+    for run_ahead in [STOPPING, RUNNING_AHEAD] {
+        assert_little_ram_reads_only_what_has_no_place(&gpu, run_ahead);
+        assert_a_failed_read_is_an_error(&gpu, run_ahead);
+    }
 }
 
 #[test]

@@ -105,7 +105,9 @@ pub fn prompt(
         tiling = Tiling::single(width, tuning);
         grid = tiling.grid([1, op.kv_heads * group.div_ceil(tiling.queries()), rows], width);
     } else {
-        tiling = Tiling::shared_keys(width, arguments.selection, tuning);
+        let usual = Tiling::shared_keys(width, arguments.selection, tuning);
+        let fits = usual.warpgroups || usual.grid([], width).shared <= builder.target.shared_limit();
+        tiling = if fits { usual } else { Tiling { warps: 2, ..usual } };
         grid = tiling.grid([op.kv_heads, (rows * group).div_ceil(tiling.queries())], width);
     }
     let family = if tiling.warpgroups { &HOPPER_FLASH } else { &FLASH };

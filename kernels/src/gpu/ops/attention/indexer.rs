@@ -116,8 +116,11 @@ pub fn select(
         end_row: 0,
         rows_per_block: if builder.is_prompt() { 16 } else { 1 },
     };
-    let shared = (16 * heads + SCORE_KEYS) * (width + 8) * size_of::<u16>();
-    let constants = [("WIDTH", width), ("TILES", heads), ("KEYS", 32), ("SHARED_BYTES", shared)];
+    let shared_for = |keys: usize| (16 * heads + keys) * (width + 8) * size_of::<u16>();
+    let block_keys = if shared_for(SCORE_KEYS) <= builder.target.shared_limit() { SCORE_KEYS } else { SCORE_KEYS / 2 };
+    let shared = shared_for(block_keys);
+    let constants =
+        [("WIDTH", width), ("TILES", heads), ("KEYS", 32), ("SCORE_WARPS", block_keys / 32), ("SHARED_BYTES", shared)];
     let (grid, work) = (Grid::new([rows], 32 * (heads + 1)), moving(rows, &[arguments.query, keys]));
     builder.launch((&INDEXER, "index_prepare"), &constants, grid, &arguments, work)?;
     history::remember(builder, arguments.history, block_tokens - 1)?;
@@ -143,9 +146,9 @@ pub fn select(
             let row_runs = count.div_ceil(arguments.rows_per_block as usize);
             let shares = (8 * builder.target.sm_count)
                 .div_ceil(row_runs)
-                .min(most_blocks.div_ceil(SCORE_KEYS))
+                .min(most_blocks.div_ceil(block_keys))
                 .min(2 * builder.target.sm_count);
-            let grid = Grid::new([shares, row_runs], 128).shared(shared);
+            let grid = Grid::new([shares, row_runs], block_keys).shared(shared);
             let scores = Work::moving(count * size_of::<f32>()) * (1.0 / block_tokens as f64);
             let label = |per_key: Work| match builder.pass {
                 Pass::Prompt { start, .. } => builder.label(per_key * (start + first + count / 2) as f64),

@@ -40,7 +40,7 @@ impl Tuning {
                 let union = Some(Union { tokens: 6, copiers: 2, shared_bytes: tier.shared_bytes() });
                 Tuning { roomy: true, union, masked_budgets: 2, ..plain }
             }
-            Tier::Portable | Tier::Turing | Tier::Wmma11 | Tier::Wmma12 => plain,
+            Tier::Portable | Tier::Pascal | Tier::Turing | Tier::Wmma11 | Tier::Wmma12 => plain,
         }
     }
 }

@@ -106,6 +106,9 @@ impl Block {
             Block { tier, format, tokens: gemm.groups.map_or(own, |groups| groups.tiling.tokens), quads: QUADS };
         let (large, room) = (Block { quads: 2 * QUADS, ..small }, target.room_beside(format_bits([format])));
         let listed = LISTED_BYTES * small.tokens;
+        if small.shared_bytes() > room {
+            return Block { quads: QUADS / 2, ..small };
+        }
         let fits_twice = 2 * (small.shared_bytes() + listed) + (target.shared_limit() - room) <= room;
         let is_large = small.tokens > NARROW_TILE && !fits_twice && large.shared_bytes() + listed / 3 <= room;
         if is_large { large } else { small }
