@@ -73,6 +73,7 @@ impl Profile {
             commit: text(&[&build["commit"]]),
             backend: text(&[&device["backend"]]),
             device: text(&[&device["name"]]),
+            gpus: serde_json::from_value(settings["gpus"].clone()).unwrap_or_default(),
             kernel_compiler: text(&[&device["compiler"]]),
             model: Model {
                 name: name.map(|name| name.rsplit(['/', '\\']).next().unwrap_or_default().into()),

@@ -13,7 +13,7 @@ pub fn describe_machine(cards: &Cards, model: Option<&Path>) -> Machine {
         RefreshKind::nothing().with_cpu(CpuRefreshKind::nothing()).with_memory(MemoryRefreshKind::everything());
     let system = System::new_with_specifics(wanted).ok();
     let brand = system.as_ref().and_then(|system| Some(system.cpus().first()?.brand().trim().to_owned()));
-    let (gpus, gpu_index) = cards.describe();
+    let (gpus, watched) = cards.describe();
     Machine {
         os: operating_system(),
         arch: Some(System::cpu_arch()),
@@ -23,7 +23,8 @@ pub fn describe_machine(cards: &Cards, model: Option<&Path>) -> Machine {
         ram_mib: system.map(|system| system.total_memory() >> 20).filter(|&mib| mib > 0),
         ram_mt_per_s: text(Path::new("/run/udev/data/+dmi:id")).and_then(|facts| ram_speed(&facts)),
         gpus,
-        gpu_index,
+        gpu_index: watched.first().copied(),
+        further_gpu_indices: watched.into_iter().skip(1).collect(),
         model_disk: model.and_then(disk_of),
     }
 }

@@ -185,15 +185,22 @@ impl Server {
         let place = || Usage(file.display().to_string());
         let config: Value = serde_json::from_str(&users_files::read_text(file, 1)?).with_context(place)?;
         let path = std::path::absolute(file)?;
-        let (Some(folder), Some(name), true) = (path.parent(), path.file_name(), config.is_object()) else {
+        if !config.is_object() {
             refuse!("{}: not a JSON object", file.display());
-        };
-        if !folder.join("serve/server.py").is_file() {
-            refuse!("{}: there is no serve/server.py beside it", file.display());
         }
-        let python = find_program("python").or_else(|_| find_program("python3"))?;
+        let Some(folder) = path.ancestors().find(|folder| folder.join("serve/server.py").is_file()) else {
+            refuse!("{}: there is no serve/server.py beside it, or in a folder above", file.display());
+        };
+        // Its set-up installs its packages there.
+        let own_python = folder.join(if cfg!(windows) { ".venv/Scripts/python.exe" } else { ".venv/bin/python" });
+        let python = if own_python.is_file() {
+            own_python
+        } else {
+            find_program("python").or_else(|_| find_program("python3"))?
+        };
         let mut server = Self::new(Kind::Command, "python", Some(python))?;
-        let words = ["serve/server.py", "--engine", "strata", "--config", &name.to_string_lossy(), "--port", "{port}"];
+        let name = path.strip_prefix(folder)?.to_string_lossy();
+        let words = ["serve/server.py", "--engine", "strata", "--config", &name, "--port", "{port}"];
         server.launcher.words = words.map(String::from).into();
         server.launcher.folder = folder.into();
         for (name, value) in config["env"].as_object().into_iter().flatten().filter(|(_, value)| !value.is_null()) {
@@ -226,7 +233,8 @@ impl Server {
         let own_model: Vec<String> =
             own_model.into_iter().flat_map(|model| ["--model".into(), model.clone()]).collect();
         let flags = [&options.engine_flags[..], &own_model, &variant.flags].concat();
-        let gpu = options.gpu.iter().flat_map(|gpu| ["--gpu".into(), gpu.to_string()]);
+        let gpus = Vec::from_iter(options.gpu.iter().map(usize::to_string)).join(",");
+        let gpu = ["--gpu".into(), gpus].into_iter().filter(|_| !options.gpu.is_empty());
         match &launcher.kind {
             Kind::Url(url) => {
                 if !flags.is_empty() || !variant.env.is_empty() {

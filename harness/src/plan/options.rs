@@ -88,9 +88,9 @@ pub struct Options {
     /// The port of the servers that are started [default: a free one]
     #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..), help_heading = "Arms and servers")]
     pub port: Option<u16>,
-    /// The card to use and to watch, counted from 0
-    #[arg(long, value_name = "N", help_heading = "Arms and servers")]
-    pub gpu: Option<usize>,
+    /// The cards to use and to watch, counted from 0 [default: those that the server chooses]
+    #[arg(long, value_name = "N,N", value_delimiter = ',', action = clap::ArgAction::Set, help_heading = "Arms and servers")]
+    pub gpu: Vec<usize>,
     /// Seconds that a server may take to load; a download is not counted
     #[arg(long, value_name = "S", default_value_t = 900.0, value_parser = seconds, help_heading = "Arms and servers")]
     pub ready_timeout: f64,

@@ -54,7 +54,10 @@ pub struct Setup {
     pub required: Vec<String>,
     pub api_key: Option<String>,
     pub port: Option<u16>,
+    /// The first card of `--gpu`, and the others.
     pub gpu: Option<usize>,
+    #[serde(default)]
+    pub further_gpus: Vec<usize>,
     pub ready_timeout_s: f64,
     pub request_timeout_s: Option<f64>,
     pub out: PathBuf,

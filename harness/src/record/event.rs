@@ -177,6 +177,9 @@ pub struct Server {
     /// `cpu`, `cuda` or `hip`.
     pub backend: Option<String>,
     pub device: Option<String>,
+    /// The cards that it uses, as its `--gpu` counts them.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub gpus: Vec<usize>,
     pub kernel_compiler: Option<String>,
     pub model: Model,
     /// The most tokens in one conversation.
@@ -249,6 +252,10 @@ pub struct Sample {
     pub gpu_power_w: Option<f64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub link: Option<Link>,
+    /// With several cards, each one's own. Above are then their VRAM and power together, the highest temperature, and the
+    /// first one's clocks and link.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub cards: Vec<Sample>,
     /// Cores kept busy by anything but the server and the harness, since the last sample.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub other_load_cores: Option<f64>,

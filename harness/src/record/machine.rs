@@ -16,8 +16,10 @@ pub struct Machine {
     pub ram_mt_per_s: Option<u32>,
     /// Every card, whether the run used it or not: [`super::Server::backend`] says which back end ran.
     pub gpus: Vec<Gpu>,
-    /// The index in `gpus` of the card that is sampled.
+    /// The index in `gpus` of the first card that is sampled, and those of any others.
     pub gpu_index: Option<usize>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub further_gpu_indices: Vec<usize>,
     /// Where the model lies.
     pub model_disk: Option<Disk>,
 }

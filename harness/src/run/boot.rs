@@ -81,6 +81,7 @@ impl Sitting<'_> {
             .map_err(|fault| wrong_key(&fault))?
             .server;
         server.model.fingerprint = run.setup.launchers[boots[0].arm].fingerprint.clone();
+        run.cards.follow(&server);
 
         let mut arms = Vec::new();
         for watcher in watchers.iter_mut() {

@@ -91,7 +91,7 @@ impl Run {
     /// `words` is the command line, if it is to be recorded.
     fn new(setup: Setup, words: &[String], experiment_id: &str, progress: Progress) -> Result<Self> {
         let mark = format!("{experiment_id}-{:08x}", fastrand::u32(..));
-        let cards = Arc::new(Cards::open(setup.gpu));
+        let cards = Arc::new(Cards::open(&Vec::from_iter(setup.gpu.iter().chain(&setup.further_gpus).copied())));
         let scrubber = secrets::scrubber(&setup, words, &cards)?;
         Ok(Self { cards, hashes: Hashes::default(), setup, mark, resumed: false, trial: None, progress, scrubber })
     }
@@ -117,6 +117,7 @@ impl Run {
         identity::note(self).await?;
         let survey = prime::survey(self, &[]).await?;
         let (agenda, decisions) = Agenda::decide(self, &survey)?;
+        survey.first_server().into_iter().for_each(|server| self.cards.follow(server));
         let own = record::Build::from_version(strata_engine::VERSION);
         let experiment = Experiment {
             format: FORMAT,

@@ -128,4 +128,14 @@ fn the_originals_config_gives_folder_port_key_and_environment() {
     );
     assert!(!ended.text("experiment.json").contains("from-the-file"));
     assert!(!ended.records().experiment.plan.arms[0].env.contains_key("UNSET"));
+
+    ["original/.venv/bin", "original/configs"]
+        .iter()
+        .for_each(|folder| std::fs::create_dir_all(bench.path(folder)).unwrap());
+    std::fs::rename(bench.path("python"), bench.path("original/.venv/bin/python")).unwrap();
+    std::fs::rename(bench.path("original/strata-x.json"), bench.path("original/configs/x.json")).unwrap();
+    let mut command =
+        bench.command(&format!("--config original/configs/x.json --quick --cells 300 --boots 1 --name own {SEED}"));
+    let log = bench.ended(command.output().unwrap()).exits(0).text("engine-log-default.txt");
+    assert!(log.contains("/x.json --port"), "{log}");
 }

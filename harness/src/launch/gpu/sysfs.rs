@@ -1,105 +1,56 @@
-//! Cards: NVIDIA's through NVML, and AMD's through Linux's sysfs. Any one fact may be missing.
+//! AMD's cards, through Linux's sysfs.
 
 use std::path::{Path, PathBuf};
 
-use nvml_wrapper::enum_wrappers::device::{Clock, TemperatureSensor};
-use nvml_wrapper::{Device, Nvml};
-
+use super::{Card, link};
 use crate::record::{Gpu, Link, Sample};
 
-pub struct Cards {
-    nvml: Option<Nvml>,
-    /// Each AMD card's `device` folder.
-    amd: Vec<PathBuf>,
+/// libdrm's table of names, which every Linux desktop has. Only server cards know their own.
+const NAMES: &str = "/usr/share/libdrm/amdgpu.ids";
+
+pub struct Radeon {
+    /// The card's `device` folder.
+    device: PathBuf,
     /// The compute driver's folder of nodes.
     topology: PathBuf,
-    /// An index into NVIDIA's cards followed by AMD's.
-    watched: usize,
 }
 
-impl Cards {
-    /// `gpu` counts as an engine does: among the cards that the environment leaves visible.
-    pub fn open(gpu: Option<usize>) -> Self {
-        let watched = physical_index(gpu.unwrap_or(0), |name| std::env::var(name).ok());
-        let topology = PathBuf::from("/sys/class/kfd/kfd/topology/nodes");
-        Self { nvml: Nvml::init().ok(), amd: amd_cards(Path::new("/sys/class/drm"), &topology), topology, watched }
+pub fn radeons() -> Vec<Radeon> {
+    radeons_in(Path::new("/sys/class/drm"), Path::new("/sys/class/kfd/kfd/topology/nodes"))
+}
+
+impl Card for Radeon {
+    fn describe(&self) -> Gpu {
+        describe_amd(&self.device, &self.topology)
     }
 
-    fn nvidia(&self) -> Vec<Device<'_>> {
-        let Some(nvml) = &self.nvml else { return Vec::new() };
-        (0..nvml.device_count().unwrap_or(0)).filter_map(|index| nvml.device_by_index(index).ok()).collect()
+    fn sample(&self) -> Sample {
+        sample_amd(&self.device)
     }
 
-    /// All cards, and which one is watched.
-    pub fn describe(&self) -> (Vec<Gpu>, Option<usize>) {
-        let amd = self.amd.iter().map(|card| describe_amd(card, &self.topology));
-        let gpus: Vec<Gpu> = self.nvidia().iter().map(describe_nvidia).chain(amd).collect();
-        let watched = Some(self.watched).filter(|&index| index < gpus.len());
-        (gpus, watched)
-    }
-
-    /// The texts that identify these very cards.
-    pub fn serial_numbers(&self) -> Vec<String> {
-        let nvidia = self.nvidia().into_iter().flat_map(|card| [card.serial().ok(), card.uuid().ok()]);
-        nvidia.chain(self.amd.iter().map(|card| text(&card.join("unique_id")))).flatten().collect()
-    }
-
-    /// The watched card's part of a sample.
-    pub fn sample(&self) -> Sample {
-        let nvidia = self.nvidia();
-        match nvidia.get(self.watched) {
-            Some(card) => sample_nvidia(card),
-            None => self.amd.get(self.watched - nvidia.len()).map(|card| sample_amd(card)).unwrap_or_default(),
-        }
+    fn serial_numbers(&self) -> Vec<String> {
+        Vec::from_iter(text(&self.device.join("unique_id")))
     }
 }
 
-/// CUDA's or HIP's list chooses among the cards that ROCr's leaves.
-fn physical_index(gpu: usize, variable: impl Fn(&str) -> Option<String>) -> usize {
-    let through = |index: usize, list: Option<String>| {
-        list.and_then(|list| list.split(',').nth(index)?.trim().parse().ok()).unwrap_or(index)
-    };
-    let outer = ["CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"].into_iter().find_map(&variable);
-    through(through(gpu, outer), variable("ROCR_VISIBLE_DEVICES"))
-}
-
-fn describe_nvidia(card: &Device) -> Gpu {
-    Gpu {
-        name: card.name().unwrap_or("NVIDIA GPU".into()),
-        arch: card.cuda_compute_capability().ok().map(|level| format!("sm_{}{}", level.major, level.minor)),
-        vram_mib: card.memory_info().ok().map(|memory| memory.total >> 20),
-        driver: card.nvml().sys_driver_version().ok(),
-        cuda: card.nvml().sys_cuda_driver_version().ok().map(|code| format!("{}.{}", code / 1000, code % 1000 / 10)),
-        power_limit_w: card.enforced_power_limit().ok().map(|milliwatts| f64::from(milliwatts) / 1e3),
-        link: link(card.max_pcie_link_gen().ok(), card.max_pcie_link_width().ok()),
-    }
-}
-
-fn sample_nvidia(card: &Device) -> Sample {
-    Sample {
-        vram_mib: card.memory_info().ok().map(|memory| memory.used >> 20),
-        gpu_clock_mhz: card.clock_info(Clock::SM).ok(),
-        vram_clock_mhz: card.clock_info(Clock::Memory).ok(),
-        gpu_temperature_c: card.temperature(TemperatureSensor::Gpu).ok().map(f64::from),
-        gpu_power_w: card.power_usage().ok().map(|milliwatts| f64::from(milliwatts / 1000)),
-        link: link(card.current_pcie_link_gen().ok(), card.current_pcie_link_width().ok()),
-        ..Sample::default()
-    }
-}
-
-fn link(generation: Option<u32>, width: Option<u32>) -> Option<Link> {
-    Some(Link { generation: generation?, width: width? }).filter(|link| link.generation > 0 && link.width > 0)
+/// A line of the `table` has a device's id, its revision and its name. sysfs gives the two numbers with `0x`.
+fn name_in(table: &str, id: &str, revision: &str) -> Option<String> {
+    let is = |field: &str, number: &str| field.trim().eq_ignore_ascii_case(number.trim_start_matches("0x"));
+    table.lines().find_map(|line| match line.splitn(3, ',').collect::<Vec<_>>()[..] {
+        [own_id, own_revision, name] if is(own_id, id) && is(own_revision, revision) => Some(name.trim().into()),
+        _ => None,
+    })
 }
 
 /// In HIP's order, which is that of their nodes. Those that it does not know follow, largest first.
-fn amd_cards(drm: &Path, topology: &Path) -> Vec<PathBuf> {
+fn radeons_in(drm: &Path, topology: &Path) -> Vec<Radeon> {
     let is_card = |name: &str| name.strip_prefix("card").is_some_and(|number| number.parse::<u32>().is_ok());
     let entries = drm.read_dir().into_iter().flatten().flatten();
     let cards = entries.filter(|entry| is_card(&entry.file_name().to_string_lossy())).map(|e| e.path().join("device"));
     let mut cards: Vec<_> = cards.filter(|card| text(&card.join("vendor")).as_deref() == Some("0x1002")).collect();
     let node = |card: &Path| amd_node(card, topology).map_or(u32::MAX, |(number, _)| number);
     cards.sort_by_key(|card| (node(card), std::cmp::Reverse(number(&card.join("mem_info_vram_total"))), card.clone()));
-    cards
+    cards.into_iter().map(|device| Radeon { device, topology: topology.into() }).collect()
 }
 
 fn describe_amd(card: &Path, topology: &Path) -> Gpu {
@@ -111,9 +62,10 @@ fn describe_amd(card: &Path, topology: &Path) -> Gpu {
         .iter()
         .find_map(|prefix| text(&Path::new(prefix).join(".info/version")))
         .map(|version| format!(", ROCm {version}"));
-    let by_id = || format!("AMD Radeon {}", text(&card.join("device")).unwrap_or_default());
+    let [id, revision] = ["device", "revision"].map(|file| text(&card.join(file)).unwrap_or_default());
+    let by_id = || name_in(&text(Path::new(NAMES))?, &id, &revision);
     Gpu {
-        name: text(&card.join("product_name")).unwrap_or_else(by_id),
+        name: text(&card.join("product_name")).or_else(by_id).unwrap_or_else(|| format!("AMD Radeon {id}")),
         vram_mib: number(&card.join("mem_info_vram_total")).map(|bytes| bytes >> 20),
         arch: amd_node(card, topology).map(|(_, architecture)| architecture),
         driver: driver.map(|driver| driver + &rocm.unwrap_or_default()),
@@ -177,13 +129,10 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_watched_card_is_the_one_that_the_variables_leave_at_its_index() {
-        let variable = |name: &str| match name {
-            "HIP_VISIBLE_DEVICES" => Some("1, 0".into()),
-            "ROCR_VISIBLE_DEVICES" => Some("2,3".into()),
-            _ => None,
-        };
-        assert_eq!([physical_index(0, variable), physical_index(1, variable), physical_index(1, |_| None)], [3, 2, 1]);
+    fn a_gaming_card_is_named_by_its_id_and_revision() {
+        let table = "# names\n1.0.0\n73DF,\tC0,\tAMD Radeon RX 6750 XT\n73DF,\tC1,\tAMD Radeon RX 6700 XT\n";
+        assert_eq!(name_in(table, "0x73df", "0xc1").as_deref(), Some("AMD Radeon RX 6700 XT"));
+        assert_eq!(name_in(table, "0x73df", "0xff"), None);
     }
 
     #[test]
@@ -212,11 +161,11 @@ mod tests {
             std::fs::write(path, format!("{content}\n")).unwrap();
         }
         let topology = drm.path().join("nodes");
-        let cards = Cards { nvml: None, amd: amd_cards(drm.path(), &topology), topology, watched: 0 };
-        let (gpus, _) = cards.describe();
+        let cards = radeons_in(drm.path(), &topology);
+        let gpus: Vec<_> = cards.iter().map(Card::describe).collect();
         assert_eq!(gpus.iter().map(|gpu| gpu.vram_mib).collect::<Vec<_>>(), [Some(12272), Some(512), Some(16384)]);
         assert_eq!(gpus[0].arch.as_deref(), Some("gfx1031"));
         assert_eq!(gpus[0].link, Some(Link { generation: 3, width: 8 }));
-        assert_eq!(cards.sample(), Sample { gpu_temperature_c: Some(61.0), ..Sample::default() });
+        assert_eq!(cards[0].sample(), Sample { gpu_temperature_c: Some(61.0), ..Sample::default() });
     }
 }
