@@ -17,13 +17,18 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from llama_process import PATIENCE, Document, Failure, Placement, Rates
+from llama_process import PATIENCE, Document, Failure, Placement, Rates, Setting
+from machine import available_bytes, bytes_from_disks, disk_rate, leaving_available
 from peer import SHORT_PROMPT, Choices, Peer
 from records import Records, read, table
 from serving import post, server
 
 # The start of a reply, in tokens.
 OPENING = 24
+# What a PC with 32 GB has available.
+LITTLE_RAM_MIB = 28 << 10
+# Of llama.cpp with a mapped file, where each trial takes minutes. A cache that does not fit is made smaller.
+MAPPED_SETTING = Setting(batch=4096, threads=8, cache_mib=7168, cpu_share=0.5)
 
 
 @dataclass(frozen=True)
@@ -43,10 +48,12 @@ class Comparison:
 
     def output_of(self, command: list[object]) -> str:
         words = [str(word) for word in command]
+        read_before = bytes_from_disks()
         done = subprocess.run(words, capture_output=True, text=True, check=False, timeout=4 * PATIENCE)
         if done.returncode:
             raise Failure(f"{words[0]} failed: {done.stderr.strip()[-400:]}")
-        self.records.note(command=words, log=done.stderr.splitlines()[-20:], output=json.loads(done.stdout or "null"))
+        log, output = done.stderr.splitlines()[-20:], json.loads(done.stdout or "null")
+        self.records.note(command=words, log=log, output=output, bytes_from_disks=bytes_from_disks() - read_before)
         return done.stdout
 
     def engine_flags(self, setup: Setup) -> list[str]:
@@ -184,6 +191,44 @@ class Comparison:
                 self.records.measured(metric, "strata", index, [opening])
                 self.records.measured(metric, "baseline", index, [steady])
 
+    def note_cases(self, name: str, side: str, setup: Setup, cases: list[list[Any]]) -> None:
+        for length, runs in zip(setup.prompts, cases, strict=True):
+            self.records.measured(f"prompt of {length}, {name}", side, 0, [run["prompt_tps"] for run in runs])
+            self.records.measured(f"decode after {length}, {name}", side, 0, [run["decode_tps"] for run in runs])
+
+    def little_ram(self, setup: Setup) -> None:
+        """Each side has one load, on the same documents."""
+        rounds, short = range(self.options.rounds), replace(setup, prompts=setup.prompts[:1])
+        warm, cold = "over ample RAM", "with the n-gram table cold, over ample RAM"
+        ample = self.bench(setup, rounds)
+        self.note_cases(warm, "baseline", setup, ample)
+        self.note_cases(cold, "baseline", short, ample[:1])
+        with leaving_available(LITTLE_RAM_MIB, self.options.model):
+            self.records.note(available_bytes=available_bytes(), disk_bytes_per_s=disk_rate(self.options.model))
+            self.note_cases(warm, "strata", setup, self.bench(setup, rounds))
+            self.note_cases(cold, "strata", short, self.bench(short, rounds, "--cold-table"))
+
+    def little_ram_against_peer(self, setup: Setup) -> None:
+        """Each engine has one load. llama.cpp warms up on one token, since RAM cannot keep what it reads."""
+        options, rounds, [length] = self.options, range(self.options.rounds), setup.prompts
+        warm_up, *documents = self.documents(setup)[length]
+        placement = Placement(options.peer, options.model, True, setup.budget_mib, 0, setup.sms, options.hold_sms, True)
+        peer = Peer(placement, Choices([], [], []), self.records.note)
+        with leaving_available(LITTLE_RAM_MIB, options.model):
+            self.records.note(available_bytes=available_bytes(), disk_bytes_per_s=disk_rate(options.model))
+            self.time_strata(setup, rounds)
+            try:
+                _, rates = peer.fitted(MAPPED_SETTING, [Document(warm_up.prompt[:1], []), *documents])
+            finally:
+                peer.unload()
+        self.note_rates("baseline", setup, length, rounds, rates[1:])
+
+    def split(self, setup: Setup) -> None:
+        """Each side has one load, on the same documents. The budgets are for each part."""
+        for side, cards in ("baseline", "0"), ("strata", "0,0"):
+            cases = self.bench(setup, range(self.options.rounds), f"--gpu={cards}")
+            self.note_cases("two parts over one", side, setup, cases)
+
     def guarded(self, work: Callable[..., None], *arguments: Any) -> None:
         """What fails is recorded, and the rest still runs."""
         try:
@@ -194,13 +239,12 @@ class Comparison:
 
 def has_room_for(model: Path, setup: Setup) -> bool:
     """Whether Strata can load while llama.cpp is loaded. Within a budget each holds the experts in RAM."""
-    info = Path("/proc/meminfo")
-    fields = dict(line.split(":") for line in info.read_text().splitlines()) if info.exists() else {}
-    return bool(setup.budget_mib) and 1024 * int(fields.get("MemAvailable", "0").split()[0]) > model.stat().st_size
+    return bool(setup.budget_mib) and available_bytes() > model.stat().st_size
 
 
 def named_rows(comparison: Comparison, options: argparse.Namespace) -> dict[str, Callable[[], None]]:
     stand_in = Setup([4096, 512, 32768], 8, "matrix", 48, 12288)
+    larger_card = replace(stand_in, prompts=[4096, 32768], budget_mib=16384)
     whole_card = Setup([4096], options.threads)
     given = Setup(options.prompts, options.threads, None, options.sm_budget, options.vram_budget_mib)
     return {
@@ -209,6 +253,9 @@ def named_rows(comparison: Comparison, options: argparse.Namespace) -> dict[str,
         "warm-start": lambda: comparison.warm_start(replace(stand_in, prompts=[32768])),
         "turing": lambda: comparison.against_peer(replace(whole_card, kernels="turing"), options.peer),
         "portable": lambda: comparison.against_peer(replace(whole_card, kernels="portable"), options.dot_peer),
+        "little-ram": lambda: comparison.little_ram(larger_card),
+        "little-ram-peer": lambda: comparison.little_ram_against_peer(replace(larger_card, prompts=[4096])),
+        "split": lambda: comparison.split(replace(stand_in, prompts=[4096, 32768])),
         "given": lambda: comparison.against_peer(given, options.peer, bool(options.mtp)),
         "given-passes": lambda: comparison.passes(replace(given, prompts=given.prompts[:1])),
         "given-warm-start": lambda: comparison.warm_start(replace(given, prompts=given.prompts[:1])),
@@ -252,8 +299,8 @@ def parse() -> argparse.Namespace:
 
     rows = set(options.rows)
     has_budget = "stand-in" in rows or ("given" in rows and options.vram_budget_mib)
-    needs = {"peer": rows & {"stand-in", "turing", "given"}, "dot_peer": "portable" in rows}
-    needs["hold_sms"] = "stand-in" in rows or ("given" in rows and options.sm_budget)
+    needs = {"peer": rows & {"stand-in", "turing", "little-ram-peer", "given"}, "dot_peer": "portable" in rows}
+    needs["hold_sms"] = rows & {"stand-in", "little-ram-peer"} or ("given" in rows and options.sm_budget)
     for name in (name for name, is_needed in needs.items() if is_needed and not getattr(options, name)):
         parser.error(f"these rows need --{name.replace('_', '-')}")
     if has_budget and (options.peer.is_file() or options.backend != "cuda"):
@@ -267,7 +314,9 @@ def parse() -> argparse.Namespace:
 
 ROWS_HELP = """a list from: stand-in (48 SMs, the matrix tier, 12,288 MiB and 8 threads), passes (of 4 and 8 rows,
 resident on 48 SMs), warm-start (the stand-in's server after a long prompt), turing and portable (those tiers, resident
-on the whole card); and given, given-passes and given-warm-start, which take the flags below instead"""
+on the whole card), little-ram and little-ram-peer (16,384 MiB, with all but 28 GiB of RAM held; the model must be on a
+disk), split (two stand-ins on one card); and given, given-passes and given-warm-start, which take the flags
+below instead"""
 
 
 def main() -> None:

@@ -33,6 +33,8 @@ class Placement:
     resident_layers: int = 0
     sms: int | None = None
     hold_sms: Path | None = None
+    # The experts stay in the mapped file instead, as they must where RAM cannot hold them.
+    is_mapped: bool = False
 
 
 @dataclass(frozen=True)
@@ -89,7 +91,9 @@ class Loaded:
             pattern = ctypes.create_string_buffer(rf"blk\.(?!({resident})\.)\d+\.ffn_.*_exps".encode())
             overrides = (ctypes.c_void_p * 4)(ctypes.addressof(pattern), ggml.ggml_backend_cpu_buffer_type())
             self.overrides = (pattern, overrides)
-            loading.tensor_buft_overrides, loading.load_mode = ctypes.addressof(overrides), 0
+            loading.tensor_buft_overrides = ctypes.addressof(overrides)
+            if not placement.is_mapped:
+                loading.load_mode = 0
         self.model = self.llama.llama_model_load_from_file(bytes(placement.model), loading)
         if not self.model:
             raise SystemExit(f"{placement.model}: llama.cpp could not load it")
