@@ -14,6 +14,9 @@ use crate::settings::{Prefill, Settings};
 /// Equal chunks are rounded up to a multiple of this, and a planned largest chunk down.
 pub const GRAIN_TOKENS: usize = 256;
 
+/// How the note on a chunk that was cut begins.
+pub const CHUNK_NOTE: &str = "the chunk";
+
 const DEFAULT_CONTEXT: usize = 32_768;
 /// A context that nobody chose is not cut below this.
 const LEAST_CONTEXT: usize = 2048;
@@ -89,7 +92,7 @@ pub fn plan(
         ));
     }
     for (what, from, to) in [
-        ("the chunk", wanted.chunk, limits.chunk),
+        (CHUNK_NOTE, wanted.chunk, limits.chunk),
         ("the number of checkpoints", wanted.checkpoints, tried.checkpoints),
         ("the context", wanted.context, limits.context),
     ] {

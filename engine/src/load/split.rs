@@ -8,7 +8,7 @@ use strata_kernels::network::{Network, Op};
 
 use super::budget::MemoryBudget;
 use super::device::speed;
-use super::plan::{Plan, plan};
+use super::plan::{CHUNK_NOTE, Plan, plan};
 use crate::models::{Blueprint, Facts};
 use crate::settings::{Prefill, Settings};
 
@@ -50,9 +50,12 @@ pub fn plan_slices<'a>(
         let plan = plan_for(device, network, MemoryBudget::of(device.description(), settings)?)?;
         return Ok(vec![Slice { device, network: network.clone(), plan }]);
     }
+    // They share its memory and its link.
+    let parts_on = |device: &dyn Device| {
+        devices.iter().filter(|other| other.description().cards == device.description().cards).count()
+    };
     let budget_of = |device: &dyn Device, ram_share: f64| {
-        let parts = devices.iter().filter(|other| other.description().cards == device.description().cards).count();
-        anyhow::Ok(MemoryBudget::of(device.description(), settings)?.shared(parts, ram_share))
+        anyhow::Ok(MemoryBudget::of(device.description(), settings)?.shared(parts_on(device), ram_share))
     };
     let card = |&device: &&dyn Device| {
         // In whole GiB, so that the split seldom changes from one start to the next.
@@ -70,7 +73,8 @@ pub fn plan_slices<'a>(
         let plan = plan.with_context(|| format!("card {}'s part", device.description().cards.first().unwrap_or(&0)))?;
         if let Some(cache) = plan.footprint.cache {
             let absent_bytes = cache.expert_bytes / cache.experts * (cache.experts - cache.slots);
-            let streaming = absent_bytes as f64 / device.usual_link_rate()?.unwrap_or(f64::INFINITY);
+            let streaming =
+                (parts_on(device) * absent_bytes) as f64 / device.usual_link_rate()?.unwrap_or(f64::INFINITY);
             chunk = chunk.max(chunk_that_hides(streaming, facts, share, card));
         }
         slices.push(Slice { device, network, plan });
@@ -95,6 +99,7 @@ fn agree(slices: &mut [Slice], most_chunk: usize) -> Result<()> {
         let spilled_checkpoints = plan.limits.spilled_checkpoints.saturating_sub(plan.limits.checkpoints - checkpoints);
         plan.limits = Limits { context, chunk, pages, checkpoints, spilled_checkpoints, ..plan.limits };
         plan.footprint = device.footprint(network, &plan.limits)?;
+        plan.notes.retain(|note| !note.starts_with(CHUNK_NOTE));
     }
     Ok(())
 }
