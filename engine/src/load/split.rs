@@ -9,7 +9,7 @@ use strata_kernels::network::{Network, Op};
 use super::budget::MemoryBudget;
 use super::device::speed;
 use super::plan::{CHUNK_NOTE, Plan, plan};
-use crate::models::{Blueprint, Facts};
+use crate::models::Blueprint;
 use crate::settings::{Prefill, Settings};
 
 /// What a card is taken to need beside its weights: for the KV cache, state and a chunk.
@@ -17,6 +17,10 @@ pub const WORKING_VRAM: usize = 2 << 30;
 
 /// Short chunks fill the pipeline soon, and are less efficient. Long ones take pinned RAM between the cards.
 const PIPELINED_CHUNKS: Range<usize> = 2048..16_384;
+const CHUNK_STEP: usize = 1024;
+
+/// A chunk takes at least this many times as long as its absent experts need to cross the link, so that it seldom waits.
+const LINK_MARGIN: f64 = 1.25;
 
 /// The weights that an SM multiplies by a prompt's token in a second, in bytes at the usual four bits.
 const SM_BYTES_PER_S: f64 = 5e11;
@@ -71,23 +75,21 @@ pub fn plan_slices<'a>(
         let share = network.matrix_bytes() as f64 / all_bytes as f64;
         let plan = plan_for(device, &network, budget_of(device, share)?);
         let plan = plan.with_context(|| format!("card {}'s part", device.description().cards.first().unwrap_or(&0)))?;
-        if let Some(cache) = plan.footprint.cache {
-            let absent_bytes = cache.expert_bytes / cache.experts * (cache.experts - cache.slots);
-            let streaming =
-                (parts_on(device) * absent_bytes) as f64 / device.usual_link_rate()?.unwrap_or(f64::INFINITY);
-            chunk = chunk.max(chunk_that_hides(streaming, facts, share, card));
+        let link_rate = device.usual_link_rate()?.unwrap_or(f64::INFINITY) / parts_on(device) as f64;
+        let token_seconds = share * facts.bytes_per_token as f64 / (card.speed * SM_BYTES_PER_S);
+        while chunk < PIPELINED_CHUNKS.end.min(plan.limits.chunk) {
+            let cache = device.footprint(&network, &Limits { chunk, ..plan.limits })?.cache;
+            let absent_bytes = cache.map_or(0, |of| of.expert_bytes / of.experts * (of.experts - of.prompt_slots));
+            if chunk as f64 * token_seconds >= LINK_MARGIN * absent_bytes as f64 / link_rate {
+                break;
+            }
+            chunk += CHUNK_STEP;
         }
         slices.push(Slice { device, network, plan });
     }
     let chunk = if settings.prefill == (Prefill::Auto { cap: None }) { chunk } else { usize::MAX };
     agree(&mut slices, chunk)?;
     Ok(slices)
-}
-
-/// The tokens that a card with this `share` of the model multiplies while its absent experts take `seconds` to arrive.
-fn chunk_that_hides(seconds: f64, facts: &Facts, share: f64, card: Card) -> usize {
-    let tokens = seconds * card.speed * SM_BYTES_PER_S / (share * facts.bytes_per_token as f64);
-    (tokens.min(PIPELINED_CHUNKS.end as f64) as usize).next_power_of_two()
 }
 
 /// Gives every slice the least of their limits. None then takes more memory than its plan had.
