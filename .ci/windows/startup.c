@@ -2,15 +2,15 @@
 
 #include <windows.h>
 
-#define IN(section_name) __attribute__((section(section_name), used))
+#define SECTION(section_name) __attribute__((section(section_name), used))
 
 // The linker sorts sections by what follows the dollar sign, so each pair encloses all others of its kind.
-IN(".tls") static char first_thread_local;
-IN(".tls$ZZZ") static char last_thread_local;
-IN(".CRT$XLA") static const PIMAGE_TLS_CALLBACK thread_callbacks[1];
-IN(".CRT$XLZ") static const PIMAGE_TLS_CALLBACK end_of_thread_callbacks[1];
-IN(".CRT$XCA") static void (*const initialisers[1])(void);
-IN(".CRT$XCZ") static void (*const end_of_initialisers[1])(void);
+SECTION(".tls") static char first_thread_local;
+SECTION(".tls$ZZZ") static char last_thread_local;
+SECTION(".CRT$XLA") static const PIMAGE_TLS_CALLBACK thread_callbacks[1];
+SECTION(".CRT$XLZ") static const PIMAGE_TLS_CALLBACK end_of_thread_callbacks[1];
+SECTION(".CRT$XCA") static void (*const initialisers[1])(void);
+SECTION(".CRT$XCZ") static void (*const end_of_initialisers[1])(void);
 
 ULONG _tls_index;
 const IMAGE_TLS_DIRECTORY _tls_used = {
@@ -30,6 +30,15 @@ __asm__(".globl __chkstk, \"??_7type_info@@6B@\"\n"
         ".data\n"
         "\"??_7type_info@@6B@\": .quad 0\n"
         ".text");
+
+// MinGW keeps some of the mathematical functions in a library of its own. A DLL has no `main`.
+SECTION(".drectve") static const char linker_flags[] = " /defaultlib:mingwex.lib /alternatename:main=_DllMainCRTStartup ";
+
+// They report errors to a hook, which Rust does not set.
+void __mingw_raise_matherr(void) {}
+
+// One dependency is also built as a DLL, which nothing loads.
+BOOL _DllMainCRTStartup(void) { return TRUE; }
 
 int main(int count, char** words);
 void _initterm(const void* first, const void* end);
