@@ -26,8 +26,8 @@ jobs:
         run: |
           rustup toolchain install 1.95.0 --profile minimal --component clippy,rustfmt
           rustup default 1.95.0
-      - name: Install a C++ compiler
-        run: sudo apt-get update && sudo apt-get install --yes g++
+      - name: Install compilers and Wine
+        run: sudo apt-get update && sudo apt-get install --yes --no-install-recommends g++ gcc-mingw-w64-x86-64-win32 wine wine64
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"

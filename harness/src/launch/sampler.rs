@@ -23,7 +23,7 @@ impl Sampler {
         let (ask, asked) = mpsc::channel();
         let thread = std::thread::spawn(move || {
             let Ok(system) = System::new() else { return };
-            let mut watch = Watch { system, members, cpu_ms: HashMap::new(), last: None };
+            let mut watch = Watch { system, members, cpu_ms: HashMap::new(), busy_s: 0.0, last: None };
             let (began, mut wake) = (Instant::now(), Err(RecvTimeoutError::Timeout));
             loop {
                 each(watch.sample(cards.sample()));
@@ -62,6 +62,8 @@ struct Watch {
     members: Option<Members>,
     /// The processor time of the members and the harness at the last sample.
     cpu_ms: HashMap<Pid, u64>,
+    /// That of all programs.
+    busy_s: f64,
     last: Option<Instant>,
 }
 
@@ -70,7 +72,6 @@ impl Watch {
         self.system.refresh_memory();
         let sample = Sample { commit_mib: commit_mib(&self.system), ..card };
         let Some(members) = &self.members else { return sample };
-        self.system.refresh_cpu_usage();
         let wanted = Members::refresh_kind().with_memory().with_cpu();
         self.system.refresh_processes_specifics(ProcessesToUpdate::All, true, wanted);
 
@@ -79,12 +80,32 @@ impl Watch {
         let cpu_ms: HashMap<Pid, u64> = ours.map(|process| (process.pid(), process.accumulated_cpu_time())).collect();
         let spent = |(pid, ms): (&Pid, &u64)| ms.saturating_sub(self.cpu_ms.get(pid).copied().unwrap_or(0));
         let our_s = cpu_ms.iter().map(spent).sum::<u64>() as f64 / 1e3;
-        let busy_cores = f64::from(self.system.global_cpu_usage()) / 100.0 * self.system.cpus().len() as f64;
+        let seconds = self.last.replace(Instant::now()).map_or(0.0, |last| last.elapsed().as_secs_f64());
+        let busy_s = self.busy_seconds(seconds);
+        let others_s = busy_s - std::mem::replace(&mut self.busy_s, busy_s) - our_s;
         // Over a short time the system's ticks are too coarse.
-        let seconds = self.last.replace(Instant::now()).map(|last| last.elapsed().as_secs_f64()).filter(|s| *s > 0.5);
-        let other_load_cores = seconds.map(|seconds| ((busy_cores - our_s / seconds).max(0.0) * 100.0).round() / 100.0);
+        let other_load_cores = (seconds > 0.5).then(|| (others_s.max(0.0) / seconds * 100.0).round() / 100.0);
         self.cpu_ms = cpu_ms;
         Sample { ram_mib: (resident > 0).then_some(resident >> 20), other_load_cores, ..sample }
+    }
+
+    /// The processor time of all programs, from any fixed start. The last sample was `seconds` ago.
+    #[cfg(not(windows))]
+    fn busy_seconds(&mut self, seconds: f64) -> f64 {
+        self.system.refresh_cpu_usage();
+        self.busy_s + f64::from(self.system.global_cpu_usage()) / 100.0 * self.system.cpus().len() as f64 * seconds
+    }
+
+    /// There the library reads performance counters, which Wine lacks.
+    #[cfg(windows)]
+    fn busy_seconds(&mut self, _seconds: f64) -> f64 {
+        let [mut idle, mut kernel, mut user] = [windows_sys::Win32::Foundation::FILETIME::default(); 3];
+        // SAFETY: the out-pointers are to locals.
+        unsafe { windows_sys::Win32::System::Threading::GetSystemTimes(&mut idle, &mut kernel, &mut user) };
+        let [idle, kernel, user] = [idle, kernel, user]
+            .map(|ticks| (u64::from(ticks.dwHighDateTime) << 32 | u64::from(ticks.dwLowDateTime)) as f64 / 1e7);
+        // The kernel's time includes the idle time.
+        kernel + user - idle
     }
 }
 

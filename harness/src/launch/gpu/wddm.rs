@@ -1,5 +1,7 @@
 //! AMD's cards on Windows, through the counters that its driver model keeps for the Task Manager.
 
+use std::path::Path;
+
 use windows_sys::Wdk::Graphics::Direct3D::{
     D3DKMT_ADAPTER_PERFDATA, D3DKMT_ADAPTERINFO, D3DKMT_ADAPTERREGISTRYINFO, D3DKMT_ENUMADAPTERS2,
     D3DKMT_NODE_PERFDATA, D3DKMT_QUERYADAPTERINFO, D3DKMT_SEGMENTSIZEINFO, D3DKMTEnumAdapters2, D3DKMTQueryAdapterInfo,
@@ -16,6 +18,10 @@ const MOST_ADAPTERS: usize = 64;
 pub struct Radeon(u32);
 
 pub fn radeons() -> Vec<Radeon> {
+    // Every AMD display driver installs this library. Wine aborts at the calls below.
+    if !std::env::var_os("SystemRoot").is_some_and(|root| Path::new(&root).join("System32/atiadlxx.dll").exists()) {
+        return Vec::new();
+    }
     let mut adapters = [D3DKMT_ADAPTERINFO::default(); MOST_ADAPTERS];
     let mut list = D3DKMT_ENUMADAPTERS2 { NumAdapters: MOST_ADAPTERS as u32, pAdapters: adapters.as_mut_ptr() };
     // SAFETY: the list has the room that it states.
