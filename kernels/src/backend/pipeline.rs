@@ -98,8 +98,8 @@ impl Pipeline {
         };
         let (slices, failure) = (Vec::from_iter(slices.into_iter().map(slice)), Arc::<OnceLock<String>>::default());
         let ((line, mut returned), mut threads) = (mpsc::channel(), Vec::new());
-        for slice in slices.iter().skip(1).cloned() {
-            let ((next, outbox), failure) = (mpsc::channel(), failure.clone());
+        for slice in &slices[1..] {
+            let ((next, outbox), slice, failure) = (mpsc::channel(), slice.clone(), failure.clone());
             let inbox = std::mem::replace(&mut returned, outbox);
             let thread = thread::Builder::new().name("strata-card".into());
             let thread = thread.spawn(move || serve(&slice, inbox, &next, &failure));
