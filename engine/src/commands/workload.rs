@@ -86,8 +86,7 @@ impl Workload {
             "the longest prompt and its decode take {needed} tokens, but the context is {context}"
         );
         // Plain decode is measured without a draft block, unless a flag names one.
-        let is_wanted = settings.mtp.is_some() || self.draft_acceptance.is_some();
-        let settings = if is_wanted { load::with_draft_found(&weights, settings)? } else { settings };
+        let settings = if settings.mtp.is_some() { load::with_draft_found(&weights, settings)? } else { settings };
         Ok((
             weights,
             Settings { mtp_is_optional: false, max_context: Some(max_context), cache_mib: Some(0), ..settings },
