@@ -31,46 +31,54 @@ const THREADS_THAT_PIN: usize = 12;
 /// As `cuDriverGetVersion` counts.
 const GREEN_CONTEXTS_SINCE: i32 = 12_040;
 
-/// A green context with as many SMs as `budget` allows, and their count. The driver rounds a count up to its own step.
+/// A green context with as many SMs as `budget` allows, and their count. Each part is cut from what those before it
+/// leave: two cuts of the whole card into different counts of parts would overlap.
 ///
 /// # Safety
 /// The driver is initialised, and has green contexts.
 unsafe fn hold_sms(
     device: sys::CUdevice,
-    SmBudget { sms: budget, part: index }: SmBudget,
+    SmBudget { sms: budget, part }: SmBudget,
 ) -> Result<(sys::CUgreenCtx, usize)> {
+    const SMS: sys::CUdevResourceType = sys::CUdevResourceType::CU_DEV_RESOURCE_TYPE_SM;
     // SAFETY: a resource is plain data, whose union holds SMs since those are asked for. Each out-pointer is to a local.
     unsafe {
-        let mut all: sys::CUdevResource = std::mem::zeroed();
-        let mut parts = vec![all; index + 1];
-        call!(cuDeviceGetDevResource(device, &mut all, sys::CUdevResourceType::CU_DEV_RESOURCE_TYPE_SM))?;
-        let mut count = 0;
-        for least in (1..=budget as u32).rev() {
-            // More than the largest part that the card can be cut into is an error, or no part at all.
-            let mut made = parts.len() as u32;
-            let status = sys::cuDevSmResourceSplitByCount(parts.as_mut_ptr(), &mut made, &all, null_mut(), 0, least);
-            if status.result().is_err() || made == 0 {
-                continue;
+        let count_of = |sms: &sys::CUdevResource| sms.__bindgen_anon_1.sm.smCount as usize;
+        let context_of = |mut sms: sys::CUdevResource| -> Result<_> {
+            let (mut description, mut context) = (null_mut(), null_mut());
+            call!(cuDevResourceGenerateDesc(&mut description, &mut sms, 1))?;
+            let flags = sys::CUgreenCtxCreate_flags::CU_GREEN_CTX_DEFAULT_STREAM as u32;
+            call!(cuGreenCtxCreate(&mut context, description, device, flags)).map(|()| context)
+        };
+        // The driver rounds a count up to its own step. More than it can cut off is an error, or no part at all.
+        let cut = |from: &sys::CUdevResource, least: usize| {
+            let (mut own, mut rest, mut made) = (std::mem::zeroed(), std::mem::zeroed(), 1);
+            let status = sys::cuDevSmResourceSplitByCount(&mut own, &mut made, from, &mut rest, 0, least as u32);
+            (status.result().is_ok() && made == 1).then_some((own, rest))
+        };
+        let mut free = std::mem::zeroed();
+        call!(cuDeviceGetDevResource(device, &mut free, SMS))?;
+        let largest = (1..=budget).rev().filter_map(|least| cut(&free, least)).find(|(own, _)| count_of(own) <= budget);
+        let (mut own, mut rest) = largest.ok_or_else(|| {
+            Error::Device(match cut(&free, 1).map(|(own, _)| count_of(&own)) {
+                None => "the driver cannot divide this card's SMs, as --sm-budget needs".into(),
+                Some(count) => format!("--sm-budget {budget} is too small: this card's smallest part has {count} SMs"),
+            })
+        })?;
+        let count = count_of(&own);
+        for made in 1..=part {
+            let too_few = || format!("the card has SMs for only {made} parts of {count}; try a smaller --sm-budget");
+            if count_of(&rest) < count {
+                return Err(Error::Device(too_few()));
             }
-            let mut part = parts[index.min(made as usize - 1)];
-            count = part.__bindgen_anon_1.sm.smCount as usize;
-            if count <= budget && made as usize <= index {
-                return Err(Error::Device(format!(
-                    "the card has SMs for only {made} parts of {count}; try a smaller --sm-budget"
-                )));
-            }
-            if count <= budget {
-                let (mut description, mut context) = (null_mut(), null_mut());
-                call!(cuDevResourceGenerateDesc(&mut description, &mut part, 1))?;
-                let flags = sys::CUgreenCtxCreate_flags::CU_GREEN_CTX_DEFAULT_STREAM as u32;
-                call!(cuGreenCtxCreate(&mut context, description, device, flags))?;
-                return Ok((context, count));
-            }
+            // What a cut leaves can be cut again only as a context's own.
+            let holder = context_of(rest)?;
+            call!(cuGreenCtxGetDevResource(holder, &mut free, SMS))?;
+            let next = cut(&free, count).filter(|(own, _)| count_of(own) == count);
+            call!(cuGreenCtxDestroy(holder))?;
+            (own, rest) = next.ok_or_else(|| Error::Device(too_few()))?;
         }
-        Err(Error::Device(match count {
-            0 => "the driver cannot divide this card's SMs, as --sm-budget needs".into(),
-            _ => format!("--sm-budget {budget} is too small: this card's smallest part has {count} SMs"),
-        }))
+        Ok((context_of(own)?, count))
     }
 }
 
