@@ -38,7 +38,7 @@ template <int WIDTH, bool KV_INT8, bool SPILLS, int HEADS> struct Kernels {
         HeadMap<WIDTH> map(is_query   ? args.query_norm
                            : is_value ? Scaling{}
                                       : args.key_norm,
-                           is_value ? Rotation{} : args.rope, step.position);
+                           is_value ? Rotation{} : args.rope, step.position, step.shift);
         Rows source = is_query ? args.query : is_value ? args.value : args.key;
         // A query may have its gate beside it.
         int pitch = is_query && source.width > args.heads * WIDTH ? 2 * WIDTH : WIDTH;

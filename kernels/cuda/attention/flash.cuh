@@ -167,15 +167,15 @@ struct FlashAttention {
 
     // Stages `count` of a row's queries, and appends those of the step's keys and values that lie from `first_key` to
     // `end_key`. Each warp that reads them writes the same bits. Its first tiles are on their way, with stale rows in
-    // their place.
+    // their place. They are all text, so they share a shift.
     DEVICE static void append_own(const AppendArgs& args, u16* queries, u16* const (&tiles)[2], int row, int kv_head,
                                   int first_head, int count, int first_key, int end_key) {
         constexpr int HEADS = WIDTH <= 64 ? 2 : 4, TURNS = WIDTH / 32;
         StepRow step = args.steps[row];
         int oldest = max(first_key, step.position - step.earlier), position = max(end_key - 1, oldest),
             pitch = args.query.width / args.heads;
-        HeadMap<WIDTH> query_map(args.query_norm, args.rope, step.position),
-            key_map(args.key_norm, args.rope, position);
+        HeadMap<WIDTH> query_map(args.query_norm, args.rope, step.position, step.shift),
+            key_map(args.key_norm, args.rope, position, step.shift);
         auto head_in = [&](const Rows& rows, int position, int column) {
             return (const float*)rows.data + index_of(rows, row + position - step.position, column);
         };
@@ -210,7 +210,7 @@ struct FlashAttention {
             }
             if (--position < oldest) return;
             fetch();
-            key_map = {args.key_norm, args.rope, position},
+            key_map = {args.key_norm, args.rope, position, step.shift},
             slot = slot_of(args.cache, step.sequence, kv_head, position);
         }
     }

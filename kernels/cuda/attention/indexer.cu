@@ -44,7 +44,8 @@ template <int WIDTH, int TILES, int KEYS, int SCORE_WARPS, int SHARED_BYTES> str
         bool is_query = head < TILES;
         if (!is_query && (step.position + 1) % tokens) return await_inputs();
         HeadMap<WIDTH> map(is_query ? args.query_norm : args.key_norm, args.rope,
-                           is_query ? step.position : step.position + 1 - tokens);
+                           is_query ? step.position : step.position + 1 - tokens,
+                           is_query ? step.shift : step.block_shift);
         await_inputs();
         float values[1][WIDTH / 32];
         if (is_query) {

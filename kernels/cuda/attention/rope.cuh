@@ -5,11 +5,20 @@
 #include "common/common.cuh"
 #include "generated/arguments.cuh"
 
-DEVICE float angle_of(const Rotation& rope, int position, int pair) {
-    float angle = __fmul_rn(position, rope.frequencies[pair]);
+DEVICE float reduced_angle(int position, float frequency) {
+    float angle = __fmul_rn(position, frequency);
     // Two terms of 2 pi bring an angle of any position into the range where the fast sine is accurate.
     float turns = rintf(angle * 0.159154943f);
     return fmaf(turns, 1.74845553e-7f, fmaf(turns, -6.28318548f, angle));
+}
+
+// The pairs take the three axes in turn.
+DEVICE float angle_of(const Rotation& rope, int position, RopeShift shift, int pair) {
+    int axis = pair % 3;
+    return reduced_angle(position + (axis == 0   ? shift.time
+                                     : axis == 1 ? shift.row
+                                                 : shift.column),
+                         rope.frequencies[pair]);
 }
 
 // Norms and turns the heads of one position with a whole warp. Lane l has values l, l + 32 and so on.
@@ -20,13 +29,13 @@ template <int VALUES> struct HeadMap {
     Scaling norm;
     Rotation rope;
 
-    DEVICE HeadMap(const Scaling& norm, const Rotation& rope, int position) : norm(norm), rope(rope) {
+    DEVICE HeadMap(const Scaling& norm, const Rotation& rope, int position, RopeShift shift) : norm(norm), rope(rope) {
         auto weight = [&](int index) { return norm.weight ? norm.weight[index] : 1.0f; };
         UNROLL for (int turn = 0; turn < TURNS; turn++) own[turn] = weight(32 * turn + lane_id()), others[turn] = 0.0f;
         UNROLL for (int turn = 0; turn < TURNS; turn++) {
             int index = 32 * turn + lane_id(), partner = partner_of(index);
             if (index >= 2 * rope.pairs) break;
-            float angle = angle_of(rope, position, rope.neighbours ? index / 2 : min(index, partner));
+            float angle = angle_of(rope, position, shift, rope.neighbours ? index / 2 : min(index, partner));
             own[turn] *= rope.magnitude * __cosf(angle);
             others[turn] = (partner < index ? rope.magnitude : -rope.magnitude) * weight(partner) * __sinf(angle);
         }

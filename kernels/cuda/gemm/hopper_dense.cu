@@ -213,7 +213,8 @@ template <int PARTS, int HEAD_BANDS, int TURNED_BANDS, bool NEIGHBOURS, int SHAR
             int query_runs = args.matmuls[0].end_band / BANDS, gated = query_runs > append.heads;
             UNROLL for (int second = 0; second < 2; second++) {
                 int token = token_of(tile, second);
-                BandedHeads<BANDS, TURNED_BANDS, NEIGHBOURS> heads(append.rope, factors.positions[second]);
+                BandedHeads<BANDS, TURNED_BANDS, NEIGHBOURS> heads(append.rope, factors.positions[second],
+                                                                   append.steps[min(token, args.tokens - 1)].shift);
                 UNROLL for (int first = 0; first + BANDS <= MOST_BANDS; first += BANDS) {
                     int index = (tile.first_band + first) / BANDS, kv_index = index - query_runs;
                     bool is_query = kv_index < 0, is_value = kv_index >= cache.kv_heads;

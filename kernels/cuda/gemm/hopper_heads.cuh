@@ -11,9 +11,9 @@ template <int BANDS, int TURNED, bool NEIGHBOURS> struct BandedHeads {
     static constexpr int PAIRS = 2 * TURNED, ADJACENT = NEIGHBOURS ? 2 : 4;  // this lane's pairs, and its runs of them
     float cosines[PAIRS + 1], sines[PAIRS + 1];                              // an array cannot be empty
 
-    DEVICE BandedHeads(const Rotation& rope, int position) {
+    DEVICE BandedHeads(const Rotation& rope, int position, RopeShift shift) {
         UNROLL for (int i = 0; i < PAIRS; i++) {
-            float angle = angle_of(rope, position, (i / ADJACENT * 4 + lane_id() % 4) * ADJACENT + i % ADJACENT);
+            float angle = angle_of(rope, position, shift, (i / ADJACENT * 4 + lane_id() % 4) * ADJACENT + i % ADJACENT);
             cosines[i] = rope.magnitude * __cosf(angle), sines[i] = rope.magnitude * __sinf(angle);
         }
     }

@@ -1,5 +1,6 @@
 //! The seam between the engine and whatever runs a network.
 
+mod images;
 mod offload;
 mod pipeline;
 mod profile;
@@ -10,6 +11,7 @@ mod work;
 
 use std::ops::{DerefMut, Range};
 
+pub use images::{Embeddings, ImageSpan, RopePositions};
 pub use offload::{CacheFootprint, Offload, RUN_AHEAD_TIMEOUT, STREAMING_TOKENS, Traffic};
 pub use pipeline::Pipeline;
 pub use profile::{Span, Stage};
@@ -21,7 +23,7 @@ pub use work::{Arithmetic, Work};
 
 use crate::Result;
 pub use crate::network::PAGE_TOKENS;
-use crate::network::{Buffer, Network};
+use crate::network::{Buffer, Network, TokenGrid};
 
 /// The most rows in a decode step or in one pass of the head.
 pub const MAX_DECODE_ROWS: usize = 8;
@@ -69,6 +71,8 @@ pub struct Footprint {
     pub spilled_kv: usize,
     /// Of checkpoints, likewise.
     pub spilled_state: usize,
+    /// Of the vision encoder's weights, likewise. They are pinned for the first image.
+    pub pinned_encoder: usize,
     /// With an [`Offload`]. The routed experts are then no part of `weights`.
     pub cache: Option<CacheFootprint>,
 }
@@ -124,12 +128,14 @@ pub struct Chunk<'a> {
     pub tokens: &'a [u32],
     pub prefill_path: PrefillPath,
     pub checkpoint: Option<Checkpoint>,
+    /// Its images' rows, which replace the results of [`Network::embedding`]. Other operations still see `tokens`.
+    pub embeddings: &'a [Embeddings<'a>],
 }
 
 impl<'a> Chunk<'a> {
     /// Of sequence 0, on the default prefill path.
     pub fn new(start: usize, tokens: &'a [u32]) -> Chunk<'a> {
-        Chunk { sequence: 0, start, tokens, prefill_path: PrefillPath::default(), checkpoint: None }
+        Chunk { sequence: 0, start, tokens, prefill_path: PrefillPath::default(), checkpoint: None, embeddings: &[] }
     }
 
     /// Its tokens after the checkpoint.
@@ -227,6 +233,13 @@ pub type HostRows = Box<dyn DerefMut<Target = [f32]> + Send>;
 pub trait Backend: Send {
     /// Position `p` of `sequence` now lives in KV page `pages[p / PAGE_TOKENS]`.
     fn map_pages(&mut self, sequence: usize, pages: &[u32]) -> Result<()>;
+
+    /// The sequence now has these images, in order, which decides its [`RopePositions`]. Only chunks read their tokens.
+    fn place_images(&mut self, sequence: usize, images: &[ImageSpan]) -> Result<()>;
+
+    /// Runs the vision encoder on `[grid.patches(), a patch's values]`, and gives `[grid.tokens(), embedding width]`.
+    /// What buffers held is lost, but not the logits.
+    fn encode(&mut self, grid: TokenGrid, patches: &[f32]) -> Result<Vec<f32>>;
 
     /// Fills the first rows of a buffer for the next step, as with n-gram rows that were looked up on the host.
     /// With an [`Offload`] they must be as many as that step has, and what buffers held before may be lost.

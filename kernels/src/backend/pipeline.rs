@@ -9,8 +9,10 @@ use std::sync::mpsc::{self, Receiver, Sender};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::thread::{self, JoinHandle};
 
-use super::{Backend, CallValidator, Chunk, Fill, HostRows, Limits, Part, Picked, Row, Sampling, Saved, Span, Traffic};
-use crate::network::{Buffer, Network};
+use super::{
+    Backend, CallValidator, Chunk, Fill, HostRows, ImageSpan, Limits, Part, Picked, Row, Sampling, Saved, Span, Traffic,
+};
+use crate::network::{Buffer, Network, TokenGrid};
 use crate::{Error, Result};
 
 struct Slice {
@@ -170,7 +172,7 @@ impl Pipeline {
         self.slices[0].hand_on(rows, &mut self.spare[last])?;
         let (Chunk { sequence, start, prefill_path, checkpoint, .. }, tokens) = (*chunk, chunk.tokens.to_vec());
         let run = move |backend: &mut dyn Backend| {
-            backend.prompt(&Chunk { sequence, start, tokens: &tokens, prefill_path, checkpoint })
+            backend.prompt(&Chunk { sequence, start, tokens: &tokens, prefill_path, checkpoint, embeddings: &[] })
         };
         let handed = self.spare.remove(last);
         self.send(Message::Chunk(Box::new(run), rows, handed))
@@ -191,6 +193,17 @@ impl Backend for Pipeline {
         self.validator.map_pages(sequence, pages)?;
         let pages = pages.to_vec();
         self.on_all(move |backend| backend.map_pages(sequence, &pages))
+    }
+
+    fn place_images(&mut self, sequence: usize, images: &[ImageSpan]) -> Result<()> {
+        self.validator.place_images(sequence, images)?;
+        let images = images.to_vec();
+        self.on_all(move |backend| backend.place_images(sequence, &images))
+    }
+
+    fn encode(&mut self, grid: TokenGrid, patches: &[f32]) -> Result<Vec<f32>> {
+        self.validator.encode(grid, patches)?;
+        self.slices[0].call(|backend| backend.encode(grid, patches))
     }
 
     fn fill(&mut self, buffer: Buffer, length: usize, fill: Fill) -> Result<()> {

@@ -1,9 +1,13 @@
 //! The checks of a call's arguments, and the bookkeeping that they need, for every back end.
 
 use std::ops::Range;
+use std::sync::Arc;
 
-use super::{Adjustment, Checkpoint, Chunk, Limits, MAX_DECODE_ROWS, PAGE_TOKENS, Part, Row, Sampling, Saved, runs};
-use crate::network::{Buffer, Network, Op};
+use super::{
+    Adjustment, Checkpoint, Chunk, ImageSpan, Limits, MAX_DECODE_ROWS, PAGE_TOKENS, Part, RopePositions, Row, Sampling,
+    Saved, runs,
+};
+use crate::network::{Buffer, Encoder, Network, Op, TokenGrid};
 use crate::{Error, Result};
 
 macro_rules! require {
@@ -53,6 +57,12 @@ pub struct CallValidator {
     recurrent: bool,
     /// Each sequence's page table.
     pages: Vec<Vec<u32>>,
+    /// For each sequence.
+    ropes: Vec<RopePositions>,
+    /// A card is told the rope's position at the start of only one block for each row.
+    has_unlike_indexers: bool,
+    embedding_width: Option<usize>,
+    encoder: Option<Arc<Encoder>>,
     /// The position that each state slot has reached.
     reached: Vec<usize>,
     has_head: bool,
@@ -83,6 +93,10 @@ impl CallValidator {
             attends: network.ops().any(|op| matches!(op, Op::Attention(_))),
             recurrent: network.has_recurrent_state(),
             pages: vec![Vec::new(); limits.sequences],
+            ropes: vec![RopePositions::default(); limits.sequences],
+            has_unlike_indexers: network.indexer_blocks().min() != network.indexer_blocks().max(),
+            embedding_width: network.embedding().map(|embed| embed.table.columns),
+            encoder: network.encoder.clone(),
             reached: vec![0; limits.state_slots()],
             has_head: network.has_head(),
             has_draft_block: network.draft.is_some(),
@@ -110,6 +124,33 @@ impl CallValidator {
         Ok(())
     }
 
+    pub fn rope(&self, sequence: usize) -> &RopePositions {
+        &self.ropes[sequence]
+    }
+
+    pub fn place_images(&mut self, sequence: usize, images: &[ImageSpan]) -> Result<()> {
+        self.check_sequence(sequence)?;
+        require!(images.is_empty() || !self.has_unlike_indexers, "images need indexers whose blocks are alike");
+        let mut free = 0;
+        for image @ &ImageSpan { start, grid } in images {
+            let tokens = grid.rows.saturating_mul(grid.columns);
+            let fits = start >= free && tokens > 0 && start.saturating_add(tokens) <= self.limits.context;
+            require!(fits, "{image:?} is empty, out of order or beyond the context");
+            free = image.end();
+        }
+        self.ropes[sequence] = RopePositions::new(images);
+        Ok(())
+    }
+
+    pub fn encode(&mut self, grid: TokenGrid, patches: &[f32]) -> Result<Arc<Encoder>> {
+        let encoder = self.encoder.clone().ok_or_else(|| Error::Shape("the network has no vision encoder".into()))?;
+        let (tokens, most, given) = (grid.rows.saturating_mul(grid.columns), encoder.most_tokens, patches.len());
+        require!((1..=most).contains(&tokens), "an image has {tokens} tokens, where it may have 1 to {most}");
+        require!(given == grid.patches() * encoder.embedding.matrix.columns, "{given} values are not {grid:?}");
+        self.last_chunk = 0;
+        Ok(encoder)
+    }
+
     /// The count of rows that `length` values fill.
     pub fn fill(&self, buffer: Buffer, length: usize) -> Result<usize> {
         let width = self.read(buffer, &(0..0))?;
@@ -127,11 +168,20 @@ impl CallValidator {
         Ok(self.widths[index])
     }
 
-    pub fn prompt(&mut self, &Chunk { sequence, start, tokens, checkpoint, .. }: &Chunk) -> Result<()> {
+    pub fn prompt(&mut self, &Chunk { sequence, start, tokens, checkpoint, embeddings, .. }: &Chunk) -> Result<()> {
         let (count, most) = (tokens.len(), self.limits.chunk);
         require!((1..=most).contains(&count), "a chunk has {count} tokens, where it may have 1 to {most}");
         self.check_run(sequence, start, count)?;
         tokens.iter().try_for_each(|&token| self.check_token(token))?;
+        for given in embeddings {
+            let (width, length) = (given.width, given.values.len());
+            let are_rows = Some(width) == self.embedding_width && length.is_multiple_of(width);
+            require!(are_rows, "{length} values in rows of {width} are not the network's embeddings");
+            require!(
+                given.first.saturating_add(given.rows()) <= count,
+                "embeddings lie beyond the chunk's {count} rows"
+            );
+        }
         if let Some(Checkpoint { slot, tail }) = checkpoint {
             let (slots, longest) = (self.limits.sequences..self.reached.len(), MAX_DECODE_ROWS.min(count - 1));
             require!(slots.contains(&slot), "checkpoints have the state slots {slots:?}, so not {slot}");
@@ -156,6 +206,7 @@ impl CallValidator {
         for run in runs(rows) {
             let Row { sequence, position: start, .. } = run[0];
             self.check_run(sequence, start, run.len())?;
+            require!(start >= self.ropes[sequence].end(), "position {start} is decoded before an image's end");
             require!(rows[..first].iter().all(|row| row.sequence != sequence), "rows of sequence {sequence} are apart");
             for (row, position) in run.iter().zip(start..) {
                 require!(row.position == position, "position {} follows {} in a step", row.position, position - 1);

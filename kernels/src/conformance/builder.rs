@@ -4,7 +4,10 @@ use fastrand::Rng;
 
 use super::script::{Call, Script};
 use super::trial::{Step, Trial};
-use crate::network::{Buffer, Convolution, Gated, Input, Matrix, Network, Norm, Op, Output, Project, Stack, Vector};
+use crate::backend::ImageSpan;
+use crate::network::{
+    Buffer, Convolution, Encoder, Gated, Input, Matrix, Network, Norm, Op, Output, Project, Stack, Vector,
+};
 use crate::quant::Format;
 
 /// Tokens are drawn from this many.
@@ -20,6 +23,10 @@ pub enum OutputKind {
 
 pub struct Builder {
     pub rng: Rng,
+    pub encoder: Option<Encoder>,
+    /// With it, the rows of sequence 0's images are given in place of their embeddings.
+    pub embedding_width: Option<usize>,
+    images: Vec<ImageSpan>,
     widths: Vec<usize>,
     /// Buffers that get random values before each step, with their mean and typical deviation.
     fed: Vec<(Buffer, f32, f32)>,
@@ -35,8 +42,17 @@ pub fn fill_normal(rng: &mut Rng, values: &mut [f32], deviation: f32) {
 
 impl Builder {
     pub fn new(seed: u64) -> Builder {
-        let (widths, fed, observed) = Default::default();
-        Builder { rng: Rng::with_seed(seed), widths, fed, observed, until_damage: None }
+        let (encoder, embedding_width, images, widths, fed, observed) = Default::default();
+        Builder {
+            rng: Rng::with_seed(seed),
+            encoder,
+            embedding_width,
+            images,
+            widths,
+            fed,
+            observed,
+            until_damage: None,
+        }
     }
 
     /// Puts a NaN into the middle of one matrix or vector, by the order in which they are made.
@@ -170,7 +186,15 @@ impl Builder {
     ) -> Trial {
         let (calls, limits) = script.finish(&mut self.rng);
         let steps = calls.into_iter().map(|call| self.step(call)).collect();
-        let network = Network { widths: self.widths, body, head, residual, logits, draft: None };
+        let network = Network {
+            widths: self.widths,
+            body,
+            head,
+            residual,
+            logits,
+            draft: None,
+            encoder: self.encoder.map(Into::into),
+        };
         Trial {
             network,
             limits,
@@ -195,6 +219,29 @@ impl Builder {
             }
             inputs.push((buffer, values.into_iter().map(|value| mean + value).collect()));
         }
-        Step { call, tokens, inputs }
+        let given = self.given(&call);
+        Step { call, tokens, inputs, given }
+    }
+
+    /// See [`Step::given`].
+    fn given(&mut self, call: &Call) -> Vec<(usize, Vec<f32>)> {
+        let runs = match (call, &self.encoder, self.embedding_width) {
+            (Call::PlaceImages { images, .. }, ..) => {
+                self.images.clone_from(images);
+                Vec::new()
+            }
+            (Call::Encode(grid), Some(encoder), _) => vec![(0, grid.patches() * encoder.embedding.matrix.columns)],
+            (&Call::Prompt { sequence: 0, start, count, .. }, _, Some(width)) => {
+                let within = self.images.iter().map(|image| image.start.max(start)..image.end().min(start + count));
+                within.filter(|run| !run.is_empty()).map(|run| (run.start - start, run.len() * width)).collect()
+            }
+            _ => Vec::new(),
+        };
+        let draw = |(first, length)| {
+            let mut values = vec![0.0; length];
+            fill_normal(&mut self.rng, &mut values, 1.0);
+            (first, values)
+        };
+        runs.into_iter().map(draw).collect()
     }
 }

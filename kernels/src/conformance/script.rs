@@ -1,6 +1,7 @@
 //! The calls that a case makes.
 
-use crate::backend::{Checkpoint, Chunk, KvType, Limits, PAGE_TOKENS, PrefillPath, Sampling};
+use crate::backend::{Checkpoint, Chunk, Embeddings, ImageSpan, KvType, Limits, PAGE_TOKENS, PrefillPath, Sampling};
+use crate::network::TokenGrid;
 
 const SEQUENCES: usize = 8;
 
@@ -13,6 +14,11 @@ pub enum Call {
         sequence: usize,
         pages: Vec<u32>,
     },
+    PlaceImages {
+        sequence: usize,
+        images: Vec<ImageSpan>,
+    },
+    Encode(TokenGrid),
     Prompt {
         sequence: usize,
         start: usize,
@@ -57,9 +63,9 @@ impl Call {
         Call::Prompt { sequence, start, count, prefill_path: PrefillPath::default(), checkpoint: None }
     }
 
-    pub fn chunk<'a>(&self, tokens: &'a [u32]) -> Option<Chunk<'a>> {
+    pub fn chunk<'a>(&self, tokens: &'a [u32], embeddings: &'a [Embeddings]) -> Option<Chunk<'a>> {
         let &Call::Prompt { sequence, start, prefill_path, checkpoint, .. } = self else { return None };
-        Some(Chunk { sequence, start, tokens, prefill_path, checkpoint })
+        Some(Chunk { sequence, start, tokens, prefill_path, checkpoint, embeddings })
     }
 
     /// The sequence and position of each row that the body runs on.
@@ -109,6 +115,16 @@ impl Script {
             self.positions[slot] = start + count - tail;
         }
         self.call(Call::Prompt { sequence, start, count, prefill_path, checkpoint })
+    }
+
+    /// Each is its first position, its rows and its columns. They must all have been read before the sequence decodes.
+    pub fn place_images(self, sequence: usize, images: &[[usize; 3]]) -> Script {
+        let span = |&[start, rows, columns]: &[usize; 3]| ImageSpan { start, grid: TokenGrid { rows, columns } };
+        self.call(Call::PlaceImages { sequence, images: images.iter().map(span).collect() })
+    }
+
+    pub fn encode(self, [rows, columns]: [usize; 2]) -> Script {
+        self.call(Call::Encode(TokenGrid { rows, columns }))
     }
 
     pub fn head(self, first_row: usize, samplings: Vec<Sampling>) -> Script {
@@ -251,6 +267,14 @@ pub fn checkpoints() -> Script {
         .decode(&[0])
         .copy_state(first, 0)
         .decode(&[0])
+}
+
+/// Images that start and end inside blocks and chunks, one across a checkpoint, and then a batch with a sequence of text.
+pub fn images(before: Script) -> Script {
+    let script = before.place_images(0, &[[3, 5, 7], [41, 9, 2], [61, 1, 2]]).prompt(0, &[22, 1]);
+    let script = script.chunk(0, 27, Some(Checkpoint { slot: CHECKPOINTS[0], tail: 5 })).prompt(0, &[14]);
+    let script = script.prompt(1, &[5]).decode(&[0, 0, 0, 1]).decode(&[1, 0]).copy_state(CHECKPOINTS[0], 0);
+    script.prompt(0, &[30]).decodes()
 }
 
 /// A second sequence parts from the first inside a page and inside a block, and both go on.

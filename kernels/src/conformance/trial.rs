@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use super::script::Call;
-use crate::backend::{Backend, Device, Limits, Picked, Row, Sampling, all_finite};
+use crate::backend::{Backend, Device, Embeddings, Limits, Picked, Row, Sampling, all_finite};
 use crate::network::{Buffer, Network};
 use crate::{Error, Result, reference};
 
@@ -34,6 +34,8 @@ pub struct Step {
     pub tokens: Vec<u32>,
     /// Written before the call.
     pub inputs: Vec<(Buffer, Vec<f32>)>,
+    /// A chunk's runs of embeddings, each with its first row; or an image's patches.
+    pub given: Vec<(usize, Vec<f32>)>,
 }
 
 /// What a buffer held after a step.
@@ -65,8 +67,16 @@ impl Trial {
     pub fn play(&self, device: &dyn Device) -> Result<Vec<Observation>> {
         let mut backend = device.load(self.network.clone(), self.limits)?;
         let (mut observations, mut draft_vocabulary) = (Vec::new(), usize::MAX);
-        for (step, Step { call, tokens, inputs }) in self.steps.iter().enumerate() {
-            let picks = feed_and_make(&mut *backend, inputs, call, tokens)?;
+        for (step, Step { call, tokens, inputs, given }) in self.steps.iter().enumerate() {
+            let width = self.network.embedding().map_or(0, |embed| embed.table.columns);
+            if let &Call::Encode(grid) = call {
+                // It is judged as rows of the residual, whose width must divide its length.
+                let values = backend.encode(grid, &given[0].1)?;
+                observations.push(Observation { step, buffer: self.network.residual, values });
+                continue;
+            }
+            let given = Vec::from_iter(given.iter().map(|(first, values)| Embeddings { first: *first, width, values }));
+            let picks = feed_and_make(&mut *backend, inputs, &given, call, tokens)?;
             if let &Call::LimitDrafts { vocabulary } = call {
                 draft_vocabulary = vocabulary;
             }
@@ -93,7 +103,8 @@ impl Trial {
     /// The shortest of a few plays of the last step, which is a prompt from position 0.
     pub fn time_last_step(&self, device: &dyn Device) -> Result<Duration> {
         let (mut backend, mut shortest) = (device.load(self.network.clone(), self.limits)?, Duration::MAX);
-        for Step { call, tokens, inputs } in self.steps.iter().chain(self.steps.last().into_iter().cycle().take(8)) {
+        for Step { call, tokens, inputs, .. } in self.steps.iter().chain(self.steps.last().into_iter().cycle().take(8))
+        {
             inputs.iter().try_for_each(|(buffer, values)| backend.write(*buffer, values))?;
             let began = Instant::now();
             make(&mut *backend, call, tokens)?;
@@ -110,11 +121,12 @@ impl Trial {
 fn feed_and_make(
     backend: &mut dyn Backend,
     inputs: &[(Buffer, Vec<f32>)],
+    given: &[Embeddings],
     call: &Call,
     tokens: &[u32],
 ) -> Result<Vec<Picked>> {
     let mut write = |(buffer, values): &(Buffer, Vec<f32>)| backend.write(*buffer, values);
-    let (Some(chunk), [others @ .., (buffer, values)]) = (call.chunk(tokens), inputs) else {
+    let (Some(chunk), [others @ .., (buffer, values)]) = (call.chunk(tokens, given), inputs) else {
         inputs.iter().try_for_each(&mut write)?;
         return make(backend, call, tokens);
     };
@@ -131,7 +143,9 @@ fn make(backend: &mut dyn Backend, call: &Call, tokens: &[u32]) -> Result<Vec<Pi
     let rows: Vec<Row> = call.rows().into_iter().zip(tokens).map(row).collect();
     match *call {
         Call::MapPages { sequence, ref pages } => backend.map_pages(sequence, pages)?,
-        Call::Prompt { .. } => backend.prompt(&call.chunk(tokens).expect("it is a prompt"))?,
+        Call::PlaceImages { sequence, ref images } => backend.place_images(sequence, images)?,
+        Call::Encode(_) => unreachable!("it has results of its own"),
+        Call::Prompt { .. } => backend.prompt(&call.chunk(tokens, &[]).expect("it is a prompt"))?,
         Call::Head { first_row, ref samplings } => return backend.head(first_row, samplings),
         Call::Decode { ref samplings, .. } => return backend.decode(&rows, samplings),
         Call::Draft { ref samplings, .. } => return backend.draft(&rows, samplings),

@@ -66,7 +66,7 @@ impl Keys {
                 }
             }
         }
-        turns.prepare(step.pool, rope, &blocks);
+        turns.prepare(step.pool, rope, &blocks, step.validator);
         for (index, (first, key)) in blocks.iter().zip(raw_keys.chunks_exact_mut(op.width)).enumerate() {
             dispatch!(step.pool.isa, norm_and_turn(key, &op.key_norm, turns, index));
             let page = step.validator.pages(first.sequence)[first.position / PAGE_TOKENS] as usize;
@@ -111,7 +111,7 @@ pub(super) fn select<'a>(
         |row: usize| Some((rows[row].position + 1) / block_tokens).filter(|&blocks| blocks > budget_blocks);
     let first_row = (0..rows.len()).find(|&row| candidates(row).is_some())?;
 
-    turns.prepare(step.pool, rope, rows);
+    turns.prepare(step.pool, rope, rows, validator);
     let ([queries], query_values) = (step.buffers.get_mut([op.query]), op.heads * op.width);
     step.pool.for_chunks(queries, TASK_ROWS * query_values, |task, queries, _| {
         for (index, head) in queries.chunks_exact_mut(op.width).enumerate() {

@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use super::buffers::Buffers;
+use super::encoder::PackedEncoder;
 use super::matmuls::Activations;
 use super::memory::Aligned;
 use super::pool::Pool;
@@ -13,9 +14,10 @@ use super::trail::Trail;
 use super::{attention, delta_net, dense, experts, hyper_connection, indexer, join, ngram};
 use crate::Result;
 use crate::backend::{
-    Backend, CallValidator, Chunk, Fill, Limits, Part, Picked, PrefillPath, Row, Sampling, Saved, Span, Stopwatch, runs,
+    Backend, CallValidator, Chunk, Fill, ImageSpan, Limits, Part, Picked, PrefillPath, Row, Sampling, Saved, Span,
+    Stopwatch, runs,
 };
-use crate::network::{Buffer, Network, Op};
+use crate::network::{Buffer, Embed, Network, Op, TokenGrid};
 
 /// The prefill path of decode steps and of the head.
 pub(super) const DECODE: PrefillPath = PrefillPath { f16_products: false, fused_experts: true };
@@ -45,6 +47,8 @@ pub(super) struct Loaded {
     stopwatch: Stopwatch,
     /// The tokens that a draft step scores: see [`Backend::limit_drafts`].
     draft_vocabulary: usize,
+    /// From the first image on.
+    encoder: Option<PackedEncoder>,
 }
 
 impl Loaded {
@@ -67,6 +71,7 @@ impl Loaded {
             sampler: Aligned::default(),
             draft_vocabulary: network.width(network.logits),
             stopwatch: Stopwatch::new(&network, limits.kv),
+            encoder: None,
             network,
         })
     }
@@ -90,6 +95,12 @@ impl Loaded {
             }
             if stop < end {
                 run_rows(stop..end, state);
+            }
+            if let Op::Embed(Embed { output, .. }) = *op
+                && place == 0
+            {
+                let (width, rows) = (buffers.width(output), buffers.whole_mut(output));
+                chunk.embeddings.iter().for_each(|given| given.spread(0, &mut rows[given.first * width..], width));
             }
         }
     }
@@ -190,6 +201,16 @@ fn run(place: usize, op: &Op, state: &mut State, step: &mut Step, workspace: &mu
 impl Backend for Loaded {
     fn map_pages(&mut self, sequence: usize, pages: &[u32]) -> Result<()> {
         self.validator.map_pages(sequence, pages)
+    }
+
+    fn place_images(&mut self, sequence: usize, images: &[ImageSpan]) -> Result<()> {
+        self.validator.place_images(sequence, images)
+    }
+
+    fn encode(&mut self, grid: TokenGrid, patches: &[f32]) -> Result<Vec<f32>> {
+        let encoder = self.validator.encode(grid, patches)?;
+        let packed = self.encoder.take().map_or_else(|| PackedEncoder::new(&mut self.pool, encoder), Ok)?;
+        self.encoder.insert(packed).encode(&mut self.pool, grid, patches)
     }
 
     fn fill(&mut self, buffer: Buffer, length: usize, fill: Fill) -> Result<()> {

@@ -7,6 +7,7 @@ mod chunk_workers;
 mod cores;
 mod delta_net;
 mod dense;
+mod encoder;
 mod experts;
 mod hyper_connection;
 mod indexer;
@@ -135,9 +136,11 @@ impl Device for Cpu {
             kv: network.body.iter().map(|op| State::kv_bytes(op, limits)).sum(),
             state: network.body.iter().map(|op| State::slot_bytes(op, limits)).sum(),
             scratch: Buffers::lengths(network, limits).sum::<usize>() * size_of::<f32>()
-                + workspaces.values().sum::<usize>(),
+                + workspaces.values().sum::<usize>()
+                + network.encoder.as_deref().map_or(0, encoder::bytes),
             spilled_kv: 0,
             spilled_state: 0,
+            pinned_encoder: 0,
             cache: None,
         })
     }

@@ -33,6 +33,7 @@ macro_rules! conforms {
 
 conforms! {
     embeddings_conform: "embed/",
+    vision_encoders_conform: "encoder/",
     projections_conform: "project/",
     feed_forward_blocks_conform: "feed_forward/",
     attention_conforms: "attention/",

@@ -135,6 +135,13 @@ device_structs! {
         epsilon: f32,
     }
 
+    #[derive(bytemuck::Pod, bytemuck::Zeroable)]
+    struct RopeShift {
+        time: i32,
+        row: i32,
+        column: i32,
+    }
+
     /// One token of a step.
     #[derive(bytemuck::Pod, bytemuck::Zeroable)]
     struct StepRow {
@@ -143,6 +150,10 @@ device_structs! {
         position: i32,
         /// Rows of the same sequence before it in this step.
         earlier: i32,
+        /// What images add to `position` on each axis of the rope.
+        shift: RopeShift,
+        /// The same for the first token of its block of the indexer.
+        block_shift: RopeShift,
     }
 }
 

@@ -76,6 +76,29 @@ fn a_miscompiled_cap_is_not_used() {
     case.check(&gpu).unwrap();
 }
 
+/// The numbers of the SMs on which a part's blocks run.
+fn sms_of(budget: SmBudget) -> Vec<usize> {
+    let marks_its_sm = c".version 6.0 .target sm_60 .address_size 64
+        .entry mark(.param .u64 marks) {
+            .reg .u32 sm; .reg .u64 base, offset;
+            ld.param.u64 base, [marks]; mov.u32 sm, %smid; cvt.u64.u32 offset, sm; add.u64 base, base, offset;
+            st.global.u8 [base], 1; ret;
+        }";
+    let (driver, mut marks) = (Vendor::Cuda.connect(0, Some(budget)).unwrap(), [0; 1024]);
+    let mark = driver.function(driver.load_module(marks_its_sm.to_bytes_with_nul()).unwrap(), "mark").unwrap();
+    let address = driver.allocate(marks.len()).unwrap();
+    let shape = driver::Shape { grid: [1 << 16, 1, 1], threads: 1024, shared: 0, spread: false };
+    // SAFETY: there is a byte for every SM that a card can have.
+    unsafe {
+        driver.copy_in(address, &marks).unwrap();
+        driver.launch(mark, shape, (&raw const address).cast()).unwrap();
+        driver.copy_out(&mut marks, address).unwrap();
+    }
+    let sms = Vec::from_iter((0..marks.len()).filter(|&sm| marks[sm] == 1));
+    assert_eq!(sms.len(), driver.card().sm_count);
+    sms
+}
+
 fn assert_a_budget_of_sms_is_kept_or_refused() {
     let within = |budget| Options {
         sm_budget: Some(SmBudget { sms: budget, part: 0 }),
@@ -84,6 +107,8 @@ fn assert_a_budget_of_sms_is_kept_or_refused() {
     let (whole, part) = (open_with(within(65_536)), open_with(within(19)));
     assert!((8..=19).contains(&part.target.sm_count) && whole.target.sm_count == open(Tiers::All).target.sm_count);
     assert_conforms(&part, "model/flash_next/Q8_0/turn");
+    let [first, second] = [0, 1].map(|part| sms_of(SmBudget { sms: whole.target.sm_count * 3 / 8, part }));
+    assert!(first.len() == second.len() && first.iter().all(|sm| !second.contains(sm)), "{first:?} and {second:?}");
     assert!(Gpu::open(Vendor::Cuda, 0, within(1)).err().unwrap().to_string().contains("--sm-budget 1 is too small"));
 }
 
@@ -140,7 +165,8 @@ fn assert_conforms_on_every_core(gpu: &Gpu, prefix: &str) {
 }
 
 fn assert_the_cache_works(run_ahead: Option<Duration>) {
-    let (card, models) = (card(Tiers::All), "model/flash_next/Q8_0/repeats,model/flash_next/Q8_0/drafts");
+    let (card, models) =
+        (card(Tiers::All), "model/flash_next/Q8_0/repeats,model/flash_next/Q8_0/drafts,model/flash_next/Q8_0/images");
     assert_the_cache_changes_no_bit(&card.clone().with_tiles(), "experts/layers/", run_ahead);
     assert_the_cpu_can_take_misses(&card.clone().with_tiles(), "experts/layers/", run_ahead);
     let cases = format!("experts/layers/,experts/many/Q8_0/,experts/after_projection/,large/experts/,{models}");
@@ -277,7 +303,21 @@ macro_rules! on_card {
     };
 }
 
-on_card!(embed, project, feed_forward, experts, attention, mix, delta_net, ngram, join, sampling, model, large);
+on_card!(
+    embed,
+    encoder,
+    project,
+    feed_forward,
+    experts,
+    attention,
+    mix,
+    delta_net,
+    ngram,
+    join,
+    sampling,
+    model,
+    large
+);
 
 /// Apart from `card`, whose tests may run side by side.
 mod card_alone {

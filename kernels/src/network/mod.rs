@@ -3,6 +3,7 @@
 //! A back end sees the whole list before it loads anything, so it can size its memory, compile only the kernels that
 //! are used, and fuse inside and between operations.
 
+mod encoder;
 mod ops;
 mod slice;
 mod uses;
@@ -10,7 +11,9 @@ mod validate;
 mod weights;
 
 use std::ops::Range;
+use std::sync::Arc;
 
+pub use encoder::*;
 pub use ops::*;
 pub use weights::{Bytes, Matrix, Stack, Storage, Vector};
 
@@ -34,6 +37,8 @@ pub struct Network {
     /// The body does not write it, so it has only [`crate::backend::MAX_DECODE_ROWS`] rows.
     pub logits: Buffer,
     pub draft: Option<DraftBlock>,
+    /// Only the first slice has it.
+    pub encoder: Option<Arc<Encoder>>,
 }
 
 /// A small model that guesses the token after the next. Its first part ends the body, so that its state and KV cache
@@ -49,6 +54,18 @@ pub struct DraftBlock {
 impl Network {
     pub fn width(&self, buffer: Buffer) -> usize {
         self.widths[buffer.0]
+    }
+
+    /// The body's first operation, if that is an embedding. An image's rows take the place of its results.
+    pub fn embedding(&self) -> Option<&Embed> {
+        if let Op::Embed(embed) = self.body.first()? { Some(embed) } else { None }
+    }
+
+    /// The tokens in a block of each indexer.
+    pub fn indexer_blocks(&self) -> impl Iterator<Item = usize> {
+        self.body
+            .iter()
+            .filter_map(|op| if let Op::Attention(op) = op { Some(op.indexer.as_ref()?.block_tokens) } else { None })
     }
 
     pub fn has_head(&self) -> bool {

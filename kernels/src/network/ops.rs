@@ -85,7 +85,8 @@ pub enum Pairing {
 }
 
 /// Turns pair `i` of a head by the f32 product `position * frequencies[i]`, and multiplies it by `magnitude`.
-/// Values beyond the pairs are left alone.
+/// Values beyond the pairs are left alone. After an image the position is not the token's index: see
+/// [`crate::backend::RopePositions`].
 #[derive(Clone, Debug)]
 pub struct Rope {
     pub pairing: Pairing,

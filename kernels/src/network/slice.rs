@@ -50,6 +50,7 @@ impl Network {
             widths: self.widths.clone(),
             head: if is_last { self.head.clone() } else { Vec::new() },
             draft: self.draft.as_ref().filter(|_| is_last).map(moved),
+            encoder: self.encoder.clone().filter(|_| places.start == 0),
             body: self.body[places].to_vec(),
             residual: self.residual,
             logits: self.logits,

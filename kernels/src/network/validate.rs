@@ -26,6 +26,8 @@ impl Network {
                 self.check_op(op).map_err(|complaint| Error::Shape(place(complaint)))?;
             }
         }
+        let of_encoder = |complaint| Error::Shape(format!("the vision encoder: {complaint}"));
+        self.encoder.iter().try_for_each(|encoder| self.check_encoder(encoder)).map_err(of_encoder)?;
         self.check_head().and_then(|()| self.check_draft()).map_err(Error::Shape)
     }
 
@@ -69,6 +71,40 @@ impl Network {
         require!(!written.contains(&self.residual), "the draft block changes the residual");
         require!(written.contains(&self.logits), "the draft block does not write the logits");
         Ok(())
+    }
+
+    fn check_encoder(&self, encoder: &Encoder) -> Check {
+        let &Encoder { ref embedding, ref merger, heads, .. } = encoder;
+        let (width, outputs, inputs) = (encoder.width(), encoder.output_width(), embedding.matrix.columns);
+        require!(
+            self.embedding().is_some_and(|it| it.table.columns == outputs),
+            "its rows of {outputs} are no embeddings"
+        );
+        require!(
+            [width, inputs].iter().all(|count| count.is_multiple_of(32)),
+            "{width} and {inputs} are not multiples of 32"
+        );
+        linear("the embedding", embedding, width, inputs)?;
+        let splits = heads > 0 && width.is_multiple_of(4 * heads) && width / heads <= 128;
+        require!(splits, "a width of {width} is not {heads} heads of a multiple of 4 values, up to 128");
+        length("the frequencies", encoder.frequencies.len(), &[encoder.head_width() / 4])?;
+        length("the positions", encoder.positions.len(), &[encoder.side().max(1), encoder.side().max(1), width])?;
+        let layer_norm = |it: &LayerNorm| {
+            norm("a norm", &Norm { weight: it.weight.clone(), epsilon: it.epsilon }, width)?;
+            length("a norm's bias", it.bias.len(), &[width])
+        };
+        let perceptron = |Perceptron { norm, up, down, .. }: &Perceptron, inputs, outputs| {
+            layer_norm(norm)?;
+            linear("up", up, up.matrix.rows, inputs)?;
+            linear("down", down, outputs, up.matrix.rows)
+        };
+        for block in &encoder.blocks {
+            layer_norm(&block.norm)?;
+            linear("qkv", &block.qkv, 3 * width, width)?;
+            linear("attention's output", &block.output, width, width)?;
+            perceptron(&block.feed_forward, width, width)?;
+        }
+        perceptron(merger, GROUP_PATCHES * width, outputs)
     }
 
     fn check_op(&self, op: &Op) -> Check {
@@ -300,6 +336,14 @@ fn matrix(name: &str, matrix: &Matrix, rows: usize, columns: usize) -> Check {
     let needs = matrix_bytes(name, format, [matrix.rows, matrix.columns], [rows, columns])?;
     require!(has == needs, "{name} has {has} bytes, but [{rows}, {columns}] of {format} takes {needs}");
     Ok(())
+}
+
+fn linear(name: &str, Linear { matrix, bias }: &Linear, rows: usize, columns: usize) -> Check {
+    let (shape, format) = ([matrix.rows, matrix.columns], matrix.format);
+    require!(shape == [rows, columns] && rows > 0 && columns > 0, "{name} is {shape:?}, not [{rows}, {columns}]");
+    require!(columns.is_multiple_of(format.block_values()), "{name} has rows that are not whole blocks of {format}");
+    length(name, matrix.bytes.len(), &[rows, matrix.row_bytes()])?;
+    length("a bias", bias.len(), &[rows])
 }
 
 fn stack(name: &str, stack: &Stack, count: usize, rows: usize, columns: usize) -> Check {

@@ -63,7 +63,8 @@ pub fn attend(op: &Attention, buffers: &mut Buffers, mut run: Run, cache: &mut K
     let (width, group) = (op.head_width, op.heads / op.kv_heads);
     let [queries, mut keys, values] = [op.query, op.key, op.value].map(|buffer| buffers.get(buffer, run.rows.clone()));
     for (position, (key, value)) in (run.start..).zip(keys.iter_mut().zip(values.iter())) {
-        key.chunks_exact_mut(width).for_each(|head| norm_and_turn(head, op.key_norm.as_ref(), &op.rope, position));
+        let axes = run.rope.at(position);
+        key.chunks_exact_mut(width).for_each(|head| norm_and_turn(head, op.key_norm.as_ref(), &op.rope, axes));
         cache.keys.store(run.pages, position, key);
         cache.values.store(run.pages, position, value);
     }
@@ -76,14 +77,14 @@ pub fn attend(op: &Attention, buffers: &mut Buffers, mut run: Run, cache: &mut K
     let outputs = math.in_parallel(queries.count(), work, |token| {
         let position = run.start + token;
         let visible = match &indexer {
-            Some((indexer, queries)) => select(indexer, &op.rope, queries.row(token), position, run.pages, cache),
+            Some((indexer, queries)) => select(indexer, &op.rope, queries.row(token), position, &run, cache),
             None => (0..=position).collect(),
         };
         let mut output = Rows::zeros(op.heads, width);
         let heads = queries.row(token).chunks_exact(queries.width / op.heads);
         for (head, (query_and_gate, output)) in heads.zip(output.iter_mut()).enumerate() {
             let (mut query, gate) = (query_and_gate[..width].to_vec(), &query_and_gate[width..]);
-            norm_and_turn(&mut query, op.query_norm.as_ref(), &op.rope, position);
+            norm_and_turn(&mut query, op.query_norm.as_ref(), &op.rope, run.rope.at(position));
             let score = |&seen| op.scale * dot(&query, cache.keys.head(run.pages, seen, head / group, width));
             for (&seen, weight) in visible.iter().zip(softmax(visible.iter().map(score).collect())) {
                 add_scaled(output, weight, cache.values.head(run.pages, seen, head / group, width));
@@ -95,7 +96,8 @@ pub fn attend(op: &Attention, buffers: &mut Buffers, mut run: Run, cache: &mut K
     buffers.set(op.output, run.rows.start, &Rows { width: op.heads * width, values: outputs.concat() });
 }
 
-pub fn norm_and_turn(head: &mut [f32], norm: Option<&Norm>, rope: &Rope, position: usize) {
+/// `axes` are the token's [`crate::backend::RopePositions`].
+pub fn norm_and_turn(head: &mut [f32], norm: Option<&Norm>, rope: &Rope, axes: [usize; 3]) {
     if let Some(norm) = norm {
         normalise(head, &norm.weight, norm.epsilon);
     }
@@ -104,7 +106,7 @@ pub fn norm_and_turn(head: &mut [f32], norm: Option<&Norm>, rope: &Rope, positio
             Pairing::Neighbours => (2 * pair, 2 * pair + 1),
             Pairing::Halves => (pair, pair + rope.frequencies.len()),
         };
-        let (sin, cos) = (position as f32 * frequency).sin_cos();
+        let (sin, cos) = (axes[pair % 3] as f32 * frequency).sin_cos();
         let (a, b) = (head[first], head[second]);
         head[first] = rope.magnitude * (a * cos - b * sin);
         head[second] = rope.magnitude * (b * cos + a * sin);
@@ -120,26 +122,19 @@ fn pool_keys(indexer: &Indexer, rope: &Rope, raw_keys: &Rows, run: &mut Run, cac
         if (position + 1).is_multiple_of(indexer.block_tokens) {
             let (mut key, first) = (std::mem::take(sum), position + 1 - indexer.block_tokens);
             multiply(&mut key, 1.0 / indexer.block_tokens as f32);
-            norm_and_turn(&mut key, Some(&indexer.key_norm), rope, first);
+            norm_and_turn(&mut key, Some(&indexer.key_norm), rope, run.rope.at(first));
             cache.block_keys.store(run.pages, first, &key);
         }
     }
 }
 
 /// The positions that a token sees.
-fn select(
-    indexer: &Indexer,
-    rope: &Rope,
-    query: &[f32],
-    position: usize,
-    pages: &[u32],
-    cache: &KvCache,
-) -> Vec<usize> {
+fn select(indexer: &Indexer, rope: &Rope, query: &[f32], position: usize, run: &Run, cache: &KvCache) -> Vec<usize> {
     let &Indexer { width, block_tokens, budget_blocks, .. } = indexer;
     let mut heads = Rows { width, values: query.to_vec() };
-    heads.iter_mut().for_each(|head| norm_and_turn(head, Some(&indexer.query_norm), rope, position));
+    heads.iter_mut().for_each(|head| norm_and_turn(head, Some(&indexer.query_norm), rope, run.rope.at(position)));
     let score = |block| -> f32 {
-        let key = cache.block_keys.head(pages, block * block_tokens, 0, width);
+        let key = cache.block_keys.head(run.pages, block * block_tokens, 0, width);
         heads.iter().map(|head| dot(head, key).max(0.0)).sum()
     };
     let blocks = (position + 1) / block_tokens;

@@ -5,6 +5,7 @@
 
 mod attention;
 mod blocks;
+mod encoder;
 mod math;
 mod matmul;
 mod recurrent;
@@ -17,15 +18,16 @@ use std::ops::Range;
 use std::sync::LazyLock;
 
 pub(crate) use attention::norm_and_turn;
+pub(crate) use encoder::gelu;
 pub(crate) use math::{dot, normalise};
 pub use sample::sample;
 
 use crate::Result;
 use crate::backend::{
-    Backend, CallValidator, Chunk, Description, Device, Fill, Footprint, Limits, PAGE_TOKENS, Part, Picked,
-    PrefillPath, Row, Sampling, Saved, Span, Stopwatch, all_finite,
+    Backend, CallValidator, Chunk, Description, Device, Embeddings, Fill, Footprint, ImageSpan, Limits, PAGE_TOKENS,
+    Part, Picked, PrefillPath, RopePositions, Row, Sampling, Saved, Span, Stopwatch, all_finite,
 };
-use crate::network::{Buffer, Network, Op};
+use crate::network::{Buffer, Network, Op, TokenGrid};
 use attention::KvCache;
 use matmul::Math;
 use recurrent::State;
@@ -67,6 +69,7 @@ impl Device for Reference {
             scratch: 4 * bytes(body_width) * limits.buffer_rows(),
             spilled_kv: 0,
             spilled_state: 0,
+            pinned_encoder: 0,
             cache: None,
         })
     }
@@ -113,12 +116,14 @@ struct Run<'a> {
     /// The position of the first.
     start: usize,
     pages: &'a [u32],
+    rope: &'a RopePositions,
     state: &'a mut State,
 }
 
 impl Loaded {
     /// Runs a part of the body on consecutive tokens of one sequence, which lie in the buffers from `first_row` on.
-    fn run_body(&mut self, part: Range<usize>, tokens: &[Row], first_row: usize, prefill_path: PrefillPath) {
+    fn run_body(&mut self, part: Range<usize>, tokens: &[Row], first_row: usize, chunk: Option<&Chunk>) {
+        let prefill_path = chunk.map_or_else(PrefillPath::default, |chunk| chunk.prefill_path);
         let math = Math { threads: *THREADS, f16_products: prefill_path.f16_products };
         let Row { sequence, position: start, .. } = tokens[0];
         if start == 0 {
@@ -128,7 +133,8 @@ impl Loaded {
         for (index, op) in part.clone().zip(&self.network.body[part]) {
             self.stopwatch.begin_op(index, op);
             let (rows, state) = (first_row..first_row + tokens.len(), &mut self.states[sequence][index]);
-            let run = Run { rows, start, pages: self.validator.pages(sequence), state };
+            let run =
+                Run { rows, start, pages: self.validator.pages(sequence), rope: self.validator.rope(sequence), state };
             match op {
                 Op::Embed(op) => blocks::embed(op, &mut self.buffers, run.rows, tokens),
                 Op::Attention(op) => attention::attend(op, &mut self.buffers, run, &mut self.caches[index], math),
@@ -136,6 +142,11 @@ impl Loaded {
                 Op::Ngram(op) => recurrent::ngram(op, &mut self.buffers, run),
                 Op::Join(op) => recurrent::join(op, &mut self.buffers, run, math),
                 _ => blocks::run(op, &mut self.buffers, run.rows, math),
+            }
+            if let Some((chunk, embed)) = chunk.zip(self.network.embedding()).filter(|_| index == 0) {
+                let give =
+                    |given: &Embeddings| self.buffers.give(embed.output, given, first_row..first_row + tokens.len());
+                chunk.embeddings.iter().for_each(give);
             }
             self.stopwatch.end_op(op, tokens.len(), tokens);
         }
@@ -146,7 +157,7 @@ impl Loaded {
             self.draft_states[row.sequence] = self.states[row.sequence].clone();
         }
         std::mem::swap(&mut self.states[row.sequence], &mut self.draft_states[row.sequence]);
-        self.run_body(self.network.draft_part(), &[row], index, PrefillPath::default());
+        self.run_body(self.network.draft_part(), &[row], index, None);
         std::mem::swap(&mut self.states[row.sequence], &mut self.draft_states[row.sequence]);
         let (tail, first_place) = (self.network.draft_tail(), self.network.body.len() + self.network.head.len());
         run_stateless(tail, first_place, &mut self.buffers, index..index + 1, &mut self.stopwatch);
@@ -202,6 +213,15 @@ impl Backend for Loaded {
         self.validator.map_pages(sequence, pages)
     }
 
+    fn place_images(&mut self, sequence: usize, images: &[ImageSpan]) -> Result<()> {
+        self.validator.place_images(sequence, images)
+    }
+
+    fn encode(&mut self, grid: TokenGrid, patches: &[f32]) -> Result<Vec<f32>> {
+        let encoder = self.validator.encode(grid, patches)?;
+        Ok(encoder::encode(&encoder, grid, patches, Math { threads: *THREADS, f16_products: false }))
+    }
+
     fn fill(&mut self, buffer: Buffer, length: usize, fill: Fill) -> Result<()> {
         self.validator.fill(buffer, length)?;
         let mut values = vec![0.0; length];
@@ -219,12 +239,12 @@ impl Backend for Loaded {
         self.validator.prompt(chunk)?;
         let (body, rows) = (0..self.network.body.len(), chunk.rows());
         let (front, tail) = rows.split_at(rows.len() - chunk.tail());
-        self.run_body(body.clone(), front, 0, chunk.prefill_path);
+        self.run_body(body.clone(), front, 0, Some(chunk));
         if let Some(checkpoint) = chunk.checkpoint {
             self.states[checkpoint.slot] = self.states[chunk.sequence].clone();
         }
         if !tail.is_empty() {
-            self.run_body(body, tail, front.len(), chunk.prefill_path);
+            self.run_body(body, tail, front.len(), Some(chunk));
         }
         Ok(())
     }
@@ -238,7 +258,7 @@ impl Backend for Loaded {
         self.validator.decode(rows, samplings)?;
         rows.iter().for_each(|row| self.trails[row.sequence].clear());
         for (index, &row) in rows.iter().enumerate() {
-            self.run_body(0..self.network.body.len(), &[row], index, PrefillPath::default());
+            self.run_body(0..self.network.body.len(), &[row], index, None);
             self.trails[row.sequence].push(self.states[row.sequence].clone());
         }
         Ok(self.run_head(0, samplings))

@@ -4,6 +4,7 @@ use std::ops::Range;
 use std::slice::{ChunksExact, ChunksExactMut};
 
 use super::math::{add_scaled, normalise};
+use crate::backend::Embeddings;
 use crate::network::{Buffer, Input, Norm, Output};
 
 /// One row of `width` values for each token.
@@ -83,6 +84,13 @@ impl Buffers {
 
     pub fn set(&mut self, buffer: Buffer, first_row: usize, rows: &Rows) {
         self.part(buffer, first_row..first_row + rows.count()).copy_from_slice(&rows.values);
+    }
+
+    /// Overwrites those of `rows` that are given.
+    pub fn give(&mut self, buffer: Buffer, given: &Embeddings, rows: Range<usize>) {
+        let (first, end, width) =
+            (given.first.max(rows.start), (given.first + given.rows()).min(rows.end), self.width(buffer));
+        given.spread(first - given.first, self.part(buffer, first..end.max(first)), width);
     }
 
     pub fn input(&mut self, input: &Input, rows: Range<usize>) -> Rows {

@@ -3,9 +3,9 @@
 use std::collections::HashMap;
 
 use super::{Cases, F16_PATH};
-use crate::backend::KvType;
+use crate::backend::{KvType, RopePositions};
 use crate::conformance::builder::{Builder, fill_normal};
-use crate::conformance::script::{self, Script};
+use crate::conformance::script::{self, Call, Script};
 use crate::conformance::tolerance;
 use crate::conformance::trial::Trial;
 use crate::network::{Attention, Buffer, Indexer, Op, Output, Pairing, Project, Rope};
@@ -92,6 +92,8 @@ pub fn add(cases: &mut Cases) {
         ("attention/batches", Layer::qwen([6, 2, 64]), script::batches()),
         ("attention/rewinds", small, rewinds),
         ("attention/forked", small, script::forked()),
+        ("attention/images", Layer::llama([2, 1, 64]), script::images(Script::new())),
+        ("attention/sparse/images", Layer { turned: 32, ..sparse }, script::images(Script::new())),
         ("attention/sparse/small", sparse, medium()),
         ("attention/sparse/group12", Layer::sparse([12, 1, 256], [4, 128, 4, 5]), short()),
         ("attention/sparse/blocks_of_16", Layer::sparse([3, 1, 64], [2, 64, 16, 3]), medium()),
@@ -152,6 +154,7 @@ fn add_projected(cases: &mut Cases) {
         ("width96", Layer { turned: 0, ..Layer::qwen([2, 2, 96]) }, turns()),
         ("width128", whole([2, 1, 128]), turns()),
         ("width256", Layer::sparse([2, 1, 256], [2, 64, 4, 128]), turns()),
+        ("images", Layer::qwen([2, 1, 128]), script::images(Script::new())),
         ("f16_route", Layer::qwen([2, 2, 128]), Script::new().prefill_path(F16_PATH).prompt(0, &[3, 67])),
     ];
     for (name, layer, script) in layers {
@@ -186,6 +189,11 @@ fn make_selection_clear(trial: &mut Trial) {
     trial.edit(indexer.key, |_, _, key| raw_keys.push(key.to_vec()));
     let mut raw_keys = raw_keys.into_iter();
 
+    let images = trial.steps.iter().find_map(|step| match &step.call {
+        Call::PlaceImages { sequence: 0, images } => Some(RopePositions::new(images)),
+        _ => None,
+    });
+    let axes = |sequence, index| images.as_ref().filter(|_| sequence == 0).map_or([index; 3], |rope| rope.at(index));
     let mut rng = fastrand::Rng::with_seed(0);
     // For each sequence, the raw keys of its tokens and the pooled keys of its blocks.
     let mut histories: HashMap<usize, [Vec<Vec<f32>>; 2]> = HashMap::new();
@@ -202,18 +210,20 @@ fn make_selection_clear(trial: &mut Trial) {
             let first = tokens.len() - indexer.block_tokens;
             let mean = |at: usize| tokens[first..].iter().map(|key| key[at]).sum::<f32>() / indexer.block_tokens as f32;
             let mut key: Vec<f32> = (0..indexer.width).map(mean).collect();
-            norm_and_turn(&mut key, Some(&indexer.key_norm), &rope, first);
+            norm_and_turn(&mut key, Some(&indexer.key_norm), &rope, axes(sequence, first));
             blocks.push(key);
         }
-        while blocks.len() > indexer.budget_blocks && !selects_clearly(&indexer, &rope, query, position, blocks) {
+        while blocks.len() > indexer.budget_blocks
+            && !selects_clearly(&indexer, &rope, query, axes(sequence, position), blocks)
+        {
             fill_normal(&mut rng, query, 1.0);
         }
     });
 }
 
-fn selects_clearly(indexer: &Indexer, rope: &Rope, query: &[f32], position: usize, blocks: &[Vec<f32>]) -> bool {
+fn selects_clearly(indexer: &Indexer, rope: &Rope, query: &[f32], axes: [usize; 3], blocks: &[Vec<f32>]) -> bool {
     let mut heads = query.to_vec();
-    heads.chunks_mut(indexer.width).for_each(|head| norm_and_turn(head, Some(&indexer.query_norm), rope, position));
+    heads.chunks_mut(indexer.width).for_each(|head| norm_and_turn(head, Some(&indexer.query_norm), rope, axes));
     // A block whose heads are all clipped gets its highest matmul, to show how far it is from scoring.
     let score = |key: &Vec<f32>| {
         let matmuls = heads.chunks(indexer.width).map(|head| dot(head, key));

@@ -2,6 +2,7 @@
 
 mod attention;
 mod experts;
+mod images;
 mod matmuls;
 mod models;
 mod sampling;
@@ -34,7 +35,7 @@ impl Cases {
 
 pub fn all() -> Vec<Case> {
     let mut cases = Cases::default();
-    for family in [matmuls::add, attention::add, experts::add, streams::add, sampling::add, models::add] {
+    for family in [matmuls::add, attention::add, experts::add, streams::add, sampling::add, images::add, models::add] {
         family(&mut cases);
     }
     cases.0.sort_by_key(|case| case.name.starts_with("large/"));

@@ -3,13 +3,13 @@
 
 use super::attention::Layer;
 use super::{Cases, F16_PATH, KINDS, streams};
-use crate::backend::{Adjustment, Checkpoint, KvType, PrefillPath, Sampling};
+use crate::backend::{Adjustment, Checkpoint, ImageSpan, KvType, PrefillPath, Sampling};
 use crate::conformance::builder::{Builder, VOCABULARY};
 use crate::conformance::script::{self, CHECKPOINTS, Call, Script};
 use crate::conformance::tolerance;
 use crate::conformance::trial::{Rerun, Trial};
 use crate::network::{
-    Activation, Buffer, DraftBlock, Embed, Experts, FeedForward, Input, Op, Output, Project, SharedExpert,
+    Activation, Buffer, DraftBlock, Embed, Experts, FeedForward, Input, Op, Output, Project, SharedExpert, TokenGrid,
 };
 use crate::quant::Format;
 
@@ -53,6 +53,12 @@ pub fn add(cases: &mut Cases) {
             drafting(Model::new(builder, format), drafts())
         });
     }
+    cases.add("model/flash_next/Q8_0/images", |mut builder| {
+        builder.encoder = Some(super::images::encoder(&mut builder, Format::F16, [32, 2, 40, 1], WIDTH));
+        builder.embedding_width = Some(WIDTH);
+        let before = Script::new().prompt(2, &[30]).encode([2, 4]).decode(&[2]).encode([5, 4]);
+        flash_next(Model::new(builder, Format::Q8_0), script::images(before))
+    });
     cases.add("model/granite/refusals", |builder| granite(Model::new(builder, Format::F16), refusals(Script::new())));
     cases.add("model/flash_next/refusals", |builder| {
         let rewind = Call::prompt(1, 2, 1);
@@ -111,6 +117,10 @@ fn refusals(script: Script) -> Script {
         decode(&(9..18).map(|position| (0, position)).collect::<Vec<_>>()),
         Call::Rewind { sequence: 0, count: 1 },
         Call::Draft { rows: vec![(0, 9)], samplings: vec![Sampling::GREEDY] },
+        Call::PlaceImages {
+            sequence: 0,
+            images: vec![ImageSpan { start: 1 << 20, grid: TokenGrid { rows: 1, columns: 1 } }],
+        },
         Call::MapPages { sequence: 0, pages: vec![99] },
         Call::CopyPage { from: 0, to: 99 },
         Call::CopyState { from: 99, to: 0 },

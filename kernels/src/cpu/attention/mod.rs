@@ -5,10 +5,13 @@ mod cache;
 mod heads;
 mod rope;
 mod rows;
+mod softmax;
 mod tiled;
 
 pub(super) use cache::KvCache;
 pub(super) use rope::Turns;
+pub(super) use softmax::Softmax;
+pub(super) use tiled::COUNTING;
 
 use super::math::normalise;
 use super::memory::{Aligned, Disjoint};
@@ -82,7 +85,7 @@ pub(super) fn attend(
 ) {
     const TASK_ROWS: usize = 8;
     let (isa, rows, validator) = (step.pool.isa, step.rows, step.validator);
-    workspace.turns.prepare(step.pool, &op.rope, rows);
+    workspace.turns.prepare(step.pool, &op.rope, rows, validator);
     let query_width = step.buffers.width(op.query);
     let [queries, keys, values, output] = step.buffers.get_mut([op.query, op.key, op.value, op.output]);
     let inputs = Inputs { op, turns: &workspace.turns, keys, values, cache: cache.writer(), validator };

@@ -1,24 +1,24 @@
 //! The rope's cosines and sines for the rows of a step, made once for all layers that turn alike.
 
-use crate::backend::Row;
+use crate::backend::{CallValidator, Row};
 use crate::cpu::pool::Pool;
 use crate::network::{Pairing, Rope};
 
 #[derive(Default)]
 pub(in crate::cpu) struct Turns {
     rope: Option<Rope>,
-    positions: Vec<usize>,
+    positions: Vec<[usize; 3]>,
     /// For each row, the factors of the turned values themselves, then those of their partners.
     factors: Vec<f32>,
 }
 
 impl Turns {
-    pub fn prepare(&mut self, pool: &mut Pool, rope: &Rope, rows: &[Row]) {
+    pub fn prepare(&mut self, pool: &mut Pool, rope: &Rope, rows: &[Row], validator: &CallValidator) {
         const TASK_ROWS: usize = 16;
         let same = |old: &Rope| {
             (old.pairing, old.magnitude) == (rope.pairing, rope.magnitude) && old.frequencies == rope.frequencies
         };
-        let positions = rows.iter().map(|row| row.position);
+        let positions = rows.iter().map(|row| validator.rope(row.sequence).at(row.position));
         if self.rope.as_ref().is_some_and(same) && positions.clone().eq(self.positions.iter().copied()) {
             return;
         }
@@ -26,14 +26,14 @@ impl Turns {
         let pairs = rope.frequencies.len();
         self.factors.resize(rows.len() * 4 * pairs, 0.0);
         pool.for_chunks(&mut self.factors, TASK_ROWS * 4 * pairs.max(1), |task, factors, _| {
-            for (factors, row) in factors.chunks_exact_mut(4 * pairs).zip(&rows[task * TASK_ROWS..]) {
+            for (factors, axes) in factors.chunks_exact_mut(4 * pairs).zip(&self.positions[task * TASK_ROWS..]) {
                 let (own, partner) = factors.split_at_mut(2 * pairs);
                 for (pair, frequency) in rope.frequencies.iter().enumerate() {
                     let (first, second) = match rope.pairing {
                         Pairing::Neighbours => (2 * pair, 2 * pair + 1),
                         Pairing::Halves => (pair, pair + pairs),
                     };
-                    let (sin, cos) = (row.position as f32 * frequency).sin_cos();
+                    let (sin, cos) = (axes[pair % 3] as f32 * frequency).sin_cos();
                     (own[first], own[second]) = (rope.magnitude * cos, rope.magnitude * cos);
                     (partner[first], partner[second]) = (-rope.magnitude * sin, rope.magnitude * sin);
                 }

@@ -18,7 +18,7 @@ mod tiles;
 pub(super) use super::scratch::{TILE_ROWS, TileRow};
 pub(super) use activations::{Activations, Writer};
 pub(super) use target::Target;
-pub(super) use tiles::{FloatRows, multiply_floats};
+pub(super) use tiles::{FloatRows, in_tiles, multiply_floats};
 
 use super::Isa;
 use super::math::round_to_f16;

@@ -24,6 +24,8 @@ macro_rules! in_tiles {
     };
 }
 
+pub(in crate::cpu) use in_tiles;
+
 pub(super) const PANEL_STEPS: usize = 128;
 
 /// A *step* holds 32 bits of each row: four byte codes, two word codes, or one f32. A *unit* is the codes that share a

@@ -29,6 +29,7 @@ static HEADERS: &[(&str, &str)] = embed![
     "common/timing.cuh",
     "delta/head.cuh",
     "delta/scan.cuh",
+    "encoder/patches.cuh",
     "gemm/half_groups.cuh",
     "gemm/hopper_heads.cuh",
     "gemm/hopper_table_groups.cuh",

@@ -43,6 +43,12 @@ pub enum Lifetime {
     Deferred,
 }
 
+impl Lifetime {
+    pub fn region(self) -> Key {
+        Key::Named(["scratch", "results", "deferred results"][self as usize])
+    }
+}
+
 pub struct Builder<'a> {
     pub resources: &'a mut Resources,
     pub target: Target,
@@ -134,8 +140,7 @@ impl<'a> Builder<'a> {
         }
         let start = self.taken[lifetime as usize];
         self.taken[lifetime as usize] += bytes.next_multiple_of(ALIGNMENT);
-        let key = Key::Named(["scratch", "results", "deferred results"][lifetime as usize]);
-        Ptr::<u8>::new(memory.place(key, Kind::Scratch, start + bytes, || None)).skip(start).cast()
+        Ptr::<u8>::new(memory.place(lifetime.region(), Kind::Scratch, start + bytes, || None)).skip(start).cast()
     }
 
     pub fn scratch<T>(&mut self, count: usize) -> Ptr<T> {

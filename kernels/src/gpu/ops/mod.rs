@@ -6,6 +6,7 @@ mod builder;
 pub mod delta;
 pub mod dense;
 pub mod embed;
+pub mod encoder;
 pub mod gemm;
 pub mod gemv;
 mod history;
@@ -21,7 +22,7 @@ pub mod sample;
 mod step;
 mod target;
 
-pub use builder::{Builder, Pass, Piece};
+pub use builder::{Builder, Lifetime, Pass, Piece};
 pub use resources::{BorrowedScratch, Resources, exact_format};
 pub use row_args::{Combine, Prologue};
 pub use step::{Label, Launch, Step, Wait};

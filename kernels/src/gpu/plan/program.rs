@@ -10,14 +10,15 @@ use crate::Result;
 use crate::backend::{Limits, MAX_DECODE_ROWS, PrefillPath};
 use crate::gpu::driver::Address;
 use crate::gpu::jit::Variant;
-use crate::gpu::memory::Memory;
+use crate::gpu::memory::{Kind, Memory};
+use crate::gpu::ops::encoder::{self, EncoderPlan, EncoderStage};
 use crate::gpu::ops::moe::Mailbox;
 use crate::gpu::ops::{
-    BorrowedScratch, Builder, Pass, Resources, Step, Target, Wait, attention, exact_format, format_bits,
+    BorrowedScratch, Builder, Lifetime, Pass, Resources, Step, Target, Wait, attention, exact_format, format_bits,
     hyper_connection, inputs,
 };
 use crate::gpu::pinned::FromCard;
-use crate::network::{Buffer, Network, Op, SharedExpert};
+use crate::network::{Buffer, Encoder, Network, Op, SharedExpert, TokenGrid};
 use crate::quant::Format;
 
 /// One pass over the network.
@@ -45,15 +46,29 @@ pub struct Program {
     dense_formats: usize,
     /// What the dry run found the largest chunk to borrow from the expert cache.
     pub most_borrowed_bytes: usize,
+    /// The same for the largest image.
+    pub most_encoder_bytes: usize,
+    /// Of all the encoder's stages.
+    pub encoder_cargo_bytes: usize,
 }
 
 impl Program {
     pub fn new(network: Network, limits: Limits, target: Target, memory: Memory) -> Program {
         let (dense_formats, network) =
             (format_bits(network.ops().flat_map(|op| dense_formats(target, op))), Arc::new(network));
-        let (picked, mailbox, most_borrowed_bytes) = Default::default();
+        let (picked, mailbox, most_borrowed_bytes, most_encoder_bytes, encoder_cargo_bytes) = Default::default();
         let resources = Resources::new(network.clone(), limits, memory);
-        Program { network, resources, picked, mailbox, target, dense_formats, most_borrowed_bytes }
+        Program {
+            network,
+            resources,
+            picked,
+            mailbox,
+            target,
+            dense_formats,
+            most_borrowed_bytes,
+            most_encoder_bytes,
+            encoder_cargo_bytes,
+        }
     }
 
     pub fn limits(&self) -> &Limits {
@@ -110,10 +125,51 @@ impl Program {
             self.resources.forget_halves();
             note(self.steps(request)?);
         }
+        if let Some(encoder) = self.network.encoder.clone() {
+            let mut largest = 0;
+            let plan =
+                self.plan_encoder(&encoder, TokenGrid { rows: 1, columns: encoder.most_tokens }, |program, bytes| {
+                    largest = bytes;
+                    Ok(if program.limits().offload.is_some() { 0 } else { program.idle_scratch(bytes) })
+                })?;
+            self.encoder_cargo_bytes = plan.stages.iter().map(EncoderStage::bytes).sum();
+            note(plan.stages.into_iter().flat_map(|stage| stage.launches).map(Step::Launch).collect());
+            self.most_encoder_bytes = largest;
+        }
         // The host writes these even if no kernel reads them.
         let _ = (inputs::step_rows(&mut self.resources), inputs::page_tables(&mut self.resources));
         let _ = inputs::adjustments(&mut self.resources);
         Ok(variants)
+    }
+
+    /// Without an expert cache to lend it memory, the encoder takes that of a chunk's results.
+    pub fn idle_scratch(&mut self, bytes: usize) -> Address {
+        self.resources.memory.place(Lifetime::Results.region(), Kind::Scratch, bytes, || None)
+    }
+
+    /// The encoder's stages for one image, in memory at the address that `lend` gives for its bytes. That ends any loan
+    /// to a chunk, unless `lend` fails.
+    pub fn plan_encoder(
+        &mut self,
+        encoder: &Encoder,
+        grid: TokenGrid,
+        lend: impl FnOnce(&mut Program, usize) -> Result<Address>,
+    ) -> Result<EncoderPlan> {
+        let plan_in = |program: &mut Program, memory: Memory, slot_bytes: usize| {
+            let (rows, pass) =
+                (grid.patches(), Pass::Prompt { start: 0, prefill_path: PrefillPath::default(), tail: 0 });
+            let old = program.resources.borrowed.replace(BorrowedScratch { rows, memory });
+            let mut builder = Builder::new(&mut program.resources, program.target, 0, pass, rows);
+            let plan = encoder::plan(&mut builder, encoder, grid, slot_bytes);
+            let own = std::mem::replace(&mut program.resources.borrowed, old).expect("it was just set");
+            plan.map(|plan| (plan, own.memory))
+        };
+        let stages = plan_in(self, Memory::new(false), 0)?.0.stages;
+        let slot_bytes = stages.iter().map(EncoderStage::bytes).max().unwrap_or(0);
+        let (_, mut memory) = plan_in(self, Memory::new(false), slot_bytes)?;
+        memory.lay_out(lend(self, memory.bytes())?);
+        self.resources.borrowed = None;
+        Ok(plan_in(self, memory, slot_bytes)?.0)
     }
 
     fn dry_run_prompts(&mut self, chunk: usize, note: &mut dyn FnMut(Vec<Step>)) -> Result<()> {

@@ -14,7 +14,7 @@ pub struct Eager<'a> {
 }
 
 impl Eager<'_> {
-    pub fn run(mut self, plan: impl Iterator<Item = Result<Vec<Step>>>) -> Result<()> {
+    pub fn run(&mut self, plan: impl Iterator<Item = Result<Vec<Step>>>) -> Result<()> {
         plan.into_iter().try_for_each(|steps| steps?.into_iter().try_for_each(|step| self.step(step)))
     }
 

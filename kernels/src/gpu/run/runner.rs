@@ -11,14 +11,15 @@ use half::f16;
 use half::slice::HalfFloatSliceExt;
 
 use super::eager::Eager;
+use super::encoder::Hold;
 use super::graph::Graphs;
 use super::launcher::Launcher;
 use super::sizing::footprint;
 use crate::backend::{
-    Adjustment, Backend, CallValidator, Chunk, Fill, HostRows, MAX_DECODE_ROWS, Part, Picked, Row, Sampling, Saved,
-    Span, Stage, Traffic, Work, runs,
+    Adjustment, Backend, CallValidator, Chunk, Embeddings, Fill, HostRows, ImageSpan, MAX_DECODE_ROWS, Part, Picked,
+    RopePositions, Row, Sampling, Saved, Span, Stage, Traffic, Work, runs,
 };
-use crate::gpu::abi::{Ptr, Rows, StepRow};
+use crate::gpu::abi::{Ptr, RopeShift, Rows, StepRow};
 use crate::gpu::driver::{Driver, Stream};
 use crate::gpu::jit::Toolchain;
 use crate::gpu::memory::Kind;
@@ -28,7 +29,7 @@ use crate::gpu::ops::sample::NOT_FINITE;
 use crate::gpu::ops::{Pass, Wait, attention};
 use crate::gpu::pinned::{FromCard, PinnedValues, ToCard};
 use crate::gpu::plan::{Program, Request, cached_ops};
-use crate::network::{Buffer, Network, Op};
+use crate::network::{Buffer, Network, Op, TokenGrid};
 use crate::{Error, Result};
 
 /// How much the host hands to the link at once. Tests make these small, so that tiny networks need several turns.
@@ -68,6 +69,8 @@ pub struct Runner {
     draft_vocabulary: Option<usize>,
     /// For each such limit so far, the network from which draft steps are planned. It has the same regions of memory.
     cut_networks: HashMap<usize, Arc<Network>>,
+    /// The vision encoder's weights, from the first image on.
+    hold: Option<Hold>,
 }
 
 impl Runner {
@@ -120,6 +123,7 @@ impl Runner {
             staging,
             draft_vocabulary,
             cut_networks,
+            hold: None,
         })
     }
 
@@ -152,8 +156,10 @@ impl Runner {
     fn send_step(&mut self, rows: &[Row], samplings: &[Sampling]) -> Result<()> {
         let (mut picks, mut adjustments) = ([Pick::zeroed(); MAX_DECODE_ROWS], Vec::<Adjustment>::new());
         picks.iter_mut().zip(samplings).for_each(|(pick, sampling)| *pick = Pick::new(sampling, &mut adjustments));
-        let step_rows: Vec<_> =
-            runs(rows).flat_map(|run| run.iter().enumerate().map(|(index, &row)| step_row(row, index))).collect();
+        let block_tokens = self.program.network.indexer_blocks().next().unwrap_or(1);
+        let of_row =
+            |(index, &row): (usize, &Row)| step_row(row, index, self.validator.rope(row.sequence), block_tokens);
+        let step_rows: Vec<_> = runs(rows).flat_map(|run| run.iter().enumerate().map(of_row)).collect();
         let (picks_region, adjustments_region) =
             (inputs::picks(&mut self.program.resources), inputs::adjustments(&mut self.program.resources));
         self.send(picks_region, &[bytemuck::bytes_of(&picks), bytemuck::cast_slice(&step_rows)].concat())?;
@@ -200,9 +206,27 @@ impl Runner {
         Ok(self.picked(samplings.len()))
     }
 
-    fn run_eagerly(&mut self, request: Request, send_rows: &mut dyn FnMut() -> Result<()>) -> Result<()> {
-        let (launcher, cache) = (&mut self.executor.launcher, self.cache.as_mut());
-        Eager { launcher, cache, tokens: request.rows, send_rows }.run(self.program.plan(request))
+    /// `embeddings` replace results of the pass's first operation.
+    fn run_eagerly(
+        &mut self,
+        request: Request,
+        embeddings: &[Embeddings],
+        send_host_rows: &mut dyn FnMut() -> Result<()>,
+    ) -> Result<()> {
+        let embedded = self.program.network.embedding().map(|embed| embed.output).filter(|_| !embeddings.is_empty());
+        let embedded = embedded.map(|buffer| self.program.resources.written(buffer, false));
+        let (launcher, cache, driver) = (&mut self.executor.launcher, self.cache.as_mut(), &*self.driver);
+        let (mut eager, mut plan) =
+            (Eager { launcher, cache, tokens: request.rows, send_rows: send_host_rows }, self.program.plan(request));
+        if let Some(rows) = embedded {
+            eager.run(plan.by_ref().take(1))?;
+            for given in embeddings {
+                let mut fill = |first: usize, run: &mut [f32]| given.spread(first, run, rows.width as usize);
+                send_rows(driver, Stream::Compute, self.staging, rows.skip(given.first), given.rows(), &mut fill)?;
+                driver.synchronize()?;
+            }
+        }
+        eager.run(plan)
     }
 
     /// Waits for all that was launched eagerly.
@@ -230,7 +254,7 @@ impl Runner {
             tokens,
         );
         match host_rows {
-            None => self.run_eagerly(request, &mut || Ok(()))?,
+            None => self.run_eagerly(request, chunk.embeddings, &mut || Ok(()))?,
             Some((buffer, count, fill)) => {
                 self.check_held(count)?;
                 let first_use = self.program.network.body.iter().position(|op| op.uses(buffer)).unwrap_or(0);
@@ -239,7 +263,7 @@ impl Runner {
                 let (driver, staging, rows) =
                     (self.driver.clone(), self.staging, self.program.resources.written(buffer, false));
                 let mut send = || send_rows(&*driver, stream, staging, rows, count, fill);
-                self.run_eagerly(Request { host_rows_at: Some(first_use), ..request }, &mut send)?;
+                self.run_eagerly(Request { host_rows_at: Some(first_use), ..request }, chunk.embeddings, &mut send)?;
             }
         }
         // State goes by position, and can go back as far as the tail, so a checkpoint is a plain copy after the chunk.
@@ -302,12 +326,18 @@ fn send_rows(
     Ok(())
 }
 
-fn step_row(row: Row, earlier: usize) -> StepRow {
+fn step_row(row: Row, earlier: usize, rope: &RopePositions, block_tokens: usize) -> StepRow {
+    let shift_at = |index: usize| {
+        let [time, row, column] = rope.at(index).map(|position| position as i32 - index as i32);
+        RopeShift { time, row, column }
+    };
     StepRow {
         token: row.token as i32,
         sequence: row.sequence as i32,
         position: row.position as i32,
         earlier: earlier as i32,
+        shift: shift_at(row.position),
+        block_shift: shift_at(row.position / block_tokens * block_tokens),
     }
 }
 
@@ -316,6 +346,25 @@ impl Backend for Runner {
         self.validator.map_pages(sequence, pages)?;
         let tables = inputs::page_tables(&mut self.program.resources);
         self.send(tables.table.skip(sequence * tables.per_sequence as usize), pages)
+    }
+
+    fn place_images(&mut self, sequence: usize, images: &[ImageSpan]) -> Result<()> {
+        self.validator.place_images(sequence, images)
+    }
+
+    fn encode(&mut self, grid: TokenGrid, patches: &[f32]) -> Result<Vec<f32>> {
+        let encoder = self.validator.encode(grid, patches)?;
+        let cache = &mut self.cache;
+        let plan = self.program.plan_encoder(&encoder, grid, |program, bytes| match cache {
+            Some(cache) => cache.make_room(MAX_DECODE_ROWS, bytes),
+            None => Ok(program.idle_scratch(bytes)),
+        })?;
+        let tokens = self.hold.take().map_or_else(|| Hold::new(&*self.driver, &plan.stages), Ok).and_then(|hold| {
+            let count = grid.tokens() * encoder.output_width();
+            self.hold.insert(hold).run(&mut self.executor.launcher, plan, patches, count)
+        });
+        self.cache.as_mut().map(|cache| cache.make_room(MAX_DECODE_ROWS, 0)).transpose()?;
+        self.finish_eager().and(tokens)
     }
 
     fn fill(&mut self, buffer: Buffer, length: usize, fill: Fill) -> Result<()> {
@@ -362,7 +411,7 @@ impl Backend for Runner {
         self.validator.head(first_row, samplings)?;
         self.check_held(first_row + samplings.len())?;
         self.send_step(&[], samplings)?;
-        self.run_eagerly(Request::new(Pass::Head { first_row }, samplings.len()), &mut || Ok(()))?;
+        self.run_eagerly(Request::new(Pass::Head { first_row }, samplings.len()), &[], &mut || Ok(()))?;
         self.finish_eager()?;
         Ok(self.picked(samplings.len()))
     }

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use crate::Result;
-use crate::backend::Footprint;
+use crate::backend::{Footprint, MAX_DECODE_ROWS};
 use crate::gpu::jit::Variant;
 use crate::gpu::offload::{Layout, Regions};
 use crate::gpu::plan::Program;
@@ -18,9 +18,13 @@ pub fn footprint(program: &mut Program) -> Result<(Footprint, HashSet<Variant>)>
         Regions::place(&mut program.resources, offload);
     }
     let variants = program.dry_run()?;
-    let mut footprint = program.resources.memory.footprint();
+    let mut footprint =
+        Footprint { pinned_encoder: program.encoder_cargo_bytes, ..program.resources.memory.footprint() };
     if let Some(offload) = &limits.offload {
-        let cache = Layout::new(&program.network, offload).footprint(limits.chunk, program.most_borrowed_bytes);
+        let layout = Layout::new(&program.network, offload);
+        let mut cache = layout.footprint(limits.chunk, program.most_borrowed_bytes);
+        let for_image = layout.footprint(MAX_DECODE_ROWS, program.most_encoder_bytes).least_pool_bytes;
+        cache.least_pool_bytes = cache.least_pool_bytes.max(for_image);
         // A bound that does not depend on the pool, whose size follows from this.
         let pinned = offload.host_bytes.min(cache.expert_bytes) + cache.least_host_bytes;
         footprint.scratch += pinned / PINNED_PER_TABLE_BYTE;

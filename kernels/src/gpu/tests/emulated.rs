@@ -44,6 +44,14 @@ fn int8_products_are_the_references_on_each_kind_of_hardware() {
 
 #[test]
 #[ignore = "needs a C++ compiler and some minutes"]
+fn images_are_encoded_and_placed_as_by_the_reference() {
+    for tier in [Tier::Matrix, Tier::Portable] {
+        emulate(tier, "encoder/heads_of_,embed/given,attention/images/f16,attention/sparse/images/f16");
+    }
+}
+
+#[test]
+#[ignore = "needs a C++ compiler and some minutes"]
 fn tiles_and_long_chunks_give_the_references_products() {
     let decode = "project/Q2_0/decode,project/Q6_K/decode,project/BF16/decode,experts/whole_steps/no_norm/,experts/shared_gated/F16/decode";
     emulate_on(
