@@ -7,6 +7,8 @@ mod commands;
 #[doc(hidden)]
 pub mod hub;
 #[doc(hidden)]
+pub mod images;
+#[doc(hidden)]
 pub mod load;
 mod log;
 #[doc(hidden)]

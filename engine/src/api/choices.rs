@@ -10,6 +10,7 @@ use super::http::{Running, Share};
 use super::reply::{Ending, ReplyEvent, ReplyReader, StopReason};
 use super::report::Report;
 use super::request::Prepared;
+use crate::images::PlacedImage;
 use crate::session::{Engine, Generation, Job, Refusal, Task};
 
 /// How long a request that has begun waits before it tries the full queue again.
@@ -18,6 +19,8 @@ const RETRY: Duration = Duration::from_millis(20);
 /// The jobs of a request. Choice `i` is copy `i % copies` of prompt `i / copies`.
 pub struct Batch {
     pub prompts: Vec<Vec<u32>>,
+    /// Of a chat's prompt, which comes alone.
+    pub images: Vec<PlacedImage>,
     pub copies: usize,
     /// With its grammar and parser. A lone job takes it, and others copy it.
     generation: Option<Box<Generation>>,
@@ -25,9 +28,9 @@ pub struct Batch {
 }
 
 impl From<Prepared> for Batch {
-    fn from(Prepared { job: Job { prompt, task }, reader, .. }: Prepared) -> Self {
+    fn from(Prepared { job: Job { prompt, images, task }, reader, .. }: Prepared) -> Self {
         let Task::Generate(generation) = task else { unreachable!("a request generates") };
-        Self { prompts: vec![prompt], copies: 1, generation: Some(generation), reader }
+        Self { prompts: vec![prompt], images, copies: 1, generation: Some(generation), reader }
     }
 }
 
@@ -137,7 +140,7 @@ impl Choices {
             None => (batch.prompts[prompt].clone(), Box::new(batch.generation().clone())),
         };
         generation.sampling.seed = generation.sampling.seed.wrapping_add(copy as u64);
-        let job = Job { prompt, task: Task::Generate(generation) };
+        let job = Job { prompt, images: batch.images.clone(), task: Task::Generate(generation) };
         let running = Running::start(&self.engine, job, self.share.clone())?;
         self.open.push(Choice { index, running, reader: batch.reader.clone(), has_read_prompt: false });
         self.next += 1;

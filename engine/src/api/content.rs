@@ -3,6 +3,7 @@
 use serde_json::Value;
 
 use super::fields::{Fields, Result, is_blank, text_of};
+use super::image_parts;
 use crate::chat::{Call, Chat, Message, Role};
 
 /// The content in the field `name`, as a list of parts. A string is one part of the type `text`.
@@ -21,30 +22,48 @@ pub fn parts(message: &mut Fields, name: &str) -> Result<Vec<Fields>> {
     values.into_iter().enumerate().filter(|(_, value)| !value.is_null()).map(part).collect()
 }
 
-/// The text of the content in the field `name`.
-pub fn text(message: &mut Fields, name: &str, chat: &Chat) -> Result<String> {
-    if message.peek(name).is_some_and(Value::is_string) {
-        return Ok(message.label(name).unwrap_or_default());
-    }
-    join(parts(message, name)?, chat)
-}
-
-/// The text of a tool's result, which may also be any JSON.
-pub fn result(message: &mut Fields, name: &str, chat: &Chat) -> Result<String> {
+/// A message with the content in the field `name`. A tool's result may also be any JSON.
+pub fn message(role: Role, fields: &mut Fields, name: &str, chat: &Chat) -> Result<Message> {
     let is_part = |value: &Value| {
         let is_known = |kind: &str| kind.ends_with("text") || kind == "search_result" || note(kind).is_some();
         value["type"].as_str().is_some_and(is_known)
     };
-    match message.peek(name) {
-        Some(Value::Array(values)) if values.is_empty() || values.iter().any(is_part) => text(message, name, chat),
-        Some(value) if is_part(value) => text(message, name, chat),
-        _ => Ok(message.label(name).unwrap_or_default()),
+    let has_parts = match fields.peek(name) {
+        Some(Value::String(_)) => false,
+        Some(Value::Array(values)) if role == Role::Tool => values.is_empty() || values.iter().any(is_part),
+        Some(value) if role == Role::Tool => is_part(value),
+        _ => true,
+    };
+    if has_parts {
+        join(role, parts(fields, name)?, chat)
+    } else {
+        Ok(Message::new(role, fields.label(name).unwrap_or_default()))
     }
 }
 
-pub fn join(parts: Vec<Fields>, chat: &Chat) -> Result<String> {
-    let texts = parts.into_iter().map(|part| part_text(part, chat)).collect::<Result<Vec<_>>>()?;
-    Ok(texts.join(chat.part_separator()))
+/// The content in the field `name`, with a note for each image.
+pub fn text(fields: &mut Fields, name: &str, chat: &Chat) -> Result<String> {
+    Ok(message(Role::System, fields, name, chat)?.content)
+}
+
+/// Templates take images only from users and tools.
+pub fn sees_images(role: Role, chat: &Chat) -> bool {
+    chat.sees_images && matches!(role, Role::User | Role::Tool)
+}
+
+pub fn join(role: Role, parts: Vec<Fields>, chat: &Chat) -> Result<Message> {
+    let mut message = Message::new(role, "");
+    for (index, mut part) in parts.into_iter().enumerate() {
+        let mut more = Message::new(role, "");
+        if sees_images(role, chat) && image_parts::is_image(kind_of(&part)) && !part.has("text") {
+            part.skip(&["type"]);
+            more.images.push(image_parts::read(part));
+        } else {
+            more.content = part_text(part, chat)?;
+        }
+        message.append(if index == 0 { "" } else { chat.part_separator() }, more);
+    }
+    Ok(message)
 }
 
 pub fn kind_of(part: &Fields) -> &str {
@@ -81,7 +100,7 @@ fn part_text(mut part: Fields, chat: &Chat) -> Result<String> {
 pub fn note(kind: &str) -> Option<&'static str> {
     let is = |words: &[&str]| words.iter().any(|word| kind.contains(word));
     Some(match () {
-        () if is(&["image", "screenshot"]) => "[An image was here, which this model cannot see.]",
+        () if image_parts::is_image(kind) => "[An image was here, which this model cannot see.]",
         () if is(&["audio"]) => "[A recording was here, which this model cannot hear.]",
         () if is(&["video"]) => "[A video was here, which this model cannot see.]",
         () if is(&["file", "document", "encrypted"]) => "[A file was here, which this model cannot read.]",
@@ -106,7 +125,9 @@ pub fn read_assistant(parts: Vec<Fields>, message: &mut Message, chat: &Chat) ->
         match kind_of(&part) {
             "thinking" | "reasoning" => {
                 let name = part.spelling(&["thinking", "reasoning", "text"]);
-                message.reasoning.get_or_insert_default().push_str(&result(&mut part, name, chat)?);
+                let mut reasoning = self::message(Role::Tool, &mut part, name, chat)?;
+                reasoning.replace_images(|| note("image"));
+                message.reasoning.get_or_insert_default().push_str(&reasoning.content);
             }
             "tool_use" => {
                 let [id, name, input] = ["id", "name", "input"].map(|name| part.value(name).unwrap_or_default());
@@ -117,7 +138,7 @@ pub fn read_assistant(parts: Vec<Fields>, message: &mut Message, chat: &Chat) ->
             kind => part.pass_over(kind),
         }
     }
-    message.content = join(texts, chat)?;
+    message.content = join(Role::Assistant, texts, chat)?.content;
     Ok(())
 }
 
@@ -127,9 +148,9 @@ pub fn call(id: Value, name: Value, arguments: Value) -> Call {
     Call::new(id, name.unwrap_or_else(|| "unknown".into()), arguments)
 }
 
-/// The message of a tool's result.
-pub fn result_message(call_id: Option<String>, text: String) -> Message {
-    let mut message = Message::new(Role::Tool, text);
+/// The message of a tool's result, which is in the field `name`.
+pub fn result(call_id: Option<String>, fields: &mut Fields, name: &str, chat: &Chat) -> Result<Message> {
+    let mut message = message(Role::Tool, fields, name, chat)?;
     message.details.extend(call_id.map(|id| ("tool_call_id".into(), id.into())));
-    message
+    Ok(message)
 }

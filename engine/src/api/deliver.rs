@@ -75,13 +75,14 @@ pub async fn answer(
     shape: &'static BodyShape,
     parse: impl FnOnce(Fields, &Engine) -> Result<Answer> + Send + 'static,
 ) -> Result<Response> {
-    let read = move |Parsed { mut fields, engine, share }| {
+    let read = move |Parsed { mut fields, engine, mut share }| {
         let (ignored, return_progress) = (fields.ignored(), fields.take::<bool>("return_progress")?);
         let mut answer = parse(fields, &engine)?;
         answer.batch.generation().reports_progress = matches!(answer.renderer, Renderer::Stream(_));
         // Where there are several choices, each job has a copy of its prompt.
         let (prompts, copied) = (&answer.batch.prompts, answer.batch.choices() - 1);
         let longest = prompts.iter().max_by_key(|prompt| prompt.len()).into_iter().cycle();
+        share.keep_images(&answer.batch.images);
         share.keep_for(prompts.iter().chain(longest.take((2 * copied).min(engine.settings.batch))));
         answer.held_bytes += copied * CHOICE_BYTES;
         Ok((answer, engine, share, ignored.into_names(), return_progress))

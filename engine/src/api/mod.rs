@@ -13,6 +13,8 @@ mod fields;
 mod format;
 mod http;
 mod ignored;
+mod image_parts;
+mod images;
 mod live;
 mod llama;
 mod openai;

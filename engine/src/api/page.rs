@@ -7,10 +7,11 @@ use axum::routing::get;
 const SCRIPT: &str = "text/javascript; charset=utf-8";
 
 /// Each with its path and its type.
-const FILES: [(&str, &str, &str); 9] = [
+const FILES: [(&str, &str, &str); 10] = [
     ("/", "text/html; charset=utf-8", include_str!("page/index.html")),
     ("/page/style.css", "text/css; charset=utf-8", include_str!("page/style.css")),
     ("/page/icon.svg", "image/svg+xml", include_str!("page/icon.svg")),
+    ("/page/images.js", SCRIPT, include_str!("page/images.js")),
     ("/page/main.js", SCRIPT, include_str!("page/main.js")),
     ("/page/dom.js", SCRIPT, include_str!("page/dom.js")),
     ("/page/markdown.js", SCRIPT, include_str!("page/markdown.js")),
@@ -20,7 +21,7 @@ const FILES: [(&str, &str, &str); 9] = [
 ];
 
 /// The page can reach nothing but this server, and no string can become markup or code in it.
-const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; \
+const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' data:; connect-src 'self'; \
     base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'; trusted-types 'none'";
 
 pub fn routes<S: Clone + Send + Sync + 'static>() -> Router<S> {

@@ -68,7 +68,7 @@ pub fn batch(mut fields: Fields, mut prompts: Vec<Vec<u32>>, may_be_empty: bool,
         request.generation.rewritten_tail = MAX_DECODE_ROWS;
     }
     let mut batch = Batch::from(request.prepare(engine).map_err(refusal)?);
-    prompts.iter().try_for_each(|tokens| check_prompt(tokens, 1, engine)).map_err(refusal)?;
+    prompts.iter().try_for_each(|tokens| check_prompt(tokens, &[], 1, engine)).map_err(refusal)?;
     batch.prompts.extend(prompts);
     batch.copies = copies;
     Ok(batch)

@@ -28,6 +28,9 @@ impl Origins {
                 SchemaSource::AllTools => ApiError::invalid("tools", error),
             },
             Rejection::Unrenderable(error) => ApiError::invalid(field, format_args!("cannot be rendered: {error:#}")),
+            Rejection::BadImage { field, cause } => {
+                ApiError::invalid(&field, format_args!("cannot be read: {cause:#}"))
+            }
             Rejection::Empty => ApiError::invalid(field, "is empty"),
             // Agents shorten their history when they find Anthropic's or OpenAI's words for this, so it has both.
             Rejection::TooLong(tokens) => {

@@ -32,6 +32,10 @@ impl Report {
         reply["timings"] = timings(summary);
         reply["strata"] = layout(&summary.chunks, summary.prefill_path);
         reply["strata"]["checkpoint_tail"] = summary.checkpoint_tail.into();
+        if summary.images > 0 {
+            let (encoded, encode_ms) = (summary.encoded.images, 1e3 * summary.encoded.time.as_secs_f64());
+            reply["strata"]["images"] = json!({"count": summary.images, "encoded": encoded, "encode_ms": encode_ms});
+        }
         if let Some(experts) = &summary.experts {
             reply["strata"]["expert_cache"] = expert_cache(experts);
         }

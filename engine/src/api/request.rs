@@ -1,7 +1,9 @@
 //! What a client asks for, in no protocol's words, and the job that comes of it.
 
+use super::images;
 use super::reply::ReplyReader;
 use crate::chat::{Conversation, Prompt, ReplyParser, Unenforceable};
+use crate::images::{Image, PlacedImage, expand, is_image_token};
 use crate::session::{Engine, Generation, Job, SamplingOptions, Task};
 use crate::settings::MAX_CONTEXT;
 
@@ -42,6 +44,10 @@ pub enum Rejection {
     /// The prompt has this many tokens, or more than [`MOST_TOKENS`] and was not counted to its end.
     TooLong(Option<usize>),
     UnknownToken(u32),
+    BadImage {
+        field: String,
+        cause: anyhow::Error,
+    },
 }
 
 impl From<anyhow::Error> for Rejection {
@@ -60,17 +66,27 @@ impl Request {
 
     /// Renders and tokenizes the prompt, compiles any grammar, and checks that the model has room for a reply.
     pub fn prepare(self, engine: &Engine) -> Result<Prepared, Rejection> {
-        let prepared = self.prepare_unchecked(engine)?;
-        check_prompt(&prepared.job.prompt, 1, engine)?;
+        let prepared = self.prepare_within(engine.limits.context, engine)?;
+        check_prompt(&prepared.job.prompt, &prepared.job.images, 1, engine)?;
         Ok(prepared)
     }
 
     /// As [`Self::prepare`], but the job is only to be looked at: its prompt may not fit the model.
     pub fn prepare_unchecked(self, engine: &Engine) -> Result<Prepared, Rejection> {
-        let Self { input, stops, mut generation } = self;
+        self.prepare_within(usize::MAX, engine)
+    }
+
+    /// Images of more than `image_tokens` in all are refused before they are decoded.
+    fn prepare_within(self, image_tokens: usize, engine: &Engine) -> Result<Prepared, Rejection> {
+        let (Self { input, stops, mut generation }, mut images) = (self, Vec::new());
         let (prompt, parser, rendered) = match input {
-            Input::Chat(conversation) => {
-                let Prompt { rendered, rewritten_tail, answers_user, parser, guide } = render(conversation, engine)?;
+            Input::Chat(mut conversation) => {
+                conversation.repair(&engine.chat);
+                if let Some((reader, _)) = &engine.images {
+                    images = images::read(&mut conversation.messages, reader, image_tokens)?;
+                }
+                let Prompt { rendered, rewritten_tail, answers_user, parser, guide } =
+                    engine.chat.prompt(&conversation, &jiff::ZonedDateTime::now())?;
                 generation = Generation { guide, rewritten_tail, answers_user, ..generation };
                 (bounded(rendered.tokens(MOST_TOKENS))?, Some(parser), Some(rendered.text))
             }
@@ -80,15 +96,19 @@ impl Request {
         let parser = parser.unwrap_or_else(|| ReplyParser::plain(engine.chat.tokenizer().clone())).stopping_at(stops);
         // The worker's thread parses a reply only if that can end it.
         generation.until = parser.can_end_reply().then(|| parser.clone());
-        let job = Job { prompt, task: Task::Generate(generation.into()) };
+        let (prompt, images) = with_images(prompt, images, engine)?;
+        let job = Job { prompt, images, task: Task::Generate(generation.into()) };
         Ok(Prepared { job, reader: ReplyReader::new(parser), rendered })
     }
 }
 
-fn render(mut conversation: Conversation, engine: &Engine) -> Result<Prompt, Rejection> {
-    conversation.repair(&engine.chat);
-    let prompt = engine.chat.prompt(&conversation, &jiff::ZonedDateTime::now());
-    prompt.map_err(Rejection::from)
+/// Puts each image's tokens in the place of the next pad token.
+pub fn with_images(
+    tokens: Vec<u32>,
+    images: Vec<Image>,
+    engine: &Engine,
+) -> Result<(Vec<u32>, Vec<PlacedImage>), Rejection> {
+    Ok(expand(tokens, engine.images.as_ref().map_or(0, |&(_, pad)| pad), images)?)
 }
 
 pub fn encode(text: &str, add_special: bool, engine: &Engine) -> Result<Vec<u32>, Rejection> {
@@ -100,13 +120,16 @@ fn bounded(tokens: Vec<u32>) -> Result<Vec<u32>, Rejection> {
 }
 
 /// Checks that the model can read `tokens`, and have `room` positions left.
-pub fn check_prompt(tokens: &[u32], room: usize, engine: &Engine) -> Result<(), Rejection> {
+pub fn check_prompt(tokens: &[u32], images: &[PlacedImage], room: usize, engine: &Engine) -> Result<(), Rejection> {
     if tokens.is_empty() {
         return Err(Rejection::Empty);
     }
     if tokens.len() + room > engine.limits.context {
         return Err(Rejection::TooLong(Some(tokens.len())));
     }
-    let unknown = tokens.iter().find(|&&token| token as usize >= engine.facts.vocabulary);
+    // A client's own ids come without images, so they cannot pass for an image's.
+    let is_known =
+        |token: u32| (token as usize) < engine.facts.vocabulary || is_image_token(token) && !images.is_empty();
+    let unknown = tokens.iter().find(|&&token| !is_known(token));
     unknown.map_or(Ok(()), |&token| Err(Rejection::UnknownToken(token)))
 }

@@ -62,6 +62,7 @@ pub async fn props(Loaded(engine): Loaded) -> Json<Value> {
         },
         "chat_template": engine.chat.template_source(),
         "default_generation_settings": {"n_ctx": engine.limits.context},
+        "modalities": {"vision": engine.images.is_some(), "audio": false},
         "total_slots": engine.settings.batch,
         "features": ["all_on_card", "profile", "settings"],
         "switchable": super::switches::listed(),

@@ -15,6 +15,7 @@ use super::refusal::Origins;
 use super::request::{self, Prepared, Rejection};
 use super::shape::SHAPE;
 use super::{openai, options, prompts};
+use crate::images::is_image_token;
 use crate::session::Engine;
 
 /// The most text that `/detokenize` gives.
@@ -40,7 +41,8 @@ pub async fn tokenize(upload: Upload) -> Result<Response> {
 fn read_text(mut fields: Fields, engine: &Engine) -> Result<(Vec<u32>, Option<String>)> {
     if fields.has("messages") {
         let Prepared { job, rendered, .. } = openai::chat::parse(fields, engine)?.0.prepare_unchecked(engine)?;
-        return Ok((job.prompt, rendered));
+        let pad = |token| engine.images.as_ref().filter(|_| is_image_token(token)).map_or(token, |&(_, pad)| pad);
+        return Ok((job.prompt.into_iter().map(pad).collect(), rendered));
     }
     let (name, add_special) =
         (fields.spelling(&["content", "prompt"]), fields.spelling(&["add_special", "add_special_tokens"]));

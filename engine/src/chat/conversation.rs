@@ -1,5 +1,7 @@
 //! A checked chat, in no protocol's words and before any template.
 
+use std::sync::Arc;
+
 use anyhow::Result;
 use serde::Serialize;
 use serde_json::{Map, Value, json};
@@ -39,6 +41,8 @@ pub enum Role {
 pub struct Message {
     pub role: Role,
     pub content: String,
+    /// In order. Only a user's message and a tool's have any.
+    pub images: Vec<ImagePart>,
     pub reasoning: Option<String>,
     pub calls: Vec<Call>,
     /// Its other fields, such as `name` and `tool_call_id`, which the template gets as they are.
@@ -47,8 +51,59 @@ pub struct Message {
 
 impl Message {
     pub fn new(role: Role, content: impl Into<String>) -> Self {
-        Self { role, content: content.into(), reasoning: None, calls: Vec::new(), details: Map::new() }
+        Self {
+            role,
+            content: content.into(),
+            images: Vec::new(),
+            reasoning: None,
+            calls: Vec::new(),
+            details: Map::new(),
+        }
     }
+
+    /// Adds another's content and images.
+    pub fn append(&mut self, separator: &str, more: Message) {
+        self.content += separator;
+        let start = self.content.len();
+        self.images.extend(more.images.into_iter().map(|image| ImagePart { at: start + image.at, ..image }));
+        self.content += &more.content;
+    }
+
+    /// The content before each image, and then that after the last.
+    pub fn texts(&self) -> impl Iterator<Item = &str> {
+        let cuts = || self.images.iter().map(|image| image.at);
+        [0].into_iter()
+            .chain(cuts())
+            .zip(cuts().chain([self.content.len()]))
+            .map(|(start, end)| &self.content[start..end])
+    }
+
+    /// Asks `note` for each image in turn, and puts any text that it gives in the image's place.
+    pub fn replace_images(&mut self, mut note: impl FnMut() -> Option<&'static str>) {
+        if self.images.is_empty() {
+            return;
+        }
+        let (mut content, mut kept) = (String::new(), Vec::new());
+        for (text, image) in self.texts().zip(self.images.iter().map(Some).chain([None])) {
+            content += text;
+            match image.map(|image| (image, note())) {
+                Some((_, Some(note))) => content += note,
+                Some((image, None)) => kept.push(ImagePart { at: content.len(), ..image.clone() }),
+                None => {}
+            }
+        }
+        (self.content, self.images) = (content, kept);
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct ImagePart {
+    /// The byte of its message's content before which it stands.
+    pub at: usize,
+    /// What the client calls it, such as `messages[2].content[0].image_url.url`.
+    pub field: String,
+    /// Or why the part has none.
+    pub file: Result<Arc<[u8]>, &'static str>,
 }
 
 /// A call in an earlier message.

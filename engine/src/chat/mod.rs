@@ -29,7 +29,7 @@ use serde_json::{Map, Value};
 use strata_kernels::backend::MAX_DECODE_ROWS;
 
 pub use calls::{CallFragment, ParsedCall};
-pub use conversation::{Call, Conversation, Message, Role, Tool, ToolChoice};
+pub use conversation::{Call, Conversation, ImagePart, Message, Role, Tool, ToolChoice};
 pub use defaults::{Defaults, check_variables, checked_template};
 pub use grammar::{SchemaSource, Unenforceable};
 pub use guide::Guide;
@@ -55,6 +55,8 @@ pub struct Chat {
     renderer: Renderer,
     source: Option<String>,
     reasons: bool,
+    /// Whether the model has a vision encoder.
+    pub sees_images: bool,
     defaults: Defaults,
     /// Built when the first reply needs a grammar.
     grammars: OnceLock<Result<Grammars>>,
@@ -89,7 +91,7 @@ impl Chat {
         let reasons = source.is_some_and(|source| signs.iter().any(|sign| source.contains(sign)));
         let renderer = Renderer::new(tokenizer.clone(), source);
         let (defaults, grammars) = Default::default();
-        Self { tokenizer, renderer, source: source.map(String::from), reasons, defaults, grammars }
+        Self { tokenizer, renderer, source: source.map(String::from), reasons, sees_images: false, defaults, grammars }
     }
 
     pub fn tokenizer(&self) -> &Arc<Tokenizer> {

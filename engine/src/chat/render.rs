@@ -13,6 +13,7 @@ use super::markers::{CALL_CLOSE, CALL_LIST_OPEN, CALL_OPEN, RESULT_CLOSE, RESULT
 use super::markup::{self, CallForm};
 use super::provenance::Provenance;
 use super::template::Template;
+use crate::images::{END_NAME, PAD_NAME, START_NAME};
 use rules::Rules;
 
 /// What a client may send back in an assistant's content. A turn's own tokens are not among them: a model that quotes
@@ -26,6 +27,7 @@ pub struct Renderer {
     /// A model without a usable template still completes text, so the cause waits for the first chat.
     template: Result<Template, String>,
     boundary_names: [String; 2],
+    image_marker: String,
     pub provenance: Provenance,
     pub call_form: Option<CallForm>,
     writes_calls: bool,
@@ -44,6 +46,7 @@ impl Renderer {
         let mut renderer = Self {
             template,
             boundary_names: tokenizer.boundary_names().map(|name| provenance.trusted(&name)),
+            image_marker: provenance.trusted(&[START_NAME, PAD_NAME, END_NAME].concat()),
             provenance,
             call_form,
             writes_calls: call_form.is_some() && source.contains("tool_calls"),
@@ -108,8 +111,11 @@ impl Renderer {
 
     /// A message as templates expect it. What this template would leave out is written into the content.
     fn entry(&self, message: &Message) -> Value {
-        let (Message { role, content, reasoning, calls, details }, provenance) = (message, &self.provenance);
-        let mut content = provenance.untrusted(content, if *role == Role::Assistant { &CONTENT_MARKERS } else { &[] });
+        let (Message { role, reasoning, calls, details, .. }, provenance) = (message, &self.provenance);
+        let markers: &[&str] = if *role == Role::Assistant { &CONTENT_MARKERS } else { &[] };
+        let texts = Vec::from_iter(message.texts().map(|text| provenance.untrusted(text, markers)));
+        // Qwen's templates write just this for an image among a message's parts.
+        let mut content = texts.join(&self.image_marker);
         let mut entry = json!({"role": role, "content": null});
         for (key, value) in details {
             entry[provenance.untrusted(key, &[])] = provenance.untrusted_value(value);

@@ -57,6 +57,7 @@ fn conversation(case: &Value) -> Conversation {
     };
     let roles = [Role::System, Role::User, Role::Assistant, Role::Tool];
     let message = |entry: Value| Message {
+        images: Vec::new(),
         role: roles.into_iter().find(|role| json!(role) == entry["role"]).unwrap(),
         content: entry["content"].as_str().unwrap().into(),
         reasoning: entry["reasoning_content"].as_str().map(String::from),

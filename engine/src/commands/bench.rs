@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use serde::Serialize;
 
+use super::bench_images;
 use super::workload::{Case, Drafts, Heading, Run, Workload, load_model};
 use crate::load::{self, Model};
 use crate::models::Blueprint;
@@ -24,6 +25,10 @@ pub struct Arguments {
     /// Run nothing, but write each run's tokens as a line of JSON, for another engine to read
     #[arg(long, value_name = "FILE")]
     save_tokens: Option<PathBuf>,
+
+    /// Also time the vision encoder, on images of so many tokens
+    #[arg(long, value_name = "LIST", value_delimiter = ',')]
+    images: Vec<usize>,
 
     #[command(flatten)]
     kernel: super::kernel::Arguments,
@@ -44,6 +49,8 @@ struct Report {
     peak_ram_bytes: Option<u64>,
     bytes_per_token: u64,
     rows: Vec<Measurement>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    images: Vec<bench_images::Measurement>,
 }
 
 #[derive(Serialize)]
@@ -93,11 +100,12 @@ struct Rates {
 }
 
 pub fn run(arguments: Arguments) -> Result<()> {
-    let Arguments { workload, json, save_tokens, kernel, settings } = arguments;
+    let Arguments { workload, json, save_tokens, images, kernel, settings } = arguments;
     if kernel.kernel {
         return super::kernel::run(&kernel, json, &settings);
     }
     let (weights, settings) = workload.open(settings)?;
+    let settings = if images.is_empty() { settings } else { load::with_encoder_found(&weights, settings)? };
     if let Some(path) = save_tokens {
         let lines = token_lines(&workload, &weights, &settings)?;
         return std::fs::write(&path, lines).with_context(|| format!("cannot save the tokens to {}", path.display()));
@@ -123,8 +131,12 @@ pub fn run(arguments: Arguments) -> Result<()> {
         rows.push(row);
     }
 
+    let images = images.into_iter().map(|tokens| bench_images::measure(&mut model, tokens, workload.runs.into()));
+    let images = images.collect::<Result<Vec<_>>>()?;
+
     let (peak, footprint) = (peak_ram_bytes(), model.footprint());
     if !json {
+        images.iter().for_each(|image| println!("{image}"));
         let (peak, file) =
             (peak.map_or("unknown".into(), |bytes| format!("{} MiB", bytes >> 20)), weights.file_bytes() >> 20);
         println!(
@@ -143,6 +155,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
         peak_ram_bytes: peak,
         bytes_per_token: model.facts().bytes_per_token,
         rows,
+        images,
     };
     println!("{}", serde_json::to_string(&report)?);
     Ok(())

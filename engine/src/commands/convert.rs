@@ -7,8 +7,9 @@ use indicatif::DecimalBytes;
 use strata_kernels::quant::Format;
 
 use crate::load;
-use crate::models::convert::Conversion;
+use crate::models::convert::{Conversion, write_encoder};
 use crate::settings::DEFAULT_MODEL;
+use crate::weights::gguf;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -52,5 +53,12 @@ pub fn run(arguments: Arguments) -> Result<()> {
     };
     let bytes = Conversion { format, layers: arguments.layers }.write_if(&weights, &output, may_write)?;
     println!("wrote {} ({})", output.display(), DecimalBytes(bytes));
+    // No flag names this file, so one that exists is never replaced.
+    let mmproj = gguf::encoder_beside(&output);
+    if mmproj.symlink_metadata().is_ok() {
+        tracing::info!("{} exists already, and stays as it is", mmproj.display());
+    } else if let Some(bytes) = write_encoder(&weights, &mmproj)? {
+        println!("wrote {} ({})", mmproj.display(), DecimalBytes(bytes));
+    }
     Ok(())
 }

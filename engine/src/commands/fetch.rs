@@ -11,7 +11,7 @@ pub struct Arguments {
     #[arg(long, short, env = "STRATA_MODEL", default_value = DEFAULT_MODEL)]
     model: String,
 
-    /// Print the path, the trained context and any draft block as JSON
+    /// Print the path, the trained context and any draft block and vision encoder as JSON
     #[arg(long)]
     json: bool,
 }
@@ -21,6 +21,7 @@ pub fn run(arguments: Arguments) -> anyhow::Result<()> {
     let path = std::path::absolute(weights.path())?.display().to_string();
     let trained_context = models::config_of(&weights)?.trained_context;
     let mtp = load::own_draft(&weights).map(std::path::absolute).transpose()?;
-    let facts = serde_json::json!({"path": path, "trained_context": trained_context, "mtp": mtp});
+    let mmproj = load::own_encoder(&weights).map(std::path::absolute).transpose()?;
+    let facts = serde_json::json!({"path": path, "trained_context": trained_context, "mtp": mtp, "mmproj": mmproj});
     Ok(writeln!(std::io::stdout(), "{}", if arguments.json { facts.to_string() } else { path })?)
 }

@@ -1,6 +1,7 @@
 //! The `strata` command line: one file for each subcommand.
 
 mod bench;
+mod bench_images;
 mod convert;
 mod doctor;
 mod fetch;

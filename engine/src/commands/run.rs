@@ -4,12 +4,15 @@ mod chat;
 mod pipe;
 mod reply;
 
+use std::fs::File;
+use std::io::Read;
 use std::io::{self, IsTerminal};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 
-use crate::chat::{Conversation, Message, Parts, Role};
+use crate::chat::{Conversation, ImagePart, Message, Parts, Role};
+use crate::images;
 use crate::log;
 use crate::session::Engine;
 use crate::settings::{Defaults, Settings};
@@ -28,8 +31,12 @@ pub struct Arguments {
     #[arg(long, value_name = "TEXT")]
     system: Option<String>,
 
+    /// A PNG, JPEG, WebP or GIF file that goes before the prompt, or before a chat's first message; repeat it for more
+    #[arg(long = "image", value_name = "FILE")]
+    image_paths: Vec<PathBuf>,
+
     /// Continue the prompt as it is, without the chat template
-    #[arg(long, conflicts_with_all = ["system", "no_think"])]
+    #[arg(long, conflicts_with_all = ["system", "no_think", "image_paths"])]
     raw: bool,
 
     /// Turn a reasoning model's thinking off
@@ -61,8 +68,14 @@ pub fn run(mut arguments: Arguments) -> Result<()> {
         prepend(pipe.text()?, &mut arguments);
     }
     ensure!(arguments.prompt.as_ref().is_none_or(|prompt| !prompt.is_empty()), "the prompt is empty");
+    let images = arguments.image_paths.iter().map(|path| read_image(path)).collect::<Result<Vec<_>>>()?;
     let (engine, mut worker) =
         Engine::load(Settings { defaults: arguments.defaults.clone(), ..arguments.settings.clone() }, QUEUE)?;
+    ensure!(
+        images.is_empty() || engine.images.is_some(),
+        "--image needs a vision encoder, and {} has none; see --mmproj",
+        engine.file.name
+    );
     if let Some(pipe) = pipe {
         if pipe.stays_open() {
             tracing::info!(
@@ -73,7 +86,7 @@ pub fn run(mut arguments: Arguments) -> Result<()> {
     }
     log::flush();
     worker.logs_summaries = false;
-    let terminal = std::thread::spawn(move || converse(&engine, &arguments));
+    let terminal = std::thread::spawn(move || converse(&engine, &arguments, images));
     worker.run()?;
     match terminal.join().map_err(|_| anyhow!("the terminal's thread crashed"))? {
         // The reader, such as `head`, has all that it wants.
@@ -93,7 +106,18 @@ fn prepend(piped: String, arguments: &mut Arguments) {
     });
 }
 
-fn converse(engine: &Engine, arguments: &Arguments) -> Result<()> {
+/// Refuses a bad file before the model is loaded, as far as its header shows.
+fn read_image(path: &Path) -> Result<ImagePart> {
+    let read = || {
+        let mut file = Vec::new();
+        File::open(path)?.take(images::MOST_BYTES as u64 + 1).read_to_end(&mut file)?;
+        images::check_header(&file).map(|_| file.into())
+    };
+    let field = path.display().to_string();
+    Ok(ImagePart { at: 0, file: Ok(read().context(field.clone())?), field })
+}
+
+fn converse(engine: &Engine, arguments: &Arguments, images: Vec<ImagePart>) -> Result<()> {
     let mut conversation = Conversation::default();
     conversation.messages.extend(arguments.system.iter().map(|text| Message::new(Role::System, text)));
     if arguments.no_think {
@@ -101,8 +125,8 @@ fn converse(engine: &Engine, arguments: &Arguments) -> Result<()> {
     }
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let Some(prompt) = &arguments.prompt else {
-        return Chat { engine, arguments, runtime: &runtime, conversation }.run();
+        return Chat { engine, arguments, runtime: &runtime, conversation, images }.run();
     };
-    conversation.messages.push(Message::new(Role::User, prompt));
+    conversation.messages.push(Message { images, ..Message::new(Role::User, prompt) });
     runtime.block_on(reply::answer(engine, arguments, &conversation, &mut Parts::default()))
 }

@@ -6,6 +6,7 @@ use anyhow::Result;
 use indicatif::DecimalBytes;
 
 use crate::synth::Synthesis;
+use crate::weights::gguf;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -20,5 +21,8 @@ pub struct Arguments {
 pub fn run(arguments: Arguments) -> Result<()> {
     let bytes = arguments.synthesis.write(&arguments.output)?;
     println!("wrote {} ({}, random weights)", arguments.output.display(), DecimalBytes(bytes));
+    if arguments.synthesis.mmproj {
+        println!("wrote its vision encoder to {}", gguf::encoder_beside(&arguments.output).display());
+    }
     Ok(())
 }

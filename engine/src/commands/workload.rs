@@ -87,6 +87,7 @@ impl Workload {
         );
         // Plain decode is measured without a draft block, unless a flag names one.
         let settings = if settings.mtp.is_some() { load::with_draft_found(&weights, settings)? } else { settings };
+        let settings = if settings.mmproj.is_some() { load::with_encoder_found(&weights, settings)? } else { settings };
         Ok((
             weights,
             Settings { mtp_is_optional: false, max_context: Some(max_context), cache_mib: Some(0), ..settings },

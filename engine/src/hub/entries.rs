@@ -12,13 +12,14 @@ use super::{Hub, HubId, Keep, lock};
 const ORIGINAL: &str = "original";
 /// In lower case, which no quantization is.
 const DRAFT_BLOCK: &str = "mtp";
+const ENCODER: &str = "mmproj";
 
-/// A model or a draft block in the cache.
+/// A model, a draft block or a vision encoder in the cache.
 #[derive(Debug, serde::Serialize)]
 pub struct Entry {
-    /// What `--model` or `--mtp` fetched it as.
+    /// What `--model`, `--mtp` or `--mmproj` fetched it as.
     pub id: String,
-    /// `model`, `original` for safetensors that were not converted, `mtp`, or `unfinished`.
+    /// `model`, `original` for safetensors that were not converted, `mtp`, `mmproj`, or `unfinished`.
     pub kind: &'static str,
     /// Files that it shares with others count in full.
     pub bytes: u64,
@@ -30,6 +31,7 @@ pub(super) fn entry_name(id: &HubId, keep: Keep) -> String {
     let kind = match keep {
         Keep::Original if quantization.is_none() => format!("@{ORIGINAL}"),
         Keep::DraftBlock => format!("@{DRAFT_BLOCK}"),
+        Keep::Encoder => format!("@{ENCODER}"),
         _ => String::new(),
     };
     format!("{}--{}{}{kind}", id.owner, id.repository, quantization.unwrap_or_default())
@@ -43,7 +45,7 @@ impl Entry {
     fn at(path: PathBuf, is_whole: bool) -> Option<Entry> {
         let name = path.file_name()?.to_str()?;
         let marked = |kind: &'static str| Some((name.strip_suffix(kind)?.strip_suffix('@')?, kind));
-        let (name, kind) = marked(ORIGINAL).or_else(|| marked(DRAFT_BLOCK)).unwrap_or((name, "model"));
+        let (name, kind) = [ORIGINAL, DRAFT_BLOCK, ENCODER].into_iter().find_map(marked).unwrap_or((name, "model"));
         let id = HubId::parse(&name.replacen("--", "/", 1).replacen('@', ":", 1))?.to_string();
         Some(Entry { id, kind: if is_whole { kind } else { "unfinished" }, bytes: bytes_under(path.clone()), path })
     }

@@ -19,9 +19,9 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use strata_kernels::gpu;
 use strata_kernels::quant::Format;
 
-use crate::models::convert::Conversion;
+use crate::models::convert::{Conversion, write_encoder};
 use crate::models::{check_config_json, open_path};
-use crate::weights::gguf::shards;
+use crate::weights::gguf::{encoder_beside, encoder_rank, is_encoder_file, shards};
 use crate::weights::{Weights, safetensors};
 use checksum::Checksum;
 use client::{Client, RemoteFile};
@@ -48,6 +48,8 @@ enum Keep {
     Converted,
     Original,
     DraftBlock,
+    /// Its vision encoder. The entry is empty if there is none, so that the hub is asked only once.
+    Encoder,
 }
 
 /// An environment variable that is set and not blank.
@@ -96,6 +98,11 @@ impl Hub {
         copies::children(&entry).min().with_context(|| format!("{} is empty; delete it", entry.display()))
     }
 
+    /// All of a repository's mixes share it.
+    pub fn encoder_file(&self, id: &HubId) -> Result<Option<PathBuf>> {
+        Ok(copies::children(&self.entry(&HubId { quantization: None, ..id.clone() }, Keep::Encoder)?).min())
+    }
+
     fn open_entry(&self, id: &HubId, keep: Keep) -> Result<Weights> {
         let entry = self.entry(id, keep)?;
         let damaged = |error| anyhow!("{error:#}; delete {} to fetch the model again", entry.display());
@@ -119,12 +126,14 @@ impl Hub {
         let stage = self.cache.join("downloads").join(name);
         let mut finished = stage.join("files");
         let unchecked = self.fetch(id, keep, &stage, &finished)?;
-        let mut weights = open_download(&finished, keep, &unchecked)?;
-        if weights.path().is_dir() && keep == Keep::Converted {
+        let is_empty = keep == Keep::Encoder && copies::children(&create_folder(finished.clone())?).next().is_none();
+        let mut weights = (!is_empty).then(|| open_download(&finished, keep, &unchecked)).transpose()?;
+        if let Some(weights) = weights.as_mut().filter(|weights| weights.path().is_dir() && keep == Keep::Converted) {
             finished = create_folder(stage.join("converted"))?;
             weights.metadata_mut().set("general.name", id.repository.as_str());
             let file = finished.join(format!("{}-Q8_0.gguf", id.repository));
-            Conversion { format: Some(Format::Q8_0), layers: None }.write(&weights, &file)?;
+            Conversion { format: Some(Format::Q8_0), layers: None }.write(weights, &file)?;
+            write_encoder(weights, &encoder_beside(&file))?;
         }
         drop(weights);
         create_folder(self.cache.join("models"))?;
@@ -142,6 +151,10 @@ impl Hub {
         let (mut unchecked, weight_files);
         if keep == Keep::DraftBlock {
             (unchecked, weight_files) = (Vec::new(), vec![id.choose_draft(&listed, |file| (file.size, &file.path))?]);
+        } else if keep == Keep::Encoder {
+            let encoders = listed.iter().filter(|file| is_encoder_file(base_name(&file.path)));
+            let best = encoders.min_by_key(|file| (encoder_rank(base_name(&file.path)), &file.path));
+            (unchecked, weight_files) = (Vec::new(), Vec::from_iter(best));
         } else if id.quantization.is_some() || !listed.iter().any(|file| file.path.ends_with(".safetensors")) {
             (unchecked, weight_files) = (Vec::new(), id.choose_ggufs(&listed, |file| &file.path)?);
         } else {
@@ -184,8 +197,9 @@ fn check_git_ids<'a>(files: &[&'a RemoteFile], folder: &Path) -> Result<Vec<&'a 
 
 /// Only what opens enters the cache. If it does not, the `unchecked` files may be damaged, and must be fetched again.
 fn open_download(folder: &Path, keep: Keep, unchecked: &[String]) -> Result<Weights> {
-    let draft = copies::children(folder).min().filter(|_| keep == Keep::DraftBlock);
-    let (opened, names) = (draft.map_or_else(|| open_path(folder), |file| shards::open(&file)), unchecked.join(", "));
+    let companion = copies::children(folder).min().filter(|_| matches!(keep, Keep::DraftBlock | Keep::Encoder));
+    let (opened, names) =
+        (companion.map_or_else(|| open_path(folder), |file| shards::open(&file)), unchecked.join(", "));
     match &opened {
         _ if unchecked.is_empty() => {}
         Ok(_) => tracing::warn!(

@@ -9,16 +9,18 @@ use strata_kernels::backend::{
     Saved, Traffic,
 };
 use strata_kernels::cpu;
-use strata_kernels::network::Buffer;
+use strata_kernels::network::{Buffer, TokenGrid};
 
 use super::budget::MemoryBudget;
 use super::device::open_further;
 use super::plan::Plan;
 use super::quirks::capped_prefill;
 use super::ram::check_copies_fit;
+use super::sight::{Encoded, Sight, padded};
 use super::split::{self, Slice, WORKING_VRAM, plan_slices};
-use super::{drafting, report};
-use crate::models::{Blueprint, Facts, History, NgramTable};
+use super::{drafting, mmproj, report};
+use crate::images::PlacedImage;
+use crate::models::{Blueprint, Facts, History, NgramTable, Vision};
 use crate::profile::Recording;
 use crate::settings::Settings;
 use crate::weights::{Watch, Weights};
@@ -40,6 +42,8 @@ pub struct Model {
     ngram_table: Option<NgramTable>,
     /// The last tokens of each state slot, which the n-gram table needs.
     histories: Vec<History>,
+    /// With a vision encoder.
+    sight: Option<Sight>,
     facts: Facts,
     /// Of several cards, this has all the names and numbers, and otherwise the first.
     device: Description,
@@ -66,7 +70,10 @@ impl Model {
             settings.prefill = prefill;
         }
         let budget = MemoryBudget::of(device.description(), &settings)?;
-        let (blueprint, watch) = drafting::blueprint(weights, &settings, budget.bytes())?;
+        let (mut blueprint, mut watch) = drafting::blueprint(weights, &settings, budget.bytes())?;
+        if let Some((vision, files)) = mmproj::open(weights, &settings)? {
+            (blueprint, watch) = (blueprint.seeing(vision), watch.and(files));
+        }
         let lacking_bytes = (blueprint.network.matrix_bytes() + WORKING_VRAM).saturating_sub(budget.bytes());
         let further = open_further(device.description(), lacking_bytes, &settings)?;
         let devices: Vec<&dyn Device> = [device].into_iter().chain(further.iter().map(|device| &**device)).collect();
@@ -102,7 +109,7 @@ impl Model {
     }
 
     fn place(blueprint: Blueprint, slices: Vec<Slice>, watch: Watch) -> Result<Model> {
-        let (Blueprint { network, ngram_table, facts }, plan) = (blueprint, split::joined(&slices));
+        let (Blueprint { network, ngram_table, facts, vision }, plan) = (blueprint, split::joined(&slices));
         let cards: Vec<_> =
             slices.iter().map(|slice| (slice.device.description().clone(), slice.network.body.len())).collect();
         let load = |Slice { device, network, plan }| Ok((network.clone(), device.load(network, plan.limits)?));
@@ -124,6 +131,7 @@ impl Model {
             backend,
             ngram_table,
             histories: vec![History::default(); plan.limits.sequences + plan.limits.checkpoints],
+            sight: vision.map(|vision| Sight::new(vision, plan.limits.sequences)),
             facts,
             device,
             cards,
@@ -169,6 +177,29 @@ impl Model {
         self.map_pages(0, &(0..pages as u32).collect::<Vec<_>>())
     }
 
+    pub fn vision(&self) -> Option<&Vision> {
+        self.sight.as_ref().map(|sight| &sight.vision)
+    }
+
+    /// A sequence keeps its images until the next call. Each is encoded when a chunk first reads it.
+    pub fn place_images(&mut self, sequence: usize, images: Vec<PlacedImage>) -> Result<()> {
+        ensure!(images.is_empty() || self.sight.is_some(), "the model has no vision encoder");
+        let Some(sight) = &mut self.sight else { return Ok(()) };
+        self.backend.place_images(sequence, &Vec::from_iter(images.iter().map(|image| image.span)))?;
+        sight.placed[sequence] = images;
+        Ok(())
+    }
+
+    pub fn encode(&mut self, grid: TokenGrid, patches: &[f32]) -> Result<Vec<f32>> {
+        let tokens = self.backend.encode(grid, patches);
+        self.watch.vouch_for(tokens.map_err(Into::into))
+    }
+
+    /// What chunks have had encoded since the last call.
+    pub fn take_encoded(&mut self) -> Encoded {
+        self.sight.as_mut().map(|sight| std::mem::take(&mut sight.encoded)).unwrap_or_default()
+    }
+
     pub fn prompt(&mut self, chunk: &Chunk) -> Result<()> {
         self.prompt_before(chunk, &[])
     }
@@ -176,7 +207,11 @@ impl Model {
     /// While a card runs the chunk, the host reads what the `next` chunk's tokens need. A CPU has no core to spare for that.
     pub fn prompt_before(&mut self, chunk: &Chunk, next: &[u32]) -> Result<()> {
         let next = if self.device.free_vram.is_some() { next } else { &[] };
-        self.with_ngrams(&chunk.rows(), next, |backend, embeddings| match embeddings {
+        let seen = self.sight.as_mut().map(|sight| sight.images_of(chunk, &mut *self.backend)).transpose()?;
+        let embeddings = Vec::from_iter(seen.iter().flatten().map(|image| image.within(chunk)));
+        let [tokens, next] = [chunk.tokens, next].map(|tokens| padded(self.sight.as_ref(), tokens));
+        let chunk = &Chunk { tokens: &tokens, embeddings: &embeddings, ..*chunk };
+        self.with_ngrams(&chunk.rows(), &next, |backend, ngrams| match ngrams {
             Some((buffer, length, fill)) => backend.fill_and_prompt(buffer, length, fill, chunk),
             None => backend.prompt(chunk),
         })?;
@@ -266,11 +301,12 @@ impl Model {
     /// `bytes` are the exported state of a sequence that had read `tokens`.
     pub fn import_state(&mut self, slot: usize, bytes: Vec<u8>, tokens: &[u32]) -> Result<()> {
         self.backend.import(Part::State(slot), &Saved { bytes, position: tokens.len() })?;
+        let tokens = padded(self.sight.as_ref(), tokens);
         tokens.iter().enumerate().for_each(|(position, &token)| self.histories[slot].push(position, token));
         Ok(())
     }
 
-    /// Of the model's files and its draft block's.
+    /// Of the model's files, its draft block's and its vision encoder's.
     pub fn watch(&self) -> &Watch {
         &self.watch
     }

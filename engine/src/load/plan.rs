@@ -132,10 +132,14 @@ pub fn plan(
 }
 
 fn check_pinned_fits(footprint: &Footprint, ram: usize, settings: &Settings) -> Result<()> {
-    let needed = STAGING_RAM + footprint.spilled_kv + footprint.cache.map_or(0, |cache| cache.least_host_bytes);
+    let needed = STAGING_RAM
+        + footprint.spilled_kv
+        + footprint.pinned_encoder
+        + footprint.cache.map_or(0, |cache| cache.least_host_bytes);
     let is_budget = settings.ram_budget_mib.is_some_and(|mib| mib << 20 < needed);
     let more = if is_budget { "a larger --ram-budget-mib" } else { "freeing some" };
     let (what, others) = match footprint.spilled_kv {
+        0 if footprint.pinned_encoder > 0 => ("staging, with the vision encoder,", " or --mmproj none"),
         0 => ("staging the weights", ""),
         _ => {
             ("staging, with the KV cache beyond --kv-resident,", ", a smaller --max-context or a larger --kv-resident")
@@ -182,7 +186,8 @@ impl Planning<'_> {
         let fixed = (self.footprint_of)(&Limits { offload: Some(offload), ..limits })?;
         let cache = fixed.cache.unwrap_or_default();
         let pool_bytes = self.budget.bytes().saturating_sub(fixed.total()).max(cache.least_pool_bytes);
-        let host_bytes = offload.host_bytes.saturating_sub(fixed.spilled_kv + fixed.spilled_state);
+        let host_bytes =
+            offload.host_bytes.saturating_sub(fixed.spilled_kv + fixed.spilled_state + fixed.pinned_encoder);
         self.resident(Limits { offload: Some(Offload { pool_bytes, host_bytes, ..offload }), ..limits })
     }
 
@@ -201,7 +206,9 @@ impl Planning<'_> {
     /// The pinned RAM that is left beside all experts and the KV cache.
     fn spare_ram(&self, footprint: &Footprint) -> usize {
         let experts = footprint.cache.map_or(0, |cache| cache.expert_bytes + cache.least_host_bytes);
-        self.budget.pinnable().saturating_sub(experts + footprint.spilled_kv + footprint.spilled_state)
+        self.budget
+            .pinnable()
+            .saturating_sub(experts + footprint.spilled_kv + footprint.spilled_state + footprint.pinned_encoder)
     }
 
     /// `limits` if they fit and suit, or the chunk is pinned. Otherwise the largest such chunk of whole grains, or the

@@ -148,7 +148,7 @@ pub fn joined(slices: &[Slice]) -> Plan {
     for Plan { limits, footprint: more, cache_mib, .. } in slices[1..].iter().map(|slice| &slice.plan) {
         all.limits.offload = all.limits.offload.or(limits.offload);
         all.cache_mib = all.cache_mib.max(*cache_mib);
-        let Footprint { weights, kv, state, scratch, spilled_kv, spilled_state, cache } = &mut all.footprint;
+        let Footprint { weights, kv, state, scratch, spilled_kv, spilled_state, cache, .. } = &mut all.footprint;
         (*weights, *kv, *state) = (*weights + more.weights, *kv + more.kv, *state + more.state);
         (*scratch, *spilled_kv) = (*scratch + more.scratch, *spilled_kv + more.spilled_kv);
         *spilled_state += more.spilled_state;

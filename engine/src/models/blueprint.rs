@@ -9,6 +9,7 @@ use super::config::Layer;
 use super::draft::DraftWeights;
 use super::facts::Facts;
 use super::ngram_table::NgramTable;
+use super::vision::Vision;
 use crate::weights::Weights;
 
 /// A model that is checked and ready to load. Making one reads no matrix.
@@ -16,6 +17,7 @@ pub struct Blueprint {
     pub network: Network,
     pub ngram_table: Option<NgramTable>,
     pub facts: Facts,
+    pub vision: Option<Vision>,
 }
 
 impl Blueprint {
@@ -63,7 +65,12 @@ impl Blueprint {
 
         let draft = draft.map(|draft| builder.draft_block(draft, embed, &rope, to_logits, &mut body)).transpose()?;
         let facts = Facts { has_draft_block: draft.is_some(), ..Facts::of(weights, config, vocabulary) };
-        let network = Network { widths: builder.finish()?, body, head, residual, logits, draft };
-        Ok(Blueprint { network, ngram_table, facts })
+        let network = Network { widths: builder.finish()?, body, head, residual, logits, draft, encoder: None };
+        Ok(Blueprint { network, ngram_table, facts, vision: None })
+    }
+
+    pub fn seeing(mut self, vision: Vision) -> Blueprint {
+        self.network.encoder = Some(vision.encoder.clone());
+        Blueprint { vision: Some(vision), ..self }
     }
 }

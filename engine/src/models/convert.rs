@@ -7,6 +7,7 @@ use strata_kernels::quant::Format;
 
 use super::architectures::config_of;
 use super::config::Config;
+use super::open::open_encoder;
 use crate::weights::safetensors::SMALL_FILES;
 use crate::weights::{FILE_TYPE_KEY, MIX_KEY, Metadata, NGRAM_TABLE, Recipe, Tensor, Value, Weights, gguf, layer_of};
 
@@ -16,6 +17,21 @@ pub struct Conversion {
     pub format: Option<Format>,
     /// Keep only the first layers.
     pub layers: Option<usize>,
+}
+
+/// Writes a checkpoint's vision encoder, if it has one, as an mmproj file. Its matrices keep their precision.
+pub fn write_encoder(weights: &Weights, path: &Path) -> Result<Option<u64>> {
+    let encoder = weights.path().is_dir().then(|| open_encoder(weights.path())).transpose()?.flatten();
+    let Some(encoder) = encoder else { return Ok(None) };
+    let mut metadata = encoder.metadata().clone();
+    metadata.set("general.name", weights.metadata().require::<&str>("general.name")?);
+    let recipe = |(name, tensor): (&str, &Tensor)| {
+        // llama.cpp takes all others only in f32.
+        let is_matrix = tensor.dims.len() == 2 && !name.contains("position");
+        Recipe::recode(name.into(), tensor.clone(), if is_matrix { tensor.format } else { Format::F32 })
+    };
+    let tensors: Vec<_> = encoder.tensors().map(recipe).collect();
+    gguf::write_if(path, &metadata, &tensors, || encoder.watch().vouch_for(Ok(()))).map(Some)
 }
 
 impl Conversion {

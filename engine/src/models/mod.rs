@@ -12,6 +12,7 @@ mod keys;
 mod ngram_table;
 mod open;
 mod transformers;
+mod vision;
 
 pub use architectures::{Architecture, config_of, read_config};
 pub use blueprint::Blueprint;
@@ -19,4 +20,5 @@ pub use config::Config;
 pub use draft::DraftWeights;
 pub use facts::Facts;
 pub use ngram_table::{History, NgramTable};
-pub use open::{check_config_json, open_path};
+pub use open::{check_config_json, open_encoder, open_path};
+pub use vision::{Vision, VisionConfig, takes_images};

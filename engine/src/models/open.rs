@@ -37,6 +37,28 @@ pub fn open_path(path: &Path) -> Result<Weights> {
     }
 }
 
+/// Opens an mmproj file, or the vision encoder in a folder of safetensors. `None` if the folder's model has none.
+pub fn open_encoder(path: &Path) -> Result<Option<Weights>> {
+    if !path.is_dir() {
+        return shards::open(path).map(Some);
+    }
+    let mut store = Store::default();
+    store.tensors = transformers::translate_encoder(safetensors::read(path, &mut store)?.visual);
+    if store.tensors.is_empty() {
+        return Ok(None);
+    }
+    let root: Json = safetensors::read_json(&path.join("config.json"))?;
+    let (preprocessor, name) =
+        (safetensors::read_optional_json(&path.join("preprocessor_config.json"))?, folder_name(path)?);
+    let metadata = transformers::describe_encoder(&root["vision_config"], &preprocessor, &name);
+    Ok(Some(Weights::new(&name, path, metadata.with_context(|| path.display().to_string())?, store)))
+}
+
+fn folder_name(folder: &Path) -> Result<String> {
+    let full_path = folder.canonicalize().with_context(|| folder.display().to_string())?;
+    Ok(full_path.file_name().unwrap_or_default().to_string_lossy().into())
+}
+
 /// Refuses a folder whose model Strata cannot run, from its config.json alone.
 pub fn check_config_json(folder: &Path) -> Result<()> {
     read_config_json(folder).map(drop)
@@ -53,7 +75,9 @@ fn open_gguf(path: &Path) -> Result<Weights> {
 fn check_is_model(weights: &Weights) -> Result<()> {
     let metadata = weights.metadata();
     match (metadata.get("general.type")?, metadata.get(ARCHITECTURE_KEY)?) {
-        (Some("mmproj"), _) | (_, Some("clip")) => bail!("this is a vision projector; give the language model's file"),
+        (Some("mmproj"), _) | (_, Some("clip")) => {
+            bail!("this is a vision projector; give the language model's file, and this as --mmproj")
+        }
         (Some(kind @ ("adapter" | "imatrix")), _) => bail!("this is an {kind} file; give the language model's file"),
         _ => {}
     }
@@ -79,8 +103,7 @@ fn open_safetensors(folder: &Path) -> Result<Weights> {
     let vocabulary = store.tensors.get("token_embd.weight").map_or(0, Tensor::rows);
     safetensors::describe_tokenizer(folder, vocabulary, &mut metadata)?;
 
-    let full_path = folder.canonicalize().with_context(in_folder)?;
-    let name = full_path.file_name().unwrap_or_default().to_string_lossy();
+    let name = folder_name(folder)?;
     metadata.set("general.name", &*name);
     Ok(Weights::new(&name, folder, metadata, store))
 }

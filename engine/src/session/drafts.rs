@@ -2,6 +2,7 @@
 
 use super::costs::Costs;
 use super::lookup::Lookup;
+use crate::images::is_image_token;
 
 pub(super) struct Drafter {
     lookup: Lookup,
@@ -89,7 +90,12 @@ impl Drafter {
             && rate > block_rate
         {
             self.block_drafts = 0;
-            (source..source + count).for_each(|place| history.push(history[place]));
+            for place in source..source + count {
+                if is_image_token(history[place]) {
+                    break;
+                }
+                history.push(history[place]);
+            }
         }
     }
 

@@ -10,6 +10,8 @@ use tokio::sync::mpsc::UnboundedSender;
 use super::SamplingOptions;
 use super::switches::Switches;
 use crate::chat::{Guide, ReplyParser};
+use crate::images::PlacedImage;
+use crate::load::Encoded;
 use crate::models::Facts;
 use crate::profile::Profile;
 use crate::settings::{PromptGemm, Settings};
@@ -17,6 +19,8 @@ use crate::settings::{PromptGemm, Settings};
 pub struct Job {
     /// At least one token.
     pub prompt: Vec<u32>,
+    /// Those whose tokens the prompt has, in order. At least one token follows the last.
+    pub images: Vec<PlacedImage>,
     pub task: Task,
 }
 
@@ -189,6 +193,10 @@ pub struct Summary {
     pub finish: Finish,
     pub prompt_tokens: usize,
     pub cached_tokens: usize,
+    /// In the prompt.
+    pub images: usize,
+    /// Those of them that neither the cache nor a recent prompt had. Their time is a part of the prompt's.
+    pub encoded: Encoded,
     /// The sizes of the chunks that were read.
     pub chunks: Vec<usize>,
     pub prefill_path: PrefillPath,
@@ -239,6 +247,15 @@ impl fmt::Display for Summary {
         });
         let (chunks, routes) = (runs.collect::<Vec<_>>().join(" + "), describe(self.prefill_path));
         write!(out, "prompt of {} tokens, {} cached", self.prompt_tokens, self.cached_tokens)?;
+        if self.images > 0 {
+            write!(
+                out,
+                "; encoded {} of {} images in {} ms",
+                self.encoded.images,
+                self.images,
+                self.encoded.time.as_millis()
+            )?;
+        }
         write!(out, "; read [{chunks}]{} ({routes})", at(self.prompt_rate()))?;
         write!(out, "; wrote {}{}", self.generated, at(self.decode_rate()))?;
         if self.drafted > 0 {

@@ -42,6 +42,7 @@ pub use switches::Switches;
 pub use worker::Worker;
 
 use crate::chat::Chat;
+use crate::images::Reader;
 use crate::load;
 use crate::load::Model;
 use crate::models::Facts;
@@ -59,6 +60,8 @@ pub struct Engine {
     pub chat: Chat,
     /// The sampling of a request that sets none: the user's defaults, and under them the model file's advice.
     pub sampling: SamplingOptions,
+    /// With a vision encoder: what reads images' files, and the token that holds an image's place in a prompt.
+    pub images: Option<(Arc<Reader>, u32)>,
     pub file: ModelFile,
     pub facts: Facts,
     pub device: Description,
@@ -89,12 +92,13 @@ impl Engine {
     /// At most `queue` jobs wait while the batch is full.
     pub fn load(settings: Settings, queue: usize) -> Result<(Engine, Worker)> {
         let weights = load::open_weights(&settings.model)?;
-        Self::with_weights(&weights, load::with_draft_found(&weights, settings)?, queue)
+        let settings = load::with_encoder_found(&weights, load::with_draft_found(&weights, settings)?)?;
+        Self::with_weights(&weights, settings, queue)
     }
 
     pub fn with_weights(weights: &Weights, mut settings: Settings, queue: usize) -> Result<(Engine, Worker)> {
         // A file that cannot chat is refused before anything large is allocated.
-        let chat = Chat::with_defaults(weights, settings.defaults.for_chat()?)?;
+        let mut chat = Chat::with_defaults(weights, settings.defaults.for_chat()?)?;
         let sampling = SamplingOptions::advised(weights.metadata(), &settings.defaults)
             .with_context(|| weights.path().display().to_string())?;
         let (folder, status) = (Folder::open(&settings)?, Arc::<SharedStatus>::default());
@@ -105,11 +109,13 @@ impl Engine {
         (settings.mtp, settings.mtp_is_optional) = (settings.mtp.filter(|_| model.facts().has_draft_block), false);
         let reloader = Reloader::new(weights, &model, &settings);
         settings.cache_mib = Some(model.cache_mib());
+        chat.sees_images = model.vision().is_some();
 
         let (sender, receiver) = mpsc::channel();
         let engine = Engine {
             chat,
             sampling,
+            images: model.vision().map(|vision| (Reader::new(vision.preprocessing), vision.pad_token)),
             file: ModelFile {
                 name: weights.name().into(),
                 quantization: weights.quantization(),
@@ -138,6 +144,10 @@ impl Engine {
         let ModelFile { name, quantization, synthetic, .. } = &self.file;
         let origin = if *synthetic { ", synthetic weights" } else { "" };
         tracing::info!("model: {name}, {}, {quantization}{origin}", self.facts.architecture);
+        if let Some(path) = &self.settings.mmproj {
+            let (name, most) = (path.file_name().unwrap_or_default().display(), self.settings.image_max_tokens);
+            tracing::info!("images: up to {most} tokens each, by the encoder of {name}");
+        }
         let routes = job::describe(job::prefill_path(&self.settings, &self.facts, usize::MAX));
         match self.settings.switch_min_tokens {
             0 => tracing::info!("routes: {routes}"),

@@ -94,7 +94,7 @@ impl Rig {
         let prompt = [messages.concat(), opening, vec![7; REWRITTEN]].concat();
         let generation = Generation::new(SamplingOptions::default());
         let generation = Generation { rewritten_tail: REWRITTEN, answers_user: true, repeats: false, ..generation };
-        let job = Job { prompt: prompt.clone(), task: Task::Generate(generation.into()) };
+        let job = Job { images: Vec::new(), prompt: prompt.clone(), task: Task::Generate(generation.into()) };
         let (events, _receiver) = tokio::sync::mpsc::unbounded_channel();
         let permit = Arc::new(Semaphore::new(1)).try_acquire_owned().unwrap();
         let Self { scheduler, states, .. } = self;

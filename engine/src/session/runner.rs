@@ -14,7 +14,7 @@ use super::job::{Event, Finish, Logprobs, Token};
 use super::scheduler::{Decode, FirstToken, PlannedChunk, Prefill};
 use super::sequence::{Output, Sequence};
 use crate::chat::Tokenizer;
-use crate::load::{Model, NotFinite, tokens_of};
+use crate::load::{Model, NotEncoded, NotFinite, tokens_of};
 use crate::profile::Phase;
 
 pub(super) struct Runner {
@@ -35,6 +35,7 @@ impl Runner {
         let before = self.model.traffic();
         self.model.keep_all_on_card(sequence.all_on_card());
         self.transfer(transfers)?;
+        sequence.images.take().map_or(Ok(()), |images| self.model.place_images(sequence.slot, images))?;
         self.start_recording([&mut *sequence]);
         if sequence.is_answered() {
             // The chunk is not read, so the checkpoints that were planned for it must not be kept.
@@ -47,8 +48,14 @@ impl Runner {
         };
         match outcome {
             Err(error) if error.is::<NotFinite>() => sequence.spoil(),
+            Err(error) if error.is::<NotEncoded>() => {
+                sequence.fail(error.to_string());
+                sequence.read = 0;
+            }
             outcome => outcome?,
         }
+        let (encoded, all) = (self.model.take_encoded(), &mut sequence.summary.encoded);
+        (all.images, all.time) = (all.images + encoded.images, all.time + encoded.time);
         sequence.summary.count_experts(self.traffic_since(before));
         self.stop_recording(Phase::Prompt, [sequence])
     }
@@ -84,7 +91,7 @@ impl Runner {
         if start < end {
             let (tokens, prefill_path) = (&sequence.tokens[start..end], sequence.summary.prefill_path);
             let next = &sequence.tokens[end..][..sequence.layout.chunks.front().copied().unwrap_or(0)];
-            let chunk = Chunk { sequence: sequence.slot, start, tokens, prefill_path, checkpoint };
+            let chunk = Chunk { sequence: sequence.slot, prefill_path, checkpoint, ..Chunk::new(start, tokens) };
             self.model.prompt_before(&chunk, next)?;
             self.score_prompt(sequence, start..end)?;
         }

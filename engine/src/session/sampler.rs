@@ -7,6 +7,7 @@ use strata_kernels::backend::{Adjustment, Sampling};
 use strata_kernels::reference::sample;
 
 use crate::chat::Guide;
+use crate::images::is_image_token;
 use crate::settings::Defaults;
 use crate::weights::Metadata;
 
@@ -115,7 +116,8 @@ impl Sampler {
         if options.repeat_penalty != 1.0 {
             let recent = &history[history.len().saturating_sub(options.repeat_last_n)..];
             let repeat_penalty = options.repeat_penalty;
-            all.extend(recent.iter().map(|&token| Adjustment { token, repeat_penalty, offset: 0.0 }));
+            let words = recent.iter().filter(|&&token| !is_image_token(token));
+            all.extend(words.map(|&token| Adjustment { token, repeat_penalty, offset: 0.0 }));
         }
         // The sort is stable, so a token's repeat penalty comes after its offsets.
         all.sort_by_key(|adjustment| adjustment.token);

@@ -115,7 +115,7 @@ impl Scheduler {
 
     fn start(&mut self, slot: usize, ticket: Ticket, started: Instant) -> Sequence {
         let reports_progress = ticket.job.reports_progress();
-        let Ticket { job: Job { prompt: mut tokens, task }, events, permit, .. } = ticket;
+        let Ticket { job: Job { prompt: mut tokens, images, task }, events, permit, .. } = ticket;
         let prompt_tokens = tokens.len();
         let profile = matches!(&task, Task::Generate(generation) if generation.profile).then(Box::default);
         let settings = match &task {
@@ -128,6 +128,9 @@ impl Scheduler {
                 let reuses_cache = generation.reuse_cache;
                 // The same prompt may come again, and then its last token must be read for the logits.
                 let rewritten_tail = generation.rewritten_tail.max(reuses_cache.into());
+                // The tail may be decoded, which an image's tokens cannot.
+                let rewritten_tail =
+                    rewritten_tail.min(prompt_tokens - images.last().map_or(0, |last| last.span.end()));
                 let reply = self.reply(*generation, prompt_tokens, settings.spec);
                 tokens.reserve_exact(reply.max_tokens);
                 (reuses_cache, rewritten_tail, Output::Reply(Box::new(reply)))
@@ -165,11 +168,13 @@ impl Scheduler {
             summary: Summary {
                 prompt_tokens,
                 cached_tokens,
+                images: images.len(),
                 prefill_path,
                 checkpoint_tail,
                 profile,
                 ..Summary::default()
             },
+            images: Some(images),
             started,
             reuses_cache,
             reports_progress,

@@ -15,6 +15,7 @@ use super::sampler::{self, Sampler};
 use super::status::JobStatus;
 use super::{Event, Finish, Generation, Logprobs, Progress, Scoring, Summary, Token};
 use crate::chat::{Guide, ReplyParser, Tokenizer};
+use crate::images::PlacedImage;
 use crate::load::NotFinite;
 
 pub(super) struct Sequence {
@@ -22,6 +23,8 @@ pub(super) struct Sequence {
     pub slot: usize,
     /// The prompt, then the reply.
     pub tokens: Vec<u32>,
+    /// The prompt's, until the model has been told of them before the first chunk.
+    pub images: Option<Vec<PlacedImage>>,
     /// How many of `tokens` the model has read.
     pub read: usize,
     /// What is left to read of the prompt.

@@ -57,7 +57,9 @@ impl Rig {
     }
 
     fn submit(&self, prompt: &[u32], generation: Generation) -> UnboundedReceiver<Event> {
-        self.engine.submit(Job { prompt: prompt.into(), task: Task::Generate(generation.into()) }).unwrap()
+        self.engine
+            .submit(Job { images: Vec::new(), prompt: prompt.into(), task: Task::Generate(generation.into()) })
+            .unwrap()
     }
 
     fn finish(&mut self, mut events: UnboundedReceiver<Event>) -> Reply {
@@ -164,7 +166,7 @@ fn a_batched_request_gives_what_it_gives_alone() {
             (Rig::new(architecture, &[]), Rig::new(architecture, &["--batch=3", "--spec=8"]));
         let prompts = [prompt(1, 140), prompt(2, 5), prompt(3, 40), prompt(2, 60), prompt(4, 1)];
         let pending: Vec<_> = prompts.iter().map(|prompt| batched.submit(prompt, generation(12))).collect();
-        let one_more = Job { prompt: vec![1], task: Task::Generate(generation(1).into()) };
+        let one_more = Job { images: Vec::new(), prompt: vec![1], task: Task::Generate(generation(1).into()) };
         assert_eq!(batched.engine.submit(one_more).err(), Some(Refusal::QueueFull));
         for (prompt, events) in prompts.iter().zip(pending) {
             batched.finish(events).assert_equals(&alone.ask(prompt, cold(generation(12))));
@@ -354,7 +356,7 @@ fn logits_at_chosen_positions_are_those_that_generation_saw() {
             all_on_card: false,
             switches: Switches::default(),
         });
-        let job = Job { prompt: [&prompt(1, 10)[..], &reply.tokens].concat(), task };
+        let job = Job { images: Vec::new(), prompt: [&prompt(1, 10)[..], &reply.tokens].concat(), task };
         let scored = rig.finish(rig.engine.submit(job).unwrap());
         assert_eq!(scored.summary().chunks, chunks);
         assert_eq!(scored.logprobs.len(), positions.len() * rig.engine.facts.vocabulary);
@@ -403,7 +405,7 @@ fn a_failed_pass_ends_every_job_and_the_scheduler() {
         assert!(matches!([running.blocking_recv(), running.blocking_recv()], [Some(Event::Failed(_)), None]));
     }
     assert!(matches!(waiting.blocking_recv(), Some(Event::Failed(cause)) if cause.contains("beyond the vocabulary")));
-    let late = Job { prompt: vec![1], task: Task::Generate(generation(1).into()) };
+    let late = Job { images: Vec::new(), prompt: vec![1], task: Task::Generate(generation(1).into()) };
     assert_eq!(rig.engine.submit(late).err(), Some(Refusal::Stopped));
 }
 

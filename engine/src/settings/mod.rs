@@ -143,6 +143,15 @@ pub struct Settings {
     #[arg(skip)]
     pub mtp_is_optional: bool,
 
+    /// An mmproj file, a checkpoint or a hub id with the vision encoder [default: the model's own, if it is found]
+    #[arg(long, value_name = "FILE|ID|none")]
+    pub mmproj: Option<PathBuf>,
+
+    /// A larger image is scaled down to this many tokens, each of 32 by 32 pixels
+    #[arg(long, value_name = "N", default_value_t = 1024)]
+    #[arg(value_parser = clap::builder::RangedU64ValueParser::<usize>::new().range(16..=16_384))]
+    pub image_max_tokens: usize,
+
     /// Memory for idle conversations, beyond what the running ones need [default: 1024, plus a context's checkpoints]
     #[arg(long, value_name = "N", value_parser = within(0, MAX_MIB))]
     pub cache_mib: Option<usize>,
@@ -255,6 +264,8 @@ impl Settings {
             "batch": limits.sequences,
             "spec": self.spec,
             "mtp": self.mtp.as_ref().filter(|_| self.spec > 1).and_then(|path| path.file_name()).map(|name| name.to_string_lossy()),
+            "mmproj": self.mmproj.as_ref().and_then(|path| path.file_name()).map(|name| name.to_string_lossy()),
+            "image_max_tokens": self.image_max_tokens,
             "cache_mib": self.cache_mib,
             "disk_cache_mib": self.disk_cache_mib,
             "idle_unload_seconds": self.idle_unload_seconds,

@@ -2,6 +2,7 @@
 //! Internal.
 
 mod document;
+mod encoder;
 mod mixes;
 mod shapes;
 mod tensors;
@@ -11,6 +12,7 @@ use std::path::Path;
 
 use anyhow::{Result, ensure};
 
+use crate::images::{END_NAME, PAD_NAME, START_NAME};
 use crate::models::read_config;
 use crate::weights::folder::has_extension;
 use crate::weights::{MIX_KEY, Metadata, Recipe, SYNTHETIC_KEY, Store, Weights, gguf};
@@ -71,6 +73,10 @@ pub struct Synthesis {
     #[arg(long)]
     pub mtp: bool,
 
+    /// Also write a vision encoder, as mmproj-NAME.gguf beside the file; for Flash-Next's and Qwen3.5's shapes
+    #[arg(long)]
+    pub mmproj: bool,
+
     /// The same seed gives the same file
     #[arg(long, value_name = "N", default_value_t = 1)]
     pub seed: u64,
@@ -90,18 +96,27 @@ impl Synthesis {
             table_divisor,
             merged: false,
             mtp: false,
+            mmproj: false,
             seed: 1,
         }
     }
 
     /// Returns the written file's size in bytes. Random weights never replace real ones.
     pub fn write(&self, path: &Path) -> Result<u64> {
-        ensure!(
-            !(gguf::shards::is_real(path) || path.is_file() && has_extension(path, "safetensors")),
-            "cannot write {}: it holds a model that synth did not write; delete it, or choose another output",
-            path.display()
-        );
+        let mmproj = self.mmproj.then(|| gguf::encoder_beside(path));
+        for path in [path].into_iter().chain(mmproj.as_deref()) {
+            ensure!(
+                !(gguf::shards::is_real(path) || path.is_file() && has_extension(path, "safetensors")),
+                "cannot write {}: it holds a model that synth did not write; delete it, or choose another output",
+                path.display()
+            );
+        }
         let (metadata, tensors) = self.recipes()?;
+        if let Some(mmproj) = mmproj {
+            let (keys, tensors) =
+                encoder::recipes(metadata.require("general.name")?, read_config(&metadata)?.width, self.seed);
+            gguf::write(&mmproj, &keys, &tensors)?;
+        }
         gguf::write(path, &metadata, &tensors)
     }
 
@@ -131,7 +146,10 @@ impl Synthesis {
         let config = read_config(&metadata)?;
         let fits = !self.mtp || config.takes_draft_block;
         ensure!(fits, "--mtp needs the shape flash-next or tiny-qwen4exp, not {}", self.model);
-        vocabulary::describe(shape.vocabulary as usize, shape.pre_tokenizer, &mut metadata);
+        let has_axes = metadata.get::<Vec<u32>>(&shape.key("rope.dimension_sections"))?.is_some();
+        ensure!(!self.mmproj || has_axes, "--mmproj needs a shape of Flash-Next or Qwen3.5, not {}", self.model);
+        let last_tokens: &[&str] = if self.mmproj { &[START_NAME, END_NAME, PAD_NAME] } else { &[] };
+        vocabulary::describe(shape.vocabulary as usize, last_tokens, shape.pre_tokenizer, &mut metadata);
         metadata.set("general.name", format!("{}, random weights", shape.name).as_str());
         metadata.set(SYNTHETIC_KEY, true);
         metadata.set(MIX_KEY, mix.name);

@@ -17,14 +17,16 @@ const END_OF_TURN: u32 = 258;
 const SPACE: &str = "Ġ";
 const NEWLINE: &str = "Ċ";
 
-/// Sets the tokenizer's keys for a vocabulary of `size` tokens.
-pub fn describe(size: usize, pre_tokenizer: &str, metadata: &mut Metadata) {
-    let mut vocabulary = Vocabulary { size, ..Vocabulary::default() };
+/// Sets the tokenizer's keys for a vocabulary of `size` tokens, which ends with the control tokens `last`.
+pub fn describe(size: usize, last: &[&str], pre_tokenizer: &str, metadata: &mut Metadata) {
+    let mut vocabulary = Vocabulary { size: size - last.len(), ..Vocabulary::default() };
     vocabulary.add_bytes_and_symbols();
     vocabulary.add_words();
     vocabulary.fill();
     let mut types = vec![token_type::NORMAL; vocabulary.size];
     types[END_OF_TEXT as usize..][..CONTROL_TOKENS.len()].fill(token_type::CONTROL);
+    types.resize(size, token_type::CONTROL);
+    vocabulary.tokens.extend(last.iter().map(|&name| name.into()));
     vocabulary.word_merges.append(&mut vocabulary.piece_merges);
 
     metadata.set("tokenizer.ggml.model", "gpt2");

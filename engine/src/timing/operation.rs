@@ -91,6 +91,7 @@ impl Operation {
                 residual: SOURCE,
                 logits,
                 draft: None,
+                encoder: None,
             },
         }
     }

@@ -31,7 +31,7 @@ pub fn read(fields: &mut Fields, chat: &Chat) -> Result<Vec<Message>> {
             messages.push(result(block, chat)?);
         }
         if !is_only_results {
-            messages.push(Message { content: content::join(others, chat)?, ..message });
+            messages.push(content::join(message.role, others, chat)?);
         }
     }
     Ok(messages)
@@ -44,12 +44,12 @@ fn system(fields: &mut Fields, chat: &Chat) -> Result<Option<Message>> {
     if is_listed && first_text.is_some_and(|text| text.starts_with(BILLING_HEADER) && !text.trim_end().contains('\n')) {
         blocks.remove(0).pass_over("x-anthropic-billing-header");
     }
-    let text = content::join(blocks, chat)?;
+    let text = content::join(Role::System, blocks, chat)?.content;
     Ok((!text.is_empty()).then(|| Message::new(Role::System, text)))
 }
 
 fn result(mut block: Fields, chat: &Chat) -> Result<Message> {
-    let message = content::result_message(block.label("tool_use_id"), content::result(&mut block, "content", chat)?);
+    let message = content::result(block.label("tool_use_id"), &mut block, "content", chat)?;
     block.skip(if block.peek("is_error").is_some_and(is_blank) { &["type", "is_error"] } else { &["type"] });
     block.finish();
     Ok(message)

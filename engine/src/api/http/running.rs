@@ -12,6 +12,7 @@ use tokio::sync::mpsc::UnboundedReceiver;
 
 use super::budget::{Lease, piece_bytes};
 use super::intake::Share;
+use crate::images::PlacedImage;
 use crate::session::{Engine, Event, Job, Refusal};
 
 /// A job that has been submitted. Dropping it cancels the job.
@@ -22,6 +23,11 @@ pub struct Running {
 }
 
 impl Share {
+    /// A job holds its images' files. This must come before [`Share::keep_for`].
+    pub fn keep_images(&mut self, images: &[PlacedImage]) {
+        self.kept += images.iter().map(|placed| placed.image.file_bytes()).sum::<usize>();
+    }
+
     /// Gives back what only preparation needed. `prompts` are those that are still to run.
     pub fn keep_for<'a>(&self, prompts: impl IntoIterator<Item = &'a Vec<u32>>) {
         let bytes = |prompt: &Vec<u32>| size_of_val(prompt) + prompt.capacity() * size_of::<u32>();

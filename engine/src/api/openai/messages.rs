@@ -2,8 +2,8 @@
 
 use serde_json::Value;
 
-use crate::api::content;
 use crate::api::fields::{Fields, Result, is_blank};
+use crate::api::{content, image_parts};
 use crate::chat::{Call, Chat, Message, Role};
 
 pub fn read(fields: &mut Fields, chat: &Chat) -> Result<Vec<Message>> {
@@ -13,11 +13,16 @@ pub fn read(fields: &mut Fields, chat: &Chat) -> Result<Vec<Message>> {
 fn message(mut entry: Fields, chat: &Chat) -> Result<Message> {
     let mut message = Message::new(content::role(&mut entry)?, "");
     match message.role {
-        Role::Tool => message.content = content::result(&mut entry, "content", chat)?,
         Role::Assistant => read_assistant(&mut entry, &mut message, chat)?,
-        Role::System | Role::User => message.content = content::text(&mut entry, "content", chat)?,
+        role => message = content::message(role, &mut entry, "content", chat)?,
     }
-    // Ollama's clients put images here.
+    // Ollama's clients put images here, and mean them to come before the text.
+    if content::sees_images(message.role, chat) && entry.peek("images").is_some_and(Value::is_array) {
+        let listed = entry.list("images")?.into_iter().enumerate();
+        let images =
+            listed.map(|(index, data)| image_parts::from_text(entry.path(&format!("images[{index}]")), data.as_str()));
+        message.images.splice(..0, images);
+    }
     if entry.peek("images").is_some_and(|images| !is_blank(images)) {
         message.content.extend(content::note("image").into_iter().flat_map(|note| ["\n", note]));
     }

@@ -1,6 +1,7 @@
 // The conversation: sends messages, and keeps them for as long as the tab lives.
 
 import { byId } from "./dom.js";
+import { images, setImages } from "./images.js";
 import { chat } from "./server.js";
 import { watch } from "./status.js";
 import { view } from "./turn.js";
@@ -36,15 +37,16 @@ function show(turn) {
   };
 }
 
-/** Removes the last turn, and returns its question. */
+/** Removes the last turn, and returns it. */
 function takeBack() {
   byId("turns").lastChild.remove();
-  return turns.pop().question;
+  return turns.pop();
 }
 
-/** Puts `text` before what has been typed. */
-function draft(text) {
-  message.value = [text, message.value].filter(Boolean).join("\n\n");
+/** Puts a turn's question before what has been typed. */
+function draft(turn) {
+  setImages([...(turn.images ?? []), ...images()]);
+  message.value = [turn.question, message.value].filter(Boolean).join("\n\n");
   fit();
   message.focus();
 }
@@ -54,16 +56,21 @@ function fit() {
   message.style.height = `${message.scrollHeight}px`;
 }
 
+function userMessage({ question, images = [] }) {
+  const parts = images.map((url) => ({ type: "image_url", image_url: { url } }));
+  return { role: "user", content: parts.length ? [...parts, { type: "text", text: question }] : question };
+}
+
 /** The request for the last turn. Earlier ones that got no answer are left out, so that a refusal does not repeat. */
 function fields() {
   const { system, temperature, effort } = chosen();
-  const history = turns.filter((turn) => turn.content).flatMap(({ question, reasoning, content }) => [
-    { role: "user", content: question },
+  const history = turns.filter((turn) => turn.content).flatMap(({ reasoning, content, ...turn }) => [
+    userMessage(turn),
     { role: "assistant", content, ...(reasoning && { reasoning_content: reasoning }) },
   ]);
   const opening = system.trim() ? [{ role: "system", content: system }] : [];
   return {
-    messages: [...opening, ...history, { role: "user", content: turns.at(-1).question }],
+    messages: [...opening, ...history, userMessage(turns.at(-1))],
     ...(temperature && { temperature: Number(temperature) }),
     ...(effort && { reasoning_effort: effort }),
   };
@@ -75,8 +82,8 @@ function setRunning(controller) {
   byId("stop").hidden = !running;
 }
 
-async function ask(question) {
-  const turn = { question, reasoning: "", content: "" };
+async function ask({ question, images }) {
+  const turn = { question, images, reasoning: "", content: "" };
   turns.push(turn);
   const update = show(turn);
   setRunning(new AbortController());
@@ -109,8 +116,9 @@ function togglePanel(isOpen) {
 
 byId("composer").onsubmit = (event) => {
   event.preventDefault();
-  if (running || !message.value.trim()) return;
-  ask(message.value);
+  if (running || !(message.value.trim() || images().length)) return;
+  ask({ question: message.value, images: images() });
+  setImages([]);
   message.value = "";
   fit();
 };

@@ -60,6 +60,7 @@ async function refresh() {
     props = await get("props");
     byId("model").textContent = props.model.name;
     byId("thinking").hidden = !props.model.reasons;
+    byId("attach").hidden = !props.modalities.vision;
   }
   const status = await get("status");
   patch(byId("status"), sections(status, props));

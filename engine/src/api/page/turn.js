@@ -1,6 +1,7 @@
 // Shows one question and its answer.
 
 import { bar, copyButton, count, element, patch, rate } from "./dom.js";
+import { thumbnail } from "./images.js";
 import { markdown } from "./markdown.js";
 
 const ENDINGS = { length: "Cut off at the limit of tokens", stopped: "Stopped" };
@@ -18,7 +19,7 @@ function waiting(progress) {
 }
 
 /**
- * `turn` has `question`, `reasoning` and `content`, and in time `progress`, `timings`, `error` and `ending`.
+ * `turn` has `question`, `images`, `reasoning` and `content`, and in time `progress`, `timings`, `error` and `ending`.
  * Returns its element, and a function that brings that up to date.
  */
 export function view(turn, { retry, edit }) {
@@ -49,6 +50,7 @@ export function view(turn, { retry, edit }) {
   }
 
   update();
-  const question = element("div", { className: "question", dir: "auto" }, turn.question);
-  return [element("article", {}, question, answer), update];
+  const images = element("div", { className: "images" }, (turn.images ?? []).map(thumbnail));
+  const question = turn.question && element("div", { className: "question", dir: "auto" }, turn.question);
+  return [element("article", {}, images, question, answer), update];
 }

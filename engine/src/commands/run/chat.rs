@@ -7,7 +7,7 @@ use tokio::runtime::Runtime;
 
 use super::Arguments;
 use super::reply::{answer, aside};
-use crate::chat::{Conversation, Effort, Message, Parts, Role};
+use crate::chat::{Conversation, Effort, ImagePart, Message, Parts, Role};
 use crate::log;
 use crate::session::Engine;
 
@@ -32,6 +32,8 @@ pub struct Chat<'a> {
     pub arguments: &'a Arguments,
     pub runtime: &'a Runtime,
     pub conversation: Conversation,
+    /// For the first message.
+    pub images: Vec<ImagePart>,
 }
 
 impl Chat<'_> {
@@ -78,6 +80,7 @@ impl Chat<'_> {
             Some("help" | "?") => log::print(format_args!("{HELP}")),
             Some("clear") => {
                 messages.retain(|message| message.role == Role::System);
+                self.images.clear();
                 aside("This is a new conversation.\n");
             }
             Some("retry") => {
@@ -122,7 +125,9 @@ impl Chat<'_> {
     fn ask(&mut self, kept: usize, text: String) -> Result<()> {
         let (mut conversation, mut reply) = (self.conversation.clone(), Parts::default());
         conversation.messages.truncate(kept);
-        conversation.messages.push(Message::new(Role::User, text));
+        let is_first = conversation.messages.iter().all(|message| message.role == Role::System);
+        let images = if is_first { self.images.clone() } else { Vec::new() };
+        conversation.messages.push(Message { images, ..Message::new(Role::User, text) });
         let is_whole = self.runtime.block_on(async {
             // A second Ctrl-C at the last reply must not stop this one.
             tokio::task::yield_now().await;

@@ -44,6 +44,7 @@ fn refusal(rejection: Rejection, engine: &Engine) -> anyhow::Error {
     match rejection {
         Rejection::Unrenderable(error) => error,
         Rejection::Unenforceable(error) => error.into(),
+        Rejection::BadImage { field, cause } => cause.context(field),
         Rejection::Empty => anyhow!("the prompt has no tokens"),
         Rejection::TooLong(_) => {
             anyhow!("the prompt leaves no room for a reply in {} tokens: see --max-context", engine.limits.context)

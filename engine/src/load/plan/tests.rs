@@ -19,6 +19,7 @@ fn planned_for(sparsity: usize, flags: &[&str], budget: MemoryBudget) -> Result<
             (1000 * MIB, limits.chunk * MIB / 8, usize::from(has_experts) * EXPERT_MIB * MIB);
         let Some(Offload { pool_bytes, host_bytes, .. }) = limits.offload else {
             return Ok(Footprint {
+                pinned_encoder: 0,
                 weights: weights + expert_bytes,
                 kv,
                 state,
@@ -42,7 +43,16 @@ fn planned_for(sparsity: usize, flags: &[&str], budget: MemoryBudget) -> Result<
             homes,
             anchors: (slots * 7 / 8).min(500 - homes),
         };
-        Ok(Footprint { weights, kv, state, scratch: 0, spilled_kv, spilled_state, cache: Some(cache) })
+        Ok(Footprint {
+            weights,
+            kv,
+            state,
+            scratch: 0,
+            spilled_kv,
+            spilled_state,
+            pinned_encoder: 0,
+            cache: Some(cache),
+        })
     })
 }
 

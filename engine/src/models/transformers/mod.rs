@@ -3,11 +3,13 @@
 mod config;
 pub mod names;
 mod tensors;
+mod vision;
 
 use anyhow::Result;
 
 pub use config::{ConfigJson, Described, translate_config};
 pub use tensors::{TensorDialect, describe_ngram_table, translate_tensors};
+pub use vision::{describe_encoder, translate_encoder};
 
 /// How `transformers` saves one architecture.
 pub struct Dialect {

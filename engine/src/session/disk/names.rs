@@ -112,7 +112,7 @@ pub(super) fn root_key(weights: &Weights, model: &Model, settings: &Settings) ->
         format!("{:?}", (device.backend, &device.kernels, &device.architecture, device.prompt_activations, operations))
     };
     let layout = (Vec::from_iter(model.slices().iter().map(of_slice)), kv, offload.is_some());
-    let rounding = (weights.quantization(), settings.hyper_connections);
+    let rounding = (weights.quantization(), settings.hyper_connections, model.vision().map(|it| it.preprocessing));
     let files = model.watch().stamps();
     Sha256::digest(format!("{build:?} {files:?} {configuration:?} {layout:?} {rounding:?}")).into()
 }

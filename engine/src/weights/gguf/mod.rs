@@ -28,7 +28,23 @@ pub fn file_type(format: Format) -> u32 {
 /// a model.
 pub fn is_model_file(file_name: &str) -> bool {
     let name = file_name.to_ascii_lowercase();
-    name.ends_with(".gguf") && !name.contains("mmproj") && !is_draft_file(&name) && !name.starts_with("imatrix")
+    name.ends_with(".gguf") && !is_encoder_file(&name) && !is_draft_file(&name) && !name.starts_with("imatrix")
+}
+
+pub fn is_encoder_file(file_name: &str) -> bool {
+    let name = file_name.to_ascii_lowercase();
+    name.ends_with(".gguf") && name.contains("mmproj")
+}
+
+/// Sorts a model's encoders by their names: first the precision that they were trained in, and last the quantized ones.
+pub fn encoder_rank(file_name: &str) -> usize {
+    let (name, types) = (file_name.to_ascii_uppercase(), ["BF16", "F16", "F32"]);
+    types.iter().position(|kind| name.contains(kind)).unwrap_or(types.len())
+}
+
+/// Where the encoder of the model at `path` is written.
+pub fn encoder_beside(path: &std::path::Path) -> std::path::PathBuf {
+    path.with_file_name(format!("mmproj-{}.gguf", path.file_stem().unwrap_or_default().to_string_lossy()))
 }
 
 pub fn is_draft_file(file_name: &str) -> bool {

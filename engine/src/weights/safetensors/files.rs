@@ -20,6 +20,8 @@ pub const INDEX: &str = "model.safetensors.index.json";
 #[derive(Default)]
 pub struct SafetensorsModel {
     pub tensors: BTreeMap<String, Tensor>,
+    /// The vision encoder's, less the prefix `visual.`.
+    pub visual: BTreeMap<String, Tensor>,
     /// Tensors of 64-bit integers, which hold constants and not weights.
     pub integers: BTreeMap<String, Vec<u64>>,
 }
@@ -64,7 +66,7 @@ impl SafetensorsModel {
         let data = file.slice(size_of::<u64>() + header_bytes..file.len());
         for (full_name, info) in header.tensors() {
             let name = full_name.trim_start_matches("model.").trim_start_matches("language_model.");
-            if name.starts_with("visual.") || name.starts_with("mtp.") || name.ends_with("rotary_emb.inv_freq") {
+            if name.starts_with("mtp.") || name.ends_with("rotary_emb.inv_freq") {
                 continue;
             }
             let bytes = data.slice(info.data_offsets.0..info.data_offsets.1);
@@ -83,7 +85,9 @@ impl SafetensorsModel {
                 }
             };
             let dims = info.shape.iter().rev().copied().collect();
-            let earlier = self.tensors.insert(name.into(), Tensor::new(dims, format, bytes));
+            let (tensors, name) =
+                name.strip_prefix("visual.").map_or((&mut self.tensors, name), |name| (&mut self.visual, name));
+            let earlier = tensors.insert(name.into(), Tensor::new(dims, format, bytes));
             ensure!(earlier.is_none(), "tensor {full_name:?} is also in another file of the folder");
         }
         Ok(())

@@ -10,9 +10,10 @@ use anyhow::{Context, Result};
 use serde_json::Value as Json;
 
 /// What a conversion reads beside the safetensors, where a folder has it.
-pub const SMALL_FILES: [&str; 7] = [
+pub const SMALL_FILES: [&str; 8] = [
     "config.json",
     "generation_config.json",
+    "preprocessor_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
     "chat_template.jinja",
@@ -35,7 +36,7 @@ pub fn read_json<T: serde::de::DeserializeOwned>(path: &Path) -> Result<T> {
 }
 
 /// A file's JSON, or null if there is no such file.
-fn read_optional_json(path: &Path) -> Result<Json> {
+pub fn read_optional_json(path: &Path) -> Result<Json> {
     if path.exists() { read_json(path) } else { Ok(Json::Null) }
 }
 

@@ -26,7 +26,7 @@ class Tab:
         root = f"http://{address}/"
         self.page.on("pageerror", lambda error: self.faults.append(str(error)))
         self.page.on("console", lambda line: None if "Failed to load" in line.text else self.faults.append(line.text))
-        self.page.on("request", lambda sent: None if sent.url.startswith(root) else self.faults.append(sent.url))
+        self.page.on("request", lambda sent: None if sent.url.startswith((root, "data:")) else self.faults.append(sent.url))
         self.page.goto(root)
 
     def press(self, name: str) -> None:
@@ -130,8 +130,30 @@ def progress_is_live_and_a_reply_can_be_stopped(tab: Tab) -> None:
     expect(page.locator("#state")).to_have_text("Ready")
 
 
+def images_are_attached_removed_and_sent(tab: Tab) -> None:
+    page, pictures = tab.page, Path(__file__).parents[2] / "fixtures/oracle/images"
+    with page.expect_file_chooser() as chooser:
+        tab.press("Image")
+    chooser.value.set_files([pictures / "wide.png", pictures / "turned.jpg", pictures / "large.png", Path(__file__)])
+    expect(page.get_by_role("alert")).to_have_text("page.py is no image that this browser can read.")
+    page.get_by_role("button", name="Remove image").first.click()
+    expect(page.locator("#attached img")).to_have_count(2)
+    tab.shoot("attached")
+    with page.expect_request("**/chat/completions") as sent:
+        tab.send("What are these?")
+    parts = (sent.value.post_data_json or {})["messages"][0]["content"]
+    assert [part["type"] for part in parts] == ["image_url", "image_url", "text"]
+    expect(page.locator(".notes")).to_contain_text("Wrote")
+    page.reload()
+    expect(page.locator("#turns img")).to_have_count(2)
+    expect(page.locator("#attached img")).to_have_count(0)
+    tab.shoot("images")
+    tab.press("Edit")
+    expect(page.locator("#attached img")).to_have_count(2)
+
+
 def main() -> None:
-    locked, slow, screenshots = sys.argv[1], sys.argv[2], Path(sys.argv[3])
+    locked, slow, seeing, screenshots = sys.argv[1], sys.argv[2], sys.argv[3], Path(sys.argv[4])
     expect.set_options(timeout=60_000)
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
@@ -143,6 +165,7 @@ def main() -> None:
             ),
             (locked, PHONE, [a_phone_shows_the_chat_or_the_status]),
             (slow, DESKTOP, [progress_is_live_and_a_reply_can_be_stopped]),
+            (seeing, DESKTOP, [images_are_attached_removed_and_sent]),
         ]:
             tab = Tab(browser, address, screenshots, **options)
             for check in checks:

@@ -61,8 +61,10 @@ fn the_page_works_in_a_browser() {
         "--api-key=sésame",
     ]);
     let slow = Server::start(&[&endless.flag(), "--max-context=100000", "--prefill=64", "--temperature=0"]);
+    let seeing = crate::serving::images::Seeing::new();
+    let seeing = Server::of(seeing.command("serve").arg("--max-context=256"));
     let mut browser = Command::new(std::env::var_os("PYTHON").unwrap_or("python3".into()));
     browser.arg(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/engine/chat/page.py"));
-    browser.args([&locked.address, &slow.address, concat!(env!("CARGO_TARGET_TMPDIR"), "/page")]);
+    browser.args([&locked.address, &slow.address, &seeing.address, concat!(env!("CARGO_TARGET_TMPDIR"), "/page")]);
     assert!(browser.status().unwrap().success());
 }

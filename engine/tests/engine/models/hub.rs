@@ -311,6 +311,35 @@ fn a_quantization_fetches_its_shards_and_nothing_else() {
 }
 
 #[test]
+fn a_vision_encoder_comes_with_its_model_and_a_repository_without_one_is_asked_once() {
+    let encoder_of = |mock: &Mock, id: &str| {
+        let [facts, _] = mock.run(&["fetch", "--json", "--model", id]);
+        let facts: serde_json::Value = serde_json::from_str(&facts).unwrap();
+        facts["mmproj"]
+            .as_str()
+            .map(|path| std::path::Path::new(path).file_name().unwrap().to_str().unwrap().to_owned())
+    };
+    let (scratch, [seeing, blind, checkpoint]) = (tempfile::tempdir().unwrap(), [(); 3].map(|()| Mock::start()));
+    let synthesis = Synthesis { mmproj: true, ..Synthesis::new("tiny-qwen35") };
+    synthesis.write(&scratch.path().join("m.gguf")).unwrap();
+    for name in ["mmproj-BF16.gguf", "mmproj-F16.gguf", "mmproj-Q8_0.gguf"] {
+        seeing.repository().files.insert(name.into(), fs::read(scratch.path().join("mmproj-m.gguf")).unwrap());
+    }
+    for (mock, wanted) in [(&seeing, Some("mmproj-BF16.gguf")), (&blind, None)] {
+        mock.publish("m-Q8_0.gguf", synthesis.clone());
+        assert_eq!(encoder_of(mock, "org/model:Q8_0").as_deref(), wanted);
+        assert_eq!(mock.downloads(), Vec::from_iter(["m-Q8_0.gguf"].into_iter().chain(wanted)));
+        assert!(encoder_of(mock, "org/model:Q8_0").as_deref() == wanted && mock.repository().requests.is_empty());
+    }
+
+    let (folder, _) = super::images::checkpoint("qwen35", scratch.path());
+    let files = fs::read_dir(folder).unwrap().map(Result::unwrap);
+    checkpoint.repository().files =
+        files.map(|it| (it.file_name().into_string().unwrap(), fs::read(it.path()).unwrap())).collect();
+    assert_eq!(encoder_of(&checkpoint, "org/model").as_deref(), Some("mmproj-model-Q8_0.gguf"));
+}
+
+#[test]
 fn a_busy_hub_is_waited_for() {
     let mock = Mock::start();
     mock.repository().busy_for = 2;

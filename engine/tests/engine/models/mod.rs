@@ -5,6 +5,7 @@ mod changed_files;
 mod convert;
 mod draft_block;
 mod hub;
+mod images;
 mod oracle;
 mod outputs;
 mod synth;

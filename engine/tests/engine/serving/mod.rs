@@ -8,6 +8,7 @@ mod deadlines;
 mod dialects;
 mod expert_cache;
 mod fields;
+pub mod images;
 mod lifecycle;
 mod not_finite;
 mod profile;

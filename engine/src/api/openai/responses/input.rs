@@ -43,8 +43,7 @@ pub fn messages(fields: &mut Fields, items: Vec<Value>, chat: &Chat) -> Result<V
             "reasoning" => add_reasoning(&mut item, &mut messages, chat)?,
             "function_call" | "custom_tool_call" => add_call(&mut item, &mut messages),
             "function_call_output" | "custom_tool_call_output" => {
-                messages
-                    .push(content::result_message(item.label("call_id"), content::result(&mut item, "output", chat)?));
+                messages.push(content::result(item.label("call_id"), &mut item, "output", chat)?);
             }
             other => {
                 item.pass_over(other);
@@ -68,7 +67,7 @@ fn turn(messages: &mut Vec<Message>, goes_on: fn(&Message) -> bool) -> &mut Mess
 fn add_message(item: &mut Fields, messages: &mut Vec<Message>, chat: &Chat) -> Result<()> {
     let mut message = Message::new(content::role(item)?, "");
     if message.role != Role::Assistant {
-        messages.push(Message { content: content::text(item, "content", chat)?, ..message });
+        messages.push(content::message(message.role, item, "content", chat)?);
         return Ok(());
     }
     content::read_assistant(content::parts(item, "content")?, &mut message, chat)?;
