@@ -1,7 +1,7 @@
 // Flash attention among all patches of an image. `by_head` is f16: [(query, key, value), heads, patches, WIDTH].
 
+#include "attention/angle.cuh"
 #include "attention/matmuls.cuh"
-#include "attention/rope.cuh"
 #include "attention/softmax.cuh"
 #include "common/common.cuh"
 #include "encoder/patches.cuh"

@@ -5,13 +5,10 @@ mod cache;
 mod heads;
 mod rope;
 mod rows;
-mod softmax;
 mod tiled;
 
 pub(super) use cache::KvCache;
 pub(super) use rope::Turns;
-pub(super) use softmax::Softmax;
-pub(super) use tiled::COUNTING;
 
 use super::math::normalise;
 use super::memory::{Aligned, Disjoint};

@@ -3,8 +3,8 @@
 
 use std::ops::Range;
 
+use super::Layer;
 use super::cache::read;
-use super::{Layer, Softmax};
 use crate::cpu::layouts::GROUP;
 use crate::cpu::matmuls::{FloatRows, TILE_ROWS, TileRow, multiply_floats};
 use crate::cpu::pool::Pool;
@@ -16,7 +16,7 @@ const KEYS: usize = 96;
 /// The panels of 32 queries that share those.
 const TASK_PANELS: usize = 4;
 
-pub(in crate::cpu) static COUNTING: [u32; 256] = {
+static COUNTING: [u32; 256] = {
     let (mut numbers, mut index) = ([0; 256], 0);
     while index < 256 {
         numbers[index] = index as u32;
@@ -43,9 +43,11 @@ struct Panel<'a> {
     queries: Range<usize>,
     /// `[head_width]`, as is `sums`.
     steps: &'a mut [TileRow],
-    /// The values, weighted.
+    /// The values, weighted by `exp(score - largest)`.
     sums: &'a mut [TileRow],
-    softmax: Softmax,
+    largest: TileRow,
+    /// Of the weights.
+    totals: TileRow,
 }
 
 impl Panel<'_> {
@@ -65,7 +67,7 @@ fn attend_queries(isa: Isa, layer: &Layer, kv_head: usize, queries: Range<usize>
     let mut panels = Vec::with_capacity(TASK_PANELS);
     for (first, memory) in queries.clone().step_by(TILE_ROWS).zip(memory.chunks_exact_mut(2 * width)) {
         let ((steps, sums), queries) = (memory.split_at_mut(width), first..queries.end.min(first + TILE_ROWS));
-        let panel = Panel { kv_head, queries, steps, sums, softmax: Softmax::new() };
+        let panel = Panel { kv_head, queries, steps, sums, largest: [f32::MIN; TILE_ROWS], totals: [0.0; TILE_ROWS] };
         for (lane, (row, head)) in panel.heads(layer).enumerate() {
             panel.steps.iter_mut().zip(layer.query_and_gate(row, head)).for_each(|(step, &value)| step[lane] = value);
         }
@@ -90,7 +92,7 @@ fn attend_queries(isa: Isa, layer: &Layer, kv_head: usize, queries: Range<usize>
                     future.for_each(|scores| scores[lane] = f32::NEG_INFINITY);
                 }
             }
-            let keep = panel.softmax.weigh(isa, scores);
+            let keep = dispatch!(isa, weigh(panel, scores));
             let by_column = FloatRows { values, picks: &COUNTING, row_stride: 1, step_stride: width };
             multiply_floats(isa, &by_column, scores, lanes, Some(&keep), panel.sums);
         }
@@ -125,11 +127,35 @@ fn widen<S: Simd, const INT8: bool>(
     }
 }
 
+/// Turns scores into weights, and returns what the earlier weights shrink by.
+#[inline(always)]
+fn weigh<S: Simd>(_: S, panel: &mut Panel, scores: &mut [TileRow]) -> TileRow {
+    let mut keep = [0.0; TILE_ROWS];
+    for lane in (0..TILE_ROWS).step_by(S::Floats::LANES) {
+        let before = S::Floats::load(&panel.largest[lane..]);
+        let mut largest = before;
+        for scores in &*scores {
+            largest = largest.max(S::Floats::load(&scores[lane..]));
+        }
+        let mut total = S::Floats::zero();
+        for scores in &mut *scores {
+            let weights = (S::Floats::load(&scores[lane..]) - largest).exp();
+            weights.store(&mut scores[lane..]);
+            total = total + weights;
+        }
+        let shrink = (before - largest).exp();
+        S::Floats::load(&panel.totals[lane..]).mul_add(shrink, total).store(&mut panel.totals[lane..]);
+        largest.store(&mut panel.largest[lane..]);
+        shrink.store(&mut keep[lane..]);
+    }
+    keep
+}
+
 #[inline(always)]
 fn finish<S: Simd>(_: S, layer: &Layer, panel: &Panel, sums: &mut [f32]) {
     for (lane, (row, head)) in panel.heads(layer).enumerate() {
         sums.iter_mut().zip(&*panel.sums).for_each(|(sum, step)| *sum = step[lane]);
         // SAFETY: a query is in one panel.
-        unsafe { layer.finish::<S::Floats>(row, head, sums, panel.softmax.totals[lane]) };
+        unsafe { layer.finish::<S::Floats>(row, head, sums, panel.totals[lane]) };
     }
 }

@@ -2,6 +2,7 @@
 
 mod attention;
 mod matmul;
+mod words;
 
 use std::sync::Arc;
 
@@ -11,6 +12,7 @@ use super::pool::Pool;
 use super::simd::{Simd, dispatch};
 use crate::Result;
 use crate::network::{Encoder, GROUP_PATCHES, LayerNorm, Perceptron, TokenGrid};
+use attention::Attention;
 use matmul::{Ending, Input, Packed};
 
 const TASK_ROWS: usize = 16;
@@ -28,7 +30,7 @@ fn widest(encoder: &Encoder) -> usize {
 
 /// The most that it takes, with the largest image.
 pub(super) fn bytes(encoder: &Encoder) -> usize {
-    let patch_values = 5 * encoder.width() + 2 * widest(encoder);
+    let patch_values = 4 * encoder.width() + 2 * widest(encoder);
     encoder.linears().map(Packed::bytes).sum::<usize>()
         + GROUP_PATCHES * encoder.most_tokens * patch_values * size_of::<f32>()
 }
@@ -55,7 +57,7 @@ impl PackedEncoder {
         let rows_of = |values: usize| Aligned::try_zeroed(grid.patches() * values, "an image");
         let (residual, spare, wide) = (rows_of(width)?, rows_of(width)?, rows_of(widest(encoder))?);
         let mut pass = Pass { pool, linears: self.linears.iter(), input: Input::default(), residual, spare, wide };
-        let (turns, mut by_head) = (attention::turns(encoder, grid), rows_of(3 * width)?);
+        let mut attention = Attention::new(encoder, grid);
 
         pass.pool.for_chunks(&mut pass.residual, TASK_ROWS * width, |task, rows, _| {
             for (patch, row) in (task * TASK_ROWS..).zip(rows.chunks_exact_mut(width)) {
@@ -65,14 +67,7 @@ impl PackedEncoder {
         pass.next().apply(pass.pool, patches, &mut pass.input, Ending::Add, &mut pass.residual);
         for block in &encoder.blocks {
             let qkv = pass.widen(&block.norm, Ending::Store, grid.patches());
-            attention::attend(
-                pass.pool,
-                encoder.head_width(),
-                &turns,
-                &pass.wide[..qkv],
-                &mut by_head,
-                &mut pass.spare,
-            );
+            attention.attend(pass.pool, &pass.wide[..qkv], &mut pass.spare);
             pass.next().apply(pass.pool, &pass.spare, &mut pass.input, Ending::Add, &mut pass.residual);
             let Perceptron { norm, gelu, .. } = &block.feed_forward;
             let hidden = pass.widen(norm, Ending::Activate(*gelu), grid.patches());

@@ -7,6 +7,7 @@ macro_rules! embed {
 }
 
 static HEADERS: &[(&str, &str)] = embed![
+    "attention/angle.cuh",
     "attention/flash.cuh",
     "attention/heads.cuh",
     "attention/kv_cache.cuh",
