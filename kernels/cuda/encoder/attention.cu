@@ -79,15 +79,17 @@ template <int VALUES, int TILES, int KEYS, int SHARED_BYTES> struct Kernels {
         await_inputs();
         stage<QUERIES>(queries, rows_of(0), first_query, patches);
         stage<KEYS>(keys, rows_of(1), 0, patches);
-        stage<KEYS>(values, rows_of(2), 0, patches);
 
         Softmax<WIDTH, TILES, KEYS, MATRIX_UNITS> softmax(args.scale);
         typename Matmuls::Outputs outputs = {};
         NO_UNROLL for (int key = 0; key < patches; key += KEYS) {
-            await_copies<1>();
+            // The values arrive while the keys are in use, and the next keys while the values are.
+            await_copies<0>();
             __syncthreads();
+            stage<KEYS>(values, rows_of(2), key, patches);
             typename Matmuls::Scores scores = {};
             Matmuls::score_own_keys(scores, queries, keys);
+            await_copies<0>();
             __syncthreads();
             stage<KEYS>(keys, rows_of(1), key + KEYS, patches);
             if (key + KEYS > patches) {
@@ -98,18 +100,14 @@ template <int VALUES, int TILES, int KEYS, int SHARED_BYTES> struct Kernels {
                 }
             }
             softmax.weigh(scores, outputs);
-            await_copies<1>();
-            __syncthreads();
             Matmuls::add_values(outputs, scores, values);
-            __syncthreads();
-            stage<KEYS>(values, rows_of(2), key + KEYS, patches);
         }
         start_next_kernel();
 
         UNROLL for (int i = 0; i < 2 * TILES; i++) {
             int patch = first_query + 16 * TILES * warp_id() + 8 * i + lane_id() / 4;
             float inverse = 1.0f / warp_sum(softmax.totals[i], 4);
-            UNROLL for (int eight = 0; eight < WIDTH / 8; eight++) {
+            UNROLL for (int eight = 0; eight < divide_up(VALUES, 8); eight++) {
                 int column = 8 * eight + lane_id() % 4 * 2;
                 const float* pair = outputs[i / 2][eight] + i % 2 * 2;
                 if (patch < patches && column < VALUES) {

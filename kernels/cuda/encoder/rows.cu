@@ -1,4 +1,4 @@
-// The passes over rows between a vision encoder's matmuls.
+// The passes over rows between a vision encoder's matmuls, and over the weights before one.
 
 #include "common/common.cuh"
 #include "common/rows.cuh"
@@ -82,6 +82,34 @@ template <int WIDTH> struct Kernels {
                 x = each(x, [](float x) { return x * sigmoid(x * fmaf(x * x, 0.07135482f, 1.5957692f)); });
             if (args.exact_gelu) x = each(x, [](float x) { return x * normal_share(x); });
             store4(args.rows, blockIdx.x, column, x);
+        }
+    }
+
+    static constexpr LaunchBounds unpack_weights_bounds = {256, 4};
+
+    // A thread takes four runs of eight values, whose loads are in flight together. Grid: runs of 8,192 values.
+    DEVICE static void unpack_weights(const PackedArgs& args) {
+        start_next_kernel();
+        const u8 *lower = args.planes + args.values, *exponents = lower + args.values / 4;
+        uint2 highs[4];
+        u32 lows[4], fields[4], first = 1024 * blockIdx.x + thread_id(), runs = args.values / 8;
+        await_inputs();
+        UNROLL for (int i = 0; i < 4; i++) {
+            u32 run = min(first + 256 * i, runs - 1);
+            highs[i] = ((const uint2*)args.planes)[run], lows[i] = ((const u16*)lower)[run],
+            fields[i] = exponents[run / 4];
+        }
+        UNROLL for (int i = 0; i < 4; i++) {
+            float scale = 4096.0f * __uint_as_float(fields[i] << 23);
+            u32 pairs[4];
+            UNROLL for (int pair = 0; pair < 4; pair++) {
+                u32 high = pick_bytes(pair < 2 ? highs[i].x : highs[i].y, 0, pair % 2 ? 0x4342 : 0x4140);
+                u32 low = lows[i] >> 4 * pair;
+                u32 bits = (high & 0x800080) << 8 | (high & 0x7F007F) << 5 | (low & 3) << 3 | (low & 12) << 17;
+                pairs[pair] = to_halves(scale * from_half(bits), scale * from_half(bits >> 16));
+            }
+            if (first + 256 * i < runs)
+                ((uint4*)args.halves)[first + 256 * i] = make_uint4(pairs[0], pairs[1], pairs[2], pairs[3]);
         }
     }
 };

@@ -4,6 +4,7 @@
 //! launchers of `ops` describe each node, and `row_fusion` joins the passes over rows that meet between two nodes.
 
 mod cached_layers;
+mod encoder;
 mod launchers;
 mod nodes;
 mod program;

@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
+use super::encoder::EncoderLayout;
 use super::launchers::Launchers;
 use super::nodes::nodes;
 use super::row_fusion::RowFusion;
@@ -11,14 +12,14 @@ use crate::backend::{Limits, MAX_DECODE_ROWS, PrefillPath};
 use crate::gpu::driver::Address;
 use crate::gpu::jit::Variant;
 use crate::gpu::memory::{Kind, Memory};
-use crate::gpu::ops::encoder::{self, EncoderPlan, EncoderStage};
+use crate::gpu::ops::encoder::EncoderPlan;
 use crate::gpu::ops::moe::Mailbox;
 use crate::gpu::ops::{
     BorrowedScratch, Builder, Lifetime, Pass, Resources, Step, Target, Wait, attention, exact_format, format_bits,
     hyper_connection, inputs,
 };
 use crate::gpu::pinned::FromCard;
-use crate::network::{Buffer, Encoder, Network, Op, SharedExpert, TokenGrid};
+use crate::network::{Buffer, Network, Op, SharedExpert, TokenGrid};
 use crate::quant::Format;
 
 /// One pass over the network.
@@ -46,29 +47,17 @@ pub struct Program {
     dense_formats: usize,
     /// What the dry run found the largest chunk to borrow from the expert cache.
     pub most_borrowed_bytes: usize,
-    /// The same for the largest image.
-    pub most_encoder_bytes: usize,
-    /// Of all the encoder's stages.
-    pub encoder_cargo_bytes: usize,
+    /// After the dry run, if the network has a vision encoder.
+    pub encoder: Option<EncoderLayout>,
 }
 
 impl Program {
     pub fn new(network: Network, limits: Limits, target: Target, memory: Memory) -> Program {
         let (dense_formats, network) =
             (format_bits(network.ops().flat_map(|op| dense_formats(target, op))), Arc::new(network));
-        let (picked, mailbox, most_borrowed_bytes, most_encoder_bytes, encoder_cargo_bytes) = Default::default();
+        let (picked, mailbox, most_borrowed_bytes, encoder) = Default::default();
         let resources = Resources::new(network.clone(), limits, memory);
-        Program {
-            network,
-            resources,
-            picked,
-            mailbox,
-            target,
-            dense_formats,
-            most_borrowed_bytes,
-            most_encoder_bytes,
-            encoder_cargo_bytes,
-        }
+        Program { network, resources, picked, mailbox, target, dense_formats, most_borrowed_bytes, encoder }
     }
 
     pub fn limits(&self) -> &Limits {
@@ -126,15 +115,12 @@ impl Program {
             note(self.steps(request)?);
         }
         if let Some(encoder) = self.network.encoder.clone() {
-            let mut largest = 0;
-            let plan =
-                self.plan_encoder(&encoder, TokenGrid { rows: 1, columns: encoder.most_tokens }, |program, bytes| {
-                    largest = bytes;
-                    Ok(if program.limits().offload.is_some() { 0 } else { program.idle_scratch(bytes) })
-                })?;
-            self.encoder_cargo_bytes = plan.stages.iter().map(EncoderStage::bytes).sum();
+            let (layout, plan) = EncoderLayout::new(encoder, &mut self.resources, self.target)?;
             note(plan.stages.into_iter().flat_map(|stage| stage.launches).map(Step::Launch).collect());
-            self.most_encoder_bytes = largest;
+            if self.limits().offload.is_none() {
+                idle_scratch(&mut self.resources, layout.bytes());
+            }
+            self.encoder = Some(layout);
         }
         // The host writes these even if no kernel reads them.
         let _ = (inputs::step_rows(&mut self.resources), inputs::page_tables(&mut self.resources));
@@ -142,34 +128,17 @@ impl Program {
         Ok(variants)
     }
 
-    /// Without an expert cache to lend it memory, the encoder takes that of a chunk's results.
-    pub fn idle_scratch(&mut self, bytes: usize) -> Address {
-        self.resources.memory.place(Lifetime::Results.region(), Kind::Scratch, bytes, || None)
-    }
-
-    /// The encoder's stages for one image, in memory at the address that `lend` gives for its bytes. That ends any loan
-    /// to a chunk, unless `lend` fails.
+    /// The encoder's stages for one image. `lend` gives the address for so many bytes of an expert cache, if there is
+    /// one. That ends any loan to a chunk.
     pub fn plan_encoder(
         &mut self,
-        encoder: &Encoder,
         grid: TokenGrid,
-        lend: impl FnOnce(&mut Program, usize) -> Result<Address>,
+        lend: impl FnOnce(usize) -> Option<Result<Address>>,
     ) -> Result<EncoderPlan> {
-        let plan_in = |program: &mut Program, memory: Memory, slot_bytes: usize| {
-            let (rows, pass) =
-                (grid.patches(), Pass::Prompt { start: 0, prefill_path: PrefillPath::default(), tail: 0 });
-            let old = program.resources.borrowed.replace(BorrowedScratch { rows, memory });
-            let mut builder = Builder::new(&mut program.resources, program.target, 0, pass, rows);
-            let plan = encoder::plan(&mut builder, encoder, grid, slot_bytes);
-            let own = std::mem::replace(&mut program.resources.borrowed, old).expect("it was just set");
-            plan.map(|plan| (plan, own.memory))
-        };
-        let stages = plan_in(self, Memory::new(false), 0)?.0.stages;
-        let slot_bytes = stages.iter().map(EncoderStage::bytes).max().unwrap_or(0);
-        let (_, mut memory) = plan_in(self, Memory::new(false), slot_bytes)?;
-        memory.lay_out(lend(self, memory.bytes())?);
+        let layout = self.encoder.as_mut().expect("the call validator has checked for an encoder");
+        let address = lend(layout.bytes()).unwrap_or_else(|| Ok(idle_scratch(&mut self.resources, layout.bytes())))?;
         self.resources.borrowed = None;
-        Ok(plan_in(self, memory, slot_bytes)?.0)
+        layout.plan_at(address, grid, &mut self.resources, self.target)
     }
 
     fn dry_run_prompts(&mut self, chunk: usize, note: &mut dyn FnMut(Vec<Step>)) -> Result<()> {
@@ -209,6 +178,11 @@ impl Program {
         self.resources.borrowed.iter_mut().for_each(|borrowed| borrowed.memory.lay_out(address));
         Ok(())
     }
+}
+
+/// Without an expert cache to lend it memory, the encoder takes that of a chunk's results.
+fn idle_scratch(resources: &mut Resources, bytes: usize) -> Address {
+    resources.memory.place(Lifetime::Results.region(), Kind::Scratch, bytes, || None)
 }
 
 /// The formats that an operation brings to the dense GEMV.

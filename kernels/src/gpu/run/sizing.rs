@@ -18,12 +18,12 @@ pub fn footprint(program: &mut Program) -> Result<(Footprint, HashSet<Variant>)>
         Regions::place(&mut program.resources, offload);
     }
     let variants = program.dry_run()?;
-    let mut footprint =
-        Footprint { pinned_encoder: program.encoder_cargo_bytes, ..program.resources.memory.footprint() };
+    let (encoder_bytes, pinned_encoder) = program.encoder.as_ref().map_or((0, 0), |it| (it.bytes(), it.cargo_bytes));
+    let mut footprint = Footprint { pinned_encoder, ..program.resources.memory.footprint() };
     if let Some(offload) = &limits.offload {
         let layout = Layout::new(&program.network, offload);
         let mut cache = layout.footprint(limits.chunk, program.most_borrowed_bytes);
-        let for_image = layout.footprint(MAX_DECODE_ROWS, program.most_encoder_bytes).least_pool_bytes;
+        let for_image = layout.footprint(MAX_DECODE_ROWS, encoder_bytes).least_pool_bytes;
         cache.least_pool_bytes = cache.least_pool_bytes.max(for_image);
         // A bound that does not depend on the pool, whose size follows from this.
         let pinned = offload.host_bytes.min(cache.expert_bytes) + cache.least_host_bytes;

@@ -30,7 +30,7 @@ fn is_always_used(family: &str, tier: Tier) -> bool {
         "gemm/wmma" => tier.wmma() != 0,
         "gemm/int8_experts" | "gemv/dense_tiles" | "gemv/expert_tiles" | "moe/jobs" => tier.includes_matrix(),
         "attention/widen" => tier.includes_matrix(),
-        "attention/sparse" => tier == Tier::Matrix,
+        "attention/sparse" | "gemm/plain_f16" => tier == Tier::Matrix,
         _ => tier == Tier::Warpgroup || !family.contains("/hopper_"),
     }
 }

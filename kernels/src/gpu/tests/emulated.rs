@@ -46,7 +46,10 @@ fn int8_products_are_the_references_on_each_kind_of_hardware() {
 #[ignore = "needs a C++ compiler and some minutes"]
 fn images_are_encoded_and_placed_as_by_the_reference() {
     for tier in [Tier::Matrix, Tier::Portable] {
-        emulate(tier, "encoder/heads_of_,embed/given,attention/images/f16,attention/sparse/images/f16");
+        emulate(
+            tier,
+            "encoder/heads_of_,project/F16/tiles,embed/given,attention/images/f16,attention/sparse/images/f16",
+        );
     }
 }
 

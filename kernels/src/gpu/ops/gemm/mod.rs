@@ -32,6 +32,7 @@ kernels! {
     few_rows,
     hopper_dense,
     hopper_experts,
+    plain_f16,
     mma_f16,
     wmma,
     dot,

@@ -1,6 +1,8 @@
 //! The vision encoder's launches, in stages. Its weights have no place on the card: each stage's arrive in one of two slots,
 //! while the stage before it runs.
 
+mod cargo;
+
 use super::builder::{Builder, Lifetime, Piece, moving};
 use super::gemm::{self, Gemm, GemmInput, Matmul};
 use super::resources::Weights;
@@ -8,12 +10,12 @@ use super::step::{Grid, Launch, Step};
 use crate::Result;
 use crate::backend::{Stage, Work};
 use crate::gpu::abi::{Ptr, Rows, Scaling, device_structs};
-use crate::gpu::driver::ALIGNMENT;
 use crate::gpu::jit::family;
-use crate::network::{Encoder, EncoderBlock, Gelu, LayerNorm, Linear, Matrix, Perceptron, TokenGrid, Vector};
+use crate::network::{Encoder, EncoderBlock, Gelu, LayerNorm, Linear, Perceptron, TokenGrid, Vector};
 use crate::quant::Format;
+use cargo::{Cargo, padded, padded_values};
 
-family!(ROWS = "encoder/rows.cu", { add_and_norm_patches(PatchNormArgs), add_bias(BiasArgs) });
+family!(ROWS = "encoder/rows.cu", { add_and_norm_patches(PatchNormArgs), add_bias(BiasArgs), unpack_weights(PackedArgs) });
 family!(ATTENTION = "encoder/attention.cu", { turn_patches(PatchAttentionArgs), attend_patches(PatchAttentionArgs) });
 
 device_structs! {
@@ -37,6 +39,13 @@ device_structs! {
         normed: Ptr<u16>,
     }
 
+    /// See `cargo.rs`.
+    struct PackedArgs {
+        planes: Ptr<u8>,
+        halves: Ptr<u16>,
+        values: u32,
+    }
+
     struct BiasArgs {
         rows: Rows,
         bias: Ptr<f32>,
@@ -54,45 +63,6 @@ device_structs! {
         grid: PatchGrid,
         heads: i32,
         scale: f32,
-    }
-}
-
-/// Matrices take whole groups of columns, so a matmul's outputs are filled up for the next one too.
-fn padded(count: usize) -> usize {
-    count.next_multiple_of(32)
-}
-
-/// Weights that a stage needs. On the card, zeros fill each dimension to its [`padded`] size.
-pub enum Cargo {
-    Vector(Vector),
-    /// It travels as f16.
-    Matrix(Matrix),
-}
-
-impl Cargo {
-    pub fn bytes(&self) -> usize {
-        let bytes = match self {
-            Cargo::Vector(values) => padded(values.len()) * size_of::<f32>(),
-            Cargo::Matrix(matrix) => padded(matrix.rows) * padded(matrix.columns) * size_of::<u16>(),
-        };
-        bytes.next_multiple_of(ALIGNMENT)
-    }
-
-    /// Fills its [`Cargo::bytes`].
-    pub fn write(&self, to: &mut [u8]) -> Result<()> {
-        to.fill(0);
-        match self {
-            Cargo::Vector(values) => to[..size_of_val(&**values)].copy_from_slice(bytemuck::cast_slice(values)),
-            Cargo::Matrix(matrix) => {
-                let mut values = vec![0.0; padded(matrix.columns)];
-                for (row, to) in to.chunks_exact_mut(values.len() * size_of::<u16>()).take(matrix.rows).enumerate() {
-                    matrix.format.decode(matrix.row(row), &mut values[..matrix.columns]);
-                    Format::F16.encode(&values, to)?;
-                }
-                matrix.bytes.release();
-            }
-        }
-        Ok(())
     }
 }
 
@@ -132,6 +102,8 @@ struct Planner<'a, 'b> {
     /// In f16: queries, keys and values, or a perceptron's hidden values.
     wide: Ptr<u8>,
     by_head: Ptr<u16>,
+    /// One matrix that came packed.
+    unpacked: Ptr<u8>,
 }
 
 /// `slot_bytes` is the largest stage's, which a plan with any value here tells.
@@ -149,6 +121,7 @@ pub fn plan(builder: &mut Builder, encoder: &Encoder, grid: TokenGrid, slot_byte
         results: rows(count, width, false),
         narrow: rows(count, width, true),
         by_head: rows(3 * encoder.heads * count, encoder.head_width().next_multiple_of(16), true).data.cast(),
+        unpacked: rows(1, encoder.linears().map(|it| padded_values(&it.matrix)).max().unwrap_or(0), true).data,
         slots: [(); 2].map(|()| builder.scratch_for(Lifetime::Results, slot_bytes)),
         wide,
         stages: Vec::new(),
@@ -215,7 +188,20 @@ impl Planner<'_, '_> {
         count: usize,
         output: Rows,
     ) -> Result<Ptr<f32>> {
-        let address = self.carry(Cargo::Matrix(matrix.clone()));
+        let mut address = self.carry(Cargo::of(matrix));
+        if let Some(Cargo::Packed(_)) = self.cargo.last() {
+            let values = padded_values(matrix);
+            let arguments = PackedArgs { planes: address, halves: self.unpacked.cast(), values: values as u32 };
+            let (constants, grid) = ([("WIDTH", self.encoder.width())], Grid::new([values.div_ceil(32 * 256)], 256));
+            self.builder.launch(
+                (&ROWS, "unpack_weights"),
+                &constants,
+                grid,
+                &arguments,
+                Work::moving(13 * values / 4),
+            )?;
+            address = self.unpacked;
+        }
         let weights =
             Weights { address, format: Format::F16, rows: padded(matrix.rows), columns: padded(matrix.columns) };
         let input = GemmInput::new(Rows { width: weights.columns as i32, ..input });
