@@ -1,5 +1,6 @@
 //! What the arms' programs and their model are.
 
+use std::path::PathBuf;
 use std::process::Stdio;
 use std::sync::mpsc;
 use std::time::Duration;
@@ -8,7 +9,7 @@ use anyhow::{Context, Result};
 use serde::Deserialize;
 
 use super::{Hashes, Process, process};
-use crate::plan::{Kind, Launcher};
+use crate::plan::{Kind, Launcher, flag_value};
 use crate::record::Build;
 
 /// The hash of the arm's program, and what a `strata` build says of itself. Nothing else is run to ask.
@@ -57,6 +58,17 @@ pub async fn output(launcher: &Launcher, mark: &str, patience: Duration) -> Resu
 pub struct ModelFile {
     pub path: String,
     pub trained_context: Option<u32>,
+    mtp: Option<PathBuf>,
+    mmproj: Option<PathBuf>,
+}
+
+impl ModelFile {
+    /// The files that the launcher's server loads beside this one, though no flag names them.
+    pub fn found_by(&self, launcher: &Launcher) -> Vec<PathBuf> {
+        let is_found = |flag| launcher.kind.is_engine() && flag_value(&launcher.words, flag).is_none();
+        let files = [("--mtp", &self.mtp), ("--mmproj", &self.mmproj)];
+        files.into_iter().filter(|(flag, _)| is_found(flag)).filter_map(|(_, file)| file.clone()).collect()
+    }
 }
 
 /// Has this program's engine download and convert the model, with no deadline. With `show`, its progress and its error
@@ -70,6 +82,7 @@ pub fn fetch_model(model: &str, show: bool) -> Result<Option<ModelFile>> {
         folder: std::env::current_dir()?,
         fingerprint: None,
         model_file: None,
+        found_files: Vec::new(),
         script_hashes: Vec::new(),
     };
     let errors = if show { Stdio::inherit() } else { Stdio::null() };

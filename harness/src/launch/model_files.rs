@@ -17,8 +17,8 @@ const WEIGHT_ENDINGS: [&str; 2] = [".gguf", ".safetensors"];
 /// What a model's folder holds beside the weights.
 const FOLDER_ENDINGS: [&str; 3] = ["config.json", "tokenizer.json", ".jinja"];
 
-/// The models, draft files and adapters that the arm's command, variables or `config` name, each with all its shards.
-/// Some of the paths may not exist.
+/// The models, draft files and adapters that the arm's command, variables or `config` name, and those that an engine
+/// finds by itself, each with all its shards. Some of the paths may not exist.
 pub fn model_files(launcher: &Launcher, config: Option<&Value>) -> BTreeSet<PathBuf> {
     let (words, configured) = (launcher.split_words(), config.map(strings).unwrap_or_default());
     // An engine has `--model`, which overrides the variable.
@@ -29,7 +29,8 @@ pub fn model_files(launcher: &Launcher, config: Option<&Value>) -> BTreeSet<Path
 
     let path = |word: &str| launcher.folder.join(expanded(launcher, word));
     let weights = weights.map(path).filter(|path| ends_in(path, &WEIGHT_ENDINGS));
-    weights.chain(named.map(path)).chain(launcher.model_file.clone()).flat_map(|path| parts(&path)).collect()
+    let fetched = launcher.model_file.iter().chain(&launcher.found_files).cloned();
+    weights.chain(named.map(path)).chain(fetched).flat_map(|path| parts(&path)).collect()
 }
 
 fn strings(value: &Value) -> Vec<&str> {

@@ -46,6 +46,9 @@ pub struct Launcher {
     /// The file that the fingerprint is of.
     #[serde(default)]
     pub model_file: Option<PathBuf>,
+    /// The draft block and the vision encoder that an engine finds for that model by itself.
+    #[serde(default)]
+    pub found_files: Vec<PathBuf>,
     /// Each of [`Launcher::scripts`] with its hash when the run began.
     #[serde(default)]
     pub script_hashes: Vec<(String, String)>,
@@ -61,8 +64,8 @@ impl Launcher {
     /// A shell's command that is no server.
     pub fn shell(script: &str, folder: PathBuf) -> Self {
         let (words, env) = (vec![script.into()], Self::inherited().collect());
-        let (program, fingerprint, model_file, script_hashes) = Default::default();
-        Self { kind: Kind::Shell, program, words, env, folder, fingerprint, model_file, script_hashes }
+        let (program, fingerprint, model_file, found_files, script_hashes) = Default::default();
+        Self { kind: Kind::Shell, program, words, env, folder, fingerprint, model_file, found_files, script_hashes }
     }
 
     pub fn takes_model(&self) -> bool {
@@ -141,6 +144,7 @@ impl Server {
             folder,
             fingerprint: None,
             model_file: None,
+            found_files: Vec::new(),
             script_hashes: Vec::new(),
         };
         Ok(Self { launcher, name: name.into(), config: None })

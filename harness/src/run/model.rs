@@ -34,6 +34,7 @@ pub fn prepare(setup: &mut Setup, progress: &Progress) -> Result<bool> {
             fetched.insert(name.clone(), (file, launch::fingerprint(&path).map(|fingerprint| (fingerprint, path))));
         }
         (launcher.fingerprint, launcher.model_file) = fetched[&name].1.clone().unzip();
+        launcher.found_files = fetched[&name].0.as_ref().map(|file| file.found_by(launcher)).unwrap_or_default();
     }
     let files = || fetched.values().filter_map(|(file, _)| file.as_ref());
     let file = shared.and_then(|name| fetched.get(&name)?.0.as_ref()).or(files().next());

@@ -27,6 +27,7 @@ pub fn scrubber(setup: &Setup, words: &[String], cards: &Cards) -> Result<Scrubb
         for (label, file) in [("program", &launcher.program), ("model", &launcher.model_file)] {
             file.iter().for_each(|file| found.variable(label, &file.to_string_lossy()));
         }
+        launcher.found_files.iter().for_each(|file| found.variable("model", &file.to_string_lossy()));
         if let Kind::Url(url) = &launcher.kind {
             found.variable("url", url);
             scrubber = scrubber.with_host(reqwest::Url::parse(url)?.host_str().unwrap_or_default());
