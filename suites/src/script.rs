@@ -14,6 +14,8 @@ pub struct Script {
     /// Holds `{code}`.
     pub needle: String,
     pub needle_question: String,
+    /// Follows a picture.
+    pub picture_question: String,
     pub agent: AgentScript,
 }
 

@@ -9,7 +9,10 @@ use crate::Length;
 const MOST_REPLY_TOKENS: u32 = 32_768;
 const MOST_PROMPTS: usize = 1000;
 
-/// The cells that the harness names itself.
+/// In pixels. A square of this side is the most that the engine reads unscaled.
+pub const MOST_PICTURE_SIDE: u32 = 4096;
+
+/// The cells that the harness names itself. `image` is not among them: a suite may have a cell of its own by that name.
 const RESERVED_NAMES: [&str; 8] = ["chat", "agent", "clients", "rate", "replay", "none", "layout", "parity"];
 
 /// What is wrong with a suite, on one line.
@@ -29,6 +32,7 @@ pub struct Suite {
     pub chat: Option<Chat>,
     pub prompts: Option<Prompts>,
     pub agent: Option<Agent>,
+    pub image: Option<Image>,
     #[serde(default, rename = "cell")]
     pub cells: Vec<OwnCell>,
     pub depth: Option<Depth>,
@@ -63,6 +67,20 @@ pub struct Agent {
     pub words: u32,
     #[serde(deserialize_with = "within::<_, 0, 4>")]
     pub tools: u32,
+    #[serde(deserialize_with = "within::<_, 1, MOST_REPLY_TOKENS>")]
+    pub max_tokens: u32,
+}
+
+/// Requests that each have one drawn picture, of a size in pixels.
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Image {
+    #[serde(deserialize_with = "within::<_, 1, 100>")]
+    pub pictures: u32,
+    #[serde(deserialize_with = "within::<_, 32, MOST_PICTURE_SIDE>")]
+    pub width: u32,
+    #[serde(deserialize_with = "within::<_, 32, MOST_PICTURE_SIDE>")]
+    pub height: u32,
     #[serde(deserialize_with = "within::<_, 1, MOST_REPLY_TOKENS>")]
     pub max_tokens: u32,
 }
@@ -182,6 +200,12 @@ impl Default for Agent {
     }
 }
 
+impl Default for Image {
+    fn default() -> Self {
+        Self { pictures: 3, width: 640, height: 480, max_tokens: 64 }
+    }
+}
+
 impl Default for Clients {
     fn default() -> Self {
         Self { max_tokens: 128 }
@@ -269,6 +293,7 @@ mod tests {
         assert!(fault("[chat]\n\nquestoins = 3").starts_with("line 3: unknown field `questoins`"));
         assert!(fault("[prompts]\nlengths = [0]").starts_with("line 2: `0` is not a length"));
         assert_eq!(fault("[agent]\nturns = 0"), "line 2: 0 is not a whole number from 1 to 100");
+        assert_eq!(fault("[image]\nwidth = 31"), "line 2: 31 is not a whole number from 32 to 4096");
         assert_eq!(fault("[sampling]\n\ntop_p = nan"), "line 3: NaN is not a number from 0 to 1");
         assert_eq!(fault("[[cell]]\nname = 'chat'\nprompts = ['Hi']"), "line 2: `chat` names a built-in cell");
         assert!(fault("[[cell]]\nname = 'mine'\nprompts = []").starts_with("line 3: a cell has 1 to"));

@@ -6,10 +6,10 @@ use super::fit::Estimate;
 use super::health::{Health, failures_in};
 use super::parity::Likeness;
 use super::run::metric_name;
-use super::summary::highest;
+use super::summary::{highest, median};
 use super::verdict::holm;
 use super::{Analysis, drafts, settings};
-use crate::record::{Boot, Clock, Exclusion, Phase};
+use crate::record::{Boot, CellKind, Clock, Exclusion, Phase};
 
 /// Cores of other work that count as a busy machine.
 const BUSY_CORES: f64 = 0.5;
@@ -17,6 +17,8 @@ const BUSY_CORES: f64 = 0.5;
 const LATE_S: f64 = 0.1;
 /// Per boot. A smaller drift gets no warning, however certain it is.
 const LEAST_DRIFT: f64 = 0.001;
+/// Templates alone make prompts with a picture differ in length by less than this share.
+const UNLIKE_LENGTHS: f64 = 0.05;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Caution {
@@ -30,6 +32,7 @@ pub enum Caution {
     NotFinite { arm: String },
     Drafts { contrast: String },
     LeftOut { arm: String, requests: usize, why: Exclusion },
+    UnlikePictures { arm: String, tokens: f64, baseline_tokens: f64 },
     LateArrivals { seconds: f64 },
     NoControl,
     ControlMoved { arm: String, cell: String, ratio: f64 },
@@ -88,6 +91,13 @@ impl fmt::Display for Caution {
             Self::LeftOut { arm, requests, why: why @ Exclusion::NotCached } => format!(
                 "Requests of {arm} left out because the server {}: {requests}. Turn its prompt cache on.",
                 why.cause()
+            ),
+            Self::LeftOut { arm, requests, why: why @ Exclusion::Unseen } => format!(
+                "Requests of {arm} left out because the server {}: {requests}. See in its log whether it loaded its vision encoder.",
+                why.cause()
+            ),
+            Self::UnlikePictures { arm, tokens, baseline_tokens } => format!(
+                "A prompt with a picture has {tokens:.0} tokens in {arm} and {baseline_tokens:.0} in the baseline, so their rates are of unlike work. Compare their times to the first token."
             ),
             Self::LateArrivals { seconds } => format!(
                 "The harness sent a request up to {seconds:.2} s late, which counts in that request's wait. Leave it a core, or run it on another machine with --url."
@@ -149,7 +159,9 @@ pub fn find(analysis: &Analysis) -> Vec<Caution> {
     cautions.extend(cores.filter(|&cores| cores >= BUSY_CORES).map(|cores| Caution::OtherLoad { cores }));
     cautions.extend((run.clock == Clock::Harness).then_some(Caution::HarnessClock));
     cautions.extend(analysis.parity.rows.iter().filter(|row| row.verdict == Likeness::Close).filter_map(|row| {
-        let (kl, limit) = (row.divergence.first_token_kl_max?, analysis.parity.first_token_limit?);
+        let groups = std::iter::once(&row.divergence).chain(&row.with_picture);
+        let (kl, limit) =
+            (highest(groups.filter_map(|group| group.first_token_kl_max))?, analysis.parity.first_token_limit?);
         (kl > limit).then(|| Caution::ParityOutlier { arm: row.arm.clone(), kl, limit })
     }));
     cautions
@@ -171,6 +183,14 @@ fn about_arm(analysis: &Analysis, index: usize, cautions: &mut Vec<Caution>) {
     let uncounted = measured()
         .any(|request| request.error.is_none() && request.prompt_tokens.is_none() && request.timings.is_none());
     cautions.extend(uncounted.then(|| Caution::NoCounts { arm: arm() }));
+    for &cell in run.cells.iter().filter(|cell| matches!(cell.kind, CellKind::Image { .. })) {
+        let length = |arm| median(run.counted(arm, cell).filter_map(|request| request.prompt_tokens.map(f64::from)));
+        if let [Some(tokens), Some(baseline_tokens)] = [index, 0].map(length)
+            && (tokens / baseline_tokens - 1.0).abs() > UNLIKE_LENGTHS
+        {
+            cautions.push(Caution::UnlikePictures { arm: arm(), tokens, baseline_tokens });
+        }
+    }
     for why in Exclusion::ALL {
         let requests = measured().filter(|request| request.excluded == Some(why)).count();
         cautions.extend((requests > 0).then(|| Caution::LeftOut { arm: arm(), requests, why }));

@@ -65,6 +65,11 @@ pub struct ParityRow {
     pub divergence: Divergence,
     /// The prompts that both arms read alike, kept apart since they would dilute the others.
     pub same_path: Option<Divergence>,
+    /// The prompts with a picture, which are in neither group above for the same reason, and the baseline's own on them.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub with_picture: Option<Divergence>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub floor_with_picture: Option<Divergence>,
     /// Set where a server gives only its top tokens, which makes each KL a lower bound.
     pub mass_covered: Option<f64>,
     pub left_out: usize,
@@ -76,8 +81,12 @@ pub struct ParityRow {
 }
 
 impl ParityRow {
-    fn groups(&self) -> impl Iterator<Item = &Divergence> {
+    fn text_groups(&self) -> impl Iterator<Item = &Divergence> {
         std::iter::once(&self.divergence).chain(&self.same_path)
+    }
+
+    fn groups(&self) -> impl Iterator<Item = &Divergence> {
+        self.text_groups().chain(&self.with_picture)
     }
 
     pub fn has_decode_kl(&self) -> bool {
@@ -109,10 +118,7 @@ pub fn probes<'a>(run: &Run<'a>, arm: usize) -> Vec<&'a Probe> {
 
 pub fn judge(run: &Run) -> ParityResult {
     let Some(limits) = &run.plan.parity else { return ParityResult::default() };
-    let floor = |all_on_card| {
-        let probes: Vec<_> = probes(run, 0).into_iter().filter(|probe| probe.all_on_card == all_on_card).collect();
-        Some(Divergence::of(&probes)).filter(|floor| floor.prompts > 0)
-    };
+    let floor = |all_on_card| group(run, 0, all_on_card, false);
     let mut result = ParityResult {
         rows: Vec::new(),
         floor: floor(true).or(floor(false)),
@@ -123,6 +129,13 @@ pub fn judge(run: &Run) -> ParityResult {
     };
     result.rows = run.arms().skip(1).map(|arm| row(run, arm, limits, &result)).collect();
     result
+}
+
+/// Over the arm's probes of one way and one kind, if any has a KL.
+fn group(run: &Run, arm: usize, all_on_card: bool, picture: bool) -> Option<Divergence> {
+    let mut probes = probes(run, arm);
+    probes.retain(|probe| (probe.all_on_card, probe.picture) == (all_on_card, picture));
+    Some(Divergence::of(&probes)).filter(|group| group.prompts > 0)
 }
 
 fn has_kl(probe: &Probe) -> bool {
@@ -180,7 +193,9 @@ fn needles(run: &Run, arm: usize) -> Vec<NeedleCount> {
 
 fn row(run: &Run, arm: usize, limits: &Parity, baseline: &ParityResult) -> ParityRow {
     let probes = probes(run, arm);
-    let (changed, same): (Vec<&Probe>, Vec<&Probe>) = probes.iter().partition(|probe| probe.path_differs == Some(true));
+    let all_on_card = probes.iter().any(|probe| probe.all_on_card);
+    let of_text = probes.iter().filter(|probe| !probe.picture);
+    let (changed, same): (Vec<&Probe>, Vec<&Probe>) = of_text.partition(|probe| probe.path_differs == Some(true));
     let (divergence, same_path) = match Divergence::of(&same) {
         same if changed.is_empty() => (same, None),
         same => (Divergence::of(&changed), Some(same).filter(|same| same.prompts > 0)),
@@ -192,9 +207,11 @@ fn row(run: &Run, arm: usize, limits: &Parity, baseline: &ParityResult) -> Parit
         arm: run.name(arm).to_owned(),
         verdict: Likeness::NotMeasurable,
         reason: String::new(),
-        all_on_card: probes.iter().any(|probe| probe.all_on_card),
+        all_on_card,
         divergence,
         same_path,
+        with_picture: group(run, arm, all_on_card, true),
+        floor_with_picture: group(run, 0, all_on_card, true),
         mass_covered: mean(probes.iter().filter_map(|probe| match probe.coverage? {
             Coverage::TopK { mass, .. } => Some(mass),
             Coverage::Vocabulary => None,
@@ -223,6 +240,7 @@ fn blind_spot(probes: &[&Probe]) -> Option<String> {
         let which = match probe {
             Probe { path_differs: Some(true), .. } => "that it reads by another route or in other chunks",
             Probe { cell: Some(_), .. } => "of a cell's own length",
+            Probe { picture: true, .. } => "with a picture",
             Probe { failed: true, .. } => "on which it failed",
             _ => return None,
         };
@@ -257,20 +275,27 @@ fn verdict(
         return (Likeness::NotMeasurable, format!("no KL could be measured: {why_none}"));
     }
     let floor = baseline.floor_with_cpu_share.as_ref().filter(|_| !row.all_on_card).or(baseline.floor.as_ref());
-    let floors = floor.map_or([None; 3], Divergence::means);
+    let subjects = [
+        ("", Vec::from_iter(row.text_groups()), floor),
+        (" with a picture", Vec::from_iter(&row.with_picture), row.floor_with_picture.as_ref()),
+    ];
     let kinds = [
         ("first-token", limits.first_token_limit),
         ("teacher-forced", limits.forced_limit),
         ("decode", limits.forced_limit),
     ];
     let (mut drowned, mut worst) = (None, 0.0_f64);
-    for (index, (kind, limit)) in kinds.into_iter().enumerate() {
-        let Some(kl) = highest(row.groups().filter_map(|group| group.means()[index])) else { continue };
-        worst = worst.max(kl);
-        if kl > limit && floors[index].is_some_and(|floor| floor > limit && kl <= 2.0 * floor) {
-            drowned = Some(format!("the {kind} KL is over its limit, but so is the baseline's against itself"));
-        } else if kl > limit {
-            return (Likeness::Differs, format!("the mean {kind} KL is over its limit of {limit}"));
+    for (subject, groups, floor) in subjects {
+        let floors = floor.map_or([None; 3], Divergence::means);
+        for (index, (kind, limit)) in kinds.into_iter().enumerate() {
+            let Some(kl) = highest(groups.iter().filter_map(|group| group.means()[index])) else { continue };
+            worst = worst.max(kl);
+            if kl > limit && floors[index].is_some_and(|floor| floor > limit && kl <= 2.0 * floor) {
+                drowned =
+                    Some(format!("the {kind} KL{subject} is over its limit, but so is the baseline's against itself"));
+            } else if kl > limit {
+                return (Likeness::Differs, format!("the mean {kind} KL{subject} is over its limit of {limit}"));
+            }
         }
     }
     match blind_spot(probes).or(drowned) {

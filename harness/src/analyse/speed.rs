@@ -206,6 +206,8 @@ impl<'a> Pair<'_, 'a> {
             "answered from its cache where the prompt should have been cold"
         } else if any_excluded(Exclusion::NotCached) {
             Exclusion::NotCached.cause()
+        } else if any_excluded(Exclusion::Unseen) {
+            Exclusion::Unseen.cause()
         } else if requests().any(|request| request.error.is_some()) {
             "failed in every request"
         } else {

@@ -234,6 +234,21 @@ fn parity_follows_its_limits_and_its_floor() {
 }
 
 #[test]
+fn prompts_with_a_picture_are_not_diluted_by_text_and_have_a_floor_of_their_own() {
+    let row = |kl, floor| {
+        let picture = |kl| Event::Probe(Probe { prompt: 12, picture: true, first_token_kl: kl, ..Probe::default() });
+        let texts = (0..12).flat_map(|prompt| [1, 3].map(|boot| (boot, probe(prompt, 0.0, false))));
+        parity_of(texts.chain([(1, picture(kl)), (3, picture(Some(floor)))]).collect())
+    };
+    let differing = row(Some(0.05), 0.0);
+    assert_eq!(differing.reason, "the mean first-token KL with a picture is over its limit of 0.01");
+    assert_eq!((differing.verdict, differing.divergence.first_token_kl), (Likeness::Differs, Some(0.0)));
+    assert_eq!(row(Some(0.005), 0.0).verdict, Likeness::Close);
+    assert_eq!(row(Some(0.05), 0.04).verdict, Likeness::NotMeasurable);
+    assert_eq!(row(None, 0.0).verdict, Likeness::NotMeasurable);
+}
+
+#[test]
 fn a_change_of_decode_alone_is_judged_by_decode_and_never_by_its_prompts() {
     let verdict = |kl: Option<f64>, hash: &str| {
         let greedy = Some(Greedy { hash: hash.into(), reference_hash: "same".into(), ..Greedy::default() });

@@ -3,6 +3,7 @@
 use anyhow::Result;
 use serde_json::Value;
 
+use super::pictures::Shown;
 use super::prompts::Gauge;
 use super::stream::Reply;
 use super::texts::{self, Key};
@@ -15,6 +16,8 @@ use crate::record::{Cell, CellKind, Event, Exclusion, Phase, Request, short_hash
 pub(super) enum Cache {
     /// Nothing but the template.
     Cold,
+    /// As [`Cache::Cold`], and not the embeddings of its picture.
+    NewPicture,
     Free,
     /// A conversation of this many tokens, which it must go on from.
     Holding(u32),
@@ -45,6 +48,10 @@ impl<'a> Session<'a> {
             CellKind::Depth { cached, tokens } => return self.depth(request, cached, tokens).await,
             CellKind::Burst { .. } | CellKind::Rate { .. } => return self.load(request, cell.kind, work[0]).await,
             CellKind::Replay { .. } => return self.replay(request).await,
+            CellKind::Image { width, height, .. } => {
+                let conversation = Shown::new(key, self.opening_key(key), width, height).conversation();
+                return self.report(self.timed(request, Ok(conversation), work[0], Cache::NewPicture).await);
+            }
             CellKind::Chat { .. } => (request, Ok(texts::question(key, part))),
             CellKind::Own { .. } => {
                 (request, Ok(texts::from_user(&key.opening(&self.prompts.own[&cell.name][part as usize]))))
@@ -74,6 +81,12 @@ impl<'a> Session<'a> {
         Key::new(self.prompts.seed, &format!("{} {cell} {phase} {repeat} {item}", self.round))
     }
 
+    /// Arms that share a server send the same text or picture with openings or stamps of their own, so none finds
+    /// another's in a cache.
+    pub(super) fn opening_key(&self, key: Key) -> Key {
+        self.paired_arm.map_or(key, |arm| Key::new(key.0, &format!("arm {arm}")))
+    }
+
     pub(super) async fn timed(
         &self,
         request: Request,
@@ -87,7 +100,7 @@ impl<'a> Session<'a> {
             if let Some(sampling) = &self.prompts.sampling {
                 self.profile.sample(&mut body, sampling, self.key(&request).sampling_seed());
             }
-            if !matches!(cache, Cache::Cold) {
+            if !matches!(cache, Cache::Cold | Cache::NewPicture) {
                 body.as_object_mut().map(|body| body.remove("cache_prompt"));
             }
             if request.phase == Phase::Profile {
@@ -124,7 +137,12 @@ impl<'a> Session<'a> {
         // A cold prompt can share the template with others, and a few digits of the key by chance.
         let most_shared = self.profile.template_tokens.unwrap_or(QUESTION_TOKENS) + 6;
         match (cache, request.reused_tokens.unwrap_or(0)) {
-            (Cache::Cold, reused) if reused > most_shared => Some(Exclusion::Cached),
+            // Only our engine says which images it read.
+            (Cache::NewPicture, _) if self.profile.native && request.images.is_none() => Some(Exclusion::Unseen),
+            (Cache::NewPicture, _) if request.images.is_some_and(|images| images.encoded < images.count) => {
+                Some(Exclusion::Cached)
+            }
+            (Cache::Cold | Cache::NewPicture, reused) if reused > most_shared => Some(Exclusion::Cached),
             (Cache::Holding(tokens), reused) if reused < tokens / 2 => Some(Exclusion::NotCached),
             _ => None,
         }

@@ -8,7 +8,7 @@ use strata_suites::script;
 
 use super::cells::Cache;
 use super::stream::Reply;
-use super::texts::{self, Key};
+use super::texts;
 use super::{Session, Work};
 use crate::plan::agent_turn_tokens;
 use crate::record::Request;
@@ -59,11 +59,6 @@ impl Session<'_> {
         let message = self.gauge().message_after(key.0, used_bytes, tokens, frame).await;
         let conversation = message.map(|text| with(history, "user", &text));
         self.report(self.timed(Request { item: 1, ..blank }, conversation, work, Cache::Holding(cached)).await)
-    }
-
-    /// Arms that share a server send the same text after openings of their own, so none finds another's in the cache.
-    fn opening_key(&self, key: Key) -> Key {
-        self.paired_arm.map_or(key, |arm| Key::new(key.0, &format!("arm {arm}")))
     }
 }
 

@@ -83,6 +83,7 @@ impl Profile {
                 fingerprint: None,
                 synthetic: model["synthetic"] == true,
             },
+            vision: props["modalities"]["vision"] == true,
             context: number(&[
                 &settings["max_context"],
                 &generation["n_ctx"],

@@ -3,7 +3,8 @@
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::{Fault, FaultKind, Session, Work, texts};
+use super::pictures::Shown;
+use super::{Fault, FaultKind, Gauge, Session, Work, texts};
 use crate::record::Event;
 
 pub const NOT_FINITE: &str = "the odds are not finite";
@@ -41,18 +42,26 @@ impl Session<'_> {
     }
 
     /// Little-endian f32 rows of log-probabilities after each of the last `rows` of `ids`, then after each token of
-    /// `sequel`, which takes decode steps.
+    /// `sequel`, which takes decode steps. One of the ids stands for the `picture`, if there is one.
     pub(super) async fn whole_rows(
         &self,
         ids: &[Value],
         rows: usize,
         sequel: &[Value],
+        picture: Option<&Shown>,
         all_on_card: bool,
     ) -> Result<Vec<u8>, Fault> {
-        let positions: Vec<usize> = (ids.len() - rows..ids.len() + sequel.len()).collect();
-        let work = Work::new(ids.len() as u32, positions.len() as u32);
+        let mut tokens = ids.len();
+        if let Some(shown) = picture {
+            tokens += Gauge { think: false, ..self.gauge() }.expansion(shown).await?;
+        }
+        let positions: Vec<usize> = (tokens - rows..tokens + sequel.len()).collect();
+        let work = Work::new(tokens as u32, positions.len() as u32);
         let decode = (!sequel.is_empty()).then_some(sequel.len());
-        let body = json!({"prompt": ([ids, sequel].concat()), "positions": positions, "decode": decode});
+        let mut body = json!({"prompt": ([ids, sequel].concat()), "positions": positions, "decode": decode});
+        if let Some(shown) = picture {
+            body["images"] = json!([shown.url]);
+        }
         let body = self.profile.place_experts(body, all_on_card);
         self.client.post_for_bytes("/logprobs", &body, work, MAX_ROWS_BYTES).await
     }
@@ -65,25 +74,40 @@ impl Session<'_> {
         all_on_card: bool,
     ) -> Result<Continuation, Fault> {
         let model = self.profile.model_id.as_deref().unwrap_or("default");
-        let mut body = json!({"model": model, "prompt": prompt, "logprobs": TOP_TOKENS});
-        let finish = |body: &mut Value| {
-            (body["max_tokens"], body["temperature"]) = (work.written.into(), 0.into());
-            if !self.profile.strict {
-                body["cache_prompt"] = false.into();
-            }
-            *body = self.profile.place_experts(body.take(), all_on_card);
-        };
-        finish(&mut body);
-        let reply = match (self.client.post("/v1/completions", &body, work).await, prompt.as_str()) {
+        let body = json!({"model": model, "prompt": prompt, "logprobs": TOP_TOKENS});
+        match (self.continued("/v1/completions", body, work, all_on_card).await, prompt.as_str()) {
             (Err(fault), Some(text)) if fault.kind == FaultKind::NoRoute => {
-                body = self.profile.template_inputs(texts::from_user(text), false);
-                (body["logprobs"], body["top_logprobs"]) = (true.into(), TOP_TOKENS.into());
-                finish(&mut body);
-                self.client.post("/v1/chat/completions", &body, work).await?
+                self.chat_continuation(texts::from_user(text), work, all_on_card).await
             }
-            (reply, _) => reply?,
-        };
-        Ok(Continuation::from_reply(&reply))
+            (continuation, _) => continuation,
+        }
+    }
+
+    /// Answers a conversation from a cold cache.
+    pub(super) async fn chat_continuation(
+        &self,
+        conversation: Value,
+        work: Work,
+        all_on_card: bool,
+    ) -> Result<Continuation, Fault> {
+        let mut body = self.profile.template_inputs(conversation, false);
+        (body["logprobs"], body["top_logprobs"]) = (true.into(), TOP_TOKENS.into());
+        self.continued("/v1/chat/completions", body, work, all_on_card).await
+    }
+
+    async fn continued(
+        &self,
+        route: &str,
+        mut body: Value,
+        work: Work,
+        all_on_card: bool,
+    ) -> Result<Continuation, Fault> {
+        (body["max_tokens"], body["temperature"]) = (work.written.into(), 0.into());
+        if !self.profile.strict {
+            body["cache_prompt"] = false.into();
+        }
+        let body = self.profile.place_experts(body, all_on_card);
+        Ok(Continuation::from_reply(&self.client.post(route, &body, work).await?))
     }
 }
 

@@ -1,19 +1,23 @@
 //! The prompts of the parity probes. One arm builds them for all.
 
 use serde_json::{Value, json};
-use strata_suites::{rest_of_running_text, running_text};
+use strata_suites::{Image, Picture, rest_of_running_text, running_text};
 
 use super::fit::{Cut, FREE_TRIES, MAX_BYTES_PER_TOKEN, fit};
+use super::pictures::Shown;
 use super::ruler::{ids_of, tokenize};
 use super::texts::Key;
-use super::{Client, Fault, Profile, Work};
-use crate::plan::PROBE_REPLY_TOKENS;
+use super::{Client, Fault, Gauge, Profile, Work};
+use crate::plan::{PROBE_REPLY_TOKENS, picture_prompt_tokens};
 use crate::record::Parity;
 
 /// Greedy text reads its prompt once more, so only the shortest prompts have it.
-pub const GREEDY_PROMPTS: u32 = 3;
+const GREEDY_PROMPTS: u32 = 3;
 
-/// Running text, with no template.
+/// Their KLs are averaged apart from those of text, and one prompt's would be too noisy for the limits.
+const PICTURE_PROMPTS: u32 = 3;
+
+/// Running text, with no template; or a chat about a picture.
 #[derive(Clone, Debug)]
 pub struct ProbePrompt {
     pub number: u32,
@@ -27,12 +31,27 @@ pub struct ProbePrompt {
     pub(super) ids: Option<Vec<Value>>,
     /// The ids that follow those, for decode steps.
     pub(super) sequel: Vec<Value>,
+    /// With one, `tokens` is an upper bound, since each arm scales it for itself.
+    pub(super) picture: Option<Shown>,
 }
 
 impl ProbePrompt {
+    pub fn has_picture(&self) -> bool {
+        self.picture.is_some()
+    }
+
+    pub(super) fn is_greedy(&self) -> bool {
+        self.number < GREEDY_PROMPTS && !self.has_picture()
+    }
+
+    /// What messages call it.
+    pub(super) fn subject(&self) -> String {
+        if self.has_picture() { "a picture".into() } else { format!("{} tokens", self.tokens) }
+    }
+
     /// `whole` is whether all arms give the whole vocabulary.
     pub fn work(&self, whole: bool) -> Work {
-        let greedy = self.number < GREEDY_PROMPTS;
+        let greedy = self.is_greedy();
         let steps = if whole { self.sequel.len() as u32 } else { 0 } + if greedy { PROBE_REPLY_TOKENS } else { 1 };
         Work::new(self.tokens * if whole && greedy { 2 } else { 1 }, steps)
     }
@@ -47,7 +66,6 @@ pub async fn probe_prompts(
     cells: &[(String, u32)],
 ) -> Result<Vec<ProbePrompt>, Fault> {
     let longest = profile.server.context.map_or(u32::MAX, |context| context.saturating_sub(PROBE_REPLY_TOKENS).max(2));
-    let forced = parity.forced_positions as usize / parity.prompt_tokens.len().max(1);
     let general = parity.prompt_tokens.iter().map(|&tokens| (None, tokens.min(longest)));
     let of_cells = cells.iter().flat_map(|(name, tokens)| {
         std::iter::repeat_n((Some(name.clone()), *tokens), if *tokens <= 8192 { 3 } else { 1 })
@@ -70,11 +88,50 @@ pub async fn probe_prompts(
             _ => Cut::at(profile.bytes_for(tokens) * 9 / 10),
         };
         let ids = if profile.native { Some(ids_of(client, &request(&cut)).await?) } else { None };
-        let forced = forced.min(ids.as_ref().map_or(0, |ids| ids.len() / 2));
+        let forced = forced_in_each(parity).min(ids.as_ref().map_or(0, |ids| ids.len() / 2));
         let mut sequel =
             if profile.native { tokenize(client, rest_of_running_text(key.0, ending)).await? } else { Vec::new() };
         sequel.truncate(parity.decode_tokens as usize);
-        prompts.push(ProbePrompt { number, tokens, cell, forced, text: tail(&cut), ids, sequel });
+        prompts.push(ProbePrompt { number, tokens, cell, forced, text: tail(&cut), ids, sequel, picture: None });
+    }
+    Ok(prompts)
+}
+
+fn forced_in_each(parity: &Parity) -> usize {
+    parity.forced_positions as usize / parity.prompt_tokens.len().max(1)
+}
+
+/// Chats about pictures, numbered after the prompts of text. Our engine is forced through a true answer, whose words
+/// only the picture can tell.
+pub async fn picture_prompts(
+    client: &Client,
+    profile: &Profile,
+    seed: u64,
+    parity: &Parity,
+    first_number: u32,
+) -> Result<Vec<ProbePrompt>, Fault> {
+    let Image { width, height, .. } = Image::default();
+    let mut prompts = Vec::new();
+    for index in 0..PICTURE_PROMPTS {
+        let key = Key::new(seed, &format!("picture probe {index}"));
+        let shown = Shown::new(key, key, width, height);
+        let (mut ids, mut answer, mut sequel) = (None, Vec::new(), Vec::new());
+        if profile.native {
+            answer = tokenize(client, &Picture::new(key.0).caption()).await?;
+            sequel = answer.split_off(answer.len().saturating_sub(parity.decode_tokens as usize));
+            ids =
+                Some([Gauge { client, profile, think: false }.unexpanded_ids(&shown).await?, answer.clone()].concat());
+        }
+        prompts.push(ProbePrompt {
+            number: first_number + index,
+            tokens: picture_prompt_tokens(width, height) + answer.len() as u32,
+            cell: None,
+            forced: forced_in_each(parity).min(answer.len()),
+            text: shown.conversation().to_string(),
+            ids,
+            sequel,
+            picture: Some(shown),
+        });
     }
     Ok(prompts)
 }
@@ -104,12 +161,21 @@ impl Tokenized {
 pub async fn text_windows(client: &Client, parity: &Parity, text: &str) -> Result<Vec<ProbePrompt>, Fault> {
     let text = Tokenized::of(client, text).await?;
     let Some(&tokens) = parity.prompt_tokens.first() else { return Ok(Vec::new()) };
-    let forced = parity.forced_positions as usize / parity.prompt_tokens.len();
+    let forced = forced_in_each(parity);
     let window = |(number, ids): (u32, Vec<Value>)| {
         let following = &text.ids[(number as usize + 1) * tokens as usize..];
         let sequel = following.iter().take(parity.decode_tokens as usize).cloned().collect();
 
-        ProbePrompt { number, tokens, cell: None, forced, text: json!(ids).to_string(), ids: Some(ids), sequel }
+        ProbePrompt {
+            number,
+            tokens,
+            cell: None,
+            forced,
+            text: json!(ids).to_string(),
+            ids: Some(ids),
+            sequel,
+            picture: None,
+        }
     };
     Ok((0..).zip(text.windows(tokens as usize)).take(parity.prompt_tokens.len()).map(window).collect())
 }

@@ -6,7 +6,6 @@ use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
 use super::odds::{Continuation, NOT_FINITE};
-use super::probe_prompts::GREEDY_PROMPTS;
 use super::{Fault, FaultKind, Path, ProbePrompt, Session, ask_path, divergence};
 use crate::record::{Coverage, Event, Forced, Greedy, Probe, short_hash};
 
@@ -89,8 +88,8 @@ impl Reference {
 
 impl Session<'_> {
     pub async fn probe(&mut self, prompt: &ProbePrompt, whole: bool, answers: &Answers) -> Result<()> {
-        self.observer.step(&format!("parity probe of {} tokens", prompt.tokens), prompt.work(whole));
-        let path = ask_path(self.client, prompt.tokens).await;
+        self.observer.step(&format!("parity probe of {}", prompt.subject()), prompt.work(whole));
+        let path = if prompt.has_picture() { None } else { ask_path(self.client, prompt.tokens).await };
         let mut answer = Answer { prompt_hash: short_hash(&prompt.text), path, ..Answer::default() };
         let (Answers::Store(Reference { all_on_card, .. }) | Answers::Compare(Reference { all_on_card, .. })) =
             *answers;
@@ -102,7 +101,7 @@ impl Session<'_> {
         let failure = fault.as_ref().filter(is_failure).map(|fault| fault.message.as_str());
         let failure = if answer.is_finite(prompt) { failure } else { Some(NOT_FINITE) };
         if let Some(error) = failure {
-            let error = format!("at {} tokens: {error}", prompt.tokens);
+            let error = format!("at {}: {error}", prompt.subject());
             self.observer.event(Event::Failure { place: Probe::PLACE.into(), error })?;
         }
         match answers {
@@ -129,16 +128,19 @@ impl Session<'_> {
     ) -> Result<(), Fault> {
         let work = prompt.work(whole);
         let Some(ids) = prompt.ids.as_ref().filter(|_| whole) else {
-            answer.continuation = Some(self.continuation(&prompt.text.as_str().into(), work, all_on_card).await?);
+            answer.continuation = Some(match &prompt.picture {
+                Some(shown) => self.chat_continuation(shown.conversation(), work, all_on_card).await?,
+                None => self.continuation(&prompt.text.as_str().into(), work, all_on_card).await?,
+            });
             return Ok(());
         };
-        let rows = |sequel| self.whole_rows(ids, prompt.forced + 1, sequel, all_on_card);
+        let rows = |sequel| self.whole_rows(ids, prompt.forced + 1, sequel, prompt.picture.as_ref(), all_on_card);
         (answer.rows, answer.decoded) = match rows(&prompt.sequel).await {
             // An older build has no decode steps to offer, and is compared on its prompts.
             Err(fault) if fault.kind == FaultKind::Rejected => (rows(&[]).await?, 0),
             rows => (rows?, prompt.sequel.len()),
         };
-        if prompt.number < GREEDY_PROMPTS {
+        if prompt.is_greedy() {
             answer.continuation = Some(self.continuation(&ids.clone().into(), work, all_on_card).await?);
         }
         Ok(())
@@ -149,8 +151,9 @@ fn compare(prompt: &ProbePrompt, reference: Option<&Answer>, answer: &Answer) ->
     let counted = answer.continuation.as_ref().and_then(|continuation| continuation.prompt_tokens);
     let mut probe = Probe {
         prompt: prompt.number,
-        prompt_tokens: counted.or(prompt.ids.as_ref().map(|ids| ids.len() as u32)),
+        prompt_tokens: counted.or(prompt.ids.as_ref().filter(|_| !prompt.has_picture()).map(|ids| ids.len() as u32)),
         cell: prompt.cell.clone(),
+        picture: prompt.has_picture(),
         ..Probe::default()
     };
     let Some(reference) = reference.filter(|reference| reference.prompt_hash == answer.prompt_hash) else {
@@ -158,7 +161,7 @@ fn compare(prompt: &ProbePrompt, reference: Option<&Answer>, answer: &Answer) ->
     };
     probe.path_differs = reference.path.as_ref().zip(answer.path.as_ref()).map(|(theirs, ours)| theirs != ours);
     let continuations = reference.continuation.as_ref().zip(answer.continuation.as_ref());
-    probe.greedy = continuations.filter(|_| prompt.number < GREEDY_PROMPTS).map(|(theirs, ours)| greedy(theirs, ours));
+    probe.greedy = continuations.filter(|_| prompt.is_greedy()).map(|(theirs, ours)| greedy(theirs, ours));
     let [theirs_finite, ours_finite] = [reference, answer].map(|answer| answer.is_finite(prompt));
     probe.not_finite = !ours_finite && theirs_finite && reference.has_odds();
     let compared = match (answer.failure.as_ref().or(reference.failure.as_ref()), continuations) {
@@ -221,7 +224,8 @@ mod tests {
 
     fn compared(reference: Answer, answer: Answer) -> Probe {
         let (text, sequel) = Default::default();
-        let prompt = ProbePrompt { number: 0, tokens: 9, cell: None, forced: 1, text, ids: None, sequel };
+        let prompt =
+            ProbePrompt { number: 0, tokens: 9, cell: None, forced: 1, text, ids: None, sequel, picture: None };
         compare(&prompt, Some(&reference), &answer)
     }
 

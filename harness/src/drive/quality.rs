@@ -68,7 +68,7 @@ impl Session<'_> {
     /// The mean negative log-probability of the tokens after the window's middle one.
     async fn loss(&self, ids: &[Value]) -> Result<f64, Fault> {
         let scored = &ids[ids.len() / 2 + 1..];
-        let rows = self.whole_rows(&ids[..ids.len() - 1], scored.len(), &[], true).await?;
+        let rows = self.whole_rows(&ids[..ids.len() - 1], scored.len(), &[], None, true).await?;
         let logprob =
             |(row, id): (&[u8], &Value)| Some(f32::from_le_bytes(*row.as_chunks().0.get(id.as_u64()? as usize)?));
         let logprobs: Option<Vec<f32>> =

@@ -27,6 +27,7 @@ pub fn warm_ups(cells: &[Cell], chunk: Option<u32>) -> Vec<Cell> {
             CellKind::Chat { .. } | CellKind::Own { .. } | CellKind::Replay { .. } => {
                 brief(CellKind::Chat { questions: 1 })
             }
+            CellKind::Image { width, height, .. } => brief(CellKind::Image { pictures: 1, width, height }),
             CellKind::Burst { .. } => brief(cell.kind),
             CellKind::Rate { .. } => brief(CellKind::Burst { clients: 4 }),
             CellKind::Prompt { tokens } if tokens <= WARM_UP_TOKENS => prompt_cell(tokens, max_tokens),
@@ -49,6 +50,7 @@ pub fn profiled(cell: &Cell) -> Option<Cell> {
         CellKind::Chat { .. } => CellKind::Chat { questions: 1 },
         CellKind::Own { longest_bytes, .. } => CellKind::Own { prompts: 1, longest_bytes },
         CellKind::Agent { words, tools, .. } => CellKind::Agent { turns: 1, words, tools },
+        CellKind::Image { width, height, .. } => CellKind::Image { pictures: 1, width, height },
         CellKind::Prompt { .. } | CellKind::Depth { .. } => cell.kind,
         CellKind::Burst { .. } | CellKind::Rate { .. } | CellKind::Replay { .. } => return None,
     };

@@ -9,7 +9,7 @@ use sse_stream::SseByteStream;
 
 use super::lenient::{count, error_in, one_line};
 use super::{Fault, Path};
-use crate::record::{ExpertTraffic, Request, StageTime, Timings, short_hash};
+use crate::record::{ExpertTraffic, Images, Request, StageTime, Timings, short_hash};
 
 #[derive(Debug, Default)]
 pub struct Reply {
@@ -91,6 +91,7 @@ impl Reply {
         }
         let strata = &event["strata"];
         request.expert_cache = ExpertTraffic::deserialize(&strata["expert_cache"]).ok().or(request.expert_cache);
+        request.images = Images::deserialize(&strata["images"]).ok().or(request.images);
         if let Ok(stages) = Vec::deserialize(&strata["stages"]) {
             self.stages = stages;
         }

@@ -1,7 +1,7 @@
 //! The size of a request, from which its deadline and the time left are reckoned.
 
 use super::texts::AGENT_OPENING_TOKENS;
-use crate::plan::agent_turn_tokens;
+use crate::plan::{agent_turn_tokens, picture_prompt_tokens};
 use crate::record::{Cell, CellKind};
 
 /// About the length of a chat question.
@@ -29,6 +29,7 @@ pub fn work_of(cell: &Cell) -> Vec<Work> {
             vec![work(QUESTION_TOKENS + longest_bytes / 4); count as usize]
         }
         CellKind::Prompt { tokens } => vec![work(tokens)],
+        CellKind::Image { width, height, .. } => vec![work(picture_prompt_tokens(width, height)); count as usize],
         CellKind::Agent { words, .. } => (0..count)
             .map(|turn| work(if turn == 0 { AGENT_OPENING_TOKENS } else { agent_turn_tokens(words) }))
             .collect(),

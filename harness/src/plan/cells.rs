@@ -13,6 +13,9 @@ const QUESTION_TOKENS: u32 = 256;
 /// What a template puts around a reply.
 const TURN_MARKUP_TOKENS: u32 = 32;
 
+/// The side of the square of pixels that our engine makes one token of.
+const TOKEN_PIXELS: u32 = 32;
+
 /// A prompt's reply is cut short if the context has no room for it, but not below this.
 const LEAST_REPLY_TOKENS: u32 = 24;
 
@@ -90,7 +93,7 @@ pub fn select(job: Job, options: &Options) -> Result<Selection> {
     } else if cells.is_empty() && !is_listed {
         let file = options.suite.clone().unwrap_or_default();
         refuse!(
-            "{}: the suite has no cells: give it a [chat], [prompts], [agent], [depth] or [[cell]] section",
+            "{}: the suite has no cells: give it a [chat], [prompts], [agent], [image], [depth] or [[cell]] section",
             file.display()
         );
     }
@@ -127,6 +130,7 @@ fn all_of(suite: &Suite) -> Vec<Cell> {
         cells.extend(prompts.lengths.iter().map(|length| prompt_cell(length.0, prompts.max_tokens)));
     }
     cells.extend(suite.agent.map(|_| agent_cell(suite)));
+    cells.extend(suite.image.map(|_| image_cell(suite)));
     cells.extend(suite.cells.iter().map(own_cell));
     if let Some(depth) = &suite.depth {
         cells.extend(depth.cached.iter().map(|&cached| depth_cell(depth.tokens, cached, suite)));
@@ -172,10 +176,13 @@ fn named_cell(name: &str, suite: &Suite) -> Result<Cell> {
     match name.trim().to_ascii_lowercase().as_str() {
         "chat" => Ok(chat_cell(suite)),
         "agent" => Ok(agent_cell(suite)),
+        "image" => Ok(image_cell(suite)),
         _ => match name.parse::<Length>() {
             Ok(Length(tokens)) => Ok(prompt_cell(tokens, suite.prompts.clone().unwrap_or_default().max_tokens)),
             Err(reason) => {
-                refuse!("unknown cell: {reason}, nor `chat`, `agent`, one such as 2K@16K, or a cell of the suite")
+                refuse!(
+                    "unknown cell: {reason}, nor `chat`, `agent`, `image`, one such as 2K@16K, or a cell of the suite"
+                )
             }
         },
     }
@@ -189,6 +196,11 @@ fn chat_cell(suite: &Suite) -> Cell {
 fn agent_cell(suite: &Suite) -> Cell {
     let strata_suites::Agent { turns, words, tools, max_tokens } = suite.agent.unwrap_or_default();
     Cell { name: "agent".into(), kind: CellKind::Agent { turns, words, tools }, max_tokens }
+}
+
+fn image_cell(suite: &Suite) -> Cell {
+    let strata_suites::Image { pictures, width, height, max_tokens } = suite.image.unwrap_or_default();
+    Cell { name: "image".into(), kind: CellKind::Image { pictures, width, height }, max_tokens }
 }
 
 fn own_cell(OwnCell { name, prompts, max_tokens }: &OwnCell) -> Cell {
@@ -222,6 +234,11 @@ pub fn agent_turn_tokens(words: u32) -> u32 {
     words * 9 / 5
 }
 
+/// Room for a picture and its question, before any server has counted them. A server may scale the picture down.
+pub fn picture_prompt_tokens(width: u32, height: u32) -> u32 {
+    QUESTION_TOKENS + width.div_ceil(TOKEN_PIXELS) * height.div_ceil(TOKEN_PIXELS)
+}
+
 /// The context without which the cell cannot run. Of the user's own texts, only the server knows the lengths.
 pub fn context_needed(cell: &Cell, agent_opening: u32) -> u32 {
     match cell.kind {
@@ -243,6 +260,7 @@ pub fn context_wanted(cell: &Cell, agent_opening: u32) -> u32 {
             }
             CellKind::Depth { cached, tokens } => cached + tokens + 2 * TURN_MARKUP_TOKENS,
             CellKind::Prompt { tokens } => tokens,
+            CellKind::Image { width, height, .. } => picture_prompt_tokens(width, height),
             CellKind::Agent { turns, words, .. } => {
                 agent_opening + turns * (cell.max_tokens + TURN_MARKUP_TOKENS + agent_turn_tokens(words))
             }

@@ -16,7 +16,7 @@ mod tests;
 mod users_files;
 
 pub use arms::spelled;
-pub use cells::{agent_turn_tokens, beyond, context_needed, prompt_cell, step_cell};
+pub use cells::{agent_turn_tokens, beyond, context_needed, picture_prompt_tokens, prompt_cell, step_cell};
 pub use jobs::{abba, kernel, parity, suite, sweep, tune, two_commits};
 pub use launcher::{Kind, Launcher, flag_value};
 pub use options::{

@@ -37,7 +37,7 @@ pub struct Options {
     /// A suite of your own, in TOML; or `real`: sampled replies of 512 tokens with thinking, in prose, code and at depth
     #[arg(long, value_name = "FILE", help_heading = "What to measure")]
     pub suite: Option<PathBuf>,
-    /// These cells instead: chat, agent, a length such as 4K (K = 1,024) or 22588, 2K@16K for a prompt on a cached depth, 2K..8K to search for a step in speed, or none
+    /// These cells instead: chat, agent, image, a length such as 4K (K = 1,024) or 22588, 2K@16K for a prompt on a cached depth, 2K..8K to search for a step in speed, or none
     #[arg(long, value_name = "LIST", value_delimiter = ',', help_heading = "What to measure")]
     pub cells: Vec<String>,
     /// Add a cell of N requests at once, for each N

@@ -1,7 +1,7 @@
 use clap::{Args, FromArgMatches};
 
 use super::*;
-use crate::record::Plan;
+use crate::record::{Cell, CellKind, Plan};
 
 fn parse<T: Args + FromArgMatches>(line: &str) -> T {
     let command = T::augment_args(clap::Command::new("test").no_binary_name(true));
@@ -24,6 +24,23 @@ fn the_long_suite_in_two_arms() {
     assert_eq!((plan.schedule.len(), plan.runs, plan.parity.is_some()), (6, 1, true));
     assert_eq!(plan.arms[1].env["STRATA_HIP_PROMPT_F16"], "1");
     assert_eq!(plan.arms[1].command.join(" "), "strata serve --port {port} --model m --max-context 33280");
+}
+
+#[test]
+fn the_image_cell_gets_room_for_its_picture_and_yields_its_name_to_a_suites_own() {
+    let planned = |text: &str, flags: &str| {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, text).unwrap();
+        suite(&parse(&format!("--suite '{}' {flags}", file.path().display()))).map(|setup| settled(setup, 131_072))
+    };
+    let plan = planned("[image]\npictures = 2\nwidth = '2K'\nheight = 1000", "").unwrap();
+    assert_eq!(plan.cells[0].kind, CellKind::Image { pictures: 2, width: 2048, height: 1000 });
+    assert_eq!(plan.max_context, Some(2560));
+    let own = "[[cell]]\nname = 'image'\nprompts = ['Hi']\n";
+    for flags in ["", "--cells image"] {
+        assert!(matches!(planned(own, flags).unwrap().cells[..], [Cell { kind: CellKind::Own { .. }, .. }]));
+    }
+    assert_eq!(planned(&format!("{own}[image]"), "").unwrap_err().to_string(), "the cell image is named twice");
 }
 
 #[test]

@@ -182,6 +182,9 @@ pub struct Server {
     pub gpus: Vec<usize>,
     pub kernel_compiler: Option<String>,
     pub model: Model,
+    /// It says that it reads images.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub vision: bool,
     /// The most tokens in one conversation.
     pub context: Option<u32>,
     /// Conversations served at once.

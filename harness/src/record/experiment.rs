@@ -212,6 +212,12 @@ pub enum CellKind {
         cached: u32,
         tokens: u32,
     },
+    /// So many requests, each with a drawn picture that the server has not seen, of a size in pixels.
+    Image {
+        pictures: u32,
+        width: u32,
+        height: u32,
+    },
     /// The user's own requests, in their order.
     Replay {
         requests: u32,
@@ -235,6 +241,7 @@ impl CellKind {
         match self {
             Self::Prompt { .. } => 1,
             Self::Depth { .. } => 2,
+            Self::Image { pictures, .. } => pictures,
             Self::Agent { turns, .. } => turns.saturating_add(1),
             Self::Chat { questions: count } | Self::Burst { clients: count } | Self::Own { prompts: count, .. } => {
                 count

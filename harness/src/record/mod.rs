@@ -22,7 +22,7 @@ pub use machine::{Disk, Gpu, Link, Machine};
 pub use probe::{Coverage, Forced, Greedy, KernelTiming, MatmulTiming, Needle, Probe, StageTime};
 pub use quality::{Answer, Quality, Question, Window};
 pub use read::{Boot, MAX_EXPERIMENT_BYTES, MAX_REQUESTS_BYTES, Records};
-pub use request::{Clock, Exclusion, ExpertTraffic, Phase, Request, Timings, says_not_finite};
+pub use request::{Clock, Exclusion, ExpertTraffic, Images, Phase, Request, Timings, says_not_finite};
 pub use write::Recorder;
 
 /// The newest format that this release reads, and the one that it writes.

@@ -15,6 +15,9 @@ pub struct Probe {
     pub prompt_tokens: Option<u32>,
     /// Set when the prompt has a cell's own length.
     pub cell: Option<String>,
+    /// The prompt includes a picture.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub picture: bool,
     /// Whether the two boots read it by different routes or in different chunks; `None` if a server does not say.
     pub path_differs: Option<bool>,
     /// Why the prompt has no KL. It is left out and counted.

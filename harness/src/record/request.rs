@@ -11,7 +11,7 @@ pub struct Request {
     pub phase: Phase,
     /// Counts the cell's runs within the boot, from 0.
     pub repeat: u32,
-    /// The chat question, the agent turn or the client, from 0.
+    /// The chat question, the picture, the agent turn or the client, from 0.
     pub item: u32,
     /// The length asked for, in a prompt cell.
     pub target_tokens: Option<u32>,
@@ -37,6 +37,8 @@ pub struct Request {
     pub gaps_ms: Vec<f64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub expert_cache: Option<ExpertTraffic>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub images: Option<Images>,
     /// The whole prompt, reused or not.
     pub prompt_tokens: Option<u32>,
     pub reused_tokens: Option<u32>,
@@ -75,19 +77,32 @@ pub struct ExpertTraffic {
     pub decode_bytes_moved: Option<f64>,
 }
 
+/// What our engine says of the images that it read for one request.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Images {
+    pub count: u32,
+    /// Those that were in no cache.
+    pub encoded: u32,
+    /// A part of the prompt's time.
+    pub encode_ms: Option<f64>,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Exclusion {
-    /// The prompt should have been cold, but the server reused more than the template.
+    /// The prompt should have been cold, but the server reused more than the template, or did not encode its picture.
     Cached,
     /// The server counted a length that is not the cell's, as when it cuts a prompt silently.
     WrongLength,
     /// The prompt should have gone on from a cached conversation, but the server reused less than half of that.
     NotCached,
+    /// The server answered without the prompt's picture.
+    Unseen,
 }
 
 impl Exclusion {
-    pub const ALL: [Self; 3] = [Self::WrongLength, Self::Cached, Self::NotCached];
+    pub const ALL: [Self; 4] = [Self::WrongLength, Self::Cached, Self::NotCached, Self::Unseen];
 
     /// What the server did, as a clause.
     pub fn cause(self) -> &'static str {
@@ -95,6 +110,7 @@ impl Exclusion {
             Self::Cached => "had cached a prompt that should be cold",
             Self::WrongLength => "counted another length than the prompt has",
             Self::NotCached => "did not reuse the conversation that it had just read",
+            Self::Unseen => "answered without reading the picture",
         }
     }
 }

@@ -205,6 +205,12 @@ fn alone(analysis: &Analysis) -> String {
         Summary::of(analysis.kernel.iter().filter(|row| row.error.is_none()).filter_map(|row| Some(row.ms?.median)));
     let claims = [
         (!reads.is_empty()).then(|| format!("prompt speed is {reads}")),
+        run.cells.iter().filter(|cell| matches!(cell.kind, CellKind::Image { .. })).find_map(|&cell| {
+            Some(format!(
+                "time to the first token is {} s with a picture",
+                text::figure(median(run.values(0, cell, Metric::TtftS))?)
+            ))
+        }),
         writes,
         analysis.quality.first().filter(|row| !row.answers.is_empty()).map(quality_claim),
         analysis

@@ -8,7 +8,7 @@ use crate::analyse::run::{Run, metric_name};
 use crate::analyse::settings::flatten;
 use crate::analyse::stopping::thresholds;
 use crate::analyse::verdict::plain_percent;
-use crate::record::{CellKind, Clock, Control, Event, Job, Order};
+use crate::record::{Boot, CellKind, Clock, Control, Event, Job, Order};
 
 pub const METHODS_FILE: &str = "METHODS.md";
 
@@ -141,6 +141,10 @@ fn cells(page: &mut Page, run: &Run) {
             }
             CellKind::Own { prompts, .. } => format!("{} of the suite's own", count(prompts as usize, "prompt")),
             CellKind::Depth { cached, tokens } => format!("{tokens} more tokens in a cached conversation of {cached}"),
+            CellKind::Image { pictures, width, height } => format!(
+                "{}, each about a new drawn picture of {width} by {height} pixels, whose encoding counts as reading the prompt",
+                count(pictures as usize, "question")
+            ),
             CellKind::Replay { requests, .. } => {
                 let cache = if run.plan.paired { "each from a cold cache" } else { "once in each boot" };
                 format!("{} of the user's own, with their own sampling, {cache}", count(requests as usize, "request"))
@@ -241,6 +245,9 @@ fn parity(page: &mut Page, run: &Run) {
         parity.first_token_limit,
         parity.forced_limit,
     ));
+    if run.boots.iter().flat_map(Boot::events).any(|event| matches!(event, Event::Probe(probe) if probe.picture)) {
+        page.text("Further prompts ask about a drawn picture. They are averaged apart, and have the same limits.");
+    }
     super::readme::parity::cpu_share(run).iter().for_each(|sentence| page.text(sentence));
     if parity.decode_tokens > 0 {
         page.text(&format!(

@@ -132,7 +132,7 @@ fn results(analysis: &Analysis, arm: usize) -> Value {
             }
             _ if cell.name == "clients" => results["clients"] = burst(run, arm, cell),
             CellKind::Burst { .. } | CellKind::Rate { .. } => results["cells"][&cell.name] = burst(run, arm, cell),
-            CellKind::Own { .. } | CellKind::Replay { .. } | CellKind::Depth { .. } => {
+            CellKind::Own { .. } | CellKind::Replay { .. } | CellKind::Depth { .. } | CellKind::Image { .. } => {
                 results["cells"][&cell.name] = with_summaries(Map::new(), &CHAT_SUMMARIES);
             }
         }
@@ -186,6 +186,7 @@ fn row(run: &Run, boot: &Boot, cell: &Cell, request: &Request) -> Value {
     match cell.kind {
         CellKind::Chat { .. } | CellKind::Own { .. } | CellKind::Replay { .. } => row["prompt"] = json!(request.item),
         CellKind::Agent { .. } => row["turn"] = json!(request.item),
+        CellKind::Image { .. } => (row["prompt"], row["images"]) = (json!(request.item), json!(request.images)),
         _ => {}
     }
     row

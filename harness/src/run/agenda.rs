@@ -17,6 +17,9 @@ use crate::record::{Boot, Cell, CellKind, Control, Event, Job, Outcome, Plan, Qu
 /// With the cells that a user can name, their two sides stay within what `check` takes.
 const MOST_STEPS: usize = 32;
 
+/// What the records call the probes with a picture, where they are skipped.
+const PICTURE_PROBES: &str = "parity with a picture";
+
 pub struct Agenda {
     /// `None` for a dropped arm.
     pub arms: Vec<Option<Primed>>,
@@ -55,6 +58,10 @@ impl Agenda {
             CellKind::Prompt { tokens } if tokens < shortest => {
                 (cell.name.clone(), Some(format!("the template and the question alone take {shortest} tokens")))
             }
+            CellKind::Image { .. } => {
+                let needed = |arm: &Primed| arm.picture_prompt.map_or(context_needed(cell, 0), |n| n + cell.max_tokens);
+                (cell.name.clone(), blindness(run, survey).or_else(|| beyond(arms.clone().map(needed).max()?)))
+            }
             _ => (cell.name.clone(), beyond(context_needed(cell, opening))),
         });
         let needles = plan.parity.iter().flat_map(|parity| &parity.needles);
@@ -78,6 +85,12 @@ impl Agenda {
         }
         if plan.parity.is_some() && (plan.schedule.len() == 1 || survey.probes.is_empty()) {
             skip("parity".into(), "there are no answers of an earlier boot of the baseline to compare with".into());
+        } else if plan.parity.is_some() && arms.clone().any(|arm| arm.profile.server.vision) {
+            let longest = survey.probes.iter().filter(|prompt| prompt.has_picture()).map(|prompt| prompt.tokens).max();
+            let obstacle = blindness(run, survey).or(survey.picture_fault.clone());
+            if let Some(reason) = obstacle.or_else(|| beyond(longest? + PROBE_REPLY_TOKENS)) {
+                skip(PICTURE_PROBES.into(), reason);
+            }
         }
         for (arm, primed) in survey.arms.iter().enumerate().filter(|_| plan.quality.is_some()) {
             if let Some(reason) = primed.as_ref().and_then(|primed| no_perplexity(&primed.profile)) {
@@ -168,7 +181,8 @@ impl Agenda {
         };
         let probes = survey.probes.iter().filter(|prompt| {
             let fits = prompt.tokens < context_of(survey) && !skipped.contains("parity");
-            fits && (prompt.cell.is_none() || plan.job == Job::Parity || paths_differ(prompt.tokens))
+            let is_skipped = prompt.has_picture() && skipped.contains(PICTURE_PROBES);
+            fits && !is_skipped && (prompt.cell.is_none() || plan.job == Job::Parity || paths_differ(prompt.tokens))
         });
         let any = |test: fn(&drive::Profile) -> bool| survey.loaded().any(|arm| test(&arm.profile));
         let mixed = any(|arm| arm.native) && any(|arm| arm.server.software.as_deref() == Some("llama.cpp"));
@@ -286,6 +300,15 @@ pub fn no_perplexity(profile: &drive::Profile) -> Option<&'static str> {
         Some(..WINDOW_TOKENS) => Some("it needs a context of 512 tokens"),
         _ => None,
     }
+}
+
+/// Why the arms cannot all be shown a picture.
+fn blindness(run: &Run, survey: &Survey) -> Option<String> {
+    let arm = survey.arms.iter().position(|arm| arm.as_ref().is_some_and(|arm| !arm.profile.server.vision))?;
+    Some(format!(
+        "the server of {} does not say that it reads images, which takes a vision encoder (--mmproj)",
+        run.arm_name(arm)
+    ))
 }
 
 fn needle_name(tokens: u32) -> String {

@@ -27,6 +27,8 @@ pub struct Primed {
     pub layouts: Layouts,
     pub shortest_prompt: u32,
     pub agent_opening: u32,
+    /// The length of the image cell's prompts, if the server can count them.
+    pub picture_prompt: Option<u32>,
 }
 
 #[derive(Default)]
@@ -36,6 +38,8 @@ pub struct Survey {
     pub prompts: Prompts,
     /// Built by the first arm that can.
     pub probes: Vec<ProbePrompt>,
+    /// Why those with a picture could not be built.
+    pub picture_fault: Option<String>,
     /// For each step that the search of any arm suspects, the last length below it.
     pub steps: BTreeSet<u32>,
     /// Held back until there is a folder.
@@ -151,8 +155,12 @@ async fn examine(run: &Run, arm: usize, client: &Client, load_s: Option<f64>, su
     let gauge = Gauge { client, profile: &profile, think: plan.think };
     primed.shortest_prompt = gauge.shortest_prompt().await.unwrap_or(0);
     for cell in &plan.cells {
-        if let CellKind::Agent { tools, .. } = cell.kind {
-            primed.agent_opening = gauge.agent_opening(tools).await;
+        match cell.kind {
+            CellKind::Agent { tools, .. } => primed.agent_opening = gauge.agent_opening(tools).await,
+            CellKind::Image { width, height, .. } if profile.server.vision => {
+                primed.picture_prompt = gauge.picture_prompt(width, height).await;
+            }
+            _ => {}
         }
     }
     for &(_, tokens) in lengths.iter().filter(|_| sample.is_ok()) {
@@ -192,21 +200,30 @@ async fn examine(run: &Run, arm: usize, client: &Client, load_s: Option<f64>, su
         let reach = profile.server.context.unwrap_or(3 * longest).saturating_sub(reply.unwrap_or(0));
         primed.layouts = drive::ask_layouts(client, reach.min(strata_suites::MAX_TOKENS / 4)).await;
     }
+    let builds_probes = survey.probes.is_empty();
     match (&plan.parity, &run.setup.parity_text) {
         (Some(_), Some(_)) if !profile.native => {
             refuse!("--parity-text needs POST /logprobs, which arm {} does not have", run.arm_name(arm));
         }
-        (Some(parity), Some(text)) if survey.probes.is_empty() => {
+        (Some(parity), Some(text)) if builds_probes => {
             survey.probes = drive::text_windows(client, parity, text).await?;
             if survey.probes.first().is_none_or(|window| window.tokens >= context) {
                 refuse!("--parity-text needs a text and a context of more than {} tokens", parity.prompt_tokens[0]);
             }
         }
-        (Some(parity), None) if survey.probes.is_empty() => {
+        (Some(parity), None) if builds_probes => {
             survey.probes =
                 drive::probe_prompts(client, &profile, plan.seed, parity, &lengths).await.unwrap_or_default();
         }
         _ => {}
+    }
+    if let Some(parity) = plan.parity.as_ref().filter(|_| builds_probes && profile.server.vision)
+        && let Some(last) = survey.probes.last()
+    {
+        match drive::picture_prompts(client, &profile, plan.seed, parity, last.number + 1).await {
+            Ok(prompts) => survey.probes.extend(prompts),
+            Err(fault) => survey.picture_fault = Some(fault.message),
+        }
     }
     Ok(Primed { profile, ..primed })
 }

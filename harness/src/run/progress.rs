@@ -189,7 +189,7 @@ fn describe(request: &Request) -> String {
     match (&request.error, request.excluded) {
         (Some(error), _) => format!("failed: {error}"),
         (_, Some(Exclusion::Cached)) => "left out: the server had this prompt in its cache".into(),
-        (_, Some(why @ Exclusion::NotCached)) => format!("left out: the server {}", why.cause()),
+        (_, Some(why @ (Exclusion::NotCached | Exclusion::Unseen))) => format!("left out: the server {}", why.cause()),
         (_, Some(Exclusion::WrongLength)) => {
             format!("left out: the server read {} tokens", request.prompt_tokens.unwrap_or(0))
         }

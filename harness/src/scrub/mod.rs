@@ -14,6 +14,7 @@ mod tests;
 mod values;
 
 use std::collections::HashSet;
+use std::sync::LazyLock;
 
 use anyhow::Result;
 use regex::{Captures, Regex};
@@ -28,6 +29,9 @@ use values::Values;
 const COMMON_NAMES: &str = "admin administrator agent amd arch archlinux bench chat clients cpu cuda debian default desktop \
     dev engine fedora gpu granite home host intel linux llama local localhost main model nixos nvidia parity qwen root runner \
     server slower strata test ubuntu user windows";
+
+/// A server's error or log may quote a picture that it was sent. JSON may have escaped its slashes.
+static PNG_IN_BASE64: LazyLock<Regex> = LazyLock::new(|| rules::compile(r"iVBORw0KGgo(?:[A-Za-z0-9+/=]|\\/)*"));
 
 /// Replaces private text with placeholders such as `<user>`. The default one knows only the shapes of private
 /// text; [`Scrubber::for_this_machine`] knows this machine's names too.
@@ -74,6 +78,7 @@ impl Scrubber {
     }
 
     pub fn text(&self, text: &str) -> String {
+        let text = &*PNG_IN_BASE64.replace_all(text, "<picture>");
         let mut text = self.without_shapes(self.values.as_ref().map_or(text.into(), |values| values.without_any(text)));
         for (name, placeholder) in &self.names {
             let replace = |found: &Captures| found.name("name").map_or(&found[0], |_| *placeholder).to_owned();

@@ -11,6 +11,7 @@ mod experiments;
 mod expert_cache;
 mod faults;
 mod http;
+mod images;
 mod kernel;
 mod load;
 mod models;

@@ -50,6 +50,8 @@ pub struct Script {
     /// `real`, `tilted`, `placeholder`, `refused`, `long ones fail`, `NaN`, `long ones are NaN`, or `patchy`, which leaves
     /// them out of some replies.
     logprobs: String,
+    /// The same, for a chat with a picture.
+    picture_logprobs: String,
     /// See [`Script::chat`] and [`serve`].
     fault: String,
     /// How a sound reply is sent: see [`Script::write`].
@@ -74,6 +76,9 @@ pub struct Script {
     tilted_by: String,
     /// What it writes, by a word of the prompt: a text, or a call's name and arguments.
     replies: serde_json::Map<String, Value>,
+    /// It says that it reads images, and does so as another server (`silently`), or as our engine would that
+    /// `ignores` them or `has seen` them. Or it `quotes` them in an error.
+    vision: String,
     /// When each slot is free again.
     #[serde(skip)]
     free_at: Arc<Mutex<Vec<Instant>>>,
@@ -165,11 +170,12 @@ impl Script {
     fn answer(&self, mut exchange: Exchange) -> Result<()> {
         let body = exchange.body.clone();
         let messages = body["messages"].as_array().into_iter().flatten();
-        let text: Vec<&str> =
-            messages.map(|m| &m["content"]).chain([&body["content"]]).filter_map(Value::as_str).collect();
+        let contents = messages.map(|m| &m["content"]).chain([&body["content"]]);
+        let text: Vec<&str> = contents.filter_map(|content| content.as_str().or(content[1]["text"].as_str())).collect();
+        let picture = body["messages"][0]["content"][0]["image_url"]["url"].as_str();
         let text = text.join(" ");
         let tokens = text.split_whitespace().count() + if body["messages"].is_array() { TEMPLATE_TOKENS } else { 0 };
-        let refusal = |message| json!({"error": {"message": message}});
+        let refusal = |message: &str| json!({"error": {"message": message}});
         let reply = match exchange.path.as_str() {
             "/health" => json!({"status": "ok"}),
             _ if self.key.is_some() && exchange.key != self.key => return exchange.json(401, refusal("who?")),
@@ -180,6 +186,10 @@ impl Script {
             "/v1/models" => json!({"data": [{"id": "scripted", "max_model_len": self.context}]}),
             _ if !self.takes_all_on_card() && body["all_on_card"].is_boolean() => {
                 return exchange.json(500, refusal("what is all_on_card?"));
+            }
+            "/props" if self.vision == "silently" => json!({"modalities": {"vision": true}}),
+            "/props" if !self.vision.is_empty() => {
+                json!({"modalities": {"vision": true}, "service": "strata", "model": {"vocabulary": 2}})
             }
             "/props" if self.f16_gain_pct.is_some() => json!({
                 "settings": {"prompt_gemm": if std::env::var("STRATA_HIP_PROMPT_F16").is_ok() { "f16" } else { "f32" }},
@@ -201,6 +211,13 @@ impl Script {
                 return exchange.json(500, refusal("out of device memory"));
             }
             "/v1/completions" => self.completion(body["prompt"].as_str().unwrap(), body["all_on_card"] == true),
+            "/v1/chat/completions" if self.vision == "quotes" && picture.is_some() => {
+                println!("cannot read {}", picture.unwrap());
+                return exchange.json(400, refusal(&format!("cannot read {}", picture.unwrap())));
+            }
+            "/v1/chat/completions" if body["logprobs"] == true && picture.is_some() => {
+                Script { logprobs: self.picture_logprobs.clone(), ..self.clone() }.completion(&text, false)
+            }
             "/v1/chat/completions" => return self.chat(exchange, &text, tokens),
             _ => return exchange.json(404, refusal("no such route")),
         };
@@ -278,6 +295,9 @@ impl Script {
         let (experts, link) = (if is_fused == Some(true) { 0.24 } else { 0.4 }, 1.0 - self.hit_rate.unwrap_or(1.0));
         let mut last = json!({"choices": [{"delta": {}, "finish_reason": "length"}], "strata": {"chunks": chunks}});
         last["strata"]["fused_experts"] = json!(is_fused);
+        if self.vision == "has seen" {
+            last["strata"]["images"] = json!({"count": 1, "encoded": 0, "encode_ms": 0});
+        }
         if let Some(hit_rate) = self.hit_rate {
             last["strata"]["expert_cache"] =
                 json!({"hit_rate": hit_rate, "decode_bytes_moved": link * 1e8 * written as f64});

@@ -5,6 +5,7 @@ mod agent;
 pub mod causes;
 pub mod drafts;
 pub mod health;
+mod images;
 pub mod interrupted;
 pub mod kernel;
 pub mod layouts;
@@ -61,6 +62,7 @@ pub fn page(analysis: &Analysis, plots: &[Plot]) -> String {
     page.fold(|page| drafts::section(page, run));
     page.fold(|page| layouts::section(page, analysis));
     page.fold(|page| agent::section(page, run));
+    page.fold(|page| images::section(page, run));
     page.fold(|page| kernel::section(page, analysis));
     page.fold(|page| quality::section(page, analysis));
     page.fold(|page| parity::section(page, analysis));

@@ -52,13 +52,18 @@ pub fn table(analysis: &Analysis) -> Table {
         return table;
     }
     for (arm, row) in analysis.run.arms().skip(1).zip(&parity.rows) {
-        let mut kls = means(&row.divergence);
-        for kl in kls[..2].iter_mut().filter(|kl| !kl.is_empty() && row.mass_covered.is_some()) {
-            kl.insert_str(0, "at least ");
+        let kls = |group| {
+            let mut kls = means(group);
+            for kl in kls[..2].iter_mut().filter(|kl| !kl.is_empty() && row.mass_covered.is_some()) {
+                kl.insert_str(0, "at least ");
+            }
+            kls
+        };
+        let (label, judged) = (analysis.run.label(arm), [found(&row.needles), row.verdict.name().into()]);
+        table.row([label.clone()].into_iter().chain(kls(&row.divergence)).chain(judged));
+        if let Some(group) = &row.with_picture {
+            table.row([format!("{label}, with a picture")].into_iter().chain(kls(group)));
         }
-        table.row(
-            [analysis.run.label(arm)].into_iter().chain(kls).chain([found(&row.needles), row.verdict.name().into()]),
-        );
     }
     let floor = parity
         .floor
@@ -69,6 +74,9 @@ pub fn table(analysis: &Analysis) -> Table {
     );
     if let Some(floor) = &parity.floor_with_cpu_share {
         table.row(["floor with the CPU's share".into()].into_iter().chain(means(floor)));
+    }
+    for floor in distinct(parity.rows.iter().filter_map(|row| row.floor_with_picture.as_ref()).map(means)) {
+        table.row(["floor with a picture".into()].into_iter().chain(floor));
     }
     table.row([
         "limit".into(),
@@ -149,6 +157,9 @@ fn details(analysis: &Analysis) -> Table {
         table.row(figures(&row.divergence, kind).chain([greedy, left_out]));
         if let Some(same) = &row.same_path {
             table.row(figures(same, " by the same"));
+        }
+        if let Some(group) = &row.with_picture {
+            table.row(figures(group, " with a picture"));
         }
     }
     table

@@ -65,9 +65,14 @@ fn workloads(run: &Run, gaps: &mut Vec<String>) {
         (ran(|kind| matches!(kind, CellKind::Chat { .. })), "Short chat questions."),
         (ran(|kind| kind.is_conversation()), "A conversation of several turns, and so the conversation cache."),
         (ran(|kind| kind.is_load()), "Several clients at once (--clients, --rate)."),
+        (!sees(run) || ran(|kind| matches!(kind, CellKind::Image { .. })), "Speed with a picture (--cells image)."),
         (run.plan.think, "Replies with thinking on (--think)."),
     ];
     gaps.extend(others.into_iter().filter(|(ran, _)| !ran).map(|(_, gap)| gap.to_owned()));
+}
+
+fn sees(run: &Run) -> bool {
+    run.boots.iter().filter_map(Boot::server).any(|server| server.vision)
 }
 
 fn answers(analysis: &Analysis, gaps: &mut Vec<String>) {
