@@ -65,7 +65,7 @@ pub struct ParityRow {
     pub divergence: Divergence,
     /// The prompts that both arms read alike, kept apart since they would dilute the others.
     pub same_path: Option<Divergence>,
-    /// The prompts with a picture, which are in neither group above for the same reason, and the baseline's own on them.
+    /// The prompts with a picture, kept apart since those of text would dilute them, and the baseline's floor on them.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub with_picture: Option<Divergence>,
     #[serde(skip_serializing_if = "Option::is_none")]
