@@ -93,12 +93,13 @@ template <int WIDTH> struct Kernels {
         const u8 *lower = args.planes + args.values, *exponents = lower + args.values / 4;
         uint2 highs[4];
         u32 lows[4], fields[4], first = 1024 * blockIdx.x + thread_id(), runs = args.values / 8;
-        await_inputs();
         UNROLL for (int i = 0; i < 4; i++) {
             u32 run = min(first + 256 * i, runs - 1);
             highs[i] = ((const uint2*)args.planes)[run], lows[i] = ((const u16*)lower)[run],
             fields[i] = exponents[run / 4];
         }
+        // The planes arrived before the stage began, but the last matmul may still read the halves.
+        await_inputs();
         UNROLL for (int i = 0; i < 4; i++) {
             float scale = 4096.0f * __uint_as_float(fields[i] << 23);
             u32 pairs[4];

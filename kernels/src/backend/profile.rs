@@ -25,6 +25,8 @@ macro_rules! stages {
 }
 
 stages! {
+    /// All of the vision encoder.
+    Encoder = "encoder",
     Embedding = "embedding",
     /// Dense matmuls around attention and delta nets.
     Projections = "projections",

@@ -6,7 +6,7 @@ use std::time::Instant;
 use super::profile::{Span, Stage};
 use super::work::Work;
 use super::{KvType, Row};
-use crate::network::{Network, Op};
+use crate::network::{Encoder, Network, Op, TokenGrid};
 
 /// Each span starts where the one before it in its pass ended. While it is off, every method is one untaken branch.
 pub(crate) struct Stopwatch {
@@ -70,6 +70,12 @@ impl Stopwatch {
     /// Ends the span in which tokens were picked from so many logits.
     pub fn end_sampling(&mut self, logits: usize) {
         self.end_part(Some(Stage::Sampling), "sample", || Work::moving(logits * size_of::<f32>()));
+    }
+
+    /// Ends a pass of the vision encoder, which is one span and counts for the first operation.
+    pub fn end_encoding(&mut self, encoder: &Encoder, grid: TokenGrid) {
+        self.place = 0;
+        self.end_part(Some(Stage::Encoder), "encoder", || Work::encoder(encoder, grid));
     }
 
     fn end(&mut self, stage: Stage, kernel: &'static str, work: Work) {

@@ -4,7 +4,7 @@ use std::iter::Sum;
 use std::ops::{Add, Mul};
 
 use super::{KvType, Row, runs};
-use crate::network::{Attention, DeltaNet, Experts, Gated, Indexer, Matrix, Op};
+use crate::network::{Attention, DeltaNet, Encoder, Experts, Gated, Indexer, Linear, Matrix, Op, TokenGrid};
 use crate::quant::Format;
 
 /// The instructions that do a launch's operations. Each kind has its own peak rate on a card.
@@ -78,6 +78,16 @@ impl Work {
             Op::DeltaNet(op) => runs(rows).map(|run| Work::delta_net(op, run.len())).sum(),
             Op::Join(op) => Work::matmul(op.matrix.format, op.matrix.rows, op.matrix.columns, tokens * op.count),
         }
+    }
+
+    pub fn encoder(encoder: &Encoder, grid: TokenGrid) -> Work {
+        let (patches, before_merger) = (grid.patches(), encoder.linears().count() - 2);
+        let of_linear = |(index, Linear { matrix, .. }): (usize, &Linear)| {
+            let rows = if index < before_merger { patches } else { grid.tokens() };
+            Work::matmul(matrix.format, matrix.rows, matrix.columns, rows)
+        };
+        let operations = (4 * patches * patches * encoder.width() * encoder.blocks.len()) as f64;
+        encoder.linears().enumerate().map(of_linear).sum::<Work>() + Work { operations, ..Work::default() }
     }
 
     /// Attention and its indexer, over consecutive rows of one sequence.

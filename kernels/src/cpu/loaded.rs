@@ -209,8 +209,11 @@ impl Backend for Loaded {
 
     fn encode(&mut self, grid: TokenGrid, patches: &[f32]) -> Result<Vec<f32>> {
         let encoder = self.validator.encode(grid, patches)?;
-        let packed = self.encoder.take().map_or_else(|| PackedEncoder::new(&mut self.pool, encoder), Ok)?;
-        self.encoder.insert(packed).encode(&mut self.pool, grid, patches)
+        self.stopwatch.begin_pass();
+        let packed = self.encoder.take().map_or_else(|| PackedEncoder::new(&mut self.pool, encoder.clone()), Ok)?;
+        let tokens = self.encoder.insert(packed).encode(&mut self.pool, grid, patches);
+        self.stopwatch.end_encoding(&encoder, grid);
+        tokens
     }
 
     fn fill(&mut self, buffer: Buffer, length: usize, fill: Fill) -> Result<()> {

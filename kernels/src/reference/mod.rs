@@ -219,7 +219,10 @@ impl Backend for Loaded {
 
     fn encode(&mut self, grid: TokenGrid, patches: &[f32]) -> Result<Vec<f32>> {
         let encoder = self.validator.encode(grid, patches)?;
-        Ok(encoder::encode(&encoder, grid, patches, Math { threads: *THREADS, f16_products: false }))
+        self.stopwatch.begin_pass();
+        let tokens = encoder::encode(&encoder, grid, patches, Math { threads: *THREADS, f16_products: false });
+        self.stopwatch.end_encoding(&encoder, grid);
+        Ok(tokens)
     }
 
     fn fill(&mut self, buffer: Buffer, length: usize, fill: Fill) -> Result<()> {

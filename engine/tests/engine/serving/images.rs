@@ -221,6 +221,13 @@ fn a_new_bad_image_is_refused_by_its_field_and_an_old_one_becomes_a_note() {
 }
 
 #[test]
+fn a_profile_has_the_encoder_as_a_stage() {
+    let seeing = Seeing::new();
+    let reply = seeing.serve(&[]).ask(CHAT, &with(&chat(&[about(&png(1))]), json!({"profile": true})));
+    assert!(reply["strata"]["stages"].to_string().contains(r#""encoder""#), "{}", reply["strata"]);
+}
+
+#[test]
 fn logprobs_are_given_for_a_prompt_with_an_image() {
     let seeing = Seeing::new();
     let server = seeing.serve(&[]);

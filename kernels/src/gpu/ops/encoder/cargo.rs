@@ -2,7 +2,7 @@
 //!
 //! A small image takes less time to encode than they do to arrive, so bf16 travels *packed*, in 10 bits. Each 32 values share
 //! a power of two, and keep their sign, 2 bits of exponent and all 7 of mantissa. So only values under a quarter of the
-//! largest can be rounded, by about 0.05% of a typical weight. The planes are `[values]` of each code's upper 8 bits,
+//! largest can be rounded, by at most 1/1024 of it. The planes are `[values]` of each code's upper 8 bits,
 //! `[values / 4]` with the lower 2, and `[values / 32]` exponent fields of an f32.
 
 use half::f16;
@@ -98,11 +98,10 @@ mod tests {
     use super::*;
 
     #[test]
-    fn packing_keeps_large_values_exactly_and_rounds_the_others_by_a_twentieth_of_a_percent() {
+    fn packing_keeps_large_values_exactly_and_moves_the_others_by_half_a_step() {
         let (mut bytes, mut values) = ([0; 2 * 4096], [0.0; 4096]);
         Format::BF16.fill_random(&mut bytes, 0.02, 1);
         Format::BF16.decode(&bytes, &mut values);
-        let mut squares = 0.0;
         for group in values.as_chunks().0 {
             let ((upper, lower, exponent), largest) = (pack(group), group.iter().fold(0.0, |a, b| b.abs().max(a)));
             for (at, value) in group.iter().enumerate() {
@@ -110,9 +109,8 @@ mod tests {
                 let back = f16::from_bits(code >> 9 << 15 | (code & 511) << 3).to_f32()
                     * 2_f32.powi(i32::from(exponent) - 115);
                 assert!(back == *value || value.abs() < largest / 4.0, "{value} became {back}");
-                squares += (back - value).powi(2);
+                assert!((back - value).abs() <= largest / 1024.0, "{value} became {back} beside {largest}");
             }
         }
-        assert!((squares / 4096.0).sqrt() / 0.02 < 5e-4, "{}", (squares / 4096.0).sqrt() / 0.02);
     }
 }

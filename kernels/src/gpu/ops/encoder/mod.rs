@@ -108,7 +108,7 @@ struct Planner<'a, 'b> {
 
 /// `slot_bytes` is the largest stage's, which a plan with any value here tells.
 pub fn plan(builder: &mut Builder, encoder: &Encoder, grid: TokenGrid, slot_bytes: usize) -> Result<EncoderPlan> {
-    builder.begin(0, Stage::Embedding);
+    builder.begin(0, Stage::Encoder);
     let (count, width) = (grid.patches(), encoder.width());
     let mut rows = |count, width, half| builder.scratch_rows(Lifetime::Results, count, width, half);
     let blocks = encoder.blocks.iter().flat_map(|block| [&block.qkv, &block.feed_forward.up]);
