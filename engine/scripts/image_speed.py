@@ -1,8 +1,8 @@
 #!/usr/bin/env python3
 """Time a vision encoder in Strata and in llama.cpp, in alternating rounds, and print images a minute.
 
-Both sides are timed from an image's normalised pixels to its embeddings in RAM, on images of the same shape. llama.cpp keeps
-its encoder on the card, and gets the faster of its two kinds of attention.
+Both sides are timed from an image's scaled pixels to its embeddings in RAM, on images of the same shape. llama.cpp has
+normalised its pixels before, keeps its encoder on the card, and gets the faster of its two kinds of attention.
 """
 
 import argparse

@@ -5,7 +5,6 @@ use std::time::Instant;
 use anyhow::{Context, Result, ensure};
 use serde::Serialize;
 use strata_kernels::network::TokenGrid;
-use strata_kernels::quant::Format;
 
 use crate::load::Model;
 
@@ -39,9 +38,9 @@ pub fn measure(model: &mut Model, image_tokens: usize, runs: usize) -> Result<Me
     ensure!((1..=most).contains(&image_tokens), "an image may have 1 to {most} tokens; see --image-max-tokens");
     let rows = (1..=image_tokens.isqrt()).rfind(|&rows| image_tokens.is_multiple_of(rows)).unwrap_or(1);
     let grid = TokenGrid { rows, columns: image_tokens / rows };
-    let mut patches = vec![0.0_f32; grid.patches() * encoder.embedding.matrix.columns];
+    let mut patches = vec![0; grid.patches() * encoder.embedding.matrix.columns];
     let mut time = |run: usize| {
-        Format::F32.fill_random(bytemuck::cast_slice_mut(&mut patches), 0.5, run as u64);
+        fastrand::Rng::with_seed(run as u64).fill(&mut patches);
         let began = Instant::now();
         let tokens = model.encode(grid, &patches)?;
         let milliseconds = 1e3 * began.elapsed().as_secs_f64();

@@ -9,9 +9,6 @@ pub struct Preprocessing {
     pub patch_side: usize,
     pub least_tokens: usize,
     pub most_tokens: usize,
-    /// Of red, green and blue, with levels from 0 to 1.
-    pub mean: [f32; 3],
-    pub deviation: [f32; 3],
 }
 
 impl Preprocessing {
@@ -39,15 +36,14 @@ impl Preprocessing {
     }
 
     /// `[patches, (red, green, blue), patch_side, patch_side]`.
-    pub(super) fn patches(&self, grid: TokenGrid, pixels: &RgbaImage) -> Vec<f32> {
+    pub(super) fn patches(&self, grid: TokenGrid, pixels: &RgbaImage) -> Vec<u8> {
         let (side, width, pixels) = (self.patch_side, pixels.width() as usize, pixels.as_chunks::<4>().0);
         let mut values = Vec::with_capacity(3 * pixels.len());
         for [row, column] in (0..grid.patches()).map(|patch| grid.place_of(patch)) {
             for channel in 0..3 {
-                let (mean, factor) = (255.0 * self.mean[channel], (255.0 * self.deviation[channel]).recip());
                 for y in row * side..(row + 1) * side {
                     let line = &pixels[y * width + column * side..][..side];
-                    values.extend(line.iter().map(|pixel| (f32::from(pixel[channel]) - mean) * factor));
+                    values.extend(line.iter().map(|pixel| pixel[channel]));
                 }
             }
         }

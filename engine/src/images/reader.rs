@@ -82,7 +82,7 @@ impl Image {
     }
 
     /// What the encoder takes.
-    pub fn patches(&self) -> Result<Vec<f32>> {
+    pub fn patches(&self) -> Result<Vec<u8>> {
         let kept = locked(&self.reader.pixels).get(&self.hash).cloned();
         let pixels = kept.map_or_else(|| self.reader.decode(&self.file, self.grid).map(|(_, pixels)| pixels), Ok)?;
         Ok(self.reader.preprocessing.patches(self.grid, &pixels))

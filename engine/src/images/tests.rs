@@ -7,9 +7,8 @@ use strata_kernels::network::TokenGrid;
 use super::*;
 
 /// That of scripts/image_fixtures.py.
-const TINY: Preprocessing =
-    Preprocessing { patch_side: 8, least_tokens: 4, most_tokens: 16, mean: [0.5; 3], deviation: [0.5; 3] };
-const REAL: Preprocessing = Preprocessing { patch_side: 16, least_tokens: 64, most_tokens: 1024, ..TINY };
+const TINY: Preprocessing = Preprocessing { patch_side: 8, least_tokens: 4, most_tokens: 16 };
+const REAL: Preprocessing = Preprocessing { patch_side: 16, least_tokens: 64, most_tokens: 1024 };
 
 fn fixture(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/oracle/images").join(name)

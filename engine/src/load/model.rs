@@ -190,7 +190,7 @@ impl Model {
         Ok(())
     }
 
-    pub fn encode(&mut self, grid: TokenGrid, patches: &[f32]) -> Result<Vec<f32>> {
+    pub fn encode(&mut self, grid: TokenGrid, patches: &[u8]) -> Result<Vec<f32>> {
         let tokens = self.backend.encode(grid, patches);
         self.watch.vouch_for(tokens.map_err(Into::into))
     }

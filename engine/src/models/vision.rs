@@ -156,7 +156,8 @@ impl Vision {
 
         let channels = |name: &str| -> Result<[f32; 3]> {
             let values = metadata.require::<Vec<f32>>(&key(name))?.try_into().ok();
-            values.with_context(|| format!("{} does not have three values", key(name)))
+            let values: [f32; 3] = values.with_context(|| format!("{} does not have three values", key(name)))?;
+            Ok(values.map(|share| 255.0 * share))
         };
         let token_pixels = GROUP_PATCHES * (config.patch_side as usize).pow(2);
         let least_pixels =
@@ -165,10 +166,10 @@ impl Vision {
             patch_side: config.patch_side as usize,
             least_tokens: (least_pixels / token_pixels).clamp(1, most_tokens),
             most_tokens,
-            mean: channels("image_mean")?,
-            deviation: channels("image_std")?,
         };
-        let tensors = Tensors { mmproj, epsilon: metadata.require(&key("attention.layer_norm_epsilon"))? };
+        let (means, factors) = (channels("image_mean")?, channels("image_std")?.map(f32::recip));
+        let epsilon = metadata.require(&key("attention.layer_norm_epsilon"))?;
+        let tensors = Tensors { mmproj, epsilon, means, factors };
         Ok(Vision { encoder: tensors.encoder(&config, most_tokens).into(), preprocessing, pad_token })
     }
 }
@@ -190,6 +191,8 @@ fn check_tensors(mmproj: &Weights, config: &VisionConfig) -> Result<()> {
 struct Tensors<'a> {
     mmproj: &'a Weights,
     epsilon: f32,
+    means: [f32; 3],
+    factors: [f32; 3],
 }
 
 impl Tensors<'_> {
@@ -238,6 +241,8 @@ impl Tensors<'_> {
             }
         };
         Encoder {
+            means: self.means,
+            factors: self.factors,
             embedding: Linear { matrix, bias: self.vector("v.patch_embd", "bias") },
             positions: self.vector("v.position_embd", "weight"),
             blocks: (0..config.blocks).map(block).collect(),

@@ -18,6 +18,18 @@ DEVICE float normal_share(float x) {
 template <int WIDTH> struct Kernels {
     static constexpr int TURNS = divide_up(WIDTH, 128);
 
+    static constexpr LaunchBounds normalise_levels_bounds = {96, 4};
+
+    // Grid: patches; a warp for each colour.
+    DEVICE static void normalise_levels(const LevelsArgs& args) {
+        begin_kernel();
+        u64 first = (3ull * blockIdx.x + warp_id()) * args.pixels;
+        float mean = args.means[warp_id()], factor = args.factors[warp_id()];
+        for (int pixel = lane_id(); pixel < args.pixels; pixel += 32) {
+            args.halves[first + pixel] = to_finite_half((args.levels[first + pixel] - mean) * factor);
+        }
+    }
+
     // A patch's sample of the table of positions.
     DEVICE static float4 sample(const PatchNormArgs& args, int patch, int column) {
         float y = (float)(place_of(args.grid, patch, 0) * (args.side - 1)) / (2 * args.grid.rows - 1);

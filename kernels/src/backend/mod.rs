@@ -237,9 +237,9 @@ pub trait Backend: Send {
     /// The sequence now has these images, in order, which decides its [`RopePositions`]. Only chunks read their tokens.
     fn place_images(&mut self, sequence: usize, images: &[ImageSpan]) -> Result<()>;
 
-    /// Runs the vision encoder on `[grid.patches(), a patch's values]`, and gives `[grid.tokens(), embedding width]`.
+    /// Runs the vision encoder on `[grid.patches(), a patch's levels]`, and gives `[grid.tokens(), embedding width]`.
     /// What buffers held is lost, but not the logits.
-    fn encode(&mut self, grid: TokenGrid, patches: &[f32]) -> Result<Vec<f32>>;
+    fn encode(&mut self, grid: TokenGrid, patches: &[u8]) -> Result<Vec<f32>>;
 
     /// Fills the first rows of a buffer for the next step, as with n-gram rows that were looked up on the host.
     /// With an [`Offload`] they must be as many as that step has, and what buffers held before may be lost.

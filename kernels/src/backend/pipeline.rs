@@ -201,7 +201,7 @@ impl Backend for Pipeline {
         self.on_all(move |backend| backend.place_images(sequence, &images))
     }
 
-    fn encode(&mut self, grid: TokenGrid, patches: &[f32]) -> Result<Vec<f32>> {
+    fn encode(&mut self, grid: TokenGrid, patches: &[u8]) -> Result<Vec<f32>> {
         self.validator.encode(grid, patches)?;
         self.slices[0].call(|backend| backend.encode(grid, patches))
     }

@@ -142,7 +142,7 @@ impl CallValidator {
         Ok(())
     }
 
-    pub fn encode(&mut self, grid: TokenGrid, patches: &[f32]) -> Result<Arc<Encoder>> {
+    pub fn encode(&mut self, grid: TokenGrid, patches: &[u8]) -> Result<Arc<Encoder>> {
         let encoder = self.encoder.clone().ok_or_else(|| Error::Shape("the network has no vision encoder".into()))?;
         let (tokens, most, given) = (grid.rows.saturating_mul(grid.columns), encoder.most_tokens, patches.len());
         require!((1..=most).contains(&tokens), "an image has {tokens} tokens, where it may have 1 to {most}");

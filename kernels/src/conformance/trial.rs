@@ -34,7 +34,7 @@ pub struct Step {
     pub tokens: Vec<u32>,
     /// Written before the call.
     pub inputs: Vec<(Buffer, Vec<f32>)>,
-    /// A chunk's runs of embeddings, each with its first row; or an image's patches.
+    /// A chunk's runs of embeddings, each with its first row; or what an image's levels are made from.
     pub given: Vec<(usize, Vec<f32>)>,
 }
 
@@ -71,7 +71,8 @@ impl Trial {
             let width = self.network.embedding().map_or(0, |embed| embed.table.columns);
             if let &Call::Encode(grid) = call {
                 // It is judged as rows of the residual, whose width must divide its length.
-                let values = backend.encode(grid, &given[0].1)?;
+                let values =
+                    backend.encode(grid, &Vec::from_iter(given[0].1.iter().map(|x| (128.0 + 64.0 * x) as u8)))?;
                 observations.push(Observation { step, buffer: self.network.residual, values });
                 continue;
             }

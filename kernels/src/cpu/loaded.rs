@@ -207,7 +207,7 @@ impl Backend for Loaded {
         self.validator.place_images(sequence, images)
     }
 
-    fn encode(&mut self, grid: TokenGrid, patches: &[f32]) -> Result<Vec<f32>> {
+    fn encode(&mut self, grid: TokenGrid, patches: &[u8]) -> Result<Vec<f32>> {
         let encoder = self.validator.encode(grid, patches)?;
         self.stopwatch.begin_pass();
         let packed = self.encoder.take().map_or_else(|| PackedEncoder::new(&mut self.pool, encoder.clone()), Ok)?;

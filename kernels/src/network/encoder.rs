@@ -6,13 +6,17 @@ use super::{Matrix, Vector};
 pub const GROUP_PATCHES: usize = 4;
 
 /// ```text
-/// x = embedding(patch) + the patch's sample of `positions`
+/// x = embedding(the patch's levels, normalised) + the patch's sample of `positions`
 /// for each block:  x += attention(x);  x += feed_forward(x)
 /// token = merger(the four x of a group, side by side)
 /// ```
 #[derive(Clone, Debug)]
 pub struct Encoder {
-    /// Its inputs and its outputs, the encoder's width, are multiples of 32.
+    /// For red, green and blue: a level of 0 to 255 becomes `(level - mean) * factor`.
+    pub means: [f32; 3],
+    pub factors: [f32; 3],
+    /// Its inputs are `[(red, green, blue), pixels]`, with a multiple of 32 pixels. Its outputs, the encoder's width, are a
+    /// multiple of 32 too.
     pub embedding: Linear,
     /// `[side, side, width]`. It is sampled bilinearly, with its corners on the image's corner patches.
     pub positions: Vector,
@@ -93,6 +97,15 @@ impl Encoder {
         let blocks = self.blocks.iter();
         let blocks = blocks.flat_map(|it| [&it.qkv, &it.output, &it.feed_forward.up, &it.feed_forward.down]);
         [&self.embedding].into_iter().chain(blocks).chain([&self.merger.up, &self.merger.down])
+    }
+
+    /// Patches' levels as the embedding takes them.
+    pub fn normalised(&self, patches: &[u8]) -> Vec<f32> {
+        let mut values = Vec::with_capacity(patches.len());
+        for (plane, channel) in patches.chunks_exact(self.embedding.matrix.columns / 3).zip((0..3).cycle()) {
+            values.extend(plane.iter().map(|&level| (f32::from(level) - self.means[channel]) * self.factors[channel]));
+        }
+        values
     }
 
     /// The four rows of the table that a patch samples, each with its weight.

@@ -80,10 +80,8 @@ impl Network {
             self.embedding().is_some_and(|it| it.table.columns == outputs),
             "its rows of {outputs} are no embeddings"
         );
-        require!(
-            [width, inputs].iter().all(|count| count.is_multiple_of(32)),
-            "{width} and {inputs} are not multiples of 32"
-        );
+        require!(width.is_multiple_of(32), "its width of {width} is no multiple of 32");
+        require!(inputs.is_multiple_of(3 * 32), "a patch of {inputs} levels has no multiple of 32 pixels");
         linear("the embedding", embedding, width, inputs)?;
         let splits = heads > 0 && width.is_multiple_of(4 * heads) && width / heads <= 128;
         require!(splits, "a width of {width} is not {heads} heads of a multiple of 4 values, up to 128");

@@ -7,8 +7,8 @@ use super::matmul::Math;
 use super::rows::Rows;
 use crate::network::{Encoder, Gelu, LayerNorm, Linear, Perceptron, TokenGrid};
 
-pub fn encode(encoder: &Encoder, grid: TokenGrid, patches: &[f32], math: Math) -> Vec<f32> {
-    let mut x = linear(&encoder.embedding, patches.to_vec(), math);
+pub fn encode(encoder: &Encoder, grid: TokenGrid, patches: &[u8], math: Math) -> Vec<f32> {
+    let mut x = linear(&encoder.embedding, encoder.normalised(patches), math);
     for (patch, row) in x.iter_mut().enumerate() {
         encoder.samples(grid, patch).into_iter().for_each(|(sample, weight)| add_scaled(row, weight, sample));
     }

@@ -71,15 +71,9 @@ fn llama_cpps_file_and_our_own_conversion_encode_as_their_checkpoint_does() {
     );
     fs::write(&theirs, fixture("mmproj-qwen4exp.gguf")).unwrap();
 
-    let patches = Vec::from_iter(super::uniform("patches").take(24 * 192));
+    let patches = Vec::from_iter((0..24 * 192).map(|index: u32| (index * index % 251) as u8));
     let [wanted, ours, theirs] = [folder, ours, theirs].map(|mmproj| {
-        let mut model = seeing(&converted, &mmproj, "reference").unwrap();
-        let preprocessing = model.vision().unwrap().preprocessing;
-        (
-            model.encode(TokenGrid { rows: 2, columns: 3 }, &patches).unwrap(),
-            preprocessing.mean,
-            preprocessing.deviation,
-        )
+        seeing(&converted, &mmproj, "reference").unwrap().encode(TokenGrid { rows: 2, columns: 3 }, &patches).unwrap()
     });
     assert!(ours == wanted && theirs == wanted);
 }

@@ -67,6 +67,8 @@ pub fn encoder(
         feed_forward: perceptron(builder, [width, hidden, width], Gelu::Tanh),
     };
     Encoder {
+        means: [120.0, 127.5, 100.0],
+        factors: [0.013, 0.01, 0.016],
         embedding: linear(builder, width, 96, 1.0),
         positions: builder.uniform(5 * 5 * width, -1.0, 2.0),
         blocks: (0..blocks).map(|_| block(builder)).collect(),

@@ -52,7 +52,7 @@ impl PackedEncoder {
         Ok(PackedEncoder { encoder, linears })
     }
 
-    pub fn encode(&self, pool: &mut Pool, grid: TokenGrid, patches: &[f32]) -> Result<Vec<f32>> {
+    pub fn encode(&self, pool: &mut Pool, grid: TokenGrid, patches: &[u8]) -> Result<Vec<f32>> {
         let (encoder, width) = (&*self.encoder, self.encoder.width());
         let rows_of = |values: usize| Aligned::try_zeroed(grid.patches() * values, "an image");
         let (residual, spare, wide) = (rows_of(width)?, rows_of(width)?, rows_of(widest(encoder))?);
@@ -64,7 +64,7 @@ impl PackedEncoder {
                 encoder.samples(grid, patch).into_iter().for_each(|(sample, weight)| add_scaled(row, weight, sample));
             }
         });
-        pass.next().apply(pass.pool, patches, &mut pass.input, Ending::Add, &mut pass.residual);
+        pass.next().apply(pass.pool, &encoder.normalised(patches), &mut pass.input, Ending::Add, &mut pass.residual);
         for block in &encoder.blocks {
             let qkv = pass.widen(&block.norm, Ending::Store, grid.patches());
             attention.attend(pass.pool, &pass.wide[..qkv], &mut pass.spare);

@@ -4,13 +4,9 @@ use std::num::NonZero;
 use std::sync::Mutex;
 use std::{slice, thread};
 
-use half::f16;
-use half::slice::HalfFloatSliceExt;
-
 use super::launcher::Launcher;
 use crate::gpu::driver::{Address, Driver, Stream};
 use crate::gpu::ops::encoder::{EncoderPlan, EncoderStage};
-use crate::gpu::pinned::ToCard;
 use crate::gpu::upload::MOST_THREADS;
 use crate::{Error, Result};
 
@@ -36,16 +32,8 @@ impl Hold {
         Ok(Hold { address, bytes })
     }
 
-    /// Launches the plan, and gives the first `count` values of its tokens. `launcher` has the driver that made this, and no
-    /// copy from `staging` may be under way.
-    pub fn run(
-        &self,
-        launcher: &mut Launcher,
-        staging: ToCard<f32>,
-        plan: EncoderPlan,
-        patches: &[f32],
-        count: usize,
-    ) -> Result<Vec<f32>> {
+    /// Launches the plan, and gives the first `count` values of its tokens. `launcher` has the driver that made this.
+    pub fn run(&self, launcher: &mut Launcher, plan: EncoderPlan, patches: &[u8], count: usize) -> Result<Vec<f32>> {
         let driver = launcher.driver.clone();
         // SAFETY: the driver keeps the memory, and nothing writes to it any more.
         let mut rest = unsafe { slice::from_raw_parts(self.address as *const u8, self.bytes) };
@@ -56,22 +44,13 @@ impl Hold {
             // SAFETY: a slot holds the largest stage.
             unsafe { driver.send(Stream::Copy, stage.slot.0, cargo) }
         };
-        // Both slots fill while the host turns the patches to f16.
-        plan.stages[..2].iter().try_for_each(&mut send)?;
-        let run_values = 2 * staging.capacity();
-        for (first, values) in (0..).step_by(run_values).zip(patches.chunks(run_values)) {
-            while first > 0 && !driver.is_idle(Stream::Compute)? {}
-            // SAFETY: the last copy from the staging memory has ended.
-            let halves: &mut [f16] = bytemuck::cast_slice_mut(unsafe { staging.fill(values.len() / 2) });
-            halves.convert_from_f32_slice(values);
-            let to = plan.patches.data.cast::<f16>().skip(first);
-            // SAFETY: the plan has room for the patches, which the call validator has counted.
-            unsafe { driver.send(Stream::Compute, to.0, bytemuck::cast_slice(halves))? };
-        }
-        let mut stages = plan.stages.into_iter().enumerate().peekable();
-        while let Some((index, stage)) = stages.next() {
+        send(&plan.stages[0])?;
+        // SAFETY: the plan has room for the patches, which the call validator has counted.
+        unsafe { driver.copy_in(plan.levels.0, patches)? };
+        let mut stages = plan.stages.into_iter().peekable();
+        while let Some(stage) = stages.next() {
             driver.order(Stream::Copy, Stream::Compute)?;
-            stages.peek().filter(|_| index > 0).map_or(Ok(()), |(_, next)| send(next))?;
+            stages.peek().map_or(Ok(()), &mut send)?;
             stage.launches.into_iter().try_for_each(|launch| launcher.launch(launch))?;
         }
         let mut tokens = vec![0.0_f32; count];

@@ -352,14 +352,13 @@ impl Backend for Runner {
         self.validator.place_images(sequence, images)
     }
 
-    fn encode(&mut self, grid: TokenGrid, patches: &[f32]) -> Result<Vec<f32>> {
+    fn encode(&mut self, grid: TokenGrid, patches: &[u8]) -> Result<Vec<f32>> {
         let encoder = self.validator.encode(grid, patches)?;
-        self.driver.synchronize()?;
         let plan =
             self.program.plan_encoder(grid, |bytes| Some(self.cache.as_mut()?.make_room(MAX_DECODE_ROWS, bytes)))?;
         let tokens = self.hold.take().map_or_else(|| Hold::new(&*self.driver, &plan.stages), Ok).and_then(|hold| {
             let count = grid.tokens() * encoder.output_width();
-            self.hold.insert(hold).run(&mut self.executor.launcher, self.staging, plan, patches, count)
+            self.hold.insert(hold).run(&mut self.executor.launcher, plan, patches, count)
         });
         self.cache.as_mut().map(|cache| cache.make_room(MAX_DECODE_ROWS, 0)).transpose()?;
         self.finish_eager().and(tokens)

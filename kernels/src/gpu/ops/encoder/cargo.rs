@@ -9,6 +9,7 @@ use half::f16;
 use half::slice::HalfFloatSliceExt;
 
 use crate::gpu::driver::ALIGNMENT;
+use crate::gpu::tier::Tier;
 use crate::network::{Matrix, Vector};
 use crate::quant::Format;
 
@@ -31,8 +32,10 @@ pub enum Cargo {
 }
 
 impl Cargo {
-    pub(super) fn of(matrix: &Matrix) -> Cargo {
-        if matrix.format == Format::BF16 { Cargo::Packed(matrix.clone()) } else { Cargo::Halves(matrix.clone()) }
+    /// Hopper's GEMM fetches its weights while the kernel before it still runs, so none may write them there.
+    pub(super) fn of(matrix: &Matrix, tier: Tier) -> Cargo {
+        let packs = matrix.format == Format::BF16 && tier != Tier::Warpgroup;
+        if packs { Cargo::Packed(matrix.clone()) } else { Cargo::Halves(matrix.clone()) }
     }
 
     pub fn bytes(&self) -> usize {

@@ -15,7 +15,7 @@ use crate::network::{Encoder, EncoderBlock, Gelu, LayerNorm, Linear, Perceptron,
 use crate::quant::Format;
 use cargo::{Cargo, padded, padded_values};
 
-family!(ROWS = "encoder/rows.cu", { add_and_norm_patches(PatchNormArgs), add_bias(BiasArgs), unpack_weights(PackedArgs) });
+family!(ROWS = "encoder/rows.cu", { add_and_norm_patches(PatchNormArgs), add_bias(BiasArgs), normalise_levels(LevelsArgs), unpack_weights(PackedArgs) });
 family!(ATTENTION = "encoder/attention.cu", { turn_patches(PatchAttentionArgs), attend_patches(PatchAttentionArgs) });
 
 device_structs! {
@@ -44,6 +44,15 @@ device_structs! {
         planes: Ptr<u8>,
         halves: Ptr<u16>,
         values: u32,
+    }
+
+    struct LevelsArgs {
+        /// `[patches, 3, pixels]`, as is `halves`.
+        levels: Ptr<u8>,
+        halves: Ptr<u16>,
+        pixels: i32,
+        means: [f32; 3],
+        factors: [f32; 3],
     }
 
     struct BiasArgs {
@@ -80,8 +89,8 @@ impl EncoderStage {
 }
 
 pub struct EncoderPlan {
-    /// Where the host puts the patches, in f16.
-    pub patches: Rows,
+    /// Where the host puts the patches' levels.
+    pub levels: Ptr<u8>,
     pub stages: Vec<EncoderStage>,
     /// Where it then finds the tokens, in f32.
     pub tokens: Rows,
@@ -134,6 +143,11 @@ pub fn plan(builder: &mut Builder, encoder: &Encoder, grid: TokenGrid, slot_byte
     // A stage ends with the norm that the next one's first matmul reads.
     let norm_before =
         |index| encoder.blocks.get(index).map_or(&encoder.merger.norm, |block: &EncoderBlock| &block.norm);
+    let levels = planner.builder.scratch_for(Lifetime::Results, count * encoder.embedding.matrix.columns);
+    let (&Encoder { means, factors, .. }, pixels) = (encoder, patches.width / 3);
+    let arguments = LevelsArgs { levels, halves: patches.data.cast(), pixels, means, factors };
+    let (blocks, work) = (Grid::new([count], 96), moving(count, &[patches]) * 1.5);
+    planner.builder.launch((&ROWS, "normalise_levels"), &[("WIDTH", width)], blocks, &arguments, work)?;
     let positions = planner.vector(&encoder.positions);
     planner.add(&encoder.embedding, patches, positions, norm_before(0))?;
     planner.end_stage();
@@ -149,7 +163,7 @@ pub fn plan(builder: &mut Builder, encoder: &Encoder, grid: TokenGrid, slot_byte
     let bias = planner.multiply(&encoder.merger.down, hidden, grid.tokens(), tokens)?;
     planner.add_bias(tokens, grid.tokens(), bias, None)?;
     planner.end_stage();
-    Ok(EncoderPlan { patches, stages: planner.stages, tokens })
+    Ok(EncoderPlan { levels, stages: planner.stages, tokens })
 }
 
 impl Planner<'_, '_> {
@@ -188,7 +202,7 @@ impl Planner<'_, '_> {
         count: usize,
         output: Rows,
     ) -> Result<Ptr<f32>> {
-        let mut address = self.carry(Cargo::of(matrix));
+        let mut address = self.carry(Cargo::of(matrix, self.builder.target.tier));
         if let Some(Cargo::Packed(_)) = self.cargo.last() {
             let values = padded_values(matrix);
             let arguments = PackedArgs { planes: address, halves: self.unpacked.cast(), values: values as u32 };
