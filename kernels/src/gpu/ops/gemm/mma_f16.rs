@@ -84,11 +84,6 @@ fn tile(target: Target, gemm: &Gemm) -> Option<[usize; 2]> {
     let wide = (fills_the_card && takes_wide_tiles(target, &formats, 0)).then_some([QUADS, WIDE_TILE]);
     // Gates have a few rows, so their time is that of reading the input, which many small blocks hide best.
     let is_gate = gemm.matmuls.iter().all(|matmul| tiled::row_tiles(matmul, QUADS / 2) == 1);
-    // A router's few rows, for a short prompt, would leave SMs idle while each block walks two terms of every column.
-    let is_short_router = gemm.input.terms == 2 && row_tiles * gemm.tokens.div_ceil(NARROW_TILE) < target.sm_count;
-    let usual = wide
-        .into_iter()
-        .chain([[QUADS, NARROW_TILE], [QUADS, NARROWEST_TILE]])
-        .filter(|_| !is_gate && !is_short_router);
+    let usual = wide.into_iter().chain([[QUADS, NARROW_TILE], [QUADS, NARROWEST_TILE]]).filter(|_| !is_gate);
     usual.chain([[QUADS / 2, NARROWEST_TILE]]).find(fits)
 }
