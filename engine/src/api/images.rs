@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use anyhow::anyhow;
 
-use super::request::Rejection;
+use super::rejection::Rejection;
 use crate::chat::{ImagePart, Message, Role};
 use crate::images::{Image, Reader};
 

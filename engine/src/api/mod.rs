@@ -24,6 +24,7 @@ mod probes;
 mod prompts;
 mod query;
 mod refusal;
+mod rejection;
 mod reply;
 mod report;
 mod request;
@@ -42,8 +43,9 @@ use axum::routing::{get, post};
 use tokio::net::TcpListener;
 
 pub use http::{Access, EngineCell};
+pub use rejection::Rejection;
 pub use reply::ReplyEvent;
-pub use request::{Input, Prepared, Rejection, Request};
+pub use request::{Input, Prepared, Request};
 
 /// Answers until `shutdown`, then until the open requests have ended.
 pub async fn serve(

@@ -1,7 +1,8 @@
 //! Words a [`Rejection`] as a 400, in the names of the request's own fields.
 
 use super::error::ApiError;
-use super::request::{MOST_TOKENS, Rejection};
+use super::rejection::Rejection;
+use super::request::MOST_TOKENS;
 use crate::chat::SchemaSource;
 use crate::session::Engine;
 

@@ -1,8 +1,9 @@
 //! What a client asks for, in no protocol's words, and the job that comes of it.
 
 use super::images;
+use super::rejection::Rejection;
 use super::reply::ReplyReader;
-use crate::chat::{Conversation, Prompt, ReplyParser, Unenforceable};
+use crate::chat::{Conversation, Prompt, ReplyParser};
 use crate::images::{Image, PlacedImage, expand, is_image_token};
 use crate::session::{Engine, Generation, Job, SamplingOptions, Task};
 use crate::settings::MAX_CONTEXT;
@@ -32,28 +33,6 @@ pub struct Prepared {
     pub reader: ReplyReader,
     /// What the template made of a chat.
     pub rendered: Option<String>,
-}
-
-/// Why a request cannot be answered. Each protocol says it in the names of its own fields.
-#[derive(Debug)]
-pub enum Rejection {
-    Unenforceable(Unenforceable),
-    /// The model has no template, or its template refused the conversation.
-    Unrenderable(anyhow::Error),
-    Empty,
-    /// The prompt has this many tokens, or more than [`MOST_TOKENS`] and was not counted to its end.
-    TooLong(Option<usize>),
-    UnknownToken(u32),
-    BadImage {
-        field: String,
-        cause: anyhow::Error,
-    },
-}
-
-impl From<anyhow::Error> for Rejection {
-    fn from(error: anyhow::Error) -> Self {
-        error.downcast().map_or_else(Self::Unrenderable, Self::Unenforceable)
-    }
 }
 
 impl Request {

@@ -13,6 +13,7 @@ mod ngram_table;
 mod open;
 mod transformers;
 mod vision;
+mod vision_config;
 
 pub use architectures::{Architecture, config_of, read_config};
 pub use blueprint::Blueprint;
@@ -21,4 +22,5 @@ pub use draft::DraftWeights;
 pub use facts::Facts;
 pub use ngram_table::{History, NgramTable};
 pub use open::{check_config_json, open_encoder, open_path};
-pub use vision::{Vision, VisionConfig, takes_images};
+pub use vision::{Vision, takes_images};
+pub use vision_config::VisionConfig;

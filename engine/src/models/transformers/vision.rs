@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
 use serde_json::Value as Json;
 
-use crate::models::vision::VisionConfig;
+use crate::models::vision_config::VisionConfig;
 use crate::weights::{Metadata, Tensor};
 
 /// A part of a tensor's name in a checkpoint, and in an mmproj file.

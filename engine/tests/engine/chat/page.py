@@ -26,7 +26,8 @@ class Tab:
         root = f"http://{address}/"
         self.page.on("pageerror", lambda error: self.faults.append(str(error)))
         self.page.on("console", lambda line: None if "Failed to load" in line.text else self.faults.append(line.text))
-        self.page.on("request", lambda sent: None if sent.url.startswith((root, "data:")) else self.faults.append(sent.url))
+        own = (root, "data:")
+        self.page.on("request", lambda sent: None if sent.url.startswith(own) else self.faults.append(sent.url))
         self.page.goto(root)
 
     def press(self, name: str) -> None:
