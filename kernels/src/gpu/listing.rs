@@ -78,7 +78,8 @@ pub(super) fn compile_with(
         let spilling = case.name.contains("attention/sparse").then_some(Limits { resident_pages: Some(1), ..limits });
         for limits in spilling.into_iter().chain([limits]) {
             for &target in &targets {
-                variants.extend(Program::new(network.clone(), limits, target, Memory::default()).dry_run()?);
+                let program = || Program::new(network.clone(), limits, target, Memory::default());
+                variants.extend(program().dry_run()?.into_iter().chain(program().variants_by_size()?));
             }
         }
     }

@@ -188,6 +188,8 @@ impl Device for Gpu {
     fn load(&self, network: Network, limits: Limits) -> Result<Box<dyn Backend>> {
         let validator = CallValidator::new(&network, limits)?;
         let toolchain = register_caps::tuned(self, &network)?;
-        Ok(Box::new(Runner::load((self.connect)()?, toolchain, self.program(network, limits), validator, self.sizes)?))
+        let program = self.program(network.clone(), limits);
+        let variants = || self.program(network, limits).variants_by_size();
+        Ok(Box::new(Runner::load((self.connect)()?, toolchain, program, variants, validator, self.sizes)?))
     }
 }

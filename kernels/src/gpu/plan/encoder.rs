@@ -20,13 +20,14 @@ pub struct EncoderLayout {
 }
 
 impl EncoderLayout {
-    /// By a dry run, whose plan it gives too.
+    /// For images of up to `most_tokens`, by a dry run, whose plan it gives too.
     pub fn new(
         encoder: Arc<Encoder>,
+        most_tokens: usize,
         resources: &mut Resources,
         target: Target,
     ) -> Result<(EncoderLayout, EncoderPlan)> {
-        let largest = TokenGrid { rows: 1, columns: encoder.most_tokens };
+        let largest = TokenGrid { rows: 1, columns: most_tokens };
         let mut layout = EncoderLayout { encoder, memory: Memory::new(false), slot_bytes: 0, cargo_bytes: 0 };
         let sizes = Vec::from_iter(layout.plan(largest, resources, target)?.stages.iter().map(EncoderStage::bytes));
         (layout.cargo_bytes, layout.slot_bytes) = (sizes.iter().sum(), sizes.into_iter().max().unwrap_or(0));

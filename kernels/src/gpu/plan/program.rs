@@ -1,6 +1,7 @@
 //! A network sized for one card, which gives the steps of any pass.
 
 use std::collections::HashSet;
+use std::iter::successors;
 use std::sync::Arc;
 
 use super::encoder::EncoderLayout;
@@ -21,6 +22,8 @@ use crate::gpu::ops::{
 use crate::gpu::pinned::FromCard;
 use crate::network::{Buffer, Network, Op, SharedExpert, TokenGrid};
 use crate::quant::Format;
+
+const FUSED: PrefillPath = PrefillPath { f16_products: false, fused_experts: true };
 
 /// One pass over the network.
 #[derive(Clone, Copy)]
@@ -101,8 +104,7 @@ impl Program {
     /// largest passes bound it.
     pub fn dry_run(&mut self) -> Result<HashSet<Variant>> {
         let mut variants = HashSet::from([attention::page_copier()]);
-        let mut note =
-            |steps: Vec<Step>| variants.extend(steps.iter().filter_map(|step| Some(step.launch()?.variant.clone())));
+        let mut note = |steps: Vec<Step>| variants.extend(variants_of(steps));
         let chunk = self.limits().chunk.min(self.limits().context);
         if self.limits().offload.is_some() {
             self.most_borrowed_bytes = self.size_borrowed(chunk, &mut note)?;
@@ -115,7 +117,8 @@ impl Program {
             note(self.steps(request)?);
         }
         if let Some(encoder) = self.network.encoder.clone() {
-            let (layout, plan) = EncoderLayout::new(encoder, &mut self.resources, self.target)?;
+            let (layout, plan) =
+                EncoderLayout::new(encoder.clone(), encoder.most_tokens, &mut self.resources, self.target)?;
             note(plan.stages.into_iter().flat_map(|stage| stage.launches).map(Step::Launch).collect());
             if self.limits().offload.is_none() {
                 idle_scratch(&mut self.resources, layout.bytes());
@@ -126,6 +129,36 @@ impl Program {
         let _ = (inputs::step_rows(&mut self.resources), inputs::page_tables(&mut self.resources));
         let _ = inputs::adjustments(&mut self.resources);
         Ok(variants)
+    }
+
+    /// The kernels of prompts and images that are smaller than the dry run's, and get other tiles. Compiled on first use,
+    /// they would hold up a request for seconds.
+    pub fn variants_by_size(mut self) -> Result<HashSet<Variant>> {
+        // Some tiles serve only lengths that are within a sixth of each other.
+        let up_to = |most| successors(Some(1), |size| Some(size + 1 + size / 8)).take_while(move |&size| size <= most);
+        let mut variants = HashSet::new();
+        for rows in up_to(self.limits().chunk.min(self.limits().context)) {
+            variants.extend(self.prompt_variants(0, rows)?);
+        }
+        for tokens in up_to(self.network.encoder.as_ref().map_or(0, |encoder| encoder.most_tokens)) {
+            variants.extend(self.image_variants(tokens)?);
+        }
+        Ok(variants)
+    }
+
+    /// On the prefill path that is on by default.
+    pub(super) fn prompt_variants(&mut self, start: usize, rows: usize) -> Result<Vec<Variant>> {
+        let borrows = self.limits().offload.is_some() && rows > MAX_DECODE_ROWS;
+        self.resources.borrowed = borrows.then(|| BorrowedScratch { rows, memory: Memory::new(false) });
+        self.resources.forget_halves();
+        let steps = self.steps(Request::new(Pass::Prompt { start, prefill_path: FUSED, tail: 0 }, rows))?;
+        Ok(variants_of(steps).collect())
+    }
+
+    pub(super) fn image_variants(&mut self, tokens: usize) -> Result<Vec<Variant>> {
+        let encoder = self.network.encoder.clone().expect("only a network with an encoder has images");
+        let (_, plan) = EncoderLayout::new(encoder, tokens, &mut self.resources, self.target)?;
+        Ok(plan.stages.into_iter().flat_map(|stage| stage.launches).map(|launch| launch.variant).collect())
     }
 
     /// The encoder's stages for one image. `lend` gives the address for so many bytes of an expert cache, if there is
@@ -142,8 +175,7 @@ impl Program {
     }
 
     fn dry_run_prompts(&mut self, chunk: usize, note: &mut dyn FnMut(Vec<Step>)) -> Result<()> {
-        let fused = PrefillPath { f16_products: false, fused_experts: true };
-        let mut prompts = vec![(0, fused, chunk), (self.limits().context - chunk, fused, chunk), (0, fused, 1)];
+        let mut prompts = vec![(0, FUSED, chunk), (self.limits().context - chunk, FUSED, chunk), (0, FUSED, 1)];
         prompts.extend([
             (0, PrefillPath::default(), chunk),
             (0, PrefillPath { f16_products: true, fused_experts: false }, 1),
@@ -178,6 +210,10 @@ impl Program {
         self.resources.borrowed.iter_mut().for_each(|borrowed| borrowed.memory.lay_out(address));
         Ok(())
     }
+}
+
+fn variants_of(steps: Vec<Step>) -> impl Iterator<Item = Variant> {
+    steps.into_iter().filter_map(|step| Some(step.launch()?.variant.clone()))
 }
 
 /// Without an expert cache to lend it memory, the encoder takes that of a chunk's results.

@@ -4,7 +4,7 @@ use super::*;
 use crate::backend::{Limits, Offload, PrefillPath, Stage};
 use crate::conformance::example;
 use crate::gpu::memory::Memory;
-use crate::gpu::ops::{Pass, Step, Target, Wait};
+use crate::gpu::ops::{Activations, Pass, Step, Target, Wait};
 use crate::gpu::tier::Tier;
 
 const PROMPT: Pass =
@@ -70,4 +70,22 @@ fn behind_a_cache_each_layer_waits_for_the_host() {
     };
     assert_eq!(waits(PROMPT), [Wait::Routed(0), Wait::Given(0), Wait::Multiplied(0)]);
     assert_eq!(waits(Pass::Decode), [Wait::Routed(0)]);
+}
+
+#[test]
+fn no_size_of_prompt_or_image_needs_a_kernel_that_the_start_has_not_compiled() {
+    for (tier, sm_count) in [(Tier::Turing, 24), (Tier::Matrix, 20), (Tier::Matrix, 170)] {
+        for case in ["large/project/Q8_0", "model/flash_next/Q8_0/turn", "large/encoder/real_width"] {
+            let (network, limits) = example(case);
+            let limits = Limits { chunk: 1024, context: 4096, ..limits };
+            let target = Target { activations: Activations::Int8, ..Target::new(tier, sm_count) };
+            let program = || Program::new(network.clone(), limits, target, Memory::default());
+            let compiled = &program().dry_run().unwrap() | &program().variants_by_size().unwrap();
+
+            let (mut program, most_tokens) = (program(), network.encoder.as_ref().map_or(0, |it| it.most_tokens));
+            let mut needed = Vec::from_iter((1..=1024).flat_map(|rows| program.prompt_variants(3000, rows).unwrap()));
+            needed.extend((1..=most_tokens).flat_map(|tokens| program.image_variants(tokens).unwrap()));
+            needed.iter().for_each(|variant| assert!(compiled.contains(variant), "{case} on {tier:?}: {variant}"));
+        }
+    }
 }

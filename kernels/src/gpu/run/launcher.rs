@@ -41,7 +41,7 @@ impl Launcher {
     }
 
     pub fn launch(&mut self, mut launch: Launch) -> Result<()> {
-        // The dry run tries a few lengths of prompt; another may choose a tile that none of those did.
+        // Not every length of prompt was planned at the start, nor every prefill path, and each may choose its own tiles.
         if !self.functions.contains_key(&launch.variant) {
             self.add(launch.variant.clone(), &self.toolchain.build(&launch.variant)?.code)?;
         }

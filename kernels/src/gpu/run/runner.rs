@@ -1,6 +1,6 @@
 //! A network that is loaded on a card.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 use std::sync::Arc;
 use std::thread;
@@ -21,7 +21,7 @@ use crate::backend::{
 };
 use crate::gpu::abi::{Ptr, RopeShift, Rows, StepRow};
 use crate::gpu::driver::{Driver, Stream};
-use crate::gpu::jit::Toolchain;
+use crate::gpu::jit::{Toolchain, Variant};
 use crate::gpu::memory::Kind;
 use crate::gpu::offload::{ExpertCache, Regions, allocate_mailbox};
 use crate::gpu::ops::inputs::{self, Pick};
@@ -74,10 +74,12 @@ pub struct Runner {
 }
 
 impl Runner {
+    /// `more_variants` are found and compiled with those of the dry run, while the weights go to the card.
     pub fn load(
         driver: Arc<dyn Driver>,
         toolchain: Toolchain,
         mut program: Program,
+        more_variants: impl FnOnce() -> Result<HashSet<Variant>> + Send,
         validator: CallValidator,
         sizes: Sizes,
     ) -> Result<Runner> {
@@ -97,7 +99,7 @@ impl Runner {
         let widest = network.widths.iter().copied().max().unwrap_or(1);
         let staging = ToCard::allocate(&*driver, sizes.staged_values.clamp(widest, widest * limits.buffer_rows()))?;
         let launcher = thread::scope(|scope| {
-            let launcher = scope.spawn(|| Launcher::load(driver.clone(), toolchain, variants));
+            let launcher = scope.spawn(|| Launcher::load(driver.clone(), toolchain, &variants | &more_variants()?));
             program.resources.memory.allocate(&*driver).and(launcher.join().expect("the compiler's thread panicked"))
         })?;
         let cache = limits.offload.map(|offload| {
