@@ -1,9 +1,9 @@
 #!/usr/bin/env python3
 """Has Codex, Claude Code, opencode, Qwen Code, pydantic-ai, guidellm and lm-eval, unchanged, each complete a task.
 
-An agent must read a file for a scripted model. guidellm and lm-eval get a real one, and lm-eval's log-likelihoods must
-agree with those of `transformers`. Every client has a scratch home, and no telemetry or update checks.
-They must be on PATH:
+An agent must read a file for a scripted model, and a coding agent an image too. guidellm and lm-eval get a real model,
+and lm-eval's log-likelihoods must agree with those of `transformers`. Every client has a scratch home, and no telemetry
+or update checks. They must be on PATH:
 
     npm install @openai/codex @anthropic-ai/claude-code opencode-ai @qwen-code/qwen-code  # on Node 22 or later
     pip install gguf 'pydantic-ai-slim[openai]' guidellm 'lm-eval[api,hf]'
@@ -12,6 +12,7 @@ They must be on PATH:
 import argparse
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -25,7 +26,8 @@ from typing import Any
 import scripted_agent
 from serving import server
 
-KEY, WORD, TASK = "real-clients", "tangerine", "Read note.txt."
+KEY, WORD, TASK = "real-clients", "tangerine", "Read the file."
+PICTURE = Path(__file__).resolve().parents[1] / "tests/fixtures/oracle/images/large.png"
 QUESTIONS = [
     ("The capital of France is", ["Paris", "a kind of cheese", "München"]),
     ("Water freezes at", ["zero degrees Celsius", "noon", "100 °C"]),
@@ -55,6 +57,10 @@ class Trial:
     def note(self) -> Path:
         return self.home / "note.txt"
 
+    @property
+    def picture(self) -> Path:
+        return self.home / "picture.png"
+
     def run(self, *command: str | Path, **variables: str) -> str:
         """Gives the standard output of a command that sees nothing of the caller's environment but PATH."""
         environment = {"PATH": os.environ["PATH"], "HOME": str(self.home), "OPENAI_API_KEY": KEY, **variables}
@@ -80,14 +86,23 @@ class Trial:
         with server(self.strata, ["--model", str(model), "--api-key", KEY, *flags]) as url:
             yield url
 
-    def agent(self, tool: str, arguments: dict[str, Any], run: Callable[[str], str]) -> str:
+    def agent(self, tool: str, arguments: dict[str, Any], run: Callable[[str], str], word: str = WORD) -> str:
         """`run` gets the base URL of a model that makes this call, and gives what the agent printed."""
         self.note.write_text(f"{WORD}\n")
-        scripted_agent.write(self.home / "agent.gguf", tool, arguments, WORD)
-        with self.serve(self.home / "agent.gguf", "--backend=cpu", "--max-context=262144", "--batch=2") as url:
+        scripted_agent.write(self.home / "agent.gguf", tool, arguments, word)
+        flags = ["--backend=cpu", "--max-context=262144", "--batch=2"]
+        if word == scripted_agent.IMAGE:
+            shutil.copy(PICTURE, self.picture)
+            self.run(self.strata, "synth", "--model=tiny-qwen4exp", "--mmproj", "--output=tiny.gguf")
+            flags.append(f"--mmproj={self.home / 'mmproj-tiny.gguf'}")
+        with self.serve(self.home / "agent.gguf", *flags) as url:
             printed = run(f"{url}/v1")
-        assert printed.strip() and set(printed.strip().splitlines()) == {scripted_agent.SUCCESS}, printed
+        assert printed.strip() and set(printed.strip().splitlines()) == {scripted_agent.SUCCESS}, (word, printed)
         return f"called {tool}, and answered from its result"
+
+    def image(self, tool: str, parameter: str, run: Callable[[str], str]) -> str:
+        self.agent(tool, {parameter: str(self.picture)}, run, scripted_agent.IMAGE)
+        return f"; sent an image from {tool}"
 
 
 def codex(trial: Trial) -> str:
@@ -103,7 +118,7 @@ def codex(trial: Trial) -> str:
         trial.write(".codex/config.toml", settings)
         return trial.run("codex", "exec", "--skip-git-repo-check", TASK)
 
-    return trial.agent("exec_command", {"cmd": "cat note.txt"}, run)
+    return trial.agent("exec_command", {"cmd": "cat note.txt"}, run) + trial.image("view_image", "path", run)
 
 
 def claude(trial: Trial) -> str:
@@ -111,28 +126,30 @@ def claude(trial: Trial) -> str:
         variables = {"ANTHROPIC_BASE_URL": url.removesuffix("/v1"), "ANTHROPIC_AUTH_TOKEN": KEY}
         return trial.run("claude", "-p", TASK, CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC="1", **variables)
 
-    return trial.agent("Read", {"file_path": str(trial.note)}, run)
+    return trial.agent("Read", {"file_path": str(trial.note)}, run) + trial.image("Read", "file_path", run)
 
 
 def opencode(trial: Trial) -> str:
     def run(url: str) -> str:
-        provider = {"npm": "@ai-sdk/openai-compatible", "options": {"baseURL": url, "apiKey": KEY}, "models": {"m": {}}}
+        provider = {"npm": "@ai-sdk/openai-compatible", "options": {"baseURL": url, "apiKey": KEY}}
+        provider["models"] = {"m": {"modalities": {"input": ["text", "image"]}}}
         settings = json.dumps({"provider": {"strata": provider}, "model": "strata/m", "share": "disabled"})
         off = {
             f"OPENCODE_DISABLE_{it}": "1" for it in ["AUTOUPDATE", "MODELS_FETCH", "LSP_DOWNLOAD", "DEFAULT_PLUGINS"]
         }
         return trial.run("opencode", "run", TASK, OPENCODE_CONFIG_CONTENT=settings, npm_config_offline="true", **off)
 
-    return trial.agent("read", {"filePath": str(trial.note)}, run)
+    return trial.agent("read", {"filePath": str(trial.note)}, run) + trial.image("read", "filePath", run)
 
 
 def qwen(trial: Trial) -> str:
     def run(url: str) -> str:
         settings = {"general": {"enableAutoUpdate": False}, "privacy": {"usageStatisticsEnabled": False}}
-        trial.write(".qwen/settings.json", json.dumps(settings))
+        model = {"generationConfig": {"modalities": {"image": True}}}
+        trial.write(".qwen/settings.json", json.dumps({**settings, "model": model}))
         return trial.run("qwen", "--auth-type", "openai", "-p", TASK, OPENAI_BASE_URL=url, OPENAI_MODEL="strata")
 
-    return trial.agent("read_file", {"file_path": str(trial.note)}, run)
+    return trial.agent("read_file", {"file_path": str(trial.note)}, run) + trial.image("read_file", "file_path", run)
 
 
 def pydantic_ai(trial: Trial) -> str:
