@@ -64,6 +64,15 @@ pub fn cache_folder() -> Result<PathBuf> {
 
 impl Hub {
     pub fn from_environment() -> Result<Hub> {
+        Hub::with_usual_timeout(60)
+    }
+
+    /// For a file that the model can start without, so that a silent network does not hold it up for long.
+    pub fn for_companions() -> Result<Hub> {
+        Hub::with_usual_timeout(10)
+    }
+
+    fn with_usual_timeout(timeout: u64) -> Result<Hub> {
         // Hugging Face's libraries have these defaults on every system.
         let path = |name: &str| variable(name).map(PathBuf::from);
         let caches = || path("XDG_CACHE_HOME").or_else(|| Some(dirs::home_dir()?.join(".cache")));
@@ -79,7 +88,7 @@ impl Hub {
             token: variable("HF_TOKEN").or_else(saved_token),
             cache: cache_folder()?,
             shared_cache: path("HF_HUB_CACHE").or_else(|| Some(home.as_ref()?.join("hub"))),
-            timeout: variable("HF_HUB_DOWNLOAD_TIMEOUT").and_then(|seconds| seconds.parse().ok()).unwrap_or(60),
+            timeout: variable("HF_HUB_DOWNLOAD_TIMEOUT").and_then(|seconds| seconds.parse().ok()).unwrap_or(timeout),
         })
     }
 

@@ -48,7 +48,7 @@ pub fn own_draft(weights: &Weights) -> Option<PathBuf> {
     beside.or_else(|| {
         HubId::parse(weights.name()).filter(|id| id.repository.to_ascii_lowercase().contains(PUBLISHED.0))?;
         let id = HubId::parse(PUBLISHED.1)?;
-        Hub::from_environment().and_then(|hub| hub.draft_file(&id)).inspect_err(warn_of).ok()
+        Hub::for_companions().and_then(|hub| hub.draft_file(&id)).inspect_err(warn_of).ok()
     })
 }
 
@@ -56,18 +56,28 @@ fn warn_of(error: &anyhow::Error) {
     tracing::warn!("{error:#}; going on without the draft block, as --mtp none does");
 }
 
-/// The model with the draft block of `settings`, if any, and a watch on the files of both.
-pub(super) fn blueprint(weights: &Weights, settings: &Settings, device_bytes: usize) -> Result<(Blueprint, Watch)> {
-    let with_draft = |path: Option<&PathBuf>| {
-        let draft = path.map(|path| DraftWeights::open(weights, path)).transpose()?;
-        let draft = draft.as_ref().filter(|_| settings.spec > 1);
+/// The draft block of `settings`, if there is one and it is to be used.
+pub(super) fn open(weights: &Weights, settings: &Settings) -> Result<Option<DraftWeights>> {
+    let opened = settings.mtp.as_ref().map(|path| DraftWeights::open(weights, path)).transpose();
+    let draft = if settings.mtp_is_optional { opened.inspect_err(warn_of).unwrap_or_default() } else { opened? };
+    Ok(draft.filter(|_| settings.spec > 1))
+}
+
+/// The model with any draft block, and a watch on the files of both.
+pub(super) fn blueprint(
+    weights: &Weights,
+    draft: Option<&DraftWeights>,
+    settings: &Settings,
+    device_bytes: usize,
+) -> Result<(Blueprint, Watch)> {
+    let with_draft = |draft: Option<&DraftWeights>| {
         let watch = weights.watch().and(draft.map(|draft| draft.weights.watch()).unwrap_or_default());
         anyhow::Ok((watch.vouch_for(Blueprint::with_draft(weights, draft))?, watch))
     };
-    if settings.mtp.is_none() || !settings.mtp_is_optional {
-        return with_draft(settings.mtp.as_ref());
+    if draft.is_none() || !settings.mtp_is_optional {
+        return with_draft(draft);
     }
-    let (plain, drafting) = (with_draft(None)?, with_draft(settings.mtp.as_ref()).inspect_err(warn_of));
+    let (plain, drafting) = (with_draft(None)?, with_draft(draft).inspect_err(warn_of));
     let Ok(drafting) = drafting else { return Ok(plain) };
     let bytes = drafting.0.network.matrix_bytes() - plain.0.network.matrix_bytes();
     if bytes * MOST_OPTIONAL_SHARE <= device_bytes {

@@ -7,8 +7,8 @@ use anyhow::{Context, Result, ensure};
 use crate::hub::{Hub, HubId};
 use crate::models::{Vision, open_encoder, takes_images};
 use crate::settings::Settings;
+use crate::weights::Weights;
 use crate::weights::gguf::{encoder_rank, is_encoder_file};
-use crate::weights::{Watch, Weights};
 
 /// `settings` with `mmproj` as a path or as `None`. This blocks while it downloads.
 pub fn with_encoder_found(weights: &Weights, settings: Settings) -> Result<Settings> {
@@ -40,8 +40,10 @@ pub fn own_encoder(weights: &Weights) -> Option<PathBuf> {
         Ok(Some(path))
     };
     let id = HubId::parse(weights.name());
-    let from_hub =
-        id.iter().map(|id| Hub::from_environment()?.encoder_file(id)?.map_or(Ok(None), |path| fitting(path, true)));
+    let from_hub = id.iter().map(|id| {
+        let fetched = Hub::for_companions()?.encoder_file(id).context("looking for the vision encoder")?;
+        fetched.map_or(Ok(None), |path| fitting(path, true))
+    });
     let local = nearby(weights.path()).into_iter().map(|path| fitting(path, id.is_some()));
     let mut first_error = None;
     let found =
@@ -81,12 +83,4 @@ fn check_names(weights: &Weights, mmproj: &Weights) -> Result<()> {
         "{file}: it is for {theirs:?}, and the model is {ours:?} (--mmproj loads it all the same)"
     );
     Ok(())
-}
-
-/// The encoder of `settings`, if any, and a watch on its files.
-pub(super) fn open(weights: &Weights, settings: &Settings) -> Result<Option<(Vision, Watch)>> {
-    let Some(path) = &settings.mmproj else { return Ok(None) };
-    let mmproj = open_encoder(path)?.with_context(|| format!("{}: it has no vision encoder", path.display()))?;
-    let vision = mmproj.watch().vouch_for(Vision::new(weights, &mmproj, settings.image_max_tokens))?;
-    Ok(Some((vision, mmproj.watch())))
 }

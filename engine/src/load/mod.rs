@@ -1,6 +1,7 @@
 //! Opens what `--model` names, chooses a device, plans its memory, and loads the model on it. Internal.
 
 mod budget;
+mod companions;
 mod device;
 mod drafting;
 pub mod forced;
@@ -17,6 +18,7 @@ mod sizes;
 mod source;
 mod split;
 
+pub use companions::Companions;
 pub use device::{open_device, open_device_noting};
 pub use drafting::{own_draft, with_draft_found};
 pub use intervals::{LEAST_INTERVAL, interval_after, interval_count, interval_slack};

@@ -12,13 +12,14 @@ use strata_kernels::cpu;
 use strata_kernels::network::{Buffer, TokenGrid};
 
 use super::budget::MemoryBudget;
+use super::companions::Companions;
 use super::device::open_further;
 use super::plan::Plan;
 use super::quirks::capped_prefill;
 use super::ram::check_copies_fit;
 use super::sight::{Encoded, Sight, padded};
 use super::split::{self, Slice, WORKING_VRAM, plan_slices};
-use super::{drafting, mmproj, report};
+use super::{drafting, report};
 use crate::images::PlacedImage;
 use crate::models::{Blueprint, Facts, History, NgramTable, Vision};
 use crate::profile::Recording;
@@ -60,6 +61,17 @@ impl Model {
     /// Loads with the largest limits that `settings` ask for and that fit. `checkpoints` is a wish. Further cards are
     /// opened beside `device` as `settings` say.
     pub fn load(weights: &Weights, device: &dyn Device, settings: &Settings, checkpoints: usize) -> Result<Model> {
+        Model::load_with(weights, &Companions::open(weights, settings)?, device, settings, checkpoints)
+    }
+
+    /// [`Model::load`], with the files that `settings` name open already.
+    pub fn load_with(
+        weights: &Weights,
+        Companions { draft, encoder }: &Companions,
+        device: &dyn Device,
+        settings: &Settings,
+        checkpoints: usize,
+    ) -> Result<Model> {
         check_copies_fit(weights)?;
         let mut settings = Settings { run_ahead: Some(settings.runs_ahead(device.description())), ..settings.clone() };
         if let Description { architecture: Some(architecture), compiler: Some(compiler), .. } = device.description()
@@ -70,9 +82,10 @@ impl Model {
             settings.prefill = prefill;
         }
         let budget = MemoryBudget::of(device.description(), &settings)?;
-        let (mut blueprint, mut watch) = drafting::blueprint(weights, &settings, budget.bytes())?;
-        if let Some((vision, files)) = mmproj::open(weights, &settings)? {
-            (blueprint, watch) = (blueprint.seeing(vision), watch.and(files));
+        let (mut blueprint, mut watch) = drafting::blueprint(weights, draft.as_ref(), &settings, budget.bytes())?;
+        if let Some(mmproj) = encoder {
+            let vision = mmproj.watch().vouch_for(Vision::new(weights, mmproj, settings.image_max_tokens))?;
+            (blueprint, watch) = (blueprint.seeing(vision), watch.and(mmproj.watch()));
         }
         let lacking_bytes = (blueprint.network.matrix_bytes() + WORKING_VRAM).saturating_sub(budget.bytes());
         let further = open_further(device.description(), lacking_bytes, &settings)?;

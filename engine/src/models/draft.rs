@@ -8,6 +8,7 @@ use super::architectures::config_of;
 use crate::weights::gguf::shards;
 use crate::weights::{ARCHITECTURE_KEY, Weights, layer_of};
 
+#[derive(Clone)]
 pub struct DraftWeights {
     /// The draft block's file, whose tensors must have the model's dimensions.
     pub weights: Weights,

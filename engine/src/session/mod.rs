@@ -102,12 +102,14 @@ impl Engine {
         let sampling = SamplingOptions::advised(weights.metadata(), &settings.defaults)
             .with_context(|| weights.path().display().to_string())?;
         let (folder, status) = (Folder::open(&settings)?, Arc::<SharedStatus>::default());
-        let model = load_model(weights, &settings)?;
+        let mut companions = load::Companions::open(weights, &settings)?;
+        let model = load_model(weights, &companions, &settings)?;
         let disk =
             folder.map(|folder| DiskCache::new(folder, weights, &model, &settings, status.clone())).transpose()?;
         // A later load must not decide otherwise, since the scheduler has been told of the draft block.
         (settings.mtp, settings.mtp_is_optional) = (settings.mtp.filter(|_| model.facts().has_draft_block), false);
-        let reloader = Reloader::new(weights, &model, &settings);
+        companions.draft.take_if(|_| settings.mtp.is_none());
+        let reloader = Reloader::new(weights, companions, &model, &settings);
         settings.cache_mib = Some(model.cache_mib());
         chat.sees_images = model.vision().is_some();
 
@@ -203,10 +205,10 @@ impl Engine {
     }
 }
 
-fn load_model(weights: &Weights, settings: &Settings) -> Result<Model> {
+fn load_model(weights: &Weights, companions: &load::Companions, settings: &Settings) -> Result<Model> {
     // Two checkpoints for each running conversation, and for one more.
     let checkpoints = 2 * (settings.batch + 1);
-    Model::load(weights, &*load::open_device(settings)?, settings, checkpoints)
+    Model::load_with(weights, companions, &*load::open_device(settings)?, settings, checkpoints)
 }
 
 #[cfg(test)]

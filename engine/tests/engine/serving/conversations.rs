@@ -3,13 +3,12 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
 use strata_engine::synth::Synthesis;
 use tempfile::TempDir;
 
-use super::rig::{CHAT, Server, strata, with};
+use super::rig::{CHAT, Server, strata, wait_until, with};
 
 /// A model, and a folder for its disk cache.
 struct Home(TempDir);
@@ -95,15 +94,6 @@ fn assert_as_cold(server: &Server, request: &Value, reply: &Value) {
 
 fn status(server: &Server) -> Value {
     server.get("/status").json().unwrap()
-}
-
-#[track_caller]
-fn wait_until(holds: impl Fn() -> bool) {
-    let deadline = Instant::now() + Duration::from_secs(60);
-    while !holds() {
-        assert!(Instant::now() < deadline);
-        std::thread::sleep(Duration::from_millis(20));
-    }
 }
 
 const IN_MEMORY: [&str; 2] = ["--max-context=16384", "--disk-cache-mib=0"];
@@ -257,15 +247,17 @@ fn an_idle_model_is_unloaded_and_only_a_job_loads_it_again() {
 #[test]
 fn a_model_that_cannot_be_loaded_again_fails_only_the_requests_of_that_time() {
     let (home, request) = (Home::new("tiny-qwen4exp"), chat(&[("user", "Hello")]));
-    let [block, aside] = ["mtp.gguf", "aside.gguf"].map(|name| home.0.path().join(name));
+    let block = home.0.path().join("mtp.gguf");
     Synthesis { mtp: true, ..Synthesis::new("tiny-qwen4exp") }.write(&block).unwrap();
     let server = home.serve(&["--idle-unload-seconds=1", &format!("--mtp={}", block.display())]);
     wait_until(|| status(&server)["state"] == "unloaded");
-    fs::rename(&block, &aside).unwrap();
+    let file = fs::File::options().write(true).open(&block).unwrap();
+    let written = file.metadata().unwrap().modified().unwrap();
+    file.set_modified(std::time::UNIX_EPOCH).unwrap();
     let refusal = server.post(CHAT, &request);
     assert_eq!(refusal.status(), 500);
     assert!(refusal.text().unwrap().contains("cannot be loaded again"));
-    fs::rename(&aside, &block).unwrap();
+    file.set_modified(written).unwrap();
     assert_eq!(logprobs(&server.ask(CHAT, &request)).len(), 4);
 }
 

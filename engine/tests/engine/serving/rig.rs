@@ -149,3 +149,12 @@ pub fn fixture(name: &str) -> Value {
 pub fn question(text: &str) -> Value {
     json!({"messages": [{"role": "user", "content": text}], "max_tokens": 12, "seed": 1, "ignore_eos": true})
 }
+
+#[track_caller]
+pub fn wait_until(holds: impl Fn() -> bool) {
+    let deadline = Instant::now() + Duration::from_secs(60);
+    while !holds() {
+        assert!(Instant::now() < deadline);
+        std::thread::sleep(Duration::from_millis(20));
+    }
+}
