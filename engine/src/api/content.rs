@@ -26,7 +26,8 @@ pub fn parts(message: &mut Fields, name: &str) -> Result<Vec<Fields>> {
 pub fn message(role: Role, fields: &mut Fields, name: &str, chat: &Chat) -> Result<Message> {
     let is_part = |value: &Value| {
         let is_known = |kind: &str| kind.ends_with("text") || kind == "search_result" || note(kind).is_some();
-        value["type"].as_str().is_some_and(is_known)
+        let is_data = |kind: &str| image_parts::is_image(kind) && !image_parts::has_source(value);
+        value["type"].as_str().is_some_and(|kind| is_known(kind) && !is_data(kind))
     };
     let has_parts = match fields.peek(name) {
         Some(Value::String(_)) => false,
@@ -53,15 +54,8 @@ pub fn sees_images(role: Role, chat: &Chat) -> bool {
 
 pub fn join(role: Role, parts: Vec<Fields>, chat: &Chat) -> Result<Message> {
     let mut message = Message::new(role, "");
-    for (index, mut part) in parts.into_iter().enumerate() {
-        let mut more = Message::new(role, "");
-        if sees_images(role, chat) && image_parts::is_image(kind_of(&part)) && !part.has("text") {
-            part.skip(&["type"]);
-            more.images.push(image_parts::read(part));
-        } else {
-            more.content = part_text(part, chat)?;
-        }
-        message.append(if index == 0 { "" } else { chat.part_separator() }, more);
+    for (index, part) in parts.into_iter().enumerate() {
+        message.append(if index == 0 { "" } else { chat.part_separator() }, of_part(role, part, chat)?);
     }
     Ok(message)
 }
@@ -70,30 +64,43 @@ pub fn kind_of(part: &Fields) -> &str {
     part.peek("type").and_then(Value::as_str).unwrap_or("text")
 }
 
-fn part_text(mut part: Fields, chat: &Chat) -> Result<String> {
+fn of_part(role: Role, mut part: Fields, chat: &Chat) -> Result<Message> {
     let kind = kind_of(&part).to_owned();
     part.skip(&["type", "annotations", "logprobs", "citations", "parsed", "parsed_output"]);
-    let text = match kind.as_str() {
-        "refusal" => part.label("refusal").unwrap_or_default(),
-        "text" | "input_text" | "output_text" => part.label("text").unwrap_or_default(),
-        _ if part.has("text") => part.label("text").unwrap_or_default(),
+    let has_text = part.peek("text").is_some_and(|text| text != "" || !image_parts::is_image(&kind));
+    let message = match kind.as_str() {
+        "refusal" => Message::new(role, part.label("refusal").unwrap_or_default()),
+        _ if has_text || ["text", "input_text", "output_text"].contains(&kind.as_str()) => {
+            Message::new(role, part.label("text").unwrap_or_default())
+        }
+        _ if image_parts::is_image(&kind) && sees_images(role, chat) => {
+            part.skip(&["text"]);
+            return Ok(Message { images: vec![image_parts::read(part)], ..Message::new(role, "") });
+        }
         "document" if part.peek("source.type").is_some_and(|kind| kind == "text" || kind == "content") => {
             let mut source = part.object("source")?;
             let name = source.spelling(&["data", "content"]);
-            let body = text(&mut source, name, chat)?;
-            part.label("title").into_iter().chain(part.label("context")).chain([body]).collect::<Vec<_>>().join("\n")
+            headed(["title", "context"].map(|name| part.label(name)), join(role, parts(&mut source, name)?, chat)?)
         }
         "search_result" => {
-            let body = text(&mut part, "content", chat)?;
-            part.label("title").into_iter().chain(part.label("source")).chain([body]).collect::<Vec<_>>().join("\n")
+            let body = join(role, parts(&mut part, "content")?, chat)?;
+            headed(["title", "source"].map(|name| part.label(name)), body)
         }
         _ => {
             part.pass_over(&kind);
-            return Ok(note(&kind).unwrap_or("[Something was here that this model cannot read.]").into());
+            return Ok(Message::new(role, note(&kind).unwrap_or("[Something was here that this model cannot read.]")));
         }
     };
     part.finish();
-    Ok(text)
+    Ok(message)
+}
+
+/// `body`, after a line for each heading.
+fn headed(headings: [Option<String>; 2], body: Message) -> Message {
+    let mut message =
+        Message::new(body.role, String::from_iter(headings.into_iter().flatten().map(|line| line + "\n")));
+    message.append("", body);
+    message
 }
 
 /// What stands in the place of a part of this type, if that is a kind of media.

@@ -3,7 +3,9 @@
 use serde_json::Value;
 
 use super::fields::{Fields, Result};
+use super::ignored::Ignored;
 use super::refusal::Origins;
+use super::rejection::Rejection;
 use super::request::{Input, Prepared, Request};
 use super::tools::Toolbox;
 use super::{format, options};
@@ -26,10 +28,13 @@ const BUDGETS: [&str; 8] = [
     "max_thinking_tokens",
 ];
 
+type Preparation = fn(Request, &Engine) -> std::result::Result<Prepared, Rejection>;
+
 /// A chat's request, and the fields that it came from.
 pub struct ChatRequest {
     pub request: Request,
     origins: Origins,
+    ignored: Ignored,
 }
 
 impl ChatRequest {
@@ -56,16 +61,23 @@ impl ChatRequest {
         read_reasoning(fields, &mut conversation, &engine.chat)?;
         fields.finish_objects(&["reasoning", "thinking", "text", "output_config"]);
         let request = options::read(fields, Input::Chat(conversation), false, engine)?;
-        Ok(Self { request, origins: Origins { prompt: field, format: format_field, tools: tool_fields } })
+        let origins = Origins { prompt: field, format: format_field, tools: tool_fields };
+        Ok(Self { request, origins, ignored: fields.ignored() })
     }
 
     pub fn prepare(self, engine: &Engine) -> Result<Prepared> {
-        self.request.prepare(engine).map_err(|rejection| self.origins.refusal(rejection, engine))
+        self.prepare_by(Request::prepare, engine)
     }
 
     /// For a prompt that is only looked at, and need not fit the model.
     pub fn prepare_unchecked(self, engine: &Engine) -> Result<Prepared> {
-        self.request.prepare_unchecked(engine).map_err(|rejection| self.origins.refusal(rejection, engine))
+        self.prepare_by(Request::prepare_unchecked, engine)
+    }
+
+    fn prepare_by(self, prepare: Preparation, engine: &Engine) -> Result<Prepared> {
+        let prepared = prepare(self.request, engine).map_err(|rejection| self.origins.refusal(rejection, engine))?;
+        prepared.unseen.iter().for_each(|field| self.ignored.add(field, ""));
+        Ok(prepared)
     }
 }
 

@@ -6,13 +6,22 @@ use data_url::{DataUrl, forgiving_base64};
 use serde_json::Value;
 
 use super::fields::Fields;
+use super::shedding::SHED;
 use crate::chat::ImagePart;
+
+/// Why an image that was shed has no file.
+pub const TOO_MUCH_DATA: &str = "this turn has too much image data; send up to 8 MiB of base64, or one image alone";
 
 /// Where OpenAI's two protocols, Anthropic's and MCP's tool results have the data.
 const PLACES: [&str; 6] = ["image_url.url", "image_url", "source.data", "source.url", "data", "url"];
 
 pub fn is_image(kind: &str) -> bool {
     kind.contains("image") || kind.contains("screenshot")
+}
+
+/// Whether an object has a field in which a protocol puts an image, or names one.
+pub fn has_source(part: &Value) -> bool {
+    PLACES.into_iter().chain(["source", "file_id"]).any(|place| part.get(place).is_some())
 }
 
 /// The image of a part, at the start of its own text.
@@ -35,6 +44,7 @@ pub fn read(mut part: Fields) -> ImagePart {
 pub fn from_text(field: String, text: Option<&str>) -> ImagePart {
     let file = match text.map(|text| (text, DataUrl::process(text))) {
         None => Err("it holds no data; send the file in base64"),
+        Some((SHED, _)) => Err(TOO_MUCH_DATA),
         Some((_, Ok(url))) => url.decode_to_vec().map(|(file, _)| file).map_err(|_| "its base64 is damaged"),
         Some((text, Err(_))) => forgiving_base64::decode_to_vec(text.as_bytes())
             .map_err(|_| "it is neither a data URL nor base64, and the server fetches no address and opens no path"),

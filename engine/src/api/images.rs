@@ -4,7 +4,9 @@ use std::sync::Arc;
 
 use anyhow::anyhow;
 
+use super::image_parts::TOO_MUCH_DATA;
 use super::rejection::Rejection;
+use super::shedding::SHED;
 use crate::chat::{ImagePart, Message, Role};
 use crate::images::{Image, Reader};
 
@@ -14,7 +16,15 @@ pub const MOST_IMAGES: usize = 64;
 const DROPPED_TOGETHER: usize = 16;
 
 const UNREADABLE: &str = "[An image was here, which could not be read.]";
-const DROPPED: &str = "[An image was here, which is too old to be shown.]";
+
+/// What [`read`] made of a conversation's images.
+#[derive(Default)]
+pub struct Images {
+    /// Those that stay in the messages, in order.
+    pub seen: Vec<Image>,
+    /// The fields of those that became notes.
+    pub unseen: Vec<String>,
+}
 
 fn refusal(part: &ImagePart, cause: anyhow::Error) -> Rejection {
     Rejection::BadImage { field: part.field.clone(), cause }
@@ -24,11 +34,12 @@ fn file_of(part: &ImagePart) -> anyhow::Result<&Arc<[u8]>> {
     part.file.as_ref().map_err(|cause| anyhow!(*cause))
 }
 
-/// The images that stay in `messages`, in order. None is decoded unless all new ones have sound headers, and all together
-/// take at most `most_tokens`.
-pub fn read(messages: &mut [Message], reader: &Arc<Reader>, most_tokens: usize) -> Result<Vec<Image>, Rejection> {
+/// No image is decoded unless all new ones have sound headers, and all together take at most `most_tokens`.
+pub fn read(messages: &mut [Message], reader: &Arc<Reader>, most_tokens: usize) -> Result<Images, Rejection> {
     // Whatever a user has spoken after is history too, or one refused result would end an agent's session for good.
-    let first_new = messages.iter().rposition(|message| message.role != Role::Tool && message.role != Role::System);
+    // A last message of the assistant's is the start of the reply.
+    let asked = &messages[..messages.len() - usize::from(messages.last().is_some_and(|it| it.role == Role::Assistant))];
+    let first_new = asked.iter().rposition(|message| message.role != Role::Tool && message.role != Role::System);
     let first_new = first_new.map_or(0, |last| last + usize::from(messages[last].role == Role::Assistant));
     let count = |messages: &[Message]| messages.iter().map(|message| message.images.len()).sum::<usize>();
     let (old, all) = (count(&messages[..first_new]), count(messages));
@@ -47,19 +58,20 @@ pub fn read(messages: &mut [Message], reader: &Arc<Reader>, most_tokens: usize) 
         }
     }
     if tokens > most_tokens {
-        return Err(Rejection::TooLong(Some(tokens)));
+        return Err(Rejection::TooLong { tokens, is_counted: false });
     }
-    let (mut images, mut notes) = (Vec::new(), vec![Some(DROPPED); dropped]);
+    let (mut seen, mut notes) = (Vec::new(), vec![Some(SHED); dropped]);
     for (index, part) in parts() {
         let image = file_of(part).and_then(|file| reader.read(file.clone()));
-        notes.push(image.is_err().then_some(UNREADABLE));
+        notes.push(image.is_err().then_some(if part.file == Err(TOO_MUCH_DATA) { SHED } else { UNREADABLE }));
         match image {
-            Ok(image) => images.push(image),
+            Ok(image) => seen.push(image),
             Err(cause) if index >= old => return Err(refusal(part, cause)),
             Err(_) => {}
         }
     }
-    let mut notes = notes.into_iter();
+    let noted = messages.iter().flat_map(|message| &message.images).zip(&notes).filter(|(_, note)| note.is_some());
+    let (unseen, mut notes) = (Vec::from_iter(noted.map(|(part, _)| part.field.clone())), notes.into_iter());
     messages.iter_mut().for_each(|message| message.replace_images(|| notes.next().flatten()));
-    Ok(images)
+    Ok(Images { seen, unseen })
 }

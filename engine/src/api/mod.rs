@@ -30,6 +30,7 @@ mod report;
 mod request;
 mod segments;
 mod shape;
+mod shedding;
 mod status;
 mod switches;
 mod tokens;

@@ -30,7 +30,7 @@ pub async fn plan(upload: Upload) -> Result<Json<Value>> {
         let ignored = fields.ignored();
         options::finish(fields)?;
         if tokens > engine.limits.context {
-            return Err(Origins::of_prompt("tokens").refusal(Rejection::TooLong(Some(tokens)), &engine));
+            return Err(Origins::of_prompt("tokens").refusal(Rejection::TooLong { tokens, is_counted: true }, &engine));
         }
         let (chunks, prefill_path) = engine.layout(tokens, switches);
         let mut plan = report::layout(&chunks, prefill_path);
@@ -89,6 +89,7 @@ fn read_images(fields: &mut Fields, engine: &Engine) -> Result<Vec<Image>> {
         };
     };
     images::read(&mut [Message { images, ..Message::new(Role::User, "") }], reader, engine.limits.context)
+        .map(|images| images.seen)
         .map_err(|rejection| Origins::of_prompt("prompt").refusal(rejection, engine))
 }
 

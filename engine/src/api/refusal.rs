@@ -2,7 +2,6 @@
 
 use super::error::ApiError;
 use super::rejection::Rejection;
-use super::request::MOST_TOKENS;
 use crate::chat::SchemaSource;
 use crate::session::Engine;
 
@@ -34,10 +33,10 @@ impl Origins {
             }
             Rejection::Empty => ApiError::invalid(field, "is empty"),
             // Agents shorten their history when they find Anthropic's or OpenAI's words for this, so it has both.
-            Rejection::TooLong(tokens) => {
-                let tokens = tokens.map_or(format!("over {MOST_TOKENS}"), |count| count.to_string());
+            Rejection::TooLong { tokens, is_counted } => {
+                let over = if is_counted { "" } else { "over " };
                 let message = format!(
-                    "prompt is too long: {tokens} tokens > {} maximum, since this model's maximum context length is \
+                    "prompt is too long: {over}{tokens} tokens > {} maximum, since this model's maximum context length is \
                      {context} tokens with the reply (--max-context)",
                     context - 1
                 );

@@ -9,8 +9,11 @@ pub enum Rejection {
     /// The model has no template, or its template refused the conversation.
     Unrenderable(anyhow::Error),
     Empty,
-    /// The prompt has this many tokens, or so many that it was not counted to its end.
-    TooLong(Option<usize>),
+    TooLong {
+        tokens: usize,
+        /// If not, the prompt has more.
+        is_counted: bool,
+    },
     UnknownToken(u32),
     BadImage {
         field: String,

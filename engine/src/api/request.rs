@@ -1,6 +1,6 @@
 //! What a client asks for, in no protocol's words, and the job that comes of it.
 
-use super::images;
+use super::images::{self, Images};
 use super::rejection::Rejection;
 use super::reply::ReplyReader;
 use crate::chat::{Conversation, Prompt, ReplyParser};
@@ -33,6 +33,8 @@ pub struct Prepared {
     pub reader: ReplyReader,
     /// What the template made of a chat.
     pub rendered: Option<String>,
+    /// The fields of the images that became notes.
+    pub unseen: Vec<String>,
 }
 
 impl Request {
@@ -57,7 +59,7 @@ impl Request {
 
     /// Images of more than `image_tokens` in all are refused before they are decoded.
     fn prepare_within(self, image_tokens: usize, engine: &Engine) -> Result<Prepared, Rejection> {
-        let (Self { input, stops, mut generation }, mut images) = (self, Vec::new());
+        let (Self { input, stops, mut generation }, mut images) = (self, Images::default());
         let (prompt, parser, rendered) = match input {
             Input::Chat(mut conversation) => {
                 conversation.repair(&engine.chat);
@@ -75,9 +77,9 @@ impl Request {
         let parser = parser.unwrap_or_else(|| ReplyParser::plain(engine.chat.tokenizer().clone())).stopping_at(stops);
         // The worker's thread parses a reply only if that can end it.
         generation.until = parser.can_end_reply().then(|| parser.clone());
-        let (prompt, images) = with_images(prompt, images, engine)?;
+        let (unseen, (prompt, images)) = (images.unseen, with_images(prompt, images.seen, engine)?);
         let job = Job { prompt, images, task: Task::Generate(generation.into()) };
-        Ok(Prepared { job, reader: ReplyReader::new(parser), rendered })
+        Ok(Prepared { job, reader: ReplyReader::new(parser), rendered, unseen })
     }
 }
 
@@ -95,7 +97,11 @@ pub fn encode(text: &str, add_special: bool, engine: &Engine) -> Result<Vec<u32>
 }
 
 fn bounded(tokens: Vec<u32>) -> Result<Vec<u32>, Rejection> {
-    if tokens.len() > MOST_TOKENS { Err(Rejection::TooLong(None)) } else { Ok(tokens) }
+    if tokens.len() > MOST_TOKENS {
+        Err(Rejection::TooLong { tokens: MOST_TOKENS, is_counted: false })
+    } else {
+        Ok(tokens)
+    }
 }
 
 /// Checks that the model can read `tokens`, and have `room` positions left.
@@ -104,7 +110,7 @@ pub fn check_prompt(tokens: &[u32], images: &[PlacedImage], room: usize, engine:
         return Err(Rejection::Empty);
     }
     if tokens.len() + room > engine.limits.context {
-        return Err(Rejection::TooLong(Some(tokens.len())));
+        return Err(Rejection::TooLong { tokens: tokens.len(), is_counted: true });
     }
     // A client's own ids come without images, so they cannot pass for an image's.
     let is_known =

@@ -22,8 +22,8 @@ pub fn kept_images(most_tokens: usize) -> NonZero<usize> {
 
 pub struct Reader {
     pub preprocessing: Preprocessing,
-    /// By a file's hash, that of its pixels.
-    known: Mutex<LruCache<Hash, Hash>>,
+    /// By a file's hash, that of its pixels, or why it has none.
+    known: Mutex<LruCache<Hash, Result<Hash, String>>>,
     /// Scaled pixels by their hash, for the time between a request's arrival and its turn.
     pixels: Mutex<LruCache<Hash, Arc<RgbaImage>>>,
     /// A large photo takes hundreds of MiB, so only one is decoded at a time.
@@ -58,10 +58,11 @@ impl Reader {
 
     pub fn read(self: &Arc<Self>, file: Arc<[u8]>) -> Result<Image> {
         let (grid, name) = (self.grid(&file)?, Hash::from(Sha256::digest(&file)));
-        let known = locked(&self.known).get(&name).copied();
-        let hash = known.map_or_else(|| self.decode(&file, grid).map(|(hash, _)| hash), Ok)?;
-        locked(&self.known).put(name, hash);
-        Ok(Image { hash, grid, file, reader: self.clone() })
+        let known = locked(&self.known).get(&name).cloned();
+        let decode = || self.decode(&file, grid).map(|(hash, _)| hash).map_err(|cause| format!("{cause:#}"));
+        let hash = known.unwrap_or_else(decode);
+        locked(&self.known).put(name, hash.clone());
+        Ok(Image { hash: hash.map_err(anyhow::Error::msg)?, grid, file, reader: self.clone() })
     }
 
     fn decode(&self, file: &[u8], grid: TokenGrid) -> Result<(Hash, Arc<RgbaImage>)> {

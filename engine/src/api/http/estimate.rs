@@ -9,6 +9,7 @@ use serde::de::{DeserializeSeed, Deserializer, Error, MapAccess, SeqAccess, Visi
 use serde_json::Value;
 
 use super::grammar_size::{GrammarSize, Schemas};
+use crate::api::shedding::has_images;
 
 /// What a `serde_json::Value` takes in a list that has just doubled.
 const VALUE_BYTES: usize = 160;
@@ -57,12 +58,18 @@ pub struct Estimate {
     pub has_schemas: bool,
     /// Whether the request does need a grammar.
     pub guided: bool,
+    /// Whether it may take seconds to decode images.
+    pub has_images: bool,
 }
 
 impl Estimate {
     /// What it takes to make an estimate: the body in one piece, and the parser's copies of a string and of a string within it.
     pub fn of_estimating(body_bytes: usize) -> Self {
-        Self { peak: 5 * body_bytes, kept: 0, has_schemas: false, guided: false }
+        Self::of_bytes(5 * body_bytes)
+    }
+
+    pub fn of_bytes(peak: usize) -> Self {
+        Self { peak, kept: 0, has_schemas: false, guided: false, has_images: false }
     }
 
     /// Broken JSON counts as far as the parser will get, which then reports it.
@@ -73,7 +80,7 @@ impl Estimate {
         let length = json.len() + stored;
         let text = TEXT_COPIES * length + MERGE_BYTES * length.min(LONGEST_RUN_BYTES);
         let (peak, kept) = (JOB_BYTES + values + text, JOB_BYTES + KEPT_TOOL_COPIES * schemas);
-        Self { peak, kept, has_schemas: schemas > 0, guided: false }
+        Self { peak, kept, has_schemas: schemas > 0, guided: false, has_images: has_images(json) }
     }
 
     pub fn with_grammar(self, grammar: &GrammarSize) -> Self {

@@ -17,6 +17,7 @@ use super::estimate::{BodyShape, Estimate};
 use super::{EngineCell, Loaded, aside, grammar_size, json};
 use crate::api::error::ApiError;
 use crate::api::fields::{Fields, Result};
+use crate::api::shedding::shed;
 use crate::session::Engine;
 
 // The bound on all requests is 512 MiB: these two budgets, 64 MiB for connections, and 32 MiB for the allocator's slack.
@@ -25,7 +26,9 @@ const BODIES_BYTES: usize = 96 << 20;
 /// The budget for preparation, jobs and replies. It is apart, so that bodies cannot fill the room that they need to move on.
 const WORK_BYTES: usize = 320 << 20;
 
-const LARGEST_BODY_BYTES: usize = 16 << 20;
+/// As it comes, and once its oldest images are shed.
+const LARGEST_BODY_BYTES: usize = 64 << 20;
+const LARGEST_PARSED_BYTES: usize = 16 << 20;
 /// The most of the work's budget that preparing one request may take.
 pub const HEAVIEST_BYTES: usize = 256 << 20;
 /// Each byte of a body buys this much time beyond the client timeout: 1 kB/s is fast enough for any length.
@@ -40,8 +43,8 @@ pub struct Intake {
     places: Arc<Semaphore>,
     bodies: Arc<Budget>,
     work: Arc<Budget>,
-    /// [`LANES`], for requests without a grammar and with one. A request waits only for those of its own lane.
-    lanes: [[Arc<Semaphore>; LANES.len()]; 2],
+    /// [`LANES`], by whether a request has a grammar to compile and images to decode. It waits only for those of its own lane.
+    lanes: [[Arc<Semaphore>; LANES.len()]; 4],
 }
 
 impl Intake {
@@ -52,7 +55,7 @@ impl Intake {
             places: Arc::new(Semaphore::new(connections - connections / 8)),
             bodies: Budget::new(BODIES_BYTES, timeout),
             work: Budget::new(WORK_BYTES, timeout),
-            lanes: [(); 2].map(|()| LANES.map(|(_, width)| Arc::new(Semaphore::new(width)))),
+            lanes: [(); 4].map(|()| LANES.map(|(_, width)| Arc::new(Semaphore::new(width)))),
         }
     }
 
@@ -82,9 +85,15 @@ impl Intake {
                 }
             }
         }
-        let message = format!("the body is over the limit of {} MiB", LARGEST_BODY_BYTES >> 20);
-        Err(ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, message))
+        Err(too_large())
     }
+}
+
+/// It has the words on which agents shorten their history.
+fn too_large() -> ApiError {
+    let [text, all] = [LARGEST_PARSED_BYTES, LARGEST_BODY_BYTES].map(|bytes| bytes >> 20);
+    let message = format!("prompt is too long: the body is over the limit of {text} MiB, or of {all} MiB with images");
+    ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, message).with_code("context_length_exceeded")
 }
 
 /// A request whose body is in memory.
@@ -145,10 +154,13 @@ impl FromRequest<EngineCell> for Upload {
 impl Upload {
     /// Parses the body and runs `work` on it, away from the thread that streams tokens.
     pub async fn prepare<T: Send + 'static>(
-        self,
+        mut self,
         shape: &'static BodyShape,
         work: impl FnOnce(Parsed) -> Result<T> + Send + 'static,
     ) -> Result<T> {
+        if self.body.0.len() > LARGEST_PARSED_BYTES {
+            self.shed_images().await?;
+        }
         let mut estimate =
             self.inspect(Estimate::of_estimating(self.body.0.len()), |json| Estimate::of(json, shape)).await?;
         if estimate.peak > HEAVIEST_BYTES {
@@ -179,6 +191,21 @@ impl Upload {
         .await
     }
 
+    async fn shed_images(&mut self) -> Result<()> {
+        let within_limit = |json: &[u8]| {
+            let (pieces, mut blocks) = (shed(json, LARGEST_PARSED_BYTES), Blocks::default());
+            (pieces.iter().map(|piece| piece.len()).sum::<usize>() <= LARGEST_PARSED_BYTES).then(|| {
+                pieces.into_iter().for_each(|piece| blocks.extend(piece));
+                blocks
+            })
+        };
+        let estimate = Estimate::of_bytes(self.body.0.len() + 2 * LARGEST_PARSED_BYTES);
+        let blocks = self.inspect(estimate, within_limit).await?.ok_or_else(too_large)?;
+        self.body = Arc::new((blocks, self.body.1.clone()));
+        self.body.1.keep(self.body.0.len());
+        Ok(())
+    }
+
     /// Runs `look`, which takes what `estimate` says, on the body's JSON.
     async fn inspect<T: Send + 'static>(
         &self,
@@ -195,7 +222,7 @@ impl Upload {
 
     /// Waits for a place in the lane of such work, and then for its memory.
     async fn turn(&self, estimate: Estimate) -> Result<(OwnedSemaphorePermit, Arc<Lease>)> {
-        let lanes = &self.intake.lanes[usize::from(estimate.guided)];
+        let lanes = &self.intake.lanes[usize::from(estimate.guided) + 2 * usize::from(estimate.has_images)];
         let lane = &lanes[LANES.partition_point(|&(heaviest, _)| heaviest < estimate.peak)];
         let place = lane.clone().acquire_owned().await.expect("no lane is closed");
         let lease = self.intake.work.lease(self.client.clone());

@@ -46,7 +46,7 @@ fn refusal(rejection: Rejection, engine: &Engine) -> anyhow::Error {
         Rejection::Unenforceable(error) => error.into(),
         Rejection::BadImage { field, cause } => cause.context(field),
         Rejection::Empty => anyhow!("the prompt has no tokens"),
-        Rejection::TooLong(_) => {
+        Rejection::TooLong { .. } => {
             anyhow!("the prompt leaves no room for a reply in {} tokens: see --max-context", engine.limits.context)
         }
         Rejection::UnknownToken(token) => {

@@ -9,7 +9,7 @@ use image::{ImageFormat, Rgb, RgbImage};
 use serde_json::{Value, json};
 use strata_engine::synth::Synthesis;
 
-use super::rig::{CHAT, Server, TEXT, strata, with};
+use super::rig::{CHAT, Server, TEXT, strata, wait_until, with};
 
 /// A tiny Flash-Next with its draft block, and its encoder beside it.
 pub struct Seeing(tempfile::TempDir);
@@ -199,7 +199,10 @@ fn a_new_bad_image_is_refused_by_its_field_and_an_old_one_becomes_a_note() {
         let error = response.json::<Value>().unwrap()["error"].take();
         assert_eq!(error["param"], "messages[0].content[1].image_url.url");
         assert!(error["message"].as_str().unwrap().contains(cause), "{error}");
-        let later = server.ask("/apply-template", &json!({"messages": [message, about(&png(1))]}));
+        let later = server.ask("/apply-template", &json!({"messages": [&message, about(&png(1))]}));
+        assert_eq!(later["strata"]["ignored"], json!(["messages[].content[].image_url.url"]));
+        let prefilled = chat(&[message, json!({"role": "assistant", "content": "It is"})]);
+        assert_eq!(server.post(CHAT, &prefilled).status(), 400, "{cause}");
         let prompt = later["prompt"].as_str().unwrap();
         assert!(
             prompt.contains("See\n[An image was here, which could not be read.]")
@@ -218,6 +221,75 @@ fn a_new_bad_image_is_refused_by_its_field_and_an_old_one_becomes_a_note() {
     // Neither a client's text nor its ids can pass for an image.
     assert!(server.ask(CHAT, &chat(&[user("<|image_pad|>".into()), about(&png(1))]))["strata"]["images"]["count"] == 1);
     assert_eq!(server.post(TEXT, &json!({"prompt": [1_u32 << 31, 5]})).status(), 400);
+}
+
+/// A PNG of so many MiB in base64. Nothing reads beyond its last chunk.
+fn heavy(shade: u8, mib: usize) -> Vec<u8> {
+    [png(shade), vec![0; (3 * mib) << 18]].concat()
+}
+
+#[test]
+fn a_history_of_more_image_data_than_can_be_parsed_loses_its_oldest_images() {
+    let seeing = Seeing::new();
+    let server = seeing.serve(&[]);
+    let turns = |count: u8| {
+        (0..count).flat_map(|shade| [about(&heavy(shade, 3)), json!({"role": "assistant", "content": "A slope."})])
+    };
+    let ask = |count| server.ask(CHAT, &chat(&Vec::from_iter(turns(count).take(2 * usize::from(count) - 1))));
+    let [whole, cut, next] = [5, 6, 7].map(ask);
+    assert_eq!([&whole, &cut, &next].map(|reply| &reply["strata"]["images"]["count"]), [5, 4, 5]);
+    assert_eq!(
+        (whole["strata"].get("ignored"), &cut["strata"]["ignored"][0]),
+        (None, &json!("messages[].content[].image_url.url"))
+    );
+    assert!(next["timings"]["cache_n"].as_u64().unwrap() > 4 * 15, "{}", next["timings"]);
+
+    let at_once = server.post(CHAT, &chat(&[user(vec![part(&url(&heavy(1, 9))); 2].into())]));
+    assert!(at_once.status() == 400 && at_once.text().unwrap().contains("this turn has too much image data"));
+    let as_text = server.post(CHAT, &chat(&[user(url(&heavy(1, 17)).into())]));
+    assert_eq!(as_text.status(), 413);
+    assert_eq!(as_text.json::<Value>().unwrap()["error"]["code"], "context_length_exceeded");
+}
+
+#[test]
+fn a_chain_of_stored_responses_outlasts_its_images_and_pushes_out_no_text() {
+    let seeing = Seeing::new();
+    let server = seeing.serve(&[]);
+    let after = |previous: &Value, input: Value| json!({"max_output_tokens": 1, "previous_response_id": previous["id"], "input": input});
+    let image = |url: &str| json!([user(json!([{"type": "input_image", "image_url": url}]))]);
+    let text = server.ask("/v1/responses", &after(&Value::Null, "Hello".into()));
+    let next = |last: Value, shade| server.ask("/v1/responses", &after(&last, image(&url(&heavy(shade, 4)))));
+    let last = (0..6).fold(Value::Null, next);
+    assert_eq!(last["strata"]["images"]["count"], 4);
+    server.ask("/v1/responses", &after(&text, "Again".into()));
+    let refusal = server.post("/v1/responses", &after(&text, image("nothing!"))).json::<Value>().unwrap();
+    assert_eq!(refusal["error"]["param"], "input[0].content[0].image_url");
+}
+
+#[test]
+fn an_image_is_found_in_a_document_or_beside_an_empty_text_and_not_in_a_tools_own_json() {
+    let seeing = Seeing::new();
+    let server = seeing.serve(&[]);
+    let prompt = |message| {
+        server.ask("/apply-template", &json!({"messages": [user("Look".into()), message]}))["prompt"].to_string()
+    };
+    let document =
+        json!({"type": "document", "title": "Scan", "source": {"type": "content", "content": [part(&url(&png(1)))]}});
+    assert!(prompt(user(json!([document]))).contains(r"Scan\n<|vision_start|>"));
+    assert!(prompt(user(json!([with(&part(&url(&png(1))), json!({"text": ""}))]))).contains("<|image_pad|>"));
+    assert!(prompt(json!({"role": "tool", "content": [{"type": "image", "name": "nginx"}]})).contains("nginx"));
+}
+
+#[cfg(unix)]
+#[test]
+fn an_idle_model_comes_back_with_its_encoder_and_draft_block_whatever_has_their_names() {
+    let seeing = Seeing::new();
+    std::fs::copy(seeing.path("model.gguf"), seeing.path("draft.gguf")).unwrap();
+    let server = seeing.serve(&["--idle-unload-seconds=1", &format!("--mtp={}", seeing.path("draft.gguf").display())]);
+    let first = server.ask(CHAT, &chat(&[about(&png(1))]));
+    wait_until(|| server.get("/status").json::<Value>().unwrap()["state"] == "unloaded");
+    std::fs::rename(seeing.path("draft.gguf"), seeing.path("mmproj-model.gguf")).unwrap();
+    assert_eq!(odds(&server.ask(CHAT, &chat(&[about(&png(1))]))), odds(&first));
 }
 
 #[test]

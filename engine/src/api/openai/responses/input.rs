@@ -10,8 +10,9 @@ use crate::api::fields::{Fields, Result};
 use crate::api::tools::prefix_of;
 use crate::chat::{Chat, Message, Role};
 
-/// The items of any previous response, then those of `input`, each reference replaced by its item.
-pub fn items(fields: &mut Fields) -> Result<Vec<Value>> {
+/// The items of any previous response, then those of `input`, each reference replaced by its item; and how many the
+/// first are.
+pub fn items(fields: &mut Fields) -> Result<(Vec<Value>, usize)> {
     let mut items = Vec::new();
     if let Some(id) = fields.take::<String>("previous_response_id")? {
         let complaint = "is not among the recent responses that this server keeps: send the items in `input`";
@@ -24,19 +25,22 @@ pub fn items(fields: &mut Fields) -> Result<Vec<Value>> {
         Some(Value::Array(items)) => items,
         Some(_) => return Err(fields.invalid("input", "must be a string or a list of items")),
     };
+    let earlier = items.len();
     for item in given {
         let is_reference = item["type"] == "item_reference" || item["type"].is_null() && item["role"].is_null();
         let stored = item["id"].as_str().filter(|_| is_reference).and_then(store::find);
         items.push(stored.and_then(|json| serde_json::from_str(&json).ok()).filter(Value::is_object).unwrap_or(item));
     }
-    Ok(items)
+    Ok((items, earlier))
 }
 
-pub fn messages(fields: &mut Fields, items: Vec<Value>, chat: &Chat) -> Result<Vec<Message>> {
+pub fn messages(fields: &mut Fields, items: Vec<Value>, earlier: usize, chat: &Chat) -> Result<Vec<Message>> {
     let instructions = content::text(fields, "instructions", chat)?;
     let mut messages = Vec::from_iter((!instructions.is_empty()).then(|| Message::new(Role::System, instructions)));
     for (index, item) in items.into_iter().enumerate() {
-        let mut item = fields.child(item, &format!("input[{index}]"))?;
+        let name =
+            index.checked_sub(earlier).map_or(format!("previous_response_id[{index}]"), |own| format!("input[{own}]"));
+        let mut item = fields.child(item, &name)?;
         let usual = if item.has("id") && !item.has("role") { "item_reference" } else { "message" };
         match item.label("type").as_deref().unwrap_or(usual) {
             "message" => add_message(&mut item, &mut messages, chat)?,

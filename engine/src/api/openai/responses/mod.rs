@@ -48,9 +48,9 @@ fn parse(mut fields: Fields, engine: &Engine) -> Result<(ChatRequest, Output, bo
     let repeated = repeated(&fields, stores, engine);
     let seals_reasoning = read_include(&mut fields)?;
     let (toolbox, names) = tools::read(&mut fields)?;
-    let items = input::items(&mut fields)?;
-    let history = stores.then(|| serde_json::to_string(&items).expect("its keys are strings"));
-    let messages = input::messages(&mut fields, items, &engine.chat)?;
+    let (items, earlier) = input::items(&mut fields)?;
+    let history = stores.then(|| store::history(&items));
+    let messages = input::messages(&mut fields, items, earlier, &engine.chat)?;
     let request = ChatRequest::read(&mut fields, "input", messages, toolbox, engine)?;
     fields.skip(&["metadata"]);
     options::finish(fields)?;

@@ -3,26 +3,36 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, LazyLock, Mutex};
 
-/// For each of the two shelves. A response holds its whole conversation, so on one shelf it would push the small items out.
-const SHELF_BYTES: usize = 16 << 20;
+use serde_json::Value;
+
+use crate::api::shedding::{has_images, shed};
+
+/// Of the shelves for items, for responses, and for responses with images. A response holds its whole conversation, so
+/// on one shelf the large would push the small out.
+const SHELF_BYTES: [usize; 3] = [16 << 20, 16 << 20, 64 << 20];
+/// Beyond this, a response loses its oldest images, so that a next turn can still be parsed with it.
+const LARGEST_RESPONSE_BYTES: usize = 14 << 20;
 /// What an entry takes beside its JSON.
 const ENTRY_BYTES: usize = 256;
 
 pub const RESPONSE_PREFIX: &str = "resp_";
 
-static SHELVES: LazyLock<[Mutex<Shelf>; 2]> = LazyLock::new(Default::default);
+static SHELVES: LazyLock<[Mutex<Shelf>; 3]> = LazyLock::new(Default::default);
 
 /// For a response's id, the list of its input and output items. For an item's id, that item.
 pub fn find(id: &str) -> Option<Arc<str>> {
-    shelf_of(id).lock().expect("no holder panics").find(id)
+    SHELVES.iter().find_map(|shelf| shelf.lock().expect("no holder panics").find(id))
 }
 
 pub fn keep(id: &str, json: String) {
-    shelf_of(id).lock().expect("no holder panics").keep(id, json.into(), SHELF_BYTES);
+    let shelf = if id.starts_with(RESPONSE_PREFIX) { 1 + usize::from(has_images(json.as_bytes())) } else { 0 };
+    SHELVES[shelf].lock().expect("no holder panics").keep(id, json.into(), SHELF_BYTES[shelf]);
 }
 
-fn shelf_of(id: &str) -> &'static Mutex<Shelf> {
-    &SHELVES[usize::from(id.starts_with(RESPONSE_PREFIX))]
+/// A response's input as it is stored.
+pub fn history(items: &[Value]) -> String {
+    let json = serde_json::to_vec(items).expect("its keys are strings");
+    String::from_utf8(shed(&json, LARGEST_RESPONSE_BYTES).concat()).expect("whole strings were replaced")
 }
 
 /// Drops what was used longest ago.
