@@ -26,7 +26,7 @@ pub fn parts(message: &mut Fields, name: &str) -> Result<Vec<Fields>> {
 pub fn message(role: Role, fields: &mut Fields, name: &str, chat: &Chat) -> Result<Message> {
     let is_part = |value: &Value| {
         let is_known = |kind: &str| kind.ends_with("text") || kind == "search_result" || note(kind).is_some();
-        let is_data = |kind: &str| image_parts::is_image(kind) && !image_parts::has_source(value);
+        let is_data = |kind: &str| image_parts::is_image(kind) && !image_parts::is_part(value);
         value["type"].as_str().is_some_and(|kind| is_known(kind) && !is_data(kind))
     };
     let has_parts = match fields.peek(name) {

@@ -12,16 +12,17 @@ use crate::chat::ImagePart;
 /// Why an image that was shed has no file.
 pub const TOO_MUCH_DATA: &str = "this turn has too much image data; send up to 8 MiB of base64, or one image alone";
 
-/// Where OpenAI's two protocols, Anthropic's and MCP's tool results have the data.
-const PLACES: [&str; 6] = ["image_url.url", "image_url", "source.data", "source.url", "data", "url"];
+/// Where OpenAI's two protocols, Anthropic's, and the tool results of MCP and of agent libraries have the data.
+const PLACES: [&str; 8] = ["image_url.url", "image_url", "source.data", "source.url", "data", "url", "image", "base64"];
 
 pub fn is_image(kind: &str) -> bool {
     kind.contains("image") || kind.contains("screenshot")
 }
 
-/// Whether an object has a field in which a protocol puts an image, or names one.
-pub fn has_source(part: &Value) -> bool {
-    PLACES.into_iter().chain(["source", "file_id"]).any(|place| part.get(place).is_some())
+/// Whether an object whose type speaks of an image is a protocol's part. A tool's own JSON may have such a type too.
+pub fn is_part(object: &Value) -> bool {
+    let has_source = PLACES.into_iter().chain(["source", "file_id"]).any(|place| object.get(place).is_some());
+    has_source || object["type"] == "input_image" || object["type"] == "image_url"
 }
 
 /// The image of a part, at the start of its own text.

@@ -14,7 +14,7 @@ const STEP_BYTES: usize = 8 << 20;
 /// Where a protocol has an image, which for Ollama is in a list; then a whole string with no space, which starts as a
 /// data URL does, or a PNG, JPEG, WebP or GIF in base64. Inside another string, all these quotes would be escaped.
 static IMAGE: LazyLock<Regex> = LazyLock::new(|| {
-    let place = r#"("(url|image_url|data)"\s*:|[\[,])\s*"#;
+    let place = r#"("(url|image_url|data|image|base64)"\s*:|[\[,])\s*"#;
     let data = r#""(data:image|iVBORw0KGgo|\\?/9j\\?/|UklGR|R0lGOD)([^"\\ ]|\\[^"])*""#;
     Regex::new(&format!("(?-u){place}{data}")).expect("the pattern is sound")
 });

@@ -277,6 +277,10 @@ fn an_image_is_found_in_a_document_or_beside_an_empty_text_and_not_in_a_tools_ow
         json!({"type": "document", "title": "Scan", "source": {"type": "content", "content": [part(&url(&png(1)))]}});
     assert!(prompt(user(json!([document]))).contains(r"Scan\n<|vision_start|>"));
     assert!(prompt(user(json!([with(&part(&url(&png(1))), json!({"text": ""}))]))).contains("<|image_pad|>"));
+    for place in ["data", "image", "base64"] {
+        let result = json!({"role": "tool", "content": [{"type": "image", place: base64(&png(1))}]});
+        assert!(prompt(result).contains("<|image_pad|>"), "{place}");
+    }
     assert!(prompt(json!({"role": "tool", "content": [{"type": "image", "name": "nginx"}]})).contains("nginx"));
 }
 
