@@ -1,6 +1,6 @@
 //! A network sized for one card, which gives the steps of any pass.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::iter::successors;
 use std::sync::Arc;
 
@@ -50,6 +50,8 @@ pub struct Program {
     dense_formats: usize,
     /// What the dry run found the largest chunk to borrow from the expert cache.
     pub most_borrowed_bytes: usize,
+    /// The scratch of earlier loans, by their rows. Sizing it anew would leave the card idle for milliseconds.
+    sized_loans: HashMap<usize, Memory>,
     /// After the dry run, if the network has a vision encoder.
     pub encoder: Option<EncoderLayout>,
 }
@@ -58,9 +60,19 @@ impl Program {
     pub fn new(network: Network, limits: Limits, target: Target, memory: Memory) -> Program {
         let (dense_formats, network) =
             (format_bits(network.ops().flat_map(|op| dense_formats(target, op))), Arc::new(network));
-        let (picked, mailbox, most_borrowed_bytes, encoder) = Default::default();
+        let (picked, mailbox, most_borrowed_bytes, sized_loans, encoder) = Default::default();
         let resources = Resources::new(network.clone(), limits, memory);
-        Program { network, resources, picked, mailbox, target, dense_formats, most_borrowed_bytes, encoder }
+        Program {
+            network,
+            resources,
+            picked,
+            mailbox,
+            target,
+            dense_formats,
+            most_borrowed_bytes,
+            sized_loans,
+            encoder,
+        }
     }
 
     pub fn limits(&self) -> &Limits {
@@ -170,7 +182,7 @@ impl Program {
     ) -> Result<EncoderPlan> {
         let layout = self.encoder.as_mut().expect("the call validator has checked for an encoder");
         let address = lend(layout.bytes()).unwrap_or_else(|| Ok(idle_scratch(&mut self.resources, layout.bytes())))?;
-        self.resources.borrowed = None;
+        self.sized_loans.extend(self.resources.borrowed.take().map(|loan| (loan.rows, loan.memory)));
         layout.plan_at(address, grid, &mut self.resources, self.target)
     }
 
@@ -201,14 +213,31 @@ impl Program {
         Ok(self.resources.borrowed.as_ref().map_or(0, |borrowed| borrowed.memory.bytes()))
     }
 
-    /// Moves a chunk's buffers and scratch, for passes of `rows`, to the address that `lend` gives for their bytes. After
-    /// an error they stay where they were.
+    /// The rows to borrow for a pass of `rows`. There are eight sizes to an octave, so that a server soon has them all.
+    pub fn rows_to_borrow(&self, rows: usize) -> usize {
+        let rows = rows.max(MAX_DECODE_ROWS);
+        rows.next_multiple_of(1 << (rows.ilog2() - 3)).min(self.limits().chunk.max(rows))
+    }
+
+    /// Moves a chunk's buffers and scratch, for passes of up to `rows`, to the address that `lend` gives for their bytes.
+    /// After an error they stay where they were.
     pub fn borrow(&mut self, rows: usize, lend: impl FnOnce(usize) -> Result<Address>) -> Result<()> {
         let old = self.resources.borrowed.take();
-        let address =
-            self.size_borrowed(rows, &mut drop).and_then(lend).inspect_err(|_| self.resources.borrowed = old)?;
-        self.resources.borrowed.iter_mut().for_each(|borrowed| borrowed.memory.lay_out(address));
-        Ok(())
+        let bytes = match self.sized_loans.remove(&rows) {
+            Some(memory) => Ok(self.resources.borrowed.insert(BorrowedScratch { rows, memory }).memory.bytes()),
+            None => self.size_borrowed(rows, &mut drop),
+        };
+        match bytes.and_then(lend) {
+            Ok(address) => {
+                self.resources.borrowed.iter_mut().for_each(|loan| loan.memory.lay_out(address));
+                self.sized_loans.extend(old.map(|loan| (loan.rows, loan.memory)));
+                Ok(())
+            }
+            Err(error) => {
+                self.resources.borrowed = old;
+                Err(error)
+            }
+        }
     }
 }
 

@@ -2,7 +2,7 @@
 
 use super::*;
 use crate::backend::{Limits, Offload, PrefillPath, Stage};
-use crate::conformance::example;
+use crate::conformance::{cases_under, example};
 use crate::gpu::memory::Memory;
 use crate::gpu::ops::{Activations, Pass, Step, Target, Wait};
 use crate::gpu::tier::Tier;
@@ -70,6 +70,42 @@ fn behind_a_cache_each_layer_waits_for_the_host() {
     };
     assert_eq!(waits(PROMPT), [Wait::Routed(0), Wait::Given(0), Wait::Multiplied(0)]);
     assert_eq!(waits(Pass::Decode), [Wait::Routed(0)]);
+}
+
+#[test]
+fn a_loan_holds_every_chunk_that_it_is_taken_for() {
+    let cases = [
+        "large/project/Q8_0",
+        "large/experts/Q2_0",
+        "large/mix/long",
+        "large/attention/sparse",
+        "model/flash_next/Q8_0/turn",
+    ];
+    for (tier, sm_count) in [(Tier::Portable, 80), (Tier::Turing, 24), (Tier::Matrix, 170), (Tier::Warpgroup, 132)] {
+        for case in cases.map(|prefix| cases_under(prefix).remove(0).name) {
+            let (network, limits) = example(&case);
+            let offload = Some(Offload { guesses: true, ..Offload::default() });
+            let limits = Limits { chunk: 2500, context: 20_000, offload, ..limits };
+            for activations in [Activations::Int8, Activations::F16] {
+                let target = Target { activations, ..Target::new(tier, sm_count) };
+                let mut program = Program::new(network.clone(), limits, target, Memory::default());
+                program.dry_run().unwrap();
+                for rows in (9..300).chain((300..=2500).rev().step_by(11)) {
+                    let borrowed = program.rows_to_borrow(rows);
+                    assert!((rows..=rows + rows / 8).contains(&borrowed));
+                    if borrowed != program.resources.held_rows() {
+                        let most = program.most_borrowed_bytes;
+                        program.borrow(borrowed, |bytes| Ok((bytes <= most).then_some(256).expect(&case))).unwrap();
+                    }
+                    // Planning panics if it asks for more of a region than the loan has.
+                    for start in [0, 1900, 9000, limits.context - rows] {
+                        let prefill_path = PrefillPath { f16_products: rows % 2 == 0, fused_experts: rows % 3 != 0 };
+                        program.steps(Request::new(Pass::Prompt { start, prefill_path, tail: 0 }, rows)).unwrap();
+                    }
+                }
+            }
+        }
+    }
 }
 
 #[test]

@@ -131,7 +131,7 @@ impl Runner {
 
     /// With an expert cache, borrows the memory for a step of `rows`, and gives back what an earlier one borrowed.
     fn make_room(&mut self, rows: usize) -> Result<()> {
-        let rows = rows.max(MAX_DECODE_ROWS);
+        let rows = self.program.rows_to_borrow(rows);
         let Some(cache) = self.cache.as_mut().filter(|_| rows != self.program.resources.held_rows()) else {
             return Ok(());
         };
