@@ -12,6 +12,9 @@ const WEIGHTS: [f32; 2] = [1.0, 0.25];
 /// How much hotter than a resident an expert must be to be worth a transfer of its own.
 const PROMOTION_MARGIN: f32 = 1.5;
 
+/// A colder expert is unlikely to be read in a reply's first hundred tokens, during which prefetching fills its slot.
+const LEAST_REFILLED_HEAT: f32 = 0.01;
+
 #[derive(Clone, Debug)]
 pub struct Residents {
     /// By expert: the two decayed counts, and their weighted sum.
@@ -139,9 +142,9 @@ impl Residents {
         self.fill_with(&Vec::from_iter(anchors.chain(self.hottest_first(self.at_hand()))))
     }
 
-    /// The absent experts in RAM that have been used at all, hottest first: as many as there are free slots.
+    /// The absent experts in RAM that a reply is likely to read soon, hottest first: as many as there are free slots.
     pub fn worth_refilling(&self) -> Vec<usize> {
-        let mut experts = self.hottest_first(self.at_hand().filter(|&expert| self.heat[expert] > 0.0));
+        let mut experts = self.hottest_first(self.at_hand().filter(|&expert| self.heat[expert] >= LEAST_REFILLED_HEAT));
         experts.truncate(self.free_slots().count());
         experts
     }
@@ -222,10 +225,10 @@ mod tests {
     }
 
     #[test]
-    fn a_refill_takes_the_hottest_that_fit_and_none_that_was_never_used() {
+    fn a_refill_takes_the_hottest_that_fit_and_none_that_was_seldom_used() {
         let mut cache = Residents::new(6);
         cache.resize(1);
-        cache.observe(&[10, 0, 500, 40, 0, 450], 1000);
+        cache.observe(&[10, 5, 500, 40, 0, 450], 1000);
         cache.fill();
         let lists = [3, 6].map(|slots| (cache.resize(slots), cache.worth_refilling()).1);
         assert_eq!(lists, [vec![5, 3], vec![5, 3, 0]]);
