@@ -20,13 +20,15 @@ impl Planner {
     /// The size of each chunk, in order.
     pub fn chunks(&self, tokens: usize) -> Vec<usize> {
         // A short tail moves only the experts that it routes to: evening it out would add a streamed chunk.
-        let size = if self.equal && tokens % self.largest >= STREAMING_TOKENS {
-            let count = tokens.div_ceil(self.largest);
-            tokens.div_ceil(count).next_multiple_of(GRAIN_TOKENS).min(self.largest)
-        } else {
-            self.largest
+        let (evens_out, mut left) = (self.equal && tokens % self.largest >= STREAMING_TOKENS, tokens);
+        // The longer chunks come first, where attention costs least. Several cards wait for the slowest one.
+        let take = |count: usize| {
+            let even = left.div_ceil(count).next_multiple_of(GRAIN_TOKENS);
+            let size = if evens_out { even } else { left }.min(self.largest).min(left);
+            left -= size;
+            size
         };
-        (0..tokens).step_by(size).map(|start| size.min(tokens - start)).collect()
+        (1..=tokens.div_ceil(self.largest)).rev().map(take).collect()
     }
 }
 
@@ -39,6 +41,7 @@ mod tests {
         let equal = |largest, tokens| Planner { largest, equal: true }.chunks(tokens);
         assert_eq!(equal(20_224, 22_588), [11_520, 11_068]);
         assert_eq!(equal(20_224, 26_637), [13_568, 13_069]);
+        assert_eq!(equal(5_120, 32_768), [4_864, 4_864, 4_608, 4_608, 4_608, 4_608, 4_608]);
         assert_eq!(equal(20_224, 40_587), [20_224, 20_224, 139]);
         assert_eq!(equal(8_192, 16_402), [8_192, 8_192, 18]);
         assert_eq!(equal(8_192, 4_096), [4_096]);
