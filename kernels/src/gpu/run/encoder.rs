@@ -53,7 +53,8 @@ impl Hold {
             stages.peek().map_or(Ok(()), &mut send)?;
             stage.launches.into_iter().try_for_each(|launch| launcher.launch(launch))?;
         }
-        let mut tokens = vec![0.0_f32; count];
+        // Unlike zeros, this maps the pages, while the card still works.
+        let mut tokens = vec![f32::NAN; count];
         // SAFETY: the plan has as many.
         unsafe { driver.copy_out(bytemuck::cast_slice_mut(&mut tokens), plan.tokens.data.0)? };
         Ok(tokens)
