@@ -139,9 +139,8 @@ template <Scales SCALES, int TOKENS> struct Core {
         unpacked.put_codes(round, codes);
     }
 
-    template <int HALF, class Meanwhile>
-    DEVICE void multiply(const UnpackedRows<CODE_ROUNDS>& unpacked, const Record* tokens, int count,
-                         Meanwhile meanwhile) {
+    template <int HALF, class Unpacked, class Meanwhile>
+    DEVICE void multiply(const Unpacked& unpacked, const Record* tokens, int count, Meanwhile meanwhile) {
         meanwhile();
         auto part_of = [](const void* group, int half) { return ((const uint2*)group)[2 * half + lane_id() / 16]; };
         NO_UNROLL for (int group = 0; group < 2; group++) {
@@ -185,9 +184,8 @@ template <Scales SCALES, int TOKENS> struct Core {
         unpacked.put_codes(round, codes);
     }
 
-    template <int HALF, class Meanwhile>
-    DEVICE void multiply(const UnpackedRows<CODE_ROUNDS>& unpacked, const Record* tokens, int count,
-                         Meanwhile meanwhile) {
+    template <int HALF, class Unpacked, class Meanwhile>
+    DEVICE void multiply(const Unpacked& unpacked, const Record* tokens, int count, Meanwhile meanwhile) {
         meanwhile();
         NO_UNROLL for (int group = 0; group < 2; group++) {
             struct Token {
@@ -210,7 +208,7 @@ template <Scales SCALES, int TOKENS> struct Core {
                 }
                 Token next = load(0);
                 UNROLL for (int i = 0; i < COUNT; i++) {
-                    if (i % 2 == 0 && 8 * i >= count) break;
+                    if (8 * i >= count) break;
                     Token x = next;
                     if (i + 1 < COUNT) next = load(i + 1);
                     UNROLL for (int row = 0; row < 4; row++) {

@@ -1,6 +1,6 @@
-// A dense int8 GEMM for a long chunk, on NVIDIA's matrix units. Its weights are first unpacked once, to scratch, so
-// that no tile of tokens does that again. Its input is `[records in a row, tokens]`, so every copy is one run of
-// memory. It gives the bits of gemm/int8.cu.
+// A dense int8 GEMM for a long chunk. Its weights are first unpacked once, to scratch, so that no tile of tokens does
+// that again. Its input is `[records in a row, tokens]`, so every copy is one run of memory. It gives the bits of
+// gemm/int8.cu.
 
 #include "common/common.cuh"
 #include "common/formats.cuh"
@@ -10,15 +10,51 @@
 #include "gemm/int8_tile.cuh"
 #include "generated/arguments.cuh"
 
-// A warp's rows in the columns of one record.
+// A warp's rows in the columns of one record. `put` stores a group of this lane's row in a round of unpacking.
+#if MATRIX_UNITS
 struct alignas(16) Strip {
     u32 codes[4][32][4];     // [round, lane], as the matrix units take them
     float scales[2][2][32];  // [first or second, group, slot]
+
+    DEVICE void put(int round, int group, const u32 (&words)[8], RowScales own) {
+        int g = lane_id() / 4;
+        UNROLL for (int holder = 0; holder < 4; holder++) {
+            ((uint2*)codes[round][4 * g + holder])[group] = make_uint2(words[holder], words[4 + holder]);
+        }
+        scales[0][group][slot_of(round, g)] = own.first, scales[1][group][slot_of(round, g)] = own.second;
+    }
 
     DEVICE void get_scales(RowScales (&rows)[8], int group, int octet) const {
         load_scales(rows, scales[0][group] + 8 * octet, scales[1][group] + 8 * octet);
     }
 };
+#else
+struct alignas(16) Strip {
+    // Five pieces of 16 bytes, so that the rows spread over shared memory's banks.
+    struct Row {
+        uint4 codes[4];
+        float2 scales[2];
+    } by_round[4][8];
+
+    DEVICE void put(int round, int group, const u32 (&words)[8], RowScales own) {
+        Row& row = by_round[round][lane_id() / 4];
+        UNROLL for (int i = 0; i < 2; i++) {
+            row.codes[2 * group + i] = make_uint4(words[4 * i], words[4 * i + 1], words[4 * i + 2], words[4 * i + 3]);
+        }
+        row.scales[group] = make_float2(own.first, own.second);
+    }
+
+    DEVICE const Row& row_of(int octet, int member) const { return by_round[member / 2][2 * octet + member % 2]; }
+    DEVICE const uint4* codes_of(int octet, int member) const { return row_of(octet, member).codes; }
+
+    DEVICE void get_scales(RowScales (&rows)[8], int group, int octet) const {
+        UNROLL for (int member = 0; member < 8; member++) {
+            float2 scales = row_of(octet, member).scales[group];
+            rows[member] = {scales.x, scales.y};
+        }
+    }
+};
+#endif
 
 // FORMAT, TOKENS, QUADS, GATED, MIXED: as gemm/tiling.cuh describes them.
 // SHARED_BYTES: the dynamic shared memory that the launcher asks for.
@@ -45,7 +81,7 @@ template <int FORMAT, int TOKENS, int QUADS, bool GATED, bool MIXED, int SHARED_
         stage_grid<FORMAT>();
         __syncthreads();
         auto tile = Block::Tiling::describe_tile(args.gemm, blockIdx.x, 0, blockIdx.z);
-        int g = lane_id() / 4, t = lane_id() % 4, group = min(4 * (int)blockIdx.y + t, args.gemm.columns / 32 - 1);
+        int group = min(4 * (int)blockIdx.y + lane_id() % 4, args.gemm.columns / 32 - 1);
         u32 codes[4][8];
         RowScales scales[4];
         UNROLL for (int round = 0; round < 4; round++) {
@@ -53,17 +89,11 @@ template <int FORMAT, int TOKENS, int QUADS, bool GATED, bool MIXED, int SHARED_
         }
         begin_kernel();  // an earlier GEMM may still read the scratch
         Strip& strip = strips_of(args)[group / 2];
-        UNROLL for (int round = 0; round < 4; round++) {
-            UNROLL for (int holder = 0; holder < 4; holder++) {
-                ((uint2*)strip.codes[round][4 * g + holder])[group % 2] =
-                    make_uint2(codes[round][holder], codes[round][4 + holder]);
-            }
-            strip.scales[0][group % 2][slot_of(round, g)] = scales[round].first;
-            strip.scales[1][group % 2][slot_of(round, g)] = scales[round].second;
-        }
+        UNROLL for (int round = 0; round < 4; round++) strip.put(round, group % 2, codes[round], scales[round]);
     }
 
-    static constexpr LaunchBounds gemm_int8_long_bounds = {Block::THREADS, 256 / Block::THREADS};
+    // Dot products wait for shared memory more than matrix units do, so they get a third block.
+    static constexpr LaunchBounds gemm_int8_long_bounds = {Block::THREADS, (MATRIX_UNITS ? 256 : 384) / Block::THREADS};
 
     DEVICE static void gemm_int8_long(const LongGemmArgs& all) {
         __shared__ typename Block::TileTokens list;
@@ -105,9 +135,11 @@ template <int FORMAT, int TOKENS, int QUADS, bool GATED, bool MIXED, int SHARED_
             // The last record is fetched twice, which saves a branch.
             if (left > 1) tokens += (u64)args.tokens * sizeof(Record), strips += sizeof(Strip);
             const Strip& strip = memory.strips[buffer][warp_id()];
+#if MATRIX_UNITS
             UNROLL for (int round = 0; round < 4; round++) {
                 load_words<16>(products.weights[0][round], (const u8*)strip.codes[round][lane_id()]);
             }
+#endif
             products.template multiply<0>(strip, memory.tokens[buffer], count, [&]() INLINED { fetch(buffer ^ 1); });
         }
         await_copies<0>();

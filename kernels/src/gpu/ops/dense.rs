@@ -131,7 +131,7 @@ pub fn gated(
         // Hidden values have long tails: one scale for 64 of them would add half to their squared error.
         gemm::experts_records(builder.target, &[down], Layout::Int8Shuffled)
     } else {
-        gemm::dense_records(builder.target, count)
+        gemm::dense_records(count)
     };
     let input = rows::with_records(builder, hidden, count, down_is_int8.then_some(records))?;
     let input = GemmInput { layout, scale: scale / HIDDEN_SCALE, ..input };

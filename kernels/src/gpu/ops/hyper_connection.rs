@@ -81,7 +81,7 @@ pub fn prompt(builder: &mut Builder, op: &HyperConnection, half: bool) -> Result
 
     let up = held(builder, &op.up);
     let is_int8 = gemm::meets_int8(builder.target, &up, 1);
-    let records = is_int8.then(|| gemm::dense_records(builder.target, tokens));
+    let records = is_int8.then(|| gemm::dense_records(tokens));
     let hidden = rows::with_records(builder, hidden, tokens, records)?;
     let output = builder.resources.written(op.output, half);
     if op.count == 4 && (is_int8 || up.columns <= gemm::extras(builder.target).widest_stream_rank) {

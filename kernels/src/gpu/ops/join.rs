@@ -51,8 +51,7 @@ pub fn join(builder: &mut Builder, op: &Join) -> Result<()> {
     let output = Rows { width: matrix.rows as i32, ..builder.resources.written(op.streams, false) };
 
     if builder.is_prompt() {
-        let records = gemm::meets_int8(builder.target, &matrix, 1)
-            .then(|| gemm::dense_records(builder.target, tokens * op.count));
+        let records = gemm::meets_int8(builder.target, &matrix, 1).then(|| gemm::dense_records(tokens * op.count));
         let input = rows::with_records(builder, pairs, tokens * op.count, records)?;
         return gemm::launch(builder, &Gemm::new(tokens * op.count, input, &[Matmul::new(matrix, output)]));
     }

@@ -107,7 +107,7 @@ impl Forms {
     /// For dense matmuls of the step's rows, whose columns are cut into `splits`.
     pub fn of(builder: &Builder, matrices: &[Weights], splits: usize) -> Forms {
         let int8 = matrices.iter().filter(|weights| gemm::meets_int8(builder.target, weights, splits)).count();
-        let records = (int8 > 0).then(|| gemm::dense_records(builder.target, builder.rows));
+        let records = (int8 > 0).then(|| gemm::dense_records(builder.rows));
         Forms { halves: (int8 < matrices.len()).then_some(Layout::F16), records, exact: Rows::default() }
     }
 }

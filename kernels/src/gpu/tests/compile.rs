@@ -25,7 +25,7 @@ fn family_of(kernel: &str) -> &str {
 fn is_always_used(family: &str, tier: Tier) -> bool {
     match family {
         "gemm/dot" => matches!(tier, Tier::Portable | Tier::Pascal),
-        "gemm/mma_f16" | "gemm/int8_long" | "delta/solve" | "delta/scan" => tier.has_mma(),
+        "gemm/mma_f16" | "delta/solve" | "delta/scan" => tier.has_mma(),
         "delta/tokens" => !tier.has_mma(),
         "gemm/wmma" => tier.wmma() != 0,
         "gemm/int8_experts" | "gemv/dense_tiles" | "gemv/expert_tiles" | "moe/jobs" => tier.includes_matrix(),
@@ -132,8 +132,8 @@ fn multiplier(kernel: &str, architecture: &str) -> Option<&'static str> {
     let mut words = kernel.split(' ');
     match words.next()? {
         "gemm/wmma" => Some("v_wmma_f32_16x16x16_f16"),
-        "gemm/int8" if architecture.starts_with("gfx12") => Some("v_wmma_i32_16x16x16_iu8"),
-        "gemm/int8" => Some("_dot4"),
+        "gemm/int8" | "gemm/int8_long" if architecture.starts_with("gfx12") => Some("v_wmma_i32_16x16x16_iu8"),
+        "gemm/int8" | "gemm/int8_long" => Some("_dot4"),
         "gemm/dot" if kernel.contains("EXACT=0") => Some("_dot2"),
         "attention/flash" => Some("_dot2"),
         _ => {

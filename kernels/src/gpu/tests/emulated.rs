@@ -32,7 +32,7 @@ fn emulate(tier: Tier, prefixes: &str) {
 
 /// One format for each way of scaling and of making codes signed; then experts, and a hyper-connection.
 const INT8_CASES: &str = "project/Q2_0/awkward,project/Q3_K/tiles,project/Q4_0/awkward,project/Q4_K/tiles,project/Q6_K/tiles,\
-    experts/whole_steps/two_tables/fused,mix/int8";
+    project/Q4_K/long,experts/whole_steps/two_tables/fused,mix/int8";
 
 #[test]
 #[ignore = "needs a C++ compiler and some minutes"]
@@ -57,10 +57,7 @@ fn images_are_encoded_and_placed_as_by_the_reference() {
 #[ignore = "needs a C++ compiler and some minutes"]
 fn tiles_and_long_chunks_give_the_references_products() {
     let decode = "project/Q2_0/decode,project/Q6_K/decode,project/BF16/decode,experts/whole_steps/no_norm/,experts/shared_gated/F16/decode";
-    emulate_on(
-        &emulator(Tier::Matrix).with_tiles(),
-        &format!("{decode},project/Q4_K/long,feed_forward/long/quantized"),
-    );
+    emulate_on(&emulator(Tier::Matrix).with_tiles(), &format!("{decode},feed_forward/long/quantized"));
 }
 
 #[test]

@@ -58,16 +58,19 @@ impl GemmKernel for Int8 {
         let layout = gemm.input.layout;
         constants.extend([("SHUFFLED", layout.is_shuffled().into()), ("WHOLE", (layout == Layout::Int8Whole).into())]);
         constants.extend([("SLAB_COLUMNS", columns), ("SLAB_PIECES", pieces), ("SHARED_BYTES", grid.shared)]);
-        let has_units = block.tier.has_mma() || block.tier == Tier::Wmma12;
-        let arithmetic = if has_units { Arithmetic::Int8Matrix } else { Arithmetic::Int8Dot };
-        builder.launch((&FAMILY, "gemm_int8"), &constants, grid, &arguments, gemm.work().on(arithmetic))
+        builder.launch((&FAMILY, "gemm_int8"), &constants, grid, &arguments, gemm.work().on(arithmetic(block.tier)))
     }
 
     fn expert_tiling(&self, target: Target, weights: [Weights; 3], tokens_each: usize) -> Option<ExpertTiling> {
         let tokens = if tokens_each >= NARROW_TILE / 2 { widest_tile(target.tier) } else { NARROW_TILE };
-        let tiling = ExpertTiling { tokens, unit: 16, layout: Layout::Int8 };
+        let unit = if arithmetic(target.tier) == Arithmetic::Int8Dot { 8 } else { 16 };
+        let tiling = ExpertTiling { tokens, unit, layout: Layout::Int8 };
         weights.iter().all(|weights| meets_int8(target, weights, 1)).then_some(tiling)
     }
+}
+
+pub fn arithmetic(tier: Tier) -> Arithmetic {
+    if tier.has_mma() || tier == Tier::Wmma12 { Arithmetic::Int8Matrix } else { Arithmetic::Int8Dot }
 }
 
 pub fn widest_tile(tier: Tier) -> usize {

@@ -1,10 +1,10 @@
-//! Dense int8 GEMMs of a long chunk on NVIDIA's matrix units, whose weights are first unpacked to scratch.
+//! Dense int8 GEMMs of a long chunk, whose weights are first unpacked to scratch.
 
 use super::problem::{Gemm, Layout, RECORD_BYTES, RECORD_VALUES};
 use super::tiled::{GemmArgs, QUADS, STEP, Tiled};
 use super::{GemmKernel, int8};
 use crate::Result;
-use crate::backend::{Arithmetic, Work};
+use crate::backend::Work;
 use crate::gpu::abi::{Ptr, device_structs};
 use crate::gpu::jit::family;
 use crate::gpu::memory::{Key, Kind};
@@ -33,13 +33,13 @@ pub struct Int8Long;
 pub const KERNEL: Int8Long = Int8Long;
 
 /// The layout of records in which dense matmuls of so many tokens are quickest.
-pub fn dense_records(target: Target, tokens: usize) -> Layout {
-    if KERNEL.runs_on(target.tier) && tokens >= FEWEST_TOKENS { Layout::Int8ByColumn } else { Layout::Int8 }
+pub fn dense_records(tokens: usize) -> Layout {
+    if tokens >= FEWEST_TOKENS { Layout::Int8ByColumn } else { Layout::Int8 }
 }
 
 impl GemmKernel for Int8Long {
-    fn runs_on(&self, tier: Tier) -> bool {
-        tier.has_mma()
+    fn runs_on(&self, _: Tier) -> bool {
+        true
     }
 
     fn layouts(&self) -> &'static [Layout] {
@@ -64,7 +64,8 @@ impl GemmKernel for Int8Long {
         let work = matrices.map(|weights| weights.work(0)).sum::<Work>() + Work::moving(bytes);
         let grid = Grid::new([row_tiles, columns.div_ceil(STEP), splits], 32 * warps);
         builder.launch((&FAMILY, "unpack_strips"), &constants, grid, &arguments, work)?;
-        let (grid, work) = (Grid::new(tiles, 32 * warps).shared(shared), gemm.work().on(Arithmetic::Int8Matrix));
+        let grid = Grid::new(tiles, 32 * warps).shared(shared);
+        let work = gemm.work().on(int8::arithmetic(builder.target.tier));
         builder.launch((&FAMILY, "gemm_int8_long"), &constants, grid, &arguments, work)
     }
 }
