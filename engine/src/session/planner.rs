@@ -41,6 +41,7 @@ mod tests {
         let equal = |largest, tokens| Planner { largest, equal: true }.chunks(tokens);
         assert_eq!(equal(20_224, 22_588), [11_520, 11_068]);
         assert_eq!(equal(20_224, 26_637), [13_568, 13_069]);
+        assert_eq!(equal(8_192, 20_000), [6_912, 6_656, 6_432]);
         assert_eq!(equal(5_120, 32_768), [4_864, 4_864, 4_608, 4_608, 4_608, 4_608, 4_608]);
         assert_eq!(equal(20_224, 40_587), [20_224, 20_224, 139]);
         assert_eq!(equal(8_192, 16_402), [8_192, 8_192, 18]);
