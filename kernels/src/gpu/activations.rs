@@ -7,8 +7,8 @@ use crate::{Result, conformance};
 /// Enough to fill the largest card.
 const TOKENS: usize = 2048;
 
-/// f16 rounds less, so it stays unless it takes this many times as long.
-const MARGIN: f64 = 1.02;
+/// f16 stays if it takes at most this share of int8's time. Where the trial was a tie, all of Flash-Next was 7% faster in int8.
+const MARGIN: f64 = 0.97;
 
 pub fn fastest(gpu: &Gpu) -> Result<Activations> {
     let time = |activations| {
