@@ -4,11 +4,11 @@ use std::collections::HashSet;
 
 use sha2::{Digest, Sha256};
 
-use super::Tiers;
 use super::jit::{Cap, Toolchain, Usage, Variant};
 use super::memory::Memory;
 use super::ops::{Activations, Target};
 use super::plan::Program;
+use super::{Tier, Tiers};
 use crate::backend::{Limits, Offload};
 use crate::{Result, conformance};
 
@@ -52,18 +52,15 @@ pub fn compile_for(
     activations: Option<Activations>,
     prefixes: &[&str],
 ) -> Result<Listing> {
-    compile_with(&Toolchain::new(architecture, allowed)?, activations, prefixes)
+    let toolchain = Toolchain::new(architecture, allowed)?;
+    compile(&toolchain, variants_of(toolchain.tier, activations, prefixes)?)
 }
 
-pub(super) fn compile_with(
-    toolchain: &Toolchain,
-    activations: Option<Activations>,
-    prefixes: &[&str],
-) -> Result<Listing> {
+pub(super) fn variants_of(tier: Tier, activations: Option<Activations>, prefixes: &[&str]) -> Result<HashSet<Variant>> {
     let prefixes = if prefixes.is_empty() { &EVERY_KERNEL } else { prefixes };
     let kinds = activations.map_or(vec![Activations::Int8, Activations::F16], |kind| vec![kind]);
     // Tiles come with int8, whatever the size, so that both kinds of GEMV are listed.
-    let usual = Target::new(toolchain.tier, 32);
+    let usual = Target::new(tier, 32);
     let target = |activations| match activations {
         Activations::Int8 => Target { activations, least_tile_products: 0, ..usual },
         Activations::F16 => usual,
@@ -83,6 +80,10 @@ pub(super) fn compile_with(
             }
         }
     }
+    Ok(variants)
+}
+
+pub(super) fn compile(toolchain: &Toolchain, variants: HashSet<Variant>) -> Result<Listing> {
     let built = toolchain.build_all(variants)?.into_iter();
     let mut kernels: Vec<_> = built
         .map(|(variant, built)| CompiledKernel {

@@ -1,12 +1,12 @@
 //! Every kernel through both vendors' compilers, and what its machine code must hold. These need no card.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use super::*;
-use crate::gpu::listing::compile_with;
+use crate::gpu::listing::{compile, variants_of};
 use crate::quant::Format;
 
 /// The name of every `.cu` file.
@@ -46,26 +46,48 @@ fn activations_for(architecture: &str) -> Option<Activations> {
     }
 }
 
-/// These have the instructions and registers of sm_61, sm_86, gfx1030 and gfx1201, so one model's kernels stand for all.
-fn cases_for(architecture: &str) -> &'static str {
-    if ["sm_70", "sm_80", "sm_89", "gfx1031", "gfx1200"].contains(&architecture) {
-        "model/flash_next/Q8_0/turn"
-    } else {
-        ""
-    }
+/// Formats are unpacked by the same source everywhere, so one architecture of each tier stands for the others in that.
+fn gets_every_format(architecture: &str) -> bool {
+    ["sm_61", "sm_75", "sm_86", "sm_90", "gfx1030", "gfx1100", "gfx1201"].contains(&architecture)
 }
 
-/// `STRATA_ARCHITECTURES` replaces the list, and `STRATA_CASES` narrows the kernels.
+/// Few variants, among which each family has every value of each of its constants. Each architecture gets others.
+fn sample(variants: HashSet<Variant>, architecture: &str) -> HashSet<Variant> {
+    let features = |variant: &Variant| {
+        let counts = |(name, _): &&(&str, usize)| {
+            let follows_format = name.contains("FORMAT") || name.starts_with("SLAB") || *name == "SHARED_BYTES";
+            gets_every_format(architecture) && *name != "SHARED_BYTES" || !follows_format
+        };
+        let constants = variant.constants.iter().filter(counts).copied().chain([("", 0)]);
+        Vec::from_iter(constants.map(|constant| (variant.family.name, constant)))
+    };
+    let mut variants = Vec::from_iter(variants);
+    variants.sort_by_cached_key(Variant::to_string);
+    fastrand::Rng::with_seed(architecture.bytes().fold(0, |seed, byte| 256 * seed + u64::from(byte)))
+        .shuffle(&mut variants);
+    let mut missing: HashSet<_> = variants.iter().flat_map(features).collect();
+    let next = || {
+        let gain = |variant: &&Variant| features(variant).iter().filter(|&feature| missing.contains(feature)).count();
+        let best = variants.iter().max_by_key(gain).filter(|best| gain(best) > 0)?;
+        features(best).iter().for_each(|feature| _ = missing.remove(feature));
+        Some(best.clone())
+    };
+    std::iter::from_fn(next).collect()
+}
+
+/// `STRATA_ARCHITECTURES` replaces the list. With `STRATA_CASES`, those cases' variants replace the sample; empty, it is all.
 fn listings(architectures: &str) -> impl Iterator<Item = (String, Listing)> {
     let architectures = std::env::var("STRATA_ARCHITECTURES").unwrap_or(architectures.into());
     architectures.split(',').map(String::from).collect::<Vec<_>>().into_iter().map(move |architecture| {
-        let cases = std::env::var("STRATA_CASES").unwrap_or(cases_for(&architecture).into());
-        let activations = activations_for(&architecture);
-        let listing =
-            compile_for(&architecture, Tiers::All, activations, &cases.split_terminator(',').collect::<Vec<_>>())
-                .unwrap();
+        let (toolchain, activations) =
+            (Toolchain::new(&architecture, Tiers::All).unwrap(), activations_for(&architecture));
+        let named = std::env::var("STRATA_CASES").ok();
+        let cases = Vec::from_iter(named.iter().flat_map(|cases| cases.split_terminator(',')));
+        let variants = variants_of(toolchain.tier, activations, &cases).unwrap();
+        let variants = if named.is_some() { variants } else { sample(variants, &architecture) };
+        let listing = compile(&toolchain, variants).unwrap();
         println!("{architecture}: {} variants", listing.kernels.len());
-        let tier = Tier::of(&architecture).unwrap().1;
+        let tier = toolchain.tier;
         for name in
             families().iter().filter(|name| cases.is_empty() && activations.is_none() && is_always_used(name, tier))
         {
@@ -73,6 +95,18 @@ fn listings(architectures: &str) -> impl Iterator<Item = (String, Listing)> {
         }
         (architecture, listing)
     })
+}
+
+#[test]
+fn a_sample_has_every_value_of_every_constant_in_under_half_of_the_variants() {
+    let all = variants_of(Tier::Portable, None, &["large/project/", "model/granite/Q8_0/turn"]).unwrap();
+    let values = |variants: &HashSet<Variant>| -> HashSet<_> {
+        let of = |variant: &Variant| Vec::from_iter(variant.constants.iter().map(|&it| (variant.family.name, it)));
+        variants.iter().flat_map(of).filter(|(_, (name, _))| *name != "SHARED_BYTES").collect()
+    };
+    let few = sample(all.clone(), "gfx1030");
+    assert!(2 * few.len() < all.len(), "{} of {}", few.len(), all.len());
+    assert_eq!(values(&few), values(&all));
 }
 
 #[test]
@@ -204,7 +238,8 @@ fn every_kernel_compiles_with_timing() {
         let plain = Toolchain { cache: None, ..Toolchain::new(architecture, Tiers::All).unwrap() };
         let timed = Toolchain { timed: true, ..plain.clone() };
         assert_ne!(timed.build(&counter()).unwrap().code, plain.build(&counter()).unwrap().code);
-        let listing = compile_with(&timed, Some(Activations::Int8), &["model/flash_next/Q8_0/turn"]).unwrap();
+        let variants = variants_of(timed.tier, Some(Activations::Int8), &["model/flash_next/Q8_0/turn"]).unwrap();
+        let listing = compile(&timed, sample(variants, architecture)).unwrap();
         assert!(listing.kernels.iter().all(|kernel| kernel.code.starts_with(b"\x7fELF")), "{architecture}");
     }
 }
