@@ -14,8 +14,7 @@ concurrency:
 jobs:
   ci:
     runs-on: ubuntu-24.04
-    # With empty caches, every kernel is compiled for every architecture of both vendors.
-    timeout-minutes: 180
+    timeout-minutes: 120
     env:
       CARGO_INCREMENTAL: "0"
     steps:
