@@ -208,7 +208,8 @@ template <Scales SCALES, int TOKENS> struct Core {
                 }
                 Token next = load(0);
                 UNROLL for (int i = 0; i < COUNT; i++) {
-                    if (8 * i >= count) break;
+                    // On RDNA3, a branch for every eight tokens adds a quarter to the loop's instructions.
+                    if (i % (WMMA ? 2 : 1) == 0 && 8 * i >= count) break;
                     Token x = next;
                     if (i + 1 < COUNT) next = load(i + 1);
                     UNROLL for (int row = 0; row < 4; row++) {
