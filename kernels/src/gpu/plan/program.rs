@@ -50,7 +50,7 @@ pub struct Program {
     dense_formats: usize,
     /// What the dry run found the largest chunk to borrow from the expert cache.
     pub most_borrowed_bytes: usize,
-    /// The scratch of earlier loans, by their rows. Sizing it anew would leave the card idle for milliseconds.
+    /// The layouts of scratch that was borrowed before, by its rows. Sizing one anew leaves the card idle for milliseconds.
     sized_loans: HashMap<usize, Memory>,
     /// After the dry run, if the network has a vision encoder.
     pub encoder: Option<EncoderLayout>,
@@ -213,7 +213,8 @@ impl Program {
         Ok(self.resources.borrowed.as_ref().map_or(0, |borrowed| borrowed.memory.bytes()))
     }
 
-    /// The rows to borrow for a pass of `rows`. There are eight sizes to an octave, so that a server soon has them all.
+    /// The rows to borrow for a pass of `rows`: at most an eighth more. With only eight sizes between two powers of two,
+    /// most passes find theirs in `sized_loans`.
     pub fn rows_to_borrow(&self, rows: usize) -> usize {
         let rows = rows.max(MAX_DECODE_ROWS);
         rows.next_multiple_of(1 << (rows.ilog2() - 3)).min(self.limits().chunk.max(rows))

@@ -63,6 +63,7 @@ impl GemmKernel for Int8 {
 
     fn expert_tiling(&self, target: Target, weights: [Weights; 3], tokens_each: usize) -> Option<ExpertTiling> {
         let tokens = if tokens_each >= NARROW_TILE / 2 { widest_tile(target.tier) } else { NARROW_TILE };
+        // The tokens that a core of `int8_cores.cuh` skips at a time.
         let unit = if matches!(target.tier, Tier::Portable | Tier::Pascal) { 8 } else { 16 };
         let tiling = ExpertTiling { tokens, unit, layout: Layout::Int8 };
         weights.iter().all(|weights| meets_int8(target, weights, 1)).then_some(tiling)
